@@ -1,0 +1,88 @@
+"""What the benchmarks share: timing a fresh process, and printing a table."""
+
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+TRAINIO = ROOT / "target" / "release" / "trainio"
+NUM_CORES = 2
+
+
+@dataclass(frozen=True)
+class Run:
+    """One finished process."""
+
+    seconds: float
+    peak_mb: float
+    stdout: str
+
+    @property
+    def report(self) -> Any:
+        """The JSON value on the last line of standard output."""
+        return json.loads(self.stdout.strip().splitlines()[-1])
+
+
+def run(
+    command: Sequence[object],
+    *,
+    num_cores: int = NUM_CORES,
+    env: Mapping[str, str] | None = None,
+) -> Run:
+    """Time a fresh process, held to `num_cores` cores, with the Hub's cache and no network.
+
+    Peak memory is that of the largest single process. A child inherits its parent's peak, so
+    callers import nothing large themselves.
+    """
+    cores = sorted(os.sched_getaffinity(0))[:num_cores]
+    variables = {**os.environ, "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", **(env or {})}
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        started = time.perf_counter()
+        process = subprocess.Popen(
+            [str(part) for part in command],
+            stdout=stdout,
+            stderr=stderr,
+            env=variables,
+            preexec_fn=lambda: os.sched_setaffinity(0, cores),
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+        process.returncode = os.waitstatus_to_exitcode(status)
+        stdout.seek(0)
+        stderr.seek(0)
+        if process.returncode != 0:
+            sys.exit(f"{command} failed:\n{stderr.read()[-4000:]}")
+        return Run(seconds, usage.ru_maxrss * 1024 / 1e6, stdout.read())
+
+
+def median_run(
+    once: Callable[[], Run], repeats: int, key: Callable[[Run], float] = lambda run: run.seconds
+) -> Run:
+    """The run with the median time."""
+    runs = [once() for _ in range(repeats)]
+    middle = statistics.median_high(map(key, runs))
+    return next(run for run in runs if key(run) == middle)
+
+
+def print_table(
+    title: str, method: str, header: Sequence[str], rows: Iterable[Sequence[object]]
+) -> None:
+    """Print results as Markdown, with the method and the machine."""
+    print(f"\n## {title}\n\n{method} Machine: {_processor()}.\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def _processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())

@@ -1,0 +1,114 @@
+//! The `trainio` command: flags in, one library call, a report out.
+//!
+//! Each command is a module with an `Args` type and a `run` function that returns an `Outcome`.
+//! Reports go to standard output; progress and errors go to standard error.
+
+mod examine;
+mod explain;
+mod merge;
+mod outcome;
+mod pack;
+mod packed_file;
+mod plan;
+mod progress;
+mod token_file;
+mod tokenize;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use clap::{Parser, Subcommand};
+use trainio_core::display::printable;
+use trainio_core::{Error, ErrorKind, Progress, Result};
+
+use crate::outcome::Outcome;
+use crate::progress::TerminalProgress;
+
+const FAILURE: u8 = 1;
+const WRONG_USAGE: u8 = 2;
+const INTERRUPTED: u8 = 130;
+
+/// Prepare, serve and check the training data of language models.
+#[derive(Parser)]
+#[command(name = "trainio", bin_name = "trainio", version, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+
+    /// Print one JSON report on standard output
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Pack(Box<pack::Args>),
+    Tokenize(Box<tokenize::Args>),
+    Merge(merge::Args),
+    Inspect(examine::InspectArgs),
+    Show(examine::ShowArgs),
+    Verify(examine::VerifyArgs),
+    Plan(plan::Args),
+    Explain(explain::Args),
+}
+
+impl Command {
+    fn run(self, progress: &dyn Progress) -> Result<Outcome> {
+        match self {
+            Self::Pack(args) => pack::run(*args, progress),
+            Self::Tokenize(args) => tokenize::run(*args, progress),
+            Self::Merge(args) => merge::run(args, progress),
+            Self::Inspect(args) => examine::inspect(&args, progress),
+            Self::Show(args) => examine::show(&args),
+            Self::Verify(args) => examine::verify(&args, progress),
+            Self::Plan(args) => plan::run(args, progress),
+            Self::Explain(args) => explain::run(args, progress),
+        }
+    }
+}
+
+/// Runs a command line, program name first, and returns its exit code.
+pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
+    let cli = match Cli::try_parse_from(args) {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            return if error.use_stderr() { WRONG_USAGE } else { 0 };
+        }
+    };
+    // Without the handler an interrupt is a kill, which also leaves no partial result in view.
+    let _ = ctrlc::set_handler(|| {
+        trainio_store::discard_staged_files(|| std::process::exit(INTERRUPTED.into()));
+    });
+    let outcome = cli.command.run(&TerminalProgress::new());
+    match outcome.and_then(|outcome| report(&outcome, cli.json)) {
+        Ok(code) => code,
+        Err(error) => fail(&error, cli.json),
+    }
+}
+
+fn report(outcome: &Outcome, as_json: bool) -> Result<u8> {
+    if as_json {
+        print(&outcome.json.to_string())?;
+    } else {
+        print(printable(&outcome.text).trim_end_matches('\n'))?;
+    }
+    Ok(if outcome.is_success { 0 } else { FAILURE })
+}
+
+fn fail(error: &Error, as_json: bool) -> u8 {
+    let _ = writeln!(io::stderr(), "error: {error}");
+    if as_json {
+        let _ = print(&serde_json::json!({ "error": error }).to_string());
+    }
+    if error.kind() == ErrorKind::Usage { WRONG_USAGE } else { FAILURE }
+}
+
+fn print(text: &str) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    match writeln!(stdout, "{text}").and_then(|()| stdout.flush()) {
+        // A reader such as `head` has seen all that it wants.
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        other => other.map_err(|cause| Error::io("write", "standard output", cause)),
+    }
+}

@@ -1,0 +1,10 @@
+//! The `trainio` program, for `cargo install`. The Python package enters the same `run`.
+
+use std::process::ExitCode;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    ExitCode::from(trainio_cli::run(std::env::args_os()))
+}

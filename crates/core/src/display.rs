@@ -1,0 +1,90 @@
+//! Numbers and users' text, written for a terminal.
+
+use std::borrow::Cow;
+use std::fmt::Display;
+
+/// Escapes what could move the cursor, recolour or reorder a terminal. Newlines and tabs stay.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let is_unsafe = |c: char| {
+        (c.is_control() && c != '\n' && c != '\t')
+            || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    if !text.contains(is_unsafe) {
+        return Cow::Borrowed(text);
+    }
+    let mut escaped = String::with_capacity(text.len() + 8);
+    for c in text.chars() {
+        if is_unsafe(c) {
+            escaped.extend(c.escape_default());
+        } else {
+            escaped.push(c);
+        }
+    }
+    Cow::Owned(escaped)
+}
+
+/// The start of `text` on one line, short enough to quote in a message.
+pub fn excerpt(text: &str) -> String {
+    const MAX_CHARS: usize = 60;
+    let end = text.char_indices().nth(MAX_CHARS).map_or(text.len(), |(at, _)| at);
+    let ellipsis = if end < text.len() { "…" } else { "" };
+    format!("{}{ellipsis}", text[..end].replace('\n', "\\n"))
+}
+
+/// Names in backticks, joined by commas; a very long list is cut and counted.
+pub fn names<T: Display>(names: impl IntoIterator<Item = T>) -> String {
+    const MAX_NAMES: usize = 30;
+    let mut names = names.into_iter();
+    let quote = |name: T| format!("`{}`", excerpt(&name.to_string()));
+    let shown: Vec<_> = names.by_ref().take(MAX_NAMES).map(quote).collect();
+    match names.count() {
+        0 if shown.is_empty() => "none".to_owned(),
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+/// `1234567` as `1,234,567`.
+pub fn grouped(number: u64) -> String {
+    let digits = number.to_string();
+    let mut text = String::new();
+    for (index, digit) in digits.chars().enumerate() {
+        if index > 0 && (digits.len() - index).is_multiple_of(3) {
+            text.push(',');
+        }
+        text.push(digit);
+    }
+    text
+}
+
+/// `1 pack` or `2,048 packs`.
+pub fn counted(number: u64, noun: &str) -> String {
+    format!("{} {noun}{}", grouped(number), if number == 1 { "" } else { "s" })
+}
+
+/// `part` of `whole` as `12.34%`.
+pub fn percent(part: u64, whole: u64) -> String {
+    format!("{:.2}%", 100.0 * part as f64 / whole.max(1) as f64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_codes_and_direction_overrides_are_escaped() {
+        assert_eq!(printable("a\n\té\r\x07\u{9b}\u{202e}"), "a\n\té\\r\\u{7}\\u{9b}\\u{202e}");
+    }
+
+    #[test]
+    fn numbers_are_grouped_and_nouns_agree() {
+        assert_eq!([0, 999, 1000, 1234567].map(grouped), ["0", "999", "1,000", "1,234,567"]);
+        assert_eq!([counted(1, "row"), counted(2, "row")], ["1 row", "2 rows"]);
+    }
+
+    #[test]
+    fn long_text_and_long_lists_are_cut() {
+        assert_eq!(excerpt(&"é".repeat(61)), format!("{}…", "é".repeat(60)));
+        assert!(names(0..32).ends_with("`29` and 2 more"));
+    }
+}

@@ -1,0 +1,1 @@
+//! Packed fine-tuning files.

@@ -1,0 +1,1 @@
+//! Sample lengths to packs.

@@ -1,0 +1,88 @@
+//! What every binding needs: errors as exceptions, options and reports as JSON values, and long
+//! calls that Ctrl-C can stop.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use trainio_core::{Error, ErrorKind, Progress};
+
+/// Turns a library error into the exception of its kind.
+pub trait OrRaise<T> {
+    fn or_raise(self) -> PyResult<T>;
+}
+
+impl<T> OrRaise<T> for trainio_core::Result<T> {
+    fn or_raise(self) -> PyResult<T> {
+        self.map_err(|error| {
+            Python::attach(|py| exception(py, &error).unwrap_or_else(|other| other))
+        })
+    }
+}
+
+fn exception(py: Python<'_>, error: &Error) -> PyResult<PyErr> {
+    let class = match error.kind() {
+        ErrorKind::Usage => "UsageError",
+        ErrorKind::NotFound => "NotFoundError",
+        ErrorKind::Exists => "ExistsError",
+        ErrorKind::BadRow | ErrorKind::BadInput => "DataError",
+        ErrorKind::Unsupported => "UnsupportedError",
+        ErrorKind::OutOfRange => "OutOfRangeError",
+        ErrorKind::Io => "StorageError",
+        _ => "TrainioError",
+    };
+    let class = py.import("trainio.errors")?.getattr(class)?;
+    Ok(PyErr::from_value(class.call1((error.to_string(),))?))
+}
+
+/// Reads options from plain Python values. Paths and NumPy scalars are accepted too.
+pub fn from_python<T: DeserializeOwned>(value: &Bound<'_, PyAny>) -> PyResult<T> {
+    let to_json = value.py().import("trainio._values")?.getattr("to_json")?;
+    let text: String = to_json.call1((value,))?.extract()?;
+    let parsed = serde_json::from_str(&text).and_then(serde_json::from_value);
+    parsed.map_err(|cause| Error::usage(format!("wrong option: {cause}"))).or_raise()
+}
+
+/// Gives a report as dicts, lists, numbers and strings.
+pub fn to_python<'py>(py: Python<'py>, value: &impl Serialize) -> PyResult<Bound<'py, PyAny>> {
+    let text = serde_json::to_string(value).map_err(|cause| Error::bad_input(cause.to_string()));
+    py.import("json")?.call_method1("loads", (text.or_raise()?,))
+}
+
+#[derive(Default)]
+struct Interrupt(AtomicBool);
+
+impl Progress for Interrupt {
+    fn is_cancelled(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+/// Runs a long job without the GIL. Python handles signals only on its own thread, so the job gets
+/// another, and this one watches for Ctrl-C.
+pub fn run_job<T: Send>(
+    py: Python<'_>,
+    job: impl FnOnce(&dyn Progress) -> trainio_core::Result<T> + Send,
+) -> PyResult<T> {
+    const POLL: Duration = Duration::from_millis(50);
+    let interrupt = &Interrupt::default();
+    py.detach(|| {
+        thread::scope(|scope| {
+            let (running, finished) = mpsc::channel::<()>();
+            let worker =
+                thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, move || {
+                    let _running = running;
+                    job(interrupt)
+                })?;
+            while finished.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
+                Python::attach(|py| py.check_signals())
+                    .inspect_err(|_| interrupt.0.store(true, Ordering::Relaxed))?;
+            }
+            worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).or_raise()
+        })
+    })
+}

@@ -1,0 +1,7 @@
+//! `trainio._native.packing`.
+
+use pyo3::prelude::*;
+
+pub fn register(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+    Ok(())
+}

@@ -1,0 +1,1 @@
+//! Rows from JSON, Parquet, CSV and text files.

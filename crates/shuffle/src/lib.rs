@@ -1,0 +1,1 @@
+//! Seeded orders: NumPy's and torch's draws, and keyed permutations.

@@ -1,0 +1,36 @@
+//! Where bytes live. Every other crate reads and writes through this one.
+//!
+//! A [`Location`] names a file or folder. Opening it gives a [`Source`] for ranged reads. Output
+//! is written to a [`Staged`] file and appears only when it is [`publish`]ed whole. Content is
+//! known by its [`Fingerprint`], never by its path or date.
+//!
+//! ```
+//! use std::io::Write;
+//! use trainio_store::{Location, Staged, publish};
+//!
+//! # let folder = tempfile::tempdir()?;
+//! let greeting = Location::from(folder.path().join("greeting.txt"));
+//! let mut staged = Staged::create(&greeting)?;
+//! staged.write_all(b"hello")?;
+//! assert!(!greeting.exists());
+//! publish([staged])?;
+//! assert_eq!(greeting.read()?, b"hello");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod expand;
+mod fingerprint;
+pub mod hub;
+mod location;
+mod scratch;
+mod source;
+mod staged;
+mod versioned;
+
+pub use expand::expand;
+pub use fingerprint::{Fingerprint, Hasher};
+pub use location::Location;
+pub use scratch::Scratch;
+pub use source::{Reader, Source};
+pub use staged::{Staged, discard_staged_files, publish};
+pub use versioned::Versioned;

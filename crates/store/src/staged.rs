@@ -1,0 +1,210 @@
+//! Output that is built aside, synced, then renamed.
+//!
+//! `name` is built as `.name.partial` in the same folder, and that file is also the lock. A second
+//! writer waits for the first, and a rerun reuses whatever a killed one left, so nothing piles up.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use trainio_core::{Error, Progress, Result, Silent, Unit};
+
+use crate::{Fingerprint, Hasher, Location};
+
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1200);
+const LOCK_POLL: Duration = Duration::from_millis(20);
+
+/// This process's unpublished files. Publishing holds the lock, so an interrupt cannot split it.
+static PARTIAL_FILES: Mutex<Vec<Location>> = Mutex::new(Vec::new());
+
+fn partial_files() -> MutexGuard<'static, Vec<Location>> {
+    PARTIAL_FILES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A file being written. It is buffered, hashed on the way, and deleted unless it is published.
+///
+/// Holding one keeps every other writer away from its target. Stage the files of a set in the
+/// same order in every process, and check for an existing result after staging the first.
+pub struct Staged {
+    target: Location,
+    partial: Location,
+    writer: BufWriter<File>,
+    hasher: Hasher,
+    num_bytes: u64,
+    is_published: bool,
+}
+
+impl Staged {
+    /// Starts writing `target`, creating its folder. Waits while another writer holds it.
+    pub fn create(target: &Location) -> Result<Self> {
+        Self::create_with_progress(target, &Silent)
+    }
+
+    /// [`Staged::create`], where a wait is shown and can be cancelled.
+    pub fn create_with_progress(target: &Location, progress: &dyn Progress) -> Result<Self> {
+        if target.is_folder() || target.is_stream() {
+            return Err(Error::usage(format!("cannot write `{target}`: it is not a regular file")));
+        }
+        target.parent().create_folder()?;
+        let partial = hidden_sibling(target, "partial");
+        let file = wait_for_lock(target, &partial, progress)?;
+        partial_files().push(partial.clone());
+        Ok(Self {
+            target: target.clone(),
+            partial,
+            writer: BufWriter::with_capacity(256 << 10, file),
+            hasher: Hasher::new(),
+            num_bytes: 0,
+            is_published: false,
+        })
+    }
+
+    /// The name that the file will have.
+    pub fn target(&self) -> &Location {
+        &self.target
+    }
+
+    /// Appends `bytes`.
+    pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.writer.write_all(bytes).map_err(|cause| Error::io("write", &self.target, cause))?;
+        self.hasher.update(bytes);
+        self.num_bytes += bytes.len() as u64;
+        Ok(())
+    }
+
+    /// The number of bytes written so far.
+    pub fn num_bytes(&self) -> u64 {
+        self.num_bytes
+    }
+
+    /// The hash of the bytes written so far.
+    pub fn fingerprint(&self) -> Fingerprint {
+        self.hasher.finish()
+    }
+
+    fn sync(&mut self) -> Result<()> {
+        let synced = self.writer.flush().and_then(|()| self.writer.get_ref().sync_all());
+        synced.map_err(|cause| Error::io("write", &self.target, cause))
+    }
+
+    fn rename(&mut self, partial_files: &mut Vec<Location>) -> Result<()> {
+        let renamed = fs::rename(self.partial.path(), self.target.path());
+        renamed.map_err(|cause| Error::io("publish", &self.target, cause))?;
+        self.is_published = true;
+        partial_files.retain(|partial| *partial != self.partial);
+        sync_folder(&self.target);
+        Ok(())
+    }
+}
+
+impl Write for Staged {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.append(bytes)?;
+        Ok(bytes.len())
+    }
+
+    /// Does nothing: the bytes have no reader until [`publish`] syncs them.
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for Staged {
+    fn drop(&mut self) {
+        if !self.is_published {
+            let mut partial_files = partial_files();
+            let _ = self.partial.remove();
+            partial_files.retain(|partial| *partial != self.partial);
+        }
+    }
+}
+
+/// Makes a set of files appear. The last is the one that readers open first.
+///
+/// All are synced before any name changes. The old last file is then set aside, and the new one
+/// is renamed after the rest, so a reader finds the old set, the new set or none, never a mix.
+pub fn publish(files: impl IntoIterator<Item = Staged>) -> Result<()> {
+    let mut files: Vec<Staged> = files.into_iter().collect();
+    files.iter_mut().try_for_each(Staged::sync)?;
+    let Some((entry, others)) = files.split_last_mut() else { return Ok(()) };
+
+    let mut partial_files = partial_files();
+    let set_aside = hidden_sibling(&entry.target, "previous");
+    if !others.is_empty() && entry.target.exists() {
+        let renamed = fs::rename(entry.target.path(), set_aside.path());
+        renamed.map_err(|cause| Error::io("replace", &entry.target, cause))?;
+        sync_folder(&entry.target);
+    }
+    others.iter_mut().try_for_each(|file| file.rename(&mut partial_files))?;
+    entry.rename(&mut partial_files)?;
+    set_aside.remove()
+}
+
+/// Deletes every unpublished file of this process, then runs `exit`, during which nothing more
+/// can be staged or published. For a signal handler's thread.
+pub fn discard_staged_files(exit: impl FnOnce()) {
+    let partial_files = partial_files();
+    for partial in partial_files.iter() {
+        let _ = partial.remove();
+    }
+    exit();
+}
+
+fn hidden_sibling(target: &Location, role: &str) -> Location {
+    const MAX_NAME_BYTES: usize = 230;
+    let mut name = target.file_name();
+    if name.len() > MAX_NAME_BYTES {
+        name = Fingerprint::of(name.as_bytes()).to_string();
+    }
+    target.parent().join(format!(".{name}.{role}"))
+}
+
+/// Makes renames in the folder of `file` durable. Some file systems cannot, which is no failure.
+fn sync_folder(file: &Location) {
+    let _ = File::open(file.parent().path()).and_then(|folder| folder.sync_all());
+}
+
+fn wait_for_lock(target: &Location, partial: &Location, progress: &dyn Progress) -> Result<File> {
+    let started = Instant::now();
+    let mut is_announced = false;
+    loop {
+        if let Some(file) = try_lock(partial).map_err(|cause| Error::io("write", target, cause))? {
+            return Ok(file);
+        }
+        if started.elapsed() > LOCK_TIMEOUT {
+            let cause = io::Error::other("another job is still writing it");
+            return Err(Error::io("write", target, cause)
+                .with_hint("wait for that job to end, or choose another output"));
+        }
+        if !std::mem::replace(&mut is_announced, true) {
+            progress.begin(&format!("waiting for another job writing {target}"), None, Unit::Items);
+        }
+        progress.advance(0)?;
+        thread::sleep(LOCK_POLL);
+    }
+}
+
+/// The emptied file at `partial`, unless another writer holds it.
+fn try_lock(partial: &Location) -> io::Result<Option<File>> {
+    let file = File::options().write(true).create(true).truncate(false).open(partial.path())?;
+    match file.try_lock() {
+        Ok(()) => {}
+        Err(TryLockError::WouldBlock) => return Ok(None),
+        Err(TryLockError::Error(cause)) => {
+            let message = format!("its file system does not lock files ({cause})");
+            return Err(io::Error::new(cause.kind(), message));
+        }
+    }
+    // The last holder may have published this very file between our opening and our locking.
+    let locked = file.metadata()?;
+    match fs::symlink_metadata(partial.path()) {
+        Ok(named) if named.is_symlink() => fs::remove_file(partial.path()).map(|()| None),
+        Ok(named) if (named.dev(), named.ino()) == (locked.dev(), locked.ino()) => {
+            file.set_len(0).map(|()| Some(file))
+        }
+        _ => Ok(None),
+    }
+}

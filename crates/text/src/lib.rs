@@ -1,0 +1,1 @@
+//! Fine-tuning rows to token ids and trained spans.

@@ -1,0 +1,49 @@
+"""Plain values on their way to and from the extension."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+from trainio.errors import UsageError
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+
+class Report(dict[str, Any]):
+    """What `--json` prints for a job: a dict whose keys are also attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            value = self[name]
+        except KeyError:
+            raise AttributeError(f"the report has no `{name}`; it has {', '.join(self)}") from None
+        return Report(value) if isinstance(value, dict) else value
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self]
+
+
+def as_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
+    """One path or several, as a list of strings."""
+    if isinstance(paths, str | os.PathLike):
+        return [os.fspath(paths)]
+    return [os.fspath(path) for path in paths]
+
+
+def to_json(value: object) -> str:
+    """Options as JSON text, with paths as strings and NumPy values as plain ones."""
+    try:
+        return json.dumps(value, default=_plain, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"wrong option: {error}") from None
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"expected a plain value, found a {type(value).__name__}")

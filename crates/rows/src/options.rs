@@ -1,0 +1,104 @@
+//! The choices that a user has about reading.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use trainio_core::{Error, Result, display};
+
+/// Gives a choice its names, the same ones as serde's.
+macro_rules! named_choices {
+    ($choice:ty, $what:literal, $($variant:ident = $name:literal),+) => {
+        impl $choice {
+            /// The name of every choice.
+            pub const NAMES: &[&str] = &[$($name),+];
+        }
+
+        impl fmt::Display for $choice {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(match self { $(Self::$variant => $name),+ })
+            }
+        }
+
+        impl FromStr for $choice {
+            type Err = Error;
+
+            fn from_str(name: &str) -> Result<Self> {
+                match name {
+                    $($name => Ok(Self::$variant),)+
+                    _ => Err(Error::usage(format!("`{name}` is not {}", $what))
+                        .with_hint(format!("choose from {}", display::names(Self::NAMES)))),
+                }
+            }
+        }
+    };
+}
+
+/// How to read an [`Input`](crate::Input).
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ReadOptions {
+    /// The format of every file (`--input-format`). By default each file's own is found.
+    pub format: Option<Format>,
+    /// What makes a row of plain text (`--text-rows`).
+    pub text_rows: TextRows,
+    /// The only keys that the caller will look at, if it knows. Parquet then decodes no other.
+    pub columns: Option<Vec<String>>,
+}
+
+/// How a file holds its rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Format {
+    /// One JSON object on each line.
+    Jsonl,
+    /// JSON objects in an array, or one after another over any number of lines.
+    Json,
+    /// Apache Parquet.
+    Parquet,
+    /// A header and rows of cells, with any common separator.
+    Csv,
+    /// A header and rows of cells, separated by tabs.
+    Tsv,
+    /// Plain text, whose rows have the one key `text`.
+    Text,
+}
+
+named_choices!(
+    Format,
+    "an input format",
+    Jsonl = "jsonl",
+    Json = "json",
+    Parquet = "parquet",
+    Csv = "csv",
+    Tsv = "tsv",
+    Text = "text"
+);
+
+/// What makes a row of plain text.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TextRows {
+    /// Each line that is not blank, without its line end.
+    #[default]
+    Line,
+    /// Each run of lines between blank lines.
+    Paragraph,
+    /// Each whole file.
+    File,
+}
+
+named_choices!(TextRows, "a unit of text", Line = "line", Paragraph = "paragraph", File = "file");
+
+/// What a job does with a row that it cannot use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnBadRow {
+    /// Stop, naming the place and the cause.
+    #[default]
+    Error,
+    /// Leave it out and count it.
+    Skip,
+}
+
+named_choices!(OnBadRow, "a way to treat bad rows", Error = "error", Skip = "skip");

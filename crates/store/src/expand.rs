@@ -32,7 +32,7 @@ fn glob_matches(pattern: &str) -> Result<Vec<Location>> {
     let mut matches = Vec::new();
     // A name that is not a valid glob is a missing file like any other.
     for path in glob::glob_with(pattern, options).into_iter().flatten() {
-        let path = path.map_err(|cause| Error::io("list", pattern, cause.into_error()))?;
+        let path = path.map_err(|cause| Error::io("list", pattern, cause.into()))?;
         matches.push(Location::from(path));
     }
     if matches.is_empty() {

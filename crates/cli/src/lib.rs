@@ -3,6 +3,7 @@
 //! Each command is a module with an `Args` type and a `run` function that returns an `Outcome`.
 //! Reports go to standard output; progress and errors go to standard error.
 
+mod choice;
 mod examine;
 mod explain;
 mod merge;

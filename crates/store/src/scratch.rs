@@ -45,3 +45,15 @@ impl Scratch {
         }
     }
 }
+
+impl Write for Scratch {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.append(bytes)?;
+        Ok(bytes.len())
+    }
+
+    /// Does nothing: the bytes have no reader until [`Scratch::into_source`].
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}

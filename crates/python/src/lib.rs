@@ -5,6 +5,7 @@
 
 mod bridge;
 mod chat;
+mod datasets;
 mod loader;
 mod pack;
 mod packed;
@@ -22,8 +23,9 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 type Register = fn(&Bound<'_, PyModule>) -> PyResult<()>;
 
-const SUBMODULES: [(&str, Register); 8] = [
+const SUBMODULES: [(&str, Register); 9] = [
     ("chat", chat::register),
+    ("datasets", datasets::register),
     ("loader", loader::register),
     ("pack", pack::register),
     ("packed", packed::register),

@@ -18,6 +18,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod cache;
 mod expand;
 mod fingerprint;
 pub mod hub;
@@ -27,6 +28,7 @@ mod source;
 mod staged;
 mod versioned;
 
+pub use cache::cache_folder;
 pub use expand::expand;
 pub use fingerprint::{Fingerprint, Hasher};
 pub use location::Location;

@@ -1,0 +1,19 @@
+//! The folder for whatever can be built again.
+
+use std::env;
+use std::path::PathBuf;
+
+use trainio_core::{Error, Result};
+
+use crate::Location;
+
+/// `TRAINIO_CACHE`, else `trainio` in the platform's cache folder.
+pub fn cache_folder() -> Result<Location> {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let in_home = if cfg!(target_os = "macos") { "Library/Caches" } else { ".cache" };
+    let platform = || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(in_home)));
+    let folder = variable("TRAINIO_CACHE").or_else(|| Some(platform()?.join("trainio")));
+    folder.map(Location::from).ok_or_else(|| {
+        Error::usage("there is no home folder to keep a cache in").with_hint("set TRAINIO_CACHE")
+    })
+}

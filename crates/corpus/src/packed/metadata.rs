@@ -1,0 +1,149 @@
+//! NeMo's metadata file: a JSON array with an entry for each packed file that shares it.
+//!
+//! Readers take the extremes over all entries to give batches a fixed shape. NeMo appends an entry
+//! on every run; we replace the one that an earlier run wrote for the same file.
+
+use std::io;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use serde_json::ser::{Formatter, Serializer};
+use serde_json::{Value, json};
+use trainio_core::{Error, Result};
+use trainio_store::{Location, Staged};
+
+use super::{Format, PackCounts, PackedRecord};
+
+/// The key with which an entry of ours names its file. NeMo and Bridge pass over it.
+const FILE_KEY: &str = "file";
+
+/// One entry, with NeMo's keys in NeMo's order. A sample's length is its tokens less one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NemoMetadata {
+    /// The longest sample.
+    pub dataset_max_seqlen: u32,
+    /// The most samples in one pack.
+    pub max_samples_per_bin: u32,
+    /// Samples for each pack, to two decimals.
+    pub packing_factor: f64,
+    /// The share of places that are filled, in percent, to two decimals.
+    pub packing_efficiency: f64,
+    /// The places in a pack.
+    pub pack_size: u32,
+    /// The filled places of the emptiest pack. Older releases of NeMo leave it out.
+    #[serde(default)]
+    pub min_packed_seqlen: u32,
+}
+
+impl NemoMetadata {
+    /// The entry for packs with these counts, which [`PackedWriter::counts`] gives.
+    ///
+    /// [`PackedWriter::counts`]: super::PackedWriter::counts
+    pub fn new(counts: &PackCounts, pack_size: u32) -> Self {
+        let num_packs = counts.num_packs.max(1) as f64;
+        // The order of operations is NeMo's, since it can decide the last decimal.
+        let mean_cost = counts.total_cost(Format::Nemo) as f64 / num_packs;
+        Self {
+            dataset_max_seqlen: Format::Nemo.cost(counts.max_sample_tokens),
+            max_samples_per_bin: counts.max_samples_per_pack,
+            packing_factor: round_as_python(counts.num_samples as f64 / num_packs),
+            packing_efficiency: round_as_python(mean_cost / f64::from(pack_size.max(1)) * 100.0),
+            pack_size,
+            min_packed_seqlen: counts.pack_costs(Format::Nemo)[0],
+        }
+    }
+
+    /// All entries of a metadata file.
+    pub fn read_all(path: &Location) -> Result<Vec<Self>> {
+        serde_json::from_str(&path.read_text()?).map_err(|cause| not_metadata(path, &cause))
+    }
+
+    /// Stages the metadata file at `path` with an entry for each packed file in `entries`, in place
+    /// of any that an earlier run left for that file. Other entries stay.
+    ///
+    /// Call this before the packed files are published. With `only_nemo_keys` an entry cannot name
+    /// its file, so the old one is known by its values, which follow from the old file's record.
+    pub fn stage_update(
+        path: &Location,
+        entries: &[(Location, Self)],
+        only_nemo_keys: bool,
+    ) -> Result<Staged> {
+        // Staged first: that is the lock which keeps a second job from losing our entries.
+        let mut staged = Staged::create(path)?;
+        let text = if path.exists() { path.read_text()? } else { "[]".to_owned() };
+        let old: Vec<serde_json::Map<String, Value>> =
+            serde_json::from_str(&text).map_err(|cause| not_metadata(path, &cause))?;
+        let mut all: Vec<Value> = old.into_iter().map(Value::Object).collect();
+        let mut written = Vec::new();
+        for (file, entry) in entries {
+            let name = json!(relative_name(file, &path.parent())?);
+            let previous = PackedRecord::of_file(file)?;
+            let previous = previous.map(|old| json!(Self::new(&old.counts, old.pack_size)));
+            let mut older = (0..all.len()).filter(|place| !written.contains(place));
+            let place = (older.clone().find(|&place| all[place].get(FILE_KEY) == Some(&name)))
+                .or_else(|| older.find(|&place| Some(&all[place]) == previous.as_ref()))
+                .unwrap_or(all.len());
+            all.resize(all.len().max(place + 1), Value::Null);
+            all[place] = json!(entry);
+            if !only_nemo_keys {
+                all[place][FILE_KEY] = name;
+            }
+            written.push(place);
+        }
+        let saved = all.serialize(&mut Serializer::with_formatter(&mut staged, PythonSpacing));
+        saved.map_err(|cause| Error::io("write", path, cause.into()))?;
+        Ok(staged)
+    }
+}
+
+/// Python's `round(value, 2)`: both round the exact binary value, and a tie to the even digit.
+fn round_as_python(value: f64) -> f64 {
+    format!("{value:.2}").parse().unwrap_or(value)
+}
+
+/// The way from `folder` to `file`, which stays true when both are moved.
+fn relative_name(file: &Location, folder: &Location) -> Result<String> {
+    let parts = |location: &Location| -> Result<Vec<String>> {
+        let mut parts = Vec::new();
+        for part in &PathBuf::from(location.absolute()?.to_string()) {
+            match part.to_string_lossy() {
+                up if up == ".." => drop(parts.pop()),
+                name => parts.push(name.into_owned()),
+            }
+        }
+        Ok(parts)
+    };
+    let (file, folder) = (parts(file)?, parts(folder)?);
+    let num_shared = file.iter().zip(&folder).take_while(|(a, b)| a == b).count();
+    Ok("../".repeat(folder.len() - num_shared) + &file[num_shared..].join("/"))
+}
+
+fn not_metadata(path: &Location, cause: &serde_json::Error) -> Error {
+    Error::bad_input(format!("`{path}` is not a packing metadata file: {cause}"))
+        .with_hint("it must be a JSON array of objects; name another file, or delete this one")
+}
+
+/// The separators of Python's `json.dump`.
+struct PythonSpacing;
+
+impl Formatter for PythonSpacing {
+    fn begin_array_value<W: ?Sized + io::Write>(
+        &mut self,
+        to: &mut W,
+        first: bool,
+    ) -> io::Result<()> {
+        to.write_all(if first { b"" } else { b", " })
+    }
+
+    fn begin_object_key<W: ?Sized + io::Write>(
+        &mut self,
+        to: &mut W,
+        first: bool,
+    ) -> io::Result<()> {
+        self.begin_array_value(to, first)
+    }
+
+    fn begin_object_value<W: ?Sized + io::Write>(&mut self, to: &mut W) -> io::Result<()> {
+        to.write_all(b": ")
+    }
+}

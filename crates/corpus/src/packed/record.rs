@@ -1,0 +1,189 @@
+//! What a packed file of ours says about itself.
+
+use std::io;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use trainio_core::{Error, ErrorKind, Progress, Result, Silent};
+use trainio_store::{Fingerprint, Hasher, Location, Source, Staged, Versioned};
+
+use super::{Format, Pack};
+
+/// How a file was made. It is kept in Parquet's metadata, or beside a `.npy`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PackedRecord {
+    /// The format of the file. The writer fills it in.
+    pub layout: Format,
+    /// The most places that a pack takes in a batch of the file's own style.
+    pub pack_size: u32,
+    /// The multiple to which each sample was padded, or 1.
+    pub pad_multiple: u32,
+    /// The token that pads samples and batches: the tokenizer's EOS.
+    pub pad_id: Option<u32>,
+    /// The tokenizer as the user named it.
+    pub tokenizer_name: String,
+    /// The content of the tokenizer that decides ids.
+    pub tokenizer_fingerprint: Fingerprint,
+    /// The largest id plus one, or 0 if it is not known.
+    pub vocab_size: u32,
+    /// Everything that decided the packs: inputs, tokenizer and options.
+    pub job: Fingerprint,
+    /// The options of the job.
+    pub options: Value,
+    /// The inputs of the job.
+    pub inputs: Value,
+    /// The report of the job.
+    pub report: Value,
+    /// Totals and extremes of the packs. The writer fills them in.
+    pub counts: PackCounts,
+    /// The hash of the stored packs. The writer fills it in.
+    pub checksum: Checksum,
+}
+
+impl Default for PackedRecord {
+    fn default() -> Self {
+        Self {
+            layout: Format::default(),
+            pack_size: 0,
+            pad_multiple: 1,
+            pad_id: None,
+            tokenizer_name: String::new(),
+            tokenizer_fingerprint: Fingerprint(0),
+            vocab_size: 0,
+            job: Fingerprint(0),
+            options: Value::Null,
+            inputs: Value::Null,
+            report: Value::Null,
+            counts: PackCounts::default(),
+            checksum: Checksum { num_bytes: 0, fingerprint: Fingerprint(0) },
+        }
+    }
+}
+
+impl Versioned for PackedRecord {
+    const FORMAT: &'static str = "trainio.packed";
+    const VERSION: u32 = 1;
+}
+
+impl PackedRecord {
+    /// Where the record of a `.npy` is kept.
+    pub fn sidecar(file: &Location) -> Location {
+        file.with_suffix(".trainio.json")
+    }
+
+    /// The record of a file that we wrote and that still matches its checksum. `None` for a file
+    /// that is missing, foreign or damaged.
+    pub fn of_intact_file(file: &Location) -> Result<Option<Self>> {
+        let Some(record) = Self::of_file(file)? else { return Ok(None) };
+        Ok(record.checksum.matches(&file.open()?, &Silent)?.then_some(record))
+    }
+
+    /// [`PackedRecord::of_intact_file`] without reading the packs.
+    pub(super) fn of_file(file: &Location) -> Result<Option<Self>> {
+        let read = || {
+            let source = file.open()?;
+            match super::npy::is_npy(&source)? {
+                true => super::npy::read_record(&source),
+                false => super::parquet::read_record(&source),
+            }
+        };
+        match read() {
+            Err(error) if error.kind() != ErrorKind::Io => Ok(None),
+            other => other,
+        }
+    }
+}
+
+/// The hash of the start of a file: all of it that comes before the hash itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Checksum {
+    /// How many bytes are covered.
+    pub num_bytes: u64,
+    /// Their hash.
+    pub fingerprint: Fingerprint,
+}
+
+impl Checksum {
+    pub(super) fn of_written(staged: &Staged) -> Self {
+        Self { num_bytes: staged.num_bytes(), fingerprint: staged.fingerprint() }
+    }
+
+    pub(super) fn matches(&self, source: &Source, progress: &dyn Progress) -> Result<bool> {
+        const BLOCK_BYTES: u64 = 4 << 20;
+        if self.num_bytes > source.num_bytes() {
+            return Ok(false);
+        }
+        let mut hasher = Hasher::new();
+        for start in (0..self.num_bytes).step_by(BLOCK_BYTES as usize) {
+            let block = source.reader(start..self.num_bytes.min(start + BLOCK_BYTES));
+            let copied = io::copy(&mut io::BufReader::with_capacity(1 << 17, block), &mut hasher);
+            progress
+                .advance(copied.map_err(|cause| Error::io("read", source.location(), cause))?)?;
+        }
+        Ok(hasher.finish() == self.fingerprint)
+    }
+}
+
+/// Totals and extremes over packs. All are 0 while there is no pack.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PackCounts {
+    /// Packs.
+    pub num_packs: u64,
+    /// Samples in all packs.
+    pub num_samples: u64,
+    /// Stored tokens, with any padding inside samples.
+    pub num_tokens: u64,
+    /// Tokens that are targets.
+    pub num_trained_tokens: u64,
+    /// The tokens of the longest sample.
+    pub max_sample_tokens: u32,
+    /// The most samples in one pack.
+    pub max_samples_per_pack: u32,
+    /// The fewest and the most tokens in one pack.
+    pub pack_tokens: [u32; 2],
+    /// The same, less one for each sample of the pack.
+    pub shifted_pack_tokens: [u32; 2],
+}
+
+impl PackCounts {
+    /// Counts one more pack.
+    pub fn add(&mut self, pack: &Pack) {
+        self.merge(&Self {
+            num_packs: 1,
+            num_samples: pack.num_samples() as u64,
+            num_tokens: pack.ids().len() as u64,
+            num_trained_tokens: pack.trained().iter().copied().map(u32::from).sum::<u32>().into(),
+            max_sample_tokens: pack.sample_lengths().max().unwrap_or(0),
+            max_samples_per_pack: pack.num_samples() as u32,
+            pack_tokens: [pack.cost(Format::Hf); 2],
+            shifted_pack_tokens: [pack.cost(Format::Nemo); 2],
+        });
+    }
+
+    /// Counts the packs of `other` too.
+    pub fn merge(&mut self, other: &Self) {
+        if self.num_packs == 0 {
+            *self = *other;
+        } else if other.num_packs > 0 {
+            let widen = |a: [u32; 2], b: [u32; 2]| [a[0].min(b[0]), a[1].max(b[1])];
+            self.num_packs += other.num_packs;
+            self.num_samples += other.num_samples;
+            self.num_tokens += other.num_tokens;
+            self.num_trained_tokens += other.num_trained_tokens;
+            self.max_sample_tokens = self.max_sample_tokens.max(other.max_sample_tokens);
+            self.max_samples_per_pack = self.max_samples_per_pack.max(other.max_samples_per_pack);
+            self.pack_tokens = widen(self.pack_tokens, other.pack_tokens);
+            self.shifted_pack_tokens = widen(self.shifted_pack_tokens, other.shifted_pack_tokens);
+        }
+    }
+
+    /// The least and the greatest [`Pack::cost`].
+    pub fn pack_costs(&self, style: Format) -> [u32; 2] {
+        if style.is_shifted() { self.shifted_pack_tokens } else { self.pack_tokens }
+    }
+
+    /// The sum of all [`Pack::cost`]s.
+    pub fn total_cost(&self, style: Format) -> u64 {
+        self.num_tokens.saturating_sub(if style.is_shifted() { self.num_samples } else { 0 })
+    }
+}

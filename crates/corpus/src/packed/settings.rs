@@ -1,0 +1,129 @@
+//! The settings with which a trainer reads a packed file as it was meant.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+use trainio_store::Location;
+
+use super::Format;
+
+/// The files of one packing job, as the trainer should name them.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TrainerFiles<'a> {
+    /// The training packs.
+    pub train: &'a str,
+    /// The validation packs.
+    pub valid: Option<&'a str>,
+    /// NeMo's metadata file.
+    pub metadata: Option<&'a str>,
+}
+
+/// What to tell the trainer.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TrainerSettings {
+    /// `trl`, `nemo` or `megatron-bridge`.
+    pub trainer: String,
+    /// For each class or function of the trainer, the keyword arguments that it needs.
+    pub arguments: Map<String, Value>,
+    /// The same as Python to paste, with the reasons as comments.
+    pub text: String,
+}
+
+/// The settings for packs of `layout`, from the trainer that reads that layout.
+pub fn trainer_settings(
+    layout: Format,
+    pack_size: u32,
+    pad_multiple: u32,
+    files: TrainerFiles<'_>,
+) -> TrainerSettings {
+    let mut specs = json!({
+        "packed_sequence_size": pack_size,
+        "packed_train_data_path": files.train,
+    });
+    for (key, path) in
+        [("packed_val_data_path", files.valid), ("packed_metadata_path", files.metadata)]
+    {
+        if let Some(path) = path {
+            specs[key] = json!(path);
+        }
+    }
+    let root = Location::from(Path::new(files.train)).parent().to_string();
+    let mut settings = TrainerSettings::default();
+    match layout {
+        Format::Hf => {
+            settings.trainer = "trl".into();
+            let mut data_files = json!({ "train": files.train });
+            if let Some(valid) = files.valid {
+                data_files["validation"] = json!(valid);
+            }
+            let loading = json!({ "path": "parquet", "data_files": data_files });
+            settings.call("data", "load_dataset", loading, None);
+            settings.comment("Left at its defaults, TRL cuts every pack to 1,024 tokens.");
+            let config = json!({
+                "max_length": null,
+                "packing": false,
+                "dataset_kwargs": { "skip_prepare_dataset": true },
+            });
+            settings.call("args", "SFTConfig", config, None);
+        }
+        Format::Nemo => {
+            settings.trainer = "nemo".into();
+            settings.call("specs", "PackedSequenceSpecs", specs, None);
+            if files.valid.is_none() {
+                settings.comment("NeMo will also pack `validation.jsonl` from `dataset_root`.");
+            }
+            let module =
+                json!({ "dataset_root": root, "seq_length": pack_size, "micro_batch_size": 1 });
+            settings.call("data", "FineTuningDataModule", module, Some("packed_sequence_specs"));
+        }
+        Format::Bridge => {
+            settings.trainer = "megatron-bridge".into();
+            specs["pad_seq_to_mult"] = json!(pad_multiple);
+            settings.call("specs", "PackedSequenceSpecs", specs, None);
+            settings.comment("Bridge also needs `train.micro_batch_size = 1`.");
+            let config = json!({
+                "dataset_root": root,
+                "seq_length": pack_size,
+                "do_validation": files.valid.is_some(),
+                "do_test": false,
+                "enable_offline_packing": true,
+            });
+            settings.call("dataset", "GPTSFTDatasetConfig", config, Some("offline_packing_specs"));
+        }
+    }
+    settings
+}
+
+impl TrainerSettings {
+    fn comment(&mut self, text: &str) {
+        self.text += &format!("# {text}\n");
+    }
+
+    /// Adds `variable = callee(arguments)`, with the variable `specs` under `specs_key` if given.
+    fn call(&mut self, variable: &str, callee: &str, arguments: Value, specs_key: Option<&str>) {
+        self.text += &format!("{variable} = {callee}(\n");
+        for (key, value) in arguments.as_object().into_iter().flatten() {
+            self.text += &format!("    {key}={},\n", python_literal(value));
+        }
+        if let Some(key) = specs_key {
+            self.text += &format!("    {key}=specs,\n");
+        }
+        self.text += ")\n";
+        self.arguments.insert(callee.into(), arguments);
+    }
+}
+
+fn python_literal(value: &Value) -> String {
+    match value {
+        Value::Null => "None".into(),
+        Value::Bool(true) => "True".into(),
+        Value::Bool(false) => "False".into(),
+        Value::Object(entries) => {
+            let entry = |(key, value)| format!("{}: {}", json!(key), python_literal(value));
+            format!("{{{}}}", entries.iter().map(entry).collect::<Vec<_>>().join(", "))
+        }
+        // JSON's numbers and escapes are also Python's.
+        other => other.to_string(),
+    }
+}

@@ -1,1 +1,34 @@
-//! Seeded orders: NumPy's and torch's draws, and keyed permutations.
+//! Seeded orders.
+//!
+//! [`NumpyRandom`], [`torch_randperm`] and the two Mersenne Twisters repeat other programs' draws
+//! bit for bit, for output that must equal theirs. [`StableRandom`] is for orders of our own.
+
+mod numpy;
+mod stable;
+mod torch;
+
+pub use numpy::NumpyRandom;
+/// C++'s `std::mt19937`: `new(seed)`, then `next_u32()`.
+pub use rand_mt::Mt as Mt19937;
+/// C++'s `std::mt19937_64`: `new(seed)`, then `next_u64()`.
+pub use rand_mt::Mt64 as Mt19937_64;
+pub use stable::StableRandom;
+pub use torch::torch_randperm;
+
+/// Two words as one number, the first in the high half, as both NumPy and torch join them.
+fn double_word(twister: &mut Mt19937) -> u64 {
+    let high = twister.next_u32();
+    u64::from(high) << 32 | u64::from(twister.next_u32())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_twisters_give_the_10000th_values_that_the_cpp_standard_requires() {
+        let (mut narrow, mut wide) = (Mt19937::new(5489), Mt19937_64::new(5489));
+        let mut draws = std::iter::repeat_with(|| (narrow.next_u32(), wide.next_u64()));
+        assert_eq!(draws.nth(9999), Some((4123659995, 9981545732273789042)));
+    }
+}

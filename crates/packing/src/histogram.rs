@@ -1,0 +1,105 @@
+//! Samples counted by length. A *class* is the rank of a length among those that occur.
+
+use trainio_core::{Progress, Result};
+
+/// How many samples a loop handles between two looks at whether it was cancelled.
+pub(crate) const SAMPLES_PER_CHECK: usize = 1 << 16;
+
+pub(crate) struct Histogram<'a> {
+    lengths: &'a [u32],
+    /// Each class's length, ascending.
+    pub sizes: Vec<u32>,
+    /// Each class's number of samples, never 0.
+    pub counts: Vec<u32>,
+    /// The class of each length; empty where such a table would dwarf the input.
+    class_by_length: Vec<u32>,
+}
+
+impl<'a> Histogram<'a> {
+    pub fn new(lengths: &'a [u32], longest: u32) -> Self {
+        let (mut sizes, mut counts, mut table) = (Vec::new(), Vec::new(), Vec::new());
+        // A table of up to 16 MB is worth having, if there are enough samples to pay for its scan.
+        if longest as usize <= lengths.len().saturating_mul(16).min(1 << 22).max(lengths.len() / 4)
+        {
+            table = vec![0; longest as usize + 1];
+            for &length in lengths {
+                table[length as usize] += 1;
+            }
+            for (length, entry) in table.iter_mut().enumerate().filter(|(_, count)| **count > 0) {
+                counts.push(std::mem::replace(entry, sizes.len() as u32));
+                sizes.push(length as u32);
+            }
+        } else {
+            let mut sorted = lengths.to_vec();
+            sorted.sort_unstable();
+            (sizes, counts) =
+                sorted.chunk_by(|a, b| a == b).map(|run| (run[0], run.len() as u32)).unzip();
+        }
+        Self { lengths, sizes, counts, class_by_length: table }
+    }
+
+    pub fn num_samples(&self) -> usize {
+        self.lengths.len()
+    }
+
+    #[inline]
+    fn class_of(&self, length: u32) -> usize {
+        match self.class_by_length.get(length as usize) {
+            Some(&class) => class as usize,
+            None => self.sizes.partition_point(|&size| size < length),
+        }
+    }
+
+    /// One deck per class, in ascending order, each sorted by sample number and then `shuffle`d.
+    pub fn decks(
+        &self,
+        mut shuffle: impl FnMut(&mut [u32]),
+        progress: &dyn Progress,
+    ) -> Result<Decks> {
+        let mut tops = self.counts.clone();
+        counts_to_starts(&mut tops);
+        let mut samples = vec![0; self.lengths.len()];
+        for (sample, &length) in self.lengths.iter().enumerate() {
+            if sample % SAMPLES_PER_CHECK == 0 {
+                progress.advance(0)?;
+            }
+            let top = &mut tops[self.class_of(length)];
+            samples[*top as usize] = sample as u32;
+            *top += 1;
+        }
+        for (&top, &count) in tops.iter().zip(&self.counts) {
+            progress.advance(0)?;
+            shuffle(&mut samples[(top - count) as usize..top as usize]);
+        }
+        Ok(Decks { samples, tops })
+    }
+}
+
+/// Replaces each count with the sum of those before it.
+pub(crate) fn counts_to_starts(counts: &mut [u32]) {
+    let mut sum = 0;
+    for count in counts {
+        sum += std::mem::replace(count, sum);
+    }
+}
+
+/// The samples of each class, to be dealt from the last to the first.
+pub(crate) struct Decks {
+    samples: Vec<u32>,
+    tops: Vec<u32>,
+}
+
+impl Decks {
+    /// Replaces each class with a sample of that class.
+    pub fn deal(mut self, places: &mut [u32], progress: &dyn Progress) -> Result<()> {
+        for places in places.chunks_mut(SAMPLES_PER_CHECK) {
+            progress.advance(0)?;
+            for place in places {
+                let top = &mut self.tops[*place as usize];
+                *top -= 1;
+                *place = self.samples[*top as usize];
+            }
+        }
+        Ok(())
+    }
+}

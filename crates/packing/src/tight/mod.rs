@@ -1,0 +1,94 @@
+//! The default algorithm: the best of several packings of the histogram, and a proven bound.
+//!
+//! The search ignores the user's seed, so the number of packs never depends on it. The seed orders
+//! the packs and deals the samples.
+
+mod best_fit;
+mod exact_fill;
+mod layout;
+mod stock;
+
+use std::iter;
+
+use trainio_core::{Progress, Result};
+use trainio_shuffle::StableRandom;
+
+use self::best_fit::best_fit;
+use self::exact_fill::exact_fill;
+use self::layout::Layout;
+use self::stock::Stock;
+use crate::Plan;
+use crate::bound::quick_bound;
+use crate::histogram::Histogram;
+
+pub(crate) fn plan(
+    histogram: &Histogram,
+    pack_size: u32,
+    seed: u64,
+    progress: &dyn Progress,
+) -> Result<Plan> {
+    // Samples of length 0 fit anywhere, so they sit out the search.
+    let mut counts = histogram.counts.clone();
+    let num_empty = if histogram.sizes[0] == 0 { std::mem::take(&mut counts[0]) } else { 0 };
+    // Where lengths are padded to a multiple, the odd end of a pack is of no use to any of them.
+    let unit = histogram.sizes.iter().copied().fold(0, gcd).max(1);
+    let sizes: Vec<u32> = histogram.sizes.iter().map(|size| size / unit).collect();
+    let (mut layout, lower_bound) = search(&sizes, &counts, pack_size / unit, progress)?;
+    if layout.num_packs() == 0 {
+        layout.push([], 1);
+    }
+
+    let mut random = StableRandom::new(seed);
+    let (mut indices, offsets) = arrange(layout, num_empty, histogram.num_samples(), &mut random);
+    histogram.decks(|deck| random.shuffle(deck), progress)?.deal(&mut indices, progress)?;
+    Ok(Plan { indices, offsets, lower_bound: lower_bound.max(1) })
+}
+
+/// The best layout found, and a number of packs that none can go below.
+fn search(
+    sizes: &[u32],
+    counts: &[u32],
+    pack_size: u32,
+    progress: &dyn Progress,
+) -> Result<(Layout, u64)> {
+    let bound = quick_bound(sizes, counts, pack_size);
+    Ok((greedy(&Stock::new(sizes, counts), pack_size, bound, progress)?, bound))
+}
+
+/// The better of exact fill and best fit. A tie goes to exact fill, whose packs are better mixed.
+fn greedy(stock: &Stock, pack_size: u32, bound: u64, progress: &dyn Progress) -> Result<Layout> {
+    let filled = exact_fill(stock.clone(), pack_size, &mut StableRandom::new(0), progress)?;
+    if filled.num_packs() <= bound {
+        return Ok(filled);
+    }
+    let fitted = best_fit(stock.sizes(), stock.counts(), pack_size, progress)?;
+    Ok(if fitted.num_packs() < filled.num_packs() { fitted } else { filled })
+}
+
+/// The classes of the packs in random order, and the packs' offsets. The `num_empty` samples of
+/// length 0, which are class 0, are spread evenly.
+fn arrange(
+    layout: Layout,
+    num_empty: u32,
+    num_samples: usize,
+    random: &mut StableRandom,
+) -> (Vec<u32>, Vec<u32>) {
+    let num_packs = layout.num_packs() as u32;
+    // To save memory, each pack's entry holds its pattern's number until its end is known.
+    let mut offsets = Vec::with_capacity(num_packs as usize + 1);
+    offsets.push(0);
+    offsets.extend(layout.packs());
+    random.shuffle(&mut offsets[1..]);
+    let mut classes = Vec::with_capacity(num_samples);
+    let (share, remainder) = (num_empty / num_packs, num_empty % num_packs);
+    for (pack, entry) in (0..num_packs).zip(&mut offsets[1..]) {
+        classes.extend_from_slice(layout.pattern(*entry as usize));
+        classes.extend(iter::repeat_n(0, share as usize + usize::from(pack < remainder)));
+        *entry = classes.len() as u32;
+    }
+    (classes, offsets)
+}
+
+fn gcd(a: u32, b: u32) -> u32 {
+    if a == 0 { b } else { gcd(b % a, a) }
+}

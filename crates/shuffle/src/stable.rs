@@ -1,0 +1,40 @@
+//! Our own generator. Users' seeds name their files' contents, so no draw here may ever change.
+
+/// SplitMix64 with unbiased bounded draws: the same stream on every platform and in every version.
+#[derive(Clone, Debug)]
+pub struct StableRandom(u64);
+
+impl StableRandom {
+    /// The generator for `seed`. Neighbouring seeds give unrelated streams.
+    pub fn new(seed: u64) -> Self {
+        Self(seed)
+    }
+
+    /// The next 64 bits.
+    #[inline]
+    pub fn word(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        mixed ^ mixed >> 31
+    }
+
+    /// A number below `end`, each equally likely, by Lemire's method. An `end` of 0 gives 0.
+    #[inline]
+    pub fn below(&mut self, end: u64) -> u64 {
+        loop {
+            let product = u128::from(self.word()) * u128::from(end);
+            let fraction = product as u64;
+            if fraction >= end || fraction >= end.wrapping_neg() % end {
+                return (product >> 64) as u64;
+            }
+        }
+    }
+
+    /// Puts `items` in random order.
+    pub fn shuffle<T>(&mut self, items: &mut [T]) {
+        for last in (1..items.len()).rev() {
+            items.swap(last, self.below(last as u64 + 1) as usize);
+        }
+    }
+}

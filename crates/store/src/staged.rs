@@ -12,10 +12,12 @@ use std::time::{Duration, Instant};
 
 use trainio_core::{Error, Progress, Result, Silent, Unit};
 
-use crate::{Fingerprint, Hasher, Location};
+use crate::{Fingerprint, Hasher, Location, Source};
 
 const LOCK_TIMEOUT: Duration = Duration::from_secs(1200);
 const LOCK_POLL: Duration = Duration::from_millis(20);
+/// The disk is set to work after this many bytes, so that the final sync finds little left to do.
+const WRITE_BACK_BYTES: u64 = 2 << 20;
 
 /// This process's unpublished files. Publishing holds the lock, so an interrupt cannot split it.
 static PARTIAL_FILES: Mutex<Vec<Location>> = Mutex::new(Vec::new());
@@ -31,10 +33,11 @@ fn partial_files() -> MutexGuard<'static, Vec<Location>> {
 pub struct Staged {
     target: Location,
     partial: Location,
-    writer: BufWriter<File>,
-    hasher: Hasher,
-    num_bytes: u64,
-    is_published: bool,
+    pub(crate) writer: BufWriter<File>,
+    pub(crate) hasher: Hasher,
+    pub(crate) num_bytes: u64,
+    /// Whether the file outlives this value: it is published, or a later process may continue it.
+    is_kept: bool,
 }
 
 impl Staged {
@@ -45,20 +48,24 @@ impl Staged {
 
     /// [`Staged::create`], where a wait is shown and can be cancelled.
     pub fn create_with_progress(target: &Location, progress: &dyn Progress) -> Result<Self> {
+        Self::claim(target, progress)?.restart()
+    }
+
+    /// Locks the partial file of `target`, which keeps whatever an earlier writer left in it.
+    pub(crate) fn lock(target: &Location, progress: &dyn Progress) -> Result<Self> {
         if target.is_folder() || target.is_stream() {
             return Err(Error::usage(format!("cannot write `{target}`: it is not a regular file")));
         }
         target.parent().create_folder()?;
         let partial = hidden_sibling(target, "partial");
         let file = wait_for_lock(target, &partial, progress)?;
-        partial_files().push(partial.clone());
         Ok(Self {
             target: target.clone(),
             partial,
             writer: BufWriter::with_capacity(256 << 10, file),
             hasher: Hasher::new(),
             num_bytes: 0,
-            is_published: false,
+            is_kept: true,
         })
     }
 
@@ -71,7 +78,12 @@ impl Staged {
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
         self.writer.write_all(bytes).map_err(|cause| Error::io("write", &self.target, cause))?;
         self.hasher.update(bytes);
+        let num_blocks = self.num_bytes / WRITE_BACK_BYTES;
         self.num_bytes += bytes.len() as u64;
+        if self.num_bytes / WRITE_BACK_BYTES > num_blocks {
+            let num_written = self.num_bytes - self.writer.buffer().len() as u64;
+            start_write_back(self.writer.get_ref(), num_written);
+        }
         Ok(())
     }
 
@@ -85,7 +97,22 @@ impl Staged {
         self.hasher.finish()
     }
 
-    fn sync(&mut self) -> Result<()> {
+    /// Opens the bytes written so far for reading.
+    pub fn read_back(&mut self) -> Result<Source> {
+        let file = self.writer.flush().and_then(|()| self.writer.get_ref().try_clone());
+        let file = file.map_err(|cause| Error::io("write", &self.target, cause))?;
+        Source::new(self.target.clone(), file)
+    }
+
+    /// Sets whether the file stays when this value is dropped or the process is interrupted.
+    pub(crate) fn set_kept(&mut self, is_kept: bool) {
+        let mut partial_files = partial_files();
+        partial_files.retain(|partial| *partial != self.partial);
+        partial_files.extend((!is_kept).then(|| self.partial.clone()));
+        self.is_kept = is_kept;
+    }
+
+    pub(crate) fn sync(&mut self) -> Result<()> {
         let synced = self.writer.flush().and_then(|()| self.writer.get_ref().sync_all());
         synced.map_err(|cause| Error::io("write", &self.target, cause))
     }
@@ -93,7 +120,7 @@ impl Staged {
     fn rename(&mut self, partial_files: &mut Vec<Location>) -> Result<()> {
         let renamed = fs::rename(self.partial.path(), self.target.path());
         renamed.map_err(|cause| Error::io("publish", &self.target, cause))?;
-        self.is_published = true;
+        self.is_kept = true;
         partial_files.retain(|partial| *partial != self.partial);
         sync_folder(&self.target);
         Ok(())
@@ -114,7 +141,7 @@ impl Write for Staged {
 
 impl Drop for Staged {
     fn drop(&mut self) {
-        if !self.is_published {
+        if !self.is_kept {
             let mut partial_files = partial_files();
             let _ = self.partial.remove();
             partial_files.retain(|partial| *partial != self.partial);
@@ -162,6 +189,20 @@ fn hidden_sibling(target: &Location, role: &str) -> Location {
     target.parent().join(format!(".{name}.{role}"))
 }
 
+/// Asks the system to start storing the whole pages among the first `num_bytes`, without waiting.
+#[cfg(target_os = "linux")]
+fn start_write_back(file: &File, num_bytes: u64) {
+    use std::os::fd::AsRawFd;
+    // The last page is still being filled, and a write to a page on its way to disk may wait.
+    let end = (num_bytes - num_bytes % WRITE_BACK_BYTES).max(1) as _;
+    // SAFETY: the call takes no pointers, and `file` keeps the descriptor open. A failure needs
+    // no handling, because the sync before publishing reports it.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), 0, end, libc::SYNC_FILE_RANGE_WRITE) };
+}
+
+#[cfg(not(target_os = "linux"))]
+fn start_write_back(_file: &File, _num_bytes: u64) {}
+
 /// Makes renames in the folder of `file` durable. Some file systems cannot, which is no failure.
 fn sync_folder(file: &Location) {
     let _ = File::open(file.parent().path()).and_then(|folder| folder.sync_all());
@@ -187,9 +228,10 @@ fn wait_for_lock(target: &Location, partial: &Location, progress: &dyn Progress)
     }
 }
 
-/// The emptied file at `partial`, unless another writer holds it.
+/// The file at `partial`, unless another writer holds it.
 fn try_lock(partial: &Location) -> io::Result<Option<File>> {
-    let file = File::options().write(true).create(true).truncate(false).open(partial.path())?;
+    let mut options = File::options();
+    let file = options.read(true).write(true).create(true).truncate(false).open(partial.path())?;
     match file.try_lock() {
         Ok(()) => {}
         Err(TryLockError::WouldBlock) => return Ok(None),
@@ -202,9 +244,7 @@ fn try_lock(partial: &Location) -> io::Result<Option<File>> {
     let locked = file.metadata()?;
     match fs::symlink_metadata(partial.path()) {
         Ok(named) if named.is_symlink() => fs::remove_file(partial.path()).map(|()| None),
-        Ok(named) if (named.dev(), named.ino()) == (locked.dev(), locked.ino()) => {
-            file.set_len(0).map(|()| Some(file))
-        }
+        Ok(named) if (named.dev(), named.ino()) == (locked.dev(), locked.ino()) => Ok(Some(file)),
         _ => Ok(None),
     }
 }

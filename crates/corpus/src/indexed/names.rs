@@ -1,0 +1,97 @@
+//! The three names of a token file, and finding them from what a user typed.
+
+use trainio_core::{Error, ErrorKind, Result, display};
+use trainio_store::{Location, expand};
+
+/// The files that share one prefix.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FileNames {
+    /// What the names start with.
+    pub prefix: Location,
+    /// The tokens.
+    pub bin: Location,
+    /// The index.
+    pub idx: Location,
+    /// The sidecar.
+    pub record: Location,
+}
+
+const SUFFIXES: [&str; 3] = [".bin", ".idx", ".trainio.json"];
+
+impl FileNames {
+    /// The names under `prefix`.
+    pub fn new(prefix: &Location) -> Self {
+        let [bin, idx, record] = SUFFIXES.map(|suffix| prefix.with_suffix(suffix));
+        Self { prefix: prefix.clone(), bin, idx, record }
+    }
+
+    /// The names that `name` belongs to, be it the prefix or one of the files.
+    pub fn around(name: &Location) -> Self {
+        let literal = Self::new(name);
+        let text = name.to_string();
+        let stem = SUFFIXES.iter().find_map(|suffix| text.strip_suffix(suffix));
+        match stem.map(Location::parse) {
+            Some(Ok(prefix)) if !literal.exists() => Self::new(&prefix),
+            _ => literal,
+        }
+    }
+
+    /// Whether the tokens or the index are there.
+    pub fn exists(&self) -> bool {
+        self.idx.exists() || self.bin.exists()
+    }
+
+    /// The error for a missing index, with the likeliest reason.
+    pub(super) fn not_found(&self) -> Error {
+        let error = Error::new(ErrorKind::NotFound, format!("`{}` does not exist", self.idx));
+        if self.bin.exists() {
+            return error
+                .with_hint("the `.bin` is there; the job that wrote it may not have ended");
+        }
+        let start = self.prefix.file_name() + "_";
+        let siblings = self.prefix.parent().list().unwrap_or_default();
+        let similar: Vec<_> = (siblings.iter().map(Location::file_name))
+            .filter_map(|name| Some(name.strip_suffix(".idx")?.to_owned()))
+            .filter(|stem| stem.starts_with(&start))
+            .collect();
+        if similar.is_empty() {
+            return error;
+        }
+        error.with_hint(format!(
+            "give the whole prefix; that folder has {}",
+            display::names(similar)
+        ))
+    }
+}
+
+/// The prefixes, sorted, that `pattern` stands for: a prefix, one of its files, a glob of either,
+/// or a folder. There is at least one.
+pub fn find_prefixes(pattern: &str) -> Result<Vec<Location>> {
+    let literal = Location::parse(pattern)?;
+    let names = FileNames::around(&literal);
+    if names.exists() {
+        return Ok(vec![names.prefix]);
+    }
+    // A lone `.bin` counts, so that an unfinished or half-copied shard is an error, not a gap.
+    let is_pair = |file: &Location| matches!(file.extension().as_deref(), Some("idx" | "bin"));
+    let mut prefixes = Vec::new();
+    for suffix in ["", ".idx", ".bin"] {
+        match expand(&format!("{pattern}{suffix}"), &mut |_| true) {
+            Ok(files) => {
+                let files = files.into_iter().filter(is_pair);
+                prefixes.extend(files.map(|file| FileNames::around(&file).prefix));
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) => return Err(error),
+        }
+    }
+    prefixes.sort();
+    prefixes.dedup();
+    match prefixes.is_empty() {
+        false => Ok(prefixes),
+        true if literal.is_folder() || pattern.contains(['*', '?']) => {
+            Err(Error::new(ErrorKind::NotFound, format!("`{pattern}` matches no token file")))
+        }
+        true => Err(names.not_found()),
+    }
+}

@@ -1,0 +1,339 @@
+//! Random access to a token file.
+//!
+//! Opening maps both files and looks only at their ends, so it costs the same at any size. Each
+//! index entry is checked against its neighbour when it is used: damage is an error there, never
+//! a panic or another sequence's tokens.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use trainio_core::display::{counted, grouped};
+use trainio_core::{Error, ErrorKind, Result};
+use trainio_store::{Fingerprint, Hasher, Location};
+
+use super::layout::{HEADER_BYTES, Header, damaged};
+use super::record::spaced_blocks;
+use super::{Counts, FileNames, TokenRecord, TokenType, Tokens};
+
+/// An open token file. Clones, threads and forked processes share its maps, and it holds no file
+/// descriptor.
+#[derive(Clone, Debug)]
+pub struct TokenFile(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    names: FileNames,
+    header: Header,
+    bin: Bytes,
+    idx: Bytes,
+    lengths: Bytes,
+    offsets: Bytes,
+    document_starts: Bytes,
+    modes: Bytes,
+    /// Where the index says that the last sequence ends.
+    end_bytes: u64,
+    record: Option<TokenRecord>,
+    sampled_fingerprint: OnceLock<Fingerprint>,
+}
+
+/// The arrays of an `.idx` as stored: little-endian, misaligned and unchecked.
+#[derive(Clone, Copy, Debug)]
+pub struct IndexArrays<'a> {
+    /// The `i32` number of tokens in each sequence.
+    pub lengths: &'a [[u8; 4]],
+    /// The `i64` byte offset of each sequence in the `.bin`.
+    pub offsets: &'a [[u8; 8]],
+    /// The `i64` first sequence of each document, then the number of sequences.
+    pub document_starts: &'a [[u8; 8]],
+    /// The `i8` modality of each sequence, or nothing.
+    pub modes: &'a [u8],
+}
+
+impl TokenFile {
+    /// Opens the files under a prefix, which may also be given as the name of one of them.
+    pub fn open(name: &Location) -> Result<Self> {
+        let (file, faults) = Self::open_damaged(name)?;
+        faults.into_iter().next().map_or(Ok(file), Err)
+    }
+
+    /// Opens the files even if the `.bin` is cut off or the sidecar is not theirs, and says so.
+    /// A sidecar that is at fault is left out.
+    pub fn open_damaged(name: &Location) -> Result<(Self, Vec<Error>)> {
+        let names = FileNames::around(name);
+        if !names.idx.exists() {
+            return Err(names.not_found());
+        }
+        let (idx_source, bin_source) = (names.idx.open()?, names.bin.open()?);
+        let (idx, bin) = (idx_source.map()?, bin_source.map()?);
+        let header = Header::parse(&idx, idx.len() as u64).map_err(|error| error.at(&names.idx))?;
+
+        // The header was checked against the size of the map, so these splits are within it.
+        let mut modes = idx.slice(HEADER_BYTES..);
+        let lengths = modes.split_to(4 * header.num_sequences as usize);
+        let offsets = modes.split_to(8 * header.num_sequences as usize);
+        let document_starts = modes.split_to(8 * (header.num_documents as usize + 1));
+        let mut shared = Shared {
+            names,
+            header,
+            bin,
+            idx,
+            lengths,
+            offsets,
+            document_starts,
+            modes,
+            end_bytes: 0,
+            record: None,
+            sampled_fingerprint: OnceLock::new(),
+        };
+        shared.end_bytes = shared.check_ends().map_err(|error| error.at(&shared.names.idx))?;
+
+        let mut faults = Vec::from_iter(shared.check_bin_size().err());
+        let record = TokenRecord::read(&shared.names).and_then(|record| {
+            let belongs = |record: &TokenRecord| {
+                record.check_belongs(&shared.names, &bin_source, &idx_source)
+            };
+            record.as_ref().map_or(Ok(()), belongs).map(|()| record)
+        });
+        match record {
+            Ok(record) => shared.record = record,
+            // A cut-off `.bin` disagrees with its sidecar too, which is no second fault.
+            Err(error) if faults.is_empty() => faults.push(error),
+            Err(_) => {}
+        }
+        Ok((Self(Arc::new(shared)), faults))
+    }
+
+    /// The names of its files.
+    pub fn names(&self) -> &FileNames {
+        &self.0.names
+    }
+
+    /// Its sidecar, if it has one.
+    pub fn record(&self) -> Option<&TokenRecord> {
+        self.0.record.as_ref()
+    }
+
+    /// How a token is stored.
+    #[inline]
+    pub fn token_type(&self) -> TokenType {
+        self.0.header.token_type
+    }
+
+    /// The number of sequences.
+    #[inline]
+    pub fn num_sequences(&self) -> u64 {
+        self.0.header.num_sequences
+    }
+
+    /// The number of documents, empty ones included.
+    #[inline]
+    pub fn num_documents(&self) -> u64 {
+        self.0.header.num_documents
+    }
+
+    /// The number of tokens.
+    pub fn num_tokens(&self) -> u64 {
+        self.0.end_bytes / self.token_type().num_bytes() as u64
+    }
+
+    /// All three counts.
+    pub fn counts(&self) -> Counts {
+        let Header { num_sequences, num_documents, .. } = self.0.header;
+        Counts { num_documents, num_sequences, num_tokens: self.num_tokens() }
+    }
+
+    /// Whether each sequence has a modality.
+    pub fn has_modes(&self) -> bool {
+        self.0.header.has_modes
+    }
+
+    /// The arrays of the index, unchecked.
+    #[inline]
+    pub fn index_arrays(&self) -> IndexArrays<'_> {
+        self.0.arrays()
+    }
+
+    /// Every token in the `.bin`.
+    #[inline]
+    pub fn all_tokens(&self) -> Tokens<'_> {
+        let bin = &self.0.bin;
+        Tokens::new(self.token_type(), &bin[..bin.len().min(self.0.end_bytes as usize)])
+    }
+
+    /// Where a sequence is among [all tokens](TokenFile::all_tokens).
+    #[inline]
+    pub fn token_range(&self, sequence: u64) -> Result<Range<u64>> {
+        let IndexArrays { lengths, offsets, .. } = self.index_arrays();
+        let at = self.check_index(sequence, self.num_sequences(), "sequence")?;
+        let size = self.token_type().num_bytes() as u64;
+        let length = i32::from_le_bytes(lengths[at]);
+        let start = u64::from_le_bytes(offsets[at]);
+        let end = offsets.get(at + 1).map_or(self.0.end_bytes, |next| u64::from_le_bytes(*next));
+        let is_sound = length >= 0
+            && start & (size - 1) == 0
+            && end <= self.0.end_bytes
+            && end.checked_sub(start) == Some(length as u64 * size);
+        if !is_sound {
+            return Err(self.damaged_sequence(sequence, length, start..end));
+        }
+        Ok(start >> size.trailing_zeros()..end >> size.trailing_zeros())
+    }
+
+    /// Where a run of sequences is among [all tokens](TokenFile::all_tokens), in constant time.
+    pub fn token_range_of(&self, sequences: Range<u64>) -> Result<Range<u64>> {
+        let start = match sequences.start == self.num_sequences() {
+            true => self.num_tokens(),
+            false => self.token_range(sequences.start)?.start,
+        };
+        let end =
+            if sequences.is_empty() { start } else { self.token_range(sequences.end - 1)?.end };
+        if end < start {
+            let Range { start, end } = sequences;
+            let cause = format!("sequences {start} to {end} are not stored in order");
+            return Err(damaged(cause).at(&self.0.names.idx));
+        }
+        Ok(start..end)
+    }
+
+    /// The number of tokens in a sequence.
+    #[inline]
+    pub fn sequence_length(&self, sequence: u64) -> Result<u32> {
+        self.token_range(sequence).map(|range| (range.end - range.start) as u32)
+    }
+
+    /// The tokens of a sequence.
+    #[inline]
+    pub fn sequence(&self, sequence: u64) -> Result<Tokens<'_>> {
+        self.tokens(self.token_range(sequence)?)
+    }
+
+    /// The tokens in `range`, counted from the start of the file.
+    #[inline]
+    pub fn tokens(&self, range: Range<u64>) -> Result<Tokens<'_>> {
+        let tokens = self.all_tokens().get(range.start as usize..range.end as usize);
+        tokens.ok_or_else(|| match self.0.check_bin_size() {
+            Err(cut_off) => cut_off,
+            Ok(()) => self.out_of_range(range.start.max(range.end), self.num_tokens(), "token"),
+        })
+    }
+
+    /// The sequences of a document. An empty document has none.
+    #[inline]
+    pub fn document(&self, document: u64) -> Result<Range<u64>> {
+        let starts = self.index_arrays().document_starts;
+        let at = self.check_index(document, self.num_documents(), "document")?;
+        let [start, end] = [starts[at], starts[at + 1]].map(u64::from_le_bytes);
+        if start > end || end > self.num_sequences() {
+            let cause = format!(
+                "document {document} runs from sequence {} to {}, of {}",
+                start as i64,
+                end as i64,
+                self.num_sequences()
+            );
+            return Err(damaged(cause).at(&self.0.names.idx));
+        }
+        Ok(start..end)
+    }
+
+    /// The document that holds a sequence.
+    pub fn document_of(&self, sequence: u64) -> Result<u64> {
+        self.check_index(sequence, self.num_sequences(), "sequence")?;
+        let ends = &self.index_arrays().document_starts[1..];
+        let document = ends.partition_point(|end| u64::from_le_bytes(*end) <= sequence) as u64;
+        self.document(document).map(|_| document)
+    }
+
+    /// The modality of a sequence, if the file has any.
+    pub fn mode(&self, sequence: u64) -> Result<Option<i8>> {
+        let at = self.check_index(sequence, self.num_sequences(), "sequence")?;
+        Ok(self.0.modes.get(at).map(|&mode| mode as i8))
+    }
+
+    /// A hash of the content. With a sidecar it is that of every byte, and costs nothing. Without,
+    /// the first call hashes the `.idx` and a megabyte sampled from the `.bin`.
+    pub fn fingerprint(&self) -> Fingerprint {
+        let Shared { record, bin, idx, sampled_fingerprint, .. } = &*self.0;
+        let mut hasher = Hasher::new();
+        match record {
+            Some(record) => {
+                hasher.update(&record.idx.checksum.0.to_le_bytes());
+                hasher.update(&record.bin.checksum.0.to_le_bytes());
+                hasher.finish()
+            }
+            None => *sampled_fingerprint.get_or_init(|| {
+                hasher.update(idx);
+                for block in spaced_blocks(bin.len() as u64, 64, 16 << 10) {
+                    hasher.update(&bin[block.start as usize..block.end as usize]);
+                }
+                hasher.finish()
+            }),
+        }
+    }
+
+    #[inline]
+    fn check_index(&self, index: u64, count: u64, noun: &str) -> Result<usize> {
+        if index < count { Ok(index as usize) } else { Err(self.out_of_range(index, count, noun)) }
+    }
+
+    #[cold]
+    fn out_of_range(&self, index: u64, count: u64, noun: &str) -> Error {
+        let (prefix, count) = (&self.0.names.prefix, counted(count, noun));
+        Error::new(ErrorKind::OutOfRange, format!("no {noun} {index}: `{prefix}` has {count}"))
+    }
+
+    #[cold]
+    fn damaged_sequence(&self, sequence: u64, length: i32, bytes: Range<u64>) -> Error {
+        damaged(format!(
+            "sequence {sequence} has length {length}, but takes bytes {} to {} of {} as `{}`",
+            bytes.start as i64,
+            bytes.end as i64,
+            self.0.end_bytes,
+            self.token_type()
+        ))
+        .at(&self.0.names.idx)
+    }
+}
+
+impl Shared {
+    #[inline]
+    fn arrays(&self) -> IndexArrays<'_> {
+        IndexArrays {
+            lengths: self.lengths.as_chunks().0,
+            offsets: self.offsets.as_chunks().0,
+            document_starts: self.document_starts.as_chunks().0,
+            modes: &self.modes,
+        }
+    }
+
+    /// Checks the first and last entries, and returns the byte at which the tokens end.
+    fn check_ends(&self) -> Result<u64> {
+        let IndexArrays { lengths, offsets, document_starts: starts, .. } = self.arrays();
+        let number = |bytes: Option<&[u8; 8]>| bytes.map_or(0, |bytes| i64::from_le_bytes(*bytes));
+        let (first, last, count) = (number(starts.first()), number(starts.last()), lengths.len());
+        if (first, last) != (0, count as i64) {
+            let cause =
+                format!("its documents cover sequences {first} to {last}, not 0 to {count}");
+            return Err(damaged(cause));
+        }
+        let (first, last) = (number(offsets.first()), number(offsets.last()));
+        let length = lengths.last().map_or(0, |bytes| i32::from_le_bytes(*bytes));
+        if first != 0 || last < 0 || length < 0 {
+            return Err(damaged(format!(
+                "its first sequence is at byte {first}, and its last at {last} with length {length}"
+            )));
+        }
+        Ok(last as u64 + length as u64 * self.header.token_type.num_bytes() as u64)
+    }
+
+    fn check_bin_size(&self) -> Result<()> {
+        let [found, needed] = [self.bin.len() as u64, self.end_bytes];
+        if found >= needed {
+            return Ok(());
+        }
+        let (bin, [found, needed]) = (&self.names.bin, [found, needed].map(grouped));
+        Err(damaged(format!(
+            "`{bin}` is cut off: it has {found} bytes, but its index needs {needed}"
+        )))
+    }
+}

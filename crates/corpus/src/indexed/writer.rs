@@ -1,0 +1,278 @@
+//! Writing a token file in one pass and in constant memory.
+//!
+//! Tokens go straight into the staged `.bin`. The `.idx` starts with counts and holds its arrays
+//! one after another, so those are spilled to files of their own and joined at the end. All of
+//! these can be saved, for another process to continue.
+
+use serde::{Deserialize, Serialize};
+use trainio_core::{Error, Progress, Result, Silent, Unit, VERSION};
+use trainio_store::{
+    Claim, Fingerprint, Hasher, Location, Mark, Source, Staged, Versioned, publish,
+};
+
+use super::documents::check_same_type;
+use super::layout::{Header, damaged};
+use super::record::record_sample;
+use super::{Counts, Documents, FileNames, TokenFile, TokenRecord, TokenType, TokenizerRecord};
+
+/// A multiple of every entry's size.
+const BLOCK_BYTES: u64 = 256 << 10;
+
+/// The sole right to write under a prefix. What exists there cannot change while this is held.
+pub struct WriterClaim {
+    /// The tokens, lengths, document ends and modes.
+    growing: [Claim; 4],
+    record: Staged,
+    idx: Staged,
+}
+
+/// How far a [`TokenWriter`] had come when it was saved.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SavedWriter([Mark; 4]);
+
+impl SavedWriter {
+    /// The size of all that was saved.
+    pub fn num_bytes(&self) -> u64 {
+        self.0.iter().fold(0, |sum, mark| sum.saturating_add(mark.num_bytes))
+    }
+}
+
+impl WriterClaim {
+    /// Waits until no other job writes under `prefix`.
+    pub fn new(prefix: &Location, progress: &dyn Progress) -> Result<Self> {
+        let names = FileNames::new(prefix);
+        let claim = |suffix| Staged::claim(&prefix.with_suffix(suffix), progress);
+        let bin = Staged::claim(&names.bin, progress)?;
+        Ok(Self {
+            growing: [bin, claim(".idx.lengths")?, claim(".idx.documents")?, claim(".idx.modes")?],
+            record: Staged::create_with_progress(&names.record, progress)?,
+            idx: Staged::create_with_progress(&names.idx, progress)?,
+        })
+    }
+
+    /// Whether all of `saved` is still there. If so, [`WriterClaim::resume`] goes on from it.
+    pub fn check(&mut self, saved: &SavedWriter, progress: &dyn Progress) -> Result<bool> {
+        for (claim, mark) in self.growing.iter_mut().zip(saved.0) {
+            if !claim.check(mark, progress)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Continues what [`WriterClaim::check`] has accepted.
+    pub fn resume(self, token_type: TokenType) -> Result<TokenWriter> {
+        self.into_writer(token_type, Claim::resume)
+    }
+
+    /// Starts an empty file, dropping whatever an earlier writer had saved.
+    pub fn restart(self, token_type: TokenType) -> Result<TokenWriter> {
+        self.into_writer(token_type, Claim::restart)
+    }
+
+    fn into_writer(
+        self,
+        token_type: TokenType,
+        start: fn(Claim) -> Result<Staged>,
+    ) -> Result<TokenWriter> {
+        let Self { growing, record, idx } = self;
+        let [bin, lengths, ends, modes] = growing.map(start);
+        let (bin, lengths, document_ends, modes) = (bin?, lengths?, ends?, modes?);
+        Ok(TokenWriter { token_type, bin, lengths, document_ends, modes, record, idx })
+    }
+}
+
+/// A token file being written. Nothing is visible until it is finished and published.
+pub struct TokenWriter {
+    token_type: TokenType,
+    bin: Staged,
+    lengths: Staged,
+    document_ends: Staged,
+    modes: Staged,
+    record: Staged,
+    idx: Staged,
+}
+
+impl TokenWriter {
+    /// Starts an empty file under `prefix`, once no other job writes there.
+    pub fn create(
+        prefix: &Location,
+        token_type: TokenType,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        WriterClaim::new(prefix, progress)?.restart(token_type)
+    }
+
+    /// How much has been appended.
+    pub fn counts(&self) -> Counts {
+        Counts {
+            num_documents: self.document_ends.num_bytes() / 8,
+            num_sequences: self.lengths.num_bytes() / 4,
+            num_tokens: self.bin.num_bytes() / self.token_type.num_bytes() as u64,
+        }
+    }
+
+    /// Appends a batch, all of whose documents are closed.
+    pub fn append(&mut self, batch: &Documents) -> Result<()> {
+        check_same_type(batch.token_type, self.token_type)?;
+        if batch.document_ends.last().copied().unwrap_or(0) != batch.lengths.len() as u64 {
+            return Err(Error::usage("the last document of a batch is not closed"));
+        }
+        let first = self.counts().num_sequences;
+        let ends = batch.document_ends.iter().flat_map(|end| (first + end).to_le_bytes());
+        self.document_ends.append(&ends.collect::<Vec<_>>())?;
+        self.lengths.append(batch.lengths.as_flattened())?;
+        self.modes.append(&batch.modes)?;
+        self.bin.append(&batch.bytes)
+    }
+
+    /// Appends all of `file`, checking its index and its checksums on the way. It advances
+    /// `progress` by the bytes of the tokens.
+    pub fn append_file(&mut self, file: &TokenFile, progress: &dyn Progress) -> Result<()> {
+        let names = file.names();
+        check_same_type(file.token_type(), self.token_type).map_err(|e| e.at(&names.prefix))?;
+        let first = self.counts().num_sequences;
+        for document in 0..file.num_documents() {
+            let sequences = file.document(document)?;
+            self.document_ends.append(&(first + sequences.end).to_le_bytes())?;
+            sequences.into_iter().try_for_each(|sequence| file.token_range(sequence).map(drop))?;
+            progress.advance(0)?;
+        }
+        self.lengths.append(file.index_arrays().lengths.as_flattened())?;
+        self.modes.append(file.index_arrays().modes)?;
+
+        let mut hasher = Hasher::new();
+        let num_bytes = file.num_tokens() * self.token_type.num_bytes() as u64;
+        // Read, not mapped, so that a terabyte leaves no trace in this process's memory.
+        for_each_block(&names.bin.open()?, num_bytes, |block| {
+            hasher.update(block);
+            self.bin.append(block)?;
+            progress.advance(block.len() as u64)
+        })?;
+        let Some(record) = file.record() else { return Ok(()) };
+        check_checksum(&names.bin, hasher.finish(), record.bin)?;
+        check_checksum(&names.idx, names.idx.open()?.fingerprint(&Silent)?, record.idx)
+    }
+
+    /// Stores all that has been appended, so that it outlives a failure or a kill.
+    pub fn save(&mut self) -> Result<SavedWriter> {
+        let Self { bin, lengths, document_ends, modes, .. } = self;
+        Ok(SavedWriter([bin.save()?, lengths.save()?, document_ends.save()?, modes.save()?]))
+    }
+
+    /// Deletes all that has been appended, even if it was saved.
+    pub fn discard(self) {
+        [self.bin, self.lengths, self.document_ends, self.modes]
+            .into_iter()
+            .for_each(Staged::discard);
+    }
+
+    /// Writes the index, and a sidecar with `tokenizer` and `job` in it.
+    pub fn finish(
+        mut self,
+        tokenizer: Option<TokenizerRecord>,
+        job: serde_json::Value,
+        progress: &dyn Progress,
+    ) -> Result<StagedTokenFile> {
+        self.write_index(progress)?;
+        let counts = self.counts();
+        let Self { token_type, mut bin, lengths, document_ends, modes, mut record, mut idx } = self;
+        let content = TokenRecord {
+            trainio: VERSION.to_owned(),
+            dtype: token_type,
+            counts,
+            bin: bin.mark(),
+            idx: idx.mark(),
+            sample: record_sample(&bin.read_back()?, &idx.read_back()?)?,
+            tokenizer,
+            job,
+        };
+        record.append(content.to_json()?.as_bytes())?;
+        let spills = [lengths, document_ends, modes];
+        Ok(StagedTokenFile { record: content, files: [bin, record, idx], spills })
+    }
+
+    fn write_index(&mut self, progress: &dyn Progress) -> Result<()> {
+        let Counts { num_documents, num_sequences, .. } = self.counts();
+        let Self { token_type, idx, lengths, document_ends, modes, .. } = self;
+        let has_modes = modes.num_bytes() > 0;
+        if has_modes && modes.num_bytes() != num_sequences {
+            let message =
+                format!("only {} of {num_sequences} sequences have a modality", modes.num_bytes());
+            return Err(Error::bad_input(message).at(idx.target()));
+        }
+        let total = 3 * lengths.num_bytes() + document_ends.num_bytes() + modes.num_bytes();
+        progress.begin("writing the index", Some(total + 8), Unit::Bytes);
+        idx.append(
+            &Header { token_type: *token_type, num_sequences, num_documents, has_modes }.to_bytes(),
+        )?;
+
+        let mut append = |bytes: &[u8]| idx.append(bytes).and(progress.advance(bytes.len() as u64));
+        let (lengths, ends, modes) =
+            (lengths.read_back()?, document_ends.read_back()?, modes.read_back()?);
+        for_each_block(&lengths, lengths.num_bytes(), &mut append)?;
+        let mut offsets = Offsets { next: 0, token_bytes: token_type.num_bytes() as i64 };
+        for_each_block(&lengths, lengths.num_bytes(), |block| append(&offsets.of_lengths(block)?))?;
+        append(&0_i64.to_le_bytes())?;
+        for_each_block(&ends, ends.num_bytes(), &mut append)?;
+        for_each_block(&modes, modes.num_bytes(), &mut append)
+    }
+}
+
+/// A token file that is complete, but not yet visible.
+pub struct StagedTokenFile {
+    record: TokenRecord,
+    files: [Staged; 3],
+    spills: [Staged; 3],
+}
+
+impl StagedTokenFile {
+    /// Makes the files appear, the `.idx` last, and returns their sidecar.
+    pub fn publish(self) -> Result<TokenRecord> {
+        publish(self.files)?;
+        self.spills.into_iter().for_each(Staged::discard);
+        Ok(self.record)
+    }
+}
+
+/// The running sum that turns lengths into byte offsets.
+pub(super) struct Offsets {
+    pub next: i64,
+    pub token_bytes: i64,
+}
+
+impl Offsets {
+    pub fn of_lengths(&mut self, lengths: &[u8]) -> Result<Vec<u8>> {
+        let mut offsets = Vec::with_capacity(2 * lengths.len());
+        for length in lengths.as_chunks().0 {
+            offsets.extend(self.next.to_le_bytes());
+            let next =
+                self.next.checked_add(i64::from(i32::from_le_bytes(*length)) * self.token_bytes);
+            self.next = next.ok_or_else(|| Error::bad_input("the tokens take over 2^63 bytes"))?;
+        }
+        Ok(offsets)
+    }
+}
+
+/// Gives `each` the first `num_bytes` of `source`, in blocks that cut no entry.
+pub(super) fn for_each_block(
+    source: &Source,
+    num_bytes: u64,
+    mut each: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
+    let mut buffer = vec![0; BLOCK_BYTES.min(num_bytes) as usize];
+    for start in (0..num_bytes).step_by(BLOCK_BYTES as usize) {
+        let block = &mut buffer[..BLOCK_BYTES.min(num_bytes - start) as usize];
+        source.read_into(start, block)?;
+        each(block)?;
+    }
+    Ok(())
+}
+
+pub(super) fn check_checksum(file: &Location, found: Fingerprint, recorded: Mark) -> Result<()> {
+    if found == recorded.checksum {
+        return Ok(());
+    }
+    let recorded = recorded.checksum;
+    Err(damaged(format!("`{file}` has checksum {found}, but was written with {recorded}")))
+}

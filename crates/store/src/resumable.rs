@@ -1,0 +1,136 @@
+//! Staged files that outlive a killed writer, for the next one to continue.
+//!
+//! The writer takes a [`Mark`] and stores it. The next one [`claim`](Staged::claim)s the file, and
+//! goes on from the mark only if the bytes before it still have the mark's hash.
+
+use std::io::{Seek, SeekFrom};
+
+use serde::{Deserialize, Serialize};
+use trainio_core::{Error, Progress, Result};
+
+use crate::{Fingerprint, Hasher, Location, Staged};
+
+/// The first bytes of a file, by their number and their hash.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mark {
+    /// How many bytes.
+    pub num_bytes: u64,
+    /// Their hash.
+    pub checksum: Fingerprint,
+}
+
+/// The sole right to write a target. Whatever an earlier writer left is still untouched, and stays
+/// so if this is dropped.
+pub struct Claim(Staged);
+
+impl Staged {
+    /// Waits for the right to write `target`, without yet choosing where to start.
+    pub fn claim(target: &Location, progress: &dyn Progress) -> Result<Claim> {
+        let mut staged = Self::lock(target, progress)?;
+        let is_empty = staged.read_back()?.num_bytes() == 0;
+        staged.set_kept(!is_empty);
+        Ok(Claim(staged))
+    }
+
+    /// Stores all that is written so far. From now on a failure or an interrupt leaves the file.
+    pub fn save(&mut self) -> Result<Mark> {
+        self.sync()?;
+        self.set_kept(true);
+        Ok(self.mark())
+    }
+
+    /// The size and hash of the bytes written so far.
+    pub fn mark(&self) -> Mark {
+        Mark { num_bytes: self.num_bytes, checksum: self.fingerprint() }
+    }
+
+    /// Deletes the file, even if it was [saved](Staged::save).
+    pub fn discard(mut self) {
+        self.set_kept(false);
+    }
+}
+
+impl Claim {
+    /// Whether the file starts with the bytes of `mark`. If so, [`Claim::resume`] keeps those.
+    pub fn check(&mut self, mark: Mark, progress: &dyn Progress) -> Result<bool> {
+        const BLOCK_BYTES: u64 = 256 << 10;
+        let source = self.0.read_back()?;
+        if source.num_bytes() < mark.num_bytes {
+            return Ok(false);
+        }
+        let mut hasher = Hasher::new();
+        for start in (0..mark.num_bytes).step_by(BLOCK_BYTES as usize) {
+            let block = source.read_range(start..mark.num_bytes.min(start + BLOCK_BYTES))?;
+            hasher.update(&block);
+            progress.advance(block.len() as u64)?;
+        }
+        let is_match = hasher.finish() == mark.checksum;
+        if is_match {
+            (self.0.hasher, self.0.num_bytes) = (hasher, mark.num_bytes);
+        }
+        Ok(is_match)
+    }
+
+    /// Goes on from the mark that [`Claim::check`] last accepted, or else from the start.
+    pub fn resume(self) -> Result<Staged> {
+        let mut file = self.0.writer.get_ref();
+        let end = self.0.num_bytes;
+        let cut = file.set_len(end).and_then(|()| file.seek(SeekFrom::Start(end)));
+        cut.map_err(|cause| Error::io("write", self.0.target(), cause))?;
+        Ok(self.0)
+    }
+
+    /// Empties the file and starts anew.
+    pub fn restart(mut self) -> Result<Staged> {
+        self.0.set_kept(false);
+        (self.0.hasher, self.0.num_bytes) = (Hasher::new(), 0);
+        self.resume()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use trainio_core::Silent;
+
+    use super::*;
+    use crate::publish;
+
+    fn leave_saved(target: &Location) -> Result<Mark> {
+        let mut staged = Staged::create(target)?;
+        staged.append(b"saved")?;
+        let mark = staged.save()?;
+        staged.append(b" and a long tail that was not")?;
+        Ok(mark)
+    }
+
+    #[test]
+    fn a_saved_file_is_continued_from_its_mark() -> Result<()> {
+        let folder = tempfile::tempdir().unwrap();
+        let target = Location::from(folder.path().join("out"));
+        let mark = leave_saved(&target)?;
+        drop(Staged::claim(&target, &Silent)?);
+
+        let mut claim = Staged::claim(&target, &Silent)?;
+        assert!(claim.check(mark, &Silent)?);
+        let mut staged = claim.resume()?;
+        staged.append(b", then finished")?;
+        assert_eq!(staged.fingerprint(), Fingerprint::of(b"saved, then finished"));
+        publish([staged])?;
+        assert_eq!(target.read()?, b"saved, then finished");
+        Ok(())
+    }
+
+    #[test]
+    fn other_bytes_are_noticed_and_a_restart_leaves_nothing() -> Result<()> {
+        let folder = tempfile::tempdir().unwrap();
+        let target = Location::from(folder.path().join("out"));
+        let mark = leave_saved(&target)?;
+
+        let mut claim = Staged::claim(&target, &Silent)?;
+        assert!(!claim.check(Mark { checksum: Fingerprint::of(b"SAVED"), ..mark }, &Silent)?);
+        assert!(!claim.check(Mark { num_bytes: 1000, ..mark }, &Silent)?);
+        assert_eq!(claim.restart()?.read_back()?.num_bytes(), 0);
+        assert_eq!(target.parent().list()?, []);
+        Ok(())
+    }
+}

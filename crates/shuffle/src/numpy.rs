@@ -84,3 +84,52 @@ impl NumpyRandom {
         num_trials
     }
 }
+
+/// Every expected value was printed by NumPy 2.4.
+#[cfg(test)]
+mod tests {
+    use std::array::from_fn;
+
+    use super::*;
+
+    #[test]
+    fn permutations_follow_each_other_and_one_item_draws_nothing() {
+        let mut random = NumpyRandom::new(0);
+        assert_eq!(random.permutation(10), [2, 8, 4, 9, 1, 6, 7, 3, 0, 5]);
+        assert_eq!(random.permutation(1), [0]);
+        assert_eq!(random.permutation(5), [1, 0, 2, 3, 4]);
+    }
+
+    #[test]
+    fn units_have_all_53_bits() {
+        let mut random = NumpyRandom::new(1234);
+        assert_eq!([random.unit(), random.unit()], [0.1915194503788923, 0.6221087710398319]);
+    }
+
+    #[test]
+    fn bounded_draws_take_no_word_or_one_or_two() {
+        let mut random = NumpyRandom::new(1234);
+        let narrow = [0, 1, 5, 0, 1000, u32::MAX.into()].map(|max| random.upto(max));
+        assert_eq!(narrow, [0, 1, 3, 0, 294, 3512589365]);
+        let wide = [1 << 32, (1 << 40) + 7, u64::MAX, 9].map(|max| random.upto(max));
+        assert_eq!(wide, [2629000564, 656147994617, 14388014065883863729, 7]);
+    }
+
+    #[test]
+    fn a_pick_takes_one_unit_even_without_a_choice() {
+        let mut random = NumpyRandom::new(7);
+        let picks = from_fn(|_| random.pick(&[0.48, 0.24, 0.16, 0.12]));
+        assert_eq!(picks, [0, 2, 0, 2, 3, 1, 1, 0, 0, 1, 1, 2]);
+        assert_eq!((random.pick(&[1.0]), random.unit()), (0, 0.06593634690590511));
+    }
+
+    #[test]
+    fn geometric_draws_match_by_both_methods() {
+        let draws = |p| {
+            let mut random = NumpyRandom::new(7);
+            from_fn(|_| random.geometric(p))
+        };
+        assert_eq!(draws(0.2), [1, 7, 3, 6, 18, 4, 4, 1, 2, 4, 6, 8]);
+        assert_eq!(draws(0.5), [1, 3, 1, 2, 6, 2, 2, 1, 1, 1, 2, 3]);
+    }
+}

@@ -38,3 +38,31 @@ impl StableRandom {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn words_are_those_of_splitmix64() {
+        let mut random = StableRandom::new(0);
+        assert_eq!([random.word(), random.word()], [0xe220_a839_7b1d_cdaf, 0x6e78_9e6a_a1b9_65f4]);
+    }
+
+    #[test]
+    fn bounded_draws_never_change() {
+        let mut random = StableRandom::new(42);
+        assert_eq!([1, 10, 1000].map(|end| random.below(end)), [0, 1, 278]);
+        // About half of the draws for this range are rejected.
+        let draws = [(1 << 63) + 1; 3].map(|end| random.below(end));
+        assert_eq!(draws, [8007990562831494531, 2014432356388812462, 7384525663493887954]);
+        assert_eq!(random.below(0), 0);
+    }
+
+    #[test]
+    fn shuffles_never_change() {
+        let mut items = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9];
+        StableRandom::new(42).shuffle(&mut items);
+        assert_eq!(items, [8, 3, 6, 5, 4, 0, 9, 2, 1, 7]);
+    }
+}

@@ -21,3 +21,31 @@ pub fn torch_randperm(len: u32, seed: u64) -> Vec<u32> {
     }
     order
 }
+
+/// Every expected value was printed by torch 2.16.
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ends(len: u32) -> Vec<u32> {
+        let order = torch_randperm(len, 5);
+        [&order[..3], &order[order.len() - 3..]].concat()
+    }
+
+    #[test]
+    fn permutations_match() {
+        assert_eq!(torch_randperm(10, 0), [4, 1, 7, 5, 3, 9, 0, 8, 6, 2]);
+        assert_eq!(torch_randperm(10, (1 << 32) + 1234), [5, 4, 8, 2, 6, 9, 1, 7, 0, 3]);
+        assert_eq!(ends(100_000), [53411, 99184, 41565, 82440, 5805, 57622]);
+        assert!(torch_randperm(0, 0).is_empty());
+    }
+
+    #[test]
+    #[ignore = "takes 860 MB and about a minute"]
+    fn permutations_match_on_both_sides_of_the_change_of_method() {
+        let narrow = [94459959, 22248453, 89044632, 72828988, 150459666, 186880338];
+        assert_eq!(ends(214_748_363), narrow);
+        let wide = [91252029, 200188117, 89143689, 4461331, 91157322, 61735368];
+        assert_eq!(ends(214_748_364), wide);
+    }
+}

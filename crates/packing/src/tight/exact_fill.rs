@@ -100,13 +100,7 @@ impl Filler<'_> {
             }
             let Some(first) = stock.draw_within(limit, self.random) else { break };
             let rest = room - stock.size(first);
-            let second = match stock.longest_within(rest) {
-                Some(same) if same == first && stock.count(first) == 1 => {
-                    stock.longest_within(stock.size(first) - 1)
-                }
-                other => other,
-            };
-            if let Some(second) = second {
+            if let Some(second) = stock.partner(first, rest) {
                 let plenty = Reverse(stock.count(first).min(stock.count(second)));
                 best = best.min((rest - stock.size(second), plenty, first, Some(second)));
             }

@@ -5,7 +5,9 @@
 
 mod best_fit;
 mod exact_fill;
+mod forced;
 mod layout;
+mod lp;
 mod stock;
 
 use std::iter;
@@ -15,11 +17,20 @@ use trainio_shuffle::StableRandom;
 
 use self::best_fit::best_fit;
 use self::exact_fill::exact_fill;
+use self::forced::take_forced;
 use self::layout::Layout;
+use self::lp::Relaxation;
 use self::stock::Stock;
 use crate::Plan;
 use crate::bound::quick_bound;
 use crate::histogram::Histogram;
+
+/// The work that linear programs may take in all, at roughly a nanosecond a unit.
+const MAX_WORK: usize = 600_000_000;
+/// The work that is still spent once the gap to the bound is negligible.
+const MAX_POLISHING_WORK: usize = 5_000_000;
+/// A gap of one pack is negligible, and so is one for each time that there are this many.
+const PACKS_PER_NEGLIGIBLE_GAP: u64 = 2000;
 
 pub(crate) fn plan(
     histogram: &Histogram,
@@ -51,8 +62,46 @@ fn search(
     pack_size: u32,
     progress: &dyn Progress,
 ) -> Result<(Layout, u64)> {
-    let bound = quick_bound(sizes, counts, pack_size);
-    Ok((greedy(&Stock::new(sizes, counts), pack_size, bound, progress)?, bound))
+    let mut stock = Stock::new(sizes, counts);
+    let mut bound = quick_bound(sizes, counts, pack_size);
+    let mut best = greedy(&stock, pack_size, bound, progress)?;
+    if best.num_packs() == bound {
+        return Ok((best, bound));
+    }
+
+    // Each round settles more packs, by a linear program, and tries greed on the rest.
+    let mut settled = take_forced(&mut stock, pack_size);
+    let mut work_left = MAX_WORK;
+    for round in 0.. {
+        let mut reachable = settled.num_packs() + quick_bound(sizes, stock.counts(), pack_size);
+        let rest = greedy(&stock, pack_size, bound.saturating_sub(settled.num_packs()), progress)?;
+        if settled.num_packs() + rest.num_packs() < best.num_packs() {
+            best = settled.clone();
+            best.append(&rest);
+        }
+        drop(rest);
+        // Later rounds bound only the layouts that begin with what rounding has settled.
+        if round == 0 {
+            bound = bound.max(reachable);
+        }
+        if best.num_packs() - bound <= (bound / PACKS_PER_NEGLIGIBLE_GAP).max(1) {
+            work_left = work_left.min(MAX_POLISHING_WORK);
+        }
+        if best.num_packs() <= reachable.max(bound) || work_left == 0 {
+            break;
+        }
+        let relaxation = Relaxation::solve(&stock, pack_size, work_left / 4 * 3, progress)?;
+        reachable = reachable.max(settled.num_packs() + relaxation.bound());
+        if round == 0 {
+            bound = bound.max(reachable);
+        }
+        if best.num_packs() <= reachable {
+            break;
+        }
+        work_left = work_left.saturating_sub(relaxation.work() + 100 * sizes.len());
+        relaxation.round(&mut stock, &mut settled);
+    }
+    Ok((best, bound))
 }
 
 /// The better of exact fill and best fit. A tie goes to exact fill, whose packs are better mixed.

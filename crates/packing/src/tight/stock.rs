@@ -94,6 +94,16 @@ impl<'a> Stock<'a> {
         Some(self.class_at(self.num_before(end).checked_sub(1)?))
     }
 
+    /// As [`Self::longest_within`], but leaving one sample of `class` aside.
+    pub fn partner(&self, class: u32, room: u32) -> Option<u32> {
+        match self.longest_within(room)? {
+            same if same == class && self.count(class) == 1 => {
+                self.longest_within(self.size(class) - 1)
+            }
+            other => Some(other),
+        }
+    }
+
     /// The class of a random one of the samples that fit in `room`.
     pub fn draw_within(&self, room: u32, random: &mut StableRandom) -> Option<u32> {
         let num_fitting = match self.sizes.last() {

@@ -1,1 +1,35 @@
 //! Text to the token ids of tokenizers 0.23, fast.
+//!
+//! A [`Tokenizer`] is loaded once and shared. Each thread takes an [`Encoder`] from it, which
+//! holds that thread's caches. Common pipelines run on an engine of our own and all others on the
+//! `tokenizers` crate, "the reference"; [`Tokenizer::engine`] says which.
+//!
+//! ```
+//! use trainio_tokenizer::Tokenizer;
+//!
+//! let tokenizer = Tokenizer::load("../../examples/tokenizer")?;
+//! let mut ids = Vec::new();
+//! tokenizer.encoder().encode("Hello, world", &mut ids)?;
+//! assert_eq!(tokenizer.decode(&ids)?, "Hello, world");
+//! # Ok::<(), trainio_core::Error>(())
+//! ```
+
+mod char_table;
+mod config;
+mod definition;
+mod encoder;
+mod files;
+mod formats;
+mod losses;
+mod patterns;
+mod reference;
+mod special;
+mod tokenizer;
+mod vocabulary;
+
+pub use encoder::Encoder;
+pub use files::Files;
+pub use formats::tiktoken::TiktokenOptions;
+pub use losses::Losses;
+pub use special::{Special, SpecialTokens};
+pub use tokenizer::Tokenizer;

@@ -1,0 +1,212 @@
+//! What transformers keeps beside the vocabulary: added tokens, their roles, and chat templates.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Map, Value};
+use tokenizers::AddedToken;
+use trainio_core::{Error, Result};
+
+use crate::definition::Definition;
+use crate::files::{self, Files};
+use crate::special::{Family, ROLES, Special, SpecialTokens, USUAL_SPELLINGS};
+
+const MAX_SENTINELS: u64 = 100_000;
+
+#[derive(Default)]
+pub struct Config {
+    settings: Map<String, Value>,
+    /// `added_tokens.json`, which old tokenizers have in place of `added_tokens_decoder`.
+    old_added: BTreeMap<u64, String>,
+    /// The tokenizer's class, or else the model's type.
+    pub class: Option<String>,
+    pub family: Option<Family>,
+    pub chat_templates: Vec<(String, String)>,
+}
+
+impl Config {
+    pub fn read(files: &Files) -> Result<Self> {
+        let mut settings = files.object(files::CONFIG)?;
+        let mut old_added = BTreeMap::new();
+        if !settings.contains_key("added_tokens_decoder") {
+            settings.extend(files.object(files::SPECIAL_TOKENS)?);
+            let added = files.object(files::ADDED_TOKENS)?.into_iter();
+            old_added.extend(added.filter_map(|(token, id)| Some((id.as_u64()?, token))));
+        }
+        // A model's configuration may hold `Infinity`, which only Python reads, and is only a hint.
+        let model = files.object(files::MODEL_CONFIG).unwrap_or_default();
+        let class = [
+            settings.get("tokenizer_class"),
+            model.get("tokenizer_class"),
+            model.get("model_type"),
+        ];
+        let class = class.into_iter().flatten().find_map(Value::as_str).map(str::to_owned);
+        let family = class.as_deref().and_then(Family::named);
+        let chat_templates = chat_templates(files, &settings)?;
+        Ok(Self { settings, old_added, class, family, chat_templates })
+    }
+
+    pub fn flag(&self, name: &str) -> Option<bool> {
+        self.settings.get(name)?.as_bool()
+    }
+
+    pub fn token(&self, role: &str) -> Option<String> {
+        Some(added_token(self.settings.get(role)?, true)?.content)
+    }
+
+    /// Whether the tokenizer came without any configuration.
+    pub fn is_absent(&self) -> bool {
+        self.settings.is_empty() && self.class.is_none()
+    }
+
+    /// Adds to `definition` the tokens that transformers would add, in its order.
+    pub fn apply(&self, definition: &mut Definition) -> Result<SpecialTokens> {
+        definition.splits_special_tokens = self.flag("split_special_tokens").unwrap_or(false);
+        let (named, additional) = (self.named(definition), self.additional(definition));
+        let is_special = |content: &str| {
+            let named = named.iter().map(|(_, token)| token);
+            named.chain(&additional).any(|token| token.content == content)
+        };
+        for token in self.listed_tokens()?.into_values() {
+            let special = token.special || is_special(&token.content);
+            definition.add(token.special(special))?;
+        }
+        for content in self.old_added.values() {
+            if !definition.is_added(content) {
+                definition.add(AddedToken::from(content, is_special(content)))?;
+            }
+        }
+        let mut resolve = |token: AddedToken| -> Result<Option<Special>> {
+            let text = token.content.clone();
+            if !definition.is_added(&text) {
+                definition.add(token)?;
+            }
+            Ok(definition.id(&text).map(|id| Special { text, id }))
+        };
+        let mut specials = SpecialTokens::default();
+        for (name, token) in named {
+            if let Some(special) = resolve(token)? {
+                specials.set(&name, special);
+            }
+        }
+        for token in additional {
+            specials.additional.extend(resolve(token)?);
+        }
+        Ok(specials)
+    }
+
+    fn listed_tokens(&self) -> Result<BTreeMap<u32, AddedToken>> {
+        let listed = self.settings.get("added_tokens_decoder").and_then(Value::as_object);
+        let read = |(id, value): (&String, &Value)| {
+            id.parse().ok().zip(added_token(value, false)).ok_or_else(|| {
+                let message = format!("entry `{id}` of `added_tokens_decoder` is not a token");
+                Error::bad_input(message).at(files::CONFIG)
+            })
+        };
+        listed.into_iter().flatten().map(read).collect()
+    }
+
+    fn named(&self, definition: &Definition) -> Vec<(String, AddedToken)> {
+        let usual = ROLES.into_iter().enumerate().filter_map(|(index, role)| {
+            let token = match self.settings.get(role) {
+                Some(value) => added_token(value, true)?,
+                None => AddedToken::from(self.default_token(index, definition)?, true),
+            };
+            Some((role.to_owned(), token))
+        });
+        let is_own = |name: &str| name.ends_with("_token") && !ROLES.contains(&name);
+        let groups = ["extra_special_tokens", "model_specific_special_tokens"].into_iter();
+        let grouped = groups.filter_map(|group| self.settings.get(group)?.as_object()).flatten();
+        let own = self.settings.iter().filter(|(name, _)| is_own(name)).chain(grouped);
+        let own = own.filter_map(|(name, value)| Some((name.clone(), added_token(value, true)?)));
+        usual.chain(own).collect()
+    }
+
+    /// A default never grows the vocabulary: the model would have no embedding for it.
+    fn default_token(&self, role: usize, definition: &Definition) -> Option<&'static str> {
+        if let Some(family) = self.family {
+            return Some(family.tokens()[role])
+                .filter(|it| !it.is_empty() && definition.id(it).is_some());
+        }
+        let mut found = USUAL_SPELLINGS[role].iter().filter(|it| definition.is_added(it));
+        found.next().copied().filter(|_| self.is_absent() && found.next().is_none())
+    }
+
+    fn additional(&self, definition: &Definition) -> Vec<AddedToken> {
+        let lists = ["extra_special_tokens", "additional_special_tokens"].into_iter();
+        let mut lists = lists.filter_map(|name| self.settings.get(name)?.as_array());
+        let list = lists.find(|list| !list.is_empty()).into_iter().flatten();
+        let mut tokens: Vec<_> = list.filter_map(|value| added_token(value, true)).collect();
+        if !tokens.iter().any(|token| token.content.starts_with("<extra_id_")) {
+            let is_known = |token: &String| definition.is_added(token);
+            let sentinels = match self.is_absent() {
+                true => (0..).map(sentinel).take_while(is_known).collect(),
+                false => self.sentinels(),
+            };
+            let sentinels = sentinels.into_iter().filter(|token| definition.id(token).is_some());
+            tokens.extend(sentinels.map(|token| AddedToken::from(token, true)));
+        }
+        tokens
+    }
+
+    /// T5's `<extra_id_0>` and so on.
+    pub fn sentinels(&self) -> Vec<String> {
+        let number = self.settings.get("extra_ids").and_then(Value::as_u64).unwrap_or(100);
+        let number = if self.family == Some(Family::T5) { number } else { 0 };
+        (0..number.min(MAX_SENTINELS)).map(sentinel).collect()
+    }
+}
+
+fn sentinel(number: u64) -> String {
+    format!("<extra_id_{number}>")
+}
+
+/// Reads a token written as a string, or as an object in which any flag may be missing.
+fn added_token(value: &Value, is_special: bool) -> Option<AddedToken> {
+    let content = value.as_str().or_else(|| value.get("content")?.as_str())?;
+    let flag = |name| value.get(name).and_then(Value::as_bool);
+    let special = is_special || flag("special").unwrap_or(false);
+    Some(AddedToken {
+        content: content.to_owned(),
+        single_word: flag("single_word").unwrap_or(false),
+        lstrip: flag("lstrip").unwrap_or(false),
+        rstrip: flag("rstrip").unwrap_or(false),
+        normalized: flag("normalized").unwrap_or(!special),
+        special,
+    })
+}
+
+/// Template files come first, as in transformers; a processor's `chat_template.json` comes last.
+fn chat_templates(files: &Files, settings: &Map<String, Value>) -> Result<Vec<(String, String)>> {
+    let mut templates = Vec::new();
+    for file in files.contents.keys() {
+        if let Some(name) = files::template_name(file) {
+            // Python reads these files with universal newlines.
+            let source = files.text(file)?.replace("\r\n", "\n").replace('\r', "\n");
+            templates.push((name.to_owned(), source));
+        }
+    }
+    templates.sort_by_key(|(name, _)| name != "default");
+    if templates.is_empty() {
+        templates = listed_templates(settings).map_err(|error| error.at(files::CONFIG))?;
+    }
+    if templates.is_empty() {
+        let settings = files.object(files::TEMPLATE_JSON)?;
+        templates = listed_templates(&settings).map_err(|error| error.at(files::TEMPLATE_JSON))?;
+    }
+    Ok(templates)
+}
+
+fn listed_templates(settings: &Map<String, Value>) -> Result<Vec<(String, String)>> {
+    let pair = |name: Option<&str>, source: &Value| Some((name?.into(), source.as_str()?.into()));
+    let templates = match settings.get("chat_template").unwrap_or(&Value::Null) {
+        Value::Null => Some(Vec::new()),
+        Value::Array(list) => {
+            list.iter().map(|entry| pair(entry["name"].as_str(), &entry["template"])).collect()
+        }
+        Value::Object(map) => map.iter().map(|(name, source)| pair(Some(name), source)).collect(),
+        source => pair(Some("default"), source).map(|template| vec![template]),
+    };
+    templates.ok_or_else(|| {
+        Error::bad_input("`chat_template` is neither a string nor a list of named templates")
+    })
+}

@@ -1,0 +1,191 @@
+//! What a tokenizer is, whichever files it came from and whichever engine runs it.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use serde::Serialize;
+use tokenizers::{
+    AddedToken, DecoderWrapper, NormalizedString, Normalizer, NormalizerWrapper,
+    PreTokenizerWrapper,
+};
+use trainio_core::{Error, Result};
+use trainio_store::Hasher;
+
+use crate::vocabulary::Vocabulary;
+
+/// How SentencePiece vocabularies write a space.
+pub const SPACE_MARK: char = '▁';
+
+/// Two tokens that become one. The lowest rank goes first, and the leftmost among equals.
+#[derive(Clone, Copy)]
+pub struct Merge {
+    pub left: u32,
+    pub right: u32,
+    pub merged: u32,
+    pub rank: u32,
+}
+
+#[derive(Default, Serialize)]
+pub struct Bpe {
+    #[serde(skip)]
+    pub merges: Vec<Merge>,
+    pub unknown: Option<String>,
+    pub prefix: String,
+    pub suffix: String,
+    pub fuse_unknown: bool,
+    pub byte_fallback: bool,
+    pub ignore_merges: bool,
+}
+
+#[derive(Serialize)]
+pub struct Unigram {
+    /// By id.
+    #[serde(skip)]
+    pub scores: Vec<f64>,
+    pub unknown: Option<u32>,
+    pub byte_fallback: bool,
+}
+
+/// How a word becomes tokens.
+#[derive(Serialize)]
+pub enum Model {
+    Bpe(Bpe),
+    Unigram(Unigram),
+    WordPiece { unknown: String, prefix: String, max_chars: usize },
+    WordLevel { unknown: String },
+}
+
+/// A token that is found in the text before the model sees it.
+pub struct Added {
+    pub token: AddedToken,
+    /// What is searched for: the token's content, normalized if it asks for that.
+    pub pattern: String,
+}
+
+pub struct Definition {
+    pub vocabulary: Vocabulary,
+    pub model: Model,
+    pub normalizer: Option<NormalizerWrapper>,
+    pub pre_tokenizer: Option<PreTokenizerWrapper>,
+    pub decoder: Option<DecoderWrapper>,
+    /// The ids before and after a text.
+    pub wrapping: (Vec<u32>, Vec<u32>),
+    /// Whether special tokens in the text are read as ordinary text.
+    pub splits_special_tokens: bool,
+    pub added: BTreeMap<u32, Added>,
+    added_ids: HashMap<String, u32>,
+}
+
+impl Definition {
+    pub fn new(vocabulary: Vocabulary, model: Model) -> Self {
+        Self {
+            vocabulary,
+            model,
+            normalizer: None,
+            pre_tokenizer: None,
+            decoder: None,
+            wrapping: Default::default(),
+            splits_special_tokens: false,
+            added: BTreeMap::new(),
+            added_ids: HashMap::default(),
+        }
+    }
+
+    /// Adds a token, or changes its flags. As in the reference, a new token takes the next free
+    /// id whatever its file says. The normalizer must be set first.
+    pub fn add(&mut self, token: AddedToken) -> Result<()> {
+        if token.content.is_empty() {
+            return Ok(());
+        }
+        let model_size = match &self.model {
+            Model::Unigram(unigram) => unigram.scores.len() as u32,
+            _ => self.vocabulary.num_distinct(),
+        };
+        let next = self.added.keys().next_back().map_or(0, |id| id + 1).max(model_size);
+        let id = self.id(&token.content).unwrap_or(next);
+        let pattern = match &self.normalizer {
+            Some(normalizer) if token.normalized => {
+                normalize(normalizer, &token.content)?.get().into()
+            }
+            _ => token.content.clone(),
+        };
+        self.added_ids.insert(token.content.clone(), id);
+        self.added.insert(id, Added { token, pattern });
+        Ok(())
+    }
+
+    pub fn is_added(&self, token: &str) -> bool {
+        self.added_ids.contains_key(token)
+    }
+
+    pub fn id(&self, token: &str) -> Option<u32> {
+        self.added_ids.get(token).copied().or_else(|| self.vocabulary.id(token))
+    }
+
+    /// The largest id plus one.
+    pub fn num_ids(&self) -> u32 {
+        self.added.keys().next_back().map_or(0, |id| id + 1).max(self.vocabulary.num_ids())
+    }
+
+    /// The id that the model gives to text that it cannot spell.
+    pub fn unknown_id(&self) -> Option<u32> {
+        match &self.model {
+            Model::Bpe(bpe) => self.vocabulary.id(bpe.unknown.as_ref()?),
+            Model::Unigram(unigram) => unigram.unknown,
+            Model::WordPiece { unknown, .. } | Model::WordLevel { unknown } => {
+                self.vocabulary.id(unknown)
+            }
+        }
+    }
+
+    /// Hashes all that decides ids, in a form that does not depend on how the files were laid out.
+    pub fn hash(&self, hasher: &mut Hasher) {
+        let added: Vec<_> = self.added.iter().map(|(id, added)| (id, &added.token)).collect();
+        let stages = (&self.normalizer, &self.pre_tokenizer, &self.model, &self.wrapping);
+        let mut bytes =
+            serde_json::to_vec(&(stages, added, self.splits_special_tokens)).unwrap_or_default();
+        for (token, id) in self.vocabulary.iter() {
+            bytes.extend(id.to_le_bytes());
+            bytes.extend(token.as_bytes());
+            bytes.push(0xff);
+        }
+        match &self.model {
+            Model::Bpe(bpe) => {
+                for merge in &bpe.merges {
+                    let fields = [merge.left, merge.right, merge.rank].map(u32::to_le_bytes);
+                    bytes.extend(fields.as_flattened());
+                }
+            }
+            Model::Unigram(unigram) => {
+                // Saving a tokenizer again can move a score's last bit.
+                bytes.extend(unigram.scores.iter().flat_map(|&score| (score as f32).to_le_bytes()));
+            }
+            Model::WordPiece { .. } | Model::WordLevel { .. } => {}
+        }
+        hasher.update(&bytes);
+    }
+}
+
+/// Runs one of the reference's normalizers.
+pub fn normalize(normalizer: &impl Normalizer, text: &str) -> Result<NormalizedString> {
+    let mut normalized = NormalizedString::from(text);
+    normalizer.normalize(&mut normalized).map_err(cannot_encode)?;
+    Ok(normalized)
+}
+
+/// An error of the reference's, which concerns one text.
+pub fn cannot_encode(cause: tokenizers::Error) -> Error {
+    Error::bad_row(format!("the tokenizer cannot encode this text: {cause}"))
+}
+
+/// The character that stands for `byte` in a byte-level vocabulary: itself if it is printable
+/// Latin-1, else one from U+0100 on.
+pub fn char_of_byte(byte: u8) -> char {
+    let code = match u32::from(byte) {
+        code @ 0..=0x20 => 0x100 + code,
+        code @ 0x7f..=0xa0 => 0x121 + (code - 0x7f),
+        0xad => 0x143,
+        code => code,
+    };
+    char::from_u32(code).unwrap_or_default()
+}

@@ -1,0 +1,47 @@
+//! One thread's way from text to ids.
+
+use trainio_core::Result;
+
+use crate::{Losses, Tokenizer};
+
+/// Encodes text, and holds the caches that make that fast. Keep one per thread, and reuse it.
+pub struct Encoder {
+    tokenizer: Tokenizer,
+    losses: Losses,
+}
+
+impl Encoder {
+    pub(crate) fn new(tokenizer: Tokenizer) -> Self {
+        Self { tokenizer, losses: Losses::default() }
+    }
+
+    /// Appends the ids of `text`. Adds no special tokens, and never truncates or pads.
+    pub fn encode(&mut self, text: &str, ids: &mut Vec<u32>) -> Result<()> {
+        self.run(text, ids, None)
+    }
+
+    /// Also appends where each token ends, as a byte offset in `text`.
+    ///
+    /// Ends never decrease, and token `i` covers `ends[i - 1]..ends[i]`, with any whitespace or
+    /// dropped text before it. A token that holds part of a character ends inside that character.
+    pub fn encode_with_ends(
+        &mut self,
+        text: &str,
+        ids: &mut Vec<u32>,
+        ends: &mut Vec<u32>,
+    ) -> Result<()> {
+        self.run(text, ids, Some(ends))
+    }
+
+    /// What was lost since the last call.
+    pub fn take_losses(&mut self) -> Losses {
+        std::mem::take(&mut self.losses)
+    }
+
+    fn run(&mut self, text: &str, ids: &mut Vec<u32>, ends: Option<&mut Vec<u32>>) -> Result<()> {
+        let shared = &self.tokenizer.0;
+        self.losses += shared.engine.encode(text, ids, ends)?;
+        self.losses.num_dropped_chars += shared.deletions.as_ref().map_or(0, |it| it.count(text));
+        Ok(())
+    }
+}

@@ -1,0 +1,246 @@
+//! Finds a tokenizer's files on the Hub, in a folder or beside one file, and reads them.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::io::Write;
+use std::path::PathBuf;
+
+use serde_json::{Map, Value};
+use trainio_core::{Error, ErrorKind, Result, display};
+use trainio_store::{Hasher, Location, Staged, hub, publish};
+
+pub const TOKENIZER_JSON: &str = "tokenizer.json";
+pub const VOCAB_JSON: &str = "vocab.json";
+pub const MERGES: &str = "merges.txt";
+pub const VOCAB_TXT: &str = "vocab.txt";
+pub const MODEL: &str = "tokenizer.model";
+pub const CONFIG: &str = "tokenizer_config.json";
+pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+pub const ADDED_TOKENS: &str = "added_tokens.json";
+pub const MODEL_CONFIG: &str = "config.json";
+pub const TEMPLATE_JSON: &str = "chat_template.json";
+const TEMPLATE_FOLDER: &str = "additional_chat_templates";
+
+/// The files that can hold a vocabulary, best first.
+const VOCABULARIES: [&[&str]; 6] = [
+    &[TOKENIZER_JSON],
+    &[VOCAB_JSON, MERGES],
+    &[VOCAB_TXT],
+    &[MODEL],
+    &["spiece.model"],
+    &["sentencepiece.bpe.model"],
+];
+const SETTINGS: [&str; 5] = [CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, MODEL_CONFIG, TEMPLATE_JSON];
+/// Far above any tokenizer, and far below the weights that someone may name by mistake.
+const MAX_FILE_BYTES: u64 = 512 << 20;
+
+/// The content of a tokenizer's files: all that another process needs to load the same tokenizer.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Files {
+    /// What reports call the tokenizer.
+    pub name: String,
+    /// Each file under its usual name, such as `tokenizer.json`.
+    pub contents: BTreeMap<String, Vec<u8>>,
+}
+
+impl Files {
+    /// Reads the files of a Hub model, of a folder, or of one file. A local name comes first.
+    pub fn read(spec: &str) -> Result<Self> {
+        let mut files = Self { name: spec.to_owned(), ..Self::default() };
+        let local = if spec.starts_with("hf://") { None } else { Some(Location::parse(spec)?) };
+        match local.filter(Location::exists) {
+            Some(folder) if folder.is_folder() => files.add_folder(&folder)?,
+            Some(file) => files.add_single(&file)?,
+            None => files.add_folder(&fetch(spec)?)?,
+        }
+        Ok(files)
+    }
+
+    /// Writes the files to a folder in trainio's cache that is named after their content.
+    pub fn save_to_cache(&self) -> Result<Location> {
+        let mut hasher = Hasher::new();
+        for (name, content) in &self.contents {
+            hasher.update(format!("{name}\0{}\0", content.len()).as_bytes());
+            hasher.update(content);
+        }
+        let folder = cache_folder()?.join("tokenizers-v1").join(hasher.finish().to_string());
+        for name in choose(self.contents.keys().cloned().collect()) {
+            let (file, content) = (folder.join(&name), &self.contents[&name]);
+            if !file.read().is_ok_and(|found| found == *content) {
+                let mut staged = Staged::create(&file)?;
+                staged.write_all(content).map_err(|cause| Error::io("write", &file, cause))?;
+                publish([staged])?;
+            }
+        }
+        Ok(folder)
+    }
+
+    /// The files at `locations`, each under the usual name that comes with it.
+    pub(crate) fn of(locations: &[(&str, &Location)]) -> Result<Self> {
+        let mut files = Self { name: locations[0].1.to_string(), ..Self::default() };
+        for (name, location) in locations {
+            files.contents.insert((*name).to_owned(), read(location)?);
+        }
+        Ok(files)
+    }
+
+    fn add_folder(&mut self, folder: &Location) -> Result<()> {
+        let names = list(folder)?;
+        let chosen = choose(names.clone());
+        if vocabulary_among(&chosen).is_none() {
+            let found = display::names(&names);
+            let message = format!("`{}` holds no tokenizer; its files: {found}", self.name);
+            return Err(Error::new(ErrorKind::NotFound, message).with_hint(
+                "name a folder with `tokenizer.json`, `vocab.json` and `merges.txt`, `vocab.txt` \
+                 or `tokenizer.model`, or name the tokenizer's file itself",
+            ));
+        }
+        self.add_all(folder, chosen)
+    }
+
+    fn add_all(&mut self, folder: &Location, names: Vec<String>) -> Result<()> {
+        for name in names {
+            let usual = if name.ends_with(".model") { MODEL } else { &name };
+            self.contents.insert(usual.to_owned(), read(&folder.join(&name))?);
+        }
+        Ok(())
+    }
+
+    /// A file under a name that transformers reads brings the settings beside it. A SentencePiece
+    /// or tiktoken file stands alone, as it does for its own library.
+    fn add_single(&mut self, file: &Location) -> Result<()> {
+        let (name, folder) = (file.file_name(), file.parent());
+        if [CONFIG, MODEL_CONFIG].contains(&name.as_str()) {
+            return self.add_folder(&folder);
+        }
+        let content = read(file)?;
+        let merges = match name.strip_suffix(VOCAB_JSON) {
+            Some(prefix) => Some(format!("{prefix}{MERGES}")),
+            None => (name == "encoder.json").then(|| "vocab.bpe".to_owned()),
+        };
+        let first = without_mark(&content).trim_ascii_start().first();
+        let usual = match (first, file.extension().as_deref(), merges) {
+            (Some(b'{'), _, Some(merges)) => {
+                self.contents.insert(MERGES.to_owned(), read(&folder.join(merges))?);
+                VOCAB_JSON
+            }
+            (_, Some("txt"), _) => VOCAB_TXT,
+            (Some(b'{'), ..) => TOKENIZER_JSON,
+            _ if name == TOKENIZER_JSON => TOKENIZER_JSON,
+            _ => MODEL,
+        };
+        self.contents.insert(usual.to_owned(), content);
+        if name == usual && usual != MODEL {
+            self.add_all(
+                &folder,
+                list(&folder)?.into_iter().filter(|it| is_setting(it)).collect(),
+            )?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.contents.contains_key(name)
+    }
+
+    pub(crate) fn bytes(&self, name: &str) -> Result<&[u8]> {
+        let missing = || Error::new(ErrorKind::NotFound, format!("there is no `{name}`"));
+        self.contents.get(name).map(Vec::as_slice).ok_or_else(missing)
+    }
+
+    pub(crate) fn text(&self, name: &str) -> Result<&str> {
+        str::from_utf8(without_mark(self.bytes(name)?))
+            .map_err(|cause| damaged(format!("`{name}` is not UTF-8 text: {cause}")))
+    }
+
+    /// The JSON object in a file, or an empty one if there is no such file.
+    pub(crate) fn object(&self, name: &str) -> Result<Map<String, Value>> {
+        if !self.has(name) {
+            return Ok(Map::new());
+        }
+        serde_json::from_str(self.text(name)?)
+            .map_err(|cause| damaged(format!("`{name}` is not a JSON object: {cause}")))
+    }
+}
+
+/// The error for a file that is not what its name says.
+pub fn damaged(message: impl Into<String>) -> Error {
+    Error::bad_input(message)
+        .with_hint("check that this is the tokenizer's file, and that it is whole")
+}
+
+/// The name of the chat template in a file, if it holds one.
+pub fn template_name(file: &str) -> Option<&str> {
+    match file.strip_suffix(".jinja")? {
+        "chat_template" => Some("default"),
+        stem => {
+            stem.strip_prefix(TEMPLATE_FOLDER)?.strip_prefix('/').filter(|it| !it.contains('/'))
+        }
+    }
+}
+
+fn without_mark(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+}
+
+fn is_setting(name: &str) -> bool {
+    SETTINGS.contains(&name) || template_name(name).is_some()
+}
+
+fn vocabulary_among(names: &[String]) -> Option<&'static [&'static str]> {
+    VOCABULARIES.into_iter().find(|set| set.iter().all(|file| names.iter().any(|it| it == file)))
+}
+
+fn choose(mut names: Vec<String>) -> Vec<String> {
+    let vocabulary = vocabulary_among(&names).unwrap_or_default();
+    names.retain(|name| vocabulary.contains(&name.as_str()) || is_setting(name));
+    names
+}
+
+fn list(folder: &Location) -> Result<Vec<String>> {
+    let mut names: Vec<_> = folder.list()?.iter().map(Location::file_name).collect();
+    let templates = folder.join(TEMPLATE_FOLDER);
+    if templates.is_folder() {
+        let name = |file: &Location| format!("{TEMPLATE_FOLDER}/{}", file.file_name());
+        names.extend(templates.list()?.iter().map(name));
+    }
+    Ok(names)
+}
+
+fn read(file: &Location) -> Result<Vec<u8>> {
+    let num_bytes = file.open()?.num_bytes();
+    if num_bytes > MAX_FILE_BYTES {
+        let size = display::grouped(num_bytes);
+        return Err(damaged(format!("`{file}` has {size} bytes, too many for a tokenizer")));
+    }
+    let content = file.read()?;
+    if content.starts_with(b"version https://git-lfs") {
+        return Err(Error::bad_input(format!(
+            "`{file}` is a Git LFS pointer, not the file itself"
+        ))
+        .with_hint("run `git lfs pull` in its repository"));
+    }
+    Ok(content)
+}
+
+/// Asks the Hub, unless `spec` can only be a mistyped path.
+fn fetch(spec: &str) -> Result<Location> {
+    let is_file_name = [".json", ".model", ".txt", ".tiktoken"].iter().any(|it| spec.ends_with(it));
+    let Some(model) = hub::Model::parse(spec).filter(|_| !is_file_name) else {
+        return Err(Error::new(ErrorKind::NotFound, format!("there is no tokenizer at `{spec}`"))
+            .with_hint("give a folder, a tokenizer's file, or a Hub name such as `org/model`"));
+    };
+    model.fetch(choose).map_err(|error| match spec.starts_with("hf://") {
+        true => error,
+        false => error.at(format!("there is no file or folder `{spec}`")),
+    })
+}
+
+fn cache_folder() -> Result<Location> {
+    let variable = |name| env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
+    let under_home = if cfg!(target_os = "macos") { "Library/Caches" } else { ".cache" };
+    let platform = variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(under_home)));
+    let folder = variable("TRAINIO_CACHE").or_else(|| Some(platform?.join("trainio")));
+    let missing = || Error::usage("there is no cache folder").with_hint("set TRAINIO_CACHE");
+    Location::from(folder.ok_or_else(missing)?).absolute()
+}

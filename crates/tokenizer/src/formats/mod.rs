@@ -1,0 +1,98 @@
+//! Each kind of vocabulary file, read into a [`Definition`].
+
+pub mod json;
+pub mod plain;
+pub mod tiktoken;
+
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use trainio_core::{Error, Result};
+
+use crate::config::Config;
+use crate::definition::{Definition, Merge};
+use crate::files::{self, Files, damaged};
+use crate::special::{Family, SpecialTokens};
+use crate::vocabulary::Vocabulary;
+
+/// Reads the best vocabulary among `files`. Its kind may tell `config` the tokenizer's family.
+pub fn read(files: &Files, config: &mut Config) -> Result<Definition> {
+    if files.has(files::TOKENIZER_JSON) {
+        json::read(files.text(files::TOKENIZER_JSON)?)
+    } else if files.has(files::VOCAB_JSON) {
+        settle_family(config, &[Family::Gpt2, Family::GptNeoX, Family::Qwen2, Family::Roberta])?;
+        plain::bpe(files.text(files::VOCAB_JSON)?, files.text(files::MERGES)?, config)
+    } else if files.has(files::VOCAB_TXT) {
+        settle_family(config, &[Family::Bert])?;
+        plain::wordpiece(files.text(files::VOCAB_TXT)?, config.flag("do_lower_case"), config)
+    } else {
+        tiktoken::read(files.text(files::MODEL)?, &Default::default())
+    }
+}
+
+/// These files hold no pipeline, so only the class says how text is split.
+fn settle_family(config: &mut Config, known: &[Family]) -> Result<()> {
+    match &config.class {
+        None => config.family = Some(known[0]),
+        Some(_) if config.family.is_some_and(|family| known.contains(&family)) => {}
+        Some(class) => {
+            let message = format!(
+                "there is no `tokenizer.json`, and only the code of `{class}` knows how to use the other files"
+            );
+            return Err(Error::unsupported(message).with_hint(
+                "load it with transformers' `AutoTokenizer`, and call `save_pretrained` to write one",
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// What surrounds a text, for files that do not say so themselves.
+pub fn wrapping_by_class(config: &Config, specials: &SpecialTokens) -> (Vec<u32>, Vec<u32>) {
+    let (before, after) = match config.family {
+        Some(Family::Bert | Family::Roberta) => (&specials.cls, &specials.sep),
+        Some(Family::T5) => (&None, &specials.eos),
+        family => {
+            let is_usual = matches!(family, Some(Family::Llama | Family::Gemma));
+            let adds_bos = config.flag("add_bos_token").unwrap_or(is_usual);
+            let adds_eos = config.flag("add_eos_token").unwrap_or(false);
+            (
+                if adds_bos { &specials.bos } else { &None },
+                if adds_eos { &specials.eos } else { &None },
+            )
+        }
+    };
+    (before.iter().map(|it| it.id).collect(), after.iter().map(|it| it.id).collect())
+}
+
+/// A stage of the reference's pipeline, from its form in `tokenizer.json`.
+fn stage<T: DeserializeOwned>(value: Value) -> Result<Option<T>> {
+    // Some stages borrow strings while they are read, which a `Value` cannot lend.
+    serde_json::from_str(&value.to_string())
+        .map_err(|cause| damaged(format!("a stage of the pipeline cannot be read: {cause}")))
+}
+
+/// Makes `definition` a byte-level one whose words are the matches of `pattern`.
+fn split_bytes_by(pattern: &str, definition: &mut Definition) -> Result<()> {
+    let bytes = ByteLevel::new(false, true, false);
+    let split = json!({
+        "type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false
+    });
+    definition.pre_tokenizer = stage(json!({"type": "Sequence", "pretokenizers": [split, bytes]}))?;
+    definition.decoder = Some(bytes.into());
+    Ok(())
+}
+
+/// The merges of a vocabulary that lists none: any two tokens that spell a third, at the third's
+/// rank. Tokens without a rank take no part.
+fn merges_by_rank(vocabulary: &Vocabulary, rank_of: impl Fn(u32) -> Option<u32>) -> Vec<Merge> {
+    let id = |token: &str| vocabulary.id(token).filter(|&id| rank_of(id).is_some());
+    let mut merges = Vec::new();
+    for (token, merged) in vocabulary.iter() {
+        let Some(rank) = rank_of(merged) else { continue };
+        merges.extend(token.char_indices().skip(1).filter_map(|(at, _)| {
+            Some(Merge { left: id(&token[..at])?, right: id(&token[at..])?, merged, rank })
+        }));
+    }
+    merges
+}

@@ -1,0 +1,124 @@
+//! The `tokenizers` crate as an engine, for pipelines that ours does not cover.
+
+use std::cell::Cell;
+
+use tokenizers::models::{bpe, unigram, wordlevel, wordpiece};
+use tokenizers::{
+    Model as _, ModelWrapper, NormalizedString, OffsetReferential, OffsetType, PreTokenizer,
+};
+use trainio_core::{Error, Result};
+
+use crate::Losses;
+use crate::definition::{Definition, Model, cannot_encode};
+
+pub struct Reference {
+    tokenizer: tokenizers::Tokenizer,
+    unknown_id: Option<u32>,
+}
+
+impl Reference {
+    pub fn new(definition: &Definition) -> Result<Self> {
+        let build = || -> tokenizers::Result<_> {
+            let mut tokenizer = tokenizers::Tokenizer::new(model(definition)?);
+            tokenizer.with_normalizer(definition.normalizer.clone())?;
+            tokenizer.with_pre_tokenizer(definition.pre_tokenizer.clone());
+            tokenizer.add_tokens(definition.added.values().map(|added| added.token.clone()))?;
+            tokenizer.set_encode_special_tokens(definition.splits_special_tokens);
+            Ok(tokenizer)
+        };
+        let tokenizer = build().map_err(|cause| Error::bad_input(cause.to_string()))?;
+        Ok(Self { tokenizer, unknown_id: definition.unknown_id() })
+    }
+
+    /// Runs the stages one by one, because a finished encoding does not show what was lost.
+    pub fn encode(
+        &self,
+        text: &str,
+        ids: &mut Vec<u32>,
+        ends: Option<&mut Vec<u32>>,
+    ) -> Result<Losses> {
+        let tokenizer = &self.tokenizer;
+        let added = tokenizer.get_added_vocabulary();
+        let mut words = added.extract_and_normalize(tokenizer.get_normalizer(), text);
+        if let Some(pre_tokenizer) = tokenizer.get_pre_tokenizer() {
+            pre_tokenizer.pre_tokenize(&mut words).map_err(cannot_encode)?;
+        }
+        let losses = Cell::default();
+        words.tokenize(|word| self.spell(word, &losses)).map_err(cannot_encode)?;
+        let Some(ends) = ends else {
+            let words = words.get_splits(OffsetReferential::Normalized, OffsetType::Byte);
+            ids.extend(words.iter().flat_map(|word| word.2.iter().flatten()).map(|token| token.id));
+            return Ok(losses.get());
+        };
+        let encoding = words.into_encoding(None, 0, OffsetType::Byte).map_err(cannot_encode)?;
+        ids.extend(encoding.get_ids());
+        let first = ends.len();
+        ends.extend(encoding.get_offsets().iter().map(|&(_, end)| end as u32));
+        // The reference gives a whole character to each token that holds a part of it.
+        let mut limit = u32::MAX;
+        for (end, &(start, _)) in ends[first..].iter_mut().zip(encoding.get_offsets()).rev() {
+            *end = limit.min(*end);
+            limit = end.saturating_sub(1).max(start as u32).min(*end);
+        }
+        Ok(losses.get())
+    }
+
+    fn spell(
+        &self,
+        word: &NormalizedString,
+        total: &Cell<Losses>,
+    ) -> tokenizers::Result<Vec<tokenizers::Token>> {
+        let (word, model) = (word.get(), self.tokenizer.get_model());
+        let tokens = model.tokenize(word)?;
+        let mut losses = total.get();
+        let unknown = tokens.iter().filter(|token| Some(token.id) == self.unknown_id);
+        losses.num_unknown_tokens += unknown.count() as u64;
+        let num_missing_bytes = word.len().saturating_sub(tokens.last().map_or(0, |t| t.offsets.1));
+        if num_missing_bytes > 0 {
+            let is_missing = |c: &char| model.token_to_id(c.encode_utf8(&mut [0; 4])).is_none();
+            let num_chars = word.chars().filter(is_missing).count();
+            losses.num_dropped_chars += num_chars.clamp(1, num_missing_bytes) as u64;
+        }
+        total.set(losses);
+        Ok(tokens)
+    }
+}
+
+fn model(definition: &Definition) -> tokenizers::Result<ModelWrapper> {
+    let vocabulary = &definition.vocabulary;
+    let ids = || -> bpe::Vocab {
+        vocabulary.entries().map(|(token, id)| (token.to_owned(), id)).collect()
+    };
+    let token = |id| vocabulary.token(id).unwrap_or_default().to_owned();
+    Ok(match &definition.model {
+        Model::Bpe(model) => {
+            let merges = model.merges.iter().map(|m| (token(m.left), token(m.right))).collect();
+            let mut builder = bpe::BPE::builder()
+                .vocab_and_merges(ids(), merges)
+                .continuing_subword_prefix(model.prefix.clone())
+                .end_of_word_suffix(model.suffix.clone())
+                .fuse_unk(model.fuse_unknown)
+                .byte_fallback(model.byte_fallback)
+                .ignore_merges(model.ignore_merges);
+            if let Some(unknown) = &model.unknown {
+                builder = builder.unk_token(unknown.clone());
+            }
+            builder.build()?.into()
+        }
+        Model::Unigram(model) => {
+            let pieces = (0..).map(token).zip(model.scores.iter().copied()).collect();
+            let unknown = model.unknown.map(|id| id as usize);
+            unigram::Unigram::from(pieces, unknown, model.byte_fallback)?.into()
+        }
+        Model::WordPiece { unknown, prefix, max_chars } => wordpiece::WordPiece::builder()
+            .vocab(ids())
+            .unk_token(unknown.clone())
+            .continuing_subword_prefix(prefix.clone())
+            .max_input_chars_per_word(*max_chars)
+            .build()?
+            .into(),
+        Model::WordLevel { unknown } => {
+            wordlevel::WordLevel::builder().vocab(ids()).unk_token(unknown.clone()).build()?.into()
+        }
+    })
+}

@@ -1,54 +1,180 @@
-//! The files of a job, read as JSON lines.
+//! The files of a job: which they are, and what each holds.
 
-use std::fmt;
-use std::io::{BufRead, BufReader};
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
-use trainio_core::{Error, Progress, Result};
-use trainio_store::{Fingerprint, Location};
+use trainio_core::{Error, Progress, Result, display};
+use trainio_store::{Fingerprint, Location, Source};
 
-use crate::{Format, ReadOptions, Row, keys};
+use crate::decode::{Compression, Decoded};
+use crate::detect::detect;
+use crate::limits::Sizes;
+use crate::names::{self, Role};
+use crate::place::LineCounts;
+use crate::table::Dialect;
+use crate::{Format, ReadOptions, parquet};
+
+/// The name that stands for standard input.
+const STDIN: &str = "-";
 
 /// The files that a job reads, in order.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Input {
     files: Vec<InputFile>,
     passed_over: Vec<Location>,
+    pub(crate) options: ReadOptions,
+    #[serde(skip)]
+    pub(crate) sizes: Sizes,
+    #[serde(skip)]
+    pub(crate) line_counts: LineCounts,
+    #[serde(skip)]
+    pub(crate) kept: Kept,
 }
 
 /// One file of an [`Input`].
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct InputFile {
-    /// Where it is.
+    /// Where it is; `<stdin>` for standard input.
     pub location: Location,
     /// Its size as stored; unknown for a pipe.
     pub num_bytes: Option<u64>,
     /// How it holds its rows.
     pub format: Format,
+    /// How it is compressed as a whole.
+    pub compression: Option<Compression>,
+    /// Whether its text is UTF-16, not UTF-8.
+    pub is_utf16: bool,
+    pub(crate) is_empty: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) dialect: Option<Dialect>,
 }
 
-/// A piece of an [`Input`] that can be read by itself.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Part {
-    /// Its file, as an index into [`Input::files`].
-    pub file: usize,
-    /// About how many stored bytes it covers.
-    pub num_bytes: u64,
+/// Files that stay open between calls.
+#[derive(Default)]
+pub(crate) struct OpenFiles {
+    /// By file index. Their first bytes have been read, and cannot be read again.
+    pub pipes: HashMap<usize, Decoded>,
+    /// The last Parquet file and its index, so that its parts share one reading of its footer.
+    pub parquet: Option<(usize, Arc<parquet::File>)>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Kept(Arc<Mutex<OpenFiles>>);
+
+impl Kept {
+    pub fn lock(&self) -> MutexGuard<'_, OpenFiles> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl fmt::Debug for Kept {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Kept")
+    }
 }
 
 impl Input {
-    /// Finds the files, globs and folders in `patterns`; `-` is standard input.
-    pub fn open(patterns: &[String], _options: &ReadOptions) -> Result<Self> {
-        let mut files = Vec::new();
+    /// Finds the files, globs and folders in `patterns`, where `-` is standard input.
+    ///
+    /// It reads the start of each file, so that one that cannot be read fails before any work.
+    pub fn open(patterns: &[String], options: &ReadOptions) -> Result<Self> {
+        if patterns.is_empty() {
+            return Err(Error::usage("no input is given"));
+        }
+        if patterns.iter().filter(|pattern| *pattern == STDIN).count() > 1 {
+            return Err(Error::usage("standard input (`-`) can be given only once"));
+        }
+        let mut input = Self {
+            files: Vec::new(),
+            passed_over: Vec::new(),
+            options: options.clone(),
+            sizes: Sizes::default(),
+            line_counts: LineCounts::default(),
+            kept: Kept::default(),
+        };
         for pattern in patterns {
-            for location in trainio_store::expand(pattern, &mut |_| true)? {
-                let num_bytes = Some(location.open()?.num_bytes());
-                files.push(InputFile { location, num_bytes, format: Format::Jsonl });
+            if pattern == STDIN {
+                input.add_pipe(Location::parse("<stdin>")?, io::stdin())?;
+            } else {
+                input.add_pattern(pattern)?;
             }
         }
-        Ok(Self { files, passed_over: Vec::new() })
+        match &input.files[..] {
+            files if files.iter().any(|file| !file.is_empty) => Ok(input),
+            [file] => {
+                Err(Error::bad_input("the input is empty: it has no rows").at(&file.location))
+            }
+            files => Err(Error::bad_input(format!(
+                "the input is empty: there are no rows in {}",
+                short_list(&files.iter().map(|file| &file.location).collect::<Vec<_>>())
+            ))),
+        }
+    }
+
+    fn add_pattern(&mut self, pattern: &str) -> Result<()> {
+        let mut in_folders = HashSet::new();
+        let locations = trainio_store::expand(pattern, &mut |location| {
+            in_folders.insert(location.clone());
+            true
+        })?;
+        let (num_files, num_passed_over) = (self.files.len(), self.passed_over.len());
+        // `data/*` means the folder, but `data/*.md` means those files.
+        let is_broad = pattern == "*" || pattern.ends_with("/*");
+        for location in locations {
+            if !is_broad && !in_folders.contains(&location) {
+                self.add_named(location)?;
+            } else if let Some(file) = self.data_file(&location)? {
+                self.files.push(file);
+            } else {
+                self.passed_over.push(location);
+            }
+        }
+        if self.files.len() == num_files {
+            let found =
+                display::names(self.passed_over[num_passed_over..].iter().map(Location::file_name));
+            return Err(Error::bad_input(format!("`{pattern}` holds no data file; found {found}"))
+                .with_hint("name the files themselves, or their format with `--input-format`"));
+        }
+        Ok(())
+    }
+
+    fn add_named(&mut self, location: Location) -> Result<()> {
+        if location.is_stream() {
+            let stream = location.open_stream()?;
+            return self.add_pipe(location, stream);
+        }
+        InputFile::open(&location, &self.options).map(|file| self.files.push(file))
+    }
+
+    fn add_pipe(
+        &mut self,
+        location: Location,
+        stream: impl io::Read + Send + 'static,
+    ) -> Result<()> {
+        let decoded = Decoded::open(&location, stream)?;
+        let file = InputFile::of(&location, None, &decoded, &self.options)?;
+        self.kept.lock().pipes.insert(self.files.len(), decoded);
+        self.files.push(file);
+        Ok(())
+    }
+
+    /// A file that was found in a folder, if it is data.
+    fn data_file(&self, location: &Location) -> Result<Option<InputFile>> {
+        match names::role(location) {
+            Role::Description => Ok(None),
+            _ if location.is_stream() => Ok(None),
+            role if role == Role::Data || self.options.format.is_some() => {
+                InputFile::open(location, &self.options).map(Some)
+            }
+            Role::Unnamed => match InputFile::open(location, &self.options) {
+                Ok(file) => Ok(Some(file).filter(|file| file.format != Format::Text)),
+                Err(error) if error.kind() == trainio_core::ErrorKind::Unsupported => Ok(None),
+                Err(error) => Err(error),
+            },
+            Role::Data | Role::Other => Ok(None),
+        }
     }
 
     /// The files, in reading order.
@@ -61,10 +187,26 @@ impl Input {
         &self.passed_over
     }
 
-    /// Sentences for a report about what was not read.
+    /// Sentences for a report, about what was not read or may not have been meant.
     pub fn notes(&self) -> Vec<String> {
-        let names = trainio_core::display::names(&self.passed_over);
-        self.passed_over.iter().take(1).map(|_| format!("passed over {names}")).collect()
+        let such = |is_such: &dyn Fn(&InputFile) -> bool| -> Vec<_> {
+            self.files.iter().filter(|file| is_such(file)).map(|file| &file.location).collect()
+        };
+        let is_mixed = self.files.iter().any(|file| file.format != Format::Text);
+        let is_surprising_text = |file: &InputFile| {
+            let is_named_so = names::format_hint(&file.location) == Some(Format::Text);
+            let is_expected = self.options.format.is_some() || is_named_so && !is_mixed;
+            file.format == Format::Text && !file.is_empty && !is_expected
+        };
+        let has_titles = |file: &InputFile| file.dialect.is_some_and(|it| it.num_title_rows > 0);
+        let groups = [
+            ("passed over as not data", self.passed_over.iter().collect()),
+            ("found no rows in", such(&|file| file.is_empty)),
+            ("read as plain text", such(&is_surprising_text)),
+            ("passed over the title rows above the header of", such(&has_titles)),
+        ];
+        let groups = groups.into_iter().filter(|(_, locations)| !locations.is_empty());
+        groups.map(|(what, locations)| format!("{what}: {}", short_list(&locations))).collect()
     }
 
     /// The stored size of all files, unless one is a pipe.
@@ -72,121 +214,75 @@ impl Input {
         self.files.iter().map(|file| file.num_bytes).sum()
     }
 
-    /// Whether the input can be read more than once.
+    /// Whether the input can be read more than once, which a pipe cannot.
     pub fn is_repeatable(&self) -> bool {
         self.num_bytes().is_some()
     }
 
-    /// The hash of each file's bytes. It advances `progress`, and begins no stage.
+    /// The hash of each file's stored bytes. It advances `progress`, and begins no stage.
     pub fn fingerprints(&self, progress: &dyn Progress) -> Result<Vec<Fingerprint>> {
-        self.files.iter().map(|file| file.location.open()?.fingerprint(progress)).collect()
-    }
-
-    /// Pieces of about `target_bytes`, in order.
-    pub fn parts(&self, _target_bytes: u64) -> Result<Vec<Part>> {
-        Ok(self.whole_files())
-    }
-
-    fn whole_files(&self) -> Vec<Part> {
-        let sizes = self.files.iter().map(|file| file.num_bytes.unwrap_or(0));
-        sizes.enumerate().map(|(file, num_bytes)| Part { file, num_bytes }).collect()
-    }
-
-    /// All rows, in batches.
-    pub fn batches(&self) -> impl Iterator<Item = Result<Batch>> + Send + '_ {
-        self.batches_of(&self.whole_files())
-    }
-
-    /// The rows of `parts`, in batches. No batch spans two parts.
-    pub fn batches_of<'a>(
-        &'a self,
-        parts: &[Part],
-    ) -> impl Iterator<Item = Result<Batch>> + Send + use<'a> {
-        let files: Vec<_> = parts.iter().map(|part| &self.files[part.file]).collect();
-        files.into_iter().flat_map(|file| {
-            let mut reader = file.location.open_stream().map(BufReader::new);
-            let mut next_line = 1;
-            let mut pull = move || {
-                let reader = reader.as_mut().map_err(|error| error.clone())?;
-                let (mut bytes, first_line) = (Vec::new(), next_line);
-                let failed = |cause| Error::io("read", &file.location, cause);
-                while bytes.len() < 256 << 10
-                    && reader.read_until(b'\n', &mut bytes).map_err(failed)? > 0
-                {
-                    next_line += 1;
-                }
-                let location = file.location.clone();
-                Ok((!bytes.is_empty()).then_some(Batch { location, bytes, first_line }))
-            };
-            std::iter::from_fn(move || pull().transpose())
-        })
+        self.files.iter().map(|file| file.source()?.fingerprint(progress)).collect()
     }
 }
 
-/// Rows that are not parsed yet.
-pub struct Batch {
-    location: Location,
-    bytes: Vec<u8>,
-    first_line: u64,
-}
-
-impl Batch {
-    /// The stored bytes that this batch stands for.
-    pub fn num_input_bytes(&self) -> u64 {
-        self.bytes.len() as u64
-    }
-
-    /// The rows, in order.
-    pub fn rows(&self) -> impl Iterator<Item = RawRow<'_>> {
-        let lines = self.bytes.split(|&byte| byte == b'\n').zip(self.first_line..);
-        let rows = lines.map(|(bytes, line)| RawRow { location: &self.location, bytes, line });
-        rows.filter(|row| !row.bytes.trim_ascii().is_empty())
+/// The first few paths in full, since the telling part of a path is its end.
+fn short_list(locations: &[&Location]) -> String {
+    const MAX_SHOWN: usize = 5;
+    let shown: Vec<_> = locations.iter().take(MAX_SHOWN).map(|it| format!("`{it}`")).collect();
+    match locations.len() - shown.len() {
+        0 => shown.join(", "),
+        more => format!("{} and {} more", shown.join(", "), display::grouped(more as u64)),
     }
 }
 
-/// Room that [`RawRow::visit_texts`] reuses from row to row.
-#[derive(Debug, Default)]
-pub struct TextBuffer(Row);
-
-/// One row of a [`Batch`].
-#[derive(Clone, Copy)]
-pub struct RawRow<'a> {
-    location: &'a Location,
-    bytes: &'a [u8],
-    line: u64,
-}
-
-impl RawRow<'_> {
-    /// The whole row.
-    pub fn parse(&self) -> Result<Row> {
-        serde_json::from_slice(self.bytes).map_err(|cause| Error::bad_row(cause.to_string()))
+impl InputFile {
+    fn open(location: &Location, options: &ReadOptions) -> Result<Self> {
+        let source = location.open()?;
+        let decoded = Decoded::open(location, source.reader(0..source.num_bytes()))?;
+        let mut file = Self::of(location, Some(source.num_bytes()), &decoded, options)?;
+        if file.format == Format::Parquet {
+            file.is_empty = parquet::is_empty(&source)?;
+        }
+        Ok(file)
     }
 
-    /// Gives `each` the string under `key`, or each string of a list there.
-    ///
-    /// A bad row fails before the first call. Keys are found as by [`find_key`](crate::find_key).
-    pub fn visit_texts(
-        &self,
-        key: &str,
-        buffer: &mut TextBuffer,
-        mut each: impl FnMut(&str) -> Result<()>,
-    ) -> Result<()> {
-        buffer.0 = self.parse()?;
-        keys::visit_texts(key, keys::require_key(&buffer.0, key)?, &mut each)
+    fn of(
+        location: &Location,
+        num_bytes: Option<u64>,
+        decoded: &Decoded,
+        options: &ReadOptions,
+    ) -> Result<Self> {
+        let &Decoded { ref window, compression, is_utf16, .. } = decoded;
+        window.check()?;
+        let detected =
+            detect(window.view(), window.is_whole(), names::format_hint(location), options);
+        let detected = detected.map_err(|error| error.at(location))?;
+        if detected.format == Format::Parquet && (num_bytes.is_none() || compression.is_some()) {
+            let message = "Parquet is read from its end, so it cannot be piped or compressed whole";
+            return Err(Error::unsupported(message).at(location).with_hint("give the plain file"));
+        }
+        let (format, dialect, is_empty) = (detected.format, detected.dialect, detected.is_empty);
+        let location = location.clone();
+        Ok(Self { location, num_bytes, format, compression, is_utf16, is_empty, dialect })
     }
 
-    /// Where the row is.
-    pub fn place(&self) -> Place {
-        Place(self.location.clone(), self.line)
-    }
-}
-
-/// A file, and a line or row in it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Place(Location, u64);
-
-impl fmt::Display for Place {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.0, self.1)
+    /// Opens the file again, and checks that it is still the one that was planned for.
+    pub(crate) fn source(&self) -> Result<Source> {
+        let location = &self.location;
+        let Some(expected) = self.num_bytes else {
+            return Err(Error::usage(format!(
+                "`{location}` is a pipe, which can be read only once"
+            ))
+            .with_hint("write the data to a file first"));
+        };
+        let source = location.open()?;
+        if source.num_bytes() != expected {
+            let found = source.num_bytes();
+            return Err(Error::bad_input(format!(
+                "`{location}` changed during the job: it had {expected} bytes and now has {found}"
+            ))
+            .with_hint("run again when nothing writes to it"));
+        }
+        Ok(source)
     }
 }

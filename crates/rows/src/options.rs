@@ -1,38 +1,7 @@
 //! The choices that a user has about reading.
 
-use std::fmt;
-use std::str::FromStr;
-
 use serde::{Deserialize, Serialize};
-use trainio_core::{Error, Result, display};
-
-/// Gives a choice its names, the same ones as serde's.
-macro_rules! named_choices {
-    ($choice:ty, $what:literal, $($variant:ident = $name:literal),+) => {
-        impl $choice {
-            /// The name of every choice.
-            pub const NAMES: &[&str] = &[$($name),+];
-        }
-
-        impl fmt::Display for $choice {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str(match self { $(Self::$variant => $name),+ })
-            }
-        }
-
-        impl FromStr for $choice {
-            type Err = Error;
-
-            fn from_str(name: &str) -> Result<Self> {
-                match name {
-                    $($name => Ok(Self::$variant),)+
-                    _ => Err(Error::usage(format!("`{name}` is not {}", $what))
-                        .with_hint(format!("choose from {}", display::names(Self::NAMES)))),
-                }
-            }
-        }
-    };
-}
+use trainio_core::choice;
 
 /// How to read an [`Input`](crate::Input).
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,16 +33,7 @@ pub enum Format {
     Text,
 }
 
-named_choices!(
-    Format,
-    "an input format",
-    Jsonl = "jsonl",
-    Json = "json",
-    Parquet = "parquet",
-    Csv = "csv",
-    Tsv = "tsv",
-    Text = "text"
-);
+choice!(Format);
 
 /// What makes a row of plain text.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,7 +48,7 @@ pub enum TextRows {
     File,
 }
 
-named_choices!(TextRows, "a unit of text", Line = "line", Paragraph = "paragraph", File = "file");
+choice!(TextRows);
 
 /// What a job does with a row that it cannot use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -101,4 +61,4 @@ pub enum OnBadRow {
     Skip,
 }
 
-named_choices!(OnBadRow, "a way to treat bad rows", Error = "error", Skip = "skip");
+choice!(OnBadRow);

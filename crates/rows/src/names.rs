@@ -1,0 +1,60 @@
+//! What a file's name says: a hint of its format, and in a folder, whether it is data at all.
+
+use trainio_store::Location;
+
+use crate::Format;
+
+/// Those that we do not read are here too: such a file is refused, not passed over.
+const COMPRESSIONS: [&str; 7] = ["gz", "gzip", "zst", "zstd", "xz", "bz2", "lz4"];
+const DOCUMENTS: [&str; 7] =
+    ["readme", "license", "licence", "copying", "notice", "changelog", "citation"];
+const METADATA: [&str; 4] =
+    ["dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"];
+
+/// What a file found in a folder is, by its name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Data,
+    /// It describes the data.
+    Description,
+    /// It has no telling extension, like `part-00000`.
+    Unnamed,
+    Other,
+}
+
+/// The extension under any compression's, in lower case.
+fn extension(location: &Location) -> Option<String> {
+    let name = location.file_name().to_lowercase();
+    let mut extensions = name.split_once('.')?.1.rsplit('.');
+    extensions.find(|extension| !COMPRESSIONS.contains(extension)).map(str::to_owned)
+}
+
+pub(crate) fn format_hint(location: &Location) -> Option<Format> {
+    Some(match extension(location)?.as_str() {
+        "jsonl" | "ndjson" | "jsonlines" | "jl" => Format::Jsonl,
+        "json" => Format::Json,
+        "parquet" | "parq" | "pq" => Format::Parquet,
+        "csv" | "psv" => Format::Csv,
+        "tsv" | "tab" => Format::Tsv,
+        "txt" | "text" => Format::Text,
+        _ => return None,
+    })
+}
+
+pub(crate) fn role(location: &Location) -> Role {
+    let name = location.file_name().to_lowercase();
+    let hint = format_hint(location);
+    let stem = name.split('.').next().unwrap_or_default();
+    let is_document = DOCUMENTS.contains(&stem) && hint.is_none_or(|hint| hint == Format::Text);
+    // Spark and Hadoop mark their own files with an underscore.
+    let is_marker = name.starts_with('_') && hint.is_none();
+    if is_document || is_marker || METADATA.contains(&&*name) || name.ends_with(".trainio.json") {
+        return Role::Description;
+    }
+    match extension(location).as_deref() {
+        _ if hint.is_some() => Role::Data,
+        Some("arrow" | "feather") => Role::Data,
+        Some(extension) if !extension.contains(|c: char| c.is_ascii_digit()) => Role::Other,
+        _ => Role::Unnamed,
+    }
+}

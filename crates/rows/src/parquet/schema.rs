@@ -1,0 +1,84 @@
+//! Chooses the Arrow types that columns are decoded to.
+//!
+//! The writer's own Arrow schema is ignored, so large, view and dictionary types all arrive as one
+//! plain form. Strings are decoded as bytes and checked row by row, since the parquet crate would
+//! fail a whole page for one bad string. The three kinds of bytes get a binary type each.
+
+use std::sync::Arc;
+
+use arrow_schema::{DataType, FieldRef, Schema};
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
+use parquet::basic::{ConvertedType, Type as PhysicalType};
+use parquet::errors::{ParquetError, Result};
+use parquet::file::metadata::{ParquetMetaDataReader, ParquetStatisticsPolicy};
+use parquet::schema::types::{SchemaDescriptor, Type, TypePtr};
+
+use crate::MAX_DEPTH;
+
+/// Views point into the page, so text is never copied.
+pub(super) const TEXT: DataType = DataType::BinaryView;
+pub(super) const JSON: DataType = DataType::LargeBinary;
+pub(super) const BYTES: DataType = DataType::Binary;
+
+/// The metadata in `footer`, set up to decode to the types above.
+pub(super) fn read_metadata(footer: &[u8]) -> Result<ArrowReaderMetadata> {
+    let mut leaves = Vec::new();
+    let written = ParquetMetaDataReader::decode_schema(footer)?;
+    let root = without_string_types(&written.root_schema_ptr(), 0, &mut leaves)?;
+    let options = ArrowReaderOptions::new()
+        .with_skip_arrow_metadata(true)
+        .with_column_stats_policy(ParquetStatisticsPolicy::SkipAll)
+        .with_parquet_schema(Arc::new(SchemaDescriptor::new(root)));
+    let metadata = Arc::new(ParquetMetaDataReader::decode_metadata_with_options(
+        footer,
+        Some(options.metadata_options()),
+    )?);
+    let plain = ArrowReaderMetadata::try_new(Arc::clone(&metadata), options.clone())?;
+    let mut leaves = leaves.into_iter();
+    let fields: Vec<_> =
+        plain.schema().fields().iter().map(|it| retyped(it, &mut leaves)).collect();
+    ArrowReaderMetadata::try_new(metadata, options.with_schema(Arc::new(Schema::new(fields))))
+}
+
+/// `node` with its strings declared as bytes. `leaves` gets the type for each column of bytes.
+fn without_string_types(
+    node: &TypePtr,
+    depth: usize,
+    leaves: &mut Vec<DataType>,
+) -> Result<TypePtr> {
+    if depth > MAX_DEPTH {
+        let message = format!("the schema is nested deeper than the limit of {MAX_DEPTH} levels");
+        return Err(ParquetError::General(message));
+    }
+    let info = node.get_basic_info();
+    if node.is_group() {
+        let fields = node.get_fields().iter().map(|it| without_string_types(it, depth + 1, leaves));
+        let fields = fields.collect::<Result<_>>()?;
+        return Ok(Arc::new(Type::GroupType { basic_info: info.clone(), fields }));
+    }
+    let is_untyped = info.logical_type_ref() == Some(&parquet::basic::LogicalType::Unknown);
+    leaves.push(match info.converted_type() {
+        _ if node.get_physical_type() != PhysicalType::BYTE_ARRAY || is_untyped => {
+            return Ok(Arc::clone(node));
+        }
+        ConvertedType::DECIMAL => return Ok(Arc::clone(node)),
+        ConvertedType::UTF8 | ConvertedType::ENUM => TEXT,
+        ConvertedType::JSON => JSON,
+        _ => BYTES,
+    });
+    let bytes = Type::primitive_type_builder(info.name(), PhysicalType::BYTE_ARRAY);
+    Ok(Arc::new(bytes.with_repetition(info.repetition()).build()?))
+}
+
+fn retyped(field: &FieldRef, leaves: &mut impl Iterator<Item = DataType>) -> FieldRef {
+    let data_type = match field.data_type() {
+        DataType::Binary => leaves.next().unwrap_or(BYTES),
+        DataType::List(item) => DataType::List(retyped(item, leaves)),
+        DataType::Map(entry, is_sorted) => DataType::Map(retyped(entry, leaves), *is_sorted),
+        DataType::Struct(fields) => {
+            DataType::Struct(fields.iter().map(|field| retyped(field, leaves)).collect())
+        }
+        other => other.clone(),
+    };
+    Arc::new(field.as_ref().clone().with_data_type(data_type))
+}

@@ -1,0 +1,206 @@
+//! Pieces of an input that can be read apart, and reading them.
+
+use std::io::{self, BufReader};
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use trainio_core::{Error, Result};
+use trainio_store::{Fingerprint, Hasher};
+
+use crate::decode::Decoded;
+use crate::place::Origin;
+use crate::reader::{Cutter, TextReader, find_boundary};
+use crate::window::Window;
+use crate::{Batch, Format, Input, InputFile, TextRows, json, parquet, table};
+
+/// A piece of an [`Input`] that starts and ends between rows.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Part {
+    /// Its file, as an index into [`Input::files`].
+    pub file: usize,
+    /// The stored bytes that it stands for; 0 for a pipe.
+    pub num_bytes: u64,
+    /// Its bytes, or in Parquet its row groups, unless it is the whole file.
+    range: Option<Range<u64>>,
+}
+
+impl Input {
+    /// Pieces of `target_bytes` or a little more, whose rows in order are the rows of the input.
+    ///
+    /// Parquet splits between row groups. JSON lines and plain text split if they are stored as
+    /// uncompressed UTF-8. Any other file is one piece. The cuts depend on content and
+    /// `target_bytes` alone, and finding one reads about as much as one row.
+    pub fn parts(&self, target_bytes: u64) -> Result<Vec<Part>> {
+        let mut parts = Vec::with_capacity(self.files().len());
+        for (whole, file) in self.whole_files().zip(self.files()) {
+            let is_plain = file.compression.is_none() && !file.is_utf16;
+            let pieces = match (file.format, self.options.text_rows) {
+                _ if whole.num_bytes <= target_bytes || !is_plain => Vec::new(),
+                (Format::Parquet, _) => self.parquet_file(whole.file)?.split(target_bytes),
+                (Format::Jsonl, _) => self.split_lines(file, TextRows::Line, target_bytes)?,
+                (Format::Text, TextRows::File) | (Format::Json | Format::Csv | Format::Tsv, _) => {
+                    Vec::new()
+                }
+                (Format::Text, unit) => self.split_lines(file, unit, target_bytes)?,
+            };
+            if pieces.len() <= 1 {
+                parts.push(whole);
+                continue;
+            }
+            let part =
+                |(range, num_bytes)| Part { file: whole.file, num_bytes, range: Some(range) };
+            parts.extend(pieces.into_iter().map(part));
+        }
+        Ok(parts)
+    }
+
+    /// The hash of the stored bytes that the rows of `part` come from. It fails for a pipe.
+    pub fn part_fingerprint(&self, part: &Part) -> Result<Fingerprint> {
+        let file = self.files().get(part.file).ok_or_else(foreign_part)?;
+        let source = file.source()?;
+        let ranges = match (part.range.clone(), file.format) {
+            (Some(groups), Format::Parquet) => self.parquet_file(part.file)?.byte_ranges(groups)?,
+            (range, _) => vec![range.unwrap_or(0..u64::MAX)],
+        };
+        let mut hasher = Hasher::new();
+        for range in ranges {
+            let mut reader = BufReader::with_capacity(128 << 10, source.reader(range));
+            let copied = io::copy(&mut reader, &mut hasher);
+            copied.map_err(|cause| Error::io("read", &file.location, cause))?;
+        }
+        Ok(hasher.finish())
+    }
+
+    fn parquet_file(&self, index: usize) -> Result<Arc<parquet::File>> {
+        if let Some((_, file)) = self.kept.lock().parquet.as_ref().filter(|kept| kept.0 == index) {
+            return Ok(Arc::clone(file));
+        }
+        let source = self.files()[index].source()?;
+        let file = Arc::new(parquet::File::open(source, self.options.columns.as_deref())?);
+        self.kept.lock().parquet = Some((index, Arc::clone(&file)));
+        Ok(file)
+    }
+
+    fn whole_files(&self) -> impl Iterator<Item = Part> {
+        let sizes = self.files().iter().map(|file| file.num_bytes.unwrap_or(0));
+        sizes.enumerate().map(|(file, num_bytes)| Part { file, num_bytes, range: None })
+    }
+
+    fn split_lines(
+        &self,
+        file: &InputFile,
+        unit: TextRows,
+        target_bytes: u64,
+    ) -> Result<Vec<(Range<u64>, u64)>> {
+        const FIRST_LOOK_BYTES: usize = 4 << 10;
+        let source = file.source()?;
+        let (mut pieces, mut start, size) = (Vec::new(), 0, source.num_bytes());
+        while start < size {
+            let from = size.min(start + target_bytes.saturating_sub(1));
+            let mut window = Window::new(&file.location, source.reader(from..size));
+            window.fill(FIRST_LOOK_BYTES);
+            // A row that is too long fails when it is read, in its turn and with its line.
+            let length = find_boundary(&mut window, 0, unit, self.sizes)?;
+            let end = length.map_or(size, |length| from + length as u64);
+            pieces.push((start..end, end - start));
+            start = end;
+        }
+        Ok(pieces)
+    }
+
+    /// All rows, in batches. Nothing follows an error.
+    pub fn batches(&self) -> impl Iterator<Item = Result<Batch>> + Send + '_ {
+        Batches::new(self, self.whole_files().collect())
+    }
+
+    /// The rows of `parts`, in batches. No batch spans two parts, and nothing follows an error.
+    pub fn batches_of<'a>(
+        &'a self,
+        parts: &[Part],
+    ) -> impl Iterator<Item = Result<Batch>> + Send + use<'a> {
+        Batches::new(self, parts.to_vec())
+    }
+}
+
+fn foreign_part() -> Error {
+    Error::usage("a part does not belong to this input")
+}
+
+enum PartReader {
+    Text(TextReader),
+    Parquet(parquet::Reader),
+}
+
+struct Batches<'a> {
+    input: &'a Input,
+    parts: std::vec::IntoIter<Part>,
+    reader: Option<PartReader>,
+}
+
+impl<'a> Batches<'a> {
+    fn new(input: &'a Input, parts: Vec<Part>) -> Self {
+        Self { input, parts: parts.into_iter(), reader: None }
+    }
+
+    fn pull(&mut self) -> Result<Option<Batch>> {
+        loop {
+            let batch = match &mut self.reader {
+                Some(PartReader::Text(reader)) => reader.next_batch()?,
+                Some(PartReader::Parquet(reader)) => reader.next_batch()?,
+                None => None,
+            };
+            if batch.is_some() {
+                return Ok(batch);
+            }
+            self.reader = None;
+            let Some(part) = self.parts.next() else { return Ok(None) };
+            self.reader = Some(self.open(part)?);
+        }
+    }
+
+    fn open(&self, part: Part) -> Result<PartReader> {
+        let input = self.input;
+        let file = input.files().get(part.file).ok_or_else(foreign_part)?;
+        let location = &file.location;
+        let origin = Origin {
+            location: location.clone(),
+            file: part.file,
+            offset: part.range.as_ref().map_or(0, |range| range.start),
+            line_counts: Arc::clone(&input.line_counts),
+            sizes: input.sizes,
+        };
+        let cutter = match file.format {
+            Format::Jsonl => Cutter::JsonLines,
+            Format::Json => Cutter::Json(json::Framer::default()),
+            Format::Text => Cutter::Text(input.options.text_rows),
+            Format::Csv | Format::Tsv => {
+                Cutter::Table(table::Framer::new(file.dialect.unwrap_or_default()))
+            }
+            Format::Parquet => {
+                let opened = input.parquet_file(part.file)?;
+                let reader = parquet::Reader::new(origin, opened, part.range, part.num_bytes);
+                return Ok(PartReader::Parquet(reader.ok_or_else(foreign_part)?));
+            }
+        };
+        let pipe = input.kept.lock().pipes.remove(&part.file);
+        let decoded = match (pipe, part.range) {
+            (Some(pipe), _) => pipe,
+            (None, Some(range)) => Decoded::plain(location, file.source()?.reader(range)),
+            (None, None) => Decoded::open(location, file.source()?.reader(0..u64::MAX))?,
+        };
+        Ok(PartReader::Text(TextReader::new(origin, decoded, cutter)))
+    }
+}
+
+impl Iterator for Batches<'_> {
+    type Item = Result<Batch>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let batch = self.pull();
+        if batch.is_err() {
+            *self = Self::new(self.input, Vec::new());
+        }
+        batch.transpose()
+    }
+}

@@ -1,0 +1,139 @@
+//! CSV and TSV. Every cell stays text: `007` and `NA` are not numbers or nulls.
+
+mod dialect;
+mod record;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use trainio_core::{Error, Result, display};
+
+pub(crate) use dialect::{Dialect, guess};
+use record::{Cell, Ending};
+
+use crate::limits::cut_off;
+use crate::reader::Found;
+use crate::{Row, lines};
+
+const STRAY_QUOTE: &str = "text follows the closing quote of a cell";
+const QUOTING: &str = "put such a cell in quotes, and double each quote in it";
+
+/// The names of the columns. An unnamed one, such as pandas' index, has an empty name.
+#[derive(Debug, Default)]
+pub(crate) struct Header {
+    dialect: Dialect,
+    names: Vec<String>,
+    /// The header's own line, to know it again in joined files.
+    line: Vec<u8>,
+}
+
+impl Header {
+    fn new(line: &[u8], dialect: Dialect) -> Result<Self> {
+        let as_input =
+            |error: Error| Error::bad_input(format!("in the header, {}", error.message()));
+        lines::utf8(line).map_err(|error| as_input(error).with_hint("save the file as UTF-8"))?;
+        let mut names = Vec::new();
+        if let Ending::StrayQuote(_) =
+            record::scan(line, true, &dialect, |cell| names.push(cell.name()))
+        {
+            return Err(as_input(Error::bad_row(STRAY_QUOTE)).with_hint(QUOTING));
+        }
+        let mut seen = HashSet::new();
+        if let Some(name) = names.iter().find(|name| !name.is_empty() && !seen.insert(*name)) {
+            let message = format!("the header has two columns named `{}`", display::excerpt(name));
+            return Err(Error::bad_input(message).with_hint("rename one of them"));
+        }
+        Ok(Self { dialect, names, line: lines::strip_bom(line).to_vec() })
+    }
+
+    pub fn parse(&self, bytes: &[u8], lacks_line_end: bool) -> Result<Row> {
+        if lacks_line_end && lines::ends_inside_character(bytes) {
+            return Err(cut_off("its last row"));
+        }
+        let mut cells = Vec::with_capacity(self.names.len());
+        if let Ending::StrayQuote(_) =
+            record::scan(bytes, true, &self.dialect, |cell| cells.push(cell))
+        {
+            return Err(Error::bad_row(STRAY_QUOTE).with_hint(QUOTING));
+        }
+        // Empty cells past the header, and unnamed columns at its end, are a spreadsheet's padding.
+        let is_short = self.names.iter().skip(cells.len()).any(|name| !name.is_empty());
+        if is_short && lacks_line_end {
+            return Err(cut_off("its last row"));
+        }
+        if is_short || cells.iter().skip(self.names.len()).any(|cell| !cell.is_empty()) {
+            let found = display::counted(cells.len() as u64, "cell");
+            let message = format!("the row has {found}, but the header has {}", self.names.len());
+            return Err(Error::bad_row(message));
+        }
+        lines::utf8(bytes)?;
+        let named = self.names.iter().zip(cells).filter(|(name, _)| !name.is_empty());
+        Ok(named.map(|(name, cell)| (name.clone(), cell.text().into())).collect())
+    }
+}
+
+/// Finds the header, then the rows.
+pub(crate) struct Framer {
+    dialect: Dialect,
+    num_title_bytes: usize,
+    header: Option<Arc<Header>>,
+}
+
+impl Framer {
+    pub fn new(dialect: Dialect) -> Self {
+        Self { dialect, num_title_bytes: dialect.header_offset, header: None }
+    }
+
+    pub fn header(&self) -> Arc<Header> {
+        self.header.clone().unwrap_or_default()
+    }
+
+    /// Looks at the front of `bytes`, which are all that is left if `is_whole`.
+    pub fn next(&mut self, bytes: &[u8], is_whole: bool) -> Found {
+        if bytes.is_empty() && is_whole {
+            return Found::End;
+        }
+        if (1..=bytes.len()).contains(&self.num_title_bytes) {
+            return Found::Filler(std::mem::take(&mut self.num_title_bytes));
+        }
+        // pandas writes the empty text of a lone column as `""`, which is a row.
+        let is_lone = self.dialect.separator.is_none();
+        let mut is_empty = true;
+        let note = |cell: Cell<'_>| is_empty &= cell.is_empty() && !(is_lone && cell.is_quoted);
+        let ending = record::scan(bytes, false, &self.dialect, note);
+        let from = match ending {
+            Ending::Whole(at) | Ending::StrayQuote(at) => at,
+            Ending::InQuotes if is_whole => return Found::Failure(unclosed_quote()),
+            Ending::InQuotes => return Found::NeedMore,
+        };
+        let (length, end) = match lines::next_end(bytes, from) {
+            Some(end) if is_whole || end.end < bytes.len() => (end.start, end.end),
+            None if is_whole => (bytes.len(), bytes.len()),
+            _ => return Found::NeedMore,
+        };
+        let line = &bytes[..length];
+        if let Ending::StrayQuote(_) = ending {
+            // Only with paired quotes on one line is it certain where the next row starts.
+            if memchr::memchr_iter(b'"', line).count() % 2 == 1 || lines::count_ends(line) > 0 {
+                return Found::Failure(Error::bad_input(STRAY_QUOTE).with_hint(QUOTING));
+            }
+            is_empty = false;
+        }
+        match &self.header {
+            _ if is_empty => {}
+            None => match Header::new(line, self.dialect) {
+                Ok(header) => self.header = Some(Arc::new(header)),
+                Err(error) => return Found::Failure(error),
+            },
+            Some(header)
+                if header.line == lines::strip_bom(line)
+                    && (!is_lone || line.starts_with(lines::BOM)) => {}
+            Some(_) => return Found::Row { length, end },
+        }
+        Found::Filler(end)
+    }
+}
+
+fn unclosed_quote() -> Error {
+    cut_off("a quoted cell").with_hint("copy or download it again, or close the quote")
+}

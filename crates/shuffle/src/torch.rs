@@ -41,7 +41,7 @@ mod tests {
     }
 
     #[test]
-    #[ignore = "takes 860 MB and about a minute"]
+    #[ignore = "takes 860 MB and minutes"]
     fn permutations_match_on_both_sides_of_the_change_of_method() {
         let narrow = [94459959, 22248453, 89044632, 72828988, 150459666, 186880338];
         assert_eq!(ends(214_748_363), narrow);

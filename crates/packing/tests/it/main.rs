@@ -165,3 +165,15 @@ fn planning_stops_at_whichever_check_is_cancelled() {
 fn a_pack_size_of_zero_is_wrong_usage() {
     assert_eq!(plan_packs(&[0], 0, Algorithm::Tight, 0).unwrap_err().kind(), ErrorKind::Usage);
 }
+
+/// A change here changes users' files. The small pack size goes through the linear program.
+#[test]
+fn plans_are_the_same_on_every_platform() {
+    let lengths = humped(3000, 90, 130);
+    let digests = [512, 2048].map(|pack_size| {
+        let plan = checked_plan(&lengths, pack_size, Algorithm::Tight, 7);
+        let mix = |digest: u32, &number: &u32| digest.wrapping_mul(31).wrapping_add(number);
+        plan.indices.iter().chain(&plan.offsets).fold(0, mix)
+    });
+    assert_eq!(digests, [981897623, 1158241372]);
+}

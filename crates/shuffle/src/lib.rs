@@ -1,8 +1,10 @@
 //! Seeded orders.
 //!
 //! [`NumpyRandom`], [`torch_randperm`] and the two Mersenne Twisters repeat other programs' draws
-//! bit for bit, for output that must equal theirs. [`StableRandom`] is for orders of our own.
+//! bit for bit, for output that must equal theirs. [`StableRandom`] is for orders of our own, and
+//! [`keyed`] gives any place of such an order without computing the rest.
 
+pub mod keyed;
 mod numpy;
 mod stable;
 mod torch;

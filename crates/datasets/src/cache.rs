@@ -1,0 +1,151 @@
+//! Indexes on disk: named by what they are built from, built by whoever comes first, and shared
+//! by all processes of a machine through one map.
+//!
+//! A file is the index's tables, a JSON [`Trailer`], the trailer's length as a `u64`, and the
+//! checksum of all that. One that fails any check is built again.
+
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use trainio_core::{Error, ErrorKind, Progress, Result};
+use trainio_store::{Fingerprint, Hasher, Location, Staged, Versioned, publish};
+
+/// Smaller files are read, not mapped, because a process may hold only so many maps.
+const MIN_MAPPED_BYTES: u64 = 32 << 10;
+const BLOCK_BYTES: usize = 256 << 10;
+const CHECKSUM_BYTES: u64 = 16;
+
+#[derive(Serialize, Deserialize)]
+struct Trailer<Facts> {
+    built_from: Fingerprint,
+    facts: Facts,
+}
+
+impl<Facts: Serialize + DeserializeOwned> Versioned for Trailer<Facts> {
+    const FORMAT: &'static str = "trainio.index";
+    const VERSION: u32 = 1;
+}
+
+/// The tables of an index, and the few facts that its builder found.
+pub struct Index<Facts> {
+    pub tables: Bytes,
+    pub facts: Facts,
+}
+
+#[derive(Clone, Copy)]
+pub struct Cache<'a> {
+    pub folder: &'a Location,
+    pub progress: &'a dyn Progress,
+}
+
+impl Cache<'_> {
+    /// The index that `inputs` describe completely. `build` writes it if it is not there.
+    pub fn index<Facts: Serialize + DeserializeOwned>(
+        &self,
+        name: &str,
+        inputs: Value,
+        build: impl FnOnce(&mut Tables) -> Result<Facts>,
+    ) -> Result<Index<Facts>> {
+        let built_from = Fingerprint::of_json(&inputs);
+        let version = Trailer::<Facts>::VERSION;
+        let location = self.folder.join(format!("{name}-v{version}-{built_from}.index"));
+        if let Some(index) = self.load(&location, built_from)? {
+            return Ok(index);
+        }
+        let staged =
+            Staged::create_with_progress(&location, self.progress).map_err(|error| match error
+                .hint()
+            {
+                None if error.kind() != ErrorKind::Cancelled => {
+                    error.with_hint("set `cache_dir` or TRAINIO_CACHE to a folder you can write to")
+                }
+                _ => error,
+            })?;
+        // Another process may have finished it while this one waited for the lock.
+        if let Some(index) = self.load(&location, built_from)? {
+            return Ok(index);
+        }
+        let mut tables = Tables(staged);
+        let trailer = Trailer { built_from, facts: build(&mut tables)? }.to_json()?;
+        let Tables(mut staged) = tables;
+        staged.append(trailer.as_bytes())?;
+        staged.append(&(trailer.len() as u64).to_le_bytes())?;
+        staged.append(&staged.fingerprint().0.to_le_bytes())?;
+        publish([staged])?;
+        self.load(&location, built_from)?.ok_or_else(|| {
+            Error::new(ErrorKind::Io, format!("`{location}` does not read back as it was written"))
+                .with_hint("set `cache_dir` or TRAINIO_CACHE to a folder on another disk")
+        })
+    }
+
+    /// The index at `location`, if it is there, intact and the one asked for.
+    fn load<Facts: Serialize + DeserializeOwned>(
+        &self,
+        location: &Location,
+        built_from: Fingerprint,
+    ) -> Result<Option<Index<Facts>>> {
+        let Ok(source) = location.open() else { return Ok(None) };
+        let Some(num_checked) = source.num_bytes().checked_sub(CHECKSUM_BYTES) else {
+            return Ok(None);
+        };
+        // Reading, not mapping, leaves only the pages that samples need in this process.
+        let mut hasher = Hasher::new();
+        let mut buffer = vec![0; BLOCK_BYTES.min(num_checked as usize)];
+        for offset in (0..num_checked).step_by(BLOCK_BYTES) {
+            let block = &mut buffer[..BLOCK_BYTES.min((num_checked - offset) as usize)];
+            source.read_into(offset, block)?;
+            hasher.update(block);
+            self.progress.advance(0)?;
+        }
+        let bytes = match source.num_bytes() {
+            size @ ..MIN_MAPPED_BYTES => source.read_range(0..size)?.into(),
+            _ => source.map()?,
+        };
+        let parse = || {
+            let (checked, checksum) = bytes.split_last_chunk()?;
+            (u128::from_le_bytes(*checksum) == hasher.finish().0).then_some(())?;
+            let (body, trailer_bytes) = checked.split_last_chunk()?;
+            let end = body.len().checked_sub(u64::from_le_bytes(*trailer_bytes) as usize)?;
+            let trailer = Trailer::<Facts>::from_json(&body[end..]).ok()?;
+            let index = Index { tables: bytes.slice(..end), facts: trailer.facts };
+            (trailer.built_from == built_from).then_some(index)
+        };
+        Ok(parse())
+    }
+}
+
+/// Where a builder writes its tables, one after the other.
+pub struct Tables(Staged);
+
+impl Tables {
+    /// Appends `values`, each as `to_bytes` encodes it.
+    pub fn append<T: Copy, const SIZE: usize>(
+        &mut self,
+        values: &[T],
+        to_bytes: impl Fn(T) -> [u8; SIZE],
+    ) -> Result<()> {
+        let mut block = Vec::new();
+        values.chunks(BLOCK_BYTES / SIZE).try_for_each(|values| {
+            block.clear();
+            block.extend(values.iter().map(|&value| to_bytes(value)));
+            self.0.append(block.as_flattened())
+        })
+    }
+}
+
+#[inline]
+pub fn u32_at(table: &[u8], index: u64) -> u32 {
+    u32::from_le_bytes(table.as_chunks().0[index as usize])
+}
+
+#[inline]
+pub fn u64_at(table: &[u8], index: u64) -> u64 {
+    u64::from_le_bytes(table.as_chunks().0[index as usize])
+}
+
+/// The last index in a rising table of `u64`, starting with 0, whose value is at most `value`.
+#[inline]
+pub fn last_at_most(table: &[u8], value: u64) -> u64 {
+    table.as_chunks().0.partition_point(|entry| u64::from_le_bytes(*entry) <= value) as u64 - 1
+}

@@ -1,0 +1,206 @@
+//! The shards of a source, numbered through as if they had been merged.
+
+use std::ops::Range;
+
+use trainio_core::{Progress, Result};
+use trainio_corpus::indexed::{TokenFile, TokenizerRecord};
+use trainio_store::{Fingerprint, Hasher};
+
+use crate::DocumentSpan;
+
+/// How many documents or sequences a long loop handles between two looks at its `Progress`.
+pub const STEPS_PER_CHECK: u64 = 1 << 16;
+
+pub struct Corpus {
+    shards: Vec<TokenFile>,
+    // Each of these has the start of every shard, then the total.
+    first_documents: Vec<u64>,
+    first_sequences: Vec<u64>,
+    first_tokens: Vec<u64>,
+    fingerprint: Fingerprint,
+}
+
+/// One document, as far as the `.idx` knows it.
+pub struct Document<'a> {
+    pub first_sequence: u64,
+    lengths: &'a [[u8; 4]],
+}
+
+impl Document<'_> {
+    /// The lengths of its sequences, which [`Corpus::check`] vouches for.
+    #[inline]
+    pub fn lengths(&self) -> impl ExactSizeIterator<Item = u32> + Clone {
+        self.lengths.iter().map(|length| u32::from_le_bytes(*length))
+    }
+
+    pub fn num_tokens(&self) -> u64 {
+        self.lengths().map(u64::from).sum()
+    }
+}
+
+impl Corpus {
+    pub fn new(shards: Vec<TokenFile>) -> Self {
+        let starts = |count: fn(&TokenFile) -> u64| {
+            let mut starts = vec![0];
+            shards.iter().for_each(|shard| starts.push(starts[starts.len() - 1] + count(shard)));
+            starts
+        };
+        let mut hasher = Hasher::new();
+        shards.iter().for_each(|shard| hasher.update(&shard.fingerprint().0.to_le_bytes()));
+        Self {
+            first_documents: starts(TokenFile::num_documents),
+            first_sequences: starts(TokenFile::num_sequences),
+            first_tokens: starts(TokenFile::num_tokens),
+            fingerprint: hasher.finish(),
+            shards,
+        }
+    }
+
+    pub fn fingerprint(&self) -> Fingerprint {
+        self.fingerprint
+    }
+
+    pub fn num_documents(&self) -> u64 {
+        self.first_documents[self.shards.len()]
+    }
+
+    pub fn num_sequences(&self) -> u64 {
+        self.first_sequences[self.shards.len()]
+    }
+
+    /// Each shard that names its tokenizer, with that record.
+    pub fn tokenizer_records(&self) -> impl Iterator<Item = (&TokenFile, &TokenizerRecord)> {
+        self.shards.iter().filter_map(|shard| Some((shard, shard.record()?.tokenizer.as_ref()?)))
+    }
+
+    /// The shard that holds an item and its number there. One past the end is in the last shard.
+    #[inline]
+    fn find(&self, starts: &[u64], item: u64) -> (usize, u64) {
+        let shard = starts[1..self.shards.len()].partition_point(|&start| start <= item);
+        (shard, item - starts[shard])
+    }
+
+    /// The first sequence of a document, or the total for one past the last.
+    pub fn first_sequence(&self, document: u64) -> Result<u64> {
+        if document == self.num_documents() {
+            return Ok(self.num_sequences());
+        }
+        let (shard, document) = self.find(&self.first_documents, document);
+        Ok(self.first_sequences[shard] + self.shards[shard].document(document)?.start)
+    }
+
+    /// The document that holds a sequence, or the total for one past the last.
+    pub fn document_of(&self, sequence: u64) -> Result<u64> {
+        if sequence == self.num_sequences() {
+            return Ok(self.num_documents());
+        }
+        let (shard, sequence) = self.find(&self.first_sequences, sequence);
+        Ok(self.first_documents[shard] + self.shards[shard].document_of(sequence)?)
+    }
+
+    /// The tokens of a run of sequences, which may cross shards.
+    pub fn tokens_of(&self, sequences: &Range<u64>) -> Result<Range<u64>> {
+        let start = |sequence| match sequence == self.num_sequences() {
+            true => Ok(self.first_tokens[self.shards.len()]),
+            false => self.sequence_tokens(sequence).map(|tokens| tokens.start),
+        };
+        Ok(start(sequences.start)?..start(sequences.end)?)
+    }
+
+    #[inline]
+    pub fn sequence_tokens(&self, sequence: u64) -> Result<Range<u64>> {
+        let (shard, sequence) = self.find(&self.first_sequences, sequence);
+        Ok(shift(self.shards[shard].token_range(sequence)?, self.first_tokens[shard]))
+    }
+
+    #[inline]
+    pub fn document_tokens(&self, document: u64) -> Result<Range<u64>> {
+        let (shard, document) = self.find(&self.first_documents, document);
+        let file = &self.shards[shard];
+        Ok(shift(file.token_range_of(file.document(document)?)?, self.first_tokens[shard]))
+    }
+
+    /// The length of a sequence that [`Corpus::check`] has vouched for.
+    #[inline]
+    pub fn sequence_length(&self, sequence: u64) -> u32 {
+        let (shard, sequence) = self.find(&self.first_sequences, sequence);
+        u32::from_le_bytes(self.shards[shard].index_arrays().lengths[sequence as usize])
+    }
+
+    /// Checks that the lengths and offsets of `sequences` agree.
+    pub fn check(&self, sequences: &Range<u64>, progress: &dyn Progress) -> Result<()> {
+        for (shard, local) in overlaps(&self.first_sequences, sequences) {
+            for sequence in local {
+                self.shards[shard].token_range(sequence)?;
+                if sequence % STEPS_PER_CHECK == 0 {
+                    progress.advance(0)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Visits documents in file order.
+    #[inline]
+    pub fn for_each_document(
+        &self,
+        documents: &Range<u64>,
+        progress: &dyn Progress,
+        mut each: impl FnMut(Document<'_>) -> Result<()>,
+    ) -> Result<()> {
+        for (shard, local) in overlaps(&self.first_documents, documents) {
+            let file = &self.shards[shard];
+            let lengths = file.index_arrays().lengths;
+            progress.advance(0)?;
+            for document in local {
+                let Range { start, end } = file.document(document)?;
+                each(Document {
+                    first_sequence: self.first_sequences[shard] + start,
+                    lengths: &lengths[start as usize..end as usize],
+                })?;
+                if document % STEPS_PER_CHECK == 0 {
+                    progress.advance(0)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Appends the ids of some tokens of one shard.
+    #[inline]
+    pub fn read(&self, tokens: &Range<u64>, ids: &mut Vec<i64>) -> Result<()> {
+        let (shard, start) = self.find(&self.first_tokens, tokens.start);
+        self.shards[shard].tokens(start..start + (tokens.end - tokens.start))?.append_to(ids);
+        Ok(())
+    }
+
+    /// Says where some tokens of one document are.
+    pub fn describe(&self, tokens: &Range<u64>) -> Result<DocumentSpan> {
+        let (shard, start) = self.find(&self.first_tokens, tokens.start);
+        let (file, end) = (&self.shards[shard], start + (tokens.end - tokens.start));
+        let start_bytes = start * file.token_type().num_bytes() as u64;
+        let later_offsets = file.index_arrays().offsets.get(1..).unwrap_or_default();
+        let sequence = later_offsets.partition_point(|at| u64::from_le_bytes(*at) <= start_bytes);
+        let document = file.document_of(sequence as u64)?;
+        let first = file.token_range_of(file.document(document)?)?.start;
+        Ok(DocumentSpan {
+            prefix: file.names().prefix.to_string(),
+            document,
+            tokens: start.saturating_sub(first)..end.saturating_sub(first),
+            ids: file.tokens(start..end)?.to_ids()?,
+        })
+    }
+}
+
+fn shift(range: Range<u64>, by: u64) -> Range<u64> {
+    range.start + by..range.end + by
+}
+
+/// Each shard that `items` reaches into, with the items in that shard's own numbers.
+fn overlaps(starts: &[u64], items: &Range<u64>) -> impl Iterator<Item = (usize, Range<u64>)> {
+    let local = |edges: &[u64]| {
+        let clamp = |item: u64| item.clamp(edges[0], edges[1]) - edges[0];
+        clamp(items.start)..clamp(items.end)
+    };
+    starts.windows(2).map(local).enumerate().filter(|(_, local)| !local.is_empty())
+}

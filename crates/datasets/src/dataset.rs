@@ -1,0 +1,255 @@
+//! The dataset: a pure function from sample number to sample.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use trainio_core::display::{counted, grouped, percent};
+use trainio_core::{Error, ErrorKind, Progress, Result};
+use trainio_shuffle::NumpyRandom;
+use trainio_store::Versioned;
+
+use crate::assemble::assemble;
+use crate::blend::Blend;
+use crate::objective::{Draws, Reader, Text};
+use crate::recipe::{Recipe, open_corpora};
+use crate::source::{Located, Shape, Source};
+use crate::stable::Purpose;
+use crate::{Batch, Identity, LeftOut, Order, Origin, SourceSummary, Values};
+
+/// One split of a blend of sources. Clones, threads and forked processes share its maps.
+#[derive(Clone)]
+pub struct Dataset {
+    pub(crate) recipe: Arc<Recipe>,
+    pub(crate) sources: Arc<[Source]>,
+    pub(crate) blend: Blend,
+    pub(crate) num_samples: u64,
+}
+
+/// What another process needs to open the same dataset.
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    recipe: Arc<Recipe>,
+    identity: Identity,
+}
+
+impl Versioned for Saved {
+    const FORMAT: &'static str = "trainio.dataset";
+    const VERSION: u32 = 1;
+}
+
+impl Dataset {
+    /// Its length, which is at least 1.
+    pub fn num_samples(&self) -> u64 {
+        self.num_samples
+    }
+
+    /// The number of positions in a sample.
+    pub fn seq_length(&self) -> u32 {
+        self.recipe.objective.seq_length()
+    }
+
+    /// Which sample has which number.
+    pub fn order(&self) -> Order {
+        self.recipe.order
+    }
+
+    /// The tokenizer that was named, else the one recorded with the corpus.
+    pub fn tokenizer_name(&self) -> Option<&str> {
+        self.recipe.tokenizer_name.as_deref()
+    }
+
+    /// The given samples. `None` is a filler: sample 0, with no loss.
+    pub fn batch(&self, samples: &[Option<u64>]) -> Result<Batch> {
+        let places = samples.iter().map(|sample| self.place(sample.unwrap_or(0)));
+        let places = places.collect::<Result<Vec<_>>>()?;
+        let mut reader = BatchReader { dataset: self, samples, places: &places, num_read: 0 };
+        let mut batch = self.recipe.objective.batch(&self.recipe.vocabulary, &mut reader)?;
+        if self.sources.len() > 1 || self.recipe.stages[0].1.is_blend() {
+            let sources = places.iter().map(|&(source, _)| source as i16).collect();
+            batch.push("dataset_id", &[samples.len()], Values::I16(sources));
+        }
+        Ok(batch)
+    }
+
+    /// What a range of samples takes from each source. It is cut to the length of the dataset.
+    pub fn summary(&self, samples: Range<u64>) -> Result<Vec<SourceSummary>> {
+        let end = samples.end.min(self.num_samples);
+        let [before, after] = [samples.start.min(end), end].map(|edge| self.blend.counts(edge));
+        let at_end = self.blend.counts(self.num_samples);
+        let summarize = |(number, source): (usize, &Source)| {
+            let (epoch, num_samples) = (source.samples.epoch(), after[number] - before[number]);
+            let num_tokens = match self.recipe.objective.shape(self.recipe.split) {
+                Shape::Windows(shape) if !shape.keeps_partial => num_samples * shape.seq_length,
+                _ => {
+                    let scaled = u128::from(num_samples) * u128::from(epoch.num_tokens);
+                    (scaled / u128::from(epoch.num_samples.max(1))) as u64
+                }
+            };
+            let tail = LeftOut {
+                num_tokens: source.samples.num_tail_tokens(at_end[number]),
+                ..LeftOut::new("tokens after the last full window")
+            };
+            let left_out = epoch.left_out.iter().cloned().chain([tail]);
+            SourceSummary {
+                path: source.path.clone(),
+                num_samples,
+                num_tokens,
+                num_epochs: num_tokens as f64 / epoch.num_tokens.max(1) as f64,
+                num_samples_per_epoch: epoch.num_samples,
+                num_documents: source.extent.num_documents(),
+                num_stored_tokens: source.extent.num_tokens(),
+                left_out: left_out.filter(LeftOut::is_something).collect(),
+            }
+        };
+        Ok(self.sources.iter().enumerate().map(summarize).collect())
+    }
+
+    /// Where a sample comes from.
+    pub fn origin(&self, sample: u64) -> Result<Origin> {
+        let (number, sample_in_source) = self.place(sample)?;
+        let source = &self.sources[number];
+        let mut located = Located::default();
+        self.locate(source, sample_in_source, &mut located)?;
+        if let Shape::Rows(_) = self.recipe.objective.shape(self.recipe.split) {
+            // The sentences of a row are one stretch of one document.
+            located.runs.dedup_by(|next, all| {
+                all.end = next.end;
+                true
+            });
+        }
+        located.runs.retain(|run| !run.is_empty());
+        Ok(Origin {
+            source: number,
+            path: source.path.clone(),
+            sample_in_source,
+            epoch: source.samples.epoch_of(sample_in_source),
+            spans: located
+                .runs
+                .iter()
+                .map(|run| source.corpus.describe(run))
+                .collect::<Result<_>>()?,
+        })
+    }
+
+    /// What a user should hear before training: options without effect, and any cause for which
+    /// a hundredth or more of the tokens is left out of every epoch.
+    pub fn notes(&self) -> Vec<String> {
+        let mut totals: Vec<LeftOut> = Vec::new();
+        let never_drawn = self.never_drawn();
+        let left_out = self.sources.iter().flat_map(|source| &source.samples.epoch().left_out);
+        for part in left_out.chain([&never_drawn]) {
+            match totals.iter_mut().find(|total| total.cause == part.cause) {
+                Some(total) => total.num_tokens += part.num_tokens,
+                None => totals.push(part.clone()),
+            }
+        }
+        let num_stored: u64 = self.sources.iter().map(|source| source.extent.num_tokens()).sum();
+        let note = |LeftOut { cause, num_tokens, .. }| {
+            let (split, share) = (self.recipe.split, percent(num_tokens, num_stored));
+            format!(
+                "the {split} split leaves out {} ({share}): {cause}",
+                counted(num_tokens, "token")
+            )
+        };
+        let large = totals.into_iter().filter(|total| total.num_tokens >= num_stored.div_ceil(100));
+        self.recipe.notes.iter().cloned().chain(large.map(note)).collect()
+    }
+
+    /// The sources that weigh nothing, because a blend goes by lengths and they fill no window.
+    fn never_drawn(&self) -> LeftOut {
+        let counts = self.blend.counts(self.num_samples);
+        let is_unused =
+            |(source, count): &(&Source, u64)| source.samples.epoch().num_samples + count == 0;
+        let unused = self.sources.iter().zip(counts).filter(is_unused);
+        let num_tokens = unused.map(|(source, _)| source.extent.num_tokens()).sum();
+        LeftOut { num_tokens, ..LeftOut::new("sources shorter than one sample") }
+    }
+
+    /// A text from which [`Dataset::reopen`] gives this dataset in another process.
+    pub fn save(&self) -> Result<String> {
+        Saved { recipe: self.recipe.clone(), identity: self.identity() }.to_json()
+    }
+
+    /// Opens a [saved](Dataset::save) dataset. Files that have changed since are refused.
+    pub fn reopen(saved: &str, progress: &dyn Progress) -> Result<Self> {
+        let Saved { recipe, identity } = Saved::from_json(saved.as_bytes())?;
+        let corpora = open_corpora(&recipe.shards, progress)?;
+        assemble(Arc::unwrap_or_clone(recipe), &corpora, progress)?.resumed(&identity, u64::MAX)
+    }
+
+    /// The number of a sample's source, and its number there.
+    fn place(&self, sample: u64) -> Result<(usize, u64)> {
+        if sample >= self.num_samples {
+            let (sample, length) = (grouped(sample), counted(self.num_samples, "sample"));
+            let message = format!("no sample {sample}: the dataset has {length}");
+            return Err(Error::new(ErrorKind::OutOfRange, message));
+        }
+        Ok(self.blend.locate(sample))
+    }
+
+    fn locate(&self, source: &Source, sample: u64, located: &mut Located) -> Result<()> {
+        located.runs.clear();
+        source.samples.locate(&source.corpus, sample, located)
+    }
+
+    /// Checks that every id is one that the tokenizer, or any tokenizer, could have made.
+    fn check_ids(&self, source: &Source, text: &Text) -> Result<()> {
+        let largest = self.recipe.vocab_size.map_or(u32::MAX.into(), |size| i64::from(size) - 1);
+        // A sign bit survives an OR, which is quick in SIMD where a 64-bit comparison is not.
+        let signs = |id: i64| id | largest.wrapping_sub(id);
+        if text.ids.iter().fold(0, |bits, &id| bits | signs(id)) >= 0 {
+            return Ok(());
+        }
+        let id = text.ids.iter().copied().find(|&id| signs(id) < 0).unwrap_or_default();
+        let message =
+            format!("`{}` holds the id {id}, and ids go from 0 to {largest}", source.path);
+        Err(Error::bad_input(message).with_hint(
+            "give the tokenizer that made the corpus; if this is it, the file is damaged",
+        ))
+    }
+}
+
+impl fmt::Debug for Dataset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Recipe { split, order, .. } = *self.recipe;
+        let samples = counted(self.num_samples, "sample");
+        let sources = counted(self.sources.len() as u64, "source");
+        write!(f, "<Dataset: {split} split, {samples} from {sources}, {order} order>")
+    }
+}
+
+struct BatchReader<'a> {
+    dataset: &'a Dataset,
+    samples: &'a [Option<u64>],
+    places: &'a [(usize, u64)],
+    num_read: usize,
+}
+
+impl Reader for BatchReader<'_> {
+    fn num_samples(&self) -> usize {
+        self.samples.len()
+    }
+
+    fn read(&mut self, text: &mut Text) -> Result<()> {
+        let (number, sample) = self.places[self.num_read];
+        let source = &self.dataset.sources[number];
+        text.is_filler = self.samples[self.num_read].is_none();
+        self.num_read += 1;
+        self.dataset.locate(source, sample, &mut text.located)?;
+        text.ids.clear();
+        text.located.runs.iter().try_for_each(|run| source.corpus.read(run, &mut text.ids))?;
+        self.dataset.check_ids(source, text)
+    }
+
+    fn draws(&self) -> Draws {
+        let (number, sample) = self.places[self.num_read - 1];
+        let Recipe { order, seed, .. } = *self.dataset.recipe;
+        let ours = Purpose::Masks.under(self.dataset.sources[number].key).with(sample).random();
+        match order {
+            Order::Stable => Draws::Stable(ours),
+            Order::Megatron => Draws::Megatron(NumpyRandom::new((seed + sample) as u32), ours),
+        }
+    }
+}

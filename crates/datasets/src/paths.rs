@@ -1,0 +1,116 @@
+//! The forms that `paths` may take, and finding the shards of a source.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use trainio_core::display::excerpt;
+use trainio_core::{Error, ErrorKind, Result};
+use trainio_corpus::indexed::{FileNames, find_prefixes};
+use trainio_store::Location;
+
+use crate::split::{DEFAULT_SPLIT, Share};
+
+/// A sample's `dataset_id` has 16 bits and a sign.
+pub const MAX_SOURCES: usize = i16::MAX as usize;
+
+/// Sources as the user named them. Without weights, each weighs its length.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mix {
+    pub paths: Vec<String>,
+    pub weights: Option<Vec<f64>>,
+}
+
+impl Mix {
+    /// Reads one path, a list of paths, or a list of weight, path, weight, path.
+    pub fn parse(value: &Value) -> Result<Self> {
+        let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        if items.is_empty() || value.is_null() {
+            return Err(Error::usage("`paths` names no source"));
+        }
+        let weights: Option<Vec<f64>> = match items.len() % 2 {
+            0 => items.iter().step_by(2).map(as_number).collect(),
+            _ => None,
+        };
+        let (first, step) = if weights.is_some() { (1, 2) } else { (0, 1) };
+        let paths = items[first..].iter().step_by(step).map(|item| {
+            item.as_str().map(|path| path.trim().to_owned()).ok_or_else(|| {
+                let item = excerpt(&item.to_string());
+                Error::usage(format!("`paths` has `{item}` where a path should be"))
+                    .with_hint(FORMS)
+            })
+        });
+        let paths: Vec<String> = paths.collect::<Result<_>>()?;
+        for (path, weight) in paths.iter().zip(weights.iter().flatten()) {
+            if !(1e-100..=1e100).contains(weight) {
+                return Err(Error::usage(format!("the weight of `{path}` is {weight:?}"))
+                    .with_hint("give it a positive weight, or leave the source out"));
+            }
+        }
+        Ok(Self { paths, weights })
+    }
+
+    /// Whether samples say which source they are from.
+    pub fn is_blend(&self) -> bool {
+        self.paths.len() > 1 || self.weights.is_some()
+    }
+}
+
+const FORMS: &str = "give a path, a list of paths, or a flat list with a weight before each path";
+
+fn as_number(item: &Value) -> Option<f64> {
+    item.as_f64().or_else(|| item.as_str()?.trim().parse().ok())
+}
+
+/// The sources of each split, and the share of them that it reads.
+pub fn parse_splits(paths: &Value, split: Option<&str>) -> Result<[Option<(Mix, Share)>; 3]> {
+    let Value::Object(by_split) = paths else {
+        let mix = Mix::parse(paths)?;
+        let shares = Share::parse_three(split.unwrap_or(DEFAULT_SPLIT))?;
+        return Ok(shares.map(|share| share.map(|share| (mix.clone(), share))));
+    };
+    if split.is_some_and(|split| split != DEFAULT_SPLIT) {
+        return Err(Error::usage("`split` has no effect when each split has its own `paths`")
+            .with_hint("leave `split` out"));
+    }
+    let mut splits = [None, None, None];
+    for (key, value) in by_split.iter().filter(|(_, value)| !value.is_null()) {
+        let slot = match key.as_str() {
+            "train" => 0,
+            "validation" => 1,
+            "valid" if !by_split.contains_key("validation") => 1,
+            "test" => 2,
+            _ => {
+                return Err(Error::usage(format!("`paths` has the key `{}`", excerpt(key)))
+                    .with_hint("its keys are `train`, `validation` and `test`"));
+            }
+        };
+        let mut mix = Mix::parse(value).map_err(|error| error.at(key))?;
+        // Here, and only here, Megatron drops the weight of a lone source.
+        mix.weights.take_if(|weights| weights.len() == 1);
+        splits[slot] = Some((mix, Share::WHOLE));
+    }
+    match splits {
+        [None, None, None] => Err(Error::usage("`paths` names no source")),
+        _ => Ok(splits),
+    }
+}
+
+/// The absolute prefixes of the shards of one source, sorted.
+pub fn find_shards(path: &str, base_folder: Option<&Location>) -> Result<Vec<Location>> {
+    Location::parse(path)?;
+    let pattern = match base_folder {
+        Some(folder) if path.contains(['*', '?', '[']) => match folder.join(path) {
+            literal if FileNames::around(&literal).exists() => literal.to_string(),
+            _ => {
+                let escaped = Location::parse(&glob::Pattern::escape(&folder.to_string()))?;
+                escaped.join(path).to_string()
+            }
+        },
+        Some(folder) => folder.join(path).to_string(),
+        None => path.to_owned(),
+    };
+    let prefixes = find_prefixes(&pattern).map_err(|error| match error.kind() {
+        ErrorKind::NotFound if path.parse::<f64>().is_ok() => error.with_hint(FORMS),
+        _ => error,
+    })?;
+    prefixes.iter().map(Location::absolute).collect()
+}

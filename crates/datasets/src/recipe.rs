@@ -1,0 +1,185 @@
+//! From a user's options to one recipe per split: every name found, every default settled.
+//!
+//! A recipe needs no tokenizer and no working folder, so another process can follow it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use trainio_core::parallel::{for_each_ordered, num_workers};
+use trainio_core::{Error, Progress, Result, Unit};
+use trainio_corpus::indexed::TokenFile;
+use trainio_store::{Location, cache_folder};
+
+use crate::assemble::assemble;
+use crate::corpus::Corpus;
+use crate::objective::{Objective, check_options};
+use crate::paths::{Mix, find_shards, parse_splits};
+use crate::split::{Share, Split};
+use crate::vocabulary::{Tokenizers, Vocabulary};
+use crate::{Dataset, Kind, Options, Order};
+
+/// The most tokens in a run, which keeps all arithmetic on them within 64 bits.
+const MAX_TOKENS: u64 = 1 << 62;
+
+/// The shards of each source, by the name that the user gave it.
+type Shards = BTreeMap<String, Vec<Location>>;
+pub type Corpora = BTreeMap<String, Arc<Corpus>>;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Recipe {
+    pub split: Split,
+    pub share: Share,
+    /// Each blend with its first sample, which is 0 for the first.
+    pub stages: Vec<(u64, Mix)>,
+    pub num_samples: Option<u64>,
+    pub order: Order,
+    pub seed: u64,
+    pub objective: Objective,
+    pub vocabulary: Arc<Vocabulary>,
+    pub vocab_size: Option<u32>,
+    pub tokenizer_name: Option<String>,
+    pub shards: Shards,
+    pub cache_folder: Location,
+    pub notes: Vec<String>,
+}
+
+/// The training, validation and test datasets. One with no share or no samples is `None`.
+pub fn build_datasets(options: &Options, progress: &dyn Progress) -> Result<[Option<Dataset>; 3]> {
+    check_options(options)?;
+    check_numbers(options)?;
+    let wanted = wanted_splits(options)?;
+    let base_folder = options.base_folder.as_ref();
+    let mut shards = Shards::new();
+    for path in wanted.iter().flat_map(Wanted::paths) {
+        if !shards.contains_key(path) {
+            shards.insert(path.clone(), find_shards(path, base_folder)?);
+        }
+    }
+    let corpora = open_corpora(&shards, progress)?;
+    let mut tokenizers = Tokenizers::new(options, corpora.values())?;
+    let mut notes = Vec::new();
+    let (objective, vocabulary) = Objective::new(options, &mut tokenizers, &mut notes)?;
+    let vocabulary = Arc::new(vocabulary);
+    let cache_folder = match &options.cache_dir {
+        Some(name) => {
+            Location::parse(name).map(|own| base_folder.map_or(own, |at| at.join(name)))?
+        }
+        None => cache_folder()?.join("indexes"),
+    };
+
+    let mut datasets = [None, None, None];
+    for wanted in wanted {
+        let recipe = Recipe {
+            shards: wanted.paths().map(|path| (path.clone(), shards[path].clone())).collect(),
+            split: wanted.split,
+            share: wanted.share,
+            stages: wanted.stages,
+            num_samples: wanted.num_samples,
+            order: options.order,
+            seed: options.seed,
+            objective: objective.clone(),
+            vocabulary: vocabulary.clone(),
+            vocab_size: tokenizers.vocab_size(),
+            tokenizer_name: tokenizers.name.clone(),
+            cache_folder: cache_folder.absolute()?,
+            notes: notes.clone(),
+        };
+        let dataset = assemble(recipe, &corpora, progress)?;
+        // A corpus that does not suit the options should fail now, not in the first step.
+        dataset.batch(&[Some(0)])?;
+        datasets[wanted.split as usize] = Some(dataset);
+    }
+    Ok(datasets)
+}
+
+fn check_numbers(options: &Options) -> Result<()> {
+    let Options { seed, seq_length, .. } = *options;
+    let max_samples = MAX_TOKENS / u64::from(seq_length);
+    if let Some(count) = options.num_samples.iter().flatten().find(|&&count| count > max_samples) {
+        return Err(Error::usage(format!(
+            "`num_samples` is {count}, and can be {max_samples} at most"
+        )));
+    }
+    let max_seed = if options.kind == Kind::Gpt { u32::MAX } else { i32::MAX as u32 - 1 };
+    if options.order == Order::Megatron && seed > max_seed.into() {
+        return Err(Error::usage(format!(
+            "`seed` is {seed}, and Megatron takes {max_seed} at most"
+        )));
+    }
+    Ok(())
+}
+
+/// A split to build.
+struct Wanted {
+    split: Split,
+    share: Share,
+    stages: Vec<(u64, Mix)>,
+    num_samples: Option<u64>,
+}
+
+impl Wanted {
+    fn paths(&self) -> impl Iterator<Item = &String> {
+        self.stages.iter().flat_map(|(_, mix)| &mix.paths)
+    }
+}
+
+fn wanted_splits(options: &Options) -> Result<Vec<Wanted>> {
+    let splits = parse_splits(&options.paths, options.split.as_deref())?;
+    if !options.stages.is_empty() && (options.order != Order::Stable || splits[0].is_none()) {
+        return Err(Error::usage("`stages` needs a training split in the stable order"));
+    }
+    let mut wanted = Vec::new();
+    for ((split, sources), mut num_samples) in
+        Split::ALL.into_iter().zip(splits).zip(options.num_samples)
+    {
+        let Some((mut mix, share)) = sources else { continue };
+        if options.full_validation && split != Split::Train {
+            (mix.weights, num_samples) = (None, None);
+        }
+        if options.order == Order::Megatron && mix.weights.is_some() && num_samples.is_none() {
+            return Err(Error::usage(format!(
+                "in Megatron's order a weighted blend needs `num_samples`, and the {split} split \
+                 has none"
+            ))
+            .with_hint("give it one, or 0 to leave it out"));
+        }
+        let mut stages = vec![(0, mix)];
+        for stage in options.stages.iter().filter(|_| split == Split::Train) {
+            let (start, previous) = (stage.start, stages[stages.len() - 1].0);
+            if start <= previous {
+                return Err(Error::usage(format!(
+                    "a stage starts at {start}, after one at {previous}"
+                ))
+                .with_hint("`paths` is the stage at 0; list the later ones by rising `start`"));
+            }
+            let mix = Mix::parse(&stage.paths);
+            stages.push((start, mix.map_err(|error| error.at(format!("the stage at {start}")))?));
+        }
+        if num_samples != Some(0) {
+            wanted.push(Wanted { split, share, stages, num_samples });
+        }
+    }
+    Ok(wanted)
+}
+
+pub fn open_corpora(shards: &Shards, progress: &dyn Progress) -> Result<Corpora> {
+    let prefixes: Vec<&Location> = shards.values().flatten().collect();
+    progress.begin("opening token files", Some(prefixes.len() as u64), Unit::Items);
+    let mut files = Vec::new();
+    let open = |_: &mut (), prefix| {
+        // A file without a sidecar is hashed when first asked, so ask while there are threads.
+        TokenFile::open(prefix).inspect(|file| _ = file.fingerprint())
+    };
+    let keep = |file| {
+        files.push(file);
+        progress.advance(1)
+    };
+    let num_workers = num_workers(None)?.min(prefixes.len());
+    for_each_ordered(num_workers, prefixes.into_iter().map(Ok), || (), open, keep)?;
+    let mut files = files.into_iter();
+    let corpus = |(path, prefixes): (&String, &Vec<_>)| {
+        (path.clone(), Arc::new(Corpus::new(files.by_ref().take(prefixes.len()).collect())))
+    };
+    Ok(shards.iter().map(corpus).collect())
+}

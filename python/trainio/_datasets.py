@@ -1,0 +1,146 @@
+"""BERT, GPT and T5 datasets over token files."""
+
+import logging
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, SupportsIndex, TypeAlias
+
+from numpy.typing import NDArray
+
+from trainio._native import datasets as native
+from trainio._tokenizer import TokenizerLike, tokenizer_spec
+from trainio._values import Report, StrPath
+from trainio.errors import OutOfRangeError, UsageError
+
+Blend: TypeAlias = StrPath | Sequence[StrPath | float]
+"""One source, a list of sources, or a flat list with a weight before each source."""
+
+_logger = logging.getLogger("trainio")
+
+
+class Dataset:
+    """One split of a blend: a pure function from sample number to sample.
+
+    It works in a `trainio.Loader`, and in a torch `DataLoader` with forked or spawned workers.
+    The index `None` gives a filler, which has no loss.
+    """
+
+    def __init__(self, opened: native.Dataset) -> None:
+        """Use `trainio.build_datasets` to make one."""
+        self._native = opened
+        self._length = opened.num_samples()
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: SupportsIndex | None) -> dict[str, Any]:
+        return {key: array[0] for key, array in self.batch([index]).items()}
+
+    def __getitems__(self, indices: Sequence[SupportsIndex | None]) -> list[dict[str, Any]]:
+        """Several samples from one call, as torch's `DataLoader` asks for them."""
+        batch = self.batch(indices)
+        return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+
+    def batch(self, indices: Iterable[SupportsIndex | None]) -> dict[str, NDArray[Any]]:
+        """The samples at `indices`, as arrays with a leading batch axis."""
+        return self._native.batch([None if at is None else self._number(at) for at in indices])
+
+    def origin(self, index: SupportsIndex) -> Report:
+        """The source, epoch, documents and stored ids of a sample."""
+        return Report(self._native.origin(self._number(index)))
+
+    def summary(self, start: int = 0, stop: int | None = None) -> list[Report]:
+        """For each source: the samples, tokens and epochs in a range, and what is left out."""
+        start, stop, _ = slice(start, stop).indices(self._length)
+        return [Report(source) for source in self._native.summary(start, stop)]
+
+    def identity(self) -> dict[str, Any]:
+        """Plain values that decide every sample. They hold no path."""
+        return self._native.identity()
+
+    def resumed(self, identity: Mapping[str, Any], consumed_samples: int) -> "Dataset":
+        """This dataset as the continuation of the one with `identity`. `Loader` does this for you.
+
+        Raises `DataError` if samples that were already consumed would change.
+        """
+        if not 0 <= consumed_samples < 2**64:
+            raise UsageError(f"`consumed_samples` is {consumed_samples}, which is no count")
+        return Dataset(self._native.resumed(identity, consumed_samples))
+
+    def _number(self, index: SupportsIndex) -> int:
+        number = operator.index(index)
+        if not -self._length <= number < self._length:
+            raise OutOfRangeError(f"no sample {number:,}: the dataset has {self._length:,}")
+        return number % self._length
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _reopen, (self._native.save(),)
+
+    def __repr__(self) -> str:
+        return repr(self._native)
+
+
+def _reopen(saved: str) -> Dataset:
+    return Dataset(native.reopen(saved))
+
+
+def build_datasets(
+    kind: Literal["bert", "gpt", "t5"],
+    paths: Blend | Mapping[str, Blend | None],
+    *,
+    seq_length: int,
+    tokenizer: TokenizerLike | None = None,
+    split: str | None = None,
+    seed: int = 1234,
+    num_samples: int | Sequence[int | None] | None = None,
+    order: Literal["stable", "megatron"] = "stable",
+    stages: Sequence[Mapping[str, Any]] = (),
+    full_validation: bool = False,
+    cache_dir: StrPath | None = None,
+    special_tokens: Mapping[str, int | Sequence[int] | None] | None = None,
+    **objective: bool | int | float | None,
+) -> tuple[Dataset | None, Dataset | None, Dataset | None]:
+    """Build the training, validation and test datasets. One with no share or no samples is None.
+
+    Any process may call this at any time: there is no barrier and no process group.
+
+    Args:
+        kind: The objective.
+        paths: A source, a list, a flat weighted list such as `[30, "web", 70, "books"]`, or a dict
+            of those under `train`, `validation` and `test`. A source is the prefix of a token
+            file, or a glob or folder of shards.
+        seq_length: The number of positions in a sample.
+        tokenizer: A name, a path or a tokenizer object. The default is the corpus's own.
+        split: The shares of the three splits. The default is `"900,50,50"`.
+        seed: What all shuffles and masks derive from.
+        num_samples: The length of each split, or of the first alone. None is one epoch.
+        order: `"stable"`, in which no sample depends on `num_samples`, or `"megatron"`.
+        stages: Later training blends, each as `{"start": sample_number, "paths": ...}`.
+        full_validation: Validation and test read every source once, whatever the weights.
+        cache_dir: Where indexes are kept. The default is in trainio's cache folder.
+        special_tokens: Ids for `eod`, `pad`, `cls`, `sep`, `mask`, `bos`, `eos` or `sentinels`.
+        **objective: Options under megatron-core's names, such as `eod_mask_loss` and
+            `masking_probability`. `docs/datasets.md` lists them.
+    """
+    sizes = list(num_samples) if isinstance(num_samples, Iterable) else [num_samples, None, None]
+    if len(sizes) != 3:
+        raise UsageError("`num_samples` must be one number, or one for each of the three splits")
+    options = {
+        "kind": kind,
+        "paths": paths,
+        "seq_length": seq_length,
+        "tokenizer": None if tokenizer is None else tokenizer_spec(tokenizer),
+        "split": split,
+        "seed": seed,
+        "num_samples": sizes,
+        "order": order,
+        "stages": stages,
+        "full_validation": full_validation,
+        "cache_dir": cache_dir,
+        "special_tokens": special_tokens or {},
+    }
+    built = native.build(options | objective)
+    for note in dict.fromkeys(note for part in built if part for note in part.notes()):
+        _logger.warning("%s", note)
+    train, valid, test = (None if part is None else Dataset(part) for part in built)
+    return train, valid, test

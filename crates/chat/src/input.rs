@@ -1,0 +1,207 @@
+//! A chat as the values that a template sees, each string labelled with its place in the chat.
+
+use serde_json::{Map, Value as Json};
+use trainio_core::display::excerpt;
+
+use crate::conversation::{Content, Message, REASONING_KEYS, Role, function_of, split_thinking};
+use crate::jinja::{Budget, Fault, JsonStyle, Outcome, Value, to_json};
+use crate::origin::{Part, Source, Text};
+
+/// The `call` number that tells an inline think block from a reasoning field.
+pub(crate) const INLINE: u16 = 1;
+
+/// One way to hand a chat to a template. The default is what transformers does.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Form {
+    pub content: ContentForm,
+    pub arguments: ArgumentsForm,
+    /// Put tools and calls inside `{"type": "function", "function": ...}` where they are not.
+    pub wraps_functions: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum ContentForm {
+    #[default]
+    AsWritten,
+    /// One string, empty if there is no content.
+    Text,
+    /// That string as a list of one text part.
+    Parts,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum ArgumentsForm {
+    #[default]
+    AsWritten,
+    Object,
+    Text,
+}
+
+type Entries<'a> = Vec<(Value<'a>, Value<'a>)>;
+
+/// Builds the values of one chat in one form.
+pub(crate) struct Input<'b> {
+    pub form: Form,
+    pub budget: &'b Budget,
+}
+
+impl Input<'_> {
+    /// Like transformers, drops null fields and gives reasoning under both of its usual names.
+    pub fn message<'a>(&self, index: usize, message: &Message<'a>) -> Outcome<Value<'a>> {
+        let is_reply = message.role == Role::Assistant;
+        let source = Source { index: index as u32, call: 0, part: Part::Field, is_reply };
+        let reasoning = source.with_part(Part::Reasoning);
+        let mut entries = Vec::with_capacity(message.fields.len());
+        for (key, json) in message.fields.iter().filter(|(_, json)| !json.is_null()) {
+            let value = match key.as_str() {
+                "content" => self.content(message.content, json, source)?,
+                "tool_calls" => {
+                    let call = |(i, call)| self.call(call, Source { call: i as u16, ..source });
+                    Value::list(
+                        message.calls.iter().enumerate().map(call).collect::<Outcome<_>>()?,
+                    )?
+                }
+                "tool_responses" => Value::from_json(json, source.with_part(Part::Context))?,
+                key if REASONING_KEYS.contains(&key) => Value::from_json(json, reasoning)?,
+                _ => Value::from_json(json, source)?,
+            };
+            // Templates that test for the key take an empty list for a call.
+            if key != "tool_calls" || !message.calls.is_empty() || self.form == Form::default() {
+                entries.push((key.as_str().into(), value));
+            }
+        }
+        if matches!(message.content, Content::Absent) && self.form.content != ContentForm::AsWritten
+        {
+            entries.push(("content".into(), self.content(Content::Absent, &Json::Null, source)?));
+        }
+        if let Some(json) = message.reasoning {
+            let value = Value::from_json(json, reasoning)?;
+            let position = |entries: &Entries, name| {
+                entries.iter().position(|(key, _)| key.as_str() == Some(name))
+            };
+            let thinking = position(&entries, "thinking").map(|i| entries.remove(i));
+            entries.insert(0, thinking.unwrap_or(("thinking".into(), value.clone())));
+            if position(&entries, "reasoning_content").is_none() {
+                entries.push(("reasoning_content".into(), value));
+            }
+        }
+        Value::dict(entries, Some(source))
+    }
+
+    fn content<'a>(&self, content: Content<'a>, json: &'a Json, at: Source) -> Outcome<Value<'a>> {
+        let source = at.with_part(Part::Content);
+        let mut texts = content.texts().enumerate().map(|(i, text)| labelled(text, i, source));
+        let text = match (content, self.form.content) {
+            (Content::Parts(parts), ContentForm::AsWritten) => {
+                let parts = parts.iter().zip(texts).map(|(part, text)| match part {
+                    Json::Object(fields) => text_part(fields, text, at),
+                    _ => Ok(text.into()),
+                });
+                return Value::list(parts.collect::<Outcome<_>>()?);
+            }
+            (Content::Data(_), ContentForm::AsWritten) => return Value::from_json(json, source),
+            (Content::Data(_), _) => self.json_text(json, source)?,
+            _ => {
+                let first = texts.next().unwrap_or(Text::Borrowed("", source));
+                texts.fold(first, |all, text| all.joined(&text))
+            }
+        };
+        if self.form.content != ContentForm::Parts {
+            return Ok(text.into());
+        }
+        let part = vec![("type".into(), "text".into()), (part_key("text", at), text.into())];
+        Value::list(vec![Value::dict(part, None)?])
+    }
+
+    /// JSON text that belongs to `source` from its first byte to its last.
+    fn json_text<'a>(&self, json: &Json, source: Source) -> Outcome<Text<'a>> {
+        let text = to_json(&Value::from_json(json, source)?, &JsonStyle::default(), self.budget)?;
+        Ok(Text::owned(text.as_str(), source))
+    }
+
+    fn call<'a>(&self, call: &'a Json, source: Source) -> Outcome<Value<'a>> {
+        let is_wrapped = !std::ptr::eq(function_of(call), call);
+        let mut entries = self.call_entries(call, source)?;
+        if self.form.wraps_functions {
+            if !is_wrapped {
+                let is_outer = |key: &Value| matches!(key.as_str(), Some("id" | "type"));
+                let function = entries.extract_if(.., |(key, _)| !is_outer(key)).collect();
+                entries.push(("function".into(), Value::dict(function, None)?));
+            }
+            if call.get("type").is_none() {
+                entries.insert(0, ("type".into(), "function".into()));
+            }
+        }
+        Value::dict(entries, None)
+    }
+
+    fn call_entries<'a>(&self, object: &'a Json, source: Source) -> Outcome<Entries<'a>> {
+        let mut entries = Vec::new();
+        for (key, json) in object.as_object().into_iter().flatten() {
+            let value = match key.as_str() {
+                "function" if json.is_object() => {
+                    Value::dict(self.call_entries(json, source)?, None)
+                }
+                "name" => Value::from_json(json, source.with_part(Part::CallName)),
+                "arguments" => self.arguments(json, source.with_part(Part::CallArguments)),
+                _ => Value::from_json(json, source),
+            };
+            entries.push((key.as_str().into(), value?));
+        }
+        Ok(entries)
+    }
+
+    fn arguments<'a>(&self, json: &'a Json, source: Source) -> Outcome<Value<'a>> {
+        match (json, self.form.arguments) {
+            (Json::String(text), ArgumentsForm::Object) if text.trim().is_empty() => {
+                Value::dict(Vec::new(), None)
+            }
+            (Json::String(text), ArgumentsForm::Object) => match serde_json::from_str(text) {
+                Ok(object @ Json::Object(_)) => Value::copy_of_json(&object, source),
+                _ => Err(Fault::failed(format!(
+                    "it needs a tool call's arguments as a JSON object, found `{}`",
+                    excerpt(text)
+                ))),
+            },
+            (Json::Object(_), ArgumentsForm::Text) => self.json_text(json, source).map(Value::from),
+            _ => Value::from_json(json, source),
+        }
+    }
+
+    pub fn tools<'a>(&self, tools: &'a [Json]) -> Outcome<Value<'a>> {
+        let tool = |(i, json): (usize, &'a Json)| {
+            let source =
+                Source { index: i as u32, part: Part::ToolDefinition, ..Source::default() };
+            let value = Value::from_json(json, source)?;
+            if !self.form.wraps_functions || json.get("function").is_some() {
+                return Ok(value);
+            }
+            Value::dict(vec![("type".into(), "function".into()), ("function".into(), value)], None)
+        };
+        Value::list(tools.iter().enumerate().map(tool).collect::<Outcome<_>>()?)
+    }
+}
+
+/// The text of one content part. In a reply, an inline think block counts as reasoning.
+fn labelled(text: &str, part: usize, source: Source) -> Text<'_> {
+    let source = Source { call: part as u16, ..source };
+    match source.is_reply.then(|| split_thinking(text)) {
+        Some((thinking, rest)) if !thinking.is_empty() => {
+            let inline = Source { call: INLINE, part: Part::Reasoning, ..source };
+            Text::Borrowed(thinking, inline).joined(&Text::Borrowed(rest, source))
+        }
+        _ => Text::Borrowed(text, source),
+    }
+}
+
+fn part_key(key: &str, message: Source) -> Value<'_> {
+    Text::Borrowed(key, message.with_part(Part::Wrapper)).into()
+}
+
+fn text_part<'a>(fields: &'a Map<String, Json>, text: Text<'a>, at: Source) -> Outcome<Value<'a>> {
+    let entry = |(key, json): (&'a String, _)| {
+        let value = if key == "text" { text.clone().into() } else { Value::from_json(json, at)? };
+        Ok((part_key(key, at), value))
+    };
+    Value::dict(fields.iter().map(entry).collect::<Outcome<_>>()?, None)
+}

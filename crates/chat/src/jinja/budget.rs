@@ -1,0 +1,70 @@
+//! Limits on the work of one render. They count steps and bytes, never time, so a chat is refused
+//! on every machine or on none.
+
+use std::cell::Cell;
+
+use trainio_core::display::grouped;
+
+use super::{Fault, Outcome};
+
+const BASE_STEPS: usize = 30_000_000;
+const STEPS_PER_INPUT_BYTE: usize = 16;
+const BYTES_PER_STEP: usize = 16;
+const BASE_BYTES: usize = 32 << 20;
+const BYTES_PER_INPUT_BYTE: usize = 16;
+/// Keeps offsets within 32 bits, even just after two such texts are joined or one is escaped.
+const MAX_BYTES: usize = 512 << 20;
+
+pub(crate) struct Budget {
+    steps_left: Cell<usize>,
+    max_steps: usize,
+    max_bytes: usize,
+}
+
+impl Budget {
+    pub fn for_input(num_bytes: usize) -> Self {
+        let max_steps = BASE_STEPS.saturating_add(num_bytes.saturating_mul(STEPS_PER_INPUT_BYTE));
+        let max_bytes = BASE_BYTES.saturating_add(num_bytes.saturating_mul(BYTES_PER_INPUT_BYTE));
+        Self { steps_left: Cell::new(max_steps), max_steps, max_bytes: max_bytes.min(MAX_BYTES) }
+    }
+
+    #[inline]
+    pub fn steps(&self, count: usize) -> Outcome<()> {
+        let left = self.steps_left.get().checked_sub(count).ok_or_else(|| self.out_of_steps())?;
+        self.steps_left.set(left);
+        Ok(())
+    }
+
+    #[cold]
+    fn out_of_steps(&self) -> Fault {
+        Fault::limit(format_args!("{} steps", grouped(self.max_steps as u64)))
+    }
+
+    /// Pays for reading this many bytes.
+    #[inline]
+    pub fn read(&self, num_bytes: usize) -> Outcome<()> {
+        self.steps(num_bytes / BYTES_PER_STEP)
+    }
+
+    /// Checks the size of one value, or of the output.
+    #[inline]
+    pub fn fits(&self, num_bytes: usize) -> Outcome<()> {
+        if num_bytes > self.max_bytes {
+            let limit = grouped(self.max_bytes as u64);
+            return Err(Fault::limit(format_args!("{limit} bytes in one value")));
+        }
+        Ok(())
+    }
+
+    /// Pays for a new value of this size, before it is built.
+    #[inline]
+    pub fn build(&self, num_bytes: usize) -> Outcome<()> {
+        self.fits(num_bytes)?;
+        self.read(num_bytes)
+    }
+
+    /// Pays for a new list of this length, before it is built.
+    pub fn build_list(&self, len: usize) -> Outcome<()> {
+        self.build(len.saturating_mul(size_of::<super::Value>()))
+    }
+}

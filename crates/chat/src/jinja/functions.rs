@@ -1,0 +1,122 @@
+//! The global functions of transformers' Jinja environment.
+
+use super::arguments::{Arguments, as_count, int_or, required};
+use super::machine::Machine;
+use super::print::to_text;
+use super::value::Kind;
+use super::{Budget, Fault, Outcome, Value};
+use crate::origin::{Source, Text};
+
+/// The limit of Jinja2's sandbox.
+const MAX_RANGE: usize = 100_000;
+/// A namespace lives until the render ends, so it costs more than its making takes.
+const STEPS_PER_NAMESPACE: usize = 16;
+const MAX_QUOTED_CHARS: usize = 500;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Function {
+    Dict,
+    Namespace,
+    RaiseException,
+    Range,
+    StrftimeNow,
+    Unsupported,
+}
+
+impl Function {
+    pub(super) fn named(name: &str) -> Option<Self> {
+        Some(match name {
+            "dict" => Self::Dict,
+            "namespace" => Self::Namespace,
+            "raise_exception" => Self::RaiseException,
+            "range" => Self::Range,
+            "strftime_now" => Self::StrftimeNow,
+            "cycler" | "joiner" | "lipsum" => Self::Unsupported,
+            _ => return None,
+        })
+    }
+
+    pub(super) fn call<'a>(
+        self,
+        machine: &mut Machine<'a, '_>,
+        arguments: Arguments<'a>,
+    ) -> Outcome<Value<'a>> {
+        let budget = machine.budget;
+        match self {
+            Self::Dict => Value::built_dict(pairs(arguments, budget)?, budget),
+            Self::Namespace => {
+                budget.steps(STEPS_PER_NAMESPACE)?;
+                let namespace = machine.namespaces.len();
+                machine.namespaces.push(Vec::new());
+                for (name, value) in pairs(arguments, budget)? {
+                    machine.set_attribute(namespace, name.need_text()?, value)?;
+                }
+                Ok(Value::Namespace(namespace))
+            }
+            Self::RaiseException => {
+                let message = to_text(arguments.single("message")?, budget)?;
+                let quoted = message.as_str().chars().take(MAX_QUOTED_CHARS);
+                Err(Fault::failed(quoted.collect::<String>()))
+            }
+            Self::Range => range(arguments, budget),
+            Self::StrftimeNow => {
+                let format = arguments.single("format")?.need_text()?;
+                // One directive can be padded to 255 characters.
+                budget.build(format.len().saturating_mul(64))?;
+                let midnight = machine.date.at(0, 0, 0, 0);
+                // Python's clock has no time zone, and prints nothing for one.
+                let zoneless = format.as_str().split("%%").map(|piece| {
+                    piece.replace("%z", "").replace("%Z", "").replace("%x", "%m/%d/%y")
+                });
+                let format = zoneless.collect::<Vec<_>>().join("%%");
+                let text = jiff::fmt::strtime::format(&format, midnight)
+                    .map_err(|_| Fault::unsupported(format_args!("the date format `{format}`")))?;
+                Ok(Text::owned(&text, Source::default()).into())
+            }
+            Self::Unsupported => Err(Fault::unsupported("`cycler`, `joiner` or `lipsum`")),
+        }
+    }
+}
+
+/// The entries that Python's `dict(...)` would make of these arguments.
+fn pairs<'a>(
+    mut arguments: Arguments<'a>,
+    budget: &Budget,
+) -> Outcome<Vec<(Value<'a>, Value<'a>)>> {
+    let mut pairs = Vec::new();
+    match arguments.take_first() {
+        Some(Value::Dict(dict)) => pairs.clone_from(&dict.entries),
+        Some(other) => {
+            for pair in &other.iterate(budget)?.items {
+                match pair.iterate(budget)?.items.as_slice() {
+                    [key, value] => pairs.push((key.clone(), value.clone())),
+                    _ => return Err(pair.is_not("a pair")),
+                }
+            }
+        }
+        None => {}
+    }
+    pairs.extend(arguments.named.into_iter().map(|(name, value)| (name.into(), value)));
+    budget.build_list(pairs.len() * 2)?;
+    Ok(pairs)
+}
+
+fn range<'a>(arguments: Arguments<'a>, budget: &Budget) -> Outcome<Value<'a>> {
+    let [first, second, step] = arguments.bind(["", "", ""])?;
+    let (first, step) = (required(first)?.need_int()?, int_or(step, 1)?);
+    let (start, stop) = match second {
+        Some(second) => (first, second.need_int()?),
+        None => (0, first),
+    };
+    if step == 0 {
+        return Err(Fault::failed("a range cannot have a step of zero"));
+    }
+    let span = stop.saturating_sub(start).saturating_add(step - step.signum());
+    let len = as_count(span.saturating_div(step));
+    if len > MAX_RANGE {
+        return Err(Fault::limit("100,000 numbers in one range"));
+    }
+    budget.build_list(len)?;
+    let numbers = (0..len).map(|i| start.saturating_add(step.saturating_mul(i as i128)));
+    Value::sequence(Kind::Range, numbers.map(Value::int).collect())
+}

@@ -1,0 +1,371 @@
+//! The values of a template, with Python's rules for truth, equality and order.
+
+use std::cell::Cell;
+use std::cmp::Ordering;
+use std::rc::Rc;
+
+use serde_json::Value as Json;
+
+use super::functions::Function;
+use super::program::Macro;
+use super::{Budget, Fault, Outcome};
+use crate::origin::{Part, Source, Text, Tracked};
+
+/// Above the 128 levels that a JSON parser lets through.
+const MAX_NESTING: u16 = 160;
+
+#[derive(Clone, Default)]
+pub(crate) enum Value<'a> {
+    #[default]
+    Undefined,
+    None,
+    Bool(bool),
+    /// Wide enough for every integer of JSON input.
+    Int(Wide),
+    Float(f64),
+    Str(Text<'a>),
+    /// A string after `| safe`, which escapes as HTML whatever is added to it.
+    Markup(Rc<Tracked>),
+    Sequence(Rc<Sequence<'a>>),
+    Dict(Rc<Dict<'a>>),
+    /// A number in the machine's table, so that namespaces can hold each other and still be freed.
+    Namespace(usize),
+    Loop(Rc<Loop<'a>>),
+    Macro(&'a Macro),
+    Function(Function),
+    /// A method that is named but not called, like `schema.items` where there is no such key.
+    Method,
+}
+
+/// An `i128` that does not widen the alignment of [`Value`].
+#[derive(Clone, Copy)]
+#[repr(Rust, packed(8))]
+pub(crate) struct Wide(i128);
+
+impl Wide {
+    pub fn get(self) -> i128 {
+        self.0
+    }
+}
+
+/// Python's kinds of sequence differ in how they print, and in what they allow.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    List,
+    Tuple,
+    Range,
+    /// The keys, values or items of a dict.
+    View,
+    /// What `select` and `map` give: always true, and without length or index.
+    Generator,
+}
+
+/// Kept with each container, so that limits are checked without walking it.
+#[derive(Clone, Copy, Default)]
+struct Extent {
+    size: usize,
+    depth: u16,
+}
+
+impl Extent {
+    fn around<'v, 'a: 'v>(values: impl Iterator<Item = &'v Value<'a>>) -> Outcome<Self> {
+        let inner = values.map(Value::extent).fold(Self::default(), |all, one| Self {
+            size: all.size.saturating_add(one.size).saturating_add(size_of::<Value>()),
+            depth: all.depth.max(one.depth),
+        });
+        if inner.depth >= MAX_NESTING {
+            return Err(Fault::limit(format_args!("{MAX_NESTING} levels in one value")));
+        }
+        Ok(Self { depth: inner.depth + 1, ..inner })
+    }
+}
+
+pub(crate) struct Sequence<'a> {
+    pub kind: Kind,
+    pub items: Vec<Value<'a>>,
+    extent: Extent,
+}
+
+pub(crate) struct Dict<'a> {
+    pub entries: Vec<(Value<'a>, Value<'a>)>,
+    /// The message that this is, or is a copy of.
+    pub message: Option<Source>,
+    extent: Extent,
+}
+
+impl<'a> Dict<'a> {
+    pub fn field(&self, name: &str) -> Option<&Value<'a>> {
+        self.entries.iter().find(|(key, _)| key.as_str() == Some(name)).map(|(_, value)| value)
+    }
+
+    pub fn get(&self, wanted: &Value<'a>) -> Option<&Value<'a>> {
+        self.entries.iter().find(|(key, _)| key.equals(wanted)).map(|(_, value)| value)
+    }
+}
+
+pub(crate) struct Loop<'a> {
+    pub over: Rc<Sequence<'a>>,
+    pub index: Cell<usize>,
+}
+
+impl<'a> Value<'a> {
+    pub fn int(number: impl TryInto<i128>) -> Self {
+        number.try_into().map_or(Self::Undefined, |number| Self::Int(Wide(number)))
+    }
+
+    pub fn sequence(kind: Kind, items: Vec<Self>) -> Outcome<Self> {
+        let extent = Extent::around(items.iter())?;
+        Ok(Self::Sequence(Rc::new(Sequence { kind, items, extent })))
+    }
+
+    pub fn list(items: Vec<Self>) -> Outcome<Self> {
+        Self::sequence(Kind::List, items)
+    }
+
+    /// A dict of entries whose keys are known to differ.
+    pub fn dict(entries: Vec<(Self, Self)>, message: Option<Source>) -> Outcome<Self> {
+        let extent = Extent::around(entries.iter().flat_map(|(key, value)| [key, value]))?;
+        Ok(Self::Dict(Rc::new(Dict { entries, message, extent })))
+    }
+
+    /// A dict made by a template. If it has a role, it stands for the message it was made from.
+    pub fn built_dict(pairs: Vec<(Self, Self)>, budget: &Budget) -> Outcome<Self> {
+        budget.steps(pairs.len().saturating_mul(pairs.len()) / 8)?;
+        let mut entries: Vec<(Self, Self)> = Vec::with_capacity(pairs.len());
+        for (key, value) in pairs {
+            budget.read(key.size().saturating_mul(entries.len()))?;
+            match entries.iter_mut().find(|(known, _)| known.equals(&key)) {
+                Some(entry) => entry.1 = value,
+                None => entries.push((key, value)),
+            }
+        }
+        let field = |name| entries.iter().find(|(key, _)| key.as_str() == Some(name));
+        let sources = ["role", "content", "tool_calls"].into_iter().filter_map(field);
+        let message = field("role").and(sources.filter_map(|(_, value)| value.source()).next());
+        Self::dict(entries, message)
+    }
+
+    /// The message that the first piece of this value was copied from.
+    fn source(&self) -> Option<Source> {
+        match self {
+            Self::Sequence(sequence) => sequence.items.first()?.source(),
+            Self::Dict(dict) => dict.entries.last()?.1.source(),
+            _ => {
+                let mut found = None;
+                self.as_text()?.visit(|_, origin| {
+                    let part = origin.source.part;
+                    if !matches!(part, Part::Template | Part::ToolDefinition | Part::Context) {
+                        found.get_or_insert(origin.source);
+                    }
+                });
+                found
+            }
+        }
+    }
+
+    /// JSON data in which every key and string comes from `source`.
+    pub fn from_json(json: &'a Json, source: Source) -> Outcome<Self> {
+        Self::convert(json, &|text| Text::Borrowed(text, source))
+    }
+
+    /// The same, for data that does not live as long as the render.
+    pub fn copy_of_json(json: &Json, source: Source) -> Outcome<Self> {
+        Self::convert(json, &|text| Text::owned(text, source))
+    }
+
+    fn convert<'j>(json: &'j Json, text: &impl Fn(&'j str) -> Text<'a>) -> Outcome<Self> {
+        Ok(match json {
+            Json::Null => Self::None,
+            Json::Bool(flag) => Self::Bool(*flag),
+            Json::Number(number) => match number.as_i128() {
+                Some(whole) => Self::int(whole),
+                None => number.as_f64().map_or(Self::None, Self::Float),
+            },
+            Json::String(string) => Self::Str(text(string)),
+            Json::Array(items) => {
+                Self::list(items.iter().map(|x| Self::convert(x, text)).collect::<Outcome<_>>()?)?
+            }
+            Json::Object(fields) => {
+                let entry = |(key, value): (&'j String, _)| {
+                    Ok((Self::Str(text(key)), Self::convert(value, text)?))
+                };
+                Self::dict(fields.iter().map(entry).collect::<Outcome<_>>()?, None)?
+            }
+        })
+    }
+
+    fn extent(&self) -> Extent {
+        match self {
+            Self::Str(text) => Extent { size: text.size(), depth: 0 },
+            Self::Markup(text) => Extent { size: text.size(), depth: 0 },
+            Self::Sequence(sequence) => sequence.extent,
+            Self::Dict(dict) => dict.extent,
+            Self::Loop(state) => state.over.extent,
+            _ => Extent::default(),
+        }
+    }
+
+    /// About how many bytes a walk over the whole value would read.
+    pub fn size(&self) -> usize {
+        self.extent().size
+    }
+
+    pub fn as_str(&self) -> Option<&str> {
+        match self {
+            Self::Str(text) => Some(text.as_str()),
+            Self::Markup(text) => Some(text.as_str()),
+            _ => None,
+        }
+    }
+
+    pub fn as_text(&self) -> Option<Text<'a>> {
+        match self {
+            Self::Str(text) => Some(text.clone()),
+            Self::Markup(text) => Some(Text::Shared(text.clone())),
+            _ => None,
+        }
+    }
+
+    pub fn as_int(&self) -> Option<i128> {
+        match *self {
+            Self::Int(number) => Some(number.get()),
+            Self::Bool(flag) => Some(flag.into()),
+            _ => None,
+        }
+    }
+
+    pub fn as_float(&self) -> Option<f64> {
+        match *self {
+            Self::Float(number) => Some(number),
+            _ => self.as_int().map(|number| number as f64),
+        }
+    }
+
+    pub fn need_text(&self) -> Outcome<Text<'a>> {
+        self.as_text().ok_or_else(|| self.is_not("a string"))
+    }
+
+    pub fn need_int(&self) -> Outcome<i128> {
+        self.as_int().ok_or_else(|| self.is_not("an integer"))
+    }
+
+    pub fn is_not(&self, expected: &str) -> Fault {
+        Fault::failed(format!("expected {expected}, found {}", self.description()))
+    }
+
+    pub fn description(&self) -> &'static str {
+        match self {
+            Self::Undefined => "an undefined value",
+            Self::None => "none",
+            Self::Bool(_) => "a boolean",
+            Self::Int(_) | Self::Float(_) => "a number",
+            Self::Str(_) | Self::Markup(_) => "a string",
+            Self::Sequence(sequence) => match sequence.kind {
+                Kind::List => "a list",
+                Kind::Tuple => "a tuple",
+                Kind::Range => "a range",
+                Kind::View => "a view of a dict",
+                Kind::Generator => "a generator",
+            },
+            Self::Dict(_) => "a dict",
+            Self::Namespace(_) => "a namespace",
+            Self::Loop(_) => "a loop",
+            Self::Macro(_) | Self::Function(_) | Self::Method => "a function",
+        }
+    }
+
+    pub fn is_true(&self) -> bool {
+        match self {
+            Self::Undefined | Self::None => false,
+            Self::Bool(flag) => *flag,
+            Self::Int(number) => number.get() != 0,
+            Self::Float(number) => *number != 0.0,
+            Self::Str(_) | Self::Markup(_) => self.as_str() != Some(""),
+            Self::Sequence(all) => all.kind == Kind::Generator || !all.items.is_empty(),
+            Self::Dict(dict) => !dict.entries.is_empty(),
+            _ => true,
+        }
+    }
+
+    pub fn len(&self) -> Option<usize> {
+        match self {
+            Self::Undefined => Some(0),
+            Self::Sequence(all) => (all.kind != Kind::Generator).then_some(all.items.len()),
+            Self::Dict(dict) => Some(dict.entries.len()),
+            Self::Loop(state) => Some(state.over.items.len()),
+            _ => self.as_str().map(|text| text.chars().count()),
+        }
+    }
+
+    /// What a loop over this value visits.
+    pub fn iterate(&self, budget: &Budget) -> Outcome<Rc<Sequence<'a>>> {
+        let items = match self {
+            Self::Sequence(sequence) => return Ok(sequence.clone()),
+            Self::Undefined => Vec::new(),
+            Self::Dict(dict) => {
+                budget.build_list(dict.entries.len())?;
+                dict.entries.iter().map(|(key, _)| key.clone()).collect()
+            }
+            _ => {
+                let text = self.as_text().ok_or_else(|| self.is_not("something to loop over"))?;
+                budget.build_list(text.len().saturating_mul(4))?;
+                let chars = text.as_str().char_indices();
+                chars.map(|(at, c)| text.slice(at..at + c.len_utf8()).into()).collect()
+            }
+        };
+        let extent = Extent::around(items.iter())?;
+        Ok(Rc::new(Sequence { kind: Kind::List, items, extent }))
+    }
+
+    pub fn equals(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Str(a), Self::Str(b)) => a.as_str() == b.as_str(),
+            (Self::Undefined, Self::Undefined) | (Self::None, Self::None) => true,
+            (Self::Namespace(a), Self::Namespace(b)) => a == b,
+            (Self::Sequence(a), Self::Sequence(b)) => {
+                (a.kind, a.items.len()) == (b.kind, b.items.len())
+                    && a.items.iter().zip(&b.items).all(|(a, b)| a.equals(b))
+            }
+            (Self::Dict(a), Self::Dict(b)) => {
+                let in_b = |(key, x): &(Self, Self)| b.get(key).is_some_and(|y| x.equals(y));
+                Rc::ptr_eq(a, b) || a.entries.len() == b.entries.len() && a.entries.iter().all(in_b)
+            }
+            _ => self.order(other) == Some(Ordering::Equal),
+        }
+    }
+
+    /// None where Python refuses to compare.
+    pub fn order(&self, other: &Self) -> Option<Ordering> {
+        if let (Some(a), Some(b)) = (self.as_int(), other.as_int()) {
+            return Some(a.cmp(&b));
+        }
+        match (self, other) {
+            (Self::Sequence(a), Self::Sequence(b)) if a.kind == b.kind => {
+                match a.items.iter().zip(&b.items).find(|(a, b)| !a.equals(b)) {
+                    Some((a, b)) => a.order(b),
+                    None => Some(a.items.len().cmp(&b.items.len())),
+                }
+            }
+            (Self::Str(_) | Self::Markup(_), _) => Some(self.as_str()?.cmp(other.as_str()?)),
+            _ => self.as_float()?.partial_cmp(&other.as_float()?),
+        }
+    }
+}
+
+impl<'a> From<Text<'a>> for Value<'a> {
+    fn from(text: Text<'a>) -> Self {
+        Self::Str(text)
+    }
+}
+
+impl From<Tracked> for Value<'_> {
+    fn from(text: Tracked) -> Self {
+        Self::Str(text.into())
+    }
+}
+
+impl<'a> From<&'a str> for Value<'a> {
+    fn from(text: &'a str) -> Self {
+        Self::Str(text.into())
+    }
+}

@@ -1,0 +1,232 @@
+//! Which tokens of a rendered chat are targets.
+
+use std::ops::Range;
+
+use trainio_core::Result;
+
+use crate::TrainOn;
+use crate::omissions::{Printed, is_blank};
+use crate::origin::{Part, Run};
+use crate::profile::Profile;
+use crate::segment::{Replies, Segment, is_foreign, is_own, uncertain};
+use crate::stops::Tokens;
+
+pub(crate) struct Masker<'m> {
+    pub replies: Replies<'m>,
+    pub segments: &'m [Segment],
+    pub tokens: Tokens<'m>,
+    pub profile: &'m Profile,
+    pub train_on: TrainOn,
+    pub last_reply: Option<usize>,
+}
+
+impl Masker<'_> {
+    pub fn is_selected(&self, message: usize) -> bool {
+        self.replies.chat.messages[message].has_weight
+            && (self.train_on != TrainOn::Last || self.last_reply == Some(message))
+    }
+
+    fn runs(&self) -> &[Run] {
+        self.tokens.text.runs()
+    }
+
+    fn set(&self, trained: &mut [bool], span: Range<usize>, value: bool) {
+        trained[self.tokens.overlapping(span)].fill(value);
+    }
+
+    /// Everything but the messages of weight 0.
+    pub fn all(&self, trained: &mut [bool]) {
+        trained.fill(true);
+        for run in self.runs() {
+            let source = run.origin.source;
+            let is_message =
+                source.is_data() && !matches!(source.part, Part::ToolDefinition | Part::Context);
+            let message =
+                is_message.then_some(source.index as usize).or(run.origin.message_in_turn());
+            if message.is_some_and(|message| !self.is_selected(message)) {
+                self.set(trained, run.range(), false);
+            }
+        }
+    }
+
+    /// Each selected reply, from the end of its header through its stop token.
+    pub fn tracked(&self, trained: &mut [bool]) -> Result<()> {
+        self.check_turns()?;
+        // Replies with the same text between the last thing said and their own start alike. This
+        // spares long chats a render for each reply.
+        let mut known_starts: Vec<(_, usize)> = Vec::new();
+        for segment in self.segments.iter().filter(|segment| self.is_selected(segment.message)) {
+            let Some(header) = &self.profile.header else {
+                return Err(uncertain(segment.message, "the template cannot print a plain chat"));
+            };
+            if segment.is_interrupted {
+                return Err(uncertain(
+                    segment.message,
+                    "another message is printed inside this reply",
+                ));
+            }
+            let previous =
+                segment.message.checked_sub(1).map(|i| self.replies.chat.messages[i].role);
+            let key =
+                (previous, segment.is_first, &self.tokens.text.as_str()[segment.head.clone()]);
+            let start = match known_starts.iter().find(|(known, _)| *known == key) {
+                Some((_, offset)) => segment.head.start + offset,
+                None => {
+                    let start = self.replies.start_of(segment, header)?;
+                    known_starts.push((key, start - segment.head.start));
+                    start
+                }
+            };
+            let end = self.profile.stops.end_of(&self.tokens, segment, start).byte;
+            self.set(trained, start..end, true);
+        }
+        self.untrain_foreign_text(trained);
+        Ok(())
+    }
+
+    /// Makes sure that each reply's text is printed in a turn that is trained if and only if the
+    /// reply is. More copies elsewhere, such as a call's name above its result, are not trained.
+    fn check_turns(&self) -> Result<()> {
+        let own =
+            || self.runs().iter().map(|run| run.origin).filter(|origin| is_own(origin.source));
+        let in_reply =
+            |origin: &crate::origin::Origin| origin.turn.is_some_and(|turn| turn.is_reply);
+        let mut in_replies = None;
+        for origin in own() {
+            let (source, message) = (origin.source, origin.source.index as usize);
+            match origin.message_in_turn().filter(|_| in_reply(&origin)) {
+                Some(turn) if self.is_selected(turn) == self.is_selected(message) => {}
+                Some(_) => {
+                    let why = "the template joins this reply with one that is trained differently";
+                    return Err(uncertain(message, why));
+                }
+                None => {
+                    let collect =
+                        || Printed::of(own().filter(in_reply).map(|origin| origin.source));
+                    let in_replies = in_replies.get_or_insert_with(collect);
+                    let is_copy = in_replies.has(source.part, message, source.call.into());
+                    if !is_copy && self.is_selected(message) {
+                        let why = "the template prints this reply outside its turn in a loop over the messages";
+                        return Err(uncertain(message, why));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A token that holds some of a prompt's text is no target, even if it reaches into a reply.
+    fn untrain_foreign_text(&self, trained: &mut [bool]) -> bool {
+        let mut changed = false;
+        for run in self.runs().iter().filter(|run| is_foreign(run.origin.source)) {
+            let text = &self.tokens.text.as_str()[run.range()];
+            let (start, end) = (
+                run.range().end - text.trim_start().len(),
+                run.range().start + text.trim_end().len(),
+            );
+            let tokens = &mut trained[self.tokens.overlapping(start..end)];
+            changed |= tokens.contains(&true);
+            tokens.fill(false);
+        }
+        changed
+    }
+
+    /// What the generation tags enclose in the selected replies. True if that had to be corrected.
+    pub fn tagged(&self, trained: &mut [bool]) -> Result<bool> {
+        let messages = &self.replies.chat.messages;
+        let selects_all = self.train_on != TrainOn::Last && messages.iter().all(|m| m.has_weight);
+        let reply_of = |run: &Run| {
+            let said = is_own(run.origin.source).then_some(run.origin.source.index);
+            run.origin.turn.filter(|turn| turn.is_reply).map(|turn| turn.message).or(said)
+        };
+        let (mut corrected, mut reply) = (false, None);
+        for block in self.runs().chunk_by(|a, b| a.origin.is_tagged == b.origin.is_tagged) {
+            if !block[0].origin.is_tagged {
+                continue;
+            }
+            // A block without a reply in it is the stop token of the reply before.
+            reply = block.iter().find_map(reply_of).or(reply);
+            for turn in
+                block.chunk_by(|a, b| a.origin.message_in_turn() == b.origin.message_in_turn())
+            {
+                let is_prompt = turn[0].origin.turn.is_some_and(|turn| !turn.is_reply)
+                    && turn.iter().any(|run| is_foreign(run.origin.source))
+                    && !turn.iter().any(|run| {
+                        run.origin.source.part == Part::Content && is_own(run.origin.source)
+                    });
+                corrected |= is_prompt;
+                for run in turn.iter().filter(|_| !is_prompt) {
+                    reply = reply_of(run).or(reply);
+                    let is_selected = match reply {
+                        _ if selects_all => true,
+                        Some(reply) => self.is_selected(reply as usize),
+                        None => return Err(uncertain(0, "a generation block holds no reply")),
+                    };
+                    if is_selected {
+                        self.set(trained, run.range(), true);
+                    }
+                }
+            }
+        }
+        for segment in self.segments.iter().filter(|segment| self.is_selected(segment.message)) {
+            corrected |= self.untrain_header(segment, trained)?;
+            corrected |= self.train_stop(segment, trained);
+        }
+        Ok(self.untrain_foreign_text(trained) | corrected)
+    }
+
+    /// Takes the header out again if the tags start at or before it.
+    fn untrain_header(&self, segment: &Segment, trained: &mut [bool]) -> Result<bool> {
+        let Some(header) = self.profile.header.as_ref().filter(|header| header.follows_prompt)
+        else {
+            return Ok(false);
+        };
+        let head = &self.tokens.text.as_str()[segment.head.clone()];
+        let Some(at) = head.find(header.text.trim_start()).filter(|_| !is_blank(&header.text))
+        else {
+            return Ok(false);
+        };
+        let at = segment.head.start + at;
+        let runs = &self.runs()[segment.runs.clone()];
+        if !segment.is_first
+            || !runs.iter().any(|run| run.range().contains(&at) && run.origin.is_tagged)
+        {
+            return Ok(false);
+        }
+        let start = self.replies.start_of(segment, header)?;
+        let (header, reply) = (segment.head.start..start, start..segment.bytes.end);
+        let first = self.tokens.overlapping(header).start;
+        trained[first..self.tokens.overlapping(reply).start.max(first)].fill(false);
+        Ok(true)
+    }
+
+    /// Trains up to the stop token if the tags hold the end of the reply's text but not that token.
+    fn train_stop(&self, segment: &Segment, trained: &mut [bool]) -> bool {
+        let Some(own_end) = segment.own_end else { return false };
+        let end = self.profile.stops.end_of(&self.tokens, segment, own_end);
+        let is_trained =
+            |byte: usize| trained[self.tokens.overlapping(byte - 1..byte)].contains(&true);
+        let is_missing = end.has_stop && is_trained(own_end) && !is_trained(end.byte);
+        if is_missing {
+            self.set(trained, own_end..end.byte, true);
+        }
+        is_missing
+    }
+
+    /// Whether the chat ends with a trained reply that no stop token closes.
+    pub fn lacks_final_stop(&self) -> bool {
+        let last = self.replies.chat.messages.len() - 1;
+        if self.last_reply != Some(last) || !self.is_selected(last) {
+            return false;
+        }
+        match self.segments.last() {
+            Some(segment) => {
+                !self.profile.stops.end_of(&self.tokens, segment, segment.head.start).has_stop
+            }
+            None => {
+                let last = (0..self.tokens.ids.len()).rfind(|&i| !self.tokens.is_blank(i));
+                !last.is_some_and(|i| self.tokens.tokenizer.is_added(self.tokens.ids[i]))
+            }
+        }
+    }
+}

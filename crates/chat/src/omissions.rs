@@ -1,0 +1,140 @@
+//! What a template left out of a chat.
+
+use serde_json::Value as Json;
+use trainio_core::Error;
+
+use crate::ChatCounts;
+use crate::conversation::{Content, Conversation, Role, function_of, split_thinking};
+use crate::input::INLINE;
+use crate::jinja::is_space;
+use crate::origin::{Part, Source, Tracked};
+
+/// Which kinds of reasoning a template prints in a final reply. Hiding those in earlier replies is
+/// its design, and what the model sees at inference.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct ShownReasoning {
+    pub field: bool,
+    pub inline: bool,
+    /// Text beside a tool call, which gpt-oss takes for reasoning.
+    pub beside_call: bool,
+}
+
+/// The pieces of a chat of which something other than whitespace was printed.
+pub(crate) struct Printed(Vec<(u8, u32, u16)>);
+
+impl Printed {
+    pub fn in_text(text: &Tracked) -> Self {
+        let copied = text.runs().iter().filter(|run| {
+            !matches!(run.origin.source.part, Part::Template | Part::Field)
+                && !is_blank(&text.as_str()[run.range()])
+        });
+        Self::of(copied.map(|run| run.origin.source))
+    }
+
+    pub fn of(sources: impl Iterator<Item = Source>) -> Self {
+        let mut keys: Vec<_> = sources.map(|s| (s.part as u8, s.index, s.call)).collect();
+        keys.sort_unstable();
+        Self(keys)
+    }
+
+    pub fn has(&self, part: Part, index: usize, call: usize) -> bool {
+        self.0.binary_search(&(part as u8, index as u32, call as u16)).is_ok()
+    }
+
+    pub fn has_any(&self, part: Part) -> bool {
+        self.0.binary_search_by_key(&(part as u8), |key| key.0).is_ok()
+    }
+}
+
+pub(crate) fn is_blank(text: &str) -> bool {
+    text.chars().all(is_space)
+}
+
+/// Whether there is any text in `json` to look for in the output.
+fn has_text(json: &Json) -> bool {
+    match json {
+        Json::String(text) => !is_blank(text),
+        Json::Array(items) => items.iter().any(has_text),
+        Json::Object(fields) => !fields.is_empty(),
+        _ => false,
+    }
+}
+
+fn has_arguments(call: &Json) -> bool {
+    match &function_of(call)["arguments"] {
+        Json::String(text) => text.chars().any(|c| !is_space(c) && !"{}".contains(c)),
+        other => has_text(other),
+    }
+}
+
+pub(crate) fn count(chat: &Conversation, printed: &Printed, shown: ShownReasoning) -> ChatCounts {
+    let mut counts = ChatCounts::default();
+    let tools = chat.chat.tools.unwrap_or_default().iter().enumerate();
+    let lost = tools.filter(|&(i, x)| has_text(x) && !printed.has(Part::ToolDefinition, i, 0));
+    counts.num_omitted_tool_definitions = lost.count() as u64;
+    for (i, message) in chat.messages.iter().enumerate() {
+        let is_earlier = i + 1 < chat.messages.len();
+        let lost_calls = message.calls.iter().enumerate().filter(|&(k, call)| {
+            has_text(&function_of(call)["name"]) && !printed.has(Part::CallName, i, k)
+                || has_arguments(call) && !printed.has(Part::CallArguments, i, k)
+        });
+        let num_lost_calls = lost_calls.count() as u64;
+        counts.num_omitted_tool_calls += num_lost_calls;
+
+        let lacks = |part, k| !printed.has(part, i, k);
+        let mut lost_text = matches!(message.content, Content::Data(data) if has_text(data) && lacks(Part::Content, 0));
+        let mut lost_inline = false;
+        for (k, text) in message.content.texts().enumerate() {
+            let is_reply = message.role == Role::Assistant;
+            let (thinking, rest) = if is_reply { split_thinking(text) } else { ("", text) };
+            let thought = thinking.trim_start().trim_start_matches("<think>");
+            lost_text |= !is_blank(rest) && lacks(Part::Content, k);
+            lost_inline |= !is_blank(thought.trim_end_matches("</think>"))
+                && lacks(Part::Reasoning, INLINE.into());
+        }
+        let lost_field = message.reasoning.is_some_and(has_text) && lacks(Part::Reasoning, 0);
+        let hid_preamble =
+            lost_text && is_earlier && shown.beside_call && !message.calls.is_empty();
+        if lost_text && !hid_preamble {
+            *match message.role {
+                Role::System => &mut counts.num_omitted_system_messages,
+                Role::Tool => &mut counts.num_omitted_tool_results,
+                _ => &mut counts.num_omitted_texts,
+            } += 1;
+        }
+        if lost_field || lost_inline || hid_preamble {
+            let can_show = (shown.field || !lost_field) && (shown.inline || !lost_inline);
+            *match is_earlier && message.role == Role::Assistant && can_show {
+                true => &mut counts.num_hidden_earlier_reasoning,
+                false => &mut counts.num_omitted_reasoning,
+            } += 1;
+        }
+    }
+    counts
+}
+
+impl ChatCounts {
+    fn omissions(&self) -> [(u64, &'static str); 6] {
+        [
+            (self.num_omitted_tool_calls, "tool calls"),
+            (self.num_omitted_tool_definitions, "tool definitions"),
+            (self.num_omitted_tool_results, "tool results"),
+            (self.num_omitted_system_messages, "system messages"),
+            (self.num_omitted_texts, "message texts"),
+            (self.num_omitted_reasoning, "reasoning"),
+        ]
+    }
+
+    pub(crate) fn num_omissions(&self) -> u64 {
+        self.omissions().iter().map(|(count, _)| count).sum()
+    }
+
+    pub(crate) fn omission_error(&self) -> Error {
+        let lost = self.omissions().into_iter().filter(|&(count, _)| count > 0);
+        let lost: Vec<_> = lost.map(|(count, what)| format!("{what} ({count})")).collect();
+        Error::unsupported(format!("the chat template leaves out {}", lost.join(", "))).with_hint(
+            "give a template that prints them with `--chat-template`, or pass \
+             `--accept-omissions` to train without them",
+        )
+    }
+}

@@ -1,0 +1,61 @@
+//! What a caller gives: the options of a job, and one chat.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+/// The date that templates print unless [`ChatOptions::date`] says otherwise.
+pub const DEFAULT_DATE: &str = "2025-01-01";
+
+/// Which tokens of a chat are targets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TrainOn {
+    /// Every reply whose `weight` is not 0.
+    #[default]
+    Assistant,
+    /// The last reply, unless its `weight` is 0.
+    Last,
+    /// Every token, except those of messages whose `weight` is 0.
+    All,
+}
+
+trainio_core::choice!(TrainOn);
+
+/// How chats become tokens.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ChatOptions {
+    /// More variables for the template, such as `enable_thinking`.
+    pub template_kwargs: Map<String, Value>,
+    /// "Today" for templates that print it, as `YYYY-MM-DD`.
+    pub date: String,
+    /// Which tokens are targets.
+    pub train_on: TrainOn,
+    /// Count what the template leaves out of a chat, instead of failing.
+    pub accept_omissions: bool,
+    /// Add a stop token where the template prints none after the final reply.
+    pub append_stop_token: bool,
+}
+
+impl Default for ChatOptions {
+    fn default() -> Self {
+        Self {
+            template_kwargs: Map::new(),
+            date: DEFAULT_DATE.into(),
+            train_on: TrainOn::default(),
+            accept_omissions: false,
+            append_stop_token: false,
+        }
+    }
+}
+
+/// One conversation, in OpenAI's shape.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Chat<'a> {
+    /// Objects with `role` and `content`, and perhaps `tool_calls`, reasoning and `weight`.
+    pub messages: &'a [Value],
+    /// The definitions of the tools that the assistant may call.
+    pub tools: Option<&'a [Value]>,
+    /// Variables for this chat alone. They win over [`ChatOptions::template_kwargs`].
+    pub template_kwargs: Option<&'a Map<String, Value>>,
+}

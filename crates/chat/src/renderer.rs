@@ -1,0 +1,153 @@
+//! One template with its variables: chats in, tracked text out.
+
+use jiff::civil::Date;
+use serde_json::{Map, Value as Json};
+use trainio_core::{Error, Result};
+
+use crate::ChatCounts;
+use crate::conversation::{Conversation, function_of, size};
+use crate::input::{ArgumentsForm, ContentForm, Form, Input};
+use crate::jinja::{self, Budget, Fault, FaultKind, Outcome, Program, Value};
+use crate::omissions::{self, Printed, ShownReasoning};
+use crate::origin::{Part, Source, Tracked};
+
+/// Variables that the chat itself decides.
+const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
+
+pub(crate) struct Renderer {
+    pub program: Program,
+    variables: Map<String, Json>,
+    num_variable_bytes: usize,
+    date: Date,
+}
+
+/// What a template needs from the chats that it is given.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Habits {
+    pub arguments: ArgumentsForm,
+    pub reasoning: ShownReasoning,
+    /// It takes `"tool_calls": []` for a call.
+    pub misreads_empty_calls: bool,
+}
+
+/// A whole chat, rendered in the form that loses least.
+pub(crate) struct Rendered {
+    pub text: Tracked,
+    pub form: Form,
+    pub counts: ChatCounts,
+}
+
+/// The first reserved name among `variables`, as a message.
+pub(crate) fn reserved_variable(variables: &Map<String, Json>) -> Option<String> {
+    let name = RESERVED.into_iter().find(|&name| variables.contains_key(name))?;
+    Some(format!("`{name}` cannot be set among the template's variables"))
+}
+
+pub(crate) fn render_error(fault: Fault) -> Error {
+    match fault.kind() {
+        FaultKind::Failed => {
+            Error::bad_row(format!("the chat template rejects this chat: {fault}"))
+                .with_hint("change the chat, or give another template with `--chat-template`")
+        }
+        FaultKind::Limit => Error::bad_row(format!("the chat template was stopped: {fault}"))
+            .with_hint("look for a runaway loop or macro in the template, or split the chat"),
+        FaultKind::Unsupported => Error::unsupported(format!("in the chat template, {fault}"))
+            .with_hint("give a template without it with `--chat-template`"),
+    }
+}
+
+impl Renderer {
+    pub fn new(source: &str, variables: Map<String, Json>, date: Date) -> Result<Self> {
+        let program = jinja::compile(source).map_err(|fault| match fault.kind() {
+            FaultKind::Unsupported => render_error(fault),
+            _ => Error::bad_input(format!("cannot read the chat template: {fault}"))
+                .with_hint("correct it, or give another with `--chat-template`"),
+        })?;
+        let num_variable_bytes = variables.values().map(size).sum();
+        Ok(Self { program, variables, num_variable_bytes, date })
+    }
+
+    /// Renders the first `len` messages, with or without the generation prompt.
+    pub fn render(
+        &self,
+        chat: &Conversation,
+        form: Form,
+        len: usize,
+        prompt: bool,
+    ) -> Outcome<Tracked> {
+        let budget = &Budget::for_input(chat.num_bytes + self.num_variable_bytes);
+        let input = Input { form, budget };
+        let variable = |name: &str| match name {
+            "messages" => {
+                let messages = chat.messages[..len].iter().enumerate();
+                let messages = messages.map(|(i, message)| input.message(i, message));
+                Value::list(messages.collect::<Outcome<_>>()?).map(Some)
+            }
+            "tools" => chat.chat.tools.map_or(Ok(Value::None), |all| input.tools(all)).map(Some),
+            "add_generation_prompt" => Ok(Some(Value::Bool(prompt))),
+            _ => {
+                let own = chat.chat.template_kwargs.and_then(|variables| variables.get(name));
+                let part = if name == "documents" { Part::Context } else { Part::Template };
+                match own.or_else(|| self.variables.get(name)) {
+                    Some(json) => {
+                        Value::from_json(json, Source { part, ..Source::default() }).map(Some)
+                    }
+                    None => Ok((part == Part::Context).then_some(Value::None)),
+                }
+            }
+        };
+        jinja::render(&self.program, variable, self.date, budget, chat.num_bytes + 256)
+    }
+
+    /// Renders the chat as it is written if that loses nothing, and else tries the other forms.
+    pub fn render_best(&self, chat: &Conversation, habits: Habits) -> Outcome<Rendered> {
+        let mut best: Option<(u64, Rendered)> = None;
+        let mut first_fault = None;
+        for form in forms(chat, habits) {
+            let text = match self.render(chat, form, chat.messages.len(), false) {
+                Ok(text) => text,
+                Err(fault) if fault.kind() == FaultKind::Limit => return Err(fault),
+                Err(fault) => {
+                    first_fault.get_or_insert(fault);
+                    continue;
+                }
+            };
+            let printed = Printed::in_text(&text);
+            let mut counts = omissions::count(chat, &printed, habits.reasoning);
+            counts.num_reshaped = (form != Form::default()).into();
+            let loss = counts.num_omissions() + u64::from(printed.has_any(Part::Wrapper));
+            if best.as_ref().is_none_or(|(least, _)| loss < *least) {
+                best = Some((loss, Rendered { text, form, counts }));
+            }
+            if loss == 0 {
+                break;
+            }
+        }
+        let fault = || first_fault.unwrap_or_else(|| Fault::failed("it printed nothing"));
+        best.map(|(_, rendered)| rendered).ok_or_else(fault)
+    }
+}
+
+/// The forms worth trying, the least changed first.
+fn forms(chat: &Conversation, habits: Habits) -> impl Iterator<Item = Form> {
+    let calls = || chat.messages.iter().flat_map(|message| message.calls);
+    let needs_change = |call: &Json| match habits.arguments {
+        ArgumentsForm::AsWritten => false,
+        ArgumentsForm::Object => function_of(call)["arguments"].is_string(),
+        ArgumentsForm::Text => function_of(call)["arguments"].is_object(),
+    };
+    let arguments = if calls().any(needs_change) { habits.arguments } else { Default::default() };
+    let tools = chat.chat.tools.unwrap_or_default().iter();
+    let is_bare = |json: &Json| json.get("function").and(json.get("type")).is_none();
+    let can_wrap = tools.chain(calls()).any(is_bare);
+    let has_empty_calls = habits.misreads_empty_calls
+        && chat.messages.iter().any(|m| m.calls.is_empty() && m.fields.contains_key("tool_calls"));
+    let contents = [ContentForm::AsWritten, ContentForm::Text, ContentForm::Parts];
+    [false, true]
+        .into_iter()
+        .take(1 + usize::from(can_wrap))
+        .flat_map(move |wraps_functions| {
+            contents.map(|content| Form { content, arguments, wraps_functions })
+        })
+        .filter(move |&form| !has_empty_calls || form != Form::default())
+}

@@ -1,0 +1,90 @@
+//! What a caller gets besides tokens: counts per chat, and facts about the template.
+
+use std::ops::AddAssign;
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! counts {
+    ($($(#[$doc:meta])* $name:ident => $note:literal,)*) => {
+        /// What was left out, added or changed on the way from chats to tokens.
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        #[serde(default)]
+        pub struct ChatCounts {
+            $($(#[$doc])* pub $name: u64,)*
+        }
+
+        impl AddAssign for ChatCounts {
+            fn add_assign(&mut self, other: Self) {
+                $(self.$name += other.$name;)*
+            }
+        }
+
+        impl ChatCounts {
+            /// One sentence for each count that is not zero.
+            pub fn notes(&self) -> Vec<String> {
+                [$((self.$name, $note),)*]
+                    .into_iter()
+                    .filter(|&(count, _)| count > 0)
+                    .map(|(count, note)| {
+                        let plural = if count == 1 { "" } else { "s" };
+                        note.replace("{n}", &count.to_string()).replace("{s}", plural)
+                    })
+                    .collect()
+            }
+        }
+    };
+}
+
+counts! {
+    /// Tool calls whose name or arguments the template does not print.
+    num_omitted_tool_calls => "the chat template left out {n} tool call{s}",
+    /// Tool definitions that the template does not print.
+    num_omitted_tool_definitions => "the chat template left out {n} tool definition{s}",
+    /// Tool results that the template does not print.
+    num_omitted_tool_results => "the chat template left out {n} tool result{s}",
+    /// System and developer messages that the template does not print.
+    num_omitted_system_messages => "the chat template left out {n} system message{s}",
+    /// Other messages whose text the template does not print.
+    num_omitted_texts => "the chat template left out the text of {n} message{s}",
+    /// Replies whose reasoning is lost, other than by the design of a reasoning template.
+    num_omitted_reasoning => "the chat template left out the reasoning of {n} message{s}",
+    /// Earlier replies whose reasoning the template hides, as it does at inference.
+    num_hidden_earlier_reasoning =>
+        "the chat template hid the reasoning of {n} earlier message{s}, as it does at inference",
+    /// Chats whose final reply is trained but has no stop token.
+    num_without_stop_token =>
+        "no stop token follows the final reply of {n} chat{s}, so the model may not learn to \
+         stop; pass `--append-stop-token` to add one",
+    /// Chats to which a stop token was added on request.
+    num_appended_stop_tokens => "a stop token was appended to {n} chat{s}",
+    /// Chats in which generation tags took in a header or a prompt, or left out a stop token.
+    num_corrected_tags =>
+        "the template's generation tags were corrected in {n} chat{s}: they took in a header or \
+         a prompt, or left out the stop token",
+    /// Chats whose content or tool calls were put in the form that the template can print.
+    num_reshaped =>
+        "the content or tool calls of {n} chat{s} were put in the form that the template reads",
+}
+
+/// Where masks come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MaskMethod {
+    /// The template's `{% generation %}` tags.
+    GenerationTags,
+    /// Where each message lands in the rendered text.
+    Tracked,
+}
+
+/// Facts about a chat template, for reports.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ChatInfo {
+    /// Where masks come from.
+    pub mask_method: MaskMethod,
+    /// The tokens that end a reply.
+    pub stop_tokens: Vec<String>,
+    /// Whether the template asks for today's date.
+    pub prints_date: bool,
+    /// What a user should know before training with this template.
+    pub warnings: Vec<String>,
+}

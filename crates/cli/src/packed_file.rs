@@ -1,18 +1,224 @@
 //! `inspect`, `show` and `verify` for a packed file.
 
-use trainio_core::{Error, Progress, Result};
+use std::fmt::Write;
+use std::ops::Range;
+
+use serde::Serialize;
+use serde_json::json;
+use trainio_core::display::{counted, excerpt, grouped, percent};
+use trainio_core::{Progress, Result};
+use trainio_corpus::packed::{Format, Pack, PackCounts, PackedFile, PackedRecord, Verification};
+use trainio_store::Fingerprint;
+use trainio_tokenizer::Tokenizer;
 
 use crate::examine::{InspectArgs, ShowArgs, VerifyArgs};
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, Summary};
 
-pub fn inspect(_args: &InspectArgs, _progress: &dyn Progress) -> Result<Outcome> {
-    Err(Error::unsupported("not built yet"))
+#[derive(Serialize)]
+struct Inspection<'a> {
+    kind: &'static str,
+    format: Format,
+    num_files: usize,
+    num_bytes: u64,
+    fingerprint: Fingerprint,
+    pack_size: Option<u32>,
+    #[serde(flatten)]
+    counts: PackCounts,
+    record: Option<&'a PackedRecord>,
 }
 
-pub fn show(_args: &ShowArgs) -> Result<Outcome> {
-    Err(Error::unsupported("not built yet"))
+pub fn inspect(args: &InspectArgs, progress: &dyn Progress) -> Result<Outcome> {
+    let file = PackedFile::open(&args.path)?;
+    let (format, record, counts) = (file.layout(), file.record(), file.counts(progress)?);
+    let report = Inspection {
+        kind: "packed",
+        format,
+        num_files: file.files().len(),
+        num_bytes: file.num_bytes(),
+        fingerprint: file.fingerprint(),
+        pack_size: record.map(|record| record.pack_size),
+        counts,
+        record,
+    };
+
+    let packs = counted(counts.num_packs, "pack");
+    let mut text = Summary::new(format!("{}: {packs} in the {format} format", args.path));
+    let number = |value: u32| grouped(value.into());
+    let (samples, most) = (grouped(counts.num_samples), number(counts.max_samples_per_pack));
+    let (tokens, longest) = (grouped(counts.num_tokens), number(counts.max_sample_tokens));
+    let share = percent(counts.num_trained_tokens, counts.num_tokens);
+    let [least, greatest] = counts.pack_costs(format).map(number);
+    let (files, bytes) =
+        (counted(report.num_files as u64, "file"), counted(report.num_bytes, "byte"));
+    text.field("samples", format!("{samples}, up to {most} in a pack"))
+        .field("tokens", format!("{tokens}, up to {longest} in a sample"))
+        .field("trained", format!("{} ({share})", grouped(counts.num_trained_tokens)))
+        .field("pack lengths", format!("{least} to {greatest}"))
+        .field("stored", format!("{bytes} in {files}"))
+        .field("fingerprint", report.fingerprint);
+    let Some(record) = record else {
+        text.paragraph("No record says how these packs were made.");
+        return Outcome::new(&report, text);
+    };
+    let filled = percent(
+        counts.total_cost(format),
+        counts.num_packs.saturating_mul(record.pack_size.into()),
+    );
+    let vocabulary = counted(record.vocab_size.into(), "id");
+    text.field("pack size", format!("{} ({filled} filled)", number(record.pack_size)))
+        .field("tokenizer", format!("{} ({vocabulary})", record.tokenizer_name));
+    if record.pad_multiple > 1 {
+        text.field("padded to", format!("multiples of {}", record.pad_multiple));
+    }
+    let options = record.options.as_object().into_iter().flatten();
+    for (line, (name, value)) in options.filter(|(_, value)| !value.is_null()).enumerate() {
+        text.field(
+            if line == 0 { "options" } else { "" },
+            format!("{name} = {}", excerpt(&value.to_string())),
+        );
+    }
+    Outcome::new(&report, text)
 }
 
-pub fn verify(_args: &VerifyArgs, _progress: &dyn Progress) -> Result<Outcome> {
-    Err(Error::unsupported("not built yet"))
+/// Neighbouring tokens that are all trained, or all not.
+#[derive(Serialize)]
+struct Span<'a> {
+    trained: bool,
+    ids: &'a [u32],
+    text: Option<String>,
+}
+
+pub fn show(args: &ShowArgs) -> Result<Outcome> {
+    let file = PackedFile::open(&args.path)?;
+    let pack = file.pack(args.index)?;
+    let (tokenizer, note) = tokenizer_to_show(args.tokenizer.as_deref(), file.record())?;
+    let describe = |places: Range<usize>| {
+        let num_trained = pack.trained()[places.clone()].iter().filter(|&&is| is).count() as u64;
+        format!("{}, {} trained", counted(places.len() as u64, "token"), grouped(num_trained))
+    };
+    let (num_samples, whole) =
+        (counted(pack.num_samples() as u64, "sample"), describe(0..pack.ids().len()));
+    let mut text =
+        format!("pack {} of {}: {num_samples}, {whole}\n", args.index, grouped(file.num_packs()));
+    let mut samples = Vec::new();
+    for (number, sample) in pack.samples().enumerate() {
+        let _ = writeln!(text, "\nsample {number}: {}", describe(sample.clone()));
+        let spans = spans(&pack, sample, tokenizer.as_ref())?;
+        // Every line is labelled and quoted, so no text can pass for a label or end a span early.
+        for span in &spans {
+            let label = if span.trained { "TRAINED" } else { "context" };
+            let lines = match span.text.as_deref().filter(|text| !text.is_empty()) {
+                Some(text) => text.split_inclusive('\n').map(|line| json!(line)).collect(),
+                None => vec![json!(span.ids)],
+            };
+            lines.iter().for_each(|line| text += &format!("  {label} {line}\n"));
+        }
+        samples.push(json!({ "spans": spans }));
+    }
+    if let Some(note) = &note {
+        let _ = writeln!(text, "\n{note}");
+    }
+    let report = json!({
+        "index": args.index,
+        "num_packs": file.num_packs(),
+        "input_ids": pack.ids(),
+        "labels": pack.labels().collect::<Vec<_>>(),
+        "seq_lengths": pack.sample_lengths().collect::<Vec<_>>(),
+        "samples": samples,
+        "note": note,
+    });
+    Outcome::new(&report, text)
+}
+
+/// The tokenizer to decode with, and anything that the reader should know about it.
+fn tokenizer_to_show(
+    given: Option<&str>,
+    record: Option<&PackedRecord>,
+) -> Result<(Option<Tokenizer>, Option<String>)> {
+    let without = |cause: &str| {
+        Ok((None, Some(format!("Ids are shown: {cause}. Pass --tokenizer for text."))))
+    };
+    let tokenizer = match (given, record) {
+        (Some(name), _) => Tokenizer::load(name)?,
+        (None, Some(record)) => match Tokenizer::load(&record.tokenizer_name) {
+            Ok(tokenizer) => tokenizer,
+            Err(error) => return without(error.message()),
+        },
+        (None, None) => return without("no tokenizer is recorded with these packs"),
+    };
+    let note = mismatch(&tokenizer, record).map(|cause| format!("The text may be wrong: {cause}."));
+    Ok((Some(tokenizer), note))
+}
+
+fn mismatch(tokenizer: &Tokenizer, record: Option<&PackedRecord>) -> Option<String> {
+    let record = record.filter(|record| record.tokenizer_fingerprint != tokenizer.fingerprint())?;
+    let (name, recorded) = (tokenizer.name(), &record.tokenizer_name);
+    Some(format!("`{name}` differs from `{recorded}` as it was when these packs were made"))
+}
+
+fn spans<'a>(
+    pack: &'a Pack,
+    sample: Range<usize>,
+    tokenizer: Option<&Tokenizer>,
+) -> Result<Vec<Span<'a>>> {
+    const CONTEXT_TOKENS: usize = 8;
+    let ids = &pack.ids()[sample.clone()];
+    // Some decoders drop a space at the start of their input, so a span is decoded in context.
+    let decode = |tokenizer: &Tokenizer, span: Range<usize>| {
+        let from = span.start.saturating_sub(CONTEXT_TOKENS);
+        let before = tokenizer.decode(&ids[from..span.start])?;
+        match tokenizer.decode(&ids[from..span.end])?.strip_prefix(&before) {
+            Some(text) => Ok(text.to_owned()),
+            None => tokenizer.decode(&ids[span]),
+        }
+    };
+    let mut start = 0;
+    let runs = pack.trained()[sample].chunk_by(PartialEq::eq).map(|run| {
+        let span = start..start + run.len();
+        start = span.end;
+        let text = tokenizer.map(|tokenizer| decode(tokenizer, span.clone())).transpose()?;
+        Ok(Span { trained: run[0], ids: &ids[span], text })
+    });
+    runs.collect()
+}
+
+pub fn verify(args: &VerifyArgs, progress: &dyn Progress) -> Result<Outcome> {
+    let tokenizer = args.tokenizer.as_deref().map(Tokenizer::load).transpose()?;
+    let mut found = Verification::default();
+    match PackedFile::open(&args.path) {
+        Ok(file) => {
+            found = file.verify(tokenizer.as_ref().map(Tokenizer::vocab_size), progress)?;
+            if let Some(cause) = tokenizer.and_then(|tokenizer| mismatch(&tokenizer, file.record()))
+            {
+                found.add_fault(cause);
+            }
+        }
+        Err(error) => found.add_error(error)?,
+    }
+
+    let is_success = found.num_faults == 0;
+    let verdict =
+        if is_success { "no faults".to_owned() } else { counted(found.num_faults, "fault") };
+    let mut text = Summary::new(format!("{}: {verdict}", args.path));
+    if is_success {
+        let PackCounts { num_packs, num_samples, num_tokens, .. } = found.counts;
+        let read = [(num_packs, "pack"), (num_samples, "sample"), (num_tokens, "token")];
+        let ids =
+            found.checked_vocab_size.map(|size| format!("all below {}", grouped(size.into())));
+        text.field("read", read.map(|(number, noun)| counted(number, noun)).join(", "))
+            .field("checksum", if found.checked_checksum { "matches" } else { "none is recorded" })
+            .field("ids", ids.as_deref().unwrap_or("not checked; pass --tokenizer"));
+    }
+    for fault in &found.faults {
+        text.field("fault", fault.replace('\n', "\\n"));
+    }
+    if found.num_untrained_packs > 0 {
+        text.field(
+            "warning",
+            format!("nothing is trained in {}", counted(found.num_untrained_packs, "pack")),
+        );
+    }
+    let mut outcome = Outcome { is_success, ..Outcome::new(&found, text)? };
+    outcome.json["ok"] = is_success.into();
+    Ok(outcome)
 }

@@ -1,11 +1,6 @@
 //! The three trainers whose files and batches we speak.
 
-use std::fmt;
-use std::str::FromStr;
-
 use serde::{Deserialize, Serialize};
-use trainio_core::display::excerpt;
-use trainio_core::{Error, Result};
 
 /// The layout of a packed file, or the style of a batch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -27,30 +22,18 @@ impl Format {
         self != Self::Hf
     }
 
+    /// The keys of a dataset's item in this style.
+    pub fn item_keys(self) -> [&'static str; 3] {
+        match self {
+            Self::Hf => ["input_ids", "labels", "seq_lengths"],
+            _ => ["input_ids", "loss_mask", "seq_boundaries"],
+        }
+    }
+
     /// The places in a batch that a sample of `num_tokens` takes.
     pub fn cost(self, num_tokens: u32) -> u32 {
         num_tokens.saturating_sub(self.is_shifted().into())
     }
 }
 
-impl fmt::Display for Format {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Nemo => "nemo",
-            Self::Bridge => "bridge",
-            Self::Hf => "hf",
-        })
-    }
-}
-
-impl FromStr for Format {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let all = [Self::Nemo, Self::Bridge, Self::Hf];
-        all.into_iter().find(|format| format.to_string() == name).ok_or_else(|| {
-            Error::usage(format!("unknown format `{}`", excerpt(name)))
-                .with_hint("choose `nemo`, `bridge` or `hf`")
-        })
-    }
-}
+trainio_core::choice!(Format);

@@ -63,6 +63,26 @@ impl Pack {
         Self::new(ids, labels.iter().copied().map(is_trained).collect(), sample_lengths)
     }
 
+    /// From the three lists of `format`, in the order of [`Format::item_keys`]. NeMo's offsets may
+    /// end with the number of tokens, as in a dataset's items.
+    pub fn from_item(format: Format, lists: [&[i64]; 3]) -> Result<Self> {
+        let ([ids, marks, offsets], keys) = (lists, format.item_keys());
+        let (ids, mut offsets) = (as_counts(ids, keys[0])?, as_counts(offsets, keys[2])?);
+        if format == Format::Hf {
+            return Self::from_labels(ids, marks, &offsets);
+        }
+        offsets.pop_if(|end| *end as usize == ids.len());
+        Self::from_shifted(ids, as_flags(marks, keys[1])?, offsets)
+    }
+
+    /// Makes every token before `ends[sample]` a target, or with no `ends`, none at all.
+    pub(super) fn retrain(&mut self, ends: Option<&[usize]>) {
+        self.trained.fill(false);
+        for (&start, &end) in self.boundaries.iter().zip(ends.unwrap_or_default()) {
+            self.trained[start as usize + 1..end].fill(true);
+        }
+    }
+
     fn from_boundaries(
         ids: Vec<u32>,
         mut trained: Vec<bool>,
@@ -142,4 +162,26 @@ impl Pack {
         let label = |(&id, &is_trained)| if is_trained { id as i32 } else { IGNORED_LABEL };
         self.ids.iter().zip(&self.trained).map(label)
     }
+}
+
+/// The stored list `name` as ids, offsets or lengths.
+pub(super) fn as_counts(values: &[i64], name: &str) -> Result<Vec<u32>> {
+    check_bits(values, MAX_VALUE, name)?;
+    Ok(values.iter().map(|&value| value as u32).collect())
+}
+
+/// The stored list `name` as a mask.
+pub(super) fn as_flags(values: &[i64], name: &str) -> Result<Vec<bool>> {
+    check_bits(values, 1, name)?;
+    Ok(values.iter().map(|&value| value == 1).collect())
+}
+
+/// Checks that values lie from 0 to `max`, which is one less than a power of two.
+fn check_bits(values: &[i64], max: u32, name: &str) -> Result<()> {
+    let is_outside = |value: &i64| value & !i64::from(max) != 0;
+    if !is_outside(&values.iter().fold(0, |bits, value| bits | value)) {
+        return Ok(());
+    }
+    let at = values.iter().position(is_outside).unwrap_or(0);
+    Err(Error::bad_input(format!("`{name}[{at}]` is {}, outside 0 to {max}", values[at])))
 }

@@ -10,6 +10,7 @@
 //! ENDING      the index's name and version, then the pickle's POP and STOP
 //! ```
 
+mod read;
 mod write;
 
 use trainio_core::{Error, Result};
@@ -17,6 +18,7 @@ use trainio_store::{Fingerprint, Source, Versioned};
 
 use super::{Checksum, PackedRecord};
 
+pub(super) use read::NpyReader;
 pub(super) use write::NpyWriter;
 
 const MAGIC: &[u8] = b"\x93NUMPY";

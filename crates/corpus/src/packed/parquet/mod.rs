@@ -3,10 +3,14 @@
 //! The footer of ours holds the record, whose checksum covers all that comes before the footer,
 //! and a seal: the hash of the footer itself, taken with zeros in the seal's place.
 
+mod column;
+mod read;
 mod write;
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::Once;
 
 use parquet::errors::ParquetError;
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
@@ -15,9 +19,10 @@ use trainio_store::{Fingerprint, Location, Source, Versioned};
 
 use super::PackedRecord;
 
+pub(super) use read::{Cursors, ParquetReader};
 pub(super) use write::ParquetWriter;
 
-const MAGIC: &[u8] = b"PAR1";
+pub(super) const MAGIC: &[u8] = b"PAR1";
 const CREATED_BY: &str = "trainio";
 const RECORD_KEY: &str = "trainio";
 const SEAL_KEY: &str = "trainio.footer_checksum";
@@ -28,7 +33,6 @@ pub(super) fn read_record(source: &Source) -> Result<Option<PackedRecord>> {
 }
 
 struct Footer {
-    #[allow(dead_code)]
     metadata: ParquetMetaData,
     record: Option<PackedRecord>,
 }
@@ -85,7 +89,20 @@ fn damaged(file: &Location, cause: impl std::fmt::Display) -> Error {
 
 /// Runs the Parquet library on bytes that may be damaged, where it sometimes panics.
 fn guarded<T>(file: &Location, read: impl FnOnce() -> Result<T, ParquetError>) -> Result<T> {
-    match panic::catch_unwind(AssertUnwindSafe(read)) {
+    thread_local!(static IS_GUARDED: Cell<bool> = const { Cell::new(false) });
+    static QUIET_HOOK: Once = Once::new();
+    QUIET_HOOK.call_once(|| {
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            if !IS_GUARDED.get() {
+                report(info);
+            }
+        }));
+    });
+    IS_GUARDED.set(true);
+    let outcome = panic::catch_unwind(AssertUnwindSafe(read));
+    IS_GUARDED.set(false);
+    match outcome {
         Ok(result) => result.map_err(|cause| ours(cause).unwrap_or_else(|e| damaged(file, e))),
         Err(_) => Err(damaged(file, "its contents contradict each other")),
     }

@@ -1,0 +1,264 @@
+//! Packs joined into a batch. Boundaries come from stored offsets, and nothing is ever cut.
+
+mod hf;
+mod megatron;
+mod options;
+
+use std::ops::Range;
+
+use trainio_core::{Error, Result};
+
+use super::{Format, NemoMetadata, Pack, PackedFile};
+
+pub use options::{BatchOptions, Compat};
+
+/// The keys of a batch with their values.
+pub type Batch = Vec<(&'static str, Field)>;
+
+/// One value of a batch.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Field {
+    /// An array of 64-bit integers.
+    I64(Array<i64>),
+    /// An array of 32-bit integers.
+    I32(Array<i32>),
+    /// An array of booleans.
+    Bool(Array<bool>),
+    /// A plain integer.
+    Int(u32),
+    /// A plain list of integers.
+    List(Vec<u32>),
+    /// A plain boolean.
+    Flag(bool),
+    /// Python's `None`.
+    None,
+}
+
+/// Values in row-major order.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Array<T> {
+    /// The length of each axis.
+    pub shape: Vec<usize>,
+    /// As many as the product of the shape.
+    pub values: Vec<T>,
+}
+
+impl<T> Array<T> {
+    fn new(shape: &[usize], values: impl IntoIterator<Item = T>) -> Self {
+        Self { shape: shape.to_vec(), values: values.into_iter().collect() }
+    }
+}
+
+/// [`BatchOptions`] with every default settled.
+#[derive(Clone, Debug)]
+pub struct Collator {
+    pub style: Format,
+    pub pack_size: Option<u32>,
+    /// Known whenever it is needed.
+    eos_id: Option<u32>,
+    /// Whether samples end in padding.
+    is_padded: bool,
+    width_multiple: u32,
+    fixed: Option<FixedShape>,
+    options: BatchOptions,
+}
+
+/// The extremes over a dataset, which give all its batches one shape.
+#[derive(Clone, Copy, Debug)]
+struct FixedShape {
+    max_samples: u32,
+    /// The longest sample, or the longest padding after a pack.
+    max_length: u32,
+}
+
+impl Collator {
+    pub fn new(file: &PackedFile, options: &BatchOptions) -> Result<Self> {
+        let style = options.style.unwrap_or(file.layout());
+        check_options(options, style)?;
+        let pad_to_max_length = options.pad_to_max_length || options.pad_cu_seqlens;
+        let options = BatchOptions { pad_to_max_length, ..options.clone() };
+        let record = file.record();
+        let metadata = options.pack_metadata_file_path.as_ref().map(NemoMetadata::read_all);
+        let metadata = metadata.transpose()?.filter(|entries| !entries.is_empty());
+
+        let mut pack_size = options.pack_size;
+        if pack_size.is_none() && (style.is_shifted() || pad_to_max_length) {
+            let agreed = metadata.as_ref().and_then(|entries| {
+                let size = entries[0].pack_size;
+                entries.iter().all(|entry| entry.pack_size == size).then_some(size)
+            });
+            let known = record.map(|record| record.pack_size).or(agreed);
+            let remedy = "`pack_size`, or NeMo's metadata file as `pack_metadata_file_path`";
+            pack_size = Some(known.ok_or_else(|| unknown("the pack size", remedy))?);
+        }
+        let width_multiple =
+            options.pad_seq_length_to_mult.unwrap_or(if style.is_shifted() { 16 } else { 1 });
+        let is_padded =
+            options.pad_seq_to_mult.or(record.map(|record| record.pad_multiple)) > Some(1);
+        let eos_id = options.eos_id.or(record.and_then(|record| record.pad_id));
+        let pads = pad_to_max_length || options.ceil_to_power_2 || width_multiple > 1;
+        if eos_id.is_none()
+            && (style.is_shifted() || pads || (is_padded && !options.answer_only_loss))
+        {
+            return Err(unknown("the EOS id, which pads batches,", "`eos_id` or `tokenizer`"));
+        }
+        let fixed = pack_size.filter(|_| options.pad_cu_seqlens);
+        let fixed = fixed
+            .map(|size| FixedShape::new(file, metadata.as_deref(), style, size))
+            .transpose()?;
+        let collator = Self { style, pack_size, eos_id, is_padded, width_multiple, fixed, options };
+        if let Some(record) = record {
+            collator.check_cost(record.counts.pack_costs(style)[1])?;
+        }
+        Ok(collator)
+    }
+
+    pub fn copies_nemo(&self) -> bool {
+        self.options.compat.is_some() && self.style == Format::Nemo
+    }
+
+    /// Applies `answer_only_loss` to a pack, or makes it filler.
+    pub fn set_targets(&self, pack: &mut Pack, is_filler: bool) {
+        if is_filler {
+            pack.retrain(None);
+        } else if !self.options.answer_only_loss && self.options.compat.is_none() {
+            let end = |sample: Range<usize>| sample.start + 1 + self.num_real_inputs(pack, sample);
+            let ends: Vec<usize> = pack.samples().map(end).collect();
+            pack.retrain(Some(&ends));
+        }
+    }
+
+    pub fn collate(&self, packs: &[Pack]) -> Result<Batch> {
+        if packs.is_empty() {
+            return Err(Error::usage("a batch needs at least one pack"));
+        }
+        packs.iter().try_for_each(|pack| self.check(pack))?;
+        match self.style {
+            Format::Hf => self.hf_batch(packs),
+            Format::Nemo | Format::Bridge => self.megatron_batch(packs),
+        }
+    }
+
+    /// The inputs of a sample that are not its padding. No format stores that count, but padding
+    /// is EOS that predicts nothing and that nothing else follows, so no target is ever lost.
+    fn num_real_inputs(&self, pack: &Pack, sample: Range<usize>) -> usize {
+        let is_padding = |&at: &usize| {
+            self.is_padded && Some(pack.ids()[at]) == self.eos_id && !pack.trained()[at + 1]
+        };
+        let inputs = sample.start..sample.end - 1;
+        inputs.len() - inputs.rev().take_while(is_padding).count()
+    }
+
+    fn rounded(&self, width: usize) -> usize {
+        match self.options.ceil_to_power_2 {
+            true => width.next_power_of_two(),
+            false => width.next_multiple_of(self.width_multiple as usize),
+        }
+    }
+
+    fn pad_id(&self) -> i64 {
+        self.eos_id.unwrap_or(0).into()
+    }
+
+    fn check_cost(&self, cost: u32) -> Result<()> {
+        let Some(size) = self.pack_size.filter(|&size| cost > size) else { return Ok(()) };
+        let style = self.style;
+        Err(Error::bad_input(format!(
+            "a pack takes {cost} places in the `{style}` style, but the pack size is {size}"
+        ))
+        .with_hint(format!("set `pack_size` to at least {cost}, or pack with `--format {style}`")))
+    }
+
+    fn check(&self, pack: &Pack) -> Result<()> {
+        let cost = pack.cost(self.style);
+        self.check_cost(cost)?;
+        let costs = || pack.sample_lengths().map(|length| self.style.cost(length));
+        if let Some(multiple) = self.options.pad_seq_to_mult
+            && let Some(cost) = costs().find(|cost| !cost.is_multiple_of(multiple))
+        {
+            return Err(Error::bad_input(format!(
+                "a sample takes {cost} places, which is not a multiple of {multiple}"
+            ))
+            .with_hint(format!("pack with `--pad-multiple {multiple} --format {}`", self.style)));
+        }
+        if let (Some(fixed), Some(size)) = (self.fixed, self.pack_size)
+            && (pack.num_samples() > fixed.max_samples as usize
+                || costs().chain([size - cost]).any(|length| length > fixed.max_length))
+        {
+            return Err(Error::bad_input("a pack does not fit the shapes in the metadata file")
+                .with_hint("use the metadata file that was written with these packs"));
+        }
+        Ok(())
+    }
+}
+
+impl FixedShape {
+    fn new(
+        file: &PackedFile,
+        metadata: Option<&[NemoMetadata]>,
+        style: Format,
+        size: u32,
+    ) -> Result<Self> {
+        let shape = |max_samples: u32, longest_sample: u32, emptiest_pack: u32| Self {
+            max_samples,
+            max_length: longest_sample.max(size.saturating_sub(emptiest_pack)),
+        };
+        let extra = u32::from(!style.is_shifted());
+        let listed = metadata.into_iter().flatten().map(|entry| {
+            let longest = entry.dataset_max_seqlen.saturating_add(extra);
+            shape(entry.max_samples_per_bin, longest, entry.min_packed_seqlen)
+        });
+        let widest = listed.reduce(|a, b| Self {
+            max_samples: a.max_samples.max(b.max_samples),
+            max_length: a.max_length.max(b.max_length),
+        });
+        let recorded = file.record().map(|record| record.counts).map(|counts| {
+            let longest = style.cost(counts.max_sample_tokens);
+            shape(counts.max_samples_per_pack, longest, counts.pack_costs(style)[0])
+        });
+        let remedy = "NeMo's metadata file as `pack_metadata_file_path`";
+        widest.or(recorded).ok_or_else(|| unknown("the shape for `pad_cu_seqlens`", remedy))
+    }
+}
+
+fn check_options(options: &BatchOptions, style: Format) -> Result<()> {
+    const MAX_SIZE: u32 = 1 << 30;
+    let sizes = [
+        ("pack_size", options.pack_size),
+        ("pad_seq_length_to_mult", options.pad_seq_length_to_mult),
+        ("pad_seq_to_mult", options.pad_seq_to_mult),
+    ];
+    for (name, size) in sizes {
+        if size.is_some_and(|size| size == 0 || size > MAX_SIZE) {
+            return Err(Error::usage(format!("`{name}` must be from 1 to {MAX_SIZE}")));
+        }
+    }
+    if style == Format::Hf && (options.compat.is_some() || !options.return_cu_seqlen) {
+        return Err(Error::usage("`compat` and `return_cu_seqlen` do not apply to the `hf` style"));
+    }
+    Ok(())
+}
+
+fn unknown(what: &str, remedy: &str) -> Error {
+    Error::usage(format!("{what} is not recorded with these packs"))
+        .with_hint(format!("pass {remedy}"))
+}
+
+/// 0, then the running sums of `lengths`.
+fn offsets(lengths: impl IntoIterator<Item = usize>) -> Vec<i32> {
+    let sums = lengths.into_iter().scan(0, |sum, length| {
+        *sum += length as i32;
+        Some(*sum)
+    });
+    [0].into_iter().chain(sums).collect()
+}
+
+/// The longest step between `offsets`.
+fn longest_step(offsets: &[i32]) -> i32 {
+    offsets.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0)
+}
+
+/// Repeats the last offset, as empty sequences, until there are at least `count`.
+fn repeat_last(offsets: &mut Vec<i32>, count: usize) {
+    offsets.resize(count.max(offsets.len()), offsets[offsets.len() - 1]);
+}

@@ -1,0 +1,224 @@
+//! Packs read by number, from one file or from several taken as one.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use trainio_core::display::counted;
+use trainio_core::{Error, ErrorKind, Result, Silent};
+use trainio_store::{Fingerprint, Hasher, Location, Source, expand};
+
+use super::npy::{self, NpyReader};
+use super::parquet::{self, Cursors, ParquetReader};
+use super::{Checksum, Format, Pack, PackedRecord};
+
+/// Files beyond these are opened for each read, to stay under the limit on descriptors.
+const MAX_OPEN_FILES: usize = 128;
+
+/// Packed files of ours, NeMo's, Bridge's or TRL's. No pickle is run and no file is loaded whole.
+///
+/// Clones share one index. Threads and forked processes may read at the same time.
+#[derive(Clone)]
+pub struct PackedFile(Arc<Shared>);
+
+struct Shared {
+    parts: Vec<Part>,
+    /// The number of packs through each part.
+    part_ends: Vec<u64>,
+    record: Option<PackedRecord>,
+    cursors: Cursors,
+}
+
+pub(super) struct Part {
+    pub location: Location,
+    pub record: Option<PackedRecord>,
+    pub checksum: Option<Checksum>,
+    pub num_packs: u64,
+    absolute: Location,
+    source: Option<Source>,
+    num_bytes: u64,
+    fingerprint: Fingerprint,
+    reader: Reader,
+}
+
+enum Reader {
+    Npy(NpyReader),
+    Parquet(Box<ParquetReader>),
+}
+
+impl PackedFile {
+    /// Opens a file, a glob, or a folder of `.parquet` and `.pq` files, in the order of names.
+    pub fn open(pattern: &str) -> Result<Self> {
+        Self::open_all(&[pattern])
+    }
+
+    /// Opens what each of `patterns` stands for, in order.
+    pub fn open_all(patterns: &[impl AsRef<str>]) -> Result<Self> {
+        let mut parts: Vec<Part> = Vec::new();
+        for pattern in patterns {
+            for location in find_files(pattern.as_ref())? {
+                parts.push(Part::open(location, parts.len() < MAX_OPEN_FILES)?);
+            }
+        }
+        let first = parts.first().ok_or_else(|| Error::usage("no packed file was named"))?;
+        let recorded = parts.iter().find(|part| part.record.is_some()).unwrap_or(first);
+        for part in &parts {
+            part.check_fits(first)?;
+            part.check_fits(recorded)?;
+        }
+        let part_ends = parts.iter().scan(0u64, |end, part| {
+            *end = end.saturating_add(part.num_packs);
+            Some(*end)
+        });
+        let (part_ends, record) = (part_ends.collect(), joint_record(&parts));
+        Ok(Self(Arc::new(Shared { parts, part_ends, record, cursors: Cursors::default() })))
+    }
+
+    /// The number of packs in all files.
+    pub fn num_packs(&self) -> u64 {
+        self.0.part_ends.last().copied().unwrap_or(0)
+    }
+
+    /// The format of the files.
+    pub fn layout(&self) -> Format {
+        self.0.parts[0].layout()
+    }
+
+    /// How the packs were made, if we wrote every file. With several files, the counts and the
+    /// pack size cover them all, and the job is the first one's.
+    pub fn record(&self) -> Option<&PackedRecord> {
+        self.0.record.as_ref()
+    }
+
+    /// The files in order, by names that do not depend on the working folder.
+    pub fn files(&self) -> impl ExactSizeIterator<Item = &Location> {
+        self.0.parts.iter().map(|part| &part.absolute)
+    }
+
+    /// The size of all files.
+    pub fn num_bytes(&self) -> u64 {
+        self.0.parts.iter().map(|part| part.num_bytes).sum()
+    }
+
+    /// A hash of the content. Parquet that we did not write is sampled rather than read.
+    pub fn fingerprint(&self) -> Fingerprint {
+        let mut hasher = Hasher::new();
+        self.0.parts.iter().for_each(|part| hasher.update(&part.fingerprint.0.to_le_bytes()));
+        hasher.finish()
+    }
+
+    /// Pack `number`, counted from 0.
+    pub fn pack(&self, number: u64) -> Result<Pack> {
+        let Shared { parts, part_ends, cursors, .. } = &*self.0;
+        let part_number = part_ends.partition_point(|&end| end <= number);
+        let Some(part) = parts.get(part_number) else {
+            let packs = counted(self.num_packs(), "pack");
+            let message = format!("there is no pack {number} among {packs}, counted from 0");
+            return Err(Error::new(ErrorKind::OutOfRange, message));
+        };
+        let row = number - (part_ends[part_number] - part.num_packs);
+        let source = part.source()?;
+        let pack = match &part.reader {
+            Reader::Npy(reader) => reader.pack(&source, row),
+            Reader::Parquet(reader) => reader.pack(&source, row, part_number, cursors),
+        };
+        pack.map_err(|error| error.at(format!("`{}`, pack {row}", part.location)))
+    }
+
+    pub(super) fn parts(&self) -> &[Part] {
+        &self.0.parts
+    }
+}
+
+impl Part {
+    fn open(location: Location, keep_open: bool) -> Result<Self> {
+        let source = location.open()?;
+        let (num_packs, record, checksum, reader) = if npy::is_npy(&source)? {
+            let reader = NpyReader::open(&source)?;
+            (reader.num_packs, npy::read_record(&source)?, reader.checksum, Reader::Npy(reader))
+        } else if source.read_range(0..source.num_bytes().min(4))? == parquet::MAGIC {
+            let (reader, record) = ParquetReader::open(&source)?;
+            let checksum = record.as_ref().map(|record| record.checksum);
+            (reader.num_packs(), record, checksum, Reader::Parquet(Box::new(reader)))
+        } else {
+            return Err(Error::bad_input(format!("`{location}` is neither a `.npy` nor Parquet"))
+                .with_hint("`trainio pack` makes a packed file from rows of text"));
+        };
+        let fingerprint = match (checksum, &reader) {
+            (Some(checksum), _) => checksum.fingerprint,
+            (None, Reader::Npy(_)) => source.fingerprint(&Silent)?,
+            (None, Reader::Parquet(_)) => ParquetReader::sampled_fingerprint(&source)?,
+        };
+        let (absolute, num_bytes) = (location.absolute()?, source.num_bytes());
+        let source = keep_open.then_some(source);
+        Ok(Self {
+            location,
+            record,
+            checksum,
+            num_packs,
+            absolute,
+            source,
+            num_bytes,
+            fingerprint,
+            reader,
+        })
+    }
+
+    pub fn source(&self) -> Result<Cow<'_, Source>> {
+        if let Some(source) = &self.source {
+            return Ok(Cow::Borrowed(source));
+        }
+        let source = self.absolute.open()?;
+        if source.num_bytes() != self.num_bytes {
+            return Err(Error::bad_input(format!(
+                "`{}` changed after it was opened",
+                self.location
+            )));
+        }
+        Ok(Cow::Owned(source))
+    }
+
+    pub fn layout(&self) -> Format {
+        match &self.reader {
+            Reader::Npy(_) => Format::Nemo,
+            Reader::Parquet(reader) => reader.layout,
+        }
+    }
+
+    fn check_fits(&self, other: &Self) -> Result<()> {
+        let difference = match self.record.as_ref().zip(other.record.as_ref()) {
+            _ if self.layout() != other.layout() => "format",
+            Some((a, b)) if a.tokenizer_fingerprint != b.tokenizer_fingerprint => "tokenizer",
+            Some((a, b)) if (a.pad_id, a.pad_multiple) != (b.pad_id, b.pad_multiple) => "padding",
+            _ => return Ok(()),
+        };
+        let (this, that) = (&self.location, &other.location);
+        Err(Error::bad_input(format!("`{this}` and `{that}` differ in their {difference}"))
+            .with_hint("open them separately, or pack them with the same options"))
+    }
+}
+
+fn find_files(pattern: &str) -> Result<Vec<Location>> {
+    let has_ending = |file: &Location, endings: &[&str]| {
+        file.extension().is_some_and(|ending| endings.contains(&ending.as_str()))
+    };
+    let mut files = expand(pattern, &mut |file| has_ending(file, &["parquet", "pq"]))?;
+    if !Location::parse(pattern)?.exists() {
+        // A glob such as `train*` also matches sidecars and metadata.
+        files.retain(|file| has_ending(file, &["parquet", "pq", "npy"]));
+    }
+    if files.is_empty() {
+        return Err(Error::new(ErrorKind::NotFound, format!("`{pattern}` holds no packed file"))
+            .with_hint("name a `.npy` or Parquet file, a glob of them, or a folder of Parquet"));
+    }
+    Ok(files)
+}
+
+fn joint_record(parts: &[Part]) -> Option<PackedRecord> {
+    let mut joint = parts[0].record.clone()?;
+    for part in &parts[1..] {
+        let record = part.record.as_ref()?;
+        joint.counts.merge(&record.counts);
+        joint.pack_size = joint.pack_size.max(record.pack_size);
+    }
+    Some(joint)
+}

@@ -1,0 +1,119 @@
+//! Reading a `.npy` one pack at a time: through its index if it is ours, else after one scan.
+
+use std::ops::Range;
+
+use trainio_core::display::{counted, excerpt, names};
+use trainio_core::{Error, Result};
+use trainio_pickle::{ListIndex, OpReader, Pickle};
+use trainio_store::Source;
+
+use super::{KEYS, MAGIC, read_checksum};
+use crate::packed::pack::{as_counts, as_flags};
+use crate::packed::{Checksum, Pack};
+
+/// NumPy refuses a header longer than 10,000 bytes.
+const MAX_HEADER_BYTES: u64 = 1 << 16;
+
+pub struct NpyReader {
+    pub num_packs: u64,
+    /// The checksum at the end of a file of ours.
+    pub checksum: Option<Checksum>,
+    index: Index,
+}
+
+enum Index {
+    Stored { offsets_start: u64 },
+    Scanned { pickle_start: u64, list: ListIndex },
+}
+
+impl NpyReader {
+    pub fn open(source: &Source) -> Result<Self> {
+        let at_file = |error: Error| error.at(format!("`{}`", source.location()));
+        let (num_packs, pickle_start) = read_header(source)?;
+        let checksum = read_checksum(source)?;
+        let (num_found, index) = if let Some(checksum) = checksum {
+            let count_start = checksum.num_bytes.saturating_sub(8);
+            let [num_found] = read_numbers(source, count_start)?;
+            let index_bytes = num_found.saturating_add(1).saturating_mul(8);
+            let offsets_start = count_start.checked_sub(index_bytes);
+            let offsets_start = offsets_start.ok_or_else(|| at_file(bad_index()))?;
+            (num_found, Index::Stored { offsets_start })
+        } else {
+            let num_bytes = source.num_bytes() - pickle_start;
+            let ops = OpReader::new(source.reader(pickle_start..u64::MAX), num_bytes);
+            let list = ListIndex::scan(ops).map_err(at_file)?;
+            (list.num_items() as u64, Index::Scanned { pickle_start, list })
+        };
+        if num_found != num_packs {
+            let promised = counted(num_packs, "pack");
+            let cause = format!("its header promises {promised}, but it holds {num_found}");
+            return Err(at_file(Error::bad_input(cause)));
+        }
+        Ok(Self { num_packs, checksum, index })
+    }
+
+    pub fn pack(&self, source: &Source, number: u64) -> Result<Pack> {
+        let pickle = match &self.index {
+            Index::Stored { offsets_start } => {
+                let [start, end] = read_numbers(source, offsets_start + 8 * number)?;
+                if start > end || end > *offsets_start {
+                    return Err(bad_index());
+                }
+                Pickle::load_fragment(&source.read_range(start..end)?)?
+            }
+            Index::Scanned { pickle_start, list } => {
+                let read = |part: Range<u64>| {
+                    source.read_range(pickle_start + part.start..pickle_start + part.end)
+                };
+                list.load(number as usize, &read)?
+            }
+        };
+        let [ids, mask, starts] = KEYS.map(|key| match pickle.get(pickle.root(), key) {
+            Some(list) => pickle.integers(list).map_err(|error| error.at(format!("`{key}`"))),
+            None => Err(missing_key(&pickle, key)),
+        });
+        let (ids, mask) = (as_counts(&ids?, KEYS[0])?, as_flags(&mask?, KEYS[1])?);
+        Pack::from_shifted(ids, mask, as_counts(&starts?, KEYS[2])?)
+    }
+}
+
+fn missing_key(pickle: &Pickle, key: &str) -> Error {
+    let found = match pickle.entries(pickle.root()).filter(|entries| !entries.is_empty()) {
+        Some(entries) => names(entries.iter().filter_map(|entry| pickle.str(entry.0))),
+        None => format!("an item of type `{}`", pickle.type_name(pickle.root())),
+    };
+    Error::bad_input(format!("it has no `{key}`; found {found}"))
+        .with_hint(format!("each item of a packed `.npy` is a dict with {}", names(KEYS)))
+}
+
+fn bad_index() -> Error {
+    Error::bad_input("the index is damaged").with_hint("copy or write the file again")
+}
+
+fn read_numbers<const N: usize>(source: &Source, offset: u64) -> Result<[u64; N]> {
+    let mut bytes = [[0; 8]; N];
+    source.read_into(offset, bytes.as_flattened_mut())?;
+    Ok(bytes.map(u64::from_le_bytes))
+}
+
+/// The length of the array, and where its pickle starts.
+fn read_header(source: &Source) -> Result<(u64, u64)> {
+    let [after_magic] = read_numbers(source, MAGIC.len() as u64)?;
+    let (text_start, length) = match after_magic as u8 {
+        1 => (10, after_magic >> 16 & 0xffff),
+        _ => (12, after_magic >> 16 & 0xffff_ffff),
+    };
+    let end = text_start + length.min(MAX_HEADER_BYTES);
+    let text = String::from_utf8_lossy(&source.read_range(text_start..end)?).into_owned();
+    let dense: String = text.split_whitespace().collect();
+    let shape = dense.split_once("'shape':(").and_then(|(_, rest)| rest.split_once(",)"));
+    match shape.and_then(|(length, _)| length.parse().ok()) {
+        Some(num_packs) if dense.contains("'descr':'|O'") => Ok((num_packs, end)),
+        _ => Err(Error::bad_input(format!(
+            "`{}` is not a packed file: its header is `{}`",
+            source.location(),
+            excerpt(text.trim())
+        ))
+        .with_hint("a packed `.npy` is a one-dimensional array of objects, one for each pack")),
+    }
+}

@@ -1,0 +1,299 @@
+//! The stack machine, which builds values and runs nothing.
+
+use std::collections::HashMap;
+
+use trainio_core::{Error, Result};
+
+use crate::op::{Halt, decode};
+use crate::{
+    Container, Literal, MAX_DEPTH, MAX_OBJECTS, Node, NodeId, Object, Op, Pickle, Value, damaged,
+    literal,
+};
+
+/// Puts a memo entry in the heap, if some earlier part of the pickle defines it.
+pub type Resolve<'a> = dyn FnMut(&mut Heap, u64) -> Result<()> + 'a;
+
+/// The objects and the memo, which all fragments of one pickle share.
+#[derive(Default)]
+pub struct Heap {
+    nodes: Vec<Node>,
+    memo: HashMap<u64, Value>,
+    /// Values copied from one node to another, which a small pickle could ask for endlessly.
+    num_copied: usize,
+}
+
+/// The stack of one run.
+#[derive(Default)]
+pub struct Stack {
+    values: Vec<Value>,
+    marks: Vec<usize>,
+    next_memo: u64,
+}
+
+impl Stack {
+    pub fn only_value(self) -> Result<Value> {
+        match (&self.values[..], self.marks.len()) {
+            (&[value], 0) => Ok(value),
+            _ => Err(damaged("an item is not one value")),
+        }
+    }
+
+    fn last(&self) -> Result<Value> {
+        let run = &self.values[self.marks.last().copied().unwrap_or(0)..];
+        run.last().copied().ok_or_else(no_operand)
+    }
+
+    fn pop(&mut self) -> Result<Value> {
+        self.last().inspect(|_| self.values.truncate(self.values.len() - 1))
+    }
+
+    fn pop_array<const N: usize>(&mut self) -> Result<[Value; N]> {
+        let mut values = [Value::None; N];
+        for value in values.iter_mut().rev() {
+            *value = self.pop()?;
+        }
+        Ok(values)
+    }
+
+    fn pop_run(&mut self) -> Result<Vec<Value>> {
+        Ok(self.values.split_off(self.marks.pop().ok_or_else(no_operand)?))
+    }
+}
+
+impl Heap {
+    pub fn into_pickle(self, root: Value) -> Pickle {
+        Pickle { nodes: self.nodes, root }
+    }
+
+    pub fn run_to_stop(&mut self, bytes: &mut &[u8]) -> Result<Value> {
+        let mut stack = Stack::default();
+        match self.run(&mut stack, bytes, &mut |_, _| Ok(()))? {
+            true => stack.pop(),
+            false => Err(damaged("it ends in the middle")),
+        }
+    }
+
+    /// Runs a part of a pickle, before which the memo had `num_memos` entries.
+    pub fn run_fragment(
+        &mut self,
+        mut bytes: &[u8],
+        num_memos: u64,
+        resolve: &mut Resolve<'_>,
+    ) -> Result<Stack> {
+        let mut stack = Stack { next_memo: num_memos, ..Stack::default() };
+        match self.run(&mut stack, &mut bytes, resolve)? {
+            true => Err(damaged("it stops inside an item")),
+            false => Ok(stack),
+        }
+    }
+
+    pub fn remember(&mut self, number: u64, node: Node) -> Result<()> {
+        let value = self.add(node)?;
+        self.memo.insert(number, value);
+        Ok(())
+    }
+
+    /// True if it came to a stop, false if to the end of `bytes`.
+    fn run(
+        &mut self,
+        stack: &mut Stack,
+        bytes: &mut &[u8],
+        resolve: &mut Resolve<'_>,
+    ) -> Result<bool> {
+        while !bytes.is_empty() {
+            let (op, length) = decode(bytes).map_err(|halt| match halt {
+                Halt::Needs(_) => damaged("it ends in the middle"),
+                Halt::Failed(error) => error,
+            })?;
+            *bytes = &bytes[length..];
+            match op {
+                Op::Int(value) => stack.values.push(Value::Int(value)),
+                Op::Bool(value) => stack.values.push(Value::Bool(value)),
+                Op::Float(value) => stack.values.push(Value::Float(value)),
+                Op::Stop => return Ok(true),
+                _ => {
+                    let value = self.step(stack, op, resolve)?;
+                    stack.values.extend(value);
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    /// Carries out `op`, and gives the value to push, if any.
+    fn step(
+        &mut self,
+        stack: &mut Stack,
+        op: Op<'_>,
+        resolve: &mut Resolve<'_>,
+    ) -> Result<Option<Value>> {
+        let node = match op {
+            Op::None => return Ok(Some(Value::None)),
+            Op::Dup => return stack.last().map(Some),
+            Op::Literal(kind, bytes) => return self.literal(kind, bytes).map(Some),
+            Op::Get(number) => {
+                if !self.memo.contains_key(&number) {
+                    resolve(self, number)?;
+                }
+                let unknown = || damaged(format!("memo entry {number} is used before it is set"));
+                return self.memo.get(&number).copied().ok_or_else(unknown).map(Some);
+            }
+            Op::Global(module, name) => Node::Global(lossy(module), lossy(name)),
+            Op::StackGlobal => match stack.pop_array()?.map(|value| self.node(value)) {
+                [Some(Node::Str(module)), Some(Node::Str(name))] => {
+                    let (size, node) =
+                        (module.len() + name.len(), Node::Global(module.clone(), name.clone()));
+                    self.count_copies(size / size_of::<Value>())?;
+                    node
+                }
+                _ => return Err(damaged("the name of a class is not a string")),
+            },
+            Op::Extension(number) => Node::Extension(number),
+            Op::Empty(kind) => container(kind, Vec::new())?,
+            Op::Collect(kind) => container(kind, stack.pop_run()?)?,
+            Op::Tuple(1) => Node::Tuple(stack.pop_array::<1>()?.into()),
+            Op::Tuple(2) => Node::Tuple(stack.pop_array::<2>()?.into()),
+            Op::Tuple(_) => Node::Tuple(stack.pop_array::<3>()?.into()),
+            Op::Persistent => Node::Persistent(stack.pop()?),
+            Op::Call | Op::CallWithKeywords => {
+                let keywords = if op == Op::Call { None } else { Some(stack.pop()?) };
+                let [callable, arguments] = stack.pop_array()?;
+                let Some(Node::Tuple(arguments)) = self.node(arguments).cloned() else {
+                    return Err(damaged("the arguments of a call are not a tuple"));
+                };
+                self.count_copies(arguments.len())?;
+                object(callable, arguments, keywords)
+            }
+            Op::Instance(class) => {
+                let mut arguments = stack.pop_run()?;
+                let callable = match class {
+                    Some((module, name)) => self.add(Node::Global(lossy(module), lossy(name)))?,
+                    None if arguments.is_empty() => return Err(no_operand()),
+                    None => arguments.remove(0),
+                };
+                object(callable, arguments, None)
+            }
+            _ => return self.change(stack, op).map(|()| None),
+        };
+        self.add(node).map(Some)
+    }
+
+    /// Carries out an `op` that makes no value.
+    fn change(&mut self, stack: &mut Stack, op: Op<'_>) -> Result<()> {
+        let operands = match op {
+            Op::Mark if stack.marks.len() >= MAX_DEPTH => return Err(too_deep()),
+            Op::Mark => {
+                stack.marks.push(stack.values.len());
+                return Ok(());
+            }
+            Op::Pop if stack.last().is_ok() => return stack.pop().map(drop),
+            Op::Pop | Op::PopMark => return stack.pop_run().map(drop),
+            Op::Put(_) if self.memo.len() >= MAX_OBJECTS => return Err(too_many()),
+            Op::Put(number) => {
+                let replaced = self.memo.insert(number.unwrap_or(stack.next_memo), stack.last()?);
+                stack.next_memo += u64::from(replaced.is_none() || number.is_none());
+                return Ok(());
+            }
+            Op::Append | Op::Build => vec![stack.pop()?],
+            Op::SetItem => stack.pop_array::<2>()?.into(),
+            Op::Extend | Op::SetItems => stack.pop_run()?,
+            _ => return Ok(()),
+        };
+        let target = match stack.last()? {
+            Value::Node(id) => self.nodes.get_mut(id.0),
+            _ => None,
+        };
+        match (op, target) {
+            (Op::Build, Some(Node::Object(object))) => object.state = Some(operands[0]),
+            (Op::Append | Op::Extend, Some(Node::List(items) | Node::Set(items))) => {
+                if items.is_empty() { *items = operands } else { items.extend(operands) }
+            }
+            (Op::Append | Op::Extend, Some(Node::Object(object))) => object.items.extend(operands),
+            (Op::SetItem | Op::SetItems, Some(Node::Dict(entries))) => {
+                entries.extend(pairs(&operands)?);
+            }
+            (Op::SetItem | Op::SetItems, Some(Node::Object(object))) => {
+                object.entries.extend(pairs(&operands)?);
+            }
+            _ => return Err(damaged("a value is added to one that cannot hold it")),
+        }
+        Ok(())
+    }
+
+    fn literal(&mut self, kind: Literal, bytes: &[u8]) -> Result<Value> {
+        let node = match kind {
+            Literal::Str => Node::Str(lossy(bytes)),
+            Literal::EscapedStr => Node::Str(literal::unescape_unicode(bytes)?),
+            Literal::Bytes => Node::Bytes(bytes.to_vec()),
+            Literal::OldStr => String::from_utf8(bytes.to_vec())
+                .map_or_else(|error| Node::Bytes(error.into_bytes()), Node::Str),
+            Literal::QuotedOldStr => {
+                return self.literal(Literal::OldStr, &literal::unquote(bytes)?);
+            }
+            Literal::BinaryInt => match literal::small_int(bytes) {
+                Some(value) => return Ok(Value::Int(value)),
+                None => Node::BigInt(bytes.to_vec()),
+            },
+            Literal::DecimalInt => {
+                return self.literal(Literal::BinaryInt, &literal::decimal_to_binary(bytes)?);
+            }
+            Literal::PersistentId => Node::Persistent(self.literal(Literal::Str, bytes)?),
+        };
+        self.add(node)
+    }
+
+    fn node(&self, value: Value) -> Option<&Node> {
+        let Value::Node(id) = value else { return None };
+        self.nodes.get(id.0)
+    }
+
+    fn add(&mut self, node: Node) -> Result<Value> {
+        if self.nodes.len() >= MAX_OBJECTS {
+            return Err(too_many());
+        }
+        self.nodes.push(node);
+        Ok(Value::Node(NodeId(self.nodes.len() - 1)))
+    }
+
+    fn count_copies(&mut self, count: usize) -> Result<()> {
+        self.num_copied += count;
+        if self.num_copied > MAX_OBJECTS { Err(too_many()) } else { Ok(()) }
+    }
+}
+
+fn container(kind: Container, values: Vec<Value>) -> Result<Node> {
+    Ok(match kind {
+        Container::List => Node::List(values),
+        Container::Tuple => Node::Tuple(values),
+        Container::Set => Node::Set(values),
+        Container::Dict => Node::Dict(pairs(&values)?.collect()),
+    })
+}
+
+fn object(callable: Value, arguments: Vec<Value>, keywords: Option<Value>) -> Node {
+    let (state, items, entries) = (None, Vec::new(), Vec::new());
+    Node::Object(Box::new(Object { callable, arguments, keywords, state, items, entries }))
+}
+
+fn pairs(values: &[Value]) -> Result<impl Iterator<Item = (Value, Value)>> {
+    match values.as_chunks() {
+        (pairs, []) => Ok(pairs.iter().map(|&[key, value]| (key, value))),
+        _ => Err(damaged("a key has no value")),
+    }
+}
+
+pub fn lossy(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+pub fn no_operand() -> Error {
+    damaged("an instruction has nothing to work on")
+}
+
+pub fn too_deep() -> Error {
+    Error::unsupported(format!("the pickle is nested more than {MAX_DEPTH} deep"))
+}
+
+fn too_many() -> Error {
+    Error::unsupported(format!("the pickle has more than {MAX_OBJECTS} objects"))
+}

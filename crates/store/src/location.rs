@@ -78,9 +78,17 @@ impl Location {
         self.0.metadata().is_ok_and(|status| !status.is_file() && !status.is_dir())
     }
 
-    /// Whether both names lead to one existing file.
+    /// Whether both names lead to one file, which need not exist yet.
     pub fn is_same_file(&self, other: &Self) -> bool {
-        matches!((self.0.canonicalize(), other.0.canonicalize()), (Ok(a), Ok(b)) if a == b)
+        self.resolved() == other.resolved()
+    }
+
+    /// The name with links followed, as far as it exists.
+    fn resolved(&self) -> PathBuf {
+        self.0.canonicalize().unwrap_or_else(|_| match self.0.file_name() {
+            Some(name) => self.parent().resolved().join(name),
+            None => self.0.clone(),
+        })
     }
 
     /// The entries of this folder, sorted by name.

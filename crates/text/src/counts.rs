@@ -1,0 +1,113 @@
+//! What happened to rows on their way to samples.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::AddAssign;
+
+use serde::{Deserialize, Serialize};
+use trainio_chat::ChatCounts;
+use trainio_core::display::{counted, grouped, names};
+
+use trainio_tokenizer::Losses;
+
+use crate::Shape;
+use crate::columns::Columns;
+
+/// Rows may have any number of distinct keys; the first by name are enough to show.
+const MAX_UNUSED_COLUMNS: usize = 100;
+
+/// Totals over rows. They add up to the same in any grouping.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SampleCounts {
+    /// The number of rows of each shape.
+    pub shapes: BTreeMap<Shape, u64>,
+    /// Columns that held a value and did not reach the sample.
+    pub unused_columns: BTreeSet<String>,
+    /// Rows with NaN, an integer beyond 64 bits, binary data or a timestamp inside a used column.
+    pub num_inexact_rows: u64,
+    /// Rows that went through a chat template.
+    pub num_chats: u64,
+    /// What chat templates left out.
+    pub chats: ChatCounts,
+    /// Characters that the tokenizer has no token for and leaves out.
+    pub num_dropped_chars: u64,
+    /// Tokens that stand for text that the tokenizer does not know.
+    pub num_unknown_tokens: u64,
+    /// Tokens of already tokenized rows that their `attention_mask` marks as padding.
+    pub num_removed_padding_tokens: u64,
+    /// Under NeMo compatibility, chats that are trained on whole for want of generation tags.
+    pub num_unmasked_chats: u64,
+    /// Under NeMo compatibility, rows without their label column.
+    pub num_missing_labels: u64,
+}
+
+impl SampleCounts {
+    pub(crate) fn add_row(&mut self, shape: Shape, columns: &Columns, losses: Losses) {
+        *self.shapes.entry(shape).or_default() += 1;
+        columns.unused().for_each(|name| self.add_unused_column(name));
+        self.num_inexact_rows += u64::from(columns.is_any_used_inexact());
+        self.add_losses(losses);
+    }
+
+    pub(crate) fn add_losses(&mut self, losses: Losses) {
+        self.num_dropped_chars += losses.num_dropped_chars;
+        self.num_unknown_tokens += losses.num_unknown_tokens;
+    }
+
+    fn add_unused_column(&mut self, name: &str) {
+        if !self.unused_columns.contains(name) {
+            self.unused_columns.insert(name.to_owned());
+            if self.unused_columns.len() > MAX_UNUSED_COLUMNS {
+                self.unused_columns.pop_last();
+            }
+        }
+    }
+
+    /// The shapes found: `messages`, or `messages (9 rows), text (1 row)`.
+    pub fn describe_shapes(&self) -> String {
+        let describe = |(shape, count): (&Shape, &u64)| match self.shapes.len() {
+            1 => shape.to_string(),
+            _ => format!("{shape} ({})", counted(*count, "row")),
+        };
+        self.shapes.iter().map(describe).collect::<Vec<_>>().join(", ")
+    }
+
+    /// One sentence for each thing that the user should know.
+    pub fn notes(&self) -> Vec<String> {
+        let mut notes = self.chats.notes();
+        if !self.unused_columns.is_empty() {
+            notes.push(format!("columns not used: {}", names(&self.unused_columns)));
+        }
+        let counts = [
+            (
+                self.num_inexact_rows,
+                "rows with NaN, a huge integer, binary data or a timestamp, not kept as written",
+            ),
+            (self.num_dropped_chars, "characters that the tokenizer drops"),
+            (self.num_unknown_tokens, "unknown tokens"),
+            (self.num_removed_padding_tokens, "padding tokens removed by `attention_mask`"),
+            (self.num_unmasked_chats, "chats trained on whole, prompts included, as in NeMo"),
+            (self.num_missing_labels, "rows given an empty answer for a missing label, as in NeMo"),
+        ];
+        let found = counts.into_iter().filter(|(count, _)| *count > 0);
+        notes.extend(found.map(|(count, what)| format!("{what}: {}", grouped(count))));
+        notes
+    }
+}
+
+impl AddAssign for SampleCounts {
+    fn add_assign(&mut self, other: Self) {
+        for (shape, count) in other.shapes {
+            *self.shapes.entry(shape).or_default() += count;
+        }
+        other.unused_columns.iter().for_each(|name| self.add_unused_column(name));
+        self.num_inexact_rows += other.num_inexact_rows;
+        self.num_chats += other.num_chats;
+        self.chats += other.chats;
+        self.num_dropped_chars += other.num_dropped_chars;
+        self.num_unknown_tokens += other.num_unknown_tokens;
+        self.num_removed_padding_tokens += other.num_removed_padding_tokens;
+        self.num_unmasked_chats += other.num_unmasked_chats;
+        self.num_missing_labels += other.num_missing_labels;
+    }
+}

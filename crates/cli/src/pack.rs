@@ -1,12 +1,238 @@
 //! `trainio pack`.
 
-use trainio_core::{Error, Progress, Result};
+use serde_json::{Map, Value};
+use trainio_chat::TrainOn;
+use trainio_core::display::{counted, grouped, percent};
+use trainio_core::{Progress, Result};
+use trainio_corpus::packed::Format;
+use trainio_packing::Algorithm;
+use trainio_prepare::pack::{Compat, FileTotals, Options, Overflow, Report};
+use trainio_rows::{OnBadRow, TextRows};
+use trainio_store::Location;
+use trainio_text::Shape;
 
-use crate::outcome::Outcome;
+use crate::choice::choice;
+use crate::outcome::{Outcome, Summary};
 
+/// Tokenize fine-tuning data and pack it into sequences of one length
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Files, globs or folders of JSON, Parquet, CSV or text rows; - for standard input
+    #[arg(required = true, value_name = "INPUT")]
+    inputs: Vec<String>,
 
-pub fn run(_args: Args, _progress: &dyn Progress) -> Result<Outcome> {
-    Err(Error::unsupported("`trainio pack` is not built yet"))
+    /// Hub name, folder or file
+    #[arg(long)]
+    tokenizer: String,
+
+    /// The most tokens that the model sees in one pack
+    #[arg(long, value_name = "P")]
+    pack_size: u32,
+
+    /// The packed file, ending in .npy or .parquet
+    #[arg(short, long, value_name = "FILE")]
+    output: String,
+
+    /// Replace an existing output
+    #[arg(long)]
+    overwrite: bool,
+
+    /// Threads to use; the output does not depend on it [default: one per core]
+    #[arg(long, value_name = "N")]
+    workers: Option<usize>,
+
+    /// Layout of the output [default: nemo for .npy, hf for .parquet]
+    #[arg(long, value_parser = choice::<Format>(), help_heading = "Packing")]
+    format: Option<Format>,
+
+    /// The most tokens in one sample [default: as many as fit in a pack]
+    #[arg(long, value_name = "S", help_heading = "Packing")]
+    max_length: Option<u32>,
+
+    /// What becomes of a longer sample
+    #[arg(long, value_parser = choice::<Overflow>(), default_value_t, help_heading = "Packing")]
+    overflow: Overflow,
+
+    /// Pad each sample to a multiple of M, for context parallelism
+    #[arg(long, value_name = "M", help_heading = "Packing")]
+    pad_multiple: Option<u32>,
+
+    /// How samples are put in packs [default: tight; first_fit_shuffle with --compat nemo]
+    #[arg(long, value_parser = choice::<Algorithm>(), help_heading = "Packing")]
+    algorithm: Option<Algorithm>,
+
+    /// Decides the order of packs and which samples share one
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Packing")]
+    seed: u64,
+
+    /// Share of samples for validation, chosen by content so that duplicates stay together
+    #[arg(long, value_name = "F", requires = "valid_output", help_heading = "Packing")]
+    valid_fraction: Option<f64>,
+
+    /// The packed file for validation
+    #[arg(long, value_name = "FILE", requires = "valid_fraction", help_heading = "Packing")]
+    valid_output: Option<Location>,
+
+    /// Jinja template to use instead of the tokenizer's
+    #[arg(long, value_name = "FILE", help_heading = "Chats")]
+    chat_template: Option<Location>,
+
+    /// Variables for the template, such as '{"enable_thinking": false}'
+    #[arg(long, value_name = "JSON", value_parser = json_object, help_heading = "Chats")]
+    template_kwargs: Option<Map<String, Value>>,
+
+    /// Today's date, for templates that print it [default: a fixed day]
+    #[arg(long, value_name = "YYYY-MM-DD", help_heading = "Chats")]
+    date: Option<String>,
+
+    /// JSON list of tools for the chats that bring none
+    #[arg(long, value_name = "FILE", help_heading = "Chats")]
+    tools: Option<String>,
+
+    /// Train every reply, the last reply, or every token
+    #[arg(long, value_parser = choice::<TrainOn>(), default_value_t, help_heading = "Chats")]
+    train_on: TrainOn,
+
+    /// Go on when the template leaves out tool calls, system messages or reasoning
+    #[arg(long, help_heading = "Chats")]
+    accept_omissions: bool,
+
+    /// Add the stop token where the template ends a chat without one
+    #[arg(long, help_heading = "Chats")]
+    append_stop_token: bool,
+
+    /// Place any columns in one text, as in '{input} {output}'
+    #[arg(long, value_name = "TEMPLATE", allow_hyphen_values = true, help_heading = "Rows")]
+    prompt_template: Option<String>,
+
+    /// The column from which on that text is trained [default: output, else the last]
+    #[arg(long, value_name = "COLUMN", help_heading = "Rows")]
+    label_key: Option<String>,
+
+    /// The shape of every row [default: detected]
+    #[arg(long, value_parser = choice::<Shape>(), help_heading = "Rows")]
+    shape: Option<Shape>,
+
+    /// The format of every input file [default: detected]
+    #[arg(long, value_parser = choice::<trainio_rows::Format>(), help_heading = "Rows")]
+    input_format: Option<trainio_rows::Format>,
+
+    /// What makes one row in a plain text file
+    #[arg(long, value_parser = choice::<TextRows>(), default_value_t, help_heading = "Rows")]
+    text_rows: TextRows,
+
+    /// Stop at a row that cannot be used, or skip and count it
+    #[arg(long, value_parser = choice::<OnBadRow>(), default_value_t, help_heading = "Rows")]
+    on_bad_row: OnBadRow,
+
+    /// NeMo's metadata file [default: <output>_metadata.jsonl, except for the hf format]
+    #[arg(long, value_name = "FILE", help_heading = "NeMo")]
+    metadata: Option<Location>,
+
+    /// Write exactly what NeMo would, its defects included
+    #[arg(long, value_parser = choice::<Compat>(), help_heading = "NeMo")]
+    compat: Option<Compat>,
+
+    /// Make samples in NeMo's way, with these of its dataset options
+    #[arg(long, value_name = "JSON", value_parser = json_object, help_heading = "NeMo")]
+    dataset_kwargs: Option<Map<String, Value>>,
+}
+
+fn json_object(text: &str) -> serde_json::Result<Map<String, Value>> {
+    serde_json::from_str(text)
+}
+
+pub fn run(args: Args, progress: &dyn Progress) -> Result<Outcome> {
+    let options = Options {
+        inputs: args.inputs,
+        output: args.output,
+        tokenizer: args.tokenizer,
+        pack_size: args.pack_size,
+        format: args.format,
+        max_length: args.max_length,
+        overflow: args.overflow,
+        pad_multiple: args.pad_multiple,
+        valid_fraction: args.valid_fraction,
+        valid_output: args.valid_output,
+        algorithm: args.algorithm,
+        seed: args.seed,
+        chat_template: args.chat_template,
+        template_kwargs: args.template_kwargs.unwrap_or_default(),
+        date: args.date,
+        tools: args.tools.map(Value::String),
+        train_on: args.train_on,
+        accept_omissions: args.accept_omissions,
+        append_stop_token: args.append_stop_token,
+        prompt_template: args.prompt_template,
+        label_key: args.label_key,
+        shape: args.shape,
+        input_format: args.input_format,
+        text_rows: args.text_rows,
+        metadata: args.metadata,
+        compat: args.compat,
+        dataset_kwargs: args.dataset_kwargs,
+        on_bad_row: args.on_bad_row,
+        workers: args.workers,
+        overwrite: args.overwrite,
+    };
+    let report = trainio_prepare::pack::pack(&options, progress)?;
+    Outcome::new(&report, summarise(&report))
+}
+
+fn summarise(report: &Report) -> Summary {
+    let Report { output, format, pack_size, totals, .. } = report;
+    let counts = &totals.counts;
+    let verb = if report.cached { "Up to date:" } else { "Wrote" };
+    let mut summary = Summary::new(format!("{verb} {output} ({format} format)"));
+    summary.field("rows", format!("{}, {}", grouped(counts.num_rows), report.shape));
+    summary.field("tokenizer", format!("{} ({})", report.tokenizer, report.engine));
+    describe_file(&mut summary, &totals.train, *pack_size);
+    let (num_truncated, num_split) = (grouped(counts.num_truncated), grouped(counts.num_split));
+    let (num_dropped, num_skipped) =
+        (grouped(counts.num_dropped), grouped(counts.skipped.num_rows));
+    summary.field("changed", format!("{num_truncated} truncated, {num_split} split, {num_dropped} dropped, {num_skipped} skipped"));
+    if let Some(metadata) = &report.metadata {
+        summary.field("metadata", metadata);
+    }
+    if let (Some(output), Some(valid)) = (&report.valid_output, &totals.valid) {
+        summary.paragraph(format!("{verb} {output} (validation)"));
+        describe_file(&mut summary, valid, *pack_size);
+    }
+    if !report.notes.is_empty() {
+        let lines: Vec<_> = report.notes.iter().map(|note| format!("note: {note}")).collect();
+        summary.paragraph(lines.join("\n"));
+    }
+    summary.paragraph(format!(
+        "Settings for {}:\n{}",
+        report.trainer_settings.trainer, report.trainer_settings.text
+    ));
+    summary
+}
+
+fn describe_file(summary: &mut Summary, file: &FileTotals, pack_size: u32) {
+    let FileTotals { num_samples, num_packs, lower_bound, num_tokens, num_trained_tokens, .. } =
+        *file;
+    let trained = percent(num_trained_tokens, num_tokens);
+    summary.field("samples", grouped(num_samples));
+    summary.field(
+        "tokens",
+        format!(
+            "{}, of which {} trained ({trained})",
+            grouped(num_tokens),
+            grouped(num_trained_tokens)
+        ),
+    );
+    let bound = match num_packs == lower_bound {
+        true => "the fewest possible".to_owned(),
+        false => format!("no plan has under {}", counted(lower_bound, "pack")),
+    };
+    summary.field(
+        "packs",
+        format!(
+            "{} of {}, {:.2}% full; {bound}",
+            grouped(num_packs),
+            grouped(pack_size.into()),
+            100.0 * file.fill
+        ),
+    );
 }

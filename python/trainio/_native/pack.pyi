@@ -1,0 +1,13 @@
+from collections.abc import Mapping
+from typing import Any
+
+__all__ = ["pack", "tokenize_dataset"]
+
+def pack(options: Mapping[str, object]) -> dict[str, Any]: ...
+def tokenize_dataset(
+    path: str,
+    tokenizer: str,
+    max_seq_length: int,
+    dataset_kwargs: Mapping[str, object],
+    compat: str | None,
+) -> list[Any]: ...

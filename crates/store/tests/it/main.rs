@@ -114,7 +114,8 @@ fn a_later_version_or_another_format_is_refused() {
         const VERSION: u32 = 1;
     }
     let text = Note { count: u64::MAX }.to_json().unwrap();
-    let read = |from, to| Note::from_json(text.replacen(from, to, 1).as_bytes()).map_err(|e| e.kind());
+    let read =
+        |from, to| Note::from_json(text.replacen(from, to, 1).as_bytes()).map_err(|e| e.kind());
     assert_eq!(read("", ""), Ok(Note { count: u64::MAX }));
     assert_eq!(read(": 1,", ": 2,"), Err(ErrorKind::Unsupported));
     assert_eq!(read("note", "other"), Err(ErrorKind::BadInput));

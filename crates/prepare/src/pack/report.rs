@@ -1,0 +1,146 @@
+//! What a job did.
+
+use serde::{Deserialize, Serialize};
+use trainio_chat::ChatInfo;
+use trainio_core::Result;
+use trainio_corpus::packed::{
+    Format, NemoMetadata, TrainerFiles, TrainerSettings, trainer_settings,
+};
+use trainio_packing::Algorithm;
+use trainio_store::Location;
+use trainio_text::nemo::DatasetOptions;
+use trainio_tokenizer::Tokenizer;
+
+use super::shard::RowEncoder;
+use super::{Counts, Plan};
+
+/// The report of `pack`.
+#[derive(Clone, Debug, Serialize)]
+pub struct Report {
+    /// The training file.
+    pub output: Location,
+    /// The validation file.
+    pub valid_output: Option<Location>,
+    /// NeMo's metadata file.
+    pub metadata: Option<Location>,
+    /// Whether the output was this job's result already, so that nothing was packed.
+    pub cached: bool,
+    /// The layout of the files.
+    pub format: Format,
+    /// The places in a pack.
+    pub pack_size: u32,
+    /// How samples were put in packs.
+    pub algorithm: Algorithm,
+    /// The seed of their order.
+    pub seed: u64,
+    /// The shape of the rows, or each shape with its count.
+    pub shape: String,
+    /// The tokenizer's name.
+    pub tokenizer: String,
+    /// The engine that tokenized.
+    pub engine: String,
+    /// How chats were masked, if there were any.
+    pub chat_template: Option<ChatInfo>,
+    /// The date that chat templates were given as today's.
+    pub date: String,
+    /// The counts.
+    #[serde(flatten)]
+    pub totals: Totals,
+    /// Rows left out as unusable.
+    pub num_skipped_rows: u64,
+    /// One sentence for each thing that was left out, cut or worth a warning.
+    pub notes: Vec<String>,
+    /// What a trainer needs in order to read the files as they are meant.
+    pub trainer_settings: TrainerSettings,
+}
+
+/// The counts of a job, which its files also record.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Totals {
+    /// The training file.
+    #[serde(flatten)]
+    pub train: FileTotals,
+    /// The validation file.
+    pub valid: Option<FileTotals>,
+    /// What became of the rows of both.
+    #[serde(flatten)]
+    pub counts: Counts,
+}
+
+/// What one packed file holds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FileTotals {
+    /// Samples; each fragment of a split one counts.
+    pub num_samples: u64,
+    /// Packs.
+    pub num_packs: u64,
+    /// A number of packs that no plan for these samples can go below.
+    pub lower_bound: u64,
+    /// Tokens, without padding.
+    pub num_tokens: u64,
+    /// Tokens that the model learns to predict.
+    pub num_trained_tokens: u64,
+    /// Tokens added to reach the pad multiple.
+    pub num_padding_tokens: u64,
+    /// The share of all places that hold a real token, from 0 to 1.
+    pub fill: f64,
+    /// This file's entry in NeMo's metadata.
+    pub nemo_metadata: NemoMetadata,
+}
+
+impl Totals {
+    /// The totals as a file records them, so that its bytes do not depend on the input's names.
+    pub(super) fn without_paths(&self) -> Self {
+        let mut totals = self.clone();
+        totals.counts.skipped.first.clear();
+        totals
+    }
+}
+
+impl Report {
+    /// The report of `plan`, which came to `totals`.
+    pub fn new(plan: &Plan, tokenizer: &Tokenizer, totals: Totals, cached: bool) -> Result<Self> {
+        let Plan { settings, outputs, .. } = plan;
+        let counts = &totals.counts;
+        let chat_template = match counts.samples.num_chats {
+            0 => None,
+            _ => Some(RowEncoder::new(settings, tokenizer)?.chat_encoder()?.describe()),
+        };
+        let mut notes = [counts.notes(), plan.input.notes()].concat();
+        notes.extend(chat_template.iter().flat_map(|info| info.warnings.clone()));
+        notes.extend(settings.dataset_kwargs.iter().flat_map(DatasetOptions::note));
+
+        let [train, valid, metadata] =
+            [Some(&outputs.train), outputs.valid.as_ref(), outputs.metadata.as_ref()]
+                .map(|location| location.map(Location::to_string));
+        let files = TrainerFiles {
+            train: train.as_deref().unwrap_or_default(),
+            valid: valid.as_deref(),
+            metadata: metadata.as_deref(),
+        };
+        Ok(Self {
+            output: outputs.train.clone(),
+            valid_output: outputs.valid.clone(),
+            metadata: outputs.metadata.clone(),
+            cached,
+            format: settings.format,
+            pack_size: settings.pack_size,
+            algorithm: settings.algorithm,
+            seed: settings.seed,
+            shape: counts.samples.describe_shapes(),
+            tokenizer: plan.tokenizer_name.clone(),
+            engine: tokenizer.engine().to_owned(),
+            chat_template,
+            date: settings.samples.chat.date.clone(),
+            num_skipped_rows: counts.skipped.num_rows,
+            notes,
+            trainer_settings: trainer_settings(
+                settings.format,
+                settings.pack_size,
+                settings.pad_multiple,
+                files,
+            ),
+            totals,
+        })
+    }
+}

@@ -1,0 +1,1 @@
+"""Other projects' names and signatures, so that moving to trainio is a changed import."""

@@ -1,0 +1,56 @@
+"""Reads packed files with NumPy and pyarrow, so that tests of `pack` do not rely on our reader."""
+
+from functools import cache
+from itertools import accumulate, groupby, pairwise
+
+import numpy as np
+
+from support import EXAMPLE_TOKENIZER, oracle
+
+
+def read_packs(path):
+    """Each pack as a list of samples, and each sample as (ids, whether each id is a target)."""
+    if path.suffix == ".npy":
+        rows = np.load(path, allow_pickle=True)
+    else:
+        rows = oracle("pyarrow.parquet").read_table(path).to_pylist()
+    return [list(_samples(row)) for row in rows]
+
+
+def read_samples(path):
+    return [sample for pack in read_packs(path) for sample in pack]
+
+
+def _samples(row):
+    ids = row["input_ids"]
+    if "labels" in row:
+        starts = [0, *accumulate(row["seq_lengths"])]
+        trained = [label != -100 for label in row["labels"]]
+    else:
+        starts = [*row["seq_start_id"], len(ids)]
+        trained = [False, *map(bool, row["loss_mask"][:-1])]
+    for start, end in pairwise(starts):
+        yield ids[start:end], trained[start:end]
+
+
+@cache
+def example_tokenizer():
+    return oracle("tokenizers").Tokenizer.from_file(str(EXAMPLE_TOKENIZER / "tokenizer.json"))
+
+
+def marked(sample, tokenizer=None):
+    """The sample's text, with «» around each trained run."""
+    decode = (tokenizer or example_tokenizer()).decode
+    runs = groupby(zip(*sample, strict=True), key=lambda token: token[1])
+    return "".join(
+        ("«{}»" if is_trained else "{}").format(
+            decode([id_ for id_, _ in run], skip_special_tokens=False)
+        )
+        for is_trained, run in runs
+    )
+
+
+def chat(*texts):
+    """A row of alternating user and assistant messages."""
+    roles = ("user", "assistant")
+    return {"messages": [{"role": roles[i % 2], "content": text} for i, text in enumerate(texts)]}

@@ -1,12 +1,37 @@
 //! `trainio merge`.
 
-use trainio_core::{Error, Progress, Result};
+use trainio_core::display::{counted, grouped};
+use trainio_core::{Progress, Result};
+use trainio_prepare::tokenize::merge;
+use trainio_store::Location;
 
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, Summary};
 
+/// Join token files: the shards of one job, or any that share a tokenizer
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Prefixes such as web_text_document, their .idx files, globs or folders
+    #[arg(value_name = "PREFIX", required = true)]
+    inputs: Vec<String>,
 
-pub fn run(_args: Args, _progress: &dyn Progress) -> Result<Outcome> {
-    Err(Error::unsupported("`trainio merge` is not built yet"))
+    /// Writes PREFIX.bin and PREFIX.idx
+    #[arg(short, long, visible_alias = "output-prefix", value_name = "PREFIX")]
+    output: Location,
+
+    /// Replace an existing output
+    #[arg(long)]
+    overwrite: bool,
+}
+
+pub fn run(args: Args, progress: &dyn Progress) -> Result<Outcome> {
+    let report = merge(&args.inputs, &args.output, args.overwrite, progress)?;
+    let verb = if report.cached { "Already merged" } else { "Merged" };
+    let mut summary = Summary::new(format!("{verb} {}", counted(report.num_inputs, "token file")));
+    summary.field("output", format!("{}.{{bin,idx}}", report.prefix));
+    summary.field("documents", grouped(report.counts.num_documents));
+    summary.field("tokens", grouped(report.counts.num_tokens));
+    for note in &report.notes {
+        summary.field("note", note);
+    }
+    Outcome::new(&report, summary)
 }

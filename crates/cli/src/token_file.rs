@@ -1,18 +1,161 @@
 //! `inspect`, `show` and `verify` for a token file.
 
+use serde::Serialize;
+use serde_json::json;
+use trainio_core::display::{counted, grouped};
 use trainio_core::{Error, Progress, Result};
+use trainio_corpus::indexed::{self, Lengths, Survey, TokenFile, TokenRecord, TokenizerRecord};
+use trainio_prepare::tokenize::{JobRecord, TokenizerOptions, Vocabulary};
+use trainio_store::Location;
 
 use crate::examine::{InspectArgs, ShowArgs, VerifyArgs};
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, Summary};
 
-pub fn inspect(_args: &InspectArgs, _progress: &dyn Progress) -> Result<Outcome> {
-    Err(Error::unsupported("not built yet"))
+#[derive(Serialize)]
+struct Inspection<'a> {
+    prefix: &'a Location,
+    #[serde(flatten)]
+    survey: &'a Survey,
+    record: Option<&'a TokenRecord>,
+    faults: &'a [Error],
 }
 
-pub fn show(_args: &ShowArgs) -> Result<Outcome> {
-    Err(Error::unsupported("not built yet"))
+pub fn inspect(args: &InspectArgs, progress: &dyn Progress) -> Result<Outcome> {
+    let (file, faults) = TokenFile::open_damaged(&Location::parse(&args.path)?)?;
+    let survey = indexed::survey(&file, progress)?;
+    let (prefix, counts) = (&file.names().prefix, survey.counts);
+
+    let mut summary = Summary::new(format!("{prefix}: Megatron token file"));
+    let empty = grouped(survey.num_empty_documents);
+    summary.field("documents", format!("{}, {empty} empty", grouped(counts.num_documents)));
+    summary.field("sequences", grouped(counts.num_sequences));
+    summary.field("tokens", format!("{} as {}", grouped(counts.num_tokens), survey.dtype));
+    if let Some(lengths) = &survey.document_lengths {
+        summary.field("per document", distribution(lengths));
+    }
+    let has_sentences = survey.num_one_sequence_documents < counts.num_sequences;
+    if let Some(lengths) = survey.sequence_lengths.as_ref().filter(|_| has_sentences) {
+        summary.field("per sequence", distribution(lengths));
+        summary.field("one sequence", counted(survey.num_one_sequence_documents, "document"));
+    }
+    for (mode, count) in &survey.modes {
+        summary.field(&format!("modality {mode}"), counted(*count, "sequence"));
+    }
+    match recorded_tokenizer(&file) {
+        Some(TokenizerRecord { name, vocab_size, eod_id, .. }) => {
+            let eod = eod_id.map_or("no EOD".to_owned(), |id| format!("EOD {id}"));
+            summary
+                .field("tokenizer", format!("{name}, {} ids, {eod}", grouped((*vocab_size).into())))
+        }
+        None => summary.field("tokenizer", "not recorded"),
+    };
+    if let Some(job) = file.record().and_then(JobRecord::of) {
+        if let Some(shard) = job.shard {
+            summary.field("shard", shard.place);
+        }
+        for note in job.notes(counts) {
+            summary.field("note", note);
+        }
+    }
+    let report = Inspection { prefix, survey: &survey, record: file.record(), faults: &faults };
+    with_faults(&report, summary, &faults)
 }
 
-pub fn verify(_args: &VerifyArgs, _progress: &dyn Progress) -> Result<Outcome> {
-    Err(Error::unsupported("not built yet"))
+pub fn show(args: &ShowArgs) -> Result<Outcome> {
+    let file = TokenFile::open(&Location::parse(&args.path)?)?;
+    let sequences = file.document(args.index)?.map(|sequence| file.sequence(sequence)?.to_ids());
+    let sequences = sequences.collect::<Result<Vec<_>>>()?;
+    let recorded = recorded_tokenizer(&file);
+    let vocabulary = match (&args.tokenizer, recorded) {
+        (Some(name), _) => Some(Vocabulary::load(name, &TokenizerOptions::default())?),
+        (None, Some(record)) => Some(Vocabulary::from_record(record).map_err(|error| {
+            error.with_hint("say where the tokenizer is now with `--tokenizer`")
+        })?),
+        (None, None) => None,
+    };
+    let decode = |ids: &[u32]| vocabulary.as_ref().unwrap_or(&Vocabulary::Numbers(0)).decode(ids);
+    let ids = sequences.concat();
+
+    let (tokens, count) = (counted(ids.len() as u64, "token"), sequences.len() as u64);
+    let headline = format!("document {}: {tokens} in {}", args.index, counted(count, "sequence"));
+    let mut summary = Summary::new(headline);
+    match &vocabulary {
+        None => {
+            drop(summary.field("note", "no tokenizer is recorded; `--tokenizer` shows the text"))
+        }
+        Some(vocabulary) => {
+            if let Some(fault) = other_tokenizer(recorded, vocabulary) {
+                summary.field("note", fault.message());
+            }
+        }
+    }
+    let mut shown = Vec::new();
+    for (number, ids) in sequences.iter().enumerate() {
+        let text = decode(ids)?;
+        summary.paragraph(if count > 1 { format!("[{number}] {text}") } else { text.clone() });
+        shown.push(json!({ "ids": ids, "text": text }));
+    }
+    let report = json!({ "index": args.index, "text": decode(&ids)?, "sequences": shown });
+    Outcome::new(&report, summary)
+}
+
+pub fn verify(args: &VerifyArgs, progress: &dyn Progress) -> Result<Outcome> {
+    let (file, mut faults) = TokenFile::open_damaged(&Location::parse(&args.path)?)?;
+    let recorded = recorded_tokenizer(&file);
+    let mut vocab_size = recorded.map(|record| record.vocab_size);
+    if let Some(name) = &args.tokenizer {
+        let vocabulary = Vocabulary::load(name, &TokenizerOptions::default())?;
+        faults.extend(other_tokenizer(recorded, &vocabulary));
+        vocab_size = Some(vocabulary.size());
+    }
+    let mut verdict = indexed::verify(&file, vocab_size, progress)?;
+    verdict.faults.splice(..0, faults);
+
+    let is_sound = verdict.faults.is_empty();
+    let state = if is_sound { "ok".into() } else { counted(verdict.faults.len() as u64, "fault") };
+    let mut summary = Summary::new(format!("{}: {state}", file.names().prefix));
+    summary.field("documents", grouped(file.num_documents()));
+    summary.field("tokens", grouped(file.num_tokens()));
+    if let Some([least, greatest]) = verdict.id_range {
+        let vocabulary = vocab_size.map_or("; `--tokenizer` checks them".to_owned(), |size| {
+            format!(", in a vocabulary of {}", grouped(size.into()))
+        });
+        summary.field("ids", format!("{least} to {greatest}{vocabulary}"));
+    }
+    summary.field("checksums", if verdict.has_checksums { "compared" } else { "none to compare" });
+
+    #[derive(Serialize)]
+    struct Verification<'a> {
+        ok: bool,
+        #[serde(flatten)]
+        counts: indexed::Counts,
+        #[serde(flatten)]
+        verdict: &'a indexed::Verdict,
+    }
+    let report = Verification { ok: is_sound, counts: file.counts(), verdict: &verdict };
+    with_faults(&report, summary, &verdict.faults)
+}
+
+fn recorded_tokenizer(file: &TokenFile) -> Option<&TokenizerRecord> {
+    file.record()?.tokenizer.as_ref()
+}
+
+fn other_tokenizer(recorded: Option<&TokenizerRecord>, given: &Vocabulary) -> Option<Error> {
+    let name = &recorded.filter(|record| record.fingerprint != given.fingerprint())?.name;
+    Some(Error::bad_input(format!("the tokens were made with another tokenizer, `{name}`")))
+}
+
+fn with_faults(report: &impl Serialize, mut summary: Summary, faults: &[Error]) -> Result<Outcome> {
+    for fault in faults {
+        summary.paragraph(format!("fault: {fault}"));
+    }
+    Ok(Outcome { is_success: faults.is_empty(), ..Outcome::new(report, summary)? })
+}
+
+fn distribution(lengths: &Lengths) -> String {
+    let Lengths { min, p10, median, p90, p99, max, mean } = *lengths;
+    let [min, p10, median, p90, p99, max] = [min, p10, median, p90, p99, max].map(grouped);
+    format!(
+        "min {min}, 10% {p10}, median {median}, 90% {p90}, 99% {p99}, max {max}, mean {mean:.1}"
+    )
 }

@@ -1,7 +1,40 @@
 //! `trainio._native.tokenize`.
 
 use pyo3::prelude::*;
+use trainio_prepare::tokenize as job;
+use trainio_store::Location;
 
-pub fn register(_module: &Bound<'_, PyModule>) -> PyResult<()> {
-    Ok(())
+use crate::bridge::{from_python, run_job, to_python};
+
+#[pyfunction]
+fn tokenize<'py>(
+    py: Python<'py>,
+    inputs: Vec<String>,
+    output: &str,
+    options: &Bound<'py, PyAny>,
+    run_options: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (options, run_options) = (from_python(options)?, from_python(run_options)?);
+    let report = run_job(py, |progress| {
+        job::tokenize(&inputs, &Location::parse(output)?, &options, &run_options, progress)
+    })?;
+    to_python(py, &report)
+}
+
+#[pyfunction]
+fn merge<'py>(
+    py: Python<'py>,
+    inputs: Vec<String>,
+    output: &str,
+    overwrite: bool,
+) -> PyResult<Bound<'py, PyAny>> {
+    let report = run_job(py, |progress| {
+        job::merge(&inputs, &Location::parse(output)?, overwrite, progress)
+    })?;
+    to_python(py, &report)
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(tokenize, module)?)?;
+    module.add_function(wrap_pyfunction!(merge, module)?)
 }

@@ -51,6 +51,11 @@ impl Staged {
 }
 
 impl Claim {
+    /// Whether an earlier writer left anything.
+    pub fn has_leftovers(&self) -> bool {
+        self.0.is_kept
+    }
+
     /// Whether the file starts with the bytes of `mark`. If so, [`Claim::resume`] keeps those.
     pub fn check(&mut self, mark: Mark, progress: &dyn Progress) -> Result<bool> {
         const BLOCK_BYTES: u64 = 256 << 10;

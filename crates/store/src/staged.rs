@@ -37,7 +37,7 @@ pub struct Staged {
     pub(crate) hasher: Hasher,
     pub(crate) num_bytes: u64,
     /// Whether the file outlives this value: it is published, or a later process may continue it.
-    is_kept: bool,
+    pub(crate) is_kept: bool,
 }
 
 impl Staged {

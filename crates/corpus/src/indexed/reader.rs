@@ -9,11 +9,12 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use trainio_core::display::{counted, grouped};
-use trainio_core::{Error, ErrorKind, Result};
+use trainio_core::{Error, ErrorKind, Progress, Result};
 use trainio_store::{Fingerprint, Hasher, Location};
 
 use super::layout::{HEADER_BYTES, Header, damaged};
 use super::record::spaced_blocks;
+use super::writer::check_checksum;
 use super::{Counts, FileNames, TokenRecord, TokenType, Tokens};
 
 /// An open token file. Clones, threads and forked processes share its maps, and it holds no file
@@ -269,6 +270,13 @@ impl TokenFile {
                 hasher.finish()
             }),
         }
+    }
+
+    /// Reads both files and compares them with the sidecar's checksums, if there is a sidecar.
+    pub fn check_checksums(&self, progress: &dyn Progress) -> Result<()> {
+        let Shared { record: Some(record), names, .. } = &*self.0 else { return Ok(()) };
+        check_checksum(&names.bin, names.bin.open()?.fingerprint(progress)?, record.bin)?;
+        check_checksum(&names.idx, names.idx.open()?.fingerprint(progress)?, record.idx)
     }
 
     #[inline]

@@ -50,6 +50,11 @@ impl WriterClaim {
         })
     }
 
+    /// Whether a writer here was stopped before it had cleaned up.
+    pub fn has_leftovers(&self) -> bool {
+        self.growing.iter().any(Claim::has_leftovers)
+    }
+
     /// Whether all of `saved` is still there. If so, [`WriterClaim::resume`] goes on from it.
     pub fn check(&mut self, saved: &SavedWriter, progress: &dyn Progress) -> Result<bool> {
         for (claim, mark) in self.growing.iter_mut().zip(saved.0) {

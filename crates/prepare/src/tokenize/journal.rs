@@ -1,0 +1,102 @@
+//! The progress of a run, saved now and then so that a killed one can go on.
+//!
+//! The tokens stay in the staged output; the journal only says how much of it is good. It is
+//! believed only if the options, the parts already read and the staged bytes all still match.
+
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+use trainio_core::Result;
+use trainio_corpus::indexed::SavedWriter;
+use trainio_rows::SkippedRows;
+use trainio_store::{Location, Staged, Versioned, publish};
+
+use super::parts::InputHash;
+use super::plan::Recipe;
+use super::{ShardRecord, Tally};
+
+/// How far a run has come, and what it has counted.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Position {
+    /// The parts of this shard that have been started, all but the last of them finished.
+    pub num_parts: usize,
+    /// The hash of those parts.
+    pub input: InputHash,
+    /// The finished rows of the last part, which may be a whole archive.
+    pub num_rows_in_part: u64,
+    pub num_rows: u64,
+    /// One for each key.
+    pub tallies: Vec<Tally>,
+    pub skipped: SkippedRows,
+}
+
+impl Position {
+    pub fn start(num_keys: usize) -> Self {
+        Self {
+            num_parts: 0,
+            input: InputHash::EMPTY,
+            num_rows_in_part: 0,
+            num_rows: 0,
+            tallies: vec![Tally::default(); num_keys],
+            skipped: SkippedRows::default(),
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub options: Recipe,
+    pub shard: Option<ShardRecord>,
+    pub position: Position,
+    pub writers: Vec<SavedWriter>,
+}
+
+impl Versioned for Entry {
+    const FORMAT: &'static str = "trainio.tokenize-progress";
+    const VERSION: u32 = 1;
+}
+
+/// The journal of one output. Only the holder of that output's claim may use it.
+pub(super) struct Journal {
+    file: Location,
+    save_every: Option<f64>,
+    opened: Instant,
+    last_saved: Instant,
+}
+
+impl Journal {
+    pub fn new(prefix: &Location, save_every: Option<f64>) -> Self {
+        let file = prefix.parent().join(format!(".{}.progress", prefix.file_name()));
+        Self { file, save_every, opened: Instant::now(), last_saved: Instant::now() }
+    }
+
+    pub fn exists(&self) -> bool {
+        self.file.exists()
+    }
+
+    /// The last entry. One that cannot be read only costs time, so it counts as none.
+    pub fn read(&self) -> Option<Entry> {
+        Entry::from_json(&self.file.read().ok()?).ok()
+    }
+
+    /// By default a kill loses at most half of the work, and at most half a minute.
+    pub fn is_due(&self) -> bool {
+        let saved_seconds = (self.last_saved - self.opened).as_secs_f64();
+        let interval = self.save_every.unwrap_or(saved_seconds.clamp(1.0, 30.0));
+        self.last_saved.elapsed().as_secs_f64() >= interval
+    }
+
+    pub fn write(&mut self, entry: &Entry) -> Result<()> {
+        let mut staged = Staged::create(&self.file)?;
+        staged.append(entry.to_json()?.as_bytes())?;
+        publish([staged])?;
+        self.last_saved = Instant::now();
+        Ok(())
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        // Staging it also clears away an entry that a kill left half written.
+        let _staged = Staged::create(&self.file)?;
+        self.file.remove()
+    }
+}

@@ -1,0 +1,138 @@
+//! The input as numbered parts: who encodes which, and how their content is known.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use trainio_core::{Error, Progress, Result, Unit, parallel};
+use trainio_corpus::indexed::spaced_blocks;
+use trainio_rows::{Batch, Input, Part};
+use trainio_store::{Fingerprint, Hasher};
+
+use super::Shard;
+
+/// The hash of a set of parts. It is a sum, so the hashes of shards add up to that of the whole;
+/// each term covers its part's number, so order still counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct InputHash(Fingerprint);
+
+impl InputHash {
+    pub(super) const EMPTY: Self = Self(Fingerprint(0));
+
+    pub(super) fn add(&mut self, other: Self) {
+        self.0.0 = self.0.0.wrapping_add(other.0.0);
+    }
+}
+
+/// An input, cut in a way that does not depend on the number of threads or shards.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Parts {
+    pub input: Input,
+    parts: Vec<Part>,
+    /// The stored bytes before each part, and then all of them.
+    starts: Vec<u64>,
+}
+
+impl Parts {
+    pub fn new(input: Input) -> Result<Self> {
+        // Small inputs get enough parts to share out; large ones few enough to list.
+        let target_bytes = (input.num_bytes().unwrap_or(0) / 128).next_power_of_two();
+        let parts = input.parts(target_bytes.clamp(4 << 10, 16 << 20))?;
+        let mut starts = vec![0];
+        starts.extend(parts.iter().scan(0, |sum, part| {
+            *sum += part.num_bytes;
+            Some(*sum)
+        }));
+        Ok(Self { input, parts, starts })
+    }
+
+    /// The parts of a shard: those whose middle lies in its share of the bytes.
+    pub fn of_shard(&self, shard: Option<Shard>) -> Range<usize> {
+        let num_parts = self.parts.len();
+        let Some(shard) = shard else { return 0..num_parts };
+        let edge = |index: u32| {
+            if index == shard.count() {
+                return num_parts;
+            }
+            let share = u128::from(self.starts[num_parts]) * u128::from(index);
+            let byte = (share / u128::from(shard.count())) as u64;
+            let after = self.starts[..num_parts].partition_point(|&start| start < byte);
+            let is_mostly_later =
+                after > 0 && self.starts[after - 1].midpoint(self.starts[after]) > byte;
+            after - usize::from(is_mostly_later)
+        };
+        edge(shard.index())..edge(shard.index() + 1)
+    }
+
+    pub fn num_bytes(&self, numbers: Range<usize>) -> u64 {
+        self.starts[numbers.end] - self.starts[numbers.start]
+    }
+
+    pub fn batches(&self, number: usize) -> impl Iterator<Item = Result<Batch>> + Send {
+        self.input.batches_of(&self.parts[number..=number])
+    }
+
+    /// The hash of one part. A pipe has none.
+    pub fn hash(&self, number: usize) -> Result<InputHash> {
+        if !self.input.is_repeatable() {
+            return Ok(InputHash::EMPTY);
+        }
+        let part = &self.parts[number];
+        let format = self.input.files()[part.file].format;
+        let content = self.input.part_fingerprint(part)?;
+        Ok(InputHash(Fingerprint::of(format!("{number} {format} {content}").as_bytes())))
+    }
+
+    pub fn hash_all(
+        &self,
+        numbers: Range<usize>,
+        num_workers: usize,
+        progress: &dyn Progress,
+    ) -> Result<InputHash> {
+        progress.begin("checking the input", Some(self.num_bytes(numbers.clone())), Unit::Bytes);
+        let mut sum = InputHash::EMPTY;
+        let hash = |_: &mut (), number| {
+            progress.advance(self.num_bytes(number..number + 1))?;
+            self.hash(number)
+        };
+        parallel::for_each_ordered(
+            num_workers,
+            numbers.map(Ok),
+            || (),
+            hash,
+            |hash| {
+                sum.add(hash);
+                Ok(())
+            },
+        )?;
+        Ok(sum)
+    }
+
+    /// What every shard of one job sees alike without reading all of the input: the size of each
+    /// part, and 16 MB of content, spread evenly.
+    pub fn outline(&self) -> Result<Fingerprint> {
+        let unshareable = || {
+            Error::usage("standard input and pipes cannot be split into shards")
+                .with_hint("tokenize each stream by itself, then merge the results")
+        };
+        let total_bytes = self.input.num_bytes().ok_or_else(unshareable)?;
+        let mut hasher = Hasher::new();
+        self.starts.iter().for_each(|start| hasher.update(&start.to_le_bytes()));
+        let mut blocks = spaced_blocks(total_bytes, 256, 64 << 10).peekable();
+        let mut file_start = 0;
+        for file in self.input.files() {
+            let file_end = file_start + file.num_bytes.unwrap_or(0);
+            while let Some(block) = blocks.peek().filter(|block| block.start < file_end) {
+                let within =
+                    block.start.saturating_sub(file_start)..block.end.min(file_end) - file_start;
+                hasher.update(&file.location.open()?.read_range(within)?);
+                if block.end > file_end {
+                    break;
+                }
+                blocks.next();
+            }
+            file_start = file_end;
+        }
+        Ok(hasher.finish())
+    }
+}

@@ -1,0 +1,125 @@
+//! All that is decided before any text is encoded.
+
+use std::sync::OnceLock;
+
+use serde::{Deserialize, Serialize};
+use trainio_core::{Error, Result};
+use trainio_corpus::indexed::{TokenType, TokenizerRecord};
+use trainio_rows::{Input, OnBadRow, ReadOptions, TextRows};
+use trainio_store::{Fingerprint, Location};
+
+use super::parts::Parts;
+use super::sentences::{SPLITTER, language_code};
+use super::{TokenizeOptions, TokenizerOptions, Vocabulary};
+
+/// A job that any process can run a shard of.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Plan {
+    pub(super) parts: Parts,
+    pub(super) recipe: Recipe,
+    pub(super) tokenizer: TokenizerRecord,
+    #[serde(skip)]
+    vocabulary: OnceLock<Vocabulary>,
+}
+
+/// All that decides the tokens, apart from the input. It holds no path.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Recipe {
+    pub(super) tokenizer: Fingerprint,
+    pub(super) json_keys: Vec<String>,
+    pub(super) eod_id: Option<u32>,
+    /// The ids before and after each sequence.
+    pub(super) special_tokens: [Vec<u32>; 2],
+    pub(super) sentences: Option<SentenceRules>,
+    pub(super) dtype: TokenType,
+    pub(super) on_bad_row: OnBadRow,
+    pub(super) text_rows: TextRows,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct SentenceRules {
+    pub splitter: String,
+    pub lang: String,
+}
+
+impl Recipe {
+    /// The name of the first setting in which `other` differs.
+    pub(super) fn difference(&self, other: &Self) -> Option<String> {
+        let [ours, theirs] = [self, other].map(|recipe| serde_json::json!(recipe));
+        let mut settings = ours.as_object()?.iter();
+        settings.find(|(name, value)| theirs[name] != **value).map(|(name, _)| name.clone())
+    }
+}
+
+/// Checks the options, finds the input and loads the tokenizer.
+pub fn plan(inputs: &[String], options: &TokenizeOptions) -> Result<Plan> {
+    options.check()?;
+    let lang = options.split_sentences.then(|| language_code(&options.lang)).transpose()?;
+    let read_options = ReadOptions {
+        format: options.input_format,
+        text_rows: options.text_rows,
+        columns: Some(options.json_keys.clone()),
+    };
+    let parts = Parts::new(Input::open(inputs, &read_options)?)?;
+
+    let vocabulary = Vocabulary::load(&options.tokenizer, &options.tokenizer_options)?;
+    let eod_id = options.append_eod.then(|| vocabulary.eod_id(options.eod_token.as_deref()));
+    let (eod_id, vocab_size) = (eod_id.transpose()?, vocabulary.size());
+    let dtype = options.dtype.unwrap_or(TokenType::for_vocab_size(vocab_size.into()));
+    let max_id = vocab_size.saturating_sub(1);
+    if max_id > dtype.max_id() {
+        let message =
+            format!("the tokenizer has ids up to {max_id}, which do not fit in `{dtype}`");
+        return Err(Error::usage(message).with_hint("leave out `--dtype`"));
+    }
+    let (before, after) = vocabulary.wrapping();
+    let wrapping = options.add_special_tokens.then(|| [before.to_vec(), after.to_vec()]);
+    let recipe = Recipe {
+        tokenizer: vocabulary.fingerprint(),
+        json_keys: options.json_keys.clone(),
+        eod_id,
+        special_tokens: wrapping.unwrap_or_default(),
+        sentences: lang.map(|lang| SentenceRules { splitter: SPLITTER.into(), lang: lang.into() }),
+        dtype,
+        on_bad_row: options.on_bad_row,
+        text_rows: options.text_rows,
+    };
+    let (name, load_options) = findable_anywhere(&options.tokenizer, &options.tokenizer_options)?;
+    let tokenizer =
+        TokenizerRecord { name, fingerprint: recipe.tokenizer, vocab_size, eod_id, load_options };
+    Ok(Plan { parts, recipe, tokenizer, vocabulary: vocabulary.into() })
+}
+
+/// A tokenizer's name and options, such that they also work from another folder.
+fn findable_anywhere(
+    name: &str,
+    options: &TokenizerOptions,
+) -> Result<(String, serde_json::Value)> {
+    let name = match Location::parse(name) {
+        Ok(location) if location.exists() => location.absolute()?.to_string(),
+        _ => name.to_owned(),
+    };
+    let merge_file = options.merge_file.as_ref().map(Location::absolute).transpose()?;
+    let options = TokenizerOptions { merge_file, ..options.clone() };
+    let unusual = (options != TokenizerOptions::default()).then_some(options);
+    Ok((name, serde_json::to_value(unusual).map_err(|cause| Error::usage(cause.to_string()))?))
+}
+
+impl Plan {
+    /// The prefix of each key's files, given the job's own.
+    pub fn prefixes(&self, output: &Location) -> Vec<Location> {
+        let level = if self.recipe.sentences.is_some() { "sentence" } else { "document" };
+        let keys = self.recipe.json_keys.iter();
+        keys.map(|key| output.with_suffix(&format!("_{key}_{level}"))).collect()
+    }
+
+    /// The tokenizer, loaded again if the plan came from another process.
+    pub(super) fn vocabulary(&self) -> Result<&Vocabulary> {
+        match self.vocabulary.get() {
+            Some(vocabulary) => Ok(vocabulary),
+            None => {
+                Vocabulary::from_record(&self.tokenizer).map(|v| self.vocabulary.get_or_init(|| v))
+            }
+        }
+    }
+}

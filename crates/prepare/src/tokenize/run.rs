@@ -1,0 +1,280 @@
+//! Encoding one shard, or the whole input, straight into its output files.
+
+use std::ops::Range;
+
+use trainio_core::display::counted;
+use trainio_core::{Error, Progress, Result, Unit, parallel};
+use trainio_corpus::indexed::{TokenRecord, TokenWriter, WriterClaim};
+use trainio_rows::Batch;
+use trainio_store::Location;
+
+use super::encode::{Encoded, RowEncoder};
+use super::existing::finished_result;
+use super::journal::{Entry, Journal, Position};
+use super::parts::InputHash;
+use super::report::add_counts;
+use super::{JobRecord, OutputReport, Plan, RunOptions, ShardRecord, TokenizeReport, Totals};
+
+/// Encodes the shard that `options` names, or else all of the input, into the files under
+/// [`Plan::prefixes`]. It goes on from where an interrupted run of the same job stopped.
+pub fn run_shard(
+    plan: &Plan,
+    output: &Location,
+    options: &RunOptions,
+    progress: &dyn Progress,
+) -> Result<TokenizeReport> {
+    options.check()?;
+    let shard_record = |place| Ok(ShardRecord { place, whole_input: plan.parts.outline()? });
+    let run = Run {
+        plan,
+        prefixes: plan.prefixes(output),
+        shard: options.shard.map(shard_record).transpose()?,
+        parts: plan.parts.of_shard(options.shard),
+        num_workers: parallel::num_workers(options.workers)?,
+        progress,
+    };
+    let mut claims = run.claim()?;
+    let mut journal = Journal::new(&run.prefixes[0], options.save_every);
+    let finished = if options.overwrite { None } else { run.finished_results(&claims)? };
+    let saved = if finished.is_some() { None } else { run.saved_position(&journal, &mut claims)? };
+    let has_stale_journal = saved.is_none() && journal.exists();
+    if has_stale_journal {
+        journal.remove()?;
+    }
+    let start = if saved.is_some() { WriterClaim::resume } else { WriterClaim::restart };
+    let writers = claims.into_iter().map(|claim| start(claim, plan.recipe.dtype));
+    let mut writers = writers.collect::<Result<Vec<_>>>()?;
+    if let Some(records) = finished {
+        return Ok(TokenizeReport { cached: true, ..run.report(&records)? });
+    }
+
+    let mut position = saved.unwrap_or_else(|| Position::start(writers.len()));
+    let num_resumed_rows = position.num_rows;
+    run.encode(&mut position, &mut writers, &mut journal)?;
+    let jobs = run.job_records(&position);
+    if let Err(error) = jobs[0].check_not_empty(writers[0].counts()) {
+        writers.into_iter().for_each(TokenWriter::discard);
+        return journal.remove().and(Err(error));
+    }
+    let finish = |(writer, job): (TokenWriter, JobRecord)| {
+        writer.finish(Some(plan.tokenizer.clone()), serde_json::json!(job), progress)
+    };
+    let staged = writers.into_iter().zip(jobs).map(finish).collect::<Result<Vec<_>>>()?;
+    let records = staged.into_iter().map(|files| files.publish()).collect::<Result<Vec<_>>>()?;
+    journal.remove()?;
+
+    let mut report = TokenizeReport { num_resumed_rows, ..run.report(&records)? };
+    if has_stale_journal {
+        report.notes.push("started over: the saved progress was of other input or options".into());
+    }
+    Ok(report)
+}
+
+struct Run<'a> {
+    plan: &'a Plan,
+    prefixes: Vec<Location>,
+    shard: Option<ShardRecord>,
+    parts: Range<usize>,
+    num_workers: usize,
+    progress: &'a dyn Progress,
+}
+
+enum Task {
+    /// A part begins. Hashing it first means that a file changed under us is never taken for done.
+    Hash(usize),
+    /// A batch, and the first of its rows that is not finished yet.
+    Encode(Batch, usize),
+}
+
+enum Done {
+    Hash(InputHash),
+    Encode(Encoded),
+}
+
+impl Run<'_> {
+    /// Claims every output in the order of their names, so that no two jobs wait for each other.
+    fn claim(&self) -> Result<Vec<WriterClaim>> {
+        let mut sorted: Vec<_> = self.prefixes.iter().zip(0..).collect();
+        sorted.sort();
+        let claim = |(prefix, key)| Ok((key, WriterClaim::new(prefix, self.progress)?));
+        let mut claims = sorted.into_iter().map(claim).collect::<Result<Vec<(usize, _)>>>()?;
+        claims.sort_by_key(|(key, _)| *key);
+        Ok(claims.into_iter().map(|(_, claim)| claim).collect())
+    }
+
+    /// The sidecars of all outputs, if this very job has written them all.
+    fn finished_results(&self, claims: &[WriterClaim]) -> Result<Option<Vec<TokenRecord>>> {
+        let mut input = None;
+        let mut difference = |record: &TokenRecord| {
+            let Some(job) = JobRecord::of(record) else {
+                return Ok(Some("is from another kind of job".to_owned()));
+            };
+            let place = |shard: Option<ShardRecord>| shard.map(|shard| shard.place);
+            if let Some(setting) = job.options.difference(&self.plan.recipe) {
+                return Ok(Some(format!("was made with another `{setting}`")));
+            } else if place(job.shard) != place(self.shard) {
+                let what =
+                    place(job.shard).map_or("a whole corpus".into(), |s| format!("shard {s}"));
+                return Ok(Some(format!("is {what}; each shard needs an output of its own")));
+            } else if !self.plan.parts.input.is_repeatable() {
+                return Ok(Some("cannot be compared with the content of a pipe".to_owned()));
+            } else if input.is_none() {
+                input = Some(self.hash_first(self.parts.len())?);
+            }
+            let is_same = job.input == input && job.shard == self.shard;
+            Ok((!is_same).then(|| "was made from other input".to_owned()))
+        };
+        let outputs = self.prefixes.iter().zip(claims);
+        let records = outputs
+            .map(|(prefix, claim)| finished_result(prefix, claim, self.progress, &mut difference));
+        Ok(records.collect::<Result<Vec<_>>>()?.into_iter().collect())
+    }
+
+    fn hash_first(&self, num_parts: usize) -> Result<InputHash> {
+        let numbers = self.parts.start..self.parts.start + num_parts;
+        self.plan.parts.hash_all(numbers, self.num_workers, self.progress)
+    }
+
+    /// Where an interrupted run stopped, if all that it had read and written is unchanged.
+    fn saved_position(
+        &self,
+        journal: &Journal,
+        claims: &mut [WriterClaim],
+    ) -> Result<Option<Position>> {
+        let Some(Entry { options, shard, position, writers }) = journal.read() else {
+            return Ok(None);
+        };
+        let is_same_job = self.plan.parts.input.is_repeatable()
+            && (&options, shard) == (&self.plan.recipe, self.shard)
+            && [writers.len(), position.tallies.len()] == [claims.len(); 2]
+            && position.num_parts <= self.parts.len()
+            && self.hash_first(position.num_parts)? == position.input;
+        if !is_same_job {
+            return Ok(None);
+        }
+        for (claim, saved) in claims.iter_mut().zip(&writers) {
+            self.progress.begin("checking the saved tokens", Some(saved.num_bytes()), Unit::Bytes);
+            if !claim.check(saved, self.progress)? {
+                return Ok(None);
+            }
+        }
+        Ok(Some(position))
+    }
+
+    /// All that is left to do after `position`, in order.
+    fn tasks(&self, position: &Position) -> impl Iterator<Item = Result<Task>> + Send + use<'_> {
+        let parts = &self.plan.parts;
+        let first_new = self.parts.start + position.num_parts;
+        let first = self.parts.start.max(first_new.saturating_sub(1));
+        let mut num_finished = position.num_rows_in_part as usize;
+        let steps = (first..self.parts.end).flat_map(move |number| {
+            let hash = (number >= first_new).then_some(Ok(Task::Hash(number)));
+            hash.into_iter().chain(parts.batches(number).map(|batch| Ok(Task::Encode(batch?, 0))))
+        });
+        steps.map(move |task| match task {
+            Ok(Task::Encode(batch, _)) if num_finished > 0 => {
+                let first_row = num_finished.min(batch.rows().count());
+                num_finished -= first_row;
+                Ok(Task::Encode(batch, first_row))
+            }
+            other => other,
+        })
+    }
+
+    fn encode(
+        &self,
+        position: &mut Position,
+        writers: &mut [TokenWriter],
+        journal: &mut Journal,
+    ) -> Result<()> {
+        let Self { plan, progress, .. } = *self;
+        let vocabulary = plan.vocabulary()?;
+        let is_repeatable = plan.parts.input.is_repeatable();
+        let total_bytes = is_repeatable.then(|| plan.parts.num_bytes(self.parts.clone()));
+        progress.begin("tokenizing", total_bytes, Unit::Bytes);
+        let finished = self.parts.start..self.parts.start + position.num_parts.saturating_sub(1);
+        progress.advance(plan.parts.num_bytes(finished))?;
+
+        let tasks = self.tasks(position);
+        let init = || RowEncoder::new(&plan.recipe, vocabulary);
+        let work = |encoder: &mut RowEncoder<'_>, task| match task {
+            Task::Hash(number) => plan.parts.hash(number).map(Done::Hash),
+            Task::Encode(batch, first_row) => {
+                progress.advance(batch.num_input_bytes())?;
+                encoder.encode_batch(&batch, first_row).map(Done::Encode)
+            }
+        };
+        parallel::for_each_ordered(self.num_workers, tasks, init, work, |done| {
+            let encoded = match done {
+                Done::Encode(encoded) => encoded,
+                Done::Hash(hash) => {
+                    position.input.add(hash);
+                    (position.num_parts, position.num_rows_in_part) = (position.num_parts + 1, 0);
+                    return Ok(());
+                }
+            };
+            for (key, (documents, tally)) in encoded.outputs.iter().enumerate() {
+                writers[key].append(documents)?;
+                position.tallies[key].add(*tally);
+            }
+            position.num_rows += encoded.num_rows;
+            position.num_rows_in_part += encoded.num_rows;
+            position.skipped.merge(encoded.skipped);
+            if is_repeatable && journal.is_due() {
+                let writers = writers.iter_mut().map(TokenWriter::save).collect::<Result<_>>()?;
+                let (options, position) = (plan.recipe.clone(), position.clone());
+                journal.write(&Entry { options, shard: self.shard, position, writers })?;
+            }
+            Ok(())
+        })
+    }
+
+    fn job_records(&self, position: &Position) -> Vec<JobRecord> {
+        let Plan { recipe, parts, .. } = self.plan;
+        let record = |(key, &tally): (&String, _)| JobRecord {
+            key: key.clone(),
+            options: recipe.clone(),
+            input: parts.input.is_repeatable().then_some(position.input),
+            shard: self.shard,
+            tally,
+            skipped: position.skipped.clone(),
+        };
+        recipe.json_keys.iter().zip(&position.tallies).map(record).collect()
+    }
+
+    /// The report follows from the sidecars alone, so a rerun says what the first run said.
+    fn report(&self, records: &[TokenRecord]) -> Result<TokenizeReport> {
+        let plan = self.plan;
+        let jobs: Option<Vec<_>> = records.iter().map(JobRecord::of).collect();
+        let jobs = jobs.ok_or_else(|| Error::bad_input("a sidecar has lost its job"))?;
+        let skipped = jobs[0].skipped.clone();
+        let mut notes = plan.parts.input.notes();
+        notes.extend(skipped.note());
+        if let Some(ShardRecord { place, .. }) = self.shard.filter(|_| self.parts.is_empty()) {
+            let parts = counted(plan.parts.of_shard(None).len() as u64, "part");
+            notes.push(format!("shard {place} is empty: the input can be cut into only {parts}"));
+        }
+        let (mut outputs, mut sum) = (Vec::new(), Totals::default());
+        for ((record, job), prefix) in records.iter().zip(jobs).zip(&self.prefixes) {
+            add_counts(&mut sum.counts, record.counts);
+            sum.tally.add(job.tally);
+            notes.extend(job.tally_notes(record.counts));
+            let totals = Totals { counts: record.counts, tally: job.tally };
+            outputs.push(OutputReport { key: job.key, prefix: prefix.clone(), totals });
+        }
+        Ok(TokenizeReport {
+            outputs,
+            totals: sum,
+            num_skipped_rows: skipped.num_rows,
+            skipped_rows: skipped.first,
+            dtype: plan.recipe.dtype,
+            tokenizer: plan.tokenizer.name.clone(),
+            engine: plan.vocabulary()?.engine().to_owned(),
+            eod_id: plan.recipe.eod_id,
+            shard: self.shard.map(|shard| shard.place),
+            num_resumed_rows: 0,
+            cached: false,
+            notes,
+        })
+    }
+}

@@ -1,0 +1,96 @@
+"""Pretraining text to Megatron token files."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from trainio._native import tokenize as native
+from trainio._tokenizer import TokenizerLike, tokenizer_spec
+from trainio._values import Report, StrPath, as_paths
+
+
+class TokenizeReport(Report):
+    """What `trainio tokenize --json` prints. The counts are sums over all keys."""
+
+    outputs: list[dict[str, Any]]
+    num_documents: int
+    num_sequences: int
+    num_tokens: int
+    num_empty_documents: int
+    num_dropped_chars: int
+    num_unknown_tokens: int
+    num_skipped_rows: int
+    num_resumed_rows: int
+    dtype: str
+    engine: str
+    cached: bool
+    notes: list[str]
+
+    @property
+    def prefixes(self) -> list[str]:
+        """The files of each key, as `TokenFile`, `merge` and Megatron take them."""
+        return [output["prefix"] for output in self.outputs]
+
+
+def tokenize(
+    inputs: StrPath | Iterable[StrPath],
+    output: StrPath,
+    *,
+    tokenizer: TokenizerLike = "",
+    json_keys: str | Iterable[str] = "text",
+    append_eod: bool = False,
+    eod_token: str | None = None,
+    add_special_tokens: bool = False,
+    split_sentences: bool = False,
+    lang: str = "english",
+    dtype: str | None = None,
+    on_bad_row: Literal["error", "skip"] = "error",
+    input_format: str | None = None,
+    text_rows: Literal["line", "paragraph", "file"] = "line",
+    shard: str | tuple[int, int] | None = None,
+    workers: int | None = None,
+    save_every: float | None = None,
+    overwrite: bool = False,
+    **tokenizer_options: object,
+) -> TokenizeReport:
+    """Writes `{output}_{key}_document.bin` and `.idx` for each key, as `trainio tokenize` does.
+
+    `tokenizer` is a Hub name, a folder, a file or a tokenizer object. `tokenizer_options` say what
+    a bare file does not, under Megatron's names: `tokenizer_type`, `merge_file`, `vocab_size`,
+    `tiktoken_pattern`, `tiktoken_num_special_tokens` and `tokenizer_special_tokens`.
+
+    `shard` is `"I/N"` or `(I, N)`, counted from 0; give each shard its own `output`, then `merge`
+    them. Calling again after a kill goes on from the saved progress.
+    """
+    options = {
+        "tokenizer": tokenizer_spec(tokenizer),
+        "tokenizer_options": tokenizer_options,
+        "json_keys": [json_keys] if isinstance(json_keys, str) else list(json_keys),
+        "append_eod": append_eod,
+        "eod_token": eod_token,
+        "add_special_tokens": add_special_tokens,
+        "split_sentences": split_sentences,
+        "lang": lang,
+        "dtype": dtype,
+        "on_bad_row": on_bad_row,
+        "input_format": input_format,
+        "text_rows": text_rows,
+    }
+    run_options = {
+        "shard": "/".join(map(str, shard)) if isinstance(shard, tuple) else shard,
+        "workers": workers,
+        "save_every": save_every,
+        "overwrite": overwrite,
+    }
+    report = native.tokenize(as_paths(inputs), os.fspath(output), options, run_options)
+    return TokenizeReport(report)
+
+
+def merge(
+    inputs: StrPath | Iterable[StrPath], output: StrPath, *, overwrite: bool = False
+) -> Report:
+    """Joins token files, given as prefixes or globs, into `{output}.bin` and `.idx`.
+
+    Shards go in their own order and must be a whole set. Other files go in the order given.
+    """
+    return Report(native.merge(as_paths(inputs), os.fspath(output), overwrite))

@@ -142,8 +142,7 @@ fn utf16_encoding(sample: &[u8]) -> Option<&'static Encoding> {
         _ => {}
     }
     // Text in another script, with no mark: its spaces and line ends give the byte order away.
-    let orders: [(_, fn([u8; 2]) -> u16); 2] =
-        [(UTF_16LE, u16::from_le_bytes), (UTF_16BE, u16::from_be_bytes)];
+    let orders = [(UTF_16LE, u16::from_le_bytes as fn(_) -> _), (UTF_16BE, u16::from_be_bytes)];
     let scored = orders.into_iter().filter_map(|(encoding, unit_of)| {
         let units = || sample.as_chunks().0.iter().map(|&pair| unit_of(pair));
         let is_odd = |c: char| c.is_control() && !c.is_whitespace();

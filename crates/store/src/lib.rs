@@ -36,5 +36,5 @@ pub use location::Location;
 pub use resumable::{Claim, Mark};
 pub use scratch::Scratch;
 pub use source::{Reader, Source};
-pub use staged::{Staged, discard_staged_files, publish};
+pub use staged::{Staged, discard_staged_files, publish, publish_together};
 pub use versioned::Versioned;

@@ -5,7 +5,7 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -154,20 +154,36 @@ impl Drop for Staged {
 /// All are synced before any name changes. The old last file is then set aside, and the new one
 /// is renamed after the rest, so a reader finds the old set, the new set or none, never a mix.
 pub fn publish(files: impl IntoIterator<Item = Staged>) -> Result<()> {
-    let mut files: Vec<Staged> = files.into_iter().collect();
-    files.iter_mut().try_for_each(Staged::sync)?;
-    let Some((entry, others)) = files.split_last_mut() else { return Ok(()) };
+    publish_together([files.into_iter().collect()], None)
+}
+
+/// [`publish`] for several sets that belong together, such as a training and a validation file:
+/// a reader never finds one of them old and another new.
+///
+/// `shared` also serves other files, so it is replaced but is at no time missing.
+pub fn publish_together(
+    sets: impl IntoIterator<Item = Vec<Staged>>,
+    shared: Option<Staged>,
+) -> Result<()> {
+    let (mut others, mut entries) = (Vec::from_iter(shared), Vec::new());
+    for mut set in sets {
+        entries.extend(set.pop());
+        others.extend(set);
+    }
+    others.iter_mut().chain(&mut entries).try_for_each(Staged::sync)?;
 
     let mut partial_files = partial_files();
-    let set_aside = hidden_sibling(&entry.target, "previous");
-    if !others.is_empty() && entry.target.exists() {
-        let renamed = fs::rename(entry.target.path(), set_aside.path());
-        renamed.map_err(|cause| Error::io("replace", &entry.target, cause))?;
-        sync_folder(&entry.target);
+    let set_aside = |entry: &Staged| hidden_sibling(&entry.target, "previous");
+    // One rename is atomic by itself.
+    if others.len() + entries.len() > 1 {
+        for entry in entries.iter().rev().filter(|entry| entry.target.exists()) {
+            let renamed = fs::rename(entry.target.path(), set_aside(entry).path());
+            renamed.map_err(|cause| Error::io("replace", &entry.target, cause))?;
+            sync_folder(&entry.target);
+        }
     }
-    others.iter_mut().try_for_each(|file| file.rename(&mut partial_files))?;
-    entry.rename(&mut partial_files)?;
-    set_aside.remove()
+    others.iter_mut().chain(&mut entries).try_for_each(|file| file.rename(&mut partial_files))?;
+    entries.iter().try_for_each(|entry| set_aside(entry).remove())
 }
 
 /// Deletes every unpublished file of this process, then runs `exit`, during which nothing more
@@ -230,8 +246,13 @@ fn wait_for_lock(target: &Location, partial: &Location, progress: &dyn Progress)
 
 /// The file at `partial`, unless another writer holds it.
 fn try_lock(partial: &Location) -> io::Result<Option<File>> {
+    // A link in a shared folder must not lead the output into someone's other file.
+    if partial.path().is_symlink() {
+        fs::remove_file(partial.path())?;
+    }
     let mut options = File::options();
-    let file = options.read(true).write(true).create(true).truncate(false).open(partial.path())?;
+    options.read(true).write(true).create(true).truncate(false).custom_flags(libc::O_NOFOLLOW);
+    let file = options.open(partial.path())?;
     match file.try_lock() {
         Ok(()) => {}
         Err(TryLockError::WouldBlock) => return Ok(None),
@@ -243,7 +264,6 @@ fn try_lock(partial: &Location) -> io::Result<Option<File>> {
     // The last holder may have published this very file between our opening and our locking.
     let locked = file.metadata()?;
     match fs::symlink_metadata(partial.path()) {
-        Ok(named) if named.is_symlink() => fs::remove_file(partial.path()).map(|()| None),
         Ok(named) if (named.dev(), named.ino()) == (locked.dev(), locked.ino()) => Ok(Some(file)),
         _ => Ok(None),
     }

@@ -5,7 +5,7 @@ use trainio_core::display::{counted, grouped};
 use trainio_core::{Error, Progress, Result, Unit};
 use trainio_corpus::packed::{NemoMetadata, PackedRecord, PackedWriter};
 use trainio_packing::plan_packs_cancellable;
-use trainio_store::{Fingerprint, Source, Staged, publish};
+use trainio_store::{Fingerprint, Source, Staged, publish_together};
 use trainio_text::Sample;
 use trainio_tokenizer::Tokenizer;
 
@@ -50,9 +50,9 @@ pub fn merge(
         report: json!(totals.without_paths()),
         ..PackedRecord::default()
     };
-    let mut staged = valid_writer.map_or(Ok(Vec::new()), |writer| writer.finish(record(true)))?;
-    staged.extend(train_writer.finish(record(false))?);
-    publish(plan.stage_metadata(&totals)?.into_iter().chain(staged))?;
+    let valid_files = valid_writer.map_or(Ok(Vec::new()), |writer| writer.finish(record(true)))?;
+    let train_files = train_writer.finish(record(false))?;
+    publish_together([valid_files, train_files], plan.stage_metadata(&totals)?)?;
     Ok(totals)
 }
 

@@ -7,7 +7,7 @@ use std::os::unix::fs::symlink;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 use trainio_core::{ErrorKind, Silent};
-use trainio_store::{Fingerprint, Location, Scratch, Staged, Versioned, expand, hub, publish};
+use trainio_store::{Fingerprint, Location, Scratch, Staged, Versioned, expand, hub, publish, publish_together};
 
 fn folder_with(names: &[&str]) -> (TempDir, Location) {
     let folder = tempfile::tempdir().unwrap();
@@ -51,6 +51,17 @@ fn a_set_that_fails_half_way_has_no_entry_file() {
     fs::create_dir(guard.path().join("a.json")).unwrap();
     assert!(publish(files).is_err());
     assert!(targets[0].exists() && !targets[2].exists());
+}
+
+#[test]
+fn sets_that_fail_half_way_leave_no_old_entry_beside_a_new_one() {
+    let (guard, folder) = folder_with(&["valid", "train", "shared"]);
+    let [valid, record, train, shared] =
+        ["valid", "record", "train", "shared"].map(|name| staged(&folder.join(name), "new"));
+    fs::create_dir(guard.path().join("record")).unwrap();
+    assert!(publish_together([vec![valid], vec![record, train]], Some(shared)).is_err());
+    assert!(!folder.join("valid").exists() && !folder.join("train").exists());
+    assert!(folder.join("shared").exists());
 }
 
 #[test]

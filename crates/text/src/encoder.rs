@@ -114,7 +114,11 @@ impl SampleEncoder {
         // A row that failed may have left some.
         encoder.take_losses();
         let shape = self.shape.map_or_else(|| Shape::detect(columns), Ok)?;
-        match self.read(shape, columns)? {
+        let content = self.read(shape, columns)?;
+        // A chat's encoder does this itself, sparing the messages of weight 0.
+        let trains_all =
+            self.options.chat.train_on == TrainOn::All && !matches!(content, Content::Chat(_));
+        match content {
             Content::Chat(conversation) => {
                 let chat = conversation.as_chat(self.options.tools.as_deref());
                 let Sample { ids, trained } = sample;
@@ -129,7 +133,7 @@ impl SampleEncoder {
                 counts.num_removed_padding_tokens += tokenized::read(columns, vocab_size, sample)?;
             }
         }
-        if self.options.chat.train_on == TrainOn::All {
+        if trains_all {
             sample.trained.fill(true);
         }
         counts.add_row(shape, columns, encoder.take_losses());

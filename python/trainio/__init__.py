@@ -18,25 +18,68 @@ from trainio.errors import (
     UsageError,
 )
 
-_HOMES = {
-    "ChatTemplate": "_chat",
-    "Loader": "_loader",
-    "PackPlan": "_packing",
-    "PackReport": "_pack",
-    "PackedDataset": "_packed",
-    "TokenFile": "_token_file",
-    "TokenizeReport": "_tokenize",
-    "Tokenizer": "_tokenizer",
-    "build_datasets": "_datasets",
-    "merge": "_tokenize",
-    "pack": "_pack",
-    "plan_packs": "_packing",
-    "tokenize": "_tokenize",
-}
-
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from trainio._chat import ChatTemplate, EncodedChat
+    from trainio._datasets import Dataset, build_datasets
+    from trainio._loader import Loader
+    from trainio._pack import PackReport, pack
+    from trainio._packed import PackedDataset
+    from trainio._packing import PackPlan, plan_packs
+    from trainio._run_file import RunFile
+    from trainio._token_file import TokenFile
+    from trainio._tokenize import TokenizeReport, merge, tokenize
+    from trainio._tokenizer import Tokenizer
+    from trainio._values import Report
+else:
+    _HOMES = {
+        "_chat": ["ChatTemplate", "EncodedChat"],
+        "_datasets": ["Dataset", "build_datasets"],
+        "_loader": ["Loader"],
+        "_pack": ["PackReport", "pack"],
+        "_packed": ["PackedDataset"],
+        "_packing": ["PackPlan", "plan_packs"],
+        "_run_file": ["RunFile"],
+        "_token_file": ["TokenFile"],
+        "_tokenize": ["TokenizeReport", "merge", "tokenize"],
+        "_tokenizer": ["Tokenizer"],
+        "_values": ["Report"],
+    }
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'trainio' has no attribute {name!r}")
-        return getattr(import_module(f"trainio.{_HOMES[name]}"), name)
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"trainio.{home}"), name)
+        raise AttributeError(f"module 'trainio' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = [
+    "ChatTemplate",
+    "DataError",
+    "Dataset",
+    "EncodedChat",
+    "ExistsError",
+    "Loader",
+    "NotFoundError",
+    "OutOfRangeError",
+    "PackPlan",
+    "PackReport",
+    "PackedDataset",
+    "Report",
+    "RunFile",
+    "StorageError",
+    "TokenFile",
+    "TokenizeReport",
+    "Tokenizer",
+    "TrainioError",
+    "UnsupportedError",
+    "UsageError",
+    "__version__",
+    "build_datasets",
+    "merge",
+    "pack",
+    "plan_packs",
+    "tokenize",
+]

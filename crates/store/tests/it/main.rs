@@ -7,7 +7,9 @@ use std::os::unix::fs::symlink;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 use trainio_core::{ErrorKind, Silent};
-use trainio_store::{Fingerprint, Location, Scratch, Staged, Versioned, expand, hub, publish, publish_together};
+use trainio_store::{
+    Fingerprint, Location, Scratch, Staged, Versioned, expand, hub, publish, publish_together,
+};
 
 fn folder_with(names: &[&str]) -> (TempDir, Location) {
     let folder = tempfile::tempdir().unwrap();

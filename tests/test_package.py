@@ -1,0 +1,26 @@
+import subprocess
+import sys
+
+import trainio
+from support import cli
+
+
+def modules_after(code):
+    script = f"import sys, trainio; {code}; print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return set(done.stdout.split())
+
+
+def test_the_command_starts_without_numpy():
+    assert "numpy" not in modules_after("import trainio.__main__")
+
+
+def test_every_public_name_loads_without_a_framework():
+    loaded = modules_after("[getattr(trainio, name) for name in trainio.__all__]")
+    assert "trainio._loader" in loaded
+    assert not loaded & {"torch", "ray", "transformers", "lightning", "megatron"}
+
+
+def test_the_command_and_the_package_have_one_version():
+    assert cli("--version").stdout == f"trainio {trainio.__version__}\n"

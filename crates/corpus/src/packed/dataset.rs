@@ -16,6 +16,7 @@ pub struct PackedDataset {
     collator: Collator,
     /// With `max_num_samples`, the pack of each item.
     order: Option<Arc<Vec<u32>>>,
+    seed: u32,
 }
 
 impl PackedDataset {
@@ -24,7 +25,7 @@ impl PackedDataset {
         let collator = Collator::new(&file, options)?;
         let shuffle = |num_items| shuffled_epochs(file.num_packs(), num_items, options.seed);
         let order = options.max_num_samples.map(shuffle).transpose()?.map(Arc::new);
-        Ok(Self { file, collator, order })
+        Ok(Self { file, collator, order, seed: options.seed })
     }
 
     /// The file that is read.
@@ -47,6 +48,16 @@ impl PackedDataset {
         self.order.as_ref().map_or(self.file.num_packs(), |order| order.len() as u64)
     }
 
+    /// The seed of the items' order, if `max_num_samples` has shuffled them.
+    pub fn shuffle_seed(&self) -> Option<u32> {
+        self.order.as_ref().map(|_| self.seed)
+    }
+
+    /// The pack behind an item, which must be below [`Self::num_items`].
+    pub fn pack_number(&self, item: u64) -> u64 {
+        self.order.as_ref().map_or(item, |order| order[item as usize].into())
+    }
+
     /// An item. A negative index counts from the end and gives filler, in which nothing is trained:
     /// Megatron's samplers pad a last batch that way.
     pub fn item(&self, index: i64) -> Result<Pack> {
@@ -60,10 +71,9 @@ impl PackedDataset {
                 format!("index {index} is outside {items}"),
             ));
         };
-        let number = self.order.as_ref().map_or(number, |order| order[number as usize].into());
         // NeMo looks at the sign only after the index has been mapped.
         let loses_sign = self.order.is_some() && self.collator.copies_nemo();
-        let mut pack = self.file.pack(number)?;
+        let mut pack = self.file.pack(self.pack_number(number))?;
         self.collator.set_targets(&mut pack, index < 0 && !loses_sign);
         Ok(pack)
     }

@@ -1,0 +1,156 @@
+//! The documents in one step of a run, found without a replay.
+
+use std::ops::Range;
+
+use serde::Serialize;
+use trainio_core::display::{counted, grouped};
+use trainio_core::{Error, ErrorKind, Progress, Result, Unit};
+use trainio_corpus::packed::PackedDataset;
+use trainio_datasets::{Dataset, build_datasets};
+use trainio_tokenizer::Tokenizer;
+
+use crate::run_file::training_split;
+use crate::{Cursor, Data, Options, RunFile, Sampler, Source};
+
+/// What one optimiser step reads.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Explanation {
+    /// The steps before it.
+    pub step: u64,
+    /// The samples before it.
+    pub first_sample: u64,
+    /// The samples in it.
+    pub global_batch_size: u64,
+    /// Those samples, by micro batch and then by rank.
+    pub samples: Vec<SampleOrigin>,
+    /// Why there is no text, if there is none.
+    pub notes: Vec<String>,
+}
+
+/// One sample of a step.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct SampleOrigin {
+    /// Its number in the dataset.
+    pub sample: u64,
+    /// The rank that gets it.
+    pub dp_rank: u64,
+    /// Which of that rank's micro batches in the step holds it.
+    pub micro_batch: u64,
+    /// Its source, as the run file names it.
+    pub source: String,
+    /// The source's epoch, from 0, where the order has epochs.
+    pub epoch: Option<u64>,
+    /// The stored text, before any masking.
+    pub documents: Vec<Passage>,
+}
+
+/// A part of one document, or one sample of a pack.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Passage {
+    /// The prefix of the token file, or the pack.
+    pub file: String,
+    /// The document's number there.
+    pub document: u64,
+    /// Which of its tokens.
+    pub tokens: Range<u64>,
+    /// Their ids.
+    pub ids: Vec<u32>,
+    /// Their text, if there is a tokenizer.
+    pub text: Option<String>,
+}
+
+/// What the run reads after `step` steps.
+pub fn explain(run: &RunFile, step: u64, progress: &dyn Progress) -> Result<Explanation> {
+    let (mut explanation, tokenizer) = match &run.data {
+        Data::Pretraining(options) => {
+            let mut options = options.clone();
+            options.num_samples[1..].fill(Some(0));
+            let [train, ..] = build_datasets(&options, progress)?;
+            let train = training_split(train)?;
+            let found = trace(&train, &run.loader, step, progress, |at| sample_origin(&train, at))?;
+            (found, train.tokenizer_name().map(str::to_owned))
+        }
+        Data::Packed(options) => {
+            let [train, ..] = options.open()?;
+            let (train, source) = (training_split(train)?, options.paths[0].join(", "));
+            let origin = |at| pack_origin(&train, &source, at);
+            let recorded = || Some(train.file().record()?.tokenizer_name.clone());
+            let tokenizer = options.tokenizer.clone().or_else(recorded);
+            (trace(&train, &run.loader, step, progress, origin)?, tokenizer)
+        }
+    };
+    let unnamed = || Error::usage("the data records no tokenizer");
+    let tokenizer = tokenizer.filter(|name| !name.is_empty()).ok_or_else(unnamed);
+    match tokenizer.and_then(|name| Tokenizer::load(&name)) {
+        Ok(tokenizer) => {
+            for passage in explanation.samples.iter_mut().flat_map(|sample| &mut sample.documents) {
+                passage.text = Some(tokenizer.decode(&passage.ids)?);
+            }
+        }
+        Err(error) => explanation.notes.push(format!(
+            "there are ids and no text ({}); name a `tokenizer` in the run file",
+            error.message()
+        )),
+    }
+    Ok(explanation)
+}
+
+fn trace(
+    source: &impl Source,
+    options: &Options,
+    step: u64,
+    progress: &dyn Progress,
+    origin: impl Fn(u64) -> Result<SampleOrigin>,
+) -> Result<Explanation> {
+    let mut sampler = Sampler::new(source, options)?;
+    sampler.check_position(0)?;
+    let schedule = sampler.schedule().clone();
+    let consumed = schedule.after_steps(0, step);
+    let end = sampler.end().map_or(crate::sampler::MAX_POSITION, |_| sampler.end_of_pass(0));
+    if consumed >= end {
+        let num_steps = schedule.phases_within(0, end).map(|phase| phase.num_steps).sum();
+        let message =
+            format!("no step {}: the run has {}", grouped(step), counted(num_steps, "step"));
+        return Err(Error::new(ErrorKind::OutOfRange, message).with_hint("steps count from 0"));
+    }
+    let global_batch_size = schedule.size_at(consumed);
+    progress.begin("reading samples", Some(global_batch_size), Unit::Items);
+    let mut samples = Vec::new();
+    for micro_batch in 0..sampler.num_micro_batches(consumed) {
+        for dp_rank in 0..sampler.dp_size() {
+            let numbers = sampler.samples(Cursor { consumed, micro_batch }, dp_rank);
+            for sample in numbers.into_iter().flatten() {
+                samples.push(SampleOrigin { sample, dp_rank, micro_batch, ..origin(sample)? });
+                progress.advance(1)?;
+            }
+        }
+    }
+    Ok(Explanation { step, first_sample: consumed, global_batch_size, samples, notes: Vec::new() })
+}
+
+fn sample_origin(dataset: &Dataset, sample: u64) -> Result<SampleOrigin> {
+    let origin = dataset.origin(sample)?;
+    let documents = origin.spans.into_iter().map(|span| Passage {
+        file: span.prefix,
+        document: span.document,
+        tokens: span.tokens,
+        ids: span.ids,
+        text: None,
+    });
+    let (source, epoch, documents) = (origin.path, origin.epoch, documents.collect());
+    Ok(SampleOrigin { source, epoch, documents, ..SampleOrigin::default() })
+}
+
+fn pack_origin(dataset: &PackedDataset, source: &str, item: u64) -> Result<SampleOrigin> {
+    let number = dataset.pack_number(item);
+    let pack = dataset.file().pack(number)?;
+    let documents = pack.samples().zip(0..).map(|(span, document)| Passage {
+        file: format!("pack {number}"),
+        document,
+        tokens: 0..span.len() as u64,
+        ids: pack.ids()[span].to_vec(),
+        text: None,
+    });
+    let (source, documents) = (source.to_owned(), documents.collect());
+    Ok(SampleOrigin { source, documents, ..SampleOrigin::default() })
+}

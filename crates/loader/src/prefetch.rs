@@ -1,0 +1,162 @@
+//! Builds batches ahead on threads, and hands them out in the order in which they were asked for.
+//!
+//! A caller that would have to wait builds a batch itself, so no core idles and a loader without
+//! threads needs no other path. Threads are never joined: dropping the queue cannot block.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{mem, process, thread};
+
+use trainio_core::Result;
+
+use crate::{Samples, Source, fork};
+
+/// Large batches, such as those with attention masks, are built less far ahead.
+const MAX_BYTES_AHEAD: usize = 256 << 20;
+
+pub(crate) struct Prefetcher<S: Source> {
+    shared: Arc<Shared<S>>,
+    process_id: u32,
+}
+
+struct Shared<S: Source> {
+    source: S,
+    queue: Mutex<Queue<S::Batch>>,
+    has_work: Condvar,
+    has_batch: Condvar,
+}
+
+type Built<B> = thread::Result<(Samples, Result<B>)>;
+
+struct Queue<B> {
+    /// Requests that nobody has started. They follow those in `started`.
+    waiting: VecDeque<Samples>,
+    /// `None` while the batch is being built.
+    started: VecDeque<Option<Built<B>>>,
+    num_taken: u64,
+    /// Of the largest batch so far.
+    batch_bytes: Option<usize>,
+    is_closed: bool,
+}
+
+impl<B> Queue<B> {
+    fn can_start(&self) -> bool {
+        let max_started = self.batch_bytes.map_or(0, |bytes| MAX_BYTES_AHEAD / bytes.max(1));
+        !self.waiting.is_empty() && self.started.len() < max_started.max(2)
+    }
+
+    fn start(&mut self) -> Option<(u64, Samples)> {
+        let samples = self.can_start().then(|| self.waiting.pop_front())??;
+        let ticket = self.num_taken + self.started.len() as u64;
+        self.started.push_back(None);
+        Some((ticket, samples))
+    }
+}
+
+impl<S: Source> Shared<S> {
+    fn lock(&self) -> MutexGuard<'_, Queue<S::Batch>> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn build(&self, ticket: u64, samples: Samples) {
+        // A panic belongs to whoever takes this batch, who would otherwise wait for ever.
+        let batch = catch_unwind(AssertUnwindSafe(|| self.source.batch(&samples)));
+        let mut queue = self.lock();
+        if let Ok(Ok(batch)) = &batch {
+            queue.batch_bytes = queue.batch_bytes.max(Some(S::num_bytes(batch)));
+        }
+        let slot = (ticket - queue.num_taken) as usize;
+        queue.started[slot] = Some(batch.map(|batch| (samples, batch)));
+        drop(queue);
+        if slot == 0 {
+            self.has_batch.notify_one();
+        }
+    }
+
+    fn work(&self) {
+        loop {
+            let is_idle = |queue: &mut Queue<_>| !queue.is_closed && !queue.can_start();
+            let queue = self.has_work.wait_while(self.lock(), is_idle);
+            let mut queue = queue.unwrap_or_else(PoisonError::into_inner);
+            let Some((ticket, samples)) = queue.start() else { return };
+            drop(queue);
+            fork::excluded(|| self.build(ticket, samples));
+        }
+    }
+}
+
+impl<S: Source> Prefetcher<S> {
+    pub fn start(source: S, num_threads: usize) -> Self {
+        let queue = Mutex::new(Queue {
+            waiting: VecDeque::new(),
+            started: VecDeque::new(),
+            num_taken: 0,
+            batch_bytes: None,
+            is_closed: false,
+        });
+        let (has_work, has_batch) = (Condvar::new(), Condvar::new());
+        let shared = Arc::new(Shared { source, queue, has_work, has_batch });
+        for _ in 0..num_threads {
+            let shared = Arc::clone(&shared);
+            // If the system refuses a thread, the caller does its share.
+            let _ =
+                thread::Builder::new().name("trainio-loader".into()).spawn(move || shared.work());
+        }
+        Self { shared, process_id: process::id() }
+    }
+
+    /// Whether this is a forked copy, which has no threads and must not be used.
+    pub fn is_inherited(&self) -> bool {
+        self.process_id != process::id()
+    }
+
+    pub fn request(&self, batches: Vec<Samples>) {
+        self.shared.lock().waiting.extend(batches);
+        self.shared.has_work.notify_all();
+    }
+
+    /// The oldest batch asked for, unless `patience` runs out first.
+    pub fn take(&self, patience: Duration) -> Option<(Samples, Result<S::Batch>)> {
+        let mut began = None;
+        let mut queue = self.shared.lock();
+        loop {
+            let was_full = !queue.waiting.is_empty() && !queue.can_start();
+            if let Some(built) = queue.started.pop_front_if(|slot| slot.is_some()).flatten() {
+                queue.num_taken += 1;
+                drop(queue);
+                if was_full {
+                    self.shared.has_work.notify_all();
+                }
+                return Some(built.unwrap_or_else(|panic| resume_unwind(panic)));
+            }
+            let left = patience.saturating_sub(began.get_or_insert_with(Instant::now).elapsed());
+            if left.is_zero() {
+                return None;
+            }
+            if let Some((ticket, samples)) = queue.start() {
+                drop(queue);
+                self.shared.build(ticket, samples);
+                queue = self.shared.lock();
+            } else {
+                let woken = self.shared.has_batch.wait_timeout(queue, left);
+                queue = woken.unwrap_or_else(PoisonError::into_inner).0;
+            }
+        }
+    }
+}
+
+impl<S: Source> Drop for Prefetcher<S> {
+    fn drop(&mut self) {
+        if self.is_inherited() {
+            // The parent's threads may have been changing the queue, so it is never touched.
+            mem::forget(Arc::clone(&self.shared));
+            return;
+        }
+        let mut queue = self.shared.lock();
+        queue.is_closed = true;
+        queue.waiting.clear();
+        self.shared.has_work.notify_all();
+    }
+}

@@ -1,0 +1,287 @@
+//! Which samples each rank gets in each micro batch.
+//!
+//! A step is a stretch of the stream. Except under the cyclic sampler, the sample at a place in the
+//! stream depends on neither the ranks nor the batch sizes, which only decide who gets it.
+
+use serde_json::json;
+use trainio_core::display::{counted, grouped};
+use trainio_core::{Error, Result};
+use trainio_shuffle::keyed::{Key, Permutation};
+use trainio_shuffle::torch_randperm;
+
+use crate::schedule::check_size;
+use crate::{Identity, Options, SamplerKind, Schedule, Source};
+
+/// The version of the shuffle of packs. A release that changes it refuses older states.
+const SHUFFLE_VERSION: u32 = 1;
+const DEFAULT_SEED: u64 = 1234;
+/// No run gets this far, and sums of positions below it cannot overflow.
+pub(crate) const MAX_POSITION: u64 = 1 << 62;
+
+/// The sample numbers of one micro batch. `None` is a filler.
+pub type Samples = Vec<Option<u64>>;
+
+/// A place in the run, the same on every rank.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Cursor {
+    /// The samples in the steps before this one.
+    pub consumed: u64,
+    /// The micro batch within the step.
+    pub micro_batch: u64,
+}
+
+#[derive(Clone, Debug)]
+enum Stream {
+    /// The samples in order, as far as they fill a step.
+    Once,
+    /// The samples in order, then fillers up to the end of the step.
+    Evaluation,
+    /// Epoch after epoch, each shuffled if there is a seed. A step may lie across two.
+    Epochs { seed: Option<u64> },
+    /// Megatron's cyclic sampler, with the shuffle of the epoch last asked for.
+    Cyclic { seed: u64, latest: Option<(u64, Vec<u32>)> },
+}
+
+/// Deals a stream of samples to the ranks of a data-parallel group.
+#[derive(Clone, Debug)]
+pub struct Sampler {
+    stream: Stream,
+    schedule: Schedule,
+    num_samples: u64,
+    micro_batch_size: u64,
+    dp_size: u64,
+    is_strided: bool,
+}
+
+impl Sampler {
+    /// Checks the options against each other and against the source.
+    pub fn new(source: &impl Source, options: &Options) -> Result<Self> {
+        let (micro_batch_size, dp_size) = (options.micro_batch_size, options.dp_size.unwrap_or(1));
+        check_size("micro_batch_size", micro_batch_size)?;
+        check_size("dp_size", dp_size)?;
+        let stream = Self::stream(source, options)?;
+        let schedule = options.batch_sizes().schedule(source.seq_length())?;
+        let schedule = match (schedule, &stream) {
+            (Some(schedule), Stream::Evaluation) => Schedule::constant(schedule.last_size())?,
+            (Some(schedule), _) => schedule,
+            (None, _) => Schedule::constant(micro_batch_size * dp_size)?,
+        };
+        let (num_samples, is_strided) =
+            (source.num_samples(), options.sampler == SamplerKind::Batch);
+        let sampler = Self { stream, schedule, num_samples, micro_batch_size, dp_size, is_strided };
+        // Earlier sizes are checked once the position is known: a resumed run may be past them.
+        sampler.check_divides(sampler.schedule.last_size(), None)?;
+        sampler.check_length()?;
+        Ok(sampler)
+    }
+
+    fn stream(source: &impl Source, options: &Options) -> Result<Stream> {
+        let is_evaluation = options.evaluation.unwrap_or_else(|| source.is_for_evaluation());
+        let is_cyclic = options.sampler == SamplerKind::Cyclic;
+        let refuse = |message: &str, hint: &str| Err(Error::usage(message).with_hint(hint));
+        if is_evaluation {
+            if is_cyclic || options.shuffle == Some(true) {
+                let message =
+                    "an evaluation reads each sample once, in order, so it cannot shuffle";
+                return refuse(message, "set `evaluation` to false to read this as training data");
+            }
+            return Ok(Stream::Evaluation);
+        }
+        if is_cyclic {
+            if options.shuffle == Some(false) {
+                return refuse("the cyclic sampler always shuffles", "use the sampler `single`");
+            }
+            return Ok(Stream::Cyclic { seed: options.seed.unwrap_or(0), latest: None });
+        }
+        if source.is_one_epoch() {
+            let seed = options.seed.unwrap_or(DEFAULT_SEED);
+            return Ok(Stream::Epochs { seed: options.shuffle.unwrap_or(true).then_some(seed) });
+        }
+        if options.shuffle.is_some() || options.seed.is_some() {
+            let message = "`shuffle` and `seed` do nothing here: this dataset shuffles itself";
+            return refuse(message, "give the seed to `build_datasets`");
+        }
+        Ok(Stream::Once)
+    }
+
+    fn check_length(&self) -> Result<()> {
+        let needed = match self.stream {
+            Stream::Once => self.schedule.size_at(0),
+            Stream::Cyclic { .. } => self.round_size(),
+            Stream::Evaluation | Stream::Epochs { .. } => 1,
+        };
+        if self.num_samples < needed {
+            let found = counted(self.num_samples, "sample");
+            return Err(Error::bad_input(format!(
+                "the dataset has {found}, too few for one batch of {needed}"
+            ))
+            .with_hint("raise `num_samples`, or lower the batch size"));
+        }
+        let is_cyclic = matches!(self.stream, Stream::Cyclic { .. });
+        if is_cyclic && self.epoch_size() / self.dp_size > u32::MAX.into() {
+            return Err(Error::unsupported("the cyclic sampler takes under 2^32 samples a rank")
+                .with_hint("use the sampler `single`"));
+        }
+        Ok(())
+    }
+
+    fn check_divides(&self, size: u64, first_sample: Option<u64>) -> Result<()> {
+        let Self { micro_batch_size, dp_size, .. } = self;
+        if size.is_multiple_of(self.round_size()) {
+            return Ok(());
+        }
+        let what = match first_sample {
+            None => format!("`global_batch_size` {size}"),
+            Some(at) => format!("the global batch size {size}, due at sample {},", grouped(at)),
+        };
+        Err(Error::usage(format!(
+            "{what} is not divisible by `micro_batch_size` {micro_batch_size} x `dp_size` {dp_size}"
+        ))
+        .with_hint(format!("make every global batch size a multiple of {}", self.round_size())))
+    }
+
+    /// Checks that a run can go on from `consumed` samples to its end.
+    pub fn check_position(&self, consumed: u64) -> Result<()> {
+        let limit = self.end().map_or(MAX_POSITION, |_| self.num_samples);
+        if consumed > limit {
+            let (consumed, limit) = (grouped(consumed), counted(limit, "sample"));
+            return Err(Error::bad_input(format!(
+                "cannot go on from sample {consumed}: the dataset has {limit}"
+            ))
+            .with_hint("build it with a larger `num_samples`"));
+        }
+        let is_cyclic = matches!(self.stream, Stream::Cyclic { .. });
+        if is_cyclic && !consumed.is_multiple_of(self.round_size()) {
+            return Err(Error::bad_input(format!(
+                "the cyclic sampler cannot go on from sample {consumed}, which is not a multiple of \
+                 `micro_batch_size` x `dp_size` = {}",
+                self.round_size()
+            ))
+            .with_hint("restore the micro batch size"));
+        }
+        let end = self.end().unwrap_or(u64::MAX);
+        let mut phases = self.schedule.phases_within(consumed, end.saturating_add(self.slack()));
+        phases.try_for_each(|at| self.check_divides(at.global_batch_size, Some(at.first_sample)))
+    }
+
+    /// The global batch sizes.
+    pub fn schedule(&self) -> &Schedule {
+        &self.schedule
+    }
+
+    /// The number of ranks.
+    pub fn dp_size(&self) -> u64 {
+        self.dp_size
+    }
+
+    /// Whether every pass starts over and visits each sample once.
+    pub fn is_evaluation(&self) -> bool {
+        matches!(self.stream, Stream::Evaluation)
+    }
+
+    /// The samples in one micro batch of all ranks together.
+    pub fn round_size(&self) -> u64 {
+        self.micro_batch_size * self.dp_size
+    }
+
+    /// The micro batches on each rank in the step after `consumed` samples.
+    pub fn num_micro_batches(&self, consumed: u64) -> u64 {
+        self.schedule.size_at(consumed) / self.round_size()
+    }
+
+    /// The samples in an epoch. The cyclic sampler never serves the rest.
+    pub fn epoch_size(&self) -> u64 {
+        match self.stream {
+            Stream::Cyclic { .. } => self.num_samples - self.num_samples % self.round_size(),
+            _ => self.num_samples,
+        }
+    }
+
+    /// The length of the stream, unless it goes on from epoch to epoch.
+    pub fn end(&self) -> Option<u64> {
+        matches!(self.stream, Stream::Once | Stream::Evaluation).then_some(self.num_samples)
+    }
+
+    /// How far past the end of the stream a step may reach.
+    fn slack(&self) -> u64 {
+        if self.is_evaluation() { self.schedule.last_size() - 1 } else { 0 }
+    }
+
+    /// Whether a step starts after `consumed` samples.
+    pub fn has_step(&self, consumed: u64) -> bool {
+        self.end()
+            .is_none_or(|end| consumed + self.schedule.size_at(consumed) <= end + self.slack())
+    }
+
+    /// The samples consumed at the end of a pass that begins after `consumed`. It ends with the
+    /// stream, or with the step that holds the last sample of the current epoch.
+    pub fn end_of_pass(&self, consumed: u64) -> u64 {
+        match self.end() {
+            Some(end) => self.schedule.round_down(consumed, end + self.slack()),
+            None => {
+                let end_of_epoch = (consumed + 1).next_multiple_of(self.epoch_size());
+                self.schedule.round_up(consumed, end_of_epoch)
+            }
+        }
+    }
+
+    /// The place after `cursor`.
+    pub fn after(&self, Cursor { consumed, micro_batch }: Cursor) -> Cursor {
+        let size = self.schedule.size_at(consumed);
+        if (micro_batch + 1) * self.round_size() < size {
+            Cursor { consumed, micro_batch: micro_batch + 1 }
+        } else {
+            Cursor { consumed: consumed + size, micro_batch: 0 }
+        }
+    }
+
+    /// The micro batch of `dp_rank` at `cursor`.
+    pub fn samples(&mut self, cursor: Cursor, dp_rank: u64) -> Samples {
+        let Self { num_samples, micro_batch_size, dp_size, is_strided, .. } = *self;
+        let epoch_size = self.epoch_size();
+        let round = cursor.consumed + cursor.micro_batch * self.round_size();
+        let (first, stride) =
+            if is_strided { (dp_rank, dp_size) } else { (dp_rank * micro_batch_size, 1) };
+        let places = (0..micro_batch_size).map(|row| round + first + row * stride);
+        match &mut self.stream {
+            Stream::Once | Stream::Evaluation => {
+                places.map(|place| (place < num_samples).then_some(place)).collect()
+            }
+            Stream::Epochs { seed: None } => {
+                places.map(|place| Some(place % num_samples)).collect()
+            }
+            Stream::Epochs { seed: Some(seed) } => {
+                let shuffle = |epoch| Permutation::new(num_samples, Key::new(*seed).with(epoch));
+                places.map(|at| Some(shuffle(at / num_samples).get(at % num_samples))).collect()
+            }
+            Stream::Cyclic { seed, latest } => {
+                let (epoch, block_size) = (round / epoch_size, epoch_size / dp_size);
+                latest.take_if(|(shuffled_for, _)| *shuffled_for != epoch);
+                let shuffle =
+                    || (epoch, torch_randperm(block_size as u32, seed.wrapping_add(epoch)));
+                let order = &latest.get_or_insert_with(shuffle).1;
+                let rows =
+                    &order[(round % epoch_size / dp_size) as usize..][..micro_batch_size as usize];
+                rows.iter().map(|&row| Some(dp_rank * block_size + u64::from(row))).collect()
+            }
+        }
+    }
+
+    /// What decides the stream, beside the source. `single` and `batch` make the same steps.
+    pub fn identity(&self) -> Identity {
+        let fields = match self.stream {
+            Stream::Once | Stream::Epochs { seed: None } => json!({"sampler": "in order"}),
+            Stream::Evaluation => json!({"sampler": "evaluation"}),
+            Stream::Epochs { seed: Some(seed) } => {
+                json!({"sampler": "shuffled", "order_version": SHUFFLE_VERSION, "seed": seed})
+            }
+            Stream::Cyclic { seed, .. } => json!({
+                "sampler": "cyclic",
+                "seed": seed,
+                "dp_size": self.dp_size,
+                "num_samples_per_epoch": self.epoch_size(),
+            }),
+        };
+        fields.as_object().cloned().unwrap_or_default()
+    }
+}

@@ -1,0 +1,34 @@
+"""`trainio.megatron.BridgeDatasetProvider`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from trainio._extras import require
+from trainio.megatron import DatasetProvider, MegatronDataset
+
+_Base: Any = require(
+    "megatron.bridge.data.base", needed_by="`BridgeDatasetProvider`", install="megatron-bridge"
+).DatasetProvider
+
+
+@dataclass(kw_only=True)
+class BridgeDatasetProvider(_Base):  # type: ignore[misc]
+    """The `dataset` of Bridge's `ConfigContainer`. `options` go to `build_datasets`."""
+
+    # The name under which Bridge writes it to `run_config.yaml`.
+    __module__ = "trainio.megatron"
+
+    paths: Any
+    seq_length: int
+    kind: Literal["bert", "gpt", "t5"] = "gpt"
+    options: dict[str, Any] = field(default_factory=dict)
+    dataloader_type: Literal["single", "cyclic", "batch", "external"] | None = "single"
+    # Bridge's GPT step reads this to learn whether batches have an attention mask.
+    skip_getting_attention_mask_from_dataset: bool = True
+
+    def build_datasets(self, context: Any) -> tuple[MegatronDataset | None, ...]:
+        """The three datasets, of the sizes that Bridge has worked out."""
+        provider = DatasetProvider(
+            self.kind, self.paths, seq_length=self.seq_length, **self.options
+        )
+        return provider([context.train_samples, context.valid_samples, context.test_samples])

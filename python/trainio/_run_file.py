@@ -1,0 +1,56 @@
+"""The datasets and the loader of a `RUN.toml`."""
+
+import os
+from functools import cached_property
+from typing import Any
+
+from trainio._datasets import Dataset
+from trainio._loader import Loader
+from trainio._native import loader as native
+from trainio._packed import PackedDataset
+from trainio._values import StrPath
+from trainio.errors import UsageError
+
+_SPLITS = ("train", "validation", "test")
+
+
+class RunFile:
+    """A run as `trainio plan` and `trainio explain` read it, so that they describe what trains."""
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = os.fspath(path)
+        self._run = native.RunFile(self.path)
+
+    @cached_property
+    def datasets(self) -> tuple[Dataset | PackedDataset | None, ...]:
+        """The training, validation and test datasets. A split without data is None."""
+        packed = self._run.packed_options()
+        if packed is None:
+            return tuple(None if it is None else Dataset(it) for it in self._run.build_datasets())
+        training = packed["options"] | {"tokenizer": packed["tokenizer"]}
+        evaluation = training | {"max_num_samples": None}
+        return tuple(
+            PackedDataset(paths, **options) if paths else None
+            for paths, options in zip(
+                packed["paths"], (training, evaluation, evaluation), strict=True
+            )
+        )
+
+    def loader(self, split: str = "train", **overrides: Any) -> Loader:
+        """The loader of `train`, `validation` or `test`. Keywords replace the file's."""
+        dataset = dict(zip(_SPLITS, self.datasets, strict=True)).get(split)
+        if dataset is None:
+            raise UsageError(f"`{self.path}` has no data for the split `{split}`")
+        options = {key: v for key, v in self._run.loader_options().items() if v is not None}
+        if split != "train":
+            options |= {"evaluation": True, "sampler": "single", "shuffle": None, "seed": None}
+        options |= overrides
+        # One file serves all ranks, so it may give the size and leave the rank to be found.
+        planned_size = None if "dp_rank" in options else options.pop("dp_size", None)
+        loader = Loader(dataset, **options)
+        if planned_size not in (None, loader.dp_size):
+            raise UsageError(
+                f"`dp_size` is {planned_size} for `{self.path}`, but the data-parallel group has "
+                f"{loader.dp_size}\n\nhint: give `dp_rank`, or change `dp_size`"
+            )
+        return loader

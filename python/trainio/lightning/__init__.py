@@ -1,0 +1,23 @@
+"""Data modules for a stock Lightning `Trainer`, and for NeMo's."""
+
+from trainio._extras import require
+
+require("lightning", needed_by="`trainio.lightning`", install="trainio[lightning]")
+
+from trainio.lightning._base import DataModule  # noqa: E402
+from trainio.lightning._packed import PackedFineTuningDataModule  # noqa: E402
+from trainio.lightning._pretraining import (  # noqa: E402
+    BERTPreTrainingDataModule,
+    GPTPreTrainingDataModule,
+    PreTrainingDataModule,
+    T5PreTrainingDataModule,
+)
+
+__all__ = [
+    "BERTPreTrainingDataModule",
+    "DataModule",
+    "GPTPreTrainingDataModule",
+    "PackedFineTuningDataModule",
+    "PreTrainingDataModule",
+    "T5PreTrainingDataModule",
+]

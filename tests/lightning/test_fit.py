@@ -1,0 +1,183 @@
+"""The data modules under a stock `Trainer`."""
+
+import json
+from pathlib import Path
+
+import lightning.pytorch as pl
+import pytest
+import torch
+
+import trainio
+from support import oracle, run_oracle_script
+from support.fits import QUIET, Recorder, check_every_checkpoint_resumes, fit, loss_of
+from support.ranks import run_script
+from support.runs import gpt, rows, write_packs
+from trainio.lightning import GPTPreTrainingDataModule, PackedFineTuningDataModule
+
+HERE = Path(__file__).parent
+RAMP = {"global_batch_size": 6, "rampup_batch_size": [2, 2, 10]}
+
+
+def gpt_module(web, micro_batch_size=2, **options):
+    options = {"split": "98,2,0", "num_workers": 1} | RAMP | options
+    return GPTPreTrainingDataModule(web, 8, micro_batch_size=micro_batch_size, **options)
+
+
+def packed_module(packs, micro_batch_size=2):
+    return PackedFineTuningDataModule(
+        packs, packs, micro_batch_size=micro_batch_size, num_workers=1, **RAMP
+    )
+
+
+def test_accumulation_follows_the_ramp_up_and_equals_a_plain_loop(web):
+    model = fit(gpt_module(web), max_steps=9)
+    weight = torch.zeros((), dtype=torch.float64, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.05, momentum=0.5)
+    dataset, consumed = gpt(web, 100, split="98,2,0"), 0
+    for step, size in enumerate([2, 2, 2, 4, 6, 6, 6, 6, 6]):
+        samples = rows(dataset.batch(range(consumed, consumed := consumed + size)))
+        assert model.steps[step, 0] == samples
+        optimizer.zero_grad()
+        loss_of(weight, samples).backward()
+        optimizer.step()
+    assert abs(model.weight - weight) < 1e-12
+    assert model.trainer.datamodule.state_dict()["consumed_samples"] == consumed
+
+
+SCENARIOS = {
+    "one long epoch": ("gpt", {"max_steps": 7, "val_check_interval": 4, "limit_val_batches": 2}),
+    "epochs of packs": ("packed", {"max_epochs": 3, "limit_val_batches": 1}),
+    "packs to a step": ("packed", {"max_steps": 7, "limit_val_batches": 1}),
+}
+
+
+def check_scenario(name, web, folder, stride):
+    kind, settings = SCENARIOS[name]
+    data = web if kind == "gpt" else write_packs(folder / "packs.parquet", 11)
+    make = {"gpt": gpt_module, "packed": packed_module}[kind]
+    unbroken = check_every_checkpoint_resumes(folder, lambda m: make(data, m), stride, **settings)
+    assert unbroken.evaluations
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_checkpoints_resume_exactly(web, tmp_path, name):
+    check_scenario(name, web, tmp_path, stride=5)
+
+
+@pytest.mark.full("loader")
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_every_checkpoint_resumes_exactly(web, tmp_path, name):
+    check_scenario(name, web, tmp_path, stride=1)
+
+
+def test_a_finished_run_is_extended_from_its_checkpoint_or_in_place(web, tmp_path):
+    unbroken = fit(gpt_module(web), max_steps=12, val_check_interval=9)
+    first = fit(gpt_module(web), max_steps=10, val_check_interval=9)
+    first.trainer.save_checkpoint(tmp_path / "last.ckpt")
+    second = fit(gpt_module(web), tmp_path / "last.ckpt", max_steps=12, val_check_interval=9)
+    assert first.steps | second.steps == unbroken.steps
+    assert first.evaluations + second.evaluations == unbroken.evaluations
+
+    model = fit(gpt_module(web), max_steps=4)
+    model.trainer.fit_loop.epoch_loop.max_steps = 12
+    model.trainer.fit(model, datamodule=model.trainer.datamodule)
+    assert list(model.steps.values()) == list(unbroken.steps.values())
+
+
+@pytest.mark.parametrize(("limit", "epochs"), [(7, [0] * 4 + [1, 1, 2, 2]), (1, list(range(8)))])
+def test_a_limit_cuts_epochs_at_whole_steps_and_skips_nothing(web, limit, epochs):
+    limited = fit(gpt_module(web), max_steps=8, limit_train_batches=limit)
+    assert list(limited.steps.values()) == list(fit(gpt_module(web), max_steps=8).steps.values())
+    assert [epoch for _, epoch in limited.steps] == epochs
+
+
+def test_without_max_steps_an_epoch_is_one_pass_over_the_corpus(web):
+    options = {"split": "5,0,95", "rampup_batch_size": None}
+    model = fit(gpt_module(web, **options), max_epochs=2)
+    served = [row for samples in model.steps.values() for row in samples]
+    length = len(gpt(web, split="5,0,95"))
+    assert 2 * length <= len(served) < 2 * length + 6
+    assert served == rows(gpt(web, 999, split="5,0,95").batch(range(len(served))))
+
+
+def test_a_look_at_the_batches_does_not_move_the_fit(web):
+    module = gpt_module(web)
+    module.setup("fit")
+    first = rows(next(iter(module.train_dataloader())))
+    assert fit(module, max_steps=1).steps == {(0, 0): first}
+
+
+def test_manual_optimization_and_steps_that_pull_their_own_batches(web):
+    class Manual(Recorder):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch):
+            self.manual_backward(super().training_step(batch))
+            if self.trainer.train_dataloader.loader.at_step_boundary:
+                self.optimizers().step()
+
+    class Pulling(Recorder):
+        def training_step(self, dataloader_iter):
+            count = self.trainer.datamodule.data_sampler.num_microbatches
+            return sum(Recorder.training_step(self, next(dataloader_iter)[0]) for _ in range(count))
+
+    expected = fit(gpt_module(web), max_steps=7).steps
+    assert fit(gpt_module(web), model=Manual(), max_steps=7).steps == expected
+    assert fit(gpt_module(web), model=Pulling(), max_steps=7).steps == expected
+
+
+def test_what_would_lose_the_position_is_refused(web, tmp_path):
+    with pytest.raises(trainio.UsageError, match=r"`accumulate_grad_batches` is 2, but .* takes 3"):
+        fit(gpt_module(web), max_steps=2, accumulate_grad_batches=2)
+
+    class Meddling(pl.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            trainer.accumulate_grad_batches = 1
+
+    with pytest.raises(trainio.UsageError, match="2 optimiser steps on one global batch"):
+        fit(gpt_module(web), max_steps=9, callbacks=[Meddling()])
+
+    fit(gpt_module(web), max_steps=2).trainer.save_checkpoint(path := tmp_path / "a.ckpt")
+    checkpoint = torch.load(path)
+    del checkpoint["GPTPreTrainingDataModule"]
+    torch.save(checkpoint, path)
+    with pytest.raises(trainio.DataError, match="at step 2, but has no position"):
+        fit(gpt_module(web), path, max_steps=4)
+
+
+def test_a_checkpoint_of_nemos_class_moves_over_in_megatrons_order(web, tmp_path):
+    class Stop(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.should_stop = trainer.global_step == 4
+
+    unbroken = fit(gpt_module(web, order="megatron"), max_steps=8)
+    first = fit(gpt_module(web, order="megatron"), max_steps=8, callbacks=[Stop()])
+    first.trainer.save_checkpoint(path := tmp_path / "a.ckpt")
+    checkpoint = torch.load(path)
+    del checkpoint["GPTPreTrainingDataModule"]
+    torch.save(checkpoint | {"PreTrainingDataModule": {"consumed_samples": 10}}, path)
+    second = fit(gpt_module(web, order="megatron"), path, max_steps=8)
+    assert [*first.steps.values(), *second.steps.values()] == [*unbroken.steps.values()]
+    with pytest.raises(trainio.DataError, match='order="megatron"'):
+        fit(gpt_module(web), path, max_steps=8)
+    # Evaluating it has nothing to do with the training order.
+    pl.Trainer(**QUIET).validate(Recorder(), gpt_module(web), ckpt_path=path, verbose=False)
+
+
+def test_bert_on_two_processes_is_killed_and_ends_with_the_weights_of_an_unbroken_run(
+    sentences, tmp_path
+):
+    oracle("transformers")
+    found = json.loads(run_script(HERE / "kill_bert.py", tmp_path, *sentences).splitlines()[-1])
+    assert found["exit_codes"] == [-9, -9]
+    assert found["learnt"] > 1e-2
+    assert found["resumed"] == 0
+    assert found["resized"] < 1e-9
+    assert found["num_validated"] == [found["num_validation_samples"]] * 3
+
+
+@pytest.mark.full("loader")
+def test_nemos_strategy_trains_and_resumes(sentences, tmp_path):
+    assert run_oracle_script("nemo", HERE / "under_nemo.py", tmp_path, *sentences).endswith("ok\n")

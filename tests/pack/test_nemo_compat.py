@@ -20,7 +20,23 @@ TAGGED_TEMPLATE = (
     "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}"
     "{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
 )
-WORDS = ["the", "a", "pack", "of", "12", "tokens,", "café", "語", "fits", "well.\nNext", "", "line:", "why?", "3+4", "(yes)"]
+WORDS = [
+    "the",
+    "a",
+    "pack",
+    "of",
+    "12",
+    "tokens,",
+    "café",
+    "語",
+    "fits",
+    "well.\nNext",
+    "",
+    "line:",
+    "why?",
+    "3+4",
+    "(yes)",
+]
 
 
 def text(draw, most=25):

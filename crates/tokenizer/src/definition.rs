@@ -189,3 +189,14 @@ pub fn char_of_byte(byte: u8) -> char {
     };
     char::from_u32(code).unwrap_or_default()
 }
+
+/// The byte that a character of a byte-level vocabulary stands for.
+pub fn byte_of_char(c: char) -> Option<u8> {
+    let byte = match u32::from(c) {
+        code @ 0x100..=0x120 => code - 0x100,
+        code @ 0x121..=0x142 => code - 0x121 + 0x7f,
+        0x143 => 0xad,
+        code => code,
+    } as u8;
+    (char_of_byte(byte) == c).then_some(byte)
+}

@@ -1,18 +1,44 @@
 //! One thread's way from text to ids.
 
+use std::sync::Arc;
+
 use trainio_core::Result;
 
-use crate::{Losses, Tokenizer};
+use crate::definition::Definition;
+use crate::reference::Reference;
+use crate::{Losses, Tokenizer, fast};
+
+pub(crate) enum Engine {
+    Fast(Box<fast::Engine>),
+    Reference(Box<Reference>),
+}
+
+impl Engine {
+    pub fn new(definition: &Arc<Definition>) -> Result<Self> {
+        Ok(match fast::Engine::new(definition) {
+            Some(engine) => Self::Fast(Box::new(engine)),
+            None => Self::Reference(Box::new(Reference::new(definition)?)),
+        })
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Fast(engine) => engine.name,
+            Self::Reference(_) => "tokenizers 0.23",
+        }
+    }
+}
 
 /// Encodes text, and holds the caches that make that fast. Keep one per thread, and reuse it.
 pub struct Encoder {
     tokenizer: Tokenizer,
+    workspace: fast::Workspace,
     losses: Losses,
 }
 
 impl Encoder {
     pub(crate) fn new(tokenizer: Tokenizer) -> Self {
-        Self { tokenizer, losses: Losses::default() }
+        Self { tokenizer, workspace: Default::default(), losses: Losses::default() }
     }
 
     /// Appends the ids of `text`. Adds no special tokens, and never truncates or pads.
@@ -40,7 +66,10 @@ impl Encoder {
 
     fn run(&mut self, text: &str, ids: &mut Vec<u32>, ends: Option<&mut Vec<u32>>) -> Result<()> {
         let shared = &self.tokenizer.0;
-        self.losses += shared.engine.encode(text, ids, ends)?;
+        self.losses += match &shared.engine {
+            Engine::Fast(engine) => engine.encode(&mut self.workspace, text, ids, ends),
+            Engine::Reference(engine) => engine.encode(text, ids, ends)?,
+        };
         self.losses.num_dropped_chars += shared.deletions.as_ref().map_or(0, |it| it.count(text));
         Ok(())
     }

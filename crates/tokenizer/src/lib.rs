@@ -18,6 +18,7 @@ mod char_table;
 mod config;
 mod definition;
 mod encoder;
+mod fast;
 mod files;
 mod formats;
 mod losses;

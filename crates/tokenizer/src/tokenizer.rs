@@ -10,9 +10,9 @@ use trainio_store::{Fingerprint, Hasher, Location};
 
 use crate::config::Config;
 use crate::definition::Definition;
+use crate::encoder::Engine;
 use crate::files::{self, Files};
 use crate::losses::Deletions;
-use crate::reference::Reference;
 use crate::special::Family;
 use crate::{Encoder, SpecialTokens, TiktokenOptions, formats};
 
@@ -25,9 +25,9 @@ pub(crate) struct Shared {
     fingerprint: Fingerprint,
     specials: SpecialTokens,
     chat_templates: Vec<(String, String)>,
-    pub definition: Definition,
+    pub definition: Arc<Definition>,
     pub deletions: Option<Deletions>,
-    pub engine: Reference,
+    pub engine: Engine,
 }
 
 impl Tokenizer {
@@ -78,13 +78,14 @@ impl Tokenizer {
             if !files.has(files::TOKENIZER_JSON) {
                 definition.wrapping = formats::wrapping_by_class(&config, &specials);
             }
+            let definition = Arc::new(definition);
             Ok(Shared {
                 name: files.name.clone(),
                 fingerprint: fingerprint(&definition, &specials),
                 specials,
                 chat_templates: config.chat_templates,
                 deletions: definition.normalizer.as_ref().and_then(Deletions::of),
-                engine: Reference::new(&definition)?,
+                engine: Engine::new(&definition)?,
                 definition,
             })
         };
@@ -105,7 +106,7 @@ impl Tokenizer {
 
     /// Which engine encodes: `trainio` and the kind of model, or `tokenizers 0.23`.
     pub fn engine(&self) -> &str {
-        "tokenizers 0.23"
+        self.0.engine.name()
     }
 
     /// The largest id plus one, added tokens included.
@@ -120,7 +121,7 @@ impl Tokenizer {
 
     /// A token, spelled as in the vocabulary.
     pub fn token(&self, id: u32) -> Option<String> {
-        let Definition { added, vocabulary, .. } = &self.0.definition;
+        let Definition { added, vocabulary, .. } = &*self.0.definition;
         let added = added.get(&id).map(|added| added.token.content.as_str());
         added.or_else(|| vocabulary.token(id)).map(str::to_owned)
     }
@@ -141,7 +142,7 @@ impl Tokenizer {
 
     /// The text of `ids`, special tokens included.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        let Definition { added, vocabulary, decoder, .. } = &self.0.definition;
+        let Definition { added, vocabulary, decoder, .. } = &*self.0.definition;
         let token = |id: &u32| {
             let token = added.get(id).map(|it| it.pattern.as_str()).or(vocabulary.token(*id));
             token.map(str::to_owned).ok_or_else(|| {

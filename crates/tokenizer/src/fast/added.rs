@@ -1,0 +1,73 @@
+//! Finds added tokens in text, by the reference's rules.
+
+use std::ops::Range;
+
+use aho_corasick::{AhoCorasick, MatchKind};
+use foldhash::HashSet;
+use regex_syntax::is_word_character;
+use tokenizers::AddedToken;
+
+use crate::definition::{Added, Definition};
+
+pub enum Part {
+    Text(Range<usize>),
+    Token { id: u32, end: usize },
+}
+
+pub struct AddedTokens {
+    automaton: Option<AhoCorasick>,
+    tokens: Vec<(u32, AddedToken)>,
+    skips_special: bool,
+}
+
+impl AddedTokens {
+    /// Those that are found in normalized text, or else those that are found before that.
+    pub fn new(definition: &Definition, normalized: bool) -> Option<Self> {
+        let is_wanted = |(_, added): &(&u32, &Added)| added.token.normalized == normalized;
+        let added = || definition.added.iter().filter(is_wanted);
+        let patterns = || added().map(|(_, added)| added.pattern.as_str());
+        let mut seen = HashSet::from_iter([""]);
+        if !patterns().all(|pattern| seen.insert(pattern)) {
+            return None;
+        }
+        let build =
+            || AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(patterns());
+        Some(Self {
+            automaton: patterns().next().map(|_| build()).transpose().ok()?,
+            tokens: added().map(|(&id, added)| (id, added.token.clone())).collect(),
+            skips_special: definition.splits_special_tokens,
+        })
+    }
+
+    /// Visits the tokens, and the text between them that is not empty.
+    pub fn split(&self, text: &str, mut visit: impl FnMut(Part)) {
+        let mut done = 0;
+        for found in self.automaton.iter().flat_map(|automaton| automaton.find_iter(text)) {
+            let (id, token) = &self.tokens[found.pattern()];
+            let Range { mut start, mut end } = found.range();
+            let neighbours =
+                || text[..start].chars().next_back().into_iter().chain(text[end..].chars().next());
+            if (token.special && self.skips_special)
+                || (token.single_word && neighbours().any(is_word_character))
+            {
+                continue;
+            }
+            if token.lstrip {
+                start = done + text.get(done..start).map_or(0, |before| before.trim_end().len());
+            }
+            if token.rstrip {
+                end = text.len() - text[end.max(done)..].trim_start().len();
+            }
+            if done < start {
+                visit(Part::Text(done..start));
+            }
+            if start < end {
+                visit(Part::Token { id: *id, end });
+            }
+            done = end;
+        }
+        if done < text.len() {
+            visit(Part::Text(done..text.len()));
+        }
+    }
+}

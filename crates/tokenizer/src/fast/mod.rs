@@ -1,0 +1,127 @@
+//! Our own engine. It has the reference's stages: find added tokens, normalize, find the added
+//! tokens that are normalized, cut into words, and spell each word, here through a cache.
+
+mod added;
+mod assemble;
+mod cache;
+mod rewrite;
+mod spell;
+mod split;
+mod words;
+
+use added::{AddedTokens, Part};
+use rewrite::{Rewriter, Step};
+use spell::{Spell, Token};
+use split::Split;
+use words::Words;
+
+use crate::Losses;
+
+/// What threads share.
+pub struct Engine {
+    pub name: &'static str,
+    raw_tokens: AddedTokens,
+    normalizer: Vec<Box<dyn Step>>,
+    normalized_tokens: AddedTokens,
+    /// What the pre-tokenizer changes before it cuts: at the start of a text, and after a token.
+    preparation: [Vec<Box<dyn Step>>; 2],
+    split: Box<dyn Split>,
+    spell: Box<dyn Spell>,
+}
+
+/// What each thread has for itself.
+pub struct Workspace {
+    normalized: Rewriter,
+    prepared: Rewriter,
+    words: Box<Words>,
+}
+
+impl Default for Workspace {
+    fn default() -> Self {
+        Self { normalized: Rewriter::default(), prepared: Rewriter::default(), words: Words::new() }
+    }
+}
+
+impl Engine {
+    pub fn encode(
+        &self,
+        workspace: &mut Workspace,
+        text: &str,
+        ids: &mut Vec<u32>,
+        ends: Option<&mut Vec<u32>>,
+    ) -> Losses {
+        let Workspace { normalized, prepared, words } = workspace;
+        let mut out = Output { ids, ends, losses: Losses::default() };
+        self.raw_tokens.split(text, |part| {
+            let Some(outer) = out.take_token(part) else { return };
+            let is_first = outer.start == 0;
+            out.rewritten(normalized, &self.normalizer, text, outer, |text, out| {
+                self.normalized_tokens.split(text, |part| {
+                    let Some(inner) = out.take_token(part) else { return };
+                    let steps = &self.preparation[usize::from(!is_first || inner.start > 0)];
+                    out.rewritten(prepared, steps, text, inner, |text, out| {
+                        words.encode(&*self.split, &*self.spell, text, out);
+                    });
+                });
+            });
+        });
+        out.losses
+    }
+}
+
+struct Output<'a> {
+    ids: &'a mut Vec<u32>,
+    ends: Option<&'a mut Vec<u32>>,
+    losses: Losses,
+}
+
+impl Output<'_> {
+    /// Appends the tokens of a word that begins at `start`.
+    #[inline]
+    fn extend(&mut self, tokens: &[Token], start: usize, losses: Losses) {
+        self.ids.extend(tokens.iter().map(|token| token.id));
+        if let Some(ends) = &mut self.ends {
+            ends.extend(tokens.iter().map(|token| token.end.wrapping_add(start as u32)));
+        }
+        self.losses += losses;
+    }
+
+    /// Appends a part that is a token, and hands back one that is text.
+    fn take_token(&mut self, part: Part) -> Option<std::ops::Range<usize>> {
+        match part {
+            Part::Text(range) => return Some(range),
+            Part::Token { id, end } => self.extend(&[Token { id, end: 0 }], end, Losses::default()),
+        }
+        None
+    }
+
+    /// Encodes `text[range]` as `steps` leave it, with ends that count from the start of `text`.
+    fn rewritten(
+        &mut self,
+        rewriter: &mut Rewriter,
+        steps: &[Box<dyn Step>],
+        text: &str,
+        range: std::ops::Range<usize>,
+        encode: impl FnOnce(&str, &mut Self),
+    ) {
+        let (offset, text) = (range.start, &text[range]);
+        let first = self.ends.as_ref().map(|ends| ends.len());
+        encode(rewriter.run(steps, text, first.is_some()), self);
+        if let Some((ends, first)) = self.ends.as_mut().zip(first) {
+            rewriter.restore(text, offset, &mut ends[first..]);
+        }
+    }
+}
+
+/// Asks the processor to fetch the cache line of `address`.
+#[inline(always)]
+fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of every x86-64 processor, and a prefetch of any address has no effect.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

@@ -1,0 +1,122 @@
+//! Normalizers, and other steps that change text, with the way back to offsets in the original.
+
+mod unicode;
+
+use std::ops::Range;
+
+pub use unicode::ByCharacter;
+
+/// One change to a text.
+pub trait Step: Send + Sync {
+    /// Reports its replacements, from left to right.
+    fn run(&self, text: &str, edits: &mut Edits);
+}
+
+/// Puts a prefix before a text.
+pub struct Prepend {
+    pub prefix: String,
+    pub even_if_present: bool,
+}
+
+impl Step for Prepend {
+    fn run(&self, text: &str, edits: &mut Edits) {
+        if !text.is_empty() && (self.even_if_present || !text.starts_with(&self.prefix)) {
+            edits.insert(0, &self.prefix);
+        }
+    }
+}
+
+/// A text after some steps.
+#[derive(Default)]
+struct Version {
+    text: String,
+    /// For each byte, where its source ends in the text of the step before. Kept only on demand.
+    origins: Vec<u32>,
+}
+
+/// Builds a step's output. A text that no step changes is never copied.
+pub struct Edits<'a> {
+    source: &'a str,
+    target: &'a mut Version,
+    /// How much of the source is dealt with, once there is an edit.
+    done: Option<usize>,
+    keeps_origins: bool,
+}
+
+impl Edits<'_> {
+    #[inline]
+    pub fn replace(&mut self, range: Range<usize>, new: &str) {
+        self.put(range.clone(), new, range.end);
+    }
+
+    /// As in the reference, new text belongs to the character that it is put before.
+    #[inline]
+    pub fn insert(&mut self, at: usize, new: &str) {
+        self.put(at..at, new, self.source.ceil_char_boundary(at + 1));
+    }
+
+    #[inline]
+    fn put(&mut self, range: Range<usize>, new: &str, origin: usize) {
+        let kept = self.done.unwrap_or(0)..range.start;
+        let Version { text, origins } = self.target;
+        text.push_str(&self.source[kept.clone()]);
+        text.push_str(new);
+        if self.keeps_origins {
+            origins.extend(kept.start as u32 + 1..kept.end as u32 + 1);
+            origins.resize(text.len(), origin as u32);
+        }
+        self.done = Some(range.end);
+    }
+}
+
+/// One thread's buffers for running steps.
+#[derive(Default)]
+pub struct Rewriter {
+    versions: Vec<Version>,
+    num_used: usize,
+}
+
+impl Rewriter {
+    #[inline]
+    pub fn run<'a>(
+        &'a mut self,
+        steps: &[Box<dyn Step>],
+        text: &'a str,
+        keeps_origins: bool,
+    ) -> &'a str {
+        self.num_used = 0;
+        self.versions.resize_with(steps.len(), Version::default);
+        for step in steps {
+            let (earlier, later) = self.versions.split_at_mut(self.num_used);
+            let (source, target) = (earlier.last().map_or(text, |it| &it.text), &mut later[0]);
+            target.text.clear();
+            target.origins.clear();
+            let mut edits = Edits { source, target, done: None, keeps_origins };
+            step.run(source, &mut edits);
+            if edits.done.is_some() {
+                edits.replace(source.len()..source.len(), "");
+                self.num_used += 1;
+            }
+        }
+        self.versions[..self.num_used].last().map_or(text, |it| &it.text)
+    }
+
+    /// Turns ends in the last result into ends in its `text`, which starts at `offset`.
+    pub fn restore(&self, text: &str, offset: usize, ends: &mut [u32]) {
+        for version in self.versions[..self.num_used].iter().rev() {
+            for end in ends.iter_mut().filter(|end| **end > 0) {
+                *end = version.origins[*end as usize - 1];
+            }
+        }
+        if self.num_used > 0 {
+            // Of the tokens that come from one character, only the last reaches its end.
+            let mut limit = u32::MAX;
+            for end in ends.iter_mut().rev() {
+                let character = text.floor_char_boundary((*end as usize).saturating_sub(1));
+                *end = limit.min(*end);
+                limit = end.saturating_sub(1).max(character as u32).min(*end);
+            }
+        }
+        ends.iter_mut().for_each(|end| *end = end.wrapping_add(offset as u32));
+    }
+}

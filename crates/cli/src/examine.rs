@@ -63,5 +63,10 @@ pub fn verify(args: &VerifyArgs, progress: &dyn Progress) -> Result<Outcome> {
 fn is_token_file(path: &str) -> Result<bool> {
     let location = Location::parse(path)?;
     let is_prefix = [".idx", ".bin"].iter().any(|suffix| location.with_suffix(suffix).exists());
-    Ok(is_prefix || matches!(location.extension().as_deref(), Some("idx" | "bin")))
+    Ok(match location.extension().as_deref() {
+        Some("idx" | "bin") => true,
+        Some("npy" | "parquet") => is_prefix,
+        // What is not there is most likely half a prefix, and that error lists the whole ones.
+        _ => is_prefix || !location.exists(),
+    })
 }

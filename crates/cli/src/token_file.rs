@@ -79,15 +79,11 @@ pub fn show(args: &ShowArgs) -> Result<Outcome> {
     let (tokens, count) = (counted(ids.len() as u64, "token"), sequences.len() as u64);
     let headline = format!("document {}: {tokens} in {}", args.index, counted(count, "sequence"));
     let mut summary = Summary::new(headline);
-    match &vocabulary {
-        None => {
-            drop(summary.field("note", "no tokenizer is recorded; `--tokenizer` shows the text"))
-        }
-        Some(vocabulary) => {
-            if let Some(fault) = other_tokenizer(recorded, vocabulary) {
-                summary.field("note", fault.message());
-            }
-        }
+    if vocabulary.is_none() {
+        summary.field("note", "no tokenizer is recorded; `--tokenizer` shows the text");
+    }
+    if let Some(fault) = vocabulary.as_ref().and_then(|given| other_tokenizer(recorded, given)) {
+        summary.field("note", fault.message());
     }
     let mut shown = Vec::new();
     for (number, ids) in sequences.iter().enumerate() {

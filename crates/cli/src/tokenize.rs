@@ -28,7 +28,7 @@ pub struct Args {
     tokenizer: Option<String>,
 
     /// The keys that hold a text or a list of sentences
-    #[arg(long, num_args = 1.., default_value = "text", value_name = "KEY")]
+    #[arg(long, alias = "json-key", num_args = 1.., default_value = "text", value_name = "KEY")]
     json_keys: Vec<String>,
 
     /// End each document with the tokenizer's EOS token, or its SEP if it has none

@@ -122,7 +122,9 @@ impl Input {
         let (num_files, num_passed_over) = (self.files.len(), self.passed_over.len());
         // `data/*` means the folder, but `data/*.md` means those files.
         let is_broad = pattern == "*" || pattern.ends_with("/*");
-        for location in locations {
+        // `data/**/*` matches a file both by its own name and by its folder's.
+        let mut seen = HashSet::new();
+        for location in locations.into_iter().filter(|location| seen.insert(location.clone())) {
             if !is_broad && !in_folders.contains(&location) {
                 self.add_named(location)?;
             } else if let Some(file) = self.data_file(&location)? {

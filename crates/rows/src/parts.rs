@@ -1,11 +1,10 @@
 //! Pieces of an input that can be read apart, and reading them.
 
-use std::io::{self, BufReader};
 use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use trainio_core::{Error, Result};
+use trainio_core::{Error, Progress, Result};
 use trainio_store::{Fingerprint, Hasher};
 
 use crate::decode::Decoded;
@@ -56,18 +55,26 @@ impl Input {
     }
 
     /// The hash of the stored bytes that the rows of `part` come from. It fails for a pipe.
-    pub fn part_fingerprint(&self, part: &Part) -> Result<Fingerprint> {
+    /// `progress` can stop it, and is not advanced.
+    pub fn part_fingerprint(&self, part: &Part, progress: &dyn Progress) -> Result<Fingerprint> {
+        const BLOCK_BYTES: u64 = 128 << 10;
         let file = self.files().get(part.file).ok_or_else(foreign_part)?;
         let source = file.source()?;
         let ranges = match (part.range.clone(), file.format) {
             (Some(groups), Format::Parquet) => self.parquet_file(part.file)?.byte_ranges(groups)?,
-            (range, _) => vec![range.unwrap_or(0..u64::MAX)],
+            (range, _) => vec![range.unwrap_or(0..source.num_bytes())],
         };
         let mut hasher = Hasher::new();
-        for range in ranges {
-            let mut reader = BufReader::with_capacity(128 << 10, source.reader(range));
-            let copied = io::copy(&mut reader, &mut hasher);
-            copied.map_err(|cause| Error::io("read", &file.location, cause))?;
+        let mut buffer = vec![0; BLOCK_BYTES.min(source.num_bytes()) as usize];
+        for Range { start, end } in ranges {
+            // A damaged Parquet footer may point past the end, which reading the rows will report.
+            let end = end.min(source.num_bytes());
+            for offset in (start..end).step_by(BLOCK_BYTES as usize) {
+                let block = &mut buffer[..BLOCK_BYTES.min(end - offset) as usize];
+                source.read_into(offset, block)?;
+                hasher.update(block);
+                progress.advance(0)?;
+            }
         }
         Ok(hasher.finish())
     }

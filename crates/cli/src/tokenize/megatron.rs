@@ -21,7 +21,7 @@ pub struct Flags {
     tokenizer_model: Option<String>,
 
     /// BERT's vocab.txt, or GPT-2's vocab.json
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, alias = "vocab", value_name = "FILE")]
     vocab_file: Option<String>,
 
     /// GPT-2's merges.txt
@@ -75,7 +75,14 @@ pub struct Flags {
     /// Settings that change no token here.
     #[arg(
         long = "log-interval",
-        aliases = ["chunk-size", "dataset-impl", "padded-vocab-size", "vocab-extra-ids"],
+        aliases = [
+            "chunk-size",
+            "dataset-impl",
+            "make-vocab-size-divisible-by",
+            "null-tokenizer-pad-id",
+            "padded-vocab-size",
+            "vocab-extra-ids",
+        ],
         hide = true
     )]
     _idle_settings: Vec<String>,
@@ -109,6 +116,10 @@ impl Flags {
             && !options.add_special_tokens
             && !self.tokenizer_hf_no_include_special_tokens;
         let notes = [
+            (
+                options.split_sentences && !self.input.is_empty(),
+                "sentences are found by rules, not by Punkt, so some differ from Megatron's",
+            ),
             (is_dealt, "documents keep their order; Megatron would deal them over its partitions"),
             (
                 is_unstated,

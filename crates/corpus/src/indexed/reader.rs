@@ -9,8 +9,8 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use trainio_core::display::{counted, grouped};
-use trainio_core::{Error, ErrorKind, Progress, Result};
-use trainio_store::{Fingerprint, Hasher, Location};
+use trainio_core::{Error, ErrorKind, Progress, Result, Silent};
+use trainio_store::{Fingerprint, Hasher, Location, Source};
 
 use super::layout::{HEADER_BYTES, Header, damaged};
 use super::record::spaced_blocks;
@@ -254,7 +254,7 @@ impl TokenFile {
     /// A hash of the content. With a sidecar it is that of every byte, and costs nothing. Without,
     /// the first call hashes the `.idx` and a megabyte sampled from the `.bin`.
     pub fn fingerprint(&self) -> Fingerprint {
-        let Shared { record, bin, idx, sampled_fingerprint, .. } = &*self.0;
+        let Shared { record, bin, sampled_fingerprint, .. } = &*self.0;
         let mut hasher = Hasher::new();
         match record {
             Some(record) => {
@@ -263,7 +263,7 @@ impl TokenFile {
                 hasher.finish()
             }
             None => *sampled_fingerprint.get_or_init(|| {
-                hasher.update(idx);
+                hasher.update(&self.0.hash_index().0.to_le_bytes());
                 for block in spaced_blocks(bin.len() as u64, 64, 16 << 10) {
                     hasher.update(&bin[block.start as usize..block.end as usize]);
                 }
@@ -312,6 +312,21 @@ impl Shared {
             document_starts: self.document_starts.as_chunks().0,
             modes: &self.modes,
         }
+    }
+
+    /// Reads the file if it is still the mapped one, so that gigabytes do not become resident.
+    fn hash_index(&self) -> Fingerprint {
+        let num_bytes = self.idx.len() as u64;
+        let is_mapped = |source: &Source| {
+            source.num_bytes() == num_bytes
+                && spaced_blocks(num_bytes, 8, 4 << 10).all(|block| {
+                    let mapped = &self.idx[block.start as usize..block.end as usize];
+                    source.read_range(block).is_ok_and(|found| found == mapped)
+                })
+        };
+        let source = self.names.idx.open().ok().filter(is_mapped);
+        let read = source.and_then(|source| source.fingerprint(&Silent).ok());
+        read.unwrap_or_else(|| Fingerprint::of(&self.idx))
     }
 
     /// Checks the first and last entries, and returns the byte at which the tokens end.

@@ -141,8 +141,9 @@ fn a_saved_writer_continues_to_the_same_bytes() -> Result<()> {
     let prefix = whole.prefix.with_suffix("-resumed");
     let mut writer = TokenWriter::create(&prefix, token_type, &Silent)?;
     writer.append(&batch(token_type, &corpus[..2])?)?;
-    let saved = writer.save()?;
+    let saved = writer.mark();
     writer.append(&batch(token_type, &corpus)?)?;
+    writer.save()?;
     drop(writer);
 
     let mut claim = WriterClaim::new(&prefix, &Silent)?;

@@ -7,7 +7,7 @@
 use serde::{Deserialize, Serialize};
 use trainio_core::{Error, Progress, Result, Silent, Unit, VERSION};
 use trainio_store::{
-    Claim, Fingerprint, Hasher, Location, Mark, Source, Staged, Versioned, publish,
+    Claim, Fingerprint, Hasher, Location, Mark, Source, Staged, Versioned, publish_together,
 };
 
 use super::documents::check_same_type;
@@ -26,7 +26,7 @@ pub struct WriterClaim {
     idx: Staged,
 }
 
-/// How far a [`TokenWriter`] had come when it was saved.
+/// How far a [`TokenWriter`] had come at some time.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SavedWriter([Mark; 4]);
 
@@ -159,10 +159,15 @@ impl TokenWriter {
         check_checksum(&names.idx, names.idx.open()?.fingerprint(&Silent)?, record.idx)
     }
 
+    /// How far it has come. Another process can go on from there after any later save.
+    pub fn mark(&self) -> SavedWriter {
+        SavedWriter([&self.bin, &self.lengths, &self.document_ends, &self.modes].map(Staged::mark))
+    }
+
     /// Stores all that has been appended, so that it outlives a failure or a kill.
-    pub fn save(&mut self) -> Result<SavedWriter> {
+    pub fn save(&mut self) -> Result<()> {
         let Self { bin, lengths, document_ends, modes, .. } = self;
-        Ok(SavedWriter([bin.save()?, lengths.save()?, document_ends.save()?, modes.save()?]))
+        [bin, lengths, document_ends, modes].into_iter().try_for_each(|file| file.save().map(drop))
     }
 
     /// Deletes all that has been appended, even if it was saved.
@@ -234,9 +239,16 @@ pub struct StagedTokenFile {
 impl StagedTokenFile {
     /// Makes the files appear, the `.idx` last, and returns their sidecar.
     pub fn publish(self) -> Result<TokenRecord> {
-        publish(self.files)?;
-        self.spills.into_iter().for_each(Staged::discard);
-        Ok(self.record)
+        Ok(Self::publish_together(vec![self])?.remove(0))
+    }
+
+    /// Publishes several, so that a reader never finds one of them old and another new.
+    pub fn publish_together(all: Vec<Self>) -> Result<Vec<TokenRecord>> {
+        let (sets, (records, spills)): (Vec<_>, (Vec<_>, Vec<_>)) =
+            all.into_iter().map(|it| (it.files.into(), (it.record, it.spills))).unzip();
+        publish_together(sets, None)?;
+        spills.into_iter().flatten().for_each(Staged::discard);
+        Ok(records)
     }
 }
 

@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use trainio_core::Result;
-use trainio_corpus::indexed::SavedWriter;
-use trainio_rows::SkippedRows;
+use trainio_corpus::indexed::{SavedWriter, TokenWriter};
+use trainio_rows::{OnBadRow, SkippedRows};
 use trainio_store::{Location, Staged, Versioned, publish};
 
 use super::parts::InputHash;
@@ -18,16 +18,22 @@ use super::{ShardRecord, Tally};
 /// How far a run has come, and what it has counted.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Position {
-    /// The parts of this shard that have been started, all but the last of them finished.
+    /// The finished parts of this shard.
     pub num_parts: usize,
     /// The hash of those parts.
     pub input: InputHash,
-    /// The finished rows of the last part, which may be a whole archive.
-    pub num_rows_in_part: u64,
+    /// The part after them, once it is begun. It may be a whole archive.
+    pub open_part: Option<OpenPart>,
     pub num_rows: u64,
     /// One for each key.
     pub tallies: Vec<Tally>,
     pub skipped: SkippedRows,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct OpenPart {
+    pub hash: InputHash,
+    pub num_rows_before: u64,
 }
 
 impl Position {
@@ -35,10 +41,33 @@ impl Position {
         Self {
             num_parts: 0,
             input: InputHash::EMPTY,
-            num_rows_in_part: 0,
+            open_part: None,
             num_rows: 0,
             tallies: vec![Tally::default(); num_keys],
             skipped: SkippedRows::default(),
+        }
+    }
+
+    pub fn finish_part(&mut self) {
+        if let Some(part) = self.open_part.take() {
+            self.input.add(part.hash);
+            self.num_parts += 1;
+        }
+    }
+}
+
+/// A place that a run can go on from.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Checkpoint {
+    pub position: Position,
+    pub writers: Vec<SavedWriter>,
+}
+
+impl Checkpoint {
+    pub fn new(position: &Position, writers: &[TokenWriter]) -> Self {
+        Self {
+            position: position.clone(),
+            writers: writers.iter().map(TokenWriter::mark).collect(),
         }
     }
 }
@@ -47,8 +76,28 @@ impl Position {
 pub(super) struct Entry {
     pub options: Recipe,
     pub shard: Option<ShardRecord>,
-    pub position: Position,
-    pub writers: Vec<SavedWriter>,
+    pub latest: Checkpoint,
+    /// Replacing the one damaged archive among many must not cost the work on those before it.
+    pub before_open_part: Checkpoint,
+}
+
+impl Entry {
+    /// Whether a job with these options would have come to the same place.
+    pub fn suits(&self, options: &Recipe, shard: Option<ShardRecord>) -> bool {
+        let Self { latest, before_open_part, .. } = self;
+        let has_every_key = |Checkpoint { position, writers }: &Checkpoint| {
+            [writers.len(), position.tallies.len()] == [options.json_keys.len(); 2]
+        };
+        // Up to the first bad row, the policy for them makes no difference.
+        let on_bad_row = match latest.position.skipped.num_rows {
+            0 => options.on_bad_row,
+            _ => OnBadRow::Skip,
+        };
+        Recipe { on_bad_row, ..self.options.clone() } == *options
+            && self.shard == shard
+            && has_every_key(latest)
+            && has_every_key(before_open_part)
+    }
 }
 
 impl Versioned for Entry {
@@ -68,6 +117,10 @@ impl Journal {
     pub fn new(prefix: &Location, save_every: Option<f64>) -> Self {
         let file = prefix.parent().join(format!(".{}.progress", prefix.file_name()));
         Self { file, save_every, opened: Instant::now(), last_saved: Instant::now() }
+    }
+
+    pub fn folder(&self) -> Location {
+        self.file.parent()
     }
 
     pub fn exists(&self) -> bool {

@@ -26,7 +26,8 @@ pub use report::{JobRecord, OutputReport, ShardRecord, Tally, TokenizeReport, To
 pub use run::run_shard;
 use trainio_core::{Progress, Result};
 use trainio_store::Location;
-pub use vocabulary::{TokenizerOptions, TokenizerType, Vocabulary};
+pub use trainio_tokenizer::{TokenizerOptions, TokenizerType};
+pub use vocabulary::Vocabulary;
 
 /// Tokenizes `inputs` into `OUTPUT_KEY_document.bin` and `.idx` for each key, or into
 /// `OUTPUT_KEY_sentence` when splitting sentences.

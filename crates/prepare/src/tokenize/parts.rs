@@ -73,13 +73,13 @@ impl Parts {
     }
 
     /// The hash of one part. A pipe has none.
-    pub fn hash(&self, number: usize) -> Result<InputHash> {
+    pub fn hash(&self, number: usize, progress: &dyn Progress) -> Result<InputHash> {
         if !self.input.is_repeatable() {
             return Ok(InputHash::EMPTY);
         }
         let part = &self.parts[number];
         let format = self.input.files()[part.file].format;
-        let content = self.input.part_fingerprint(part)?;
+        let content = self.input.part_fingerprint(part, progress)?;
         Ok(InputHash(Fingerprint::of(format!("{number} {format} {content}").as_bytes())))
     }
 
@@ -93,7 +93,7 @@ impl Parts {
         let mut sum = InputHash::EMPTY;
         let hash = |_: &mut (), number| {
             progress.advance(self.num_bytes(number..number + 1))?;
-            self.hash(number)
+            self.hash(number, progress)
         };
         parallel::for_each_ordered(
             num_workers,

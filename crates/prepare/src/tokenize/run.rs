@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use trainio_core::display::counted;
-use trainio_core::{Error, Progress, Result, Unit, parallel};
-use trainio_corpus::indexed::{TokenRecord, TokenWriter, WriterClaim};
+use trainio_core::{Error, ErrorKind, Progress, Result, Unit, parallel};
+use trainio_corpus::indexed::{StagedTokenFile, TokenRecord, TokenWriter, WriterClaim};
 use trainio_rows::Batch;
 use trainio_store::Location;
 
 use super::encode::{Encoded, RowEncoder};
 use super::existing::finished_result;
-use super::journal::{Entry, Journal, Position};
+use super::journal::{Checkpoint, Entry, Journal, OpenPart, Position};
 use super::parts::InputHash;
 use super::report::add_counts;
 use super::{JobRecord, OutputReport, Plan, RunOptions, ShardRecord, TokenizeReport, Totals};
@@ -36,7 +36,7 @@ pub fn run_shard(
     let mut claims = run.claim()?;
     let mut journal = Journal::new(&run.prefixes[0], options.save_every);
     let finished = if options.overwrite { None } else { run.finished_results(&claims)? };
-    let saved = if finished.is_some() { None } else { run.saved_position(&journal, &mut claims)? };
+    let saved = if finished.is_some() { None } else { run.saved_progress(&journal, &mut claims)? };
     let has_stale_journal = saved.is_none() && journal.exists();
     if has_stale_journal {
         journal.remove()?;
@@ -48,26 +48,52 @@ pub fn run_shard(
         return Ok(TokenizeReport { cached: true, ..run.report(&records)? });
     }
 
-    let mut position = saved.unwrap_or_else(|| Position::start(writers.len()));
+    let (mut position, before_open_part) = saved.unwrap_or_else(|| {
+        let position = Position::start(writers.len());
+        let checkpoint = Checkpoint::new(&position, &writers);
+        (position, checkpoint)
+    });
     let num_resumed_rows = position.num_rows;
-    run.encode(&mut position, &mut writers, &mut journal)?;
-    let jobs = run.job_records(&position);
+    let jobs = match run.encode(&mut position, before_open_part, &mut writers, &mut journal) {
+        Ok(()) => run.job_records(&position),
+        // Mending the input will change the only part that was read, so nothing is worth keeping.
+        Err(error) if error.kind() == ErrorKind::BadInput && position.num_parts == 0 => {
+            return discard(writers, &journal).and(Err(error));
+        }
+        Err(error) => return Err(mention_progress(error, &journal)),
+    };
     if let Err(error) = jobs[0].check_not_empty(writers[0].counts()) {
-        writers.into_iter().for_each(TokenWriter::discard);
-        return journal.remove().and(Err(error));
+        return discard(writers, &journal).and(Err(error));
     }
     let finish = |(writer, job): (TokenWriter, JobRecord)| {
         writer.finish(Some(plan.tokenizer.clone()), serde_json::json!(job), progress)
     };
     let staged = writers.into_iter().zip(jobs).map(finish).collect::<Result<Vec<_>>>()?;
-    let records = staged.into_iter().map(|files| files.publish()).collect::<Result<Vec<_>>>()?;
+    let records = StagedTokenFile::publish_together(staged)?;
     journal.remove()?;
 
     let mut report = TokenizeReport { num_resumed_rows, ..run.report(&records)? };
     if has_stale_journal {
-        report.notes.push("started over: the saved progress was of other input or options".into());
+        report.notes.push("started over: the saved progress did not match this job".into());
     }
     Ok(report)
+}
+
+fn discard(writers: Vec<TokenWriter>, journal: &Journal) -> Result<()> {
+    // The writers are the lock, so they go last.
+    let removed = journal.remove();
+    writers.into_iter().for_each(TokenWriter::discard);
+    removed
+}
+
+fn mention_progress(error: Error, journal: &Journal) -> Error {
+    if !journal.exists() {
+        return error;
+    }
+    let folder = journal.folder();
+    let kept = format!("a rerun goes on from the progress kept in hidden files in `{folder}`");
+    let hint = error.hint().map_or_else(|| kept.clone(), |hint| format!("{hint}; {kept}"));
+    error.with_hint(hint)
 }
 
 struct Run<'a> {
@@ -135,38 +161,45 @@ impl Run<'_> {
         self.plan.parts.hash_all(numbers, self.num_workers, self.progress)
     }
 
-    /// Where an interrupted run stopped, if all that it had read and written is unchanged.
-    fn saved_position(
+    /// How far an interrupted run had come through input that is still the same, and where the
+    /// part that it was in began.
+    fn saved_progress(
         &self,
         journal: &Journal,
         claims: &mut [WriterClaim],
-    ) -> Result<Option<Position>> {
-        let Some(Entry { options, shard, position, writers }) = journal.read() else {
-            return Ok(None);
-        };
-        let is_same_job = self.plan.parts.input.is_repeatable()
-            && (&options, shard) == (&self.plan.recipe, self.shard)
-            && [writers.len(), position.tallies.len()] == [claims.len(); 2]
-            && position.num_parts <= self.parts.len()
-            && self.hash_first(position.num_parts)? == position.input;
-        if !is_same_job {
+    ) -> Result<Option<(Position, Checkpoint)>> {
+        let Plan { parts, recipe, .. } = self.plan;
+        let entry = journal.read().filter(|entry| entry.suits(recipe, self.shard));
+        let Some(Entry { latest, before_open_part, .. }) = entry else { return Ok(None) };
+        let Position { num_parts, input, open_part, .. } = latest.position;
+        let has_same_start = parts.input.is_repeatable()
+            && num_parts < self.parts.len()
+            && self.hash_first(num_parts)? == input;
+        if !has_same_start {
             return Ok(None);
         }
-        for (claim, saved) in claims.iter_mut().zip(&writers) {
+        let hash = parts.hash(self.parts.start + num_parts, self.progress)?;
+        let checkpoint = match open_part {
+            Some(part) if part.hash == hash => latest,
+            _ if num_parts == 0 => return Ok(None),
+            _ => before_open_part.clone(),
+        };
+        for (claim, saved) in claims.iter_mut().zip(&checkpoint.writers) {
             self.progress.begin("checking the saved tokens", Some(saved.num_bytes()), Unit::Bytes);
             if !claim.check(saved, self.progress)? {
                 return Ok(None);
             }
         }
-        Ok(Some(position))
+        Ok(Some((checkpoint.position, before_open_part)))
     }
 
     /// All that is left to do after `position`, in order.
     fn tasks(&self, position: &Position) -> impl Iterator<Item = Result<Task>> + Send + use<'_> {
         let parts = &self.plan.parts;
-        let first_new = self.parts.start + position.num_parts;
-        let first = self.parts.start.max(first_new.saturating_sub(1));
-        let mut num_finished = position.num_rows_in_part as usize;
+        let first = self.parts.start + position.num_parts;
+        let first_new = first + usize::from(position.open_part.is_some());
+        let in_open_part = |part: OpenPart| position.num_rows.saturating_sub(part.num_rows_before);
+        let mut num_finished = position.open_part.map_or(0, in_open_part) as usize;
         let steps = (first..self.parts.end).flat_map(move |number| {
             let hash = (number >= first_new).then_some(Ok(Task::Hash(number)));
             hash.into_iter().chain(parts.batches(number).map(|batch| Ok(Task::Encode(batch?, 0))))
@@ -184,6 +217,7 @@ impl Run<'_> {
     fn encode(
         &self,
         position: &mut Position,
+        mut before_open_part: Checkpoint,
         writers: &mut [TokenWriter],
         journal: &mut Journal,
     ) -> Result<()> {
@@ -192,13 +226,13 @@ impl Run<'_> {
         let is_repeatable = plan.parts.input.is_repeatable();
         let total_bytes = is_repeatable.then(|| plan.parts.num_bytes(self.parts.clone()));
         progress.begin("tokenizing", total_bytes, Unit::Bytes);
-        let finished = self.parts.start..self.parts.start + position.num_parts.saturating_sub(1);
+        let finished = self.parts.start..self.parts.start + position.num_parts;
         progress.advance(plan.parts.num_bytes(finished))?;
 
         let tasks = self.tasks(position);
         let init = || RowEncoder::new(&plan.recipe, vocabulary);
         let work = |encoder: &mut RowEncoder<'_>, task| match task {
-            Task::Hash(number) => plan.parts.hash(number).map(Done::Hash),
+            Task::Hash(number) => plan.parts.hash(number, progress).map(Done::Hash),
             Task::Encode(batch, first_row) => {
                 progress.advance(batch.num_input_bytes())?;
                 encoder.encode_batch(&batch, first_row).map(Done::Encode)
@@ -208,8 +242,10 @@ impl Run<'_> {
             let encoded = match done {
                 Done::Encode(encoded) => encoded,
                 Done::Hash(hash) => {
-                    position.input.add(hash);
-                    (position.num_parts, position.num_rows_in_part) = (position.num_parts + 1, 0);
+                    position.finish_part();
+                    before_open_part = Checkpoint::new(position, writers);
+                    let num_rows_before = position.num_rows;
+                    position.open_part = Some(OpenPart { hash, num_rows_before });
                     return Ok(());
                 }
             };
@@ -218,15 +254,20 @@ impl Run<'_> {
                 position.tallies[key].add(*tally);
             }
             position.num_rows += encoded.num_rows;
-            position.num_rows_in_part += encoded.num_rows;
             position.skipped.merge(encoded.skipped);
             if is_repeatable && journal.is_due() {
-                let writers = writers.iter_mut().map(TokenWriter::save).collect::<Result<_>>()?;
-                let (options, position) = (plan.recipe.clone(), position.clone());
-                journal.write(&Entry { options, shard: self.shard, position, writers })?;
+                writers.iter_mut().try_for_each(TokenWriter::save)?;
+                journal.write(&Entry {
+                    options: plan.recipe.clone(),
+                    shard: self.shard,
+                    latest: Checkpoint::new(position, writers),
+                    before_open_part: before_open_part.clone(),
+                })?;
             }
             Ok(())
-        })
+        })?;
+        position.finish_part();
+        Ok(())
     }
 
     fn job_records(&self, position: &Position) -> Vec<JobRecord> {

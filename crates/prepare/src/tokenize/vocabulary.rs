@@ -1,46 +1,10 @@
-//! The tokenizer of a job, chosen as by Megatron's `--tokenizer-type` and the flags around it.
+//! The tokenizer of a job, or Megatron's stand-in for text that is ids already.
 
-use serde::{Deserialize, Serialize};
 use trainio_core::display::excerpt;
 use trainio_core::{Error, Result};
 use trainio_corpus::indexed::TokenizerRecord;
-use trainio_store::{Fingerprint, Location};
-use trainio_tokenizer::{Encoder, Losses, TiktokenOptions, Tokenizer};
-
-/// Megatron's names for the kinds of tokenizer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs)]
-pub enum TokenizerType {
-    HuggingFaceTokenizer,
-    GPT2BPETokenizer,
-    BertWordPieceLowerCase,
-    BertWordPieceCase,
-    SentencePieceTokenizer,
-    GPTSentencePieceTokenizer,
-    Llama2Tokenizer,
-    TikTokenizer,
-    NullTokenizer,
-}
-
-trainio_core::choice!(TokenizerType);
-
-/// What a tokenizer's file does not say about itself.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct TokenizerOptions {
-    /// Its kind, if that is not to be detected.
-    pub tokenizer_type: Option<TokenizerType>,
-    /// The merges that go with a `vocab.json`.
-    pub merge_file: Option<Location>,
-    /// For tiktoken, how many ids to keep. For `NullTokenizer`, the number of ids less EOD.
-    pub vocab_size: Option<u32>,
-    /// For tiktoken, how text is split.
-    pub tiktoken_pattern: Option<String>,
-    /// For tiktoken, how many ids are reserved for special tokens.
-    pub tiktoken_num_special_tokens: Option<u32>,
-    /// For tiktoken, the first special tokens. Any other tokenizer must have them already.
-    pub tokenizer_special_tokens: Option<Vec<String>>,
-}
+use trainio_store::Fingerprint;
+use trainio_tokenizer::{Encoder, Losses, Tokenizer, TokenizerOptions, TokenizerType};
 
 /// What turns a job's text into ids.
 #[derive(Clone)]
@@ -54,50 +18,12 @@ pub enum Vocabulary {
 impl Vocabulary {
     /// Loads the Hub model, folder or file `name`.
     pub fn load(name: &str, options: &TokenizerOptions) -> Result<Self> {
-        use TokenizerType as Type;
-        let needs = |flag| Error::usage(format!("this tokenizer type needs `{flag}`"));
-        let has_tiktoken_flag = options.tiktoken_pattern.is_some();
-        let implied = (options.merge_file.as_ref().map(|_| Type::GPT2BPETokenizer))
-            .or(has_tiktoken_flag.then_some(Type::TikTokenizer));
-        let kind = options.tokenizer_type.or(implied).unwrap_or(Type::HuggingFaceTokenizer);
-        if name.is_empty() && kind != Type::NullTokenizer {
-            return Err(Error::usage("no tokenizer is given")
-                .with_hint("give a Hub name, a folder or a file as `--tokenizer`"));
+        if options.kind() != TokenizerType::NullTokenizer {
+            return Tokenizer::load_with(name, options).map(Self::Tokenizer);
         }
-        let file = || Location::parse(name);
-        let tokenizer = match kind {
-            Type::NullTokenizer => {
-                let size = options.vocab_size.filter(|&size| size < u32::MAX);
-                return size.map(Self::Numbers).ok_or_else(|| needs("--vocab-size"));
-            }
-            Type::TikTokenizer => {
-                let options = TiktokenOptions {
-                    pattern: options.tiktoken_pattern.clone(),
-                    vocab_size: options.vocab_size,
-                    num_special_tokens: options.tiktoken_num_special_tokens,
-                    special_tokens: options.tokenizer_special_tokens.clone(),
-                };
-                Tokenizer::from_tiktoken(&file()?, &options)
-            }
-            Type::HuggingFaceTokenizer => Tokenizer::load(name),
-            Type::GPT2BPETokenizer => {
-                let merges = options.merge_file.as_ref().ok_or_else(|| needs("--merge-file"))?;
-                Tokenizer::from_vocab_and_merges(&file()?, merges)
-            }
-            Type::BertWordPieceLowerCase => Tokenizer::from_wordpiece(&file()?, true),
-            Type::BertWordPieceCase => Tokenizer::from_wordpiece(&file()?, false),
-            Type::SentencePieceTokenizer
-            | Type::GPTSentencePieceTokenizer
-            | Type::Llama2Tokenizer => Tokenizer::from_sentencepiece(&file()?),
-        }?;
-        let mut wanted = options.tokenizer_special_tokens.iter().flatten();
-        let is_known =
-            |token: &str| tokenizer.token_id(token).is_some_and(|id| tokenizer.is_added(id));
-        if let Some(token) = wanted.find(|token| !is_known(token)) {
-            return Err(Error::unsupported(format!("`{name}` has no special token `{token}`"))
-                .with_hint("add the token to the tokenizer, and give the saved folder"));
-        }
-        Ok(Self::Tokenizer(tokenizer))
+        let size = options.vocab_size.filter(|&size| size < u32::MAX);
+        size.map(Self::Numbers)
+            .ok_or_else(|| Error::usage("this tokenizer type needs `--vocab-size`"))
     }
 
     /// Loads the tokenizer that a sidecar names, and makes sure that it is still the same.

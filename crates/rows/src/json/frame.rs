@@ -102,7 +102,8 @@ impl Framer {
         let num_blank = bytes.len() - lines::trim_start(bytes).len();
         if num_blank > 0 {
             // A CR stays until the byte after it is known, so that line ends are counted right.
-            return Found::Filler(num_blank - usize::from(!is_whole && num_blank == bytes.len()));
+            let may_be_half = !is_whole && num_blank == bytes.len() && bytes.ends_with(b"\r");
+            return Found::Filler(num_blank - usize::from(may_be_half));
         }
         *self = match (*self, bytes.first()) {
             (Self::Outside, None) => return Found::End,

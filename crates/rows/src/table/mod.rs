@@ -25,10 +25,12 @@ pub(crate) struct Header {
     names: Vec<String>,
     /// The header's own line, to know it again in joined files.
     line: Vec<u8>,
+    /// CRLF or CR, if the file's lines end so. Whatever wrote them did the same inside cells.
+    foreign_line_end: Option<&'static str>,
 }
 
 impl Header {
-    fn new(line: &[u8], dialect: Dialect) -> Result<Self> {
+    fn new(line: &[u8], line_end: &[u8], dialect: Dialect) -> Result<Self> {
         let as_input =
             |error: Error| Error::bad_input(format!("in the header, {}", error.message()));
         lines::utf8(line).map_err(|error| as_input(error).with_hint("save the file as UTF-8"))?;
@@ -43,7 +45,8 @@ impl Header {
             let message = format!("the header has two columns named `{}`", display::excerpt(name));
             return Err(Error::bad_input(message).with_hint("rename one of them"));
         }
-        Ok(Self { dialect, names, line: lines::strip_bom(line).to_vec() })
+        let foreign_line_end = ["\r\n", "\r"].into_iter().find(|end| end.as_bytes() == line_end);
+        Ok(Self { dialect, names, line: lines::strip_bom(line).to_vec(), foreign_line_end })
     }
 
     pub fn parse(&self, bytes: &[u8], lacks_line_end: bool) -> Result<Row> {
@@ -68,7 +71,11 @@ impl Header {
         }
         lines::utf8(bytes)?;
         let named = self.names.iter().zip(cells).filter(|(name, _)| !name.is_empty());
-        Ok(named.map(|(name, cell)| (name.clone(), cell.text().into())).collect())
+        let text = |cell: Cell<'_>| match self.foreign_line_end {
+            Some(end) if cell.bytes.contains(&b'\r') => cell.text().replace(end, "\n"),
+            _ => cell.text().into_owned(),
+        };
+        Ok(named.map(|(name, cell)| (name.clone(), text(cell).into())).collect())
     }
 }
 
@@ -121,7 +128,7 @@ impl Framer {
         }
         match &self.header {
             _ if is_empty => {}
-            None => match Header::new(line, self.dialect) {
+            None => match Header::new(line, &bytes[length..end], self.dialect) {
                 Ok(header) => self.header = Some(Arc::new(header)),
                 Err(error) => return Found::Failure(error),
             },

@@ -51,6 +51,8 @@ fn tables_are_read_as_spreadsheets_save_them() {
     for separator in [",", ";", "\t", "|"] {
         let variants = [
             clean.to_owned(),
+            clean.replace('\n', "\r\n"),
+            clean.replace('\n', "\r"),
             format!("sep=|\n{clean}"),
             format!("Report|\n|\n{clean}|\n\n"),
             format!("Report\n\n{clean}"),
@@ -120,7 +122,7 @@ fn a_folder_gives_its_data_in_order_and_lists_the_rest() {
     }
     folder.write("README.md", "# Data");
     folder.write("empty.jsonl", "");
-    for pattern in ["", "*"] {
+    for pattern in ["", "*", "**/*"] {
         let input = Input::open(&[folder.path(pattern)], &ReadOptions::default()).unwrap();
         let input: Input = serde_json::from_value(json!(input)).unwrap();
         let read: Vec<_> = outcomes(input.batches()).into_iter().map(|it| it.unwrap().1).collect();
@@ -137,7 +139,10 @@ fn a_part_s_fingerprint_follows_its_own_bytes() {
         let folder = Folder::new();
         let input = folder.open("a.txt", text, &ReadOptions::default()).unwrap();
         let parts = input.parts(4).unwrap();
-        parts.iter().map(|part| input.part_fingerprint(part).unwrap()).collect::<Vec<_>>()
+        parts
+            .iter()
+            .map(|part| input.part_fingerprint(part, &trainio_core::Silent).unwrap())
+            .collect::<Vec<_>>()
     };
     let (old, new) = (fingerprints("one\ntwo\n"), fingerprints("one\ntoo\n"));
     assert!(old.len() == 2 && old[0] == new[0] && old[1] != new[1]);

@@ -41,7 +41,8 @@ fn parts_and_batches_of_any_size_give_the_rows_of_the_file() {
     let expected = outcomes(input.batches());
     assert!(expected[49].as_ref().unwrap().0.ends_with("a.parquet, row 50"));
     let parts = input.parts(1).unwrap();
-    let hashes = parts.iter().map(|part| input.part_fingerprint(part).unwrap());
+    let hashes =
+        parts.iter().map(|part| input.part_fingerprint(part, &trainio_core::Silent).unwrap());
     assert_eq!(hashes.collect::<std::collections::HashSet<_>>().len(), 8);
     for size in (1..2000).step_by(97) {
         input.sizes.batch_bytes = size;

@@ -4,6 +4,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
 use super::*;
+use crate::decode::SAMPLE_BYTES;
 use crate::json::{Bounds, find_texts, parse_row};
 use crate::{Format, TextBuffer, TextRows, keys};
 
@@ -89,18 +90,16 @@ fn nearly_valid_row() -> impl Strategy<Value = String> {
     })
 }
 
-fn check_cuts(text: &str, options: &ReadOptions, batch_bytes: usize, target_bytes: u64) {
-    // Long enough that the sample does not bring the whole file into view.
-    let text = format!("{}{text}", " \n".repeat(crate::decode::SAMPLE_BYTES / 2 - 20));
+fn check_cuts(text: &str, options: &ReadOptions, batch_bytes: usize, first_view: Index) {
+    // The first read ends somewhere in the text, and each later one soon after.
+    let num_blank = SAMPLE_BYTES - first_view.index(text.len());
+    let text = format!("{}\n{text}", " ".repeat(num_blank - 1));
     let folder = Folder::new();
     let mut input = folder.open("a", &text, options).unwrap();
     let expected = outcomes(input.batches());
     input.sizes.batch_bytes = batch_bytes;
     assert_eq!(outcomes(input.batches()), expected);
-
-    let parts = input.parts(crate::decode::SAMPLE_BYTES as u64 / 2 + target_bytes).unwrap();
-    assert_eq!(outcomes(input.batches_of(&parts)), expected);
-    if let Ok(batches) = input.batches_of(&parts).collect::<Result<Vec<_>>>() {
+    if let Ok(batches) = input.batches().collect::<Result<Vec<_>>>() {
         assert_eq!(batches.iter().map(Batch::num_input_bytes).sum::<u64>(), text.len() as u64);
     }
 }
@@ -161,7 +160,7 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 600, failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 1500, failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn batches_of_any_size_give_the_same_rows_and_errors(
@@ -170,15 +169,15 @@ proptest! {
         format in select(&[Format::Jsonl, Format::Json, Format::Csv, Format::Tsv, Format::Text][..]),
         text_rows in select(&[TextRows::Line, TextRows::Paragraph][..]),
         batch_bytes in 1..50_usize,
-        target_bytes in 0..40_u64,
+        first_view in any::<Index>(),
     ) {
         let text = match format {
-            Format::Json => format!("[{}]{text}{{}}", rows.join(",")),
+            Format::Json => format!("[{}]{text}{{}}", rows.join(",\r\n\u{feff}\r\n")),
             Format::Csv => format!("text,n\na,1\n{text}"),
             Format::Tsv => format!("text\tn\na\t1\n{text}"),
             _ => format!("{{}}\n{text}"),
         };
         let options = ReadOptions { format: Some(format), text_rows, columns: None };
-        check_cuts(&text, &options, batch_bytes, target_bytes);
+        check_cuts(&text, &options, batch_bytes, first_view);
     }
 }

@@ -125,6 +125,8 @@ def build_datasets(
     sizes = list(num_samples) if isinstance(num_samples, Iterable) else [num_samples, None, None]
     if len(sizes) != 3:
         raise UsageError("`num_samples` must be one number, or one for each of the three splits")
+    given = special_tokens or {}
+    ids = {name: list(id) if isinstance(id, range) else id for name, id in given.items()}
     options = {
         "kind": kind,
         "paths": paths,
@@ -137,7 +139,7 @@ def build_datasets(
         "stages": stages,
         "full_validation": full_validation,
         "cache_dir": cache_dir,
-        "special_tokens": special_tokens or {},
+        "special_tokens": ids,
     }
     built = native.build(options | objective)
     for note in dict.fromkeys(note for part in built if part for note in part.notes()):

@@ -53,6 +53,24 @@ def test_documents_of_one_sentence(order, tmp_path, tokenizer, caplog):
     assert "leaves out 450 tokens (96.15%): documents of one sentence" in caplog.text
 
 
+@ORDERS
+@pytest.mark.parametrize("kind", ["gpt", "bert", "t5"])
+def test_empty_documents(kind, order, tmp_path, tokenizer):
+    """Megatron-LM issue 62: one crashed the run."""
+    prefix = corpora.write_corpus(tmp_path / "a", [[], [[200] * 9] * 2, [], [[201] * 9] * 2, []])
+    options = {"tokenizer": tokenizer, "seq_length": 32, "split": "1", "order": order}
+    train, _, _ = trainio.build_datasets(kind, prefix, **options)
+    assert train.batch(range(len(train)))["loss_mask"].any()
+    counted = {"cause": "empty documents", "num_documents": 3, "num_tokens": 0}
+    assert counted in train.summary()[0].left_out
+
+
+def test_a_blend_that_is_shorter_than_asked_says_so(texts, caplog):
+    options = {"seq_length": 64, "split": "1", "order": "megatron", "num_samples": 5000}
+    train, _, _ = trainio.build_datasets("gpt", texts, **options)
+    assert f"the train split has {len(train):,} samples, not 5,000" in caplog.text
+
+
 def test_what_megatrons_order_drops_is_counted(prose, tokenizer):
     options = {"tokenizer": tokenizer, "seq_length": 64, "split": "1", "order": "megatron"}
     train, _, _ = trainio.build_datasets("bert", prose[0], **options)
@@ -191,6 +209,47 @@ def test_the_recorded_tokenizer_is_the_default(tokenized, tokenizer):
     batch = datasets[0].batch(range(9))
     assert np.array_equal(batch["loss_mask"] == 0, batch["tokens"] == corpora.EOS)
     assert not batch["loss_mask"].all()
+
+
+def test_megatrons_order_takes_the_recorded_tokenizers_pad_id(tokenized, tokenizer):
+    train, _, _ = trainio.build_datasets(
+        "gpt", tokenized("a", tokenizer), seq_length=8, order="megatron"
+    )
+    assert train.identity()["pad"] == corpora.PAD
+
+
+@ORDERS
+def test_a_corpus_of_megatrons_null_tokenizer(order, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"text": "1 2 3"}] * 9)
+    null = {"tokenizer_type": "NullTokenizer", "vocab_size": 10, "append_eod": True}
+    (prefix,) = trainio.tokenize(rows, tmp_path / "a", **null).prefixes
+    options = {"seq_length": 4, "split": "1", "order": order, "eod_mask_loss": True}
+    assert trainio.build_datasets("gpt", prefix, **options)[0][0]["loss_mask"].tolist() == [
+        1,
+        1,
+        1,
+        0,
+    ]
+
+
+@ORDERS
+def test_damage_after_indexing(order, tmp_path):
+    """The sidecar spares a start from reading the `.idx`, so the old index is still used."""
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"text": "1 2 3"}] * 5000)
+    null = {"tokenizer_type": "NullTokenizer", "vocab_size": 10}
+    (prefix,) = trainio.tokenize(rows, tmp_path / "a", **null).prefixes
+    options = {"seq_length": 8, "split": "1", "order": order}
+    trainio.build_datasets("gpt", prefix, **options)
+    index = Path(f"{prefix}.idx")
+    intact = index.read_bytes()
+    length, document_start = 34 + 4 * 2000, 34 + 12 * 5000 + 8 * 2000
+    for at in [length, document_start] if order == "stable" else [length]:
+        index.write_bytes(intact[:at] + bytes([intact[at] - 1]) + intact[at + 1 :])
+        train, _, _ = trainio.build_datasets("gpt", prefix, **options)
+        with pytest.raises(
+            DataError, match=r"a_text_document\.idx.*(sequence|document) (1999|2000)"
+        ):
+            train.batch(range(len(train)))
 
 
 def test_another_tokenizer_is_refused(tokenized, tokenizer, tmp_path):

@@ -1,7 +1,7 @@
 """What BERT and T5 samples hold in the stable order."""
 
 from collections import Counter
-from itertools import groupby
+from itertools import chain, groupby, pairwise
 
 import numpy as np
 import pytest
@@ -47,7 +47,7 @@ def t5_rows(batch):
         assert runs[::2] == [[id] for id in SENTINELS[: len(runs) // 2]]
         spans = dict(zip(SENTINELS, runs[1::2], strict=False))
         shown = batch["text_enc"][row][batch["enc_mask"][row] == 1].tolist()
-        assert not any(a in spans and b in spans for a, b in zip(shown, shown[1:], strict=False))
+        assert not any(a in spans and b in spans for a, b in pairwise(shown))
         yield [id for token in shown for id in spans.get(token, [token])], list(spans.values())
 
 
@@ -64,7 +64,7 @@ def test_an_epoch_holds_every_token_once_or_counts_it(build, kind, options, min_
     rows = (
         [a + b for a, b in bert_rows(batch)] if kind == "bert" else [r for r, _ in t5_rows(batch)]
     )
-    usable = [sum(document, []) for document in DOCUMENTS if len(document) >= min_sentences]
+    usable = [[*chain(*document)] for document in DOCUMENTS if len(document) >= min_sentences]
     assert max(len(sentence) for document in DOCUMENTS for sentence in document) > 512
     whole = "\0".join(map(as_text, usable))
     assert all(as_text(row) in whole for row in rows)

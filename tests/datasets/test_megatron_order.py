@@ -195,7 +195,7 @@ def test_a_blend_of_many_sources(compare, tmp_path, is_weighted):
 
 
 def test_tiny_weights_that_megatron_trips_over(megatron, tmp_path):
-    """Megatron-LM pull 1007, gpt-neox issue 377: the blend draws more than a source was built for."""
+    """Megatron-LM pull 1007, gpt-neox issue 377: a blend draws past the end of a source."""
     large = corpora.write_corpus(tmp_path / "large", corpora.numbered_documents(26))
     small = corpora.write_corpus(tmp_path / "small", corpora.texts(3))
     paths = weighted([0.9] + [0.002] * 50, [large] + [small] * 50)
@@ -207,7 +207,7 @@ def test_tiny_weights_that_megatron_trips_over(megatron, tmp_path):
 
 
 SIZES = pytest.mark.parametrize(
-    ("seq_length", "limit"), [(48, 250), pytest.param(512, 1500, marks=pytest.mark.full("loader"))]
+    ("seq_length", "limit"), [(48, 250), pytest.param(512, 1000, marks=pytest.mark.full("loader"))]
 )
 
 
@@ -246,10 +246,11 @@ def test_bert_without_the_head(compare, prose):
     compare("bert", prose[2:], 200, num_samples=(400, 0, 0), **options)
 
 
+@SIZES
 @pytest.mark.parametrize("kind", ["bert", "t5"])
-def test_weighted_blends_of_rows(compare, prose, kind):
+def test_weighted_blends_of_rows(compare, prose, kind, seq_length, limit):
     paths = weighted([5, 3, 2], prose)
-    compare(kind, paths, 150, seq_length=48, split="8,1,1", num_samples=(3000, 50, 50))
+    compare(kind, paths, limit, seq_length=seq_length, split="8,1,1", num_samples=(3000, 50, 50))
 
 
 @pytest.mark.parametrize("kind", ["bert", "t5"])

@@ -258,12 +258,12 @@ def test_origin_names_the_stored_text(kind, tmp_path, tokenizer):
 
 
 GOLDEN = [
-    ("gpt", {}, "?"),
-    ("gpt", {"reset_position_ids": True, "eod_mask_loss": True}, "?"),
-    ("bert", {}, "?"),
-    ("bert", {"classification_head": False, "masking_use_longer_ngrams": True}, "?"),
-    ("bert", {"masking_do_full_word": False, "masking_do_permutation": True}, "?"),
-    ("t5", {}, "?"),
+    ("gpt", {}, "2a4fa6a25c4c5c32"),
+    ("gpt", {"reset_position_ids": True, "eod_mask_loss": True}, "560087e45d7954c4"),
+    ("bert", {}, "d2acd43fa871213e"),
+    ("bert", {"classification_head": False, "masking_use_longer_ngrams": True}, "81a86428f9c677d0"),
+    ("bert", {"masking_do_full_word": False, "masking_do_permutation": True}, "372c840e00fc145e"),
+    ("t5", {}, "fc321342a2934d33"),
 ]
 
 

@@ -50,19 +50,17 @@ impl Cache<'_> {
         let built_from = Fingerprint::of_json(&inputs);
         let version = Trailer::<Facts>::VERSION;
         let location = self.folder.join(format!("{name}-v{version}-{built_from}.index"));
+        let was_missing = !location.exists();
         if let Some(index) = self.load(&location, built_from)? {
             return Ok(index);
         }
-        let staged =
-            Staged::create_with_progress(&location, self.progress).map_err(|error| match error
-                .hint()
-            {
-                None if error.kind() != ErrorKind::Cancelled => {
-                    error.with_hint("set `cache_dir` or TRAINIO_CACHE to a folder you can write to")
-                }
-                _ => error,
-            })?;
-        // Another process may have finished it while this one waited for the lock.
+        let staged = Staged::create_with_progress(&location, self.progress).map_err(with_remedy)?;
+        if was_missing && location.exists() {
+            // Another process has built it. Checking it under the lock would make all ranks queue.
+            drop(staged);
+            return self.index(name, inputs, build);
+        }
+        // Another process may have mended it while this one waited for the lock.
         if let Some(index) = self.load(&location, built_from)? {
             return Ok(index);
         }
@@ -113,6 +111,13 @@ impl Cache<'_> {
         };
         Ok(parse())
     }
+}
+
+fn with_remedy(error: Error) -> Error {
+    if error.hint().is_some() || error.kind() == ErrorKind::Cancelled {
+        return error;
+    }
+    error.with_hint("set `cache_dir` or TRAINIO_CACHE to a folder you can write to")
 }
 
 /// Where a builder writes its tables, one after the other.

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use trainio_core::{Progress, Result};
+use trainio_core::{Error, Progress, Result};
 use trainio_corpus::indexed::{TokenFile, TokenizerRecord};
 use trainio_store::{Fingerprint, Hasher};
 
-use crate::DocumentSpan;
+use crate::source::{EMPTY_DOCUMENTS, Extent};
+use crate::{DocumentSpan, LeftOut};
 
 /// How many documents or sequences a long loop handles between two looks at its `Progress`.
 pub const STEPS_PER_CHECK: u64 = 1 << 16;
@@ -127,9 +128,19 @@ impl Corpus {
         u32::from_le_bytes(self.shards[shard].index_arrays().lengths[sequence as usize])
     }
 
-    /// Checks that the lengths and offsets of `sequences` agree.
-    pub fn check(&self, sequences: &Range<u64>, progress: &dyn Progress) -> Result<()> {
-        for (shard, local) in overlaps(&self.first_sequences, sequences) {
+    /// Counts the documents of `extent` that have no token.
+    pub fn count_empty(&self, extent: &Extent, progress: &dyn Progress) -> Result<Vec<LeftOut>> {
+        let mut empty = LeftOut::new(EMPTY_DOCUMENTS);
+        self.for_each_document(&extent.documents, progress, |document| {
+            empty.num_documents += u64::from(document.lengths().all(|length| length == 0));
+            Ok(())
+        })?;
+        Ok(Vec::from_iter(Some(empty).filter(LeftOut::is_something)))
+    }
+
+    /// Checks that the lengths and offsets of the sequences of `extent` agree.
+    pub fn check(&self, extent: &Extent, progress: &dyn Progress) -> Result<()> {
+        for (shard, local) in overlaps(&self.first_sequences, &extent.sequences) {
             for sequence in local {
                 self.shards[shard].token_range(sequence)?;
                 if sequence % STEPS_PER_CHECK == 0 {
@@ -138,6 +149,16 @@ impl Corpus {
             }
         }
         Ok(())
+    }
+
+    #[cold]
+    pub fn damaged_since_indexing(&self, document: u64) -> Error {
+        let (shard, document) = self.find(&self.first_documents, document);
+        Error::bad_input(format!(
+            "document {document} no longer has the length it was indexed with"
+        ))
+        .at(&self.shards[shard].names().idx)
+        .with_hint("the file is damaged; copy or write it again")
     }
 
     /// Visits documents in file order.

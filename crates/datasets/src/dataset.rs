@@ -154,7 +154,17 @@ impl Dataset {
             )
         };
         let large = totals.into_iter().filter(|total| total.num_tokens >= num_stored.div_ceil(100));
-        self.recipe.notes.iter().cloned().chain(large.map(note)).collect()
+        self.recipe.notes.iter().cloned().chain(large.map(note)).chain(self.shortfall()).collect()
+    }
+
+    fn shortfall(&self) -> Option<String> {
+        let wanted = self.recipe.num_samples.filter(|&wanted| wanted > self.num_samples)?;
+        let (split, found) = (self.recipe.split, counted(self.num_samples, "sample"));
+        Some(format!(
+            "the {split} split has {found}, not {}: in Megatron's order a blend without weights \
+             ends after one epoch",
+            grouped(wanted)
+        ))
     }
 
     /// The sources that weigh nothing, because a blend goes by lengths and they fill no window.

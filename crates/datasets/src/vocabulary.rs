@@ -44,10 +44,16 @@ impl Tokenizers {
         };
         let named = options.tokenizer.as_ref().map(in_base_folder);
         let loaded = named.as_deref().map(Tokenizer::load).transpose()?;
-        let name = named.or_else(|| Some(in_base_folder(&recorded.as_ref()?.name)));
+        let recorded_name = recorded.as_ref().map(|record| &record.name);
+        let name = named.or(recorded_name.filter(|name| !name.is_empty()).map(in_base_folder));
         let tokenizers = Self { loaded, recorded, name };
         tokenizers.check()?;
         Ok(tokenizers)
+    }
+
+    /// Whether a tokenizer is given or recorded. Megatron's `NullTokenizer` has nothing to load.
+    pub fn can_load(&self) -> bool {
+        self.name.is_some()
     }
 
     /// The given tokenizer, else the recorded one. `purpose` says what needs it.

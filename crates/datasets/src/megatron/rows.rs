@@ -35,7 +35,7 @@ impl Rows {
         let inputs = json!([corpus.fingerprint(), extent, shape, seed, request]);
         let Index { tables: table, facts: epoch } =
             cache.index("megatron-rows", inputs, |tables| {
-                corpus.check(&extent.sequences, cache.progress)?;
+                corpus.check(extent, cache.progress)?;
                 let request = request.unwrap_or(1);
                 let mut cutter = Cutter::new(extent, shape, seed, request)?;
                 let epoch = cutter.cut_epoch(corpus, extent, cache.progress)?;

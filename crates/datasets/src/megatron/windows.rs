@@ -68,8 +68,9 @@ impl Windows {
         }
         let inputs = json!([corpus.fingerprint(), extent, seed, num_epochs, num_windows, apart]);
         let index = cache.index("megatron-windows", inputs, |tables| {
-            corpus.check(&extent.sequences, cache.progress)?;
-            write_index(corpus, extent, &layout, seed, tables, cache.progress)
+            corpus.check(extent, cache.progress)?;
+            let empty = corpus.count_empty(extent, cache.progress)?;
+            write_index(corpus, extent, &layout, seed, tables, cache.progress).map(|()| empty)
         })?;
         let (mut order, num_visits) = (index.tables, num_epochs * num_sequences);
         let visits = order.split_to(4 * num_visits as usize);
@@ -82,7 +83,7 @@ impl Windows {
             visits,
             marks,
             order,
-            epoch: Epoch { num_samples, num_tokens: epoch_tokens, left_out: Vec::new() },
+            epoch: Epoch { num_samples, num_tokens: epoch_tokens, left_out: index.facts },
         })
     }
 }
@@ -161,12 +162,13 @@ impl Samples for Windows {
         while num_left > 0 {
             let sequence = self.first_sequence + u64::from(u32_at(&self.visits, visit));
             visit += 1;
-            let length = u64::from(corpus.sequence_length(sequence));
+            let tokens = corpus.sequence_tokens(sequence)?;
+            let length = tokens.end - tokens.start;
             if length <= num_skipped {
                 num_skipped -= length;
                 continue;
             }
-            let start = corpus.sequence_tokens(sequence)?.start + num_skipped;
+            let start = tokens.start + num_skipped;
             let num_taken = (length - num_skipped).min(num_left);
             located.runs.push(start..start + num_taken);
             (num_left, num_skipped) = (num_left - num_taken, 0);

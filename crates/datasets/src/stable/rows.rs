@@ -36,7 +36,7 @@ impl Rows {
     ) -> Result<Self> {
         let inputs = json!([super::VERSION, corpus.fingerprint(), extent, shape, key.bits()]);
         let Index { tables: table, facts: epoch } = cache.index("rows", inputs, |tables| {
-            corpus.check(&extent.sequences, cache.progress)?;
+            corpus.check(extent, cache.progress)?;
             write_index(corpus, extent, shape, key, tables, cache)
         })?;
         Ok(Self { key, table, epoch })

@@ -19,10 +19,9 @@ use trainio_core::{Error, Result};
 use trainio_shuffle::keyed::{Key, Permutation};
 
 use super::Purpose;
-use crate::LeftOut;
 use crate::cache::{Cache, Index, Tables, last_at_most, u32_at, u64_at};
 use crate::corpus::Corpus;
-use crate::source::{EMPTY_DOCUMENTS, Epoch, Extent, Located, Samples, WindowShape};
+use crate::source::{Epoch, Extent, Located, Samples, WindowShape};
 
 const MAX_GROUP_DOCUMENTS: usize = 512;
 const GROUPS_PER_TASK: usize = 64;
@@ -87,17 +86,17 @@ impl Windows {
     ) -> Result<Self> {
         let groups = Groups::new(extent, key);
         let inputs = json!([super::VERSION, corpus.fingerprint(), extent, key.bits()]);
-        let Index { tables: mut lengths, facts: empty } =
+        let Index { tables: mut lengths, facts: left_out } =
             cache.index("groups", inputs, |tables| {
-                corpus.check(&extent.sequences, cache.progress)?;
-                write_index(corpus, &groups, tables, cache, num_workers)
+                corpus.check(extent, cache.progress)?;
+                let empty = corpus.count_empty(extent, cache.progress)?;
+                write_index(corpus, &groups, tables, cache, num_workers).map(|()| empty)
             })?;
         let group_starts = lengths.split_off(4 * extent.num_documents() as usize);
 
         let num_tokens = extent.num_tokens();
         let num_full = shape.num_full(num_tokens);
         let has_partial = shape.keeps_partial && shape.num_left(num_tokens, num_full) > 0;
-        let left_out = Vec::from_iter(Some(empty).filter(LeftOut::is_something));
         let epoch = Epoch { num_samples: num_full + u64::from(has_partial), num_tokens, left_out };
         Ok(Self { shape, key, groups, lengths, group_starts, epoch })
     }
@@ -155,7 +154,12 @@ impl Windows {
                 num_skipped -= length;
                 continue;
             }
-            let start = corpus.document_tokens(self.groups.document(slot))?.start + num_skipped;
+            let document = self.groups.document(slot);
+            let tokens = corpus.document_tokens(document)?;
+            if tokens.end - tokens.start != length {
+                return Err(corpus.damaged_since_indexing(document));
+            }
+            let start = tokens.start + num_skipped;
             let num_taken = (length - num_skipped).min(wanted.end - wanted.start);
             runs.push(start..start + num_taken);
             (wanted.start, num_skipped) = (wanted.start + num_taken, 0);
@@ -167,14 +171,13 @@ impl Windows {
     }
 }
 
-/// Writes both tables and counts the empty documents.
 fn write_index(
     corpus: &Corpus,
     groups: &Groups,
     tables: &mut Tables,
     cache: Cache,
     num_workers: usize,
-) -> Result<LeftOut> {
+) -> Result<()> {
     let tasks = (0..groups.num_groups).step_by(GROUPS_PER_TASK);
     let num_workers = num_workers.min(tasks.size_hint().0);
     let measure = |_: &mut (), first| -> Result<Vec<_>> {
@@ -182,19 +185,16 @@ fn write_index(
         task.map(|group| groups.lengths(corpus, group)).collect()
     };
     let (mut group_starts, mut num_tokens) = (Vec::new(), 0);
-    let mut empty = LeftOut::new(EMPTY_DOCUMENTS);
     let write = |task: Vec<Vec<u32>>| {
         for lengths in task {
             group_starts.push(num_tokens);
             num_tokens += lengths.iter().map(|&length| u64::from(length)).sum::<u64>();
-            empty.num_documents += lengths.iter().filter(|&&length| length == 0).count() as u64;
             tables.append(&lengths, u32::to_le_bytes)?;
         }
         cache.progress.advance(0)
     };
     for_each_ordered(num_workers, tasks.map(Ok), || (), measure, write)?;
-    tables.append(&group_starts, u64::to_le_bytes)?;
-    Ok(empty)
+    tables.append(&group_starts, u64::to_le_bytes)
 }
 
 impl Samples for Windows {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use serde::Serialize;
 use serde_json::json;
 use trainio_core::display::{counted, excerpt, grouped, percent};
-use trainio_core::{Progress, Result};
+use trainio_core::{Error, Progress, Result};
 use trainio_corpus::packed::{Format, Pack, PackCounts, PackedFile, PackedRecord, Verification};
 use trainio_store::Fingerprint;
 use trainio_tokenizer::Tokenizer;
@@ -28,7 +28,7 @@ struct Inspection<'a> {
 }
 
 pub fn inspect(args: &InspectArgs, progress: &dyn Progress) -> Result<Outcome> {
-    let file = PackedFile::open(&args.path)?;
+    let file = PackedFile::open_with_progress(&[&args.path], progress)?;
     let (format, record, counts) = (file.layout(), file.record(), file.counts(progress)?);
     let report = Inspection {
         kind: "packed",
@@ -185,7 +185,7 @@ fn spans<'a>(
 pub fn verify(args: &VerifyArgs, progress: &dyn Progress) -> Result<Outcome> {
     let tokenizer = args.tokenizer.as_deref().map(Tokenizer::load).transpose()?;
     let mut found = Verification::default();
-    match PackedFile::open(&args.path) {
+    match PackedFile::open_with_progress(&[&args.path], progress) {
         Ok(file) => {
             found = file.verify(tokenizer.as_ref().map(Tokenizer::vocab_size), progress)?;
             if let Some(cause) = tokenizer.and_then(|tokenizer| mismatch(&tokenizer, file.record()))
@@ -197,20 +197,21 @@ pub fn verify(args: &VerifyArgs, progress: &dyn Progress) -> Result<Outcome> {
     }
 
     let is_success = found.num_faults == 0;
-    let verdict =
-        if is_success { "no faults".to_owned() } else { counted(found.num_faults, "fault") };
+    let verdict = if is_success { "ok".to_owned() } else { counted(found.num_faults, "fault") };
     let mut text = Summary::new(format!("{}: {verdict}", args.path));
     if is_success {
         let PackCounts { num_packs, num_samples, num_tokens, .. } = found.counts;
         let read = [(num_packs, "pack"), (num_samples, "sample"), (num_tokens, "token")];
-        let ids =
-            found.checked_vocab_size.map(|size| format!("all below {}", grouped(size.into())));
+        let ids = found.vocab_size.map(|size| format!("all below {}", grouped(size.into())));
         text.field("read", read.map(|(number, noun)| counted(number, noun)).join(", "))
-            .field("checksum", if found.checked_checksum { "matches" } else { "none is recorded" })
+            .field("checksum", if found.has_checksums { "matches" } else { "none is recorded" })
             .field("ids", ids.as_deref().unwrap_or("not checked; pass --tokenizer"));
     }
     for fault in &found.faults {
-        text.field("fault", fault.replace('\n', "\\n"));
+        text.field("fault", fault.message().replace('\n', "\\n"));
+    }
+    if let Some(hint) = found.faults.iter().find_map(Error::hint) {
+        text.field("hint", hint);
     }
     if found.num_untrained_packs > 0 {
         text.field(

@@ -7,7 +7,7 @@ use pyo3::types::PyDict;
 use trainio_corpus::packed::{self, Array, Batch, BatchOptions, Field, Format, Pack, PackedFile};
 use trainio_tokenizer::Tokenizer;
 
-use crate::bridge::{OrRaise, from_python, to_python};
+use crate::bridge::{OrRaise, from_python, run_job, to_python};
 
 type Lists<'py> = [PyReadonlyArray1<'py, i64>; 3];
 
@@ -19,8 +19,10 @@ impl PackedDataset {
     #[new]
     fn new(py: Python<'_>, paths: Vec<String>, options: &Bound<'_, PyAny>) -> PyResult<Self> {
         let options: BatchOptions = from_python(options)?;
-        let open = || packed::PackedDataset::new(PackedFile::open_all(&paths)?, &options);
-        py.detach(open).map(Self).or_raise()
+        run_job(py, |progress| {
+            let file = PackedFile::open_with_progress(&paths, progress)?;
+            packed::PackedDataset::new(file, &options).map(Self)
+        })
     }
 
     fn __len__(&self) -> usize {

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use trainio_core::display::counted;
-use trainio_core::{Error, ErrorKind, Result, Silent};
+use trainio_core::{Error, ErrorKind, Progress, Result, Silent};
 use trainio_store::{Fingerprint, Hasher, Location, Source, expand};
 
 use super::npy::{self, NpyReader};
@@ -53,10 +53,18 @@ impl PackedFile {
 
     /// Opens what each of `patterns` stands for, in order.
     pub fn open_all(patterns: &[impl AsRef<str>]) -> Result<Self> {
+        Self::open_with_progress(patterns, &Silent)
+    }
+
+    /// [`PackedFile::open_all`], where the scan of a foreign `.npy` is shown and can be cancelled.
+    pub fn open_with_progress(
+        patterns: &[impl AsRef<str>],
+        progress: &dyn Progress,
+    ) -> Result<Self> {
         let mut parts: Vec<Part> = Vec::new();
         for pattern in patterns {
             for location in find_files(pattern.as_ref())? {
-                parts.push(Part::open(location, parts.len() < MAX_OPEN_FILES)?);
+                parts.push(Part::open(location, parts.len() < MAX_OPEN_FILES, progress)?);
             }
         }
         let first = parts.first().ok_or_else(|| Error::usage("no packed file was named"))?;
@@ -130,10 +138,10 @@ impl PackedFile {
 }
 
 impl Part {
-    fn open(location: Location, keep_open: bool) -> Result<Self> {
+    fn open(location: Location, keep_open: bool, progress: &dyn Progress) -> Result<Self> {
         let source = location.open()?;
         let (num_packs, record, checksum, reader) = if npy::is_npy(&source)? {
-            let reader = NpyReader::open(&source)?;
+            let reader = NpyReader::open(&source, progress)?;
             (reader.num_packs, npy::read_record(&source)?, reader.checksum, Reader::Npy(reader))
         } else if source.read_range(0..source.num_bytes().min(4))? == parquet::MAGIC {
             let (reader, record) = ParquetReader::open(&source)?;
@@ -144,8 +152,8 @@ impl Part {
                 .with_hint("`trainio pack` makes a packed file from rows of text"));
         };
         let fingerprint = match (checksum, &reader) {
+            (_, Reader::Npy(reader)) => reader.fingerprint,
             (Some(checksum), _) => checksum.fingerprint,
-            (None, Reader::Npy(_)) => source.fingerprint(&Silent)?,
             (None, Reader::Parquet(_)) => ParquetReader::sampled_fingerprint(&source)?,
         };
         let (absolute, num_bytes) = (location.absolute()?, source.num_bytes());

@@ -5,13 +5,16 @@
 //! or anyone's. A [`PackedDataset`] joins them into a [`Batch`] in any trainer's style.
 //!
 //! ```
-//! use trainio_corpus::packed::{Format, PackedFile, PackedRecord, PackedWriter};
+//! use trainio_core::Silent;
+//! use trainio_corpus::packed::{FileShape, Format, Pack, PackedFile, PackedRecord, PackedWriter};
 //! use trainio_store::{Location, Staged, publish};
 //!
 //! # let folder = tempfile::tempdir()?;
 //! let path = Location::from(folder.path().join("train.parquet"));
-//! let mut writer = PackedWriter::create(Staged::create(&path)?, Format::Hf, 1, 1)?;
-//! writer.push(&[5, 6, 7, 8, 9], &[false, true, true, false, true], &[3, 2])?;
+//! let shape = FileShape { format: Format::Hf, pack_size: 8, num_packs: 1 };
+//! let writer = PackedWriter::write(Staged::create(&path)?, shape, 1, &Silent, |_| {
+//!     Pack::new(vec![5, 6, 7, 8, 9], vec![false, true, true, false, true], &[3, 2])
+//! })?;
 //! publish(writer.finish(PackedRecord { pack_size: 8, ..PackedRecord::default() })?)?;
 //!
 //! let pack = PackedFile::open(&path.to_string())?.pack(0)?;
@@ -43,4 +46,4 @@ pub use pack::{IGNORED_LABEL, Pack};
 pub use record::{Checksum, PackCounts, PackedRecord};
 pub use settings::{TrainerFiles, TrainerSettings, trainer_settings};
 pub use verify::Verification;
-pub use writer::PackedWriter;
+pub use writer::{FileShape, PackedWriter};

@@ -53,6 +53,8 @@ pub fn trainer_settings(
     match layout {
         Format::Hf => {
             settings.trainer = "trl".into();
+            settings.import("datasets", "load_dataset");
+            settings.import("trl", "SFTConfig");
             let mut data_files = json!({ "train": files.train });
             if let Some(valid) = files.valid {
                 data_files["validation"] = json!(valid);
@@ -60,18 +62,28 @@ pub fn trainer_settings(
             let loading = json!({ "path": "parquet", "data_files": data_files });
             settings.call("data", "load_dataset", loading, None);
             settings.comment("Left at its defaults, TRL cuts every pack to 1,024 tokens.");
+            settings.comment("A batch becomes one row: without flash attention, keep it small.");
+            if pad_multiple > 1 {
+                settings.comment("With `cp_size` above 1, TRL lets packed samples see each other.");
+            }
             let config = json!({
                 "max_length": null,
                 "packing": false,
+                // Without it, older releases ignore `seq_lengths`, and the kernels of recurrent
+                // layers cannot take the batch.
+                "padding_free": true,
                 "dataset_kwargs": { "skip_prepare_dataset": true },
             });
             settings.call("args", "SFTConfig", config, None);
         }
         Format::Nemo => {
             settings.trainer = "nemo".into();
+            settings.import("nemo.collections.llm.gpt.data.fine_tuning", "FineTuningDataModule");
+            settings.import("nemo.collections.llm.gpt.data.packed_sequence", "PackedSequenceSpecs");
             settings.call("specs", "PackedSequenceSpecs", specs, None);
             if files.valid.is_none() {
-                settings.comment("NeMo will also pack `validation.jsonl` from `dataset_root`.");
+                settings.comment("NeMo needs validation data too: pack with --valid-fraction,");
+                settings.comment("or put a `validation.jsonl` in `dataset_root` for NeMo to pack.");
             }
             let module =
                 json!({ "dataset_root": root, "seq_length": pack_size, "micro_batch_size": 1 });
@@ -79,9 +91,13 @@ pub fn trainer_settings(
         }
         Format::Bridge => {
             settings.trainer = "megatron-bridge".into();
+            settings.import("megatron.bridge.data.builders.gpt_sft", "GPTSFTDatasetConfig");
+            settings.import("megatron.bridge.data.packing", "PackedSequenceSpecs");
             specs["pad_seq_to_mult"] = json!(pad_multiple);
             settings.call("specs", "PackedSequenceSpecs", specs, None);
-            settings.comment("Bridge also needs `train.micro_batch_size = 1`.");
+            settings.comment(&format!(
+                "Also set `train.micro_batch_size = 1` and `model.seq_length = {pack_size}`."
+            ));
             let config = json!({
                 "dataset_root": root,
                 "seq_length": pack_size,
@@ -96,6 +112,10 @@ pub fn trainer_settings(
 }
 
 impl TrainerSettings {
+    fn import(&mut self, module: &str, name: &str) {
+        self.text += &format!("from {module} import {name}\n");
+    }
+
     fn comment(&mut self, text: &str) {
         self.text += &format!("# {text}\n");
     }

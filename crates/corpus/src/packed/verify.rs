@@ -19,38 +19,41 @@ pub struct Verification {
     /// The number of faults. Reading stops at a thousand.
     pub num_faults: u64,
     /// The first few.
-    pub faults: Vec<String>,
+    pub faults: Vec<Error>,
     /// Whether every file had a checksum to compare.
-    pub checked_checksum: bool,
+    pub has_checksums: bool,
     /// The size of the vocabulary against which ids were checked, if one was known.
-    pub checked_vocab_size: Option<u32>,
+    pub vocab_size: Option<u32>,
     /// Packs without a target, on which a loss is 0 or not a number. They are not faults.
     pub num_untrained_packs: u64,
 }
 
 impl Verification {
-    /// Counts a fault.
-    pub fn add_fault(&mut self, fault: impl Into<String>) {
-        self.num_faults += 1;
-        if self.faults.len() < MAX_LISTED_FAULTS {
-            self.faults.push(fault.into());
-        }
+    /// Counts a fault in the data.
+    pub fn add_fault(&mut self, message: String) {
+        self.add(Error::bad_input(message));
     }
 
     /// Counts `error` as a fault if the data is to blame, and otherwise gives it back.
     pub fn add_error(&mut self, error: Error) -> Result<()> {
-        if error.kind() != ErrorKind::BadInput {
+        if !matches!(error.kind(), ErrorKind::BadInput | ErrorKind::Unsupported) {
             return Err(error);
         }
-        let hint = error.hint().map(|hint| format!(" ({hint})")).unwrap_or_default();
-        self.add_fault(format!("{}{hint}", error.message()));
+        self.add(error);
         Ok(())
+    }
+
+    fn add(&mut self, fault: Error) {
+        self.num_faults += 1;
+        if self.faults.len() < MAX_LISTED_FAULTS {
+            self.faults.push(fault);
+        }
     }
 
     fn check_pack(&mut self, part: &Part, row: u64, pack: &Pack) {
         let place = || format!("`{}`, pack {row}", part.location);
         let largest = pack.ids().iter().copied().max().unwrap_or(0);
-        if let Some(size) = self.checked_vocab_size.filter(|&size| largest >= size) {
+        if let Some(size) = self.vocab_size.filter(|&size| largest >= size) {
             self.add_fault(format!(
                 "{}: id {largest} is outside the vocabulary of {size}",
                 place()
@@ -92,8 +95,8 @@ impl PackedFile {
     pub fn verify(&self, vocab_size: Option<u32>, progress: &dyn Progress) -> Result<Verification> {
         let recorded = self.record().map(|record| record.vocab_size).filter(|&size| size > 0);
         let mut found = Verification {
-            checked_checksum: self.parts().iter().all(|part| part.checksum.is_some()),
-            checked_vocab_size: vocab_size.or(recorded),
+            has_checksums: self.parts().iter().all(|part| part.checksum.is_some()),
+            vocab_size: vocab_size.or(recorded),
             ..Verification::default()
         };
         progress.begin("hashing", Some(self.num_bytes()), Unit::Bytes);

@@ -1,84 +1,162 @@
-//! Packs streamed to a file of any format.
+//! Packs written to a file of any format.
+//!
+//! Workers fetch and encode runs of packs, and the runs are appended in order. Which packs form a
+//! run follows from the [`FileShape`] alone, so the bytes never depend on the number of workers.
 
-use trainio_core::display::counted;
-use trainio_core::{Error, Result};
+use std::ops::Range;
+
+use trainio_core::parallel::for_each_ordered;
+use trainio_core::{Error, Progress, Result};
 use trainio_store::Staged;
 
 use super::npy::NpyWriter;
 use super::parquet::ParquetWriter;
 use super::{Format, Pack, PackCounts, PackedRecord};
 
-/// Writes packs in bounded memory. The bytes depend only on the packs and the record.
-pub struct PackedWriter {
-    encoder: Encoder,
-    format: Format,
-    num_packs: u64,
-    counts: PackCounts,
+/// What is known of a file before its first pack.
+#[derive(Clone, Copy, Debug)]
+pub struct FileShape {
+    /// The layout.
+    pub format: Format,
+    /// The most places that a pack may take.
+    pub pack_size: u32,
+    /// The number of packs.
+    pub num_packs: usize,
 }
 
-enum Encoder {
+impl FileShape {
+    /// The packs that hold at least `num_tokens` when they are full.
+    pub(super) fn num_packs_for(&self, num_tokens: usize) -> usize {
+        num_tokens.div_ceil(self.pack_size.max(1) as usize)
+    }
+}
+
+/// One format's way to store runs of packs.
+pub(super) trait RunWriter: Send {
+    /// A run's bytes.
+    type Run: Send;
+
+    fn packs_per_run(shape: &FileShape) -> usize;
+    fn encode(shape: &FileShape, packs: impl Iterator<Item = Result<Pack>>) -> Result<Self::Run>;
+    fn append(&mut self, run: Self::Run) -> Result<()>;
+}
+
+/// A file that has all its packs, and still lacks its record.
+pub struct PackedWriter {
+    file: File,
+    shape: FileShape,
+    counts: PackCounts,
+    pushed: Vec<Pack>,
+}
+
+enum File {
     Npy(Box<NpyWriter>),
     Parquet(Box<ParquetWriter>),
 }
 
 impl PackedWriter {
-    /// Starts a file that will hold exactly `num_packs` packs.
-    pub fn create(
+    /// Writes `pack(0)`, `pack(1)` and so on, in bounded memory. Any thread may call `pack`.
+    pub fn write(
         staged: Staged,
-        format: Format,
-        num_packs: u64,
+        shape: FileShape,
         num_workers: usize,
+        progress: &dyn Progress,
+        pack: impl Fn(usize) -> Result<Pack> + Sync,
     ) -> Result<Self> {
-        let encoder = match format {
-            Format::Nemo => Encoder::Npy(Box::new(NpyWriter::create(staged, num_packs)?)),
-            Format::Bridge | Format::Hf => Encoder::Parquet(Box::new(ParquetWriter::create(
-                staged,
-                format,
-                num_packs,
-                num_workers,
-            )?)),
-        };
-        Ok(Self { encoder, format, num_packs, counts: PackCounts::default() })
+        let job = Job { shape, num_workers, progress, pack: &pack };
+        let mut file = File::create(staged, &shape)?;
+        let counts = match &mut file {
+            File::Npy(writer) => job.run(&mut **writer),
+            File::Parquet(writer) => job.run(&mut **writer),
+        }?;
+        Ok(Self { file, shape, counts, pushed: Vec::new() })
     }
 
-    /// Adds a pack. `trained[i]` says whether token `i` is a target, which the first token of a
-    /// sample never is.
+    /// Starts a file for [`PackedWriter::push`].
+    pub fn create(staged: Staged, format: Format, num_packs: u64, _: usize) -> Result<Self> {
+        let shape = FileShape { format, pack_size: 2048, num_packs: num_packs as usize };
+        let file = File::create(staged, &shape)?;
+        Ok(Self { file, shape, counts: PackCounts::default(), pushed: Vec::new() })
+    }
+
+    /// Adds a pack on this thread.
     pub fn push(&mut self, ids: &[u32], trained: &[bool], sample_lengths: &[u32]) -> Result<()> {
-        let pack = Pack::new(ids.to_vec(), trained.to_vec(), sample_lengths);
-        let number = self.counts.num_packs;
-        self.push_pack(pack.map_err(|error| error.at(format!("cannot write pack {number}")))?)
-    }
-
-    /// Adds a pack that is already in one piece.
-    pub fn push_pack(&mut self, pack: Pack) -> Result<()> {
+        let pack = Pack::new(ids.to_vec(), trained.to_vec(), sample_lengths)?;
         self.counts.add(&pack);
-        match &mut self.encoder {
-            Encoder::Npy(writer) => writer.push(&pack),
-            Encoder::Parquet(writer) => writer.push(pack),
+        self.pushed.push(pack);
+        let is_last = self.counts.num_packs == self.shape.num_packs as u64;
+        if self.pushed.len() < ParquetWriter::packs_per_run(&self.shape) && !is_last {
+            return Ok(());
+        }
+        let packs = self.pushed.drain(..).map(Ok);
+        match &mut self.file {
+            File::Npy(writer) => writer.append(NpyWriter::encode(&self.shape, packs)?),
+            File::Parquet(writer) => writer.append(ParquetWriter::encode(&self.shape, packs)?),
         }
     }
 
-    /// Totals and extremes of the packs so far.
+    /// Totals and extremes of the packs.
     pub fn counts(&self) -> &PackCounts {
         &self.counts
     }
 
     /// Ends the file and stores `record` with it. Returns the files to publish, the packs last.
     pub fn finish(self, record: PackedRecord) -> Result<Vec<Staged>> {
-        let Self { encoder, format, num_packs, counts } = self;
-        if counts.num_packs != num_packs {
-            let given = counted(counts.num_packs, "pack");
-            return Err(Error::usage(format!("a file begun for {num_packs} was given {given}")));
+        let record = PackedRecord { layout: self.shape.format, counts: self.counts, ..record };
+        match self.file {
+            File::Npy(writer) => writer.finish(record),
+            File::Parquet(writer) => Ok(vec![writer.finish(record)?]),
         }
-        let [_, largest] = counts.pack_costs(format);
-        if largest > record.pack_size {
-            let size = record.pack_size;
-            return Err(Error::usage(format!("a pack of {largest} exceeds the pack size {size}")));
+    }
+}
+
+impl File {
+    fn create(staged: Staged, shape: &FileShape) -> Result<Self> {
+        Ok(match shape.format {
+            Format::Nemo => Self::Npy(Box::new(NpyWriter::create(staged, shape.num_packs)?)),
+            format => Self::Parquet(Box::new(ParquetWriter::create(staged, format)?)),
+        })
+    }
+}
+
+struct Job<'a> {
+    shape: FileShape,
+    num_workers: usize,
+    progress: &'a dyn Progress,
+    pack: &'a (dyn Fn(usize) -> Result<Pack> + Sync),
+}
+
+impl Job<'_> {
+    fn run<W: RunWriter>(&self, writer: &mut W) -> Result<PackCounts> {
+        let (num_packs, length) = (self.shape.num_packs, W::packs_per_run(&self.shape));
+        let runs = (0..num_packs).step_by(length).map(|at| Ok(at..num_packs.min(at + length)));
+        let encode = |(): &mut (), numbers: Range<usize>| {
+            let mut counts = PackCounts::default();
+            let packs = numbers.map(|number| self.fetch(number).inspect(|pack| counts.add(pack)));
+            Ok((W::encode(&self.shape, packs)?, counts))
+        };
+        let mut total = PackCounts::default();
+        for_each_ordered(
+            self.num_workers.min(runs.len()),
+            runs,
+            || (),
+            encode,
+            |(run, counts)| {
+                writer.append(run)?;
+                total.merge(&counts);
+                self.progress.advance(counts.num_packs)
+            },
+        )?;
+        Ok(total)
+    }
+
+    fn fetch(&self, number: usize) -> Result<Pack> {
+        let pack = (self.pack)(number)?;
+        let (cost, size) = (pack.cost(self.shape.format), self.shape.pack_size);
+        if cost > size {
+            let message = format!("pack {number} takes {cost} places, but the pack size is {size}");
+            return Err(Error::usage(message));
         }
-        let record = PackedRecord { layout: format, counts, ..record };
-        match encoder {
-            Encoder::Npy(writer) => writer.finish(record),
-            Encoder::Parquet(writer) => Ok(vec![writer.finish(record)?]),
-        }
+        Ok(pack)
     }
 }

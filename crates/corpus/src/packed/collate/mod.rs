@@ -58,6 +58,8 @@ pub struct Collator {
     eos_id: Option<u32>,
     /// Whether samples end in padding.
     is_padded: bool,
+    /// The token with which they do, whatever now pads batches.
+    sample_pad_id: Option<u32>,
     width_multiple: u32,
     fixed: Option<FixedShape>,
     options: BatchOptions,
@@ -106,7 +108,17 @@ impl Collator {
         let fixed = fixed
             .map(|size| FixedShape::new(file, metadata.as_deref(), style, size))
             .transpose()?;
-        let collator = Self { style, pack_size, eos_id, is_padded, width_multiple, fixed, options };
+        let sample_pad_id = record.and_then(|record| record.pad_id).or(eos_id);
+        let collator = Self {
+            style,
+            pack_size,
+            eos_id,
+            is_padded,
+            sample_pad_id,
+            width_multiple,
+            fixed,
+            options,
+        };
         if let Some(record) = record {
             collator.check_cost(record.counts.pack_costs(style)[1])?;
         }
@@ -143,7 +155,7 @@ impl Collator {
     /// is EOS that predicts nothing and that nothing else follows, so no target is ever lost.
     fn num_real_inputs(&self, pack: &Pack, sample: Range<usize>) -> usize {
         let is_padding = |&at: &usize| {
-            self.is_padded && Some(pack.ids()[at]) == self.eos_id && !pack.trained()[at + 1]
+            self.is_padded && Some(pack.ids()[at]) == self.sample_pad_id && !pack.trained()[at + 1]
         };
         let inputs = sample.start..sample.end - 1;
         inputs.len() - inputs.rev().take_while(is_padding).count()

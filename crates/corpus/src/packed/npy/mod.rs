@@ -4,7 +4,8 @@
 //! pickle discards just before it stops, so NumPy never notices it:
 //!
 //! ```text
-//! offsets     u64 each: where every pack starts, then where the last one ends
+//! entries     two u64 for every pack: where it starts, and the low half of its hash
+//! end         u64: where the last pack ends
 //! num_packs   u64
 //! checksum    u128: the hash of all bytes before it, which also ties the sidecar to this file
 //! ENDING      the index's name and version, then the pickle's POP and STOP
@@ -26,6 +27,11 @@ const ENDING: &[u8] = b"trainio.index.v10.";
 /// The bytes from the checksum to the end of the file.
 const SEAL_BYTES: u64 = 16 + ENDING.len() as u64;
 const KEYS: [&str; 3] = ["input_ids", "loss_mask", "seq_start_id"];
+
+/// What the index holds to check the bytes of one pack.
+fn pack_hash(bytes: &[u8]) -> u64 {
+    Fingerprint::of(bytes).0 as u64
+}
 
 pub(super) fn is_npy(source: &Source) -> Result<bool> {
     Ok(source.read_range(0..source.num_bytes().min(MAGIC.len() as u64))? == MAGIC)

@@ -1,65 +1,76 @@
 //! Reading a `.npy` one pack at a time: through its index if it is ours, else after one scan.
 
+use std::io::{self, Read};
 use std::ops::Range;
 
 use trainio_core::display::{counted, excerpt, names};
-use trainio_core::{Error, Result};
+use trainio_core::{Error, Progress, Result, Unit};
 use trainio_pickle::{ListIndex, OpReader, Pickle};
-use trainio_store::Source;
+use trainio_store::{Fingerprint, Hasher, Reader, Source};
 
-use super::{KEYS, MAGIC, read_checksum};
+use super::{KEYS, MAGIC, pack_hash, read_checksum};
 use crate::packed::pack::{as_counts, as_flags};
 use crate::packed::{Checksum, Pack};
 
 /// NumPy refuses a header longer than 10,000 bytes.
 const MAX_HEADER_BYTES: u64 = 1 << 16;
+const ENTRY_BYTES: u64 = 16;
 
 pub struct NpyReader {
     pub num_packs: u64,
     /// The checksum at the end of a file of ours.
     pub checksum: Option<Checksum>,
+    pub fingerprint: Fingerprint,
     index: Index,
 }
 
 enum Index {
-    Stored { offsets_start: u64 },
+    Stored { entries_start: u64 },
     Scanned { pickle_start: u64, list: ListIndex },
 }
 
 impl NpyReader {
-    pub fn open(source: &Source) -> Result<Self> {
+    pub fn open(source: &Source, progress: &dyn Progress) -> Result<Self> {
         let at_file = |error: Error| error.at(format!("`{}`", source.location()));
         let (num_packs, pickle_start) = read_header(source)?;
         let checksum = read_checksum(source)?;
-        let (num_found, index) = if let Some(checksum) = checksum {
+        let (num_found, fingerprint, index) = if let Some(checksum) = checksum {
             let count_start = checksum.num_bytes.saturating_sub(8);
             let [num_found] = read_numbers(source, count_start)?;
-            let index_bytes = num_found.saturating_add(1).saturating_mul(8);
-            let offsets_start = count_start.checked_sub(index_bytes);
-            let offsets_start = offsets_start.ok_or_else(|| at_file(bad_index()))?;
-            (num_found, Index::Stored { offsets_start })
+            let index_bytes = num_found.saturating_mul(ENTRY_BYTES).saturating_add(8);
+            let entries_start = count_start.checked_sub(index_bytes);
+            let entries_start = entries_start.ok_or_else(|| at_file(bad_index()))?;
+            (num_found, checksum.fingerprint, Index::Stored { entries_start })
         } else {
             let num_bytes = source.num_bytes() - pickle_start;
-            let ops = OpReader::new(source.reader(pickle_start..u64::MAX), num_bytes);
-            let list = ListIndex::scan(ops).map_err(at_file)?;
-            (list.num_items() as u64, Index::Scanned { pickle_start, list })
+            progress.begin("indexing packs", Some(num_bytes), Unit::Bytes);
+            let reader = source.reader(pickle_start..u64::MAX);
+            let mut input = Watched { reader, hasher: Hasher::new(), progress };
+            let list = ListIndex::scan(OpReader::new(&mut input, num_bytes)).map_err(at_file)?;
+            (list.num_items() as u64, input.hasher.finish(), Index::Scanned { pickle_start, list })
         };
         if num_found != num_packs {
             let promised = counted(num_packs, "pack");
             let cause = format!("its header promises {promised}, but it holds {num_found}");
             return Err(at_file(Error::bad_input(cause)));
         }
-        Ok(Self { num_packs, checksum, index })
+        Ok(Self { num_packs, checksum, fingerprint, index })
     }
 
     pub fn pack(&self, source: &Source, number: u64) -> Result<Pack> {
         let pickle = match &self.index {
-            Index::Stored { offsets_start } => {
-                let [start, end] = read_numbers(source, offsets_start + 8 * number)?;
-                if start > end || end > *offsets_start {
+            Index::Stored { entries_start } => {
+                let [start, hash, end] =
+                    read_numbers(source, entries_start + ENTRY_BYTES * number)?;
+                if start > end || end > *entries_start {
                     return Err(bad_index());
                 }
-                Pickle::load_fragment(&source.read_range(start..end)?)?
+                let bytes = source.read_range(start..end)?;
+                if pack_hash(&bytes) != hash {
+                    return Err(Error::bad_input("it does not match its checksum")
+                        .with_hint("the file is damaged; copy or write it again"));
+                }
+                Pickle::load_fragment(&bytes)?
             }
             Index::Scanned { pickle_start, list } => {
                 let read = |part: Range<u64>| {
@@ -74,6 +85,22 @@ impl NpyReader {
         });
         let (ids, mask) = (as_counts(&ids?, KEYS[0])?, as_flags(&mask?, KEYS[1])?);
         Pack::from_shifted(ids, mask, as_counts(&starts?, KEYS[2])?)
+    }
+}
+
+/// Hashes and reports what the scan reads, so that a foreign file is read only once.
+struct Watched<'a> {
+    reader: Reader,
+    hasher: Hasher,
+    progress: &'a dyn Progress,
+}
+
+impl Read for Watched<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.reader.read(buffer)?;
+        self.hasher.update(&buffer[..count]);
+        self.progress.advance(count as u64)?;
+        Ok(count)
     }
 }
 

@@ -4,6 +4,7 @@ use std::io::{self, BufReader};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use parquet::column::page::{Page, PageMetadata, PageReader};
 use parquet::column::reader::{ColumnReader, ColumnReaderImpl, get_column_reader};
 use parquet::data_type::DataType;
 use parquet::errors::{ParquetError, Result};
@@ -25,7 +26,7 @@ impl ListColumn {
         let chunk = group.column(number);
         let source = Arc::new(Chunks(source.clone()));
         let pages = SerializedPageReader::new(source, chunk, group.num_rows() as usize, None)?;
-        Ok(Self(get_column_reader(chunk.column_descr_ptr(), Box::new(pages))))
+        Ok(Self(get_column_reader(chunk.column_descr_ptr(), Box::new(FilledPages(pages)))))
     }
 
     /// Passes over `num_skipped` rows, and reads the next.
@@ -64,6 +65,41 @@ fn read_row<T: DataType>(
         return Err(ParquetError::EOF("a column has fewer rows than its row group".into()));
     }
     Ok((num_values == num_places).then_some(values))
+}
+
+/// The pages that hold values. pyarrow sometimes writes an empty one, which the library's column
+/// reader takes for the end of the column.
+struct FilledPages(SerializedPageReader<Chunks>);
+
+impl PageReader for FilledPages {
+    fn peek_next_page(&mut self) -> Result<Option<PageMetadata>> {
+        loop {
+            match self.0.peek_next_page()? {
+                Some(page) if !page.is_dict && page.num_levels == Some(0) => {
+                    self.0.skip_next_page()?
+                }
+                next => return Ok(next),
+            }
+        }
+    }
+
+    fn get_next_page(&mut self) -> Result<Option<Page>> {
+        self.peek_next_page()?;
+        self.0.get_next_page()
+    }
+
+    fn skip_next_page(&mut self) -> Result<()> {
+        self.peek_next_page()?;
+        self.0.skip_next_page()
+    }
+}
+
+impl Iterator for FilledPages {
+    type Item = Result<Page>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.get_next_page().transpose()
+    }
 }
 
 /// A [`Source`] as the Parquet library reads it.

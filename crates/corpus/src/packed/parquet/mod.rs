@@ -1,9 +1,11 @@
 //! Packed Parquet: one row for each pack, with three columns of integer lists.
 //!
 //! The footer of ours holds the record, whose checksum covers all that comes before the footer,
-//! and a seal: the hash of the footer itself, taken with zeros in the seal's place.
+//! and a seal: the hash of the footer itself, taken with zeros in the seal's place. Each page has
+//! Parquet's own checksum too, so every read is checked.
 
 mod column;
+mod page;
 mod read;
 mod write;
 
@@ -15,7 +17,7 @@ use std::sync::Once;
 use parquet::errors::ParquetError;
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
 use trainio_core::{Error, Result};
-use trainio_store::{Fingerprint, Location, Source, Versioned};
+use trainio_store::{Fingerprint, Source, Versioned};
 
 use super::PackedRecord;
 
@@ -39,17 +41,20 @@ struct Footer {
 
 impl Footer {
     fn read(source: &Source) -> Result<Self> {
-        let file = source.location();
+        Self::decode(source).map_err(|error| error.at(format!("`{}`", source.location())))
+    }
+
+    fn decode(source: &Source) -> Result<Self> {
         let end = source.num_bytes().saturating_sub(8);
         let length = match *source.read_range(end..source.num_bytes())? {
             [a, b, c, d, ref magic @ ..] if magic == MAGIC => u32::from_le_bytes([a, b, c, d]),
-            _ => return Err(damaged(file, "it does not end as Parquet does")),
+            _ => return Err(damaged("it does not end as Parquet does")),
         };
         let start = end.checked_sub(length.into());
-        let start = start.ok_or_else(|| damaged(file, "its footer is longer than the file"))?;
+        let start = start.ok_or_else(|| damaged("its footer is longer than the file"))?;
         let mut bytes = source.read_range(start..source.num_bytes())?;
         let encoded = &bytes[..length as usize];
-        let metadata = guarded(file, || ParquetMetaDataReader::decode_metadata(encoded))?;
+        let metadata = guarded(|| ParquetMetaDataReader::decode_metadata(encoded))?;
 
         let about = metadata.file_metadata();
         let value = |key| {
@@ -65,12 +70,11 @@ impl Footer {
             value(SEAL_KEY) == Some(&Fingerprint::of(&bytes).to_string())
         });
         let Some(text) = value(RECORD_KEY).filter(|_| is_sealed) else {
-            return Err(damaged(file, "its footer does not match its checksum"));
+            return Err(damaged("its footer does not match its checksum"));
         };
-        let record = PackedRecord::from_json(text.as_bytes());
-        let record = record.map_err(|error| error.at(format!("`{file}`")))?;
+        let record = PackedRecord::from_json(text.as_bytes())?;
         if record.checksum.num_bytes != start {
-            return Err(damaged(file, "bytes were added or removed before its footer"));
+            return Err(damaged("bytes were added or removed before its footer"));
         }
         Ok(Self { metadata, record: Some(record) })
     }
@@ -82,13 +86,13 @@ fn seal_place(footer: &[u8]) -> Option<Range<usize>> {
     Some(start..start + BLANK_SEAL.len()).filter(|place| place.end <= footer.len())
 }
 
-fn damaged(file: &Location, cause: impl std::fmt::Display) -> Error {
-    Error::bad_input(format!("`{file}` is cut off or damaged: {cause}"))
+fn damaged(cause: impl std::fmt::Display) -> Error {
+    Error::bad_input(format!("the file is cut off or damaged: {cause}"))
         .with_hint("copy or write it again")
 }
 
 /// Runs the Parquet library on bytes that may be damaged, where it sometimes panics.
-fn guarded<T>(file: &Location, read: impl FnOnce() -> Result<T, ParquetError>) -> Result<T> {
+fn guarded<T>(read: impl FnOnce() -> Result<T, ParquetError>) -> Result<T> {
     thread_local!(static IS_GUARDED: Cell<bool> = const { Cell::new(false) });
     static QUIET_HOOK: Once = Once::new();
     QUIET_HOOK.call_once(|| {
@@ -103,8 +107,8 @@ fn guarded<T>(file: &Location, read: impl FnOnce() -> Result<T, ParquetError>) -
     let outcome = panic::catch_unwind(AssertUnwindSafe(read));
     IS_GUARDED.set(false);
     match outcome {
-        Ok(result) => result.map_err(|cause| ours(cause).unwrap_or_else(|e| damaged(file, e))),
-        Err(_) => Err(damaged(file, "its contents contradict each other")),
+        Ok(result) => result.map_err(|cause| ours(cause).unwrap_or_else(|e| damaged(e))),
+        Err(_) => Err(damaged("its contents contradict each other")),
     }
 }
 

@@ -73,7 +73,7 @@ impl ParquetReader {
         let reader = Self { layout, columns, group_ends: ends.collect(), metadata };
         let num_rows = reader.metadata.file_metadata().num_rows();
         if i64::try_from(reader.num_packs()) != Ok(num_rows) {
-            return Err(damaged(file, "its row groups do not add up to its rows"));
+            return Err(damaged("its row groups do not add up to its rows").at(format!("`{file}`")));
         }
         Ok((reader, record))
     }
@@ -105,7 +105,7 @@ impl ParquetReader {
     ) -> Result<Pack> {
         let group = self.group_ends.partition_point(|&end| end <= number);
         let first_row = group.checked_sub(1).map_or(0, |before| self.group_ends[before]);
-        let (cursor, rows) = guarded(source.location(), || {
+        let (cursor, rows) = guarded(|| {
             let mut cursor = match cursors.take((file_number, group), number) {
                 Some(cursor) => cursor,
                 None => {

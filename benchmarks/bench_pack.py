@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import NUM_CORES, ROOT, TRAINIO, Run, median_run, print_table, run
+from harness import NUM_CORES, ROOT, TRAINIO, Run, download_tokenizers, median_run, print_table, run
 
 PACK_SIZE = 2048
 SCALING_SIZES = (100_000, 1_000_000)
@@ -149,6 +149,7 @@ def main() -> None:
         if args.peer:
             print(json.dumps(PEERS[args.peer](args.chats, args.tokenizer, Path(folder))))
         else:
+            download_tokenizers(args.tokenizer)
             compare(args, Path(folder))
             scale(args, Path(folder))
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 import tempfile
 import time
 from importlib import import_module
@@ -51,16 +50,10 @@ def count_packs(path: str, num_rows: int | None, pack_size: int) -> object:
     return {planner: plan(planner, lengths, pack_size) for planner in PLANNERS}
 
 
-def in_child(function: Any, *arguments: object) -> harness.Run:
-    return harness.run(
-        [sys.executable, __file__, "--call", json.dumps([function.__name__, *arguments])]
-    )
-
-
 def show_speed(path: str, num_samples: int, repeats: int) -> None:
     def measure(planner: str, pack_size: int) -> harness.Run:
         return harness.median_run(
-            lambda: in_child(time_planner, path, planner, num_samples, pack_size),
+            lambda: harness.in_child(time_planner, path, planner, num_samples, pack_size),
             repeats,
             key=lambda run: float(run.report["seconds"]),
         )
@@ -93,7 +86,7 @@ def show_speed(path: str, num_samples: int, repeats: int) -> None:
 def show_quality(path: str, num_rows: int | None, pack_sizes: list[int]) -> None:
     rows = []
     for pack_size in pack_sizes:
-        report = in_child(count_packs, path, num_rows, pack_size).report
+        report = harness.in_child(count_packs, path, num_rows, pack_size).report
         tight, best_fit = report["tight"], report["seqpacker"]["packs"]
         is_met = tight["packs"] <= min(best_fit, tight["bound"] + max(1, tight["bound"] // 500))
         counts = [tight["bound"], tight["packs"], best_fit, report["first_fit_shuffle"]["packs"]]
@@ -118,17 +111,14 @@ def main() -> None:
     parser.add_argument("--num-samples", type=int, default=10_000_000)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
+    harness.download_tokenizers(options.tokenizer)
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "lengths.json"))
-        in_child(write_lengths, options.chats, options.tokenizer, path)
+        harness.in_child(write_lengths, options.chats, options.tokenizer, path)
         show_speed(path, options.num_samples, options.repeats)
         for num_rows in dict.fromkeys([options.first, None]):
             show_quality(path, num_rows, options.pack_sizes)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--call"]:
-        name, *arguments = json.loads(sys.argv[2])
-        print(json.dumps(globals()[name](*arguments)))
-    else:
-        main()
+    harness.start(main)

@@ -16,6 +16,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 TRAINIO = ROOT / "target" / "release" / "trainio"
 NUM_CORES = 2
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "DO_NOT_TRACK": "1"}
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def run(
     callers import nothing large themselves.
     """
     cores = sorted(os.sched_getaffinity(0))[:num_cores]
-    variables = {**os.environ, "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", **(env or {})}
+    variables = {**os.environ, **OFFLINE, **(env or {})}
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         started = time.perf_counter()
         process = subprocess.Popen(
@@ -62,6 +63,31 @@ def run(
         if process.returncode != 0:
             sys.exit(f"{command} failed:\n{stderr.read()[-4000:]}")
         return Run(seconds, usage.ru_maxrss * 1024 / 1e6, stdout.read())
+
+
+def in_child(function: Callable[..., object], *arguments: object, num_cores: int = NUM_CORES) -> Run:
+    """Call a function of the running script in a fresh process. Its result is the run's report."""
+    call = json.dumps([function.__name__, *arguments])
+    return run([sys.executable, sys.argv[0], "--call", call], num_cores=num_cores)
+
+
+def start(main: Callable[[], None]) -> None:
+    """Run `main`, unless this process is there to serve `in_child`."""
+    if sys.argv[1:2] == ["--call"]:
+        name, *arguments = json.loads(sys.argv[2])
+        print(json.dumps(getattr(sys.modules["__main__"], name)(*arguments)))
+    else:
+        main()
+
+
+def download_tokenizers(*names: str) -> None:
+    """Fill the Hub's cache, since timed processes are offline."""
+    script = (
+        "import sys, huggingface_hub as hub; [hub.snapshot_download(name, ignore_patterns='*/*',"
+        " allow_patterns=['*.json', '*.txt', '*.model', '*.jinja']) for name in sys.argv[1:]]"
+    )
+    on_hub = [name for name in names if not Path(name).exists()]
+    subprocess.run([sys.executable, "-c", script, *on_hub], check=True, capture_output=True)
 
 
 def median_run(

@@ -5,6 +5,7 @@ import pytest
 # No reference program may report usage or advertise itself beyond this machine.
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
     DO_NOT_TRACK="1",
     WANDB_MODE="disabled",
     AWS_EC2_METADATA_DISABLED="true",

@@ -65,7 +65,9 @@ def run(
         return Run(seconds, usage.ru_maxrss * 1024 / 1e6, stdout.read())
 
 
-def in_child(function: Callable[..., object], *arguments: object, num_cores: int = NUM_CORES) -> Run:
+def in_child(
+    function: Callable[..., object], *arguments: object, num_cores: int = NUM_CORES
+) -> Run:
     """Call a function of the running script in a fresh process. Its result is the run's report."""
     call = json.dumps([function.__name__, *arguments])
     return run([sys.executable, sys.argv[0], "--call", call], num_cores=num_cores)

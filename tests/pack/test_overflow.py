@@ -90,3 +90,8 @@ def test_pad_multiple_pads_what_the_model_sees(pack, output, expected):
 def test_wrong_options_are_usage_errors(pack, options):
     with pytest.raises(trainio.UsageError):
         pack([row(3)], **options)
+
+
+def test_an_option_of_the_wrong_type_is_named(pack):
+    with pytest.raises(trainio.UsageError, match="pack_size: invalid value: integer `-1`"):
+        pack([row(3)], pack_size=-1)

@@ -1,6 +1,7 @@
 //! What every binding needs: errors as exceptions, options and reports as JSON values, and long
 //! calls that Ctrl-C can stop.
 
+use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use trainio_core::{Error, ErrorKind, Progress};
 
 /// Turns a library error into the exception of its kind.
@@ -43,8 +45,9 @@ fn exception(py: Python<'_>, error: &Error) -> PyResult<PyErr> {
 pub fn from_python<T: DeserializeOwned>(value: &Bound<'_, PyAny>) -> PyResult<T> {
     let to_json = value.py().import("trainio._values")?.getattr("to_json")?;
     let text: String = to_json.call1((value,))?.extract()?;
-    let parsed = serde_json::from_str(&text).and_then(serde_json::from_value);
-    parsed.map_err(|cause| Error::usage(format!("wrong option: {cause}"))).or_raise()
+    let wrong = |cause: &dyn Display| Error::usage(format!("wrong option: {cause}"));
+    let value: Value = serde_json::from_str(&text).map_err(|cause| wrong(&cause)).or_raise()?;
+    serde_path_to_error::deserialize(value).map_err(|cause| wrong(&cause)).or_raise()
 }
 
 /// Gives a report as dicts, lists, numbers and strings.

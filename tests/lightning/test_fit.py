@@ -1,11 +1,16 @@
 """The data modules under a stock `Trainer`."""
 
 import json
+import pickle
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.tuner import Tuner
 
 import trainio
 from support import oracle, run_oracle_script
@@ -16,6 +21,17 @@ from trainio.lightning import GPTPreTrainingDataModule, PackedFineTuningDataModu
 
 HERE = Path(__file__).parent
 RAMP = {"global_batch_size": 6, "rampup_batch_size": [2, 2, 10]}
+
+
+class Manual(Recorder):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(super().training_step(batch))
+        if self.trainer.train_dataloader.loader.at_step_boundary:
+            self.optimizers().step()
 
 
 def gpt_module(web, micro_batch_size=2, **options):
@@ -51,23 +67,13 @@ SCENARIOS = {
 }
 
 
-def check_scenario(name, web, folder, stride):
-    kind, settings = SCENARIOS[name]
-    data = web if kind == "gpt" else write_packs(folder / "packs.parquet", 11)
-    make = {"gpt": gpt_module, "packed": packed_module}[kind]
-    unbroken = check_every_checkpoint_resumes(folder, lambda m: make(data, m), stride, **settings)
-    assert unbroken.evaluations
-
-
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_checkpoints_resume_exactly(web, tmp_path, name):
-    check_scenario(name, web, tmp_path, stride=5)
-
-
-@pytest.mark.full("loader")
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_every_checkpoint_resumes_exactly(web, tmp_path, name):
-    check_scenario(name, web, tmp_path, stride=1)
+    """Also NeMo issue 11481, where a resumed run stopped before `max_steps`."""
+    kind, settings = SCENARIOS[name]
+    data = web if kind == "gpt" else write_packs(tmp_path / "packs.parquet", 11)
+    make = {"gpt": gpt_module, "packed": packed_module}[kind]
+    assert check_every_checkpoint_resumes(tmp_path, partial(make, data), **settings).evaluations
 
 
 def test_a_finished_run_is_extended_from_its_checkpoint_or_in_place(web, tmp_path):
@@ -107,17 +113,48 @@ def test_a_look_at_the_batches_does_not_move_the_fit(web):
     assert fit(module, max_steps=1).steps == {(0, 0): first}
 
 
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_train_epoch_start", "on_train_batch_end"])
+@pytest.mark.parametrize("make_model", [Recorder, Manual])
+def test_a_look_during_a_fit_takes_nothing_away(tmp_path, hook, make_model):
+    def look(trainer, *_):
+        before = trainer.datamodule.state_dict()
+        list(islice(trainer.datamodule.train_dataloader(), 4))
+        assert trainer.datamodule.state_dict() == before
+
+    packs, callbacks = write_packs(tmp_path / "packs.parquet", 11), [LambdaCallback(**{hook: look})]
+    looked = fit(packed_module(packs), model=make_model(), max_epochs=2, callbacks=callbacks)
+    assert looked.steps == fit(packed_module(packs), max_epochs=2).steps
+
+
+def test_the_estimate_of_steps_covers_the_run_and_survives_a_resume(tmp_path):
+    packs = write_packs(tmp_path / "packs.parquet", 23)
+    saver = pl.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1)
+    model = fit(packed_module(packs), max_epochs=3, callbacks=[saver], enable_checkpointing=True)
+    assert 0 <= model.estimate - len(model.steps) < 3
+    resumed = fit(packed_module(packs, 1), tmp_path / "step=9.ckpt", max_epochs=3)
+    assert resumed.estimate == model.estimate
+
+
+def test_a_quick_check_and_a_search_for_the_learning_rate(web, tmp_path):
+    assert len(fit(gpt_module(web), fast_dev_run=True).steps) == 1
+    model, module = Recorder(), gpt_module(web)
+    model.lr = 0.05
+    trainer = pl.Trainer(**QUIET, max_steps=6, default_root_dir=tmp_path)
+    Tuner(trainer).lr_find(model, datamodule=module, num_training=5, update_attr=False)
+    model.steps.clear()
+    trainer.fit(model, datamodule=module)
+    assert list(model.steps.values()) == list(fit(gpt_module(web), max_steps=6).steps.values())
+
+
+def test_a_pickled_module_keeps_its_position(web):
+    module = fit(gpt_module(web), max_steps=3).trainer.datamodule
+    module.trainer = None
+    rest = fit(pickle.loads(pickle.dumps(module)), max_steps=2)
+    unbroken = fit(gpt_module(web), max_steps=5)
+    assert list(rest.steps.values()) == list(unbroken.steps.values())[3:]
+
+
 def test_manual_optimization_and_steps_that_pull_their_own_batches(web):
-    class Manual(Recorder):
-        def __init__(self):
-            super().__init__()
-            self.automatic_optimization = False
-
-        def training_step(self, batch):
-            self.manual_backward(super().training_step(batch))
-            if self.trainer.train_dataloader.loader.at_step_boundary:
-                self.optimizers().step()
-
     class Pulling(Recorder):
         def training_step(self, dataloader_iter):
             count = self.trainer.datamodule.data_sampler.num_microbatches

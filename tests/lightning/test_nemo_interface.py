@@ -2,12 +2,15 @@
 
 import inspect
 import warnings
+from itertools import islice
 from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
+import torch
 
 import trainio
+from support import hub_folder
 from support.fits import QUIET
 from support.runs import through_json
 from trainio.lightning import BERTPreTrainingDataModule, T5PreTrainingDataModule
@@ -17,8 +20,6 @@ class Counter(pl.LightningModule):
     """Keeps the real samples of each stage."""
 
     def __init__(self):
-        import torch
-
         super().__init__()
         self.weight = torch.nn.Parameter(torch.zeros(()))
         self.configure_optimizers = lambda: torch.optim.SGD(self.parameters(), lr=0.1)
@@ -26,7 +27,8 @@ class Counter(pl.LightningModule):
 
     def training_step(self, batch):
         text = batch["text"] if "text" in batch else batch["text_enc"]
-        self.seen[self.trainer.state.stage.value] += text[batch["loss_mask"].any(1)].tolist()
+        is_real = batch["is_random"] >= 0 if "text" in batch else batch["loss_mask"].any(1)
+        self.seen[self.trainer.state.stage.value] += text[is_real].tolist()
         return self.weight**2
 
     validation_step = test_step = training_step
@@ -81,12 +83,27 @@ def test_the_signature_and_members_are_nemos(make):
     assert through_json(module.state_dict()) == module.state_dict()
 
 
-def test_megatrons_order_asks_for_nemos_numbers_of_samples(make, split):
-    seen = fit(make(order="megatron"), max_steps=500, val_check_interval=4, limit_val_batches=9,
-               num_sanity_val_steps=0, max_time="00:00:00:00")  # fmt: skip
+@pytest.mark.parametrize("weight", [[], ["1"]])
+def test_megatrons_order_asks_for_nemos_numbers_of_samples(make, split, sentences, weight):
+    module = make([*weight, sentences[0]], order="megatron")
+    attached(module, max_steps=500, val_check_interval=4, limit_val_batches=9)
     options = {"order": "megatron", "full_validation": False, "num_samples": [4000, 126 * 72, 0]}
-    assert seen["train"] and seen["train"] == split(0, **options)[: len(seen["train"])]
-    assert seen["validate"] == split(1, **options)[:18]
+    for number, batches in enumerate([module.train_dataloader(), module.val_dataloader()]):
+        served = [row for batch in islice(batches, 9) for row in batch["text"].tolist()]
+        assert served == split(number, **options)[:18]
+
+
+def test_a_fixed_request_lets_a_run_in_megatrons_order_be_extended(make):
+    options = {"order": "megatron", "num_train_samples": 4000}
+    first = fit(module := make(**options))["train"]
+    (longer := make(**options)).load_state_dict(module.state_dict())
+    assert first + fit(longer, max_steps=3)["train"] == fit(make(**options), max_steps=5)["train"]
+
+
+def test_without_a_tokenizer_it_is_uncased_wordpiece(sentences):
+    hub_folder("google-bert/bert-base-uncased")
+    batch = next(iter(BERTPreTrainingDataModule(sentences[0], 64).train_dataloader()))
+    assert batch["text"][:, 0].tolist() == [101] * 4
 
 
 def test_a_fractional_limit_is_that_share_of_the_global_batches(make, split):

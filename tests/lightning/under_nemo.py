@@ -3,12 +3,17 @@
 Only the CUDA calls and the sharded checkpoint format are replaced.
 """
 
+# ruff: noqa: E402
+
 import logging
 import os
 import sys
 from pathlib import Path
+from types import ModuleType
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+# The package's own `__init__` needs pytest, which this environment lacks.
+sys.modules["support"] = ModuleType("support")
+sys.modules["support"].__path__ = [str(Path(__file__).parents[1] / "support")]
 
 import fiddle
 import lightning.pytorch as pl
@@ -37,7 +42,7 @@ for settings in ({"val_check_interval": 4}, {"limit_train_batches": 1.0, "max_ep
     check_every_checkpoint_resumes(
         folder,
         lambda micro: GPTPreTrainingDataModule(web, 8, micro_batch_size=micro, **RAMP),
-        **{"stride": 1, "max_steps": 6, "limit_val_batches": 2} | settings,
+        **{"max_steps": 6, "limit_val_batches": 2} | settings,
     )
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")

@@ -7,6 +7,7 @@ need are stand-ins.
 import json
 import sys
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -66,16 +67,21 @@ class StandIns:
 
 def from_bridge():
     sys.meta_path.append(StandIns())
+    # These packages import every model family when they are imported themselves.
+    root = Path(training.__file__).parents[2]
+    for name in ("megatron.bridge", "megatron.bridge.models", "megatron.bridge.models.conversion"):
+        sys.modules[name] = StandIn(name)
+        sys.modules[name].__path__ = [str(root / name.replace(".", "/"))]
     from megatron.bridge.data.loaders import build_train_valid_test_data_iterators
     from megatron.bridge.data.utils import get_dataset_provider
     from megatron.bridge.training import config
     from megatron.bridge.training.gpt_step import get_batch_from_iterator
     from megatron.bridge.training.state import TrainState
-    from megatron.bridge.utils.instantiate_utils import instantiate
 
     dataset = trainio.megatron.BridgeDatasetProvider(paths=corpus, seq_length=8, num_workers=1)
     saved = config.ConfigContainer._convert_value_to_dict(dataset)
-    assert instantiate(saved) == dataset, "it must survive `run_config.yaml`"
+    assert saved.pop("_target_") == "trainio.megatron.BridgeDatasetProvider"
+    assert type(dataset)(**saved) == dataset, "it must survive `run_config.yaml`"
     run = SimpleNamespace(
         dataset=dataset,
         model=None,

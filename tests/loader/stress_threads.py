@@ -50,7 +50,7 @@ for round in range(20):
         signal.alarm(60)
         for _ in range(3 * (round % 2)):
             check_next(loader, batches)
-        del loader, batches
+        loader = batches = None
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
     check_next(loader, batches)
@@ -76,7 +76,7 @@ for _ in range(10):
 assert len(saved) == 10
 
 loader.itself = loader
-del loader, batches
+loader = batches = None
 gc.collect()
 wait_for_threads(0)
 

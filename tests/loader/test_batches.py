@@ -1,7 +1,7 @@
 import gc
-import os
 import pickle
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -56,6 +56,7 @@ def test_validation_gives_each_sample_once_in_equal_steps(web, books, order, dp_
         num_batches = 0
         for batch in loader:
             num_batches += 1
+            assert batch["loss_mask"].any(), "a mean over this batch would be NaN"
             for sample, mask in zip(loader.last_samples, batch["loss_mask"], strict=True):
                 assert mask.any() == (sample is not None)
                 seen += [] if sample is None else [sample]
@@ -90,6 +91,7 @@ def test_packs_with_epochs_of_their_own_are_not_shuffled_again(packs):
 
 @pytest.mark.parametrize("dp_size", [2, 3, 5])
 def test_cyclic_ranks_take_equal_steps(web, dp_size):
+    """Megatron-LM pull 7299."""
     loaders = group(gpt(web, 47), dp_size, micro_batch_size=2, sampler="cyclic")
     assert {len(list(loader)) for loader in loaders} == {47 // (2 * dp_size)}
 
@@ -99,7 +101,7 @@ def test_cyclic_ranks_take_equal_steps(web, dp_size):
     [
         ({"global_batch_size": 6}, "`global_batch_size` 6 is not divisible by .* 4 x `dp_size` 1"),
         ({"micro_batch_size": 0}, "`micro_batch_size` gives 0"),
-        ({"micro_batch_size": -1}, "-1"),
+        ({"micro_batch_size": -1}, "`micro_batch_size` is wrong.*-1"),
         ({"global_batch_size": 400}, "has 100 samples, too few for one batch of 400"),
         ({"dp_rank": 2, "dp_size": 2}, "`dp_rank` is 2, but must be below `dp_size` 2"),
         ({"dp_size": 2}, "both `dp_rank` and `dp_size`"),
@@ -132,9 +134,9 @@ def test_a_pickled_loader_goes_on_from_its_step(web):
     assert rows(next(iter(copy))) == rows(next(iter(loader)))
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="counts threads in /proc")  # noqa: PTH110
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="counts threads in /proc")
 def test_threads_survive_fork_collection_signals_and_exit(web):
-    assert run_script(__file__.replace("test_batches", "stress_threads"), web) == "done\n"
+    assert run_script(Path(__file__).with_name("stress_threads.py"), web) == "done\n"
 
 
 def test_heavy_packages_are_loaded_only_on_request_and_named_if_missing():

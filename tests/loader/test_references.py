@@ -85,7 +85,6 @@ def test_samplers_equal_nemos(web):
             assert length > 0 and found[:length] == expected[:length], case
 
 
-@pytest.mark.full("loader")
 def test_tensor_parallel_peers_agree_and_data_parallel_ranks_are_disjoint(web):
     oracle("megatron.core.parallel_state")
     ranks = last_line(run_script(HERE / "megatron_groups.py", web))
@@ -100,7 +99,9 @@ def test_tensor_parallel_peers_agree_and_data_parallel_ranks_are_disjoint(web):
 @pytest.mark.full("loader")
 def test_megatron_and_bridge_load_from_the_providers(web):
     found = last_line(run_oracle_script("bridge", HERE / "provider_callers.py", web))
-    train, valid, _ = trainio.build_datasets("gpt", web, seq_length=8, num_samples=(80, 16, 16))
-    expected = {"train": train.batch([24, 25]), "valid": valid.batch([0, 1])}
-    expected = {name: batch["tokens"].tolist() for name, batch in expected.items()}
+    splits = trainio.build_datasets("gpt", web, seq_length=8, num_samples=(80, 16, 8))
+    firsts = ([24, 25], range(4), range(4))
+    expected = [
+        split.batch(at)["tokens"].tolist() for split, at in zip(splits, firsts, strict=True)
+    ]
     assert found == {"megatron": expected, "bridge": expected}

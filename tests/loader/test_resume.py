@@ -1,4 +1,6 @@
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +21,7 @@ def state_after(loader, num_steps):
 
 @pytest.mark.parametrize("sampler", ["single", "batch"])
 def test_stop_in_ramp_up_on_two_ranks_and_resume_on_three_for_far_longer(web, books, sampler):
+    """Also MaxText pull 2656, where the ramp-up started over after a pre-emption."""
     paths = [3, web, 7, books]
     unbroken = take_steps(group(gpt(paths, 500_000), 1, micro_batch_size=12, **RAMP), 60)
     assert [len(step) for step in unbroken[:14]] == [12] * 7 + [24] * 4 + [36] * 2 + [48]
@@ -77,6 +80,7 @@ def test_data_may_move_but_not_change(tmp_path):
 
 
 def test_a_source_added_on_resume_repeats_and_skips_nothing(web, books):
+    """Megatron-Energon issue 52 and Megatron-LM issue 1002."""
     state = state_after(loader_of(gpt(web, 400)), 5)
     with pytest.raises(trainio.DataError, match="add that to `stages`"):
         loader_of(gpt([web, books], 400)).load_state_dict(state)
@@ -87,6 +91,20 @@ def test_a_source_added_on_resume_repeats_and_skips_nothing(web, books):
     from_web, from_books = ([r for r in served if (r[0] < 100_000) == x] for x in (True, False))
     assert from_web == rows(gpt(web, 400).batch(range(20, 210)))
     assert from_books == rows(gpt(books, 400).batch(range(190)))
+
+
+def test_a_past_stage_stays_in_the_state_and_cannot_change(web, books):
+    later = {"start": 8, "paths": [1, web, 3, books]}
+    unbroken = take_steps([loader_of(gpt(web, 400, stages=[later]))], 20)
+    state = state_after(loader_of(gpt(web, 400, stages=[later])), 5)
+    resumed = loader_of(gpt(web, 400, stages=[later, {"start": 80, "paths": books}]))
+    resumed.load_state_dict(state)
+    assert take_steps([resumed], 15) == unbroken[5:]
+    assert all(row[0] >= 100_000 for row in take_steps([resumed], 1)[0])
+
+    changed = loader_of(gpt(web, 400, stages=[later | {"paths": [1, web, 1, books]}]))
+    with pytest.raises(trainio.DataError, match=r"weights.* was \[1, ?3\].* is \[1, ?1\] now"):
+        changed.load_state_dict(state)
 
 
 def test_nemos_bare_count_needs_megatrons_order(web):
@@ -128,7 +146,10 @@ def test_a_damaged_state_is_refused(web, damage, message):
         loader.load_state_dict(loader.state_dict() | damage)
 
 
-def test_the_state_of_the_first_release_still_loads(packs):
-    loader = loader_of(trainio.PackedDataset(packs))
-    print(loader.state_dict())
-    assert 0
+def test_a_state_of_the_first_release_still_loads(web):
+    """Saved states must mean the same samples in every later release."""
+    state = json.loads((Path(__file__).parent / "state_v1.json").read_text())
+    loader = loader_of(gpt(web, 100))
+    loader.load_state_dict(state)
+    assert loader.state_dict() == state
+    assert [row[0] for row in rows(next(iter(loader)))] == [1807, 5432, 1405, 5224]

@@ -17,6 +17,15 @@ global_batch_size = 12
 rampup_batch_size = [4, 4, 40]
 """
 
+BERT_RUN = """
+kind = "bert"
+paths = "prose"
+tokenizer = "tokenizer"
+split = "1,0,0"
+seq_length = 64
+micro_batch_size = 4
+"""
+
 
 def write_run(folder, text):
     (folder / "run.toml").write_text(text)
@@ -47,8 +56,23 @@ def test_the_plan_is_what_the_loader_then_serves(folder):
     counts = [source["num_samples"] for source in plan["splits"][0]["sources"]]
     assert counts == [num_from_web, len(served) - num_from_web]
     assert [split["name"] for split in plan["splits"]] == ["train", "validation"]
-    print(cli("plan", run).stdout)
-    assert 0
+    lines = [line.split() for line in cli("plan", run).stdout.splitlines()]
+    assert " ".join(lines[0]) == "The run takes 87 steps and reads 992 samples"
+    assert ["5", "to", "7", "20", "8", "4"] in lines
+    assert ["web", "744", "75.00%", "5,952", "1.14"] in lines
+
+
+def test_the_plan_counts_what_is_left_out(folder):
+    documents = prose(60)
+    write_corpus(folder / "prose", documents)
+    write_tokenizer(folder / "tokenizer")
+    run = write_run(folder, BERT_RUN + 'order = "megatron"')
+    too_long = [at for at in documents if len(at) > 1 and max(map(len, at)) > 512]
+    (source,) = cli_report("plan", run)["splits"][0]["sources"]
+    (part,) = [part for part in source["left_out"] if "512" in part["cause"]]
+    assert part["num_documents"] == len(too_long) > 0
+    assert part["num_tokens"] == sum(len(sentence) for at in too_long for sentence in at)
+    assert f"left out of prose: {part['num_tokens']:,} tokens" in cli("plan", run).stdout
 
 
 def test_explain_gives_the_tokens_of_each_rank(folder):
@@ -72,8 +96,7 @@ def test_explain_shows_the_text_of_documents(folder):
     documents = prose(40)
     write_corpus(folder / "prose", documents)
     write_tokenizer(folder / "tokenizer")
-    keys = 'kind = "bert"\npaths = "prose"\ntokenizer = "tokenizer"\nsplit = "1,0,0"\n'
-    run = write_run(folder, keys + "seq_length = 64\nmicro_batch_size = 4")
+    run = write_run(folder, BERT_RUN)
     text = cli("explain", run, "--step", 3).stdout
     for sample in cli_report("explain", run, "--step", 3)["samples"]:
         (part,) = sample["documents"]
@@ -81,6 +104,13 @@ def test_explain_shows_the_text_of_documents(folder):
         words = [TOKENS[id] for id in ids[part["tokens"]["start"] : part["tokens"]["end"]]]
         assert part["text"] == " ".join(words)
         assert f"document {part['document']}," in text and f"  | {part['text']}\n" in text
+
+
+def test_explain_escapes_control_codes_in_the_text(folder):
+    write_corpus(folder / "prose", prose(40))
+    write_tokenizer(folder / "tokenizer", [token.replace("w", "\x1b[2J") for token in TOKENS])
+    text = cli("explain", write_run(folder, BERT_RUN), "--step", 0).stdout
+    assert "\\u{1b}[2J" in text and "\x1b" not in text
 
 
 def test_a_packed_run(folder):

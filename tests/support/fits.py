@@ -43,7 +43,7 @@ class Recorder(pl.LightningModule):
 
     def configure_optimizers(self):
         # As learning rate schedules do. It makes Lightning ask for a loader before it has resumed.
-        assert self.trainer.estimated_stepping_batches > 0
+        self.estimate = self.trainer.estimated_stepping_batches
         return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.5)
 
 
@@ -69,11 +69,11 @@ class SaveEverywhere(pl.Callback):
     on_validation_end = on_train_epoch_start = on_train_epoch_end = on_train_end = save
 
 
-def check_every_checkpoint_resumes(folder, make_module, stride=1, **settings):
+def check_every_checkpoint_resumes(folder, make_module, **settings):
     """Resumes from each moment of a fit, with alternating micro batch sizes. Gives that fit."""
     saver = SaveEverywhere(folder)
     unbroken = fit(make_module(2), callbacks=[saver], **settings)
-    for number, (path, step) in enumerate(saver.saved[::stride]):
+    for number, (path, step) in enumerate(saver.saved):
         resumed = fit(make_module(2 - number % 2), path, **settings)
         expected = {at: samples for at, samples in unbroken.steps.items() if at[0] >= step}
         assert resumed.steps == expected, path

@@ -108,7 +108,7 @@ fn trace(
     let consumed = schedule.after_steps(0, step);
     let end = sampler.end().map_or(crate::sampler::MAX_POSITION, |_| sampler.end_of_pass(0));
     if consumed >= end {
-        let num_steps = schedule.phases_within(0, end).map(|phase| phase.num_steps).sum();
+        let num_steps = schedule.num_steps_within(end);
         let message =
             format!("no step {}: the run has {}", grouped(step), counted(num_steps, "step"));
         return Err(Error::new(ErrorKind::OutOfRange, message).with_hint("steps count from 0"));

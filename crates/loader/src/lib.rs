@@ -21,6 +21,7 @@
 
 mod explain;
 pub mod fork;
+mod keys;
 mod loader;
 mod options;
 mod plan;
@@ -34,6 +35,7 @@ mod state;
 mod tests;
 
 pub use explain::{Explanation, Passage, SampleOrigin, explain};
+pub use keys::read_keys;
 pub use loader::{Loader, MicroBatch, Next};
 pub use options::{BatchSizes, Options, SamplerKind};
 pub use plan::{Plan, PlannedPhase, SplitPlan, plan};

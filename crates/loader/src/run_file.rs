@@ -1,19 +1,17 @@
 //! `RUN.toml`: the arguments of `build_datasets` and of the loader, side by side.
 
 use serde::Serialize;
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value, json};
-use trainio_core::display::{excerpt, names};
+use serde_json::{Value, json};
+use trainio_core::display::names;
 use trainio_core::{Error, Result};
 use trainio_corpus::packed::{BatchOptions, PackedDataset, PackedFile};
 use trainio_store::Location;
 use trainio_tokenizer::Tokenizer;
 
 use crate::Options;
+use crate::keys::{Table, defaults, read_keys, take};
 
 pub(crate) const SPLITS: [&str; 3] = ["train", "validation", "test"];
-
-type Table = Map<String, Value>;
 
 /// What a run reads, and in which batches. Relative paths start in the file's folder.
 #[derive(Clone, Debug)]
@@ -81,10 +79,10 @@ impl RunFile {
             let base_folder = Some(folder.clone());
             Data::Pretraining(Box::new(trainio_datasets::Options {
                 base_folder,
-                ..options(table)?
+                ..read_keys(table)?
             }))
         };
-        Ok(Self { data, loader: options(loader)?, tensors })
+        Ok(Self { data, loader: read_keys(loader)?, tensors })
     }
 }
 
@@ -111,7 +109,7 @@ impl PackedOptions {
             let beside = folder.join(&name);
             if beside.exists() { beside.to_string() } else { name }
         });
-        let mut options: BatchOptions = options(table)?;
+        let mut options: BatchOptions = read_keys(table)?;
         options.pack_metadata_file_path =
             options.pack_metadata_file_path.map(|path| folder.join(path.to_string()));
         Ok(Self { paths, tokenizer, options })
@@ -142,33 +140,6 @@ fn within(folder: &Location, path: &str) -> Result<String> {
         return Ok(literal.to_string());
     }
     Ok(Location::parse(&glob::Pattern::escape(&folder.to_string()))?.join(path).to_string())
-}
-
-fn defaults<T: Default + Serialize>() -> Table {
-    json!(T::default()).as_object().cloned().unwrap_or_default()
-}
-
-fn wrong_value(key: &str, cause: serde_json::Error) -> Error {
-    Error::usage(format!("`{}` is wrong: {cause}", excerpt(key)))
-}
-
-fn take<T: DeserializeOwned>(table: &mut Table, key: &str) -> Result<Option<T>> {
-    let value = table.shift_remove(key).map(serde_json::from_value);
-    value.transpose().map_err(|cause| wrong_value(key, cause))
-}
-
-/// Reads each key alone first, since serde's messages do not say which key was wrong.
-fn options<T: Default + Serialize + DeserializeOwned>(table: Table) -> Result<T> {
-    let known = defaults::<T>();
-    for (key, value) in &table {
-        if !known.contains_key(key) {
-            return Err(Error::usage(format!("the key `{}` is unknown", excerpt(key)))
-                .with_hint("the keys are the arguments of the datasets and of `Loader`"));
-        }
-        serde_json::from_value::<T>(json!({key: value}))
-            .map_err(|cause| wrong_value(key, cause))?;
-    }
-    serde_json::from_value(table.into()).map_err(|cause| Error::usage(cause.to_string()))
 }
 
 pub(crate) fn training_split<T>(dataset: Option<T>) -> Result<T> {

@@ -34,7 +34,7 @@ pub struct Cursor {
 enum Stream {
     /// The samples in order, as far as they fill a step.
     Once,
-    /// The samples in order, then fillers up to the end of the step.
+    /// The samples in order, with fillers up to the end of the last step.
     Evaluation,
     /// Epoch after epoch, each shuffled if there is a seed. A step may lie across two.
     Epochs { seed: Option<u64> },
@@ -244,9 +244,8 @@ impl Sampler {
             if is_strided { (dp_rank, dp_size) } else { (dp_rank * micro_batch_size, 1) };
         let places = (0..micro_batch_size).map(|row| round + first + row * stride);
         match &mut self.stream {
-            Stream::Once | Stream::Evaluation => {
-                places.map(|place| (place < num_samples).then_some(place)).collect()
-            }
+            Stream::Once => places.map(Some).collect(),
+            Stream::Evaluation => self.evaluation_samples(round / micro_batch_size + dp_rank),
             Stream::Epochs { seed: None } => {
                 places.map(|place| Some(place % num_samples)).collect()
             }
@@ -265,6 +264,20 @@ impl Sampler {
                 rows.iter().map(|&row| Some(dp_rank * block_size + u64::from(row))).collect()
             }
         }
+    }
+
+    /// An evaluation's micro batch `number`, counted over all ranks. A mean over nothing but fillers
+    /// is NaN, so one sample is kept back for each later micro batch, as far as there are enough.
+    fn evaluation_samples(&self, number: u64) -> Samples {
+        let Self { num_samples, micro_batch_size, .. } = *self;
+        let num_batches = self.end_of_pass(0) / micro_batch_size;
+        let start = |number: u64| {
+            let latest = (num_samples + number).saturating_sub(num_batches).max(number);
+            (number * micro_batch_size).min(latest).min(num_samples)
+        };
+        let mut samples: Samples = (start(number)..start(number + 1)).map(Some).collect();
+        samples.resize(micro_batch_size as usize, None);
+        samples
     }
 
     /// What decides the stream, beside the source. `single` and `batch` make the same steps.

@@ -151,6 +151,11 @@ impl Schedule {
         u64::MAX
     }
 
+    /// The steps from the start of the run that end by `end`.
+    pub fn num_steps_within(&self, end: u64) -> u64 {
+        self.phases_within(0, end).map(|phase| phase.num_steps).sum()
+    }
+
     /// The last end of a step that is not past `end`, stepping from `consumed`.
     pub fn round_down(&self, consumed: u64, end: u64) -> u64 {
         self.phases_within(consumed, end).last().map_or(consumed, |phase| phase.end())
@@ -227,6 +232,8 @@ mod tests {
             for (num_steps, at) in walk(&schedule, from).take(60).enumerate() {
                 prop_assert_eq!(schedule.after_steps(from, num_steps as u64), at);
             }
+            let num_steps = walk(&schedule, 0).skip(1).take_while(|&at| at <= end).count();
+            prop_assert_eq!(schedule.num_steps_within(end), num_steps as u64);
             let below = walk(&schedule, from).take_while(|&at| at <= end).last().unwrap_or(from);
             prop_assert_eq!(schedule.round_down(from, end), below);
             let above = walk(&schedule, from).find(|&at| at >= end).unwrap();

@@ -130,6 +130,8 @@ proptest! {
             let batches: Vec<_> = loader.pass().unwrap().map(Result::unwrap).collect();
             prop_assert_eq!(batches.len() as u64, len.div_ceil(global) * accumulation);
             prop_assert_eq!(loader.len_of_pass(), Ok(batches.len() as u64));
+            let has_enough = len >= batches.len() as u64 * dp_size;
+            prop_assert!(!has_enough || batches.iter().all(|batch| batch[0].is_some()));
             seen.extend(batches.into_iter().flatten().flatten());
         }
         seen.sort();
@@ -145,7 +147,7 @@ fn each_epoch_is_a_new_shuffle_of_everything() {
     let passes = [pass(), pass()];
     assert_eq!(passes.each_ref().map(Vec::len), [12, 8]);
     // Saved states point into this stream: changing it takes a new `SHUFFLE_VERSION`.
-    assert_eq!(passes.concat(), [0; 20]);
+    assert_eq!(passes.concat(), [7, 6, 8, 1, 2, 5, 3, 9, 4, 0, 9, 7, 5, 3, 8, 1, 0, 4, 2, 6]);
 }
 
 #[test]

@@ -6,7 +6,9 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use serde_json::Value;
 use trainio_core::{Error, Result};
-use trainio_loader::{BatchSizes, Data, MicroBatch, Next, Options, Samples, Source, fork};
+use trainio_loader::{
+    BatchSizes, Data, MicroBatch, Next, Options, Samples, Source, fork, read_keys,
+};
 use trainio_store::Location;
 
 use crate::bridge::{OrRaise, from_python, run_job, to_python};
@@ -22,8 +24,8 @@ struct Schedule(trainio_loader::Schedule);
 impl Schedule {
     #[new]
     fn new(sizes: &Bound<'_, PyAny>, seq_length: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let schedule = from_python::<BatchSizes>(sizes)?.schedule(from_python(seq_length)?);
-        let schedule = schedule.or_raise()?.map(Self);
+        let sizes: BatchSizes = read_keys(from_python(sizes)?).or_raise()?;
+        let schedule = sizes.schedule(from_python(seq_length)?).or_raise()?.map(Self);
         schedule.ok_or_else(|| Error::usage("`global_batch_size` is required")).or_raise()
     }
 
@@ -38,6 +40,10 @@ impl Schedule {
 
     fn after_steps(&self, consumed: u64, num_steps: u64) -> u64 {
         self.0.after_steps(consumed, num_steps)
+    }
+
+    fn num_steps_within(&self, end: u64) -> u64 {
+        self.0.num_steps_within(end)
     }
 
     fn round_down(&self, consumed: u64, end: u64) -> u64 {
@@ -124,7 +130,7 @@ impl Loader {
 impl Loader {
     #[new]
     fn new(dataset: &Bound<'_, PyAny>, options: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let options: Options = from_python(options)?;
+        let options: Options = read_keys(from_python(options)?).or_raise()?;
         let loader = if let Ok(dataset) = dataset.cast::<datasets::Dataset>() {
             trainio_loader::Loader::new(dataset.get().0.clone(), &options)
                 .map(AnyLoader::Pretraining)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from inspect import signature
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -13,7 +14,13 @@ from trainio._loader import Loader
 from trainio._native.loader import Schedule
 from trainio.errors import UsageError
 from trainio.lightning._nemo import DataSampler
-from trainio.lightning._trainer import Coupling, data_parallel_place, is_fitting, pulls_whole_steps
+from trainio.lightning._trainer import (
+    Coupling,
+    accumulates,
+    data_parallel_place,
+    is_fitting,
+    pulls_whole_steps,
+)
 from trainio.lightning._training import Training
 
 if TYPE_CHECKING:
@@ -52,6 +59,10 @@ class _EpochBatches(Batches):
 
     def __init__(self, training: Training, trainer: pl.Trainer, pin_memory: bool) -> None:
         self._end, self._length = training.plan_epoch(trainer)
+        has_epochs = (trainer.max_epochs or 0) > 0
+        if has_epochs and accumulates(trainer) and not Coupling.of(trainer).has_fit_started:
+            # Learning rate schedules are sized from this, so a resume must not change it.
+            self._length = training.mean_steps_per_epoch(trainer) * training.last_num_micro_batches
         super().__init__(training.loader, "train", pin_memory)
         self._training, self._trainer = training, trainer
         # With these, Lightning knows that the loader resumes, and does not warn.
@@ -172,7 +183,8 @@ class DataModule(pl.LightningDataModule):
         """The training batches from the current position. Asking for them changes nothing."""
         training, trainer = self._training or self._restart_training(), self.trainer
         if trainer is None or not is_fitting(trainer):
-            return Batches(training.loader, "train", self.pin_memory)
+            loader = training.look() if self._trained_by else training.loader
+            return Batches(loader, "train", self.pin_memory)
         batches = _EpochBatches(training, trainer, self.pin_memory)
         if trainer.limit_train_batches != 1.0 or isinstance(trainer.limit_train_batches, int):
             # The length has the limit in it, rounded to whole steps.
@@ -257,7 +269,13 @@ class DataModule(pl.LightningDataModule):
         is_open = self._evaluation.get(mode) is not None
         return len(self._evaluation_batches(mode)) if is_open else 0
 
-    @property
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, as `ddp_spawn` makes, opens its data anew."""
+        state = self.state_dict() if self._trained_by else self._pending_state
+        closed = {"_training": None, "_trained_by": None, "_evaluation": {}}
+        return vars(self) | closed | {"_pending_state": state}
+
+    @cached_property
     def __io__(self) -> Any:
         """The constructor's arguments, which NeMo saves with each checkpoint."""
         try:

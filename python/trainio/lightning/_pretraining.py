@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -19,6 +20,15 @@ Order = Literal["stable", "megatron"]
 
 _UNCASED_WORDPIECE = "google-bert/bert-base-uncased"
 _T5_SPLIT = "999982,9,9"
+
+
+def _without_lone_weight(paths: Paths) -> Paths:
+    """NeMo makes no blend of one source, and in Megatron's order a blend has other samples."""
+    if isinstance(paths, list | tuple) and len(paths) == 2:
+        with suppress(TypeError, ValueError):
+            if float(paths[0]) > 0:
+                return paths[1:]
+    return paths
 
 
 class PreTrainingDataModule(DataModule):
@@ -51,11 +61,12 @@ class PreTrainingDataModule(DataModule):
         self.index_mapping_dir = index_mapping_dir
         self.order = order
         self.options = dict(options)
+        self.num_train_samples: int | None = self.options.pop("num_train_samples", None)
 
     def _build(self, mode: Mode, num_samples: int | None) -> Dataset | None:
         parts = build_datasets(
             self.kind,
-            self.paths,
+            _without_lone_weight(self.paths),
             tokenizer=self.tokenizer,
             seq_length=self.seq_length,
             split=self.split,
@@ -82,7 +93,7 @@ class PreTrainingDataModule(DataModule):
         max_steps = self._max_steps()
         if self.order == "megatron":
             # The request decides every sample, so it is NeMo's, which takes no account of ramp-up.
-            request = max_steps and max_steps * self.global_batch_size
+            request = self.num_train_samples or (max_steps and max_steps * self.global_batch_size)
             loader = open_loader(request)
             whole_steps = self._schedule().round_down(0, len(loader.dataset))
             return Training(loader, None if max_steps else whole_steps, lambda _: loader)
@@ -149,7 +160,8 @@ class BERTPreTrainingDataModule(PreTrainingDataModule):
         if reset_position_ids or reset_attention_mask or eod_mask_loss:
             raise UsageError(
                 "`reset_position_ids`, `reset_attention_mask` and `eod_mask_loss` cannot apply to "
-                "BERT, whose samples never span documents\n\nhint: leave them out; NeMo ignores them"
+                "BERT, whose samples never span documents\n\n"
+                "hint: leave them out; NeMo ignores them"
             )
         recipe = {
             "classification_head": True,

@@ -40,6 +40,12 @@ def pulls_whole_steps(trainer: pl.Trainer) -> bool:
     return module is not None and "dataloader_iter" in signature(module.training_step).parameters
 
 
+def accumulates(trainer: pl.Trainer) -> bool:
+    """Whether Lightning itself adds up the micro batches of a step."""
+    module = trainer.lightning_module
+    return (module is None or module.automatic_optimization) and not pulls_whole_steps(trainer)
+
+
 class _Accumulation(int):
     """A number of batches to accumulate, counted from `first_batch` instead of from batch 0.
 
@@ -59,16 +65,19 @@ class Coupling(pl.Callback):
     def __init__(self) -> None:
         self.training: Training | None = None
         self.limits_count_steps = False
+        self.has_fit_started = False
         self._overrides: dict[str, tuple[Any, Any]] = {}
 
     @classmethod
     def of(cls, trainer: Any) -> Coupling:
         """The trainer's coupling, added on first use."""
-        for callback in trainer.callbacks:
-            if isinstance(callback, cls):
-                return callback
-        coupling = cls()
-        trainer.callbacks.insert(0, coupling)
+        coupling: Coupling | None = getattr(trainer, "_trainio_coupling", None)
+        if coupling is None:
+            coupling = trainer._trainio_coupling = cls()
+            trainer.callbacks.insert(0, coupling)
+        elif coupling not in trainer.callbacks:
+            # Lightning's tuner swaps the callbacks for its own, and expects that one to stay first.
+            trainer.callbacks.append(coupling)
         return coupling
 
     def setting(self, trainer: pl.Trainer, name: str) -> Any:
@@ -86,10 +95,10 @@ class Coupling(pl.Callback):
         """Prepares the trainer for a fit."""
         if trainer.overfit_batches:
             raise UsageError("`overfit_batches` cannot work: this data module never rewinds")
-        self.training = training
+        self.training, self.has_fit_started = training, False
         # Each epoch ends on a step, so each has a length of its own.
         self.override(trainer, "reload_dataloaders_every_n_epochs", 1)
-        if not self._accumulates(trainer):
+        if not accumulates(trainer):
             return
         needed = training.last_num_micro_batches
         given = self.setting(trainer, "accumulate_grad_batches")
@@ -102,12 +111,6 @@ class Coupling(pl.Callback):
                 "micro batches on each rank\n\nhint: leave it unset, and the data module sets it"
             )
         self.override(trainer, "accumulate_grad_batches", needed)
-
-    @staticmethod
-    def _accumulates(trainer: pl.Trainer) -> bool:
-        module = trainer.lightning_module
-        is_automatic = module is None or module.automatic_optimization
-        return is_automatic and not pulls_whole_steps(trainer)
 
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
@@ -129,15 +132,20 @@ class Coupling(pl.Callback):
         # Lightning would finish a cut-off validation with its first batches instead of its last.
         nothing = {"total": _counts(0), "current": _counts(0), "is_last_batch": False}
         loop["epoch_loop.val_loop.batch_progress"] = nothing
-        # A loader asked for earlier, as by `estimated_stepping_batches`, has the wrong length.
-        trainer.fit_loop._last_train_dl_reload_epoch = float("-inf")
+        _reload_batches(trainer)
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Drops a loader that was asked for earlier, as by `estimated_stepping_batches`."""
+        self.has_fit_started = True
+        if self.training is not None:
+            _reload_batches(trainer)
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         """Makes Lightning accumulate exactly the micro batches of this global batch."""
         step = self.training and self.training.step
-        if not step or not step.is_new or not self._accumulates(trainer):
+        if not step or not step.is_new or not accumulates(trainer):
             return
         count = step.num_micro_batches
         if count != trainer.accumulate_grad_batches and (
@@ -154,9 +162,18 @@ class Coupling(pl.Callback):
         # The loggers' x axis, which Lightning reckons from the batch counters on a resume.
         trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
 
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        """Notes that the iterator in use is the trainer's own."""
+        if self.training is not None:
+            self.training.is_serving = True
+
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         """Lets the trainer go on with other data."""
         self.training = None
+
+
+def _reload_batches(trainer: pl.Trainer) -> None:
+    trainer.fit_loop._last_train_dl_reload_epoch = float("-inf")
 
 
 def _counts(num_finished: int, num_unfinished: int = 0) -> dict[str, int]:

@@ -5,6 +5,7 @@ The stream of samples never restarts. An epoch is only a stretch of it that ends
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ import lightning.pytorch as pl
 from trainio._loader import Loader
 from trainio.errors import DataError, UsageError
 from trainio.lightning._trainer import Coupling, pulls_whole_steps
+
+_MAX_EPOCHS_AVERAGED = 1000
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,9 @@ class Training:
         self._is_restored = False
         # The trainer's own count is restored last, after it may have asked for a loader.
         self._restored_step: int | None = None
+        # Until the trainer has finished a batch of this epoch, an iterator may be a user's look.
+        self.is_serving = False
+        self._first_step: Step | None = None
 
     @property
     def last_num_micro_batches(self) -> int:
@@ -76,12 +82,14 @@ class Training:
     def consumed_samples(self) -> int:
         """The samples that the weights have learnt from: a fetched batch is not enough."""
         step = self.step
-        is_unfinished = (
-            step is not None
-            and step.trainer.lightning_module.automatic_optimization
-            and step.trainer.global_step == step.number
-        )
-        return step.first_sample if step and is_unfinished else self.loader.consumed_samples
+        if step is None:
+            return self.loader.consumed_samples
+        first, number = self._first_step, step.trainer.global_step
+        if first and not self.is_serving and number == first.number:
+            return first.first_sample
+        if step.trainer.lightning_module.automatic_optimization and number == step.number:
+            return step.first_sample
+        return self.loader.consumed_samples
 
     def state_dict(self) -> dict[str, Any]:
         """The loader's state, and where the epoch began."""
@@ -96,7 +104,7 @@ class Training:
         if isinstance(consumed := state.get("consumed_samples"), int):
             self._reach(consumed, is_required=False)
         self.loader.load_state_dict(state)
-        self.step, self._is_restored = None, True
+        self.step, self._is_restored, self.is_serving = None, True, False
         self._epoch = Epoch(**state["epoch"]) if state.get("epoch") else None
 
     def resume(self, trainer: pl.Trainer, checkpoint: Mapping[str, Any]) -> Progress:
@@ -109,7 +117,7 @@ class Training:
             self._epoch = Epoch(checkpoint["epoch"], consumed, num_steps)
         epoch = self._epoch = self._epoch or Epoch()
         if (
-            self._end_of_epoch(trainer, epoch) <= consumed
+            self._end_of_epoch(trainer, epoch, consumed, num_steps) <= consumed
             and not 0 < trainer.max_steps <= num_steps
         ):
             epoch = self._epoch = Epoch(epoch.number + 1, consumed, num_steps)
@@ -126,37 +134,68 @@ class Training:
         is_placed_by_hand = self._is_restored and self._restored_step is None
         if epoch is None or is_placed_by_hand or trainer.current_epoch > epoch.number:
             epoch = self._epoch = Epoch(trainer.current_epoch, consumed, num_steps)
-        end = self._end_of_epoch(trainer, epoch)
-        self._reach(min(end, self._end_of_run(trainer) or end), is_required=True)
+            self.step, self.is_serving = None, False
+            self.loader.seek(consumed)
+        end = self._end_of_epoch(trainer, epoch, consumed, num_steps)
+        end_of_run = self._end_of_run(trainer, consumed, num_steps)
+        self._reach(min(end, end_of_run or end), is_required=True)
         num_left = (end - consumed) // self._round_size
         return end, self._num_batches_since(trainer, epoch) + num_left
 
+    def mean_steps_per_epoch(self, trainer: pl.Trainer) -> int:
+        """Of the whole run, wherever it stands. Lightning's estimate of the steps is built on it."""
+        epoch = Epoch()
+        while epoch.number < min(trainer.max_epochs or 1, _MAX_EPOCHS_AVERAGED):
+            end = self._end_of_epoch(trainer, epoch, epoch.first_sample, epoch.first_step)
+            epoch = Epoch(epoch.number + 1, end, self._schedule.num_steps_within(end))
+            if 0 < trainer.max_steps <= epoch.first_step:
+                return trainer.max_steps
+        return -(-epoch.first_step // epoch.number)
+
+    def look(self) -> Loader:
+        """A loader at the present position that does not move it."""
+        loader = copy.copy(self.loader)
+        loader.seek(self.consumed_samples)
+        return loader
+
     def batches(self, trainer: pl.Trainer, end: int) -> Iterator[dict[str, Any]]:
         """The micro batches up to sample `end`, starting with a whole step."""
+        if self.is_serving:
+            yield from self.look()
+            return
         loader = self.loader
         loader.seek(self.consumed_samples)
         self.step, self._is_restored, self._restored_step = None, False, None
+        step = None
         while loader.consumed_samples < end:
-            batches = iter(loader)
             if not len(loader):
                 raise DataError(f"the training data ends at sample {loader.consumed_samples:,}")
+            batches = iter(loader)
             for _ in range(min(len(loader), (end - loader.consumed_samples) // self._round_size)):
-                if loader.at_step_boundary:
-                    self._begin_step(trainer)
-                elif self.step:
-                    self.step.is_new = False
+                if step is not self.step or loader is not self.loader:
+                    raise UsageError(
+                        "the training batches were iterated or restored in the middle of a step"
+                        "\n\nhint: look at them before an epoch, or after its first batch"
+                    )
+                if step and not loader.at_step_boundary:
+                    step.is_new = False
+                else:
+                    step = self.step = self._next_step(trainer)
                 yield next(batches)
 
-    def _begin_step(self, trainer: pl.Trainer) -> None:
-        last, number = self.step, trainer.global_step
-        if last and trainer.lightning_module.automatic_optimization and number != last.number + 1:
+    def _next_step(self, trainer: pl.Trainer) -> Step:
+        last, loader = self.step, self.loader
+        step = Step(trainer, trainer.global_step, loader.consumed_samples, loader.num_micro_batches)
+        is_checked = self.is_serving and trainer.lightning_module.automatic_optimization
+        if last is None:
+            self._first_step = step
+        elif is_checked and step.number != last.number + 1:
             raise UsageError(
-                f"the trainer took {number - last.number} optimiser steps on one global batch of "
-                f"{last.num_micro_batches} micro batches, so the position cannot be kept\n\n"
+                f"the trainer took {step.number - last.number} optimiser steps on one global batch "
+                f"of {last.num_micro_batches} micro batches, so the position cannot be kept\n\n"
                 "hint: let the data module alone decide gradient accumulation"
             )
-        loader = self.loader
-        self.step = Step(trainer, number, loader.consumed_samples, loader.num_micro_batches)
+        return step
 
     def _reach(self, num_samples: int, *, is_required: bool) -> None:
         if self._lengthen is None or num_samples <= len(self.loader.dataset):
@@ -179,16 +218,17 @@ class Training:
             return self._num_steps(trainer) - epoch.first_step
         return -((epoch.first_sample - self.consumed_samples) // self._round_size)
 
-    def _end_of_run(self, trainer: pl.Trainer) -> int | None:
+    def _end_of_run(self, trainer: pl.Trainer, consumed: int, num_steps: int) -> int | None:
         if trainer.max_steps < 0:
             return None
-        num_left = max(trainer.max_steps - self._num_steps(trainer), 0)
-        return self._schedule.after_steps(self.consumed_samples, num_left)
+        return self._schedule.after_steps(consumed, max(trainer.max_steps - num_steps, 0))
 
-    def _end_of_epoch(self, trainer: pl.Trainer, epoch: Epoch) -> int:
-        schedule, consumed, start = self._schedule, self.consumed_samples, epoch.first_sample
+    def _end_of_epoch(
+        self, trainer: pl.Trainer, epoch: Epoch, consumed: int, num_steps: int
+    ) -> int:
+        schedule, start = self._schedule, epoch.first_sample
         if self._epoch_size is None:
-            whole = end = self._end_of_run(trainer) or 0
+            whole = end = self._end_of_run(trainer, consumed, num_steps) or 0
         else:
             whole = self._epoch_size
             end = schedule.round_up(consumed, (start // whole + 1) * whole)
@@ -200,7 +240,7 @@ class Training:
                 return end
             limited = schedule.round_down(consumed, start + int(limit * whole))
         elif coupling.limits_count_steps:
-            num_left = max(epoch.first_step + limit - self._num_steps(trainer), 0)
+            num_left = max(epoch.first_step + limit - num_steps, 0)
             limited = schedule.after_steps(consumed, num_left)
         else:
             limited = schedule.round_down(consumed, start + limit * self._round_size)

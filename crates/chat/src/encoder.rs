@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use jiff::civil::Date;
 use serde_json::Value as Json;
 use trainio_core::display::{excerpt, names};
 use trainio_core::{Error, Result};
@@ -45,16 +44,11 @@ impl ChatEncoder {
         template: Option<&str>,
         options: &ChatOptions,
     ) -> Result<Self> {
-        let date = Date::strptime("%Y-%m-%d", &options.date).map_err(|_| {
-            Error::usage(format!("the date must be YYYY-MM-DD, found `{}`", excerpt(&options.date)))
-        })?;
-        if let Some(message) = reserved_variable(&options.template_kwargs) {
-            return Err(Error::usage(message));
-        }
+        options.check()?;
         let mut variables = tokenizer.template_variables().clone();
         variables.extend(options.template_kwargs.clone());
         let compile = |(name, source): (&str, &str)| {
-            let renderer = Renderer::new(source, variables.clone(), date)?;
+            let renderer = Renderer::new(source, &variables, options.today()?)?;
             let profile = Profile::learn(&renderer, None, tokenizer)?;
             Ok(Template {
                 name: name.into(),
@@ -193,6 +187,7 @@ impl ChatEncoder {
             profile,
             train_on: self.options.train_on,
             last_reply: chat.last_reply(),
+            known_starts: Default::default(),
         };
         if self.options.train_on == TrainOn::All {
             masker.all(mask);

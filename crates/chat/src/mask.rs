@@ -1,15 +1,25 @@
 //! Which tokens of a rendered chat are targets.
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use trainio_core::Result;
 
 use crate::TrainOn;
+use crate::conversation::Role;
 use crate::omissions::{Printed, is_blank};
-use crate::origin::{Part, Run};
+use crate::origin::{Origin, Part, Run};
 use crate::profile::Profile;
-use crate::segment::{Replies, Segment, is_foreign, is_own, uncertain};
+use crate::segment::{Header, Replies, Segment, is_foreign, is_own, uncertain};
 use crate::stops::Tokens;
+
+/// Each new kind of head costs a render of the chat before it. This bounds their messages in all.
+const MAX_MESSAGES_RENDERED_AGAIN: usize = 1 << 18;
+/// So many kinds are allowed however long the chat is.
+const USUAL_KINDS_OF_HEAD: usize = 16;
+
+/// The role before a reply, and the template's text at its start.
+type Head<'m> = (Option<Role>, &'m str);
 
 pub(crate) struct Masker<'m> {
     pub replies: Replies<'m>,
@@ -18,6 +28,8 @@ pub(crate) struct Masker<'m> {
     pub profile: &'m Profile,
     pub train_on: TrainOn,
     pub last_reply: Option<usize>,
+    /// How far into each kind of head the reply starts.
+    pub known_starts: RefCell<Vec<(Head<'m>, usize)>>,
 }
 
 impl Masker<'_> {
@@ -52,9 +64,6 @@ impl Masker<'_> {
     /// Each selected reply, from the end of its header through its stop token.
     pub fn tracked(&self, trained: &mut [bool]) -> Result<()> {
         self.check_turns()?;
-        // Replies with the same text between the last thing said and their own start alike. This
-        // spares long chats a render for each reply.
-        let mut known_starts: Vec<(_, usize)> = Vec::new();
         for segment in self.segments.iter().filter(|segment| self.is_selected(segment.message)) {
             let Some(header) = &self.profile.header else {
                 return Err(uncertain(segment.message, "the template cannot print a plain chat"));
@@ -65,18 +74,7 @@ impl Masker<'_> {
                     "another message is printed inside this reply",
                 ));
             }
-            let previous =
-                segment.message.checked_sub(1).map(|i| self.replies.chat.messages[i].role);
-            let key =
-                (previous, segment.is_first, &self.tokens.text.as_str()[segment.head.clone()]);
-            let start = match known_starts.iter().find(|(known, _)| *known == key) {
-                Some((_, offset)) => segment.head.start + offset,
-                None => {
-                    let start = self.replies.start_of(segment, header)?;
-                    known_starts.push((key, start - segment.head.start));
-                    start
-                }
-            };
+            let start = self.start_of(segment, header)?;
             let end = self.profile.stops.end_of(&self.tokens, segment, start).byte;
             self.set(trained, start..end, true);
         }
@@ -84,13 +82,36 @@ impl Masker<'_> {
         Ok(())
     }
 
+    /// Replies with the same head start alike, which spares long chats a render for each.
+    fn start_of(&self, segment: &Segment, header: &Header) -> Result<usize> {
+        let text = &self.tokens.text.as_str()[segment.head.clone()];
+        if !segment.is_first || text.is_empty() {
+            return Ok(segment.head.start);
+        }
+        if text == header.text {
+            return Ok(segment.head.end);
+        }
+        let previous = segment.message.checked_sub(1).map(|i| self.replies.chat.messages[i].role);
+        let mut known = self.known_starts.borrow_mut();
+        if let Some((_, offset)) = known.iter().find(|(head, _)| *head == (previous, text)) {
+            return Ok(segment.head.start + offset);
+        }
+        if known.len()
+            > USUAL_KINDS_OF_HEAD.max(MAX_MESSAGES_RENDERED_AGAIN / (segment.message + 1))
+        {
+            return Err(uncertain(segment.message, "too many replies have headers of their own"));
+        }
+        let start = self.replies.start_of(segment, header)?;
+        known.push(((previous, text), start - segment.head.start));
+        Ok(start)
+    }
+
     /// Makes sure that each reply's text is printed in a turn that is trained if and only if the
     /// reply is. More copies elsewhere, such as a call's name above its result, are not trained.
     fn check_turns(&self) -> Result<()> {
         let own =
             || self.runs().iter().map(|run| run.origin).filter(|origin| is_own(origin.source));
-        let in_reply =
-            |origin: &crate::origin::Origin| origin.turn.is_some_and(|turn| turn.is_reply);
+        let in_reply = |origin: &Origin| origin.turn.is_some_and(|turn| turn.is_reply);
         let mut in_replies = None;
         for origin in own() {
             let (source, message) = (origin.source, origin.source.index as usize);
@@ -102,7 +123,7 @@ impl Masker<'_> {
                 }
                 None => {
                     let collect =
-                        || Printed::of(own().filter(in_reply).map(|origin| origin.source));
+                        || Printed::of(own().filter(in_reply).map(|origin| (origin.source, "")));
                     let in_replies = in_replies.get_or_insert_with(collect);
                     let is_copy = in_replies.has(source.part, message, source.call.into());
                     if !is_copy && self.is_selected(message) {
@@ -193,7 +214,7 @@ impl Masker<'_> {
         {
             return Ok(false);
         }
-        let start = self.replies.start_of(segment, header)?;
+        let start = self.start_of(segment, header)?;
         let (header, reply) = (segment.head.start..start, start..segment.bytes.end);
         let first = self.tokens.overlapping(header).start;
         trained[first..self.tokens.overlapping(reply).start.max(first)].fill(false);

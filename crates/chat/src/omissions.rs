@@ -20,29 +20,51 @@ pub(crate) struct ShownReasoning {
 }
 
 /// The pieces of a chat of which something other than whitespace was printed.
-pub(crate) struct Printed(Vec<(u8, u32, u16)>);
+pub(crate) struct Printed<'t>(Vec<(Key, &'t str)>);
 
-impl Printed {
-    pub fn in_text(text: &Tracked) -> Self {
-        let copied = text.runs().iter().filter(|run| {
-            !matches!(run.origin.source.part, Part::Template | Part::Field)
-                && !is_blank(&text.as_str()[run.range()])
-        });
-        Self::of(copied.map(|run| run.origin.source))
+type Key = (u8, u32, u16);
+
+impl<'t> Printed<'t> {
+    pub fn in_text(text: &'t Tracked) -> Self {
+        let runs = text.runs().iter();
+        let copied =
+            runs.filter(|run| !matches!(run.origin.source.part, Part::Template | Part::Field));
+        let pieces = copied.map(|run| (run.origin.source, &text.as_str()[run.range()]));
+        Self::of(pieces.filter(|(_, piece)| !is_blank(piece)))
     }
 
-    pub fn of(sources: impl Iterator<Item = Source>) -> Self {
-        let mut keys: Vec<_> = sources.map(|s| (s.part as u8, s.index, s.call)).collect();
-        keys.sort_unstable();
-        Self(keys)
+    pub fn of(pieces: impl Iterator<Item = (Source, &'t str)>) -> Self {
+        let mut all: Vec<_> =
+            pieces.map(|(s, text)| ((s.part as u8, s.index, s.call), text)).collect();
+        all.sort_unstable_by_key(|&(key, _)| key);
+        Self(all)
+    }
+
+    fn pieces(
+        &self,
+        part: Part,
+        index: usize,
+        call: usize,
+    ) -> impl Iterator<Item = &'t str> + Clone {
+        let wanted = (part as u8, index as u32, call as u16);
+        let from_first = &self.0[self.0.partition_point(|(key, _)| *key < wanted)..];
+        from_first.iter().take_while(move |(key, _)| *key == wanted).map(|&(_, text)| text)
     }
 
     pub fn has(&self, part: Part, index: usize, call: usize) -> bool {
-        self.0.binary_search(&(part as u8, index as u32, call as u16)).is_ok()
+        self.pieces(part, index, call).next().is_some()
     }
 
     pub fn has_any(&self, part: Part) -> bool {
-        self.0.binary_search_by_key(&(part as u8), |key| key.0).is_ok()
+        self.0.binary_search_by_key(&(part as u8), |(key, _)| key.0).is_ok()
+    }
+
+    /// Whether fewer characters were printed than `text` has, whitespace aside.
+    fn is_shortened(&self, text: &str, message: usize, part: usize) -> bool {
+        let pieces = self.pieces(Part::Content, message, part);
+        let num_visible = |text: &str| text.chars().filter(|&c| !is_space(c)).count();
+        let num_bytes: usize = pieces.clone().map(str::len).sum();
+        num_bytes != text.len() && pieces.map(num_visible).sum::<usize>() < num_visible(text)
     }
 }
 
@@ -83,15 +105,17 @@ pub(crate) fn count(chat: &Conversation, printed: &Printed, shown: ShownReasonin
 
         let lacks = |part, k| !printed.has(part, i, k);
         let mut lost_text = matches!(message.content, Content::Data(data) if has_text(data) && lacks(Part::Content, 0));
-        let mut lost_inline = false;
+        let (mut lost_inline, mut is_shortened) = (false, false);
         for (k, text) in message.content.texts().enumerate() {
             let is_reply = message.role == Role::Assistant;
             let (thinking, rest) = if is_reply { split_thinking(text) } else { ("", text) };
             let thought = thinking.trim_start().trim_start_matches("<think>");
             lost_text |= !is_blank(rest) && lacks(Part::Content, k);
+            is_shortened |= printed.is_shortened(rest, i, k);
             lost_inline |= !is_blank(thought.trim_end_matches("</think>"))
                 && lacks(Part::Reasoning, INLINE.into());
         }
+        counts.num_shortened_texts += u64::from(is_shortened && !lost_text);
         let lost_field = message.reasoning.is_some_and(has_text) && lacks(Part::Reasoning, 0);
         let hid_preamble =
             lost_text && is_earlier && shown.beside_call && !message.calls.is_empty();

@@ -1,7 +1,12 @@
 //! What a caller gives: the options of a job, and one chat.
 
+use jiff::civil::Date;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use trainio_core::display::excerpt;
+use trainio_core::{Error, Result};
+
+use crate::renderer::reserved_variable;
 
 /// The date that templates print unless [`ChatOptions::date`] says otherwise.
 pub const DEFAULT_DATE: &str = "2025-01-01";
@@ -46,6 +51,21 @@ impl Default for ChatOptions {
             accept_omissions: false,
             append_stop_token: false,
         }
+    }
+}
+
+impl ChatOptions {
+    /// Refuses options that no template could take.
+    pub fn check(&self) -> Result<()> {
+        self.today()?;
+        reserved_variable(&self.template_kwargs).map_or(Ok(()), |why| Err(Error::usage(why)))
+    }
+
+    pub(crate) fn today(&self) -> Result<Date> {
+        let date = Date::strptime("%Y-%m-%d", &self.date).ok().filter(|date| date.year() >= 1000);
+        date.ok_or_else(|| {
+            Error::usage(format!("the date must be YYYY-MM-DD, found `{}`", excerpt(&self.date)))
+        })
     }
 }
 

@@ -137,6 +137,7 @@ impl Trials<'_> {
                 Some(known) => Header {
                     text: shared_prefix(&known.text, &found.text).into(),
                     follows_prompt: known.follows_prompt && found.follows_prompt,
+                    prompt: found.prompt,
                 },
                 None => found,
             });
@@ -230,5 +231,10 @@ fn header_of(replies: Replies, segment: &Segment) -> Header {
         _ if prompted.is_some() => header,
         _ => header.trim_end_matches(' '),
     };
-    Header { text: header.into(), follows_prompt: prompted.is_some() }
+    let prompt = prompted.as_ref().map(|p| [&text[head.start..p.end], &p.unshared].concat());
+    Header {
+        text: header.into(),
+        follows_prompt: prompt.is_some(),
+        prompt: prompt.unwrap_or_default(),
+    }
 }

@@ -16,7 +16,8 @@ const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 
 pub(crate) struct Renderer {
     pub program: Program,
-    variables: Map<String, Json>,
+    /// The value given for each of the program's globals.
+    variables: Vec<Option<Json>>,
     num_variable_bytes: usize,
     date: Date,
 }
@@ -57,13 +58,15 @@ pub(crate) fn render_error(fault: Fault) -> Error {
 }
 
 impl Renderer {
-    pub fn new(source: &str, variables: Map<String, Json>, date: Date) -> Result<Self> {
+    pub fn new(source: &str, variables: &Map<String, Json>, date: Date) -> Result<Self> {
         let program = jinja::compile(source).map_err(|fault| match fault.kind() {
             FaultKind::Unsupported => render_error(fault),
             _ => Error::bad_input(format!("cannot read the chat template: {fault}"))
                 .with_hint("correct it, or give another with `--chat-template`"),
         })?;
-        let num_variable_bytes = variables.values().map(size).sum();
+        let variables: Vec<_> =
+            program.global_names().map(|name| variables.get(name).cloned()).collect();
+        let num_variable_bytes = variables.iter().flatten().map(size).sum();
         Ok(Self { program, variables, num_variable_bytes, date })
     }
 
@@ -75,9 +78,9 @@ impl Renderer {
         len: usize,
         prompt: bool,
     ) -> Outcome<Tracked> {
-        let budget = &Budget::for_input(chat.num_bytes + self.num_variable_bytes);
+        let budget = &Budget::for_input(chat.num_bytes + self.num_variable_bytes, len);
         let input = Input { form, budget };
-        let variable = |name: &str| match name {
+        let variable = |number: usize, name: &str| match name {
             "messages" => {
                 let messages = chat.messages[..len].iter().enumerate();
                 let messages = messages.map(|(i, message)| input.message(i, message));
@@ -88,7 +91,7 @@ impl Renderer {
             _ => {
                 let own = chat.chat.template_kwargs.and_then(|variables| variables.get(name));
                 let part = if name == "documents" { Part::Context } else { Part::Template };
-                match own.or_else(|| self.variables.get(name)) {
+                match own.or(self.variables[number].as_ref()) {
                     Some(json) => {
                         Value::from_json(json, Source { part, ..Source::default() }).map(Some)
                     }
@@ -107,6 +110,10 @@ impl Renderer {
             let text = match self.render(chat, form, chat.messages.len(), false) {
                 Ok(text) => text,
                 Err(fault) if fault.kind() == FaultKind::Limit => return Err(fault),
+                // transformers may render this form, so no other may stand in for it.
+                Err(fault) if fault.kind() == FaultKind::Unsupported && best.is_none() => {
+                    return Err(fault);
+                }
                 Err(fault) => {
                     first_fault.get_or_insert(fault);
                     continue;

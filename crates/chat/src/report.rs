@@ -48,6 +48,8 @@ counts! {
     num_omitted_texts => "the chat template left out the text of {n} message{s}",
     /// Replies whose reasoning is lost, other than by the design of a reasoning template.
     num_omitted_reasoning => "the chat template left out the reasoning of {n} message{s}",
+    /// Messages of whose text the template prints only a part.
+    num_shortened_texts => "the chat template cut part of the text of {n} message{s}",
     /// Earlier replies whose reasoning the template hides, as it does at inference.
     num_hidden_earlier_reasoning =>
         "the chat template hid the reasoning of {n} earlier message{s}, as it does at inference",

@@ -89,6 +89,23 @@ pub(crate) struct Header {
     pub text: String,
     /// The generation prompt says where a reply starts, which may be after `text`.
     pub follows_prompt: bool,
+    /// That prompt in a trial chat, for a reply that opens its chat and so has none of its own.
+    pub prompt: String,
+}
+
+impl Header {
+    /// Templates often print their preamble during the first turn, so the header may follow that.
+    fn end_in_opening_reply(&self, head: &str) -> Option<usize> {
+        if is_blank(&self.text) {
+            return is_blank(head).then_some(0);
+        }
+        let text = self.text.trim_start();
+        let at = match head.trim_start() {
+            rest if rest.starts_with(text) => head.len() - rest.len(),
+            _ => head.rfind(text)?,
+        };
+        Some(at + text.len().max(shared_prefix(&head[at..], self.prompt.trim_start()).len()))
+    }
 }
 
 /// A rendered chat, with what it takes to render it again.
@@ -105,14 +122,16 @@ impl Replies<'_> {
     pub fn start_of(&self, segment: &Segment, header: &Header) -> Result<usize> {
         let Range { start, end } = segment.head;
         let head = &self.rendered.text.as_str()[start..end];
-        if !segment.is_first || head.is_empty() {
-            return Ok(start);
-        }
-        if head == header.text {
-            return Ok(end);
+        if segment.message == 0 {
+            return header.end_in_opening_reply(head).map(|at| start + at).ok_or_else(|| {
+                uncertain(0, "this reply opens the chat, and no header parts it from the preamble")
+            });
         }
         let after_header = head.find(&header.text).map(|at| start + at + header.text.len());
-        let prompted = header.follows_prompt.then(|| self.prompted(segment)).flatten();
+        // Even without a generation prompt, what would be printed anyway is not the model's to say,
+        // such as the close of the tool results.
+        let prompted =
+            self.prompted(segment).filter(|p| header.follows_prompt || p.unshared.is_empty());
         let previous = segment.message.checked_sub(1).map(|i| self.chat.messages[i].role);
         // After a tool result or another reply, some templates go on without a new header.
         let may_continue = matches!(previous, Some(Role::Tool | Role::Assistant));

@@ -1,7 +1,93 @@
 //! `trainio._native.chat`.
 
 use pyo3::prelude::*;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use trainio_chat::{Chat, ChatEncoder};
+use trainio_core::Result;
 
-pub fn register(_module: &Bound<'_, PyModule>) -> PyResult<()> {
-    Ok(())
+use crate::bridge::{OrRaise, from_python, to_python};
+use crate::tokenizer::PyTokenizer;
+
+#[derive(Deserialize)]
+struct OwnedChat {
+    messages: Vec<Value>,
+    tools: Option<Vec<Value>>,
+    template_kwargs: Option<Map<String, Value>>,
+}
+
+impl OwnedChat {
+    fn borrowed(&self) -> Chat<'_> {
+        let (tools, template_kwargs) = (self.tools.as_deref(), self.template_kwargs.as_ref());
+        Chat { messages: &self.messages, tools, template_kwargs }
+    }
+}
+
+#[pyclass(name = "ChatEncoder", module = "trainio._native.chat", frozen)]
+struct PyChatEncoder {
+    inner: ChatEncoder,
+    tokenizer: trainio_tokenizer::Tokenizer,
+}
+
+impl PyChatEncoder {
+    fn encode_chat(&self, chat: &Chat, as_transformers: bool) -> Result<Value> {
+        let (encoder, mut ids, mut mask) = (&mut self.tokenizer.encoder(), Vec::new(), Vec::new());
+        let counts = if as_transformers {
+            self.inner.encode_as_transformers(chat, encoder, &mut ids, &mut mask)?;
+            Default::default()
+        } else {
+            self.inner.encode(chat, encoder, &mut ids, &mut mask)?
+        };
+        let mut rest = ids.as_slice();
+        let stretches = mask.chunk_by(|a, b| a == b).map(|flags| {
+            let stretch = rest.split_off(..flags.len()).unwrap_or_default();
+            Ok((self.tokenizer.decode(stretch)?, flags[0]))
+        });
+        let stretches = stretches.collect::<Result<Vec<_>>>()?;
+        let notes = counts.notes();
+        Ok(
+            json!({"ids": ids, "mask": mask, "stretches": stretches, "counts": counts, "notes": notes}),
+        )
+    }
+}
+
+#[pymethods]
+impl PyChatEncoder {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        tokenizer: &PyTokenizer,
+        template: Option<&str>,
+        options: &Bound<'_, PyAny>,
+    ) -> PyResult<Self> {
+        let (tokenizer, options) = (tokenizer.inner.clone(), from_python(options)?);
+        let inner = py.detach(|| ChatEncoder::new(&tokenizer, template, &options)).or_raise()?;
+        Ok(Self { inner, tokenizer })
+    }
+
+    fn render(&self, py: Python<'_>, chat: &Bound<'_, PyAny>) -> PyResult<String> {
+        let chat: OwnedChat = from_python(chat)?;
+        py.detach(|| self.inner.render(&chat.borrowed())).or_raise()
+    }
+
+    fn encode<'py>(
+        &self,
+        py: Python<'py>,
+        chat: &Bound<'py, PyAny>,
+        as_transformers: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let chat: OwnedChat = from_python(chat)?;
+        to_python(
+            py,
+            &py.detach(|| self.encode_chat(&chat.borrowed(), as_transformers)).or_raise()?,
+        )
+    }
+
+    fn describe<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        to_python(py, &self.inner.describe())
+    }
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<PyChatEncoder>()
 }

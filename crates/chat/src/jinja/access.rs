@@ -23,6 +23,10 @@ impl<'a> Machine<'a, '_> {
                 attributes.iter().find(|(key, _)| key.as_str() == name).map(|(_, x)| x.clone())
             }
             Value::Loop(state) => loop_attribute(state, name),
+            _ if has_other_attribute(of, name) => {
+                let of = of.description();
+                return Err(Fault::unsupported(format_args!("the attribute `{name}` of {of}")));
+            }
             _ => None,
         };
         Ok(found.unwrap_or_default())
@@ -48,7 +52,7 @@ impl<'a> Machine<'a, '_> {
                 self.budget.read(text.size())?;
                 let mut chars = text.as_str().char_indices();
                 let found = of.len().and_then(position).and_then(|i| chars.nth(i));
-                found.map(|(at, c)| text.slice(at..at + c.len_utf8()).into())
+                found.map(|(at, c)| of.alike(text.slice(at..at + c.len_utf8()).into()))
             }
             _ => None,
         };
@@ -68,6 +72,21 @@ impl<'a> Machine<'a, '_> {
             let key = step.parse::<u32>().map_or_else(|_| text.piece(step).into(), Value::int);
             self.item(&of, &key)
         })
+    }
+}
+
+/// Python's attributes that no chat template has a use for.
+fn has_other_attribute(of: &Value, name: &str) -> bool {
+    const OF_NUMBERS: &str = "as_integer_ratio bit_count bit_length conjugate denominator from_bytes \
+        fromhex hex imag is_integer numerator real to_bytes";
+    match of {
+        Value::Bool(_) | Value::Int(_) | Value::Float(_) => {
+            OF_NUMBERS.split(' ').any(|x| x == name)
+        }
+        Value::Markup(_) => matches!(name, "escape" | "striptags" | "unescape"),
+        Value::Sequence(all) => !matches!(all.kind, Kind::List | Kind::Tuple),
+        Value::Macro(_) | Value::Function(_) => true,
+        _ => false,
     }
 }
 

@@ -13,7 +13,7 @@ impl<'a> Arguments<'a> {
     /// Matches the arguments to parameters, as Python does.
     pub fn bind<const N: usize>(self, names: [&str; N]) -> Outcome<[Option<Value<'a>>; N]> {
         if self.positional.len() > N {
-            return Err(Fault::failed("a call has too many arguments"));
+            return Err(too_many());
         }
         let mut positional = self.positional.into_iter();
         let mut bound = names.map(|_| positional.next());
@@ -24,6 +24,14 @@ impl<'a> Arguments<'a> {
             }
         }
         Ok(bound)
+    }
+
+    /// Makes sure that there is none.
+    pub fn none(&self) -> Outcome<()> {
+        match self.positional.is_empty() && self.named.is_empty() {
+            true => Ok(()),
+            false => Err(too_many()),
+        }
     }
 
     /// The only argument.
@@ -40,6 +48,10 @@ impl<'a> Arguments<'a> {
     pub fn take_first(&mut self) -> Option<Value<'a>> {
         (!self.positional.is_empty()).then(|| self.positional.remove(0))
     }
+}
+
+fn too_many() -> Fault {
+    Fault::failed("a call has too many arguments")
 }
 
 pub(super) fn unexpected(name: &Text) -> Fault {

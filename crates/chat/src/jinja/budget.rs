@@ -7,10 +7,14 @@ use trainio_core::display::grouped;
 
 use super::{Fault, Outcome};
 
-const BASE_STEPS: usize = 30_000_000;
+const BASE_STEPS: usize = 1_000_000;
 const STEPS_PER_INPUT_BYTE: usize = 16;
+/// Many templates walk the chat again for each message, so this many messages each add a step
+/// per byte.
+const MAX_PAID_MESSAGES: usize = 256;
+const MAX_STEPS: usize = 200_000_000;
 const BYTES_PER_STEP: usize = 16;
-const BASE_BYTES: usize = 32 << 20;
+const BASE_BYTES: usize = 8 << 20;
 const BYTES_PER_INPUT_BYTE: usize = 16;
 /// Keeps offsets within 32 bits, even just after two such texts are joined or one is escaped.
 const MAX_BYTES: usize = 512 << 20;
@@ -22,8 +26,10 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    pub fn for_input(num_bytes: usize) -> Self {
-        let max_steps = BASE_STEPS.saturating_add(num_bytes.saturating_mul(STEPS_PER_INPUT_BYTE));
+    pub fn for_input(num_bytes: usize, num_messages: usize) -> Self {
+        let per_byte = STEPS_PER_INPUT_BYTE + num_messages.min(MAX_PAID_MESSAGES);
+        let max_steps =
+            BASE_STEPS.saturating_add(num_bytes.saturating_mul(per_byte)).min(MAX_STEPS);
         let max_bytes = BASE_BYTES.saturating_add(num_bytes.saturating_mul(BYTES_PER_INPUT_BYTE));
         Self { steps_left: Cell::new(max_steps), max_steps, max_bytes: max_bytes.min(MAX_BYTES) }
     }

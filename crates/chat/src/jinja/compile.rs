@@ -1,20 +1,16 @@
 //! Template source to a [`Program`].
 
-use std::collections::BTreeMap;
-
-use minijinja::machinery::{Token, ast, parse, tokenize};
+use minijinja::machinery::{ast, parse};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
 
 use super::program::{Action, Argument, Expr, ForLoop, Macro, Scope, Slot, Statement, Target};
+use super::scopes::{Scopes, names_in_target, names_set_by};
+use super::source::{GENERATION, prepare, syntax_fault};
 use super::{Fault, Outcome, Program, filters, predicates};
 
 const MAX_SOURCE_BYTES: usize = 1 << 20;
-/// The parser builds a chain like `a + b + c` as a tree as deep as the chain is long.
-const MAX_TOKENS_PER_TAG: usize = 4000;
 const MAX_DEPTH: usize = 200;
-/// The parser knows no `generation` tag, so it is shown a filter block of this name.
-const GENERATION: &str = "__generation";
 
 pub(crate) fn compile(source: &str) -> Outcome<Program> {
     if source.len() > MAX_SOURCE_BYTES {
@@ -24,104 +20,28 @@ pub(crate) fn compile(source: &str) -> Outcome<Program> {
     let syntax = syntax.map_err(syntax_fault)?;
     let source = prepare(&source.replace("\r\n", "\n").replace('\r', "\n"), &syntax)?;
     let tree = parse(&source, "template", syntax).map_err(syntax_fault)?;
-    let mut compiler = Compiler { scopes: vec![BTreeMap::new()], ..Compiler::default() };
+    let mut compiler = Compiler::default();
     let body = match &tree {
         ast::Stmt::Template(template) => compiler.statements(&template.children)?,
         other => vec![compiler.statement(other)?],
     };
-    let Compiler { scopes, num_slots, has_generation_tags, .. } = compiler;
-    let globals = scopes.into_iter().flatten().map(|(name, slot)| (name.into(), slot)).collect();
-    Ok(Program { body, num_slots, globals, has_generation_tags })
-}
-
-fn syntax_fault(error: minijinja::Error) -> Fault {
-    let fault = Fault::failed(error.detail().map_or_else(|| error.kind().to_string(), Into::into));
-    match error.line() {
-        Some(line) => fault.on_line(line as u16),
-        None => fault,
-    }
-}
-
-/// Rewrites the tokens that minijinja would reject, or read differently from Jinja2.
-fn prepare(source: &str, syntax: &SyntaxConfig) -> Outcome<String> {
-    let mut prepared = String::with_capacity(source.len());
-    let (mut copied, mut tokens_in_tag, mut in_block) = (0, 0, false);
-    for token in tokenize(source, false, syntax.clone()) {
-        let (token, span) = token.map_err(syntax_fault)?;
-        let range = span.start_offset as usize..span.end_offset as usize;
-        tokens_in_tag += 1;
-        if tokens_in_tag > MAX_TOKENS_PER_TAG {
-            return Err(Fault::limit("4,000 words and signs in one tag").on_line(span.start_line));
-        }
-        let names_block = in_block && tokens_in_tag == 1;
-        let replacement = match token {
-            Token::BlockStart | Token::VariableStart => {
-                (tokens_in_tag, in_block) = (0, matches!(token, Token::BlockStart));
-                continue;
-            }
-            Token::Ident("generation") if names_block => format!("filter {GENERATION}"),
-            Token::Ident("endgeneration") if names_block => "endfilter".into(),
-            Token::String(_) => with_python_escapes(&source[range.clone()]),
-            _ => continue,
-        };
-        prepared.push_str(&source[copied..range.start]);
-        prepared.push_str(&replacement);
-        copied = range.end;
-    }
-    prepared.push_str(&source[copied..]);
-    Ok(prepared)
-}
-
-fn with_python_escapes(literal: &str) -> String {
-    let mut rewritten = String::new();
-    let mut rest = literal;
-    while let Some((before, after)) = rest.split_once('\\') {
-        rewritten.push_str(before);
-        let mut chars = after.chars();
-        let escape = chars.next();
-        rest = chars.as_str();
-        let wide = || char::from_u32(u32::from_str_radix(rest.get(..8)?, 16).ok()?);
-        match (escape, wide()) {
-            (Some('/'), _) => rewritten.push_str(r"\\/"),
-            (Some('a'), _) => rewritten.push('\x07'),
-            (Some('v'), _) => rewritten.push('\x0b'),
-            (Some('\n'), _) => {}
-            (Some('U'), Some(wide)) => {
-                for unit in wide.encode_utf16(&mut [0; 2]) {
-                    rewritten.push_str(&format!("\\u{unit:04x}"));
-                }
-                rest = &rest[8..];
-            }
-            _ => rewritten.extend(['\\'].into_iter().chain(escape)),
-        }
-    }
-    rewritten + rest
+    let Compiler { scopes, has_generation_tags, .. } = compiler;
+    Ok(Program {
+        body,
+        num_slots: scopes.num_slots,
+        globals: scopes.globals(),
+        has_generation_tags,
+    })
 }
 
 #[derive(Default)]
 struct Compiler<'s> {
-    scopes: Vec<BTreeMap<&'s str, Slot>>,
-    num_slots: usize,
-    local_slots: Vec<Slot>,
+    scopes: Scopes<'s>,
     depth: usize,
     has_generation_tags: bool,
 }
 
 impl<'s> Compiler<'s> {
-    fn new_slot(&mut self) -> Slot {
-        self.num_slots += 1;
-        self.num_slots - 1
-    }
-
-    fn resolve(&mut self, name: &'s str) -> Slot {
-        if let Some(&slot) = self.scopes.iter().rev().find_map(|scope| scope.get(name)) {
-            return slot;
-        }
-        let slot = self.new_slot();
-        self.scopes[0].insert(name, slot);
-        slot
-    }
-
     /// Compiles `body` as a scope that binds `bound` itself. `inside` runs in that scope first.
     fn scope<T>(
         &mut self,
@@ -129,23 +49,12 @@ impl<'s> Compiler<'s> {
         body: &[ast::Stmt<'s>],
         inside: impl FnOnce(&mut Self) -> Outcome<T>,
     ) -> Outcome<(Scope, T)> {
-        let mut names = bound.to_vec();
+        let mut names = Vec::new();
         names_set_by(body, &mut names);
-        let (mut variables, mut inherited) = (BTreeMap::new(), Vec::new());
-        for name in names {
-            if !variables.contains_key(name) {
-                let slot = self.new_slot();
-                self.local_slots.push(slot);
-                variables.insert(name, slot);
-                if !bound.contains(&name) {
-                    inherited.push((slot, self.resolve(name)));
-                }
-            }
-        }
-        self.scopes.push(variables);
+        let inherited = self.scopes.open(bound, &names);
         let extra = inside(self)?;
         let body = self.statements(body)?;
-        self.scopes.pop();
+        self.scopes.close();
         Ok((Scope { inherited, body }, extra))
     }
 
@@ -164,11 +73,16 @@ impl<'s> Compiler<'s> {
             S::EmitExpr(s) => (s.span(), Action::Print(self.expr(&s.expr)?)),
             S::IfCond(s) => {
                 let condition = self.expr(&s.expr)?;
+                self.scopes.open_if();
                 let (yes, no) = (self.statements(&s.true_body)?, self.statements(&s.false_body)?);
+                self.scopes.close_if();
                 (s.span(), Action::If(condition, yes, no))
             }
             S::ForLoop(s) => (s.span(), self.for_loop(s)?),
-            S::Set(s) => (s.span(), Action::Set(self.target(&s.target)?, self.expr(&s.expr)?)),
+            S::Set(s) => {
+                let value = self.expr(&s.expr)?;
+                (s.span(), Action::Set(self.target(&s.target)?, value))
+            }
             S::SetBlock(s) => {
                 let value = self.filtered_capture(s.filter.as_ref(), &s.body)?;
                 (s.span(), Action::Set(self.target(&s.target)?, value))
@@ -182,7 +96,7 @@ impl<'s> Compiler<'s> {
                 filter => (s.span(), Action::Print(self.filtered_capture(Some(filter), &s.body)?)),
             },
             S::Macro(s) => {
-                let target = Target::Variable(self.resolve(s.name));
+                let target = Target::Variable(self.scopes.resolve_to_set(s.name));
                 (s.span(), Action::Set(target, self.macro_definition(s)?))
             }
             S::CallBlock(s) => {
@@ -209,14 +123,14 @@ impl<'s> Compiler<'s> {
         let mut bound = vec!["loop"];
         names_in_target(&source.target, &mut bound);
         let (scope, (target, state)) = self.scope(&bound, &source.body, |this| {
-            Ok((this.target(&source.target)?, this.resolve("loop")))
+            Ok((this.target(&source.target)?, this.scopes.resolve("loop")))
         })?;
         // The condition sees the loop's target, but not `loop` or what the body sets.
         let mut slots = Vec::new();
         target.collect_slots(&mut slots);
-        self.scopes.push(bound[1..].iter().copied().zip(slots).collect());
+        self.scopes.reopen(bound[1..].iter().copied().zip(slots));
         let condition = source.filter_expr.as_ref().map(|e| self.expr(e)).transpose()?;
-        self.scopes.pop();
+        self.scopes.close();
         let otherwise = self.plain_scope(&source.else_body)?;
         Ok(Action::For(Box::new(ForLoop { target, items, condition, state, scope, otherwise })))
     }
@@ -234,18 +148,18 @@ impl<'s> Compiler<'s> {
     fn macro_definition(&mut self, source: &ast::Macro<'s>) -> Outcome<Expr> {
         let mut bound = vec!["caller"];
         source.args.iter().for_each(|argument| names_in_target(argument, &mut bound));
-        let first_slot = self.local_slots.len();
+        let first_slot = self.scopes.local_slots.len();
         let num_required = source.args.len().saturating_sub(source.defaults.len());
         let (scope, (parameters, caller)) = self.scope(&bound, &source.body, |this| {
             let mut parameters = Vec::new();
             for (i, &name) in bound[1..].iter().enumerate() {
                 let default = i.checked_sub(num_required).and_then(|i| source.defaults.get(i));
                 let default = default.map(|default| this.expr(default)).transpose()?;
-                parameters.push((name.to_owned(), this.resolve(name), default));
+                parameters.push((name.to_owned(), this.scopes.resolve(name), default));
             }
-            Ok((parameters, this.resolve("caller")))
+            Ok((parameters, this.scopes.resolve("caller")))
         })?;
-        let (name, slots) = (source.name.into(), self.local_slots[first_slot..].to_vec());
+        let (name, slots) = (source.name.into(), self.scopes.local_slots[first_slot..].to_vec());
         Ok(Expr::Macro(Box::new(Macro { name, parameters, caller, scope, slots })))
     }
 
@@ -278,9 +192,11 @@ impl<'s> Compiler<'s> {
         match target {
             ast::Expr::List(list) => unpack(&list.items),
             ast::Expr::Tuple(tuple) => unpack(&tuple.items),
-            ast::Expr::Var(variable) => Ok(Target::Variable(self.resolve(variable.id))),
+            ast::Expr::Var(variable) => {
+                Ok(Target::Variable(self.scopes.resolve_to_set(variable.id)))
+            }
             ast::Expr::GetAttr(get) if let ast::Expr::Var(variable) = &get.expr => {
-                Ok(Target::Attribute(self.resolve(variable.id), get.name.into()))
+                Ok(Target::Attribute(self.scopes.resolve(variable.id), get.name.into()))
             }
             _ => Err(Fault::failed("cannot assign to this").on_line(target.span().start_line)),
         }
@@ -332,13 +248,17 @@ impl<'s> Compiler<'s> {
     fn expr_here(&mut self, expr: &ast::Expr<'s>) -> Outcome<Expr> {
         use ast::Expr as E;
         Ok(match expr {
-            E::Var(e) if matches!(e.id, "varargs" | "kwargs") && self.scopes.len() > 1 => {
-                match self.scopes.iter().rev().find_map(|scope| scope.get(e.id)) {
-                    Some(&slot) => Expr::Variable(slot),
-                    None => Expr::Unsupported(format!("a macro's `{}`", e.id)),
-                }
+            E::Var(e)
+                if matches!(e.id, "varargs" | "kwargs")
+                    && !self.scopes.is_at_top()
+                    && !self.scopes.is_local(e.id) =>
+            {
+                Expr::Unsupported(format!("a macro's `{}`", e.id))
             }
-            E::Var(e) => Expr::Variable(self.resolve(e.id)),
+            E::Var(e) if e.id == "self" && !self.scopes.is_local(e.id) => {
+                Expr::Unsupported("the variable `self`".into())
+            }
+            E::Var(e) => Expr::Variable(self.scopes.resolve(e.id)),
             E::Const(e) => constant(&e.value),
             E::List(e) => Expr::List(self.exprs(&e.items)?),
             E::Tuple(e) => Expr::Tuple(self.exprs(&e.items)?),
@@ -407,29 +327,4 @@ fn constant(value: &minijinja::Value) -> Expr {
         _ => value.as_str().map(|text| Expr::Str(text.into())),
     };
     known.unwrap_or_else(|| Expr::Unsupported(format!("the constant `{value}`")))
-}
-
-fn names_in_target<'s>(target: &ast::Expr<'s>, names: &mut Vec<&'s str>) {
-    match target {
-        ast::Expr::Var(variable) => names.push(variable.id),
-        ast::Expr::List(list) => list.items.iter().for_each(|item| names_in_target(item, names)),
-        ast::Expr::Tuple(all) => all.items.iter().for_each(|item| names_in_target(item, names)),
-        _ => {}
-    }
-}
-
-/// The variables that `body` sets in its own scope; `if` opens none.
-fn names_set_by<'s>(body: &[ast::Stmt<'s>], names: &mut Vec<&'s str>) {
-    for statement in body {
-        match statement {
-            ast::Stmt::Set(set) => names_in_target(&set.target, names),
-            ast::Stmt::SetBlock(set) => names_in_target(&set.target, names),
-            ast::Stmt::Macro(definition) => names.push(definition.name),
-            ast::Stmt::IfCond(branch) => {
-                names_set_by(&branch.true_body, names);
-                names_set_by(&branch.false_body, names);
-            }
-            _ => {}
-        }
-    }
 }

@@ -2,15 +2,23 @@
 
 use super::arguments::{Arguments, as_count, flag, given, int_or, required};
 use super::machine::Machine;
-use super::print::{sort_by, to_text};
+use super::print::to_text;
+use super::sequences::{extreme, keyed, map, picked, select, sorted, unique};
 use super::strings::{self, Side, is_space};
 use super::value::Kind;
 use super::{Budget, Fault, JsonStyle, Outcome, Value};
-use super::{interpolate, methods, operators, predicates, to_json};
+use super::{interpolate, methods, operators, to_json};
 use crate::origin::{Text, Tracked};
 
 pub(super) type Filter =
     for<'a, 'b> fn(&Machine<'a, 'b>, Value<'a>, Arguments<'a>) -> Outcome<Value<'a>>;
+
+/// A filter that takes no arguments.
+macro_rules! plain {
+    (|$machine:pat_param, $value:ident| $result:expr) => {
+        |$machine, $value, arguments| arguments.none().and_then(|()| $result)
+    };
+}
 
 pub(super) fn named(name: &str) -> Option<Filter> {
     Some(match name {
@@ -20,33 +28,24 @@ pub(super) fn named(name: &str) -> Option<Filter> {
                 matches!(value, Value::Undefined) || flag(if_false) && !value.is_true();
             Ok(if is_missing { default.unwrap_or("".into()) } else { value })
         },
-        "length" | "count" => |m, value, _| {
-            m.budget.read(value.as_str().map_or(0, str::len))?;
-            value.len().map(Value::int).ok_or_else(|| value.is_not("something with a length"))
-        },
-        "tojson" => tojson,
-        "string" => |m, value, _| match value {
-            Value::Markup(_) => Ok(value),
-            _ => Ok(text(m, value)?.into()),
-        },
-        "safe" => |m, value, _| Ok(strings::markup(&text(m, value)?)),
-        "escape" | "e" => |m, x, _| Ok(strings::markup(&strings::escape_html(x, m.budget)?)),
+        "length" | "count" => plain!(|m, value| length(m, &value)),
+        "string" => plain!(|m, value| edited(m, value, |text| Ok(text.into()))),
+        "safe" => plain!(|m, value| Ok(strings::markup(&text(m, value)?))),
+        "escape" | "e" => plain!(|m, x| Ok(strings::markup(&strings::escape_html(x, m.budget)?))),
         "trim" => |m, value, arguments| {
             let [chars] = arguments.bind(["chars"])?;
-            strings::strip(&text(m, value)?, chars, Side::Both, m.budget)
+            edited(m, value, |text| strings::strip(&text, chars, Side::Both, m.budget))
         },
-        "lower" => |m, value, _| Ok(text(m, value)?.rewrite(str::to_lowercase).into()),
-        "upper" => |m, value, _| Ok(text(m, value)?.rewrite(str::to_uppercase).into()),
-        "capitalize" => |m, x, _| Ok(strings::capitalize_words(&text(m, x)?, |_| false).into()),
-        "title" => |m, value, _| {
-            let starts_word = |c| is_space(c) || "-({[<".contains(c);
-            Ok(strings::capitalize_words(&text(m, value)?, starts_word).into())
-        },
+        "lower" => plain!(|m, x| edited(m, x, |text| Ok(text.rewrite(str::to_lowercase).into()))),
+        "upper" => plain!(|m, x| edited(m, x, |text| Ok(text.rewrite(str::to_uppercase).into()))),
+        "capitalize" => plain!(|m, x| edited(m, x, |x| strings::capitalize_words(&x, |_| false))),
+        "title" => plain!(|m, x| strings::capitalize_words(&text(m, x)?, starts_title_word)),
         "center" => |m, value, arguments| {
             let [width] = arguments.bind(["width"])?;
-            let width = as_count(int_or(width, 80)?);
-            strings::pad(&text(m, value)?, width, " ", Side::Both, m.budget).map(Value::Str)
+            let width = as_count(width.map_or(Ok(80), |width| width.need_int())?);
+            edited(m, value, |x| strings::pad(&x, width, " ", Side::Both, m.budget).map(Value::Str))
         },
+        "tojson" => tojson,
         "replace" => |m, value, arguments| {
             let [old, new, count] = arguments.bind(["old", "new", "count"])?;
             let (old, new) = (text(m, required(old)?)?, text(m, required(new)?)?);
@@ -55,11 +54,16 @@ pub(super) fn named(name: &str) -> Option<Filter> {
         "format" => |m, value, Arguments { positional, named }| {
             let operand = match named.is_empty() {
                 true => Value::sequence(Kind::Tuple, positional)?,
+                false if !positional.is_empty() => {
+                    return Err(Fault::failed(
+                        "a format takes values by position or by name, not both",
+                    ));
+                }
                 false => {
                     Value::dict(named.into_iter().map(|(k, v)| (k.into(), v)).collect(), None)?
                 }
             };
-            interpolate::percent(&text(m, value)?, &operand, m.budget)
+            interpolate::percent(&value, &operand, m.budget)
         },
         "indent" => indent,
         "join" => |m, value, arguments| {
@@ -67,23 +71,13 @@ pub(super) fn named(name: &str) -> Option<Filter> {
             let separator = text(m, separator.unwrap_or_default())?;
             strings::join(&separator, &picked(m, &value, attribute)?, m.budget)
         },
-        "list" => |m, value, _| Value::list(picked(m, &value, None)?),
-        "first" => |m, x, _| Ok(x.iterate(m.budget)?.items.first().cloned().unwrap_or_default()),
-        "last" => |m, x, _| Ok(x.iterate(m.budget)?.items.last().cloned().unwrap_or_default()),
-        "reverse" => |m, value, _| {
-            let mut items = picked(m, &value, None)?;
-            items.reverse();
-            match &value {
-                Value::Str(_) => strings::join(&"".into(), &items, m.budget),
-                Value::Sequence(all) if all.kind == Kind::Generator => Value::list(items),
-                _ => Value::sequence(Kind::Generator, items),
-            }
-        },
-        "items" => |m, value, _| match &value {
-            Value::Dict(dict) => Value::sequence(Kind::Generator, methods::items(dict, m.budget)?),
-            Value::Undefined => Value::sequence(Kind::Generator, Vec::new()),
-            _ => Err(value.is_not("a dict")),
-        },
+        "list" => plain!(|m, value| Value::list(picked(m, &value, None)?)),
+        "first" => {
+            plain!(|m, x| Ok(x.iterate(m.budget)?.items.first().cloned().unwrap_or_default()))
+        }
+        "last" => plain!(|m, value| last(m, &value)),
+        "reverse" => plain!(|m, value| reverse(m, &value)),
+        "items" => plain!(|m, value| items(m, &value)),
         "map" => map,
         "select" => |m, value, arguments| select(m, value, arguments, false, true),
         "reject" => |m, value, arguments| select(m, value, arguments, false, false),
@@ -101,7 +95,11 @@ pub(super) fn named(name: &str) -> Option<Filter> {
             let [exact, by, reverse] = arguments.bind(["case_sensitive", "by", "reverse"])?;
             let Value::Dict(dict) = &value else { return Err(value.is_not("a dict")) };
             let pairs = Value::list(methods::items(dict, m.budget)?)?;
-            let by = Value::int(u8::from(by.as_ref().and_then(Value::as_str) == Some("value")));
+            let by = match by.as_ref().map(Value::as_str) {
+                None | Some(Some("key")) => Value::int(0),
+                Some(Some("value")) => Value::int(1),
+                _ => return Err(Fault::failed("a dict is sorted by `key` or by `value`")),
+            };
             Value::list(sorted(keyed(m, &pairs, Some(by), flag(exact))?, flag(reverse))?)
         },
         "min" => |m, value, arguments| extreme(m, &value, arguments, false),
@@ -113,19 +111,20 @@ pub(super) fn named(name: &str) -> Option<Filter> {
             terms
                 .try_fold(start.unwrap_or(Value::int(0)), |sum, x| operators::add(sum, x, m.budget))
         },
-        "abs" => |_, value, _| match operators::order(&value, &Value::int(0))?.is_lt() {
-            true => operators::negate(&value),
-            false => Ok(value),
-        },
+        "abs" => plain!(|_, value| abs(&value)),
         "float" => |m, value, arguments| {
             let [default] = arguments.bind(["default"])?;
             Ok(number(m, &value)?.map(Value::Float).or(default).unwrap_or(Value::Float(0.0)))
         },
         "int" => |m, value, arguments| {
             let [default] = arguments.bind(["default"])?;
-            let cut = number(m, &value)?.filter(|x| x.abs() < 1e38).map(|x| x as i128);
+            let rough = number(m, &value)?.filter(|x| !x.is_nan());
+            if rough.is_some_and(|x| x.abs() >= 1e38) {
+                return Err(Fault::limit("128 bits in one integer"));
+            }
             let exact = value.as_int().or_else(|| value.as_str()?.trim().parse().ok());
-            Ok(exact.or(cut).map(Value::int).or(default).unwrap_or(Value::int(0)))
+            let whole = exact.or(rough.map(|x| x as i128));
+            Ok(whole.map(Value::int).or(default).unwrap_or(Value::int(0)))
         },
         "round" => |_, value, arguments| round(value, arguments),
         _ => return None,
@@ -137,24 +136,87 @@ fn text<'a>(machine: &Machine, value: Value<'a>) -> Outcome<Text<'a>> {
     to_text(value, machine.budget)
 }
 
+/// The result of `edit` on the value's text, marked safe if the value is.
+fn edited<'a>(
+    machine: &Machine,
+    value: Value<'a>,
+    edit: impl FnOnce(Text<'a>) -> Outcome<Value<'a>>,
+) -> Outcome<Value<'a>> {
+    Ok(value.alike(edit(text(machine, value.clone())?)?))
+}
+
+fn starts_title_word(previous: char) -> bool {
+    is_space(previous) || "-({[<".contains(previous)
+}
+
+fn length<'a>(machine: &Machine, value: &Value) -> Outcome<Value<'a>> {
+    machine.budget.read(value.as_str().map_or(0, str::len))?;
+    value.len().map(Value::int).ok_or_else(|| value.is_not("something with a length"))
+}
+
+fn last<'a>(machine: &Machine, value: &Value<'a>) -> Outcome<Value<'a>> {
+    if matches!(value, Value::Sequence(all) if all.kind == Kind::Generator) {
+        return Err(value.is_not("a list"));
+    }
+    Ok(value.alike(value.iterate(machine.budget)?.items.last().cloned().unwrap_or_default()))
+}
+
+fn reverse<'a>(machine: &Machine<'a, '_>, value: &Value<'a>) -> Outcome<Value<'a>> {
+    let mut items = picked(machine, value, None)?;
+    items.reverse();
+    match value {
+        Value::Sequence(all) if all.kind == Kind::Generator => Value::list(items),
+        _ if value.as_str().is_none() => Value::sequence(Kind::Generator, items),
+        _ => Ok(value.alike(strings::join(&"".into(), &items, machine.budget)?)),
+    }
+}
+
+fn items<'a>(machine: &Machine, value: &Value<'a>) -> Outcome<Value<'a>> {
+    match value {
+        Value::Dict(dict) => {
+            Value::sequence(Kind::Generator, methods::items(dict, machine.budget)?)
+        }
+        Value::Undefined => Value::sequence(Kind::Generator, Vec::new()),
+        _ => Err(value.is_not("a dict")),
+    }
+}
+
+fn abs<'a>(value: &Value) -> Outcome<Value<'a>> {
+    match value {
+        Value::Float(number) => Ok(Value::Float(number.abs())),
+        _ => Ok(Value::int(value.need_int()?.saturating_abs())),
+    }
+}
+
 fn number(machine: &Machine, value: &Value) -> Outcome<Option<f64>> {
     machine.budget.read(value.size())?;
-    match value {
-        Value::Undefined => Err(value.is_not("a number")),
-        _ => Ok(value.as_float().or_else(|| value.as_str()?.trim().parse().ok())),
+    // Python also reads `1_000` and the digits of other scripts.
+    let is_odd =
+        |c: char| c == '_' || !c.is_ascii() && c.is_numeric() || ('\x1c'..' ').contains(&c);
+    let is_numeral = |c: char| c.is_numeric() || is_space(c) || "_.+-eE".contains(c);
+    match value.as_str() {
+        Some(text) if text.contains(is_odd) && text.chars().all(is_numeral) => {
+            Err(Fault::unsupported("reading a number that is not in plain digits"))
+        }
+        Some(text) => Ok(text.trim().parse().ok()),
+        None if matches!(value, Value::Undefined) => Err(value.is_not("a number")),
+        None => Ok(value.as_float()),
     }
 }
 
 fn round<'a>(value: Value<'a>, arguments: Arguments<'a>) -> Outcome<Value<'a>> {
     let [places, method] = arguments.bind(["precision", "method"])?;
-    let places = u8::try_from(int_or(places, 0)?);
+    let places = u8::try_from(places.map_or(Ok(0), |places| places.need_int())?);
     let places = places.map_err(|_| Fault::unsupported("rounding to that precision"))?;
     let number = value.as_float().ok_or_else(|| value.is_not("a number"))?;
     let scale = 10_f64.powi(places.into());
     Ok(Value::Float(match method.as_ref().and_then(Value::as_str) {
-        Some("ceil") => (number * scale).ceil() / scale,
-        Some("floor") => (number * scale).floor() / scale,
-        _ if value.as_int().is_some() => return Ok(value),
+        Some("ceil") => (number * scale).ceil() / scale + 0.0,
+        Some("floor") => (number * scale).floor() / scale + 0.0,
+        _ if method.as_ref().is_some_and(|method| method.as_str() != Some("common")) => {
+            return Err(Fault::failed("the way to round must be `common`, `ceil` or `floor`"));
+        }
+        _ if let Some(whole) = value.as_int() => return Ok(Value::int(whole)),
         _ => format!("{number:.*}", usize::from(places)).parse().unwrap_or(number),
     }))
 }
@@ -213,126 +275,5 @@ fn indent<'a>(
         indented.append(&line.need_text()?);
         m.budget.fits(indented.size())?;
     }
-    Ok(indented.into())
-}
-
-/// The items of `value`, or one attribute of each.
-fn picked<'a>(
-    machine: &Machine<'a, '_>,
-    value: &Value<'a>,
-    attribute: Option<Value<'a>>,
-) -> Outcome<Vec<Value<'a>>> {
-    let (all, attribute) = (value.iterate(machine.budget)?, given(attribute));
-    machine.budget.build_list(all.items.len())?;
-    all.items.iter().map(|item| machine.follow(item, attribute.as_ref())).collect()
-}
-
-fn map<'a>(m: &Machine<'a, '_>, value: Value<'a>, mut rest: Arguments<'a>) -> Outcome<Value<'a>> {
-    let value = if value.is_true() { value } else { Value::Undefined };
-    let mapped = match rest.take_first() {
-        Some(name) => {
-            let name = name.need_text()?;
-            // `map` of `map` would recurse as deeply as its arguments are many.
-            let filter =
-                named(name.as_str()).filter(|_| name.as_str() != "map").ok_or_else(|| {
-                    Fault::unsupported(format_args!("mapping the filter `{}`", name.as_str()))
-                })?;
-            let apply = |item| {
-                m.budget.build_list(1 + rest.positional.len() + rest.named.len())?;
-                filter(m, item, rest.clone())
-            };
-            picked(m, &value, None)?.into_iter().map(apply).collect::<Outcome<_>>()?
-        }
-        None => {
-            let [attribute, default] = rest.bind(["attribute", "default"])?;
-            let default = given(default).unwrap_or_default();
-            let or_default = |x| if matches!(x, Value::Undefined) { default.clone() } else { x };
-            picked(m, &value, Some(required(attribute)?))?.into_iter().map(or_default).collect()
-        }
-    };
-    Value::sequence(Kind::Generator, mapped)
-}
-
-fn select<'a>(
-    machine: &Machine<'a, '_>,
-    value: Value<'a>,
-    mut rest: Arguments<'a>,
-    by_attribute: bool,
-    wanted: bool,
-) -> Outcome<Value<'a>> {
-    let value = if value.is_true() { value } else { Value::Undefined };
-    let attribute = by_attribute.then(|| required(rest.take_first())).transpose()?;
-    let test = match rest.take_first().map(|name| name.need_text()).transpose()? {
-        Some(name) => predicates::named(name.as_str())
-            .ok_or_else(|| Fault::unsupported(format_args!("the test `{}`", name.as_str())))?,
-        None => |value: &Value, _: Arguments, _: &Budget| Ok(value.is_true()),
-    };
-    let mut kept = Vec::new();
-    for item in &value.iterate(machine.budget)?.items {
-        machine.budget.build_list(1 + rest.positional.len() + rest.named.len())?;
-        if test(&machine.follow(item, attribute.as_ref())?, rest.clone(), machine.budget)? == wanted
-        {
-            kept.push(item.clone());
-        }
-    }
-    Value::sequence(Kind::Generator, kept)
-}
-
-type Keyed<'a> = Vec<(Value<'a>, Value<'a>)>;
-
-/// Each item after the key that it is compared by.
-fn keyed<'a>(
-    machine: &Machine<'a, '_>,
-    value: &Value<'a>,
-    attribute: Option<Value<'a>>,
-    case_sensitive: bool,
-) -> Outcome<Keyed<'a>> {
-    let mut keys = picked(machine, value, attribute)?;
-    let num_comparisons = keys.len().max(2).ilog2() as usize;
-    for key in &mut keys {
-        machine.budget.read(key.size().saturating_add(16).saturating_mul(num_comparisons))?;
-        if let Some(text) = key.as_text().filter(|_| !case_sensitive) {
-            *key = text.rewrite(str::to_lowercase).into();
-        }
-    }
-    Ok(keys.into_iter().zip(picked(machine, value, None)?).collect())
-}
-
-fn sorted(mut items: Keyed<'_>, reverse: bool) -> Outcome<Vec<Value<'_>>> {
-    // Reversing on both sides keeps equal items in their order, as Python does.
-    if reverse {
-        items.reverse();
-    }
-    sort_by(&mut items, |(key, _)| key)?;
-    if reverse {
-        items.reverse();
-    }
-    Ok(items.into_iter().map(|(_, item)| item).collect())
-}
-
-fn extreme<'a>(
-    machine: &Machine<'a, '_>,
-    value: &Value<'a>,
-    arguments: Arguments<'a>,
-    largest: bool,
-) -> Outcome<Value<'a>> {
-    let [exact, attribute] = arguments.bind(["case_sensitive", "attribute"])?;
-    let in_order = sorted(keyed(machine, value, attribute, flag(exact))?, largest)?;
-    Ok(in_order.into_iter().next().unwrap_or_default())
-}
-
-fn unique<'a>(
-    m: &Machine<'a, '_>,
-    value: Value<'a>,
-    arguments: Arguments<'a>,
-) -> Outcome<Value<'a>> {
-    let [exact, attribute] = arguments.bind(["case_sensitive", "attribute"])?;
-    let mut kept: Keyed = Vec::new();
-    for (key, item) in keyed(m, &value, attribute, flag(exact))? {
-        m.budget.read(kept.len().saturating_mul(key.size().max(4)))?;
-        if !kept.iter().any(|(seen, _)| seen.equals(&key)) {
-            kept.push((key, item));
-        }
-    }
-    Value::sequence(Kind::Generator, kept.into_iter().map(|(_, item)| item).collect())
+    Ok(value.alike(indented.into()))
 }

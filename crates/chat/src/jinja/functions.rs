@@ -1,5 +1,8 @@
 //! The global functions of transformers' Jinja environment.
 
+use jiff::civil::Date;
+use trainio_core::display::excerpt;
+
 use super::arguments::{Arguments, as_count, int_or, required};
 use super::machine::Machine;
 use super::print::to_text;
@@ -61,21 +64,35 @@ impl Function {
             Self::Range => range(arguments, budget),
             Self::StrftimeNow => {
                 let format = arguments.single("format")?.need_text()?;
-                // One directive can be padded to 255 characters.
-                budget.build(format.len().saturating_mul(64))?;
-                let midnight = machine.date.at(0, 0, 0, 0);
-                // Python's clock has no time zone, and prints nothing for one.
-                let zoneless = format.as_str().split("%%").map(|piece| {
-                    piece.replace("%z", "").replace("%Z", "").replace("%x", "%m/%d/%y")
-                });
-                let format = zoneless.collect::<Vec<_>>().join("%%");
-                let text = jiff::fmt::strtime::format(&format, midnight)
-                    .map_err(|_| Fault::unsupported(format_args!("the date format `{format}`")))?;
-                Ok(Text::owned(&text, Source::default()).into())
+                budget.build(format.len().saturating_mul(16))?;
+                Ok(Text::owned(&strftime(format.as_str(), machine.date)?, Source::default()).into())
             }
             Self::Unsupported => Err(Fault::unsupported("`cycler`, `joiner` or `lipsum`")),
         }
     }
+}
+
+/// Midnight of `date`, with the directives that mean the same in every C library.
+fn strftime(format: &str, date: Date) -> Outcome<String> {
+    let unsupported = || Fault::unsupported(format_args!("the date format `{}`", excerpt(format)));
+    let (mut text, mut rest) = (String::new(), format);
+    while let Some(at) = rest.find('%') {
+        text.push_str(&rest[..at]);
+        let len = if rest[at..].starts_with("%-") { 3 } else { 2 };
+        let directive = rest.get(at..at + len).ok_or_else(unsupported)?;
+        match directive.as_bytes()[1..] {
+            // Python's clock has no time zone, and prints nothing for one.
+            [b'z' | b'Z'] => {}
+            [b'%'] => text.push('%'),
+            [c] | [b'-', c] if b"aAbBdeFHIjmMpSTuwyY".contains(&c) => {
+                let part = jiff::fmt::strtime::format(directive, date.at(0, 0, 0, 0));
+                text.push_str(&part.map_err(|_| unsupported())?);
+            }
+            _ => return Err(unsupported()),
+        }
+        rest = &rest[at + len..];
+    }
+    Ok(text + rest)
 }
 
 /// The entries that Python's `dict(...)` would make of these arguments.

@@ -50,10 +50,14 @@ fn convert<'a>(value: Value<'a>, conversion: &str, budget: &Budget) -> Outcome<O
 }
 
 pub(super) fn percent<'a>(
-    format: &Text<'a>,
+    format: &Value<'a>,
     operand: &Value<'a>,
     budget: &Budget,
 ) -> Outcome<Value<'a>> {
+    let format = &match format {
+        Value::Markup(_) => return Err(Fault::unsupported("a format that is marked `safe`")),
+        _ => to_text(format.clone(), budget)?,
+    };
     let mut values = match operand {
         Value::Sequence(all) if all.kind == Kind::Tuple => all.items.iter(),
         one => std::slice::from_ref(one).iter(),
@@ -70,7 +74,12 @@ pub(super) fn percent<'a>(
         let text = convert(required(value.cloned())?, &rest[..=last], budget)?;
         Ok(text.map(|text| (text, &rest[last + 1..])))
     })?;
-    if values.next().is_some() && !matches!(operand, Value::Dict(_)) {
+    // Python takes whatever has items for a mapping, of which no key need be used.
+    let is_mapping = match operand {
+        Value::Sequence(all) => matches!(all.kind, Kind::List | Kind::Range),
+        _ => matches!(operand, Value::Dict(_) | Value::Undefined),
+    };
+    if values.next().is_some() && !is_mapping {
         return Err(Fault::failed("a format has more values than fields"));
     }
     Ok(filled)

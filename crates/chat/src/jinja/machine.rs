@@ -1,6 +1,5 @@
 //! Runs a [`Program`], noting for each byte of output the turn that printed it.
 
-use std::cell::Cell;
 use std::mem;
 use std::rc::Rc;
 
@@ -9,27 +8,36 @@ use minijinja::machinery::ast::BinOpKind;
 
 use super::arguments::{Arguments, unexpected};
 use super::functions::Function;
+use super::loops::Place;
 use super::print::to_text;
-use super::program::{Action, Argument, Expr, ForLoop, Macro, Scope, Slot, Statement, Target};
-use super::value::{Kind, Loop};
+use super::program::{Action, Argument, Expr, Macro, Scope, Statement, Target, Visibility};
+use super::value::Kind;
 use super::{Budget, Fault, Outcome, Program, Value, methods, operators};
-use crate::origin::{Origin, Text, Tracked, Turn};
+use crate::origin::{Origin, Text, Tracked};
 
 /// Levels of statements, expressions and calls together. It keeps within a 2 MiB stack.
 const MAX_DEPTH: usize = 1000;
 
-/// Renders `program`. `variable` gives the value of a top-level name, if it has one.
+/// Renders `program`. `variable` gives the value of a global, by number and name, if it has one.
 pub(crate) fn render<'a>(
     program: &'a Program,
-    variable: impl Fn(&str) -> Outcome<Option<Value<'a>>>,
+    variable: impl Fn(usize, &str) -> Outcome<Option<Value<'a>>>,
     date: Date,
     budget: &Budget,
     expected_bytes: usize,
 ) -> Outcome<Tracked> {
     let mut slots = vec![Value::Undefined; program.num_slots];
-    for (name, slot) in &program.globals {
-        let function = || Function::named(name).map(Value::Function);
-        slots[*slot] = variable(name)?.or_else(function).unwrap_or_default();
+    for (number, global) in program.globals.iter().enumerate() {
+        let name = global.name.as_str();
+        let given = variable(number, name)?.or_else(|| Function::named(name).map(Value::Function));
+        slots[global.slot] = match (given, global.visibility) {
+            (None, _) | (_, Visibility::Hidden) => continue,
+            (Some(value), Visibility::Visible) => value,
+            (Some(_), Visibility::InDoubt) => {
+                let what = format_args!("setting `{name}` after a block within has used it");
+                return Err(Fault::unsupported(what));
+            }
+        };
     }
     let mut machine = Machine {
         budget,
@@ -39,6 +47,7 @@ pub(crate) fn render<'a>(
         output: Tracked::with_capacity(expected_bytes, 24),
         depth: 0,
         pass: 0,
+        num_writes: 0,
         place: Place::default(),
     };
     machine.run(&program.body)?;
@@ -49,24 +58,17 @@ pub(super) struct Machine<'a, 'b> {
     pub budget: &'b Budget,
     pub date: Date,
     pub namespaces: Vec<Vec<(Text<'a>, Value<'a>)>>,
-    slots: Vec<Value<'a>>,
+    pub slots: Vec<Value<'a>>,
     output: Tracked,
     depth: usize,
-    pass: u16,
-    place: Place,
-}
-
-/// Where the loops have got to.
-#[derive(Clone, Copy, Default)]
-struct Place {
-    in_loop: bool,
-    turn: Option<Turn>,
-    /// The variable of a loop over numbers, until it is used to fetch a message.
-    counter: Option<Slot>,
+    pub pass: u16,
+    /// How often an attribute of a namespace has been set.
+    pub num_writes: usize,
+    pub place: Place,
 }
 
 #[derive(PartialEq)]
-enum Flow {
+pub(super) enum Flow {
     Next,
     Continue,
     Break,
@@ -95,7 +97,7 @@ impl<'a> Machine<'a, '_> {
         Ok(Flow::Next)
     }
 
-    fn enter(&mut self, scope: &'a Scope) -> Outcome<Flow> {
+    pub fn enter(&mut self, scope: &'a Scope) -> Outcome<Flow> {
         self.budget.steps(1 + scope.inherited.len() / 4)?;
         for &(inner, outer) in &scope.inherited {
             self.slots[inner] = self.slots[outer].clone();
@@ -157,60 +159,7 @@ impl<'a> Machine<'a, '_> {
         Ok(Flow::Next)
     }
 
-    #[inline(never)]
-    fn run_loop(&mut self, each: &'a ForLoop) -> Outcome<Flow> {
-        let mut over = self.evaluate(&each.items)?.iterate(self.budget)?;
-        if let Some(condition) = &each.condition {
-            let mut kept = Vec::new();
-            for item in &over.items {
-                self.assign(&each.target, item.clone())?;
-                if self.evaluate(condition)?.is_true() {
-                    kept.push(item.clone());
-                }
-            }
-            over = Value::list(kept)?.iterate(self.budget)?;
-        }
-        let outer = self.place;
-        self.pass = self.pass.wrapping_add(u16::from(!outer.in_loop));
-        let state = Rc::new(Loop { over, index: Cell::new(0) });
-        self.slots[each.state] = Value::Loop(state.clone());
-        // Jinja2 runs `else` unless some pass reached the end of the body.
-        let mut finished_once = false;
-        for (index, item) in state.over.items.iter().enumerate() {
-            state.index.set(index);
-            let counter = match (&each.target, item) {
-                (&Target::Variable(slot), Value::Int(_)) => Some(slot),
-                _ => None,
-            };
-            self.place = Place { in_loop: true, turn: outer.turn, counter };
-            self.begin_turn(item);
-            self.assign(&each.target, item.clone())?;
-            match self.enter(&each.scope)? {
-                Flow::Next => finished_once = true,
-                Flow::Continue => {}
-                Flow::Break => break,
-            }
-        }
-        self.place = outer;
-        if finished_once { Ok(Flow::Next) } else { self.enter(&each.otherwise) }
-    }
-
-    /// Starts the turn of `item`, if it is a message. A loop inside another message's turn only
-    /// looks replies up, as when a tool's result is headed by the name from its call.
-    fn begin_turn(&mut self, item: &Value) {
-        if let Value::Dict(dict) = item
-            && let Some(message) = dict.message
-        {
-            self.place.counter = None;
-            if self.place.turn.is_none() || !message.is_reply {
-                let (message, is_reply) = (message.index, message.is_reply);
-                self.place.turn =
-                    Some(Turn { message, pass: self.pass, is_reply, is_stored: false });
-            }
-        }
-    }
-
-    fn assign(&mut self, target: &'a Target, mut value: Value<'a>) -> Outcome<()> {
+    pub fn assign(&mut self, target: &'a Target, mut value: Value<'a>) -> Outcome<()> {
         match target {
             Target::Variable(slot) => self.slots[*slot] = value,
             Target::Attribute(slot, name) => {
@@ -222,6 +171,7 @@ impl<'a> Machine<'a, '_> {
                     self.budget.read(text.size())?;
                     Rc::make_mut(text).store_in(turn);
                 }
+                self.num_writes += 1;
                 self.set_attribute(namespace, name.as_str().into(), value)?;
             }
             Target::Unpack(targets) => {
@@ -254,7 +204,7 @@ impl<'a> Machine<'a, '_> {
     }
 
     #[inline]
-    fn evaluate(&mut self, expr: &'a Expr) -> Outcome<Value<'a>> {
+    pub fn evaluate(&mut self, expr: &'a Expr) -> Outcome<Value<'a>> {
         match expr {
             Expr::Variable(slot) => Ok(self.slots[*slot].clone()),
             Expr::Str(text) => Ok(text.as_str().into()),

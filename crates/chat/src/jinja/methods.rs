@@ -17,7 +17,11 @@ pub(super) fn exists(of: &Value, name: &str) -> bool {
     match of {
         Value::Dict(_) => matches!(name, "items" | "keys" | "values" | "get" | "copy" | "fromkeys"),
         Value::Str(_) | Value::Markup(_) => STRING_METHODS.split(' ').any(|known| known == name),
-        Value::Sequence(_) => matches!(name, "count" | "index" | "copy"),
+        Value::Sequence(all) => match all.kind {
+            Kind::List => matches!(name, "count" | "index" | "copy"),
+            Kind::Tuple | Kind::Range => matches!(name, "count" | "index"),
+            Kind::View | Kind::Generator => false,
+        },
         Value::Loop(_) => matches!(name, "cycle" | "changed"),
         _ => false,
     }
@@ -33,6 +37,9 @@ pub(super) fn call<'a>(
     arguments: Arguments<'a>,
     budget: &Budget,
 ) -> Outcome<Value<'a>> {
+    if matches!(name, "items" | "keys" | "values" | "copy") {
+        arguments.none()?;
+    }
     match (of, name) {
         (Value::Str(text), _) => {
             budget.read(text.size())?;
@@ -41,6 +48,7 @@ pub(super) fn call<'a>(
         (Value::Dict(dict), "get") => {
             let [key, default] = arguments.bind(["", ""])?;
             let key = required(key)?;
+            key.need_hashable()?;
             budget.read(dict.entries.len().saturating_mul(key.size().max(2)))?;
             Ok(dict.get(&key).cloned().or(default).unwrap_or(Value::None))
         }
@@ -50,8 +58,8 @@ pub(super) fn call<'a>(
             let picked = dict.entries.iter().map(|(k, v)| if name == "keys" { k } else { v });
             Value::sequence(Kind::View, picked.cloned().collect())
         }
-        (Value::Dict(_) | Value::Sequence(_), "copy") => Ok(of.clone()),
-        (Value::Sequence(all), "count" | "index") => {
+        (Value::Dict(_) | Value::Sequence(_), "copy") if exists(of, name) => Ok(of.clone()),
+        (Value::Sequence(all), "count" | "index") if exists(of, name) => {
             budget.read(of.size())?;
             let wanted = arguments.single("")?;
             let mut found = (0..all.items.len()).filter(|&i| all.items[i].equals(&wanted));
@@ -90,6 +98,9 @@ fn string_method<'a>(
     let side = if name.starts_with('r') { Side::Right } else { Side::Left };
     let all =
         |holds: fn(char) -> bool| Value::Bool(!string.is_empty() && string.chars().all(holds));
+    if name.starts_with("is") || matches!(name, "lower" | "upper" | "capitalize" | "title") {
+        arguments.none()?;
+    }
     Ok(match name {
         "strip" | "lstrip" | "rstrip" => {
             let [chars] = arguments.bind([""])?;
@@ -138,11 +149,11 @@ fn string_method<'a>(
         "format" => interpolate::braces(text, &arguments, budget)?,
         "lower" => text.rewrite(str::to_lowercase).into(),
         "upper" => text.rewrite(str::to_uppercase).into(),
-        "capitalize" => strings::capitalize_words(text, |_| false).into(),
-        "title" => strings::capitalize_words(text, |c| !strings::is_cased(c)).into(),
+        "capitalize" => strings::capitalize_words(text, |_| false)?,
+        "title" => strings::capitalize_words(text, |c| !strings::is_cased(c))?,
         "isspace" => all(strings::is_space),
-        "isalpha" => all(char::is_alphabetic),
-        "isalnum" => all(char::is_alphanumeric),
+        "isalpha" if string.is_ascii() => all(char::is_alphabetic),
+        "isalnum" if string.is_ascii() => all(char::is_alphanumeric),
         "isdigit" | "isdecimal" | "isnumeric" if string.is_ascii() => all(|c| c.is_ascii_digit()),
         "isascii" => Value::Bool(string.is_ascii()),
         "islower" => Value::Bool(strings::has_only_case(string, char::is_lowercase)),

@@ -10,15 +10,22 @@ mod budget;
 mod compile;
 mod fault;
 mod filters;
+mod from_json;
 mod functions;
 mod interpolate;
+mod loops;
 mod machine;
 mod methods;
 mod operators;
 mod predicates;
 mod print;
 mod program;
+mod scopes;
+mod sequences;
+mod source;
 mod strings;
+#[cfg(test)]
+mod tests;
 mod value;
 
 pub(crate) use budget::Budget;

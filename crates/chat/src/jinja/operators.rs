@@ -65,9 +65,7 @@ fn multiplicative<'a>(
 ) -> Outcome<Value<'a>> {
     let is_repeatable = |value: &Value| matches!(value, Value::Str(_) | Value::Sequence(_));
     match operator {
-        BinOpKind::Rem if let Some(format) = left.as_text() => {
-            interpolate::percent(&format, right, budget)
-        }
+        BinOpKind::Rem if left.as_str().is_some() => interpolate::percent(left, right, budget),
         BinOpKind::Mul if is_repeatable(left) => repeat(left, right.need_int()?, budget),
         BinOpKind::Mul if is_repeatable(right) => repeat(right, left.need_int()?, budget),
         _ => arithmetic(operator, left, right),
@@ -88,7 +86,7 @@ fn repeat<'a>(value: &Value<'a>, times: i128, budget: &Budget) -> Outcome<Value<
             budget.steps(times)?;
             let mut repeated = Tracked::default();
             (0..times).for_each(|_| repeated.append(&text));
-            Ok(repeated.into())
+            Ok(value.alike(repeated.into()))
         }
     }
 }
@@ -117,6 +115,9 @@ fn arithmetic<'a>(operator: BinOpKind, left: &Value, right: &Value) -> Outcome<V
         };
         return whole.map(Value::int).ok_or_else(|| Fault::limit("128 bits in one integer"));
     }
+    if matches!(operator, BinOpKind::Pow) && !x.powf(y).is_finite() {
+        return Err(Fault::unsupported("a power that is not a real number"));
+    }
     let rest = if x % y != 0.0 && (x < 0.0) != (y < 0.0) { x % y + y } else { (x % y).copysign(y) };
     Ok(Value::Float(match operator {
         BinOpKind::Add => x + y,
@@ -124,7 +125,7 @@ fn arithmetic<'a>(operator: BinOpKind, left: &Value, right: &Value) -> Outcome<V
         BinOpKind::Mul => x * y,
         BinOpKind::Div => x / y,
         BinOpKind::Rem => rest,
-        BinOpKind::FloorDiv => ((x - rest) / y).round(),
+        BinOpKind::FloorDiv => ((x - rest) / y).round().copysign(x / y),
         _ => x.powf(y),
     }))
 }
@@ -146,6 +147,10 @@ pub(super) fn compare<'a>(
     budget: &Budget,
 ) -> Outcome<bool> {
     budget.read(left.size().min(right.size()))?;
+    let is_view = |value: &Value| matches!(value, Value::Sequence(all) if all.kind == Kind::View);
+    if is_view(left) && is_view(right) {
+        return Err(Fault::unsupported("comparing two views of dicts"));
+    }
     Ok(match operator {
         CompareOpKind::Eq => left.equals(right),
         CompareOpKind::Ne => !left.equals(right),
@@ -165,7 +170,10 @@ fn contains<'a>(whole: &Value<'a>, part: &Value<'a>, budget: &Budget) -> Outcome
     }
     let pay = |len: usize| budget.read(len.saturating_mul(part.size().max(4)).min(whole.size()));
     match whole {
-        Value::Dict(dict) => pay(dict.entries.len()).map(|()| dict.get(part).is_some()),
+        Value::Dict(dict) => {
+            part.need_hashable()?;
+            pay(dict.entries.len()).map(|()| dict.get(part).is_some())
+        }
         _ => {
             let all = whole.iterate(budget)?;
             pay(all.items.len()).map(|()| all.items.iter().any(|item| item.equals(part)))
@@ -188,6 +196,7 @@ pub(super) fn slice<'a>(
     if step == 0 {
         return Err(Fault::failed("a slice cannot have a step of zero"));
     }
+    budget.read(of.as_str().map_or(0, str::len))?;
     let len = of.len().unwrap_or(0) as i128;
     let (low, high) = if step > 0 { (0, len) } else { (-1, len - 1) };
     let place = |n: i128| (if n < 0 { n + len } else { n }).clamp(low, high);
@@ -206,10 +215,11 @@ pub(super) fn slice<'a>(
             let text = of.as_text().ok_or_else(|| of.is_not("a list or string to slice"))?;
             budget.read(text.size())?;
             if step != 1 {
-                return strings::join(&"".into(), &picked(&of.iterate(budget)?.items)?, budget);
+                let chars = picked(&of.iterate(budget)?.items)?;
+                return Ok(of.alike(strings::join(&"".into(), &chars, budget)?));
             }
             let offset = |n| strings::offset_of_char(text.as_str(), n);
-            Ok(text.slice(offset(start as usize)..offset(start as usize + count)).into())
+            Ok(of.alike(text.slice(offset(start as usize)..offset(start as usize + count)).into()))
         }
     }
 }

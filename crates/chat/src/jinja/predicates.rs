@@ -1,20 +1,18 @@
 //! Jinja's tests: what may follow `is`.
 
-use std::rc::Rc;
-
 use minijinja::machinery::ast::{BinOpKind, CompareOpKind as Op};
 
 use super::arguments::Arguments;
 use super::operators::{binary, compare};
 use super::print::to_text;
 use super::value::Kind;
-use super::{Budget, Outcome, Value, strings};
+use super::{Budget, Fault, Outcome, Value, strings};
 
 pub(super) type Predicate = for<'a> fn(&Value<'a>, Arguments<'a>, &Budget) -> Outcome<bool>;
 
 macro_rules! is {
     ($pattern:pat) => {
-        |value, _, _| Ok(matches!(value, $pattern))
+        |value, rest, _| rest.none().map(|()| matches!(value, $pattern))
     };
 }
 
@@ -27,7 +25,7 @@ macro_rules! compares {
 pub(super) fn named(name: &str) -> Option<Predicate> {
     use Value as V;
     Some(match name {
-        "defined" => |value, _, _| Ok(!matches!(value, V::Undefined)),
+        "defined" => |value, rest, _| rest.none().map(|()| !matches!(value, V::Undefined)),
         "undefined" => is!(V::Undefined),
         "none" => is!(V::None),
         "boolean" => is!(V::Bool(_)),
@@ -43,18 +41,19 @@ pub(super) fn named(name: &str) -> Option<Predicate> {
             is!(V::Undefined | V::Str(_) | V::Markup(_) | V::Sequence(_) | V::Dict(_) | V::Loop(_))
         }
         "callable" => is!(V::Undefined | V::Macro(_) | V::Function(_) | V::Method | V::Loop(_)),
-        "sequence" => |value, _, _| {
+        "sequence" => |value, rest, _| {
+            rest.none()?;
             Ok(match value {
                 V::Sequence(all) => !matches!(all.kind, Kind::View | Kind::Generator),
                 _ => matches!(value, V::Undefined | V::Str(_) | V::Markup(_) | V::Dict(_)),
             })
         },
-        "odd" => |value, _, budget| leaves(value, V::int(2), 1, budget),
-        "even" => |value, _, budget| leaves(value, V::int(2), 0, budget),
+        "odd" => |value, rest, budget| rest.none().and(leaves(value, V::int(2), 1, budget)),
+        "even" => |value, rest, budget| rest.none().and(leaves(value, V::int(2), 0, budget)),
         "divisibleby" => |value, rest, budget| leaves(value, rest.single("num")?, 0, budget),
-        "lower" => |value, _, budget| has_case(value, char::is_lowercase, budget),
-        "upper" => |value, _, budget| has_case(value, char::is_uppercase, budget),
-        "sameas" => |value, arguments, _| Ok(is_same(value, &arguments.single("other")?)),
+        "lower" => |x, rest, budget| rest.none().and(has_case(x, char::is_lowercase, budget)),
+        "upper" => |x, rest, budget| rest.none().and(has_case(x, char::is_uppercase, budget)),
+        "sameas" => |value, arguments, _| is_same(value, &arguments.single("other")?),
         "eq" | "equalto" | "==" => compares!(Op::Eq),
         "ne" | "!=" => compares!(Op::Ne),
         "lt" | "lessthan" | "<" => compares!(Op::Lt),
@@ -75,11 +74,11 @@ fn has_case(value: &Value, case: fn(char) -> bool, budget: &Budget) -> Outcome<b
     Ok(strings::has_only_case(to_text(value.clone(), budget)?.as_str(), case))
 }
 
-fn is_same<'a>(a: &Value<'a>, b: &Value<'a>) -> bool {
-    match (a, b) {
-        (Value::Dict(a), Value::Dict(b)) => Rc::ptr_eq(a, b),
-        (Value::Sequence(a), Value::Sequence(b)) => Rc::ptr_eq(a, b),
-        (Value::Undefined, _) => false,
-        _ => std::mem::discriminant(a) == std::mem::discriminant(b) && a.equals(b),
+/// Whether other equal values are one object is up to the Python interpreter.
+fn is_same<'a>(a: &Value<'a>, b: &Value<'a>) -> Outcome<bool> {
+    match a {
+        _ if std::mem::discriminant(a) != std::mem::discriminant(b) => Ok(false),
+        Value::None | Value::Bool(_) | Value::Namespace(_) => Ok(a.equals(b)),
+        _ => Err(Fault::unsupported(format_args!("`sameas` on {}", a.description()))),
     }
 }

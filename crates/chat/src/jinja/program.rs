@@ -11,14 +11,32 @@ pub(crate) struct Program {
     pub(super) body: Vec<Statement>,
     pub(super) num_slots: usize,
     /// The top-level variables, which the caller may give values.
-    pub(super) globals: Vec<(String, Slot)>,
+    pub(super) globals: Vec<Global>,
     pub has_generation_tags: bool,
 }
 
 impl Program {
     pub fn mentions(&self, variable: &str) -> bool {
-        self.globals.iter().any(|(name, _)| name == variable)
+        self.global_names().any(|name| name == variable)
     }
+
+    pub fn global_names(&self) -> impl Iterator<Item = &str> {
+        self.globals.iter().map(|global| global.name.as_str())
+    }
+}
+
+pub(super) struct Global {
+    pub name: String,
+    pub slot: Slot,
+    pub visibility: Visibility,
+}
+
+/// Whether Jinja2 would show the template the caller's value of a variable.
+#[derive(Clone, Copy)]
+pub(super) enum Visibility {
+    Visible,
+    Hidden,
+    InDoubt,
 }
 
 /// Statements with variables of their own.

@@ -157,9 +157,18 @@ pub(super) fn replace<'a>(
 pub(super) fn capitalize_words<'a>(
     text: &Text<'a>,
     starts_word: impl Fn(char) -> bool,
-) -> Text<'a> {
+) -> Outcome<Value<'a>> {
+    // These have a title case of their own, or a lower case that depends on their place in a word.
+    let is_special = |c: char| matches!(c, 'Σ' | 'Ǆ'..='ǌ' | 'Ǳ'..='ǳ' | 'ა'..='ჿ' | 'ᾀ'..='ῼ');
     let mut previous = None;
-    text.rewrite(|piece| {
+    for c in text.as_str().chars() {
+        let is_first = previous.replace(c).is_none_or(&starts_word);
+        if is_special(c) || is_first && c.to_uppercase().len() > 1 {
+            return Err(Fault::unsupported(format_args!("capitalizing a word with `{c}`")));
+        }
+    }
+    previous = None;
+    Ok(Value::Str(text.rewrite(|piece| {
         let mut changed = String::with_capacity(piece.len());
         for c in piece.chars() {
             match previous.replace(c).is_none_or(&starts_word) {
@@ -168,7 +177,7 @@ pub(super) fn capitalize_words<'a>(
             }
         }
         changed
-    })
+    })))
 }
 
 pub(super) fn is_cased(c: char) -> bool {
@@ -189,6 +198,9 @@ pub(super) fn pad<'a>(
     budget: &Budget,
 ) -> Outcome<Text<'a>> {
     budget.build(width.saturating_mul(fill.len()).saturating_add(text.size()))?;
+    if fill.chars().count() != 1 {
+        return Err(Fault::failed("padding must be one character"));
+    }
     let room = width.saturating_sub(text.as_str().chars().count());
     let before = match side {
         Side::Left => room,

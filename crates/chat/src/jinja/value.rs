@@ -4,8 +4,6 @@ use std::cell::Cell;
 use std::cmp::Ordering;
 use std::rc::Rc;
 
-use serde_json::Value as Json;
-
 use super::functions::Function;
 use super::program::Macro;
 use super::{Budget, Fault, Outcome};
@@ -84,6 +82,7 @@ pub(crate) struct Sequence<'a> {
     pub kind: Kind,
     pub items: Vec<Value<'a>>,
     extent: Extent,
+    is_visited: Cell<bool>,
 }
 
 pub(crate) struct Dict<'a> {
@@ -115,7 +114,7 @@ impl<'a> Value<'a> {
 
     pub fn sequence(kind: Kind, items: Vec<Self>) -> Outcome<Self> {
         let extent = Extent::around(items.iter())?;
-        Ok(Self::Sequence(Rc::new(Sequence { kind, items, extent })))
+        Ok(Self::Sequence(Rc::new(Sequence { kind, items, extent, is_visited: Cell::new(false) })))
     }
 
     pub fn list(items: Vec<Self>) -> Outcome<Self> {
@@ -133,6 +132,7 @@ impl<'a> Value<'a> {
         budget.steps(pairs.len().saturating_mul(pairs.len()) / 8)?;
         let mut entries: Vec<(Self, Self)> = Vec::with_capacity(pairs.len());
         for (key, value) in pairs {
+            key.need_hashable()?;
             budget.read(key.size().saturating_mul(entries.len()))?;
             match entries.iter_mut().find(|(known, _)| known.equals(&key)) {
                 Some(entry) => entry.1 = value,
@@ -161,37 +161,6 @@ impl<'a> Value<'a> {
                 found
             }
         }
-    }
-
-    /// JSON data in which every key and string comes from `source`.
-    pub fn from_json(json: &'a Json, source: Source) -> Outcome<Self> {
-        Self::convert(json, &|text| Text::Borrowed(text, source))
-    }
-
-    /// The same, for data that does not live as long as the render.
-    pub fn copy_of_json(json: &Json, source: Source) -> Outcome<Self> {
-        Self::convert(json, &|text| Text::owned(text, source))
-    }
-
-    fn convert<'j>(json: &'j Json, text: &impl Fn(&'j str) -> Text<'a>) -> Outcome<Self> {
-        Ok(match json {
-            Json::Null => Self::None,
-            Json::Bool(flag) => Self::Bool(*flag),
-            Json::Number(number) => match number.as_i128() {
-                Some(whole) => Self::int(whole),
-                None => number.as_f64().map_or(Self::None, Self::Float),
-            },
-            Json::String(string) => Self::Str(text(string)),
-            Json::Array(items) => {
-                Self::list(items.iter().map(|x| Self::convert(x, text)).collect::<Outcome<_>>()?)?
-            }
-            Json::Object(fields) => {
-                let entry = |(key, value): (&'j String, _)| {
-                    Ok((Self::Str(text(key)), Self::convert(value, text)?))
-                };
-                Self::dict(fields.iter().map(entry).collect::<Outcome<_>>()?, None)?
-            }
-        })
     }
 
     fn extent(&self) -> Extent {
@@ -249,6 +218,29 @@ impl<'a> Value<'a> {
         self.as_int().ok_or_else(|| self.is_not("an integer"))
     }
 
+    /// Fails for what Python refuses as the key of a dict.
+    pub fn need_hashable(&self) -> Outcome<()> {
+        match self {
+            Self::Sequence(all) if matches!(all.kind, Kind::Range | Kind::Generator) => Ok(()),
+            Self::Sequence(all) if all.kind == Kind::Tuple => {
+                all.items.iter().try_for_each(|item| match item {
+                    Self::Sequence(_) => Err(Fault::unsupported("a nested key")),
+                    _ => item.need_hashable(),
+                })
+            }
+            Self::Sequence(_) | Self::Dict(_) => Err(self.is_not("a key")),
+            _ => Ok(()),
+        }
+    }
+
+    /// `text`, marked safe if this value is.
+    pub fn alike(&self, text: Self) -> Self {
+        match (self, &text) {
+            (Self::Markup(_), Self::Str(text)) => super::strings::markup(text),
+            _ => text,
+        }
+    }
+
     pub fn is_not(&self, expected: &str) -> Fault {
         Fault::failed(format!("expected {expected}, found {}", self.description()))
     }
@@ -300,7 +292,14 @@ impl<'a> Value<'a> {
     /// What a loop over this value visits.
     pub fn iterate(&self, budget: &Budget) -> Outcome<Rc<Sequence<'a>>> {
         let items = match self {
+            // Python would go on from wherever the first use happened to stop.
+            Self::Sequence(all) if all.kind == Kind::Generator && all.is_visited.replace(true) => {
+                return Err(Fault::unsupported(
+                    "using a result of `select` or `map` twice without `| list`",
+                ));
+            }
             Self::Sequence(sequence) => return Ok(sequence.clone()),
+            Self::Loop(_) => return Err(Fault::unsupported("looping over `loop`")),
             Self::Undefined => Vec::new(),
             Self::Dict(dict) => {
                 budget.build_list(dict.entries.len())?;
@@ -314,7 +313,7 @@ impl<'a> Value<'a> {
             }
         };
         let extent = Extent::around(items.iter())?;
-        Ok(Rc::new(Sequence { kind: Kind::List, items, extent }))
+        Ok(Rc::new(Sequence { kind: Kind::List, items, extent, is_visited: Cell::new(false) }))
     }
 
     pub fn equals(&self, other: &Self) -> bool {
@@ -322,6 +321,8 @@ impl<'a> Value<'a> {
             (Self::Str(a), Self::Str(b)) => a.as_str() == b.as_str(),
             (Self::Undefined, Self::Undefined) | (Self::None, Self::None) => true,
             (Self::Namespace(a), Self::Namespace(b)) => a == b,
+            (Self::Macro(a), Self::Macro(b)) => std::ptr::eq(*a, *b),
+            (Self::Sequence(a), Self::Sequence(b)) if a.kind == Kind::Generator => Rc::ptr_eq(a, b),
             (Self::Sequence(a), Self::Sequence(b)) => {
                 (a.kind, a.items.len()) == (b.kind, b.items.len())
                     && a.items.iter().zip(&b.items).all(|(a, b)| a.equals(b))
@@ -330,6 +331,7 @@ impl<'a> Value<'a> {
                 let in_b = |(key, x): &(Self, Self)| b.get(key).is_some_and(|y| x.equals(y));
                 Rc::ptr_eq(a, b) || a.entries.len() == b.entries.len() && a.entries.iter().all(in_b)
             }
+            (Self::Sequence(_), _) => false,
             _ => self.order(other) == Some(Ordering::Equal),
         }
     }
@@ -340,7 +342,9 @@ impl<'a> Value<'a> {
             return Some(a.cmp(&b));
         }
         match (self, other) {
-            (Self::Sequence(a), Self::Sequence(b)) if a.kind == b.kind => {
+            (Self::Sequence(a), Self::Sequence(b))
+                if a.kind == b.kind && matches!(a.kind, Kind::List | Kind::Tuple) =>
+            {
                 match a.items.iter().zip(&b.items).find(|(a, b)| !a.equals(b)) {
                     Some((a, b)) => a.order(b),
                     None => Some(a.items.len().cmp(&b.items.len())),

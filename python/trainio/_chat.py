@@ -1,0 +1,109 @@
+"""One chat through a chat template, as `trainio pack` would put it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from trainio._native.chat import ChatEncoder
+from trainio._tokenizer import Tokenizer, TokenizerLike
+from trainio._values import Report
+from trainio.errors import NotFoundError
+
+Objects: TypeAlias = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class EncodedChat:
+    """The tokens of one chat. `print` shows its text with the targets between `⟦` and `⟧`."""
+
+    ids: list[int]
+    mask: list[bool]
+    """Whether each token is a target. It is not shifted."""
+    stretches: list[tuple[str, bool]]
+    """The decoded text, cut wherever the mask changes, and whether each stretch is trained."""
+    counts: Report
+    """What the template left out, and what was added or corrected."""
+    notes: list[str]
+    """One sentence for each count that is not zero."""
+
+    def __str__(self) -> str:
+        return "".join(f"⟦{text}⟧" if trained else text for text, trained in self.stretches)
+
+
+class ChatTemplate:
+    """A chat template bound to a tokenizer.
+
+    `template` is Jinja source, the path of a file, or the name of one of the tokenizer's
+    templates; by default the tokenizer's own is used. The options are those of `trainio.pack`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: TokenizerLike,
+        template: str | os.PathLike[str] | None = None,
+        *,
+        template_kwargs: Mapping[str, Any] | None = None,
+        date: str | None = None,
+        train_on: Literal["assistant", "last", "all"] = "assistant",
+        accept_omissions: bool = False,
+        append_stop_token: bool = False,
+    ) -> None:
+        options = {
+            "template_kwargs": template_kwargs,
+            "date": date,
+            "train_on": train_on,
+            "accept_omissions": accept_omissions,
+            "append_stop_token": append_stop_token,
+        }
+        given = {name: value for name, value in options.items() if value is not None}
+        self._native = ChatEncoder(Tokenizer.load(tokenizer)._native, _source(template), given)
+
+    def render(
+        self,
+        messages: Objects,
+        *,
+        tools: Objects | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The text that `encode` tokenizes."""
+        chat = {"messages": messages, "tools": tools, "template_kwargs": template_kwargs}
+        return self._native.render(chat)
+
+    def encode(
+        self,
+        messages: Objects,
+        *,
+        tools: Objects | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        as_transformers: bool = False,
+    ) -> EncodedChat:
+        """The chat's ids, its mask, and counts of what the template left out.
+
+        `as_transformers` gives what `--compat nemo` starts from: the generation tags as they
+        stand, every token if there are none, and no check for omissions.
+        """
+        chat = {"messages": messages, "tools": tools, "template_kwargs": template_kwargs}
+        found = self._native.encode(chat, as_transformers)
+        stretches = [(text, trained) for text, trained in found["stretches"]]
+        counts = Report(found["counts"])
+        return EncodedChat(found["ids"], found["mask"], stretches, counts, found["notes"])
+
+    def describe(self) -> Report:
+        """The template's `mask_method`, `stop_tokens`, `prints_date` and `warnings`."""
+        return Report(self._native.describe())
+
+
+def _source(template: str | os.PathLike[str] | None) -> str | None:
+    if template is None or (isinstance(template, str) and not _is_file(template)):
+        return template
+    try:
+        return Path(template).read_text("utf-8-sig")
+    except FileNotFoundError:
+        raise NotFoundError(f"there is no chat template at `{os.fspath(template)}`") from None
+
+
+def _is_file(text: str) -> bool:
+    # `Path.is_file` raises on text that is too long for a path.
+    return os.path.isfile(text)  # noqa: PTH113

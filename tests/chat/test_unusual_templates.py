@@ -1,0 +1,158 @@
+"""Templates of other builds than the stock ones, their options, and chats that are wrong."""
+
+import pytest
+
+import trainio
+from chat.stock_templates import CHATS, EOS, SOURCES, TOOLS, call, reply, system, user
+
+CHAT = [user("a"), reply("b"), user("c"), reply("d")]
+TURN = "'<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n'"
+PROMPT = "{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
+CHATML = "{% for m in messages %}{{ " + TURN + " }}{% endfor %}" + PROMPT
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        CHATML,
+        CHATML.removesuffix(PROMPT),
+        "{% for i in range(messages|length) %}{% set m = messages[i] %}{{ TURN }}{% endfor %}",
+        "{% macro turn(m) %}{{ TURN }}{% endmacro %}{% for m in messages %}{{ turn(m) }}{% endfor %}",
+        "{% set all %}{% for m in messages %}{{ TURN }}{% endfor %}{% endset %}{{ all }}",
+        "{% set ns = namespace(t='') %}{% for m in messages %}{% set ns.t = ns.t + TURN %}"
+        "{% endfor %}{{ ns.t }}",
+        "{% for x in messages %}{% set m = dict(x) %}{{ TURN }}{% endfor %}",
+        "{% for m in messages %}{{ '<|im_start|>%s\\n%s<|im_end|>\\n' % (m.role, m.content) }}"
+        "{% endfor %}",
+    ],
+)
+def test_the_mask_does_not_depend_on_how_a_template_is_built(source, byte_level):
+    assert byte_level.marked(source.replace("TURN", TURN), CHAT) == (
+        "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n⟦b<|im_end|>⟧\n"
+        "<|im_start|>user\nc<|im_end|>\n<|im_start|>assistant\n⟦d<|im_end|>⟧\n"
+    )
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ messages|tojson }}",
+        "{{ messages|map(attribute='content')|join(eos_token) }}",
+        "{% for m in messages if m.role == 'assistant' %}"
+        "{{ m.content }} after {{ messages[0].content }}{{ messages[2:]|join }}{% endfor %}",
+    ],
+)
+def test_a_mask_that_is_in_doubt_is_refused(source, byte_level):
+    with pytest.raises(trainio.UnsupportedError, match=r"(?s)cannot tell.*--train-on all"):
+        byte_level.marked(source, CHAT)
+    assert all(byte_level.template(source, train_on="all").encode(CHAT).mask)
+
+
+def test_replies_that_are_joined_must_have_one_weight(byte_level):
+    chat = [user("a"), reply("b", weight=0), reply("c")]
+    with pytest.raises(trainio.UnsupportedError, match="joins this reply"):
+        byte_level.marked("mistral_medium_3_5", chat)
+
+
+def test_a_preamble_in_an_opening_reply_is_not_trained(byte_level):
+    source = CHATML.replace("{{", "{{ 'Say <|im_start|>assistant\\nnow.' if loop.first }}{{", 1)
+    assert "now.<|im_start|>assistant\n⟦b<|im_end|>⟧" in byte_level.marked(source, CHAT[1:])
+
+
+def test_the_close_of_tool_results_is_not_trained(byte_level):
+    text = byte_level.marked("deepseekv3_v2", CHATS["tool"])
+    assert "<｜tool▁outputs▁end｜>⟦Rrr one" in text
+
+
+def test_a_missing_stop_token_is_counted_or_appended(byte_level):
+    template = byte_level.template(SOURCES["glm4moe"])
+    assert "--append-stop-token" in template.describe().warnings[0]
+    assert template.encode(CHAT).counts.num_without_stop_token == 1
+    assert byte_level.marked("glm4moe", CHAT, append_stop_token=True).endswith("d<|user|>⟧")
+    text = byte_level.marked("glm4moe", CHATS["tool-last"], TOOLS, append_stop_token=True)
+    assert text.endswith("</tool_call><|observation|>⟧")
+    plain = "{% for m in messages %}\n{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    assert byte_level.marked(plain, CHAT, append_stop_token=True).endswith(f":⟦ d\n{EOS}⟧")
+
+
+def test_tags_that_hold_a_prompt_or_lack_the_stop_token_are_corrected(byte_level):
+    everything = "{% generation %}" + CHATML + "{% endgeneration %}"
+    tagged = "{% generation %}{{ m.content }}{% endgeneration %}"
+    only_text = CHATML.replace("{{ " + TURN + " }}", f"<|im_start|>{{{{ m.role }}}}\n{tagged}<|im_end|>\n")
+    for source in (everything, only_text):
+        encoded = byte_level.template(source).encode(CHAT)
+        trained = [text.strip() for text, is_trained in encoded.stretches if is_trained]
+        assert trained == ["b<|im_end|>", "d<|im_end|>"]
+        assert encoded.counts.num_corrected_tags == 1
+
+
+def test_text_that_a_template_cuts_is_counted(byte_level):
+    template = byte_level.template(SOURCES["qwen3"])
+    encoded = template.encode([user("a"), reply("b</think>lost</think>c")])
+    assert "lost" not in str(encoded)
+    assert encoded.notes == ["the chat template cut part of the text of 1 message"]
+
+
+def test_a_dropped_system_message_is_an_error(byte_level):
+    source = CHATML.replace("in messages", "in messages if m.role != 'system'")
+    with pytest.raises(trainio.UnsupportedError, match=r"leaves out system messages \(1\)"):
+        byte_level.marked(source, [system("s"), *CHAT])
+
+
+def test_the_date_is_fixed_unless_given(byte_level):
+    assert "Today Date: 01 Jan 2025" in byte_level.marked("llama3_2", CHAT)
+    assert "Current date: 2031-02-03" in byte_level.marked("gptoss", CHAT, date="2031-02-03")
+    assert byte_level.template(SOURCES["gptoss"]).describe().prints_date
+    assert not byte_level.template(CHATML).describe().prints_date
+    for date in ("today", "2025-02-30", "25-01-01"):
+        with pytest.raises(trainio.UsageError, match="YYYY-MM-DD"):
+            byte_level.template(CHATML, date=date)
+
+
+def test_a_rows_variables_win_and_move_the_start(byte_level):
+    source, off = SOURCES["qwen3"], {"enable_thinking": False}
+    template = trainio.ChatTemplate(byte_level.ours, source, template_kwargs=off | {"typo": 1})
+    assert template.describe().warnings == ["the chat template never reads `typo`"]
+    assert "<think>\n\n</think>\n\n⟦d" in str(template.encode(CHAT))
+    thinking = template.encode(CHAT, template_kwargs={"enable_thinking": True})
+    assert "⟦<think>\n\n</think>\n\nd" in str(thinking)
+    assert template.render(CHAT) == byte_level.apply(source, CHAT, tokenize=False, **off)
+
+
+@pytest.mark.parametrize(
+    ("chat", "cause"),
+    [
+        ([], "no messages"),
+        ([user("a"), "b"], "message 2: it must be an object"),
+        ([{"from": "human"}], "no `role`"),
+        ([{"role": "user", "text": "a"}], "no `content`"),
+        ([user(7)], "`content` must be text"),
+        ([user([{"type": "image", "url": "x"}])], "type `image`"),
+        ([reply("a", weight=0.5)], "`weight` must be 0 or 1"),
+        ([reply("", function_call={"name": "f"})], "`function_call`"),
+        ([reply("", tool_calls=[{}])], "names a function"),
+        ([user("a"), reply("", tool_calls=[call(1, "{oops")])], "as a JSON object"),
+        ([user("a"), reply("", tool_calls=[call(1, {"n": 3**60})])], "write it as a string"),
+    ],
+)
+def test_a_wrong_chat_is_a_bad_row(chat, cause, byte_level):
+    with pytest.raises(trainio.DataError, match=cause):
+        byte_level.marked("qwen2_5", chat)
+
+
+@pytest.mark.parametrize(
+    ("source", "error", "cause"),
+    [
+        ("missing.jinja", trainio.UsageError, "is not a chat template"),
+        ("{{ a }}\n{% if %}", trainio.DataError, "template line 2"),
+        ("{{ raise_exception('no\\x1b[2J') }}", trainio.DataError, "rejects this chat: no[^\x1b]"),
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}{{ '' }}{% endfor %}{% endfor %}",
+            trainio.UnsupportedError,
+            "exceeds the limit",
+        ),
+    ],
+)
+def test_a_wrong_template_is_refused(source, error, cause, byte_level):
+    with pytest.raises(error, match=cause):
+        byte_level.marked(source, CHAT)

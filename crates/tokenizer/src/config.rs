@@ -53,6 +53,11 @@ impl Config {
         Some(added_token(self.settings.get(role)?, true)?.content)
     }
 
+    /// Gives `role` to `token`, unless the files give it to another.
+    pub fn default_to(&mut self, role: &str, token: &str) {
+        self.settings.entry(role).or_insert_with(|| token.into());
+    }
+
     /// Whether the tokenizer came without any configuration.
     pub fn is_absent(&self) -> bool {
         self.settings.is_empty() && self.class.is_none()
@@ -60,7 +65,8 @@ impl Config {
 
     /// Adds to `definition` the tokens that transformers would add, in its order.
     pub fn apply(&self, definition: &mut Definition) -> Result<SpecialTokens> {
-        definition.splits_special_tokens = self.flag("split_special_tokens").unwrap_or(false);
+        definition.splits_special_tokens =
+            self.flag("split_special_tokens").unwrap_or(definition.splits_special_tokens);
         let (named, additional) = (self.named(definition), self.additional(definition));
         let is_special = |content: &str| {
             let named = named.iter().map(|(_, token)| token);

@@ -14,7 +14,7 @@ use trainio_store::Hasher;
 use crate::vocabulary::Vocabulary;
 
 /// How SentencePiece vocabularies write a space.
-pub const SPACE_MARK: char = '▁';
+pub const SPACE_MARK: &str = "▁";
 
 /// Two tokens that become one. The lowest rank goes first, and the leftmost among equals.
 #[derive(Clone, Copy)]
@@ -55,6 +55,27 @@ pub enum Model {
     WordLevel { unknown: String },
 }
 
+/// What a piece of a SentencePiece model is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum PieceKind {
+    Normal,
+    Unknown,
+    Control,
+    UserDefined,
+    Unused,
+    Byte,
+}
+
+/// What a SentencePiece model has in place of the reference's normalizer and pre-tokenizer.
+pub struct SentencePiece {
+    /// By id.
+    pub kinds: Vec<PieceKind>,
+    /// A [`Charsmap`](crate::charsmap::Charsmap), or nothing.
+    pub rules: Vec<u8>,
+    pub adds_prefix: bool,
+    pub trims_spaces: bool,
+}
+
 /// A token that is found in the text before the model sees it.
 pub struct Added {
     pub token: AddedToken,
@@ -67,6 +88,7 @@ pub struct Definition {
     pub model: Model,
     pub normalizer: Option<NormalizerWrapper>,
     pub pre_tokenizer: Option<PreTokenizerWrapper>,
+    pub sentencepiece: Option<SentencePiece>,
     pub decoder: Option<DecoderWrapper>,
     /// The ids before and after a text.
     pub wrapping: (Vec<u32>, Vec<u32>),
@@ -83,6 +105,7 @@ impl Definition {
             model,
             normalizer: None,
             pre_tokenizer: None,
+            sentencepiece: None,
             decoder: None,
             wrapping: Default::default(),
             splits_special_tokens: false,
@@ -120,6 +143,10 @@ impl Definition {
 
     pub fn id(&self, token: &str) -> Option<u32> {
         self.added_ids.get(token).copied().or_else(|| self.vocabulary.id(token))
+    }
+
+    pub fn kind(&self, id: u32) -> PieceKind {
+        self.sentencepiece.as_ref().map_or(PieceKind::Normal, |it| it.kinds[id as usize])
     }
 
     /// The largest id plus one.
@@ -162,6 +189,12 @@ impl Definition {
             }
             Model::WordPiece { .. } | Model::WordLevel { .. } => {}
         }
+        if let Some(SentencePiece { kinds, rules, adds_prefix, trims_spaces }) = &self.sentencepiece
+        {
+            bytes.extend(kinds.iter().map(|&kind| kind as u8));
+            bytes.extend([*adds_prefix, *trims_spaces].map(u8::from));
+            bytes.extend(rules);
+        }
         hasher.update(&bytes);
     }
 }
@@ -199,4 +232,9 @@ pub fn byte_of_char(c: char) -> Option<u8> {
         code => code,
     } as u8;
     (char_of_byte(byte) == c).then_some(byte)
+}
+
+/// How a vocabulary with byte fallback spells a byte.
+pub fn byte_token(byte: u8) -> String {
+    format!("<0x{byte:02X}>")
 }

@@ -6,7 +6,7 @@ use trainio_core::Result;
 
 use crate::definition::Definition;
 use crate::reference::Reference;
-use crate::{Losses, Tokenizer, fast};
+use crate::{Losses, Tokenizer, fast, guard};
 
 pub(crate) enum Engine {
     Fast(Box<fast::Engine>),
@@ -15,7 +15,10 @@ pub(crate) enum Engine {
 
 impl Engine {
     pub fn new(definition: &Arc<Definition>) -> Result<Self> {
-        Ok(match fast::Engine::new(definition) {
+        if let Some(settings) = &definition.sentencepiece {
+            return Ok(Self::Fast(Box::new(fast::Engine::of_sentencepiece(definition, settings)?)));
+        }
+        Ok(match fast::Engine::new(definition).filter(|engine| guard::agrees(engine, definition)) {
             Some(engine) => Self::Fast(Box::new(engine)),
             None => Self::Reference(Box::new(Reference::new(definition)?)),
         })

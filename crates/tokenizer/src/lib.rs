@@ -15,12 +15,14 @@
 //! ```
 
 mod char_table;
+mod charsmap;
 mod config;
 mod definition;
 mod encoder;
 mod fast;
 mod files;
 mod formats;
+mod guard;
 mod losses;
 mod options;
 mod patterns;

@@ -4,9 +4,11 @@ use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 use tokenizers::NormalizerWrapper;
+use trainio_core::Result;
 
 use crate::char_table::CharTable;
-use crate::definition::normalize;
+use crate::charsmap::Charsmap;
+use crate::definition::{Definition, normalize};
 
 /// Counts of text that cannot be had back from its ids.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,27 +28,51 @@ impl AddAssign for Losses {
 }
 
 /// The characters that a normalizer deletes.
-pub struct Deletions(CharTable<bool>);
+pub struct Deletions {
+    table: CharTable<bool>,
+    /// Whether no printable ASCII is among them.
+    keeps_plain: bool,
+}
 
 impl Deletions {
-    /// `None` for a normalizer that never deletes anything.
-    pub fn of(normalizer: &NormalizerWrapper) -> Option<Self> {
-        let normalizer = can_delete(normalizer).then(|| normalizer.clone())?;
-        let apply = move |text: &str| Some(normalize(&normalizer, text).ok()?.get().to_owned());
-        Some(Self::by(apply))
+    /// `None` for a tokenizer that never deletes anything.
+    pub fn of(definition: &Definition) -> Result<Option<Self>> {
+        if let Some(settings) = definition.sentencepiece.as_ref().filter(|it| !it.rules.is_empty())
+        {
+            let rules = Charsmap::new(&settings.rules)?;
+            return Ok(Some(Self::by(move |c| {
+                matches!(rules.longest(&c.to_string()), Some((_, "")))
+            })));
+        }
+        Ok(definition.normalizer.as_ref().filter(|it| can_delete(it)).cloned().map(|normalizer| {
+            let apply = move |text: &str| Some(normalize(&normalizer, text).ok()?.get().to_owned());
+            let without = apply("00");
+            Self::by(move |c| apply(&format!("0{c}0")) == without)
+        }))
     }
 
-    /// Finds out by running `normalize` on each character between two others.
-    pub fn by(normalize: impl Fn(&str) -> Option<String> + Send + Sync + 'static) -> Self {
-        let without = normalize("00");
-        Self(CharTable::new(move |c| !c.is_whitespace() && normalize(&format!("0{c}0")) == without))
+    fn by(is_deleted: impl Fn(char) -> bool + Send + Sync + 'static) -> Self {
+        let table = CharTable::new(move |c| !c.is_whitespace() && is_deleted(c));
+        let keeps_plain = (0..128).all(|byte| !is_plain(byte) || !table.ascii()[byte as usize]);
+        Self { table, keeps_plain }
     }
 
     pub fn count(&self, text: &str) -> u64 {
-        let ascii = self.0.ascii();
-        let is_deleted = |&c: &char| *ascii.get(c as usize).unwrap_or_else(|| self.0.get(c));
-        text.chars().filter(is_deleted).count() as u64
+        let (mut count, mut at) = (0, 0);
+        while at < text.len() {
+            let end = text.ceil_char_boundary(at + 64);
+            let part = &text[at..end];
+            if !part.bytes().fold(self.keeps_plain, |all, byte| all & is_plain(byte)) {
+                count += part.chars().filter(|&c| *self.table.get(c)).count();
+            }
+            at = end;
+        }
+        count as u64
     }
+}
+
+fn is_plain(byte: u8) -> bool {
+    matches!(byte, b' '..=b'~' | b'\t'..=b'\r')
 }
 
 fn can_delete(normalizer: &NormalizerWrapper) -> bool {

@@ -19,7 +19,7 @@ pub struct Reference {
 impl Reference {
     pub fn new(definition: &Definition) -> Result<Self> {
         let build = || -> tokenizers::Result<_> {
-            let mut tokenizer = tokenizers::Tokenizer::new(model(definition)?);
+            let mut tokenizer = tokenizers::Tokenizer::new(model(definition, |_| true)?);
             tokenizer.with_normalizer(definition.normalizer.clone())?;
             tokenizer.with_pre_tokenizer(definition.pre_tokenizer.clone());
             tokenizer.add_tokens(definition.added.values().map(|added| added.token.clone()))?;
@@ -84,15 +84,22 @@ impl Reference {
     }
 }
 
-fn model(definition: &Definition) -> tokenizers::Result<ModelWrapper> {
+/// The reference's model, with only the tokens that are wanted.
+pub fn model(
+    definition: &Definition,
+    is_wanted: impl Fn(u32) -> bool,
+) -> tokenizers::Result<ModelWrapper> {
     let vocabulary = &definition.vocabulary;
-    let ids = || -> bpe::Vocab {
-        vocabulary.entries().map(|(token, id)| (token.to_owned(), id)).collect()
-    };
+    let entries = || vocabulary.entries().filter(|&(_, id)| is_wanted(id));
+    let ids = || -> bpe::Vocab { entries().map(|(token, id)| (token.to_owned(), id)).collect() };
     let token = |id| vocabulary.token(id).unwrap_or_default().to_owned();
     Ok(match &definition.model {
         Model::Bpe(model) => {
-            let merges = model.merges.iter().map(|m| (token(m.left), token(m.right))).collect();
+            let merges = model
+                .merges
+                .iter()
+                .filter(|m| [m.merged, m.left, m.right].into_iter().all(&is_wanted));
+            let merges = merges.map(|m| (token(m.left), token(m.right))).collect();
             let mut builder = bpe::BPE::builder()
                 .vocab_and_merges(ids(), merges)
                 .continuing_subword_prefix(model.prefix.clone())
@@ -106,8 +113,9 @@ fn model(definition: &Definition) -> tokenizers::Result<ModelWrapper> {
             builder.build()?.into()
         }
         Model::Unigram(model) => {
-            let pieces = (0..).map(token).zip(model.scores.iter().copied()).collect();
-            let unknown = model.unknown.map(|id| id as usize);
+            let pieces =
+                entries().map(|(token, id)| (token.into(), model.scores[id as usize])).collect();
+            let unknown = entries().position(|(_, id)| Some(id) == model.unknown);
             unigram::Unigram::from(pieces, unknown, model.byte_fallback)?.into()
         }
         Model::WordPiece { unknown, prefix, max_chars } => wordpiece::WordPiece::builder()

@@ -84,7 +84,7 @@ impl Tokenizer {
                 fingerprint: fingerprint(&definition, &specials),
                 specials,
                 chat_templates: config.chat_templates,
-                deletions: definition.normalizer.as_ref().and_then(Deletions::of),
+                deletions: Deletions::of(&definition)?,
                 engine: Engine::new(&definition)?,
                 definition,
             })

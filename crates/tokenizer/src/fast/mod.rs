@@ -10,7 +10,7 @@ mod split;
 mod words;
 
 use added::{AddedTokens, Part};
-use rewrite::{Rewriter, Step};
+use rewrite::{Rewriter, Step, Steps};
 use spell::{Spell, Token};
 use split::Split;
 use words::Words;
@@ -21,10 +21,10 @@ use crate::Losses;
 pub struct Engine {
     pub name: &'static str,
     raw_tokens: AddedTokens,
-    normalizer: Vec<Box<dyn Step>>,
+    normalizer: Steps,
     normalized_tokens: AddedTokens,
     /// What the pre-tokenizer changes before it cuts: at the start of a text, and after a token.
-    preparation: [Vec<Box<dyn Step>>; 2],
+    preparation: [Steps; 2],
     split: Box<dyn Split>,
     spell: Box<dyn Spell>,
 }
@@ -66,6 +66,20 @@ impl Engine {
             });
         });
         out.losses
+    }
+
+    /// The ids of `text` if there were no added tokens.
+    pub fn encode_plain(&self, text: &str) -> Vec<u32> {
+        let Workspace { normalized, prepared, words } = &mut Workspace::default();
+        let text = prepared.run(
+            &self.preparation[0],
+            normalized.run(&self.normalizer, text, false),
+            false,
+        );
+        let mut ids = Vec::new();
+        let mut out = Output { ids: &mut ids, ends: None, losses: Losses::default() };
+        words.encode(&*self.split, &*self.spell, text, &mut out);
+        ids
     }
 }
 

@@ -4,6 +4,8 @@
 use std::borrow::Cow;
 use std::fmt;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
 use serde::de::{Deserializer, Error as _, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
@@ -11,6 +13,7 @@ use tokenizers::AddedToken;
 use trainio_core::{Error, Result, display};
 
 use super::stage;
+use crate::charsmap::Charsmap;
 use crate::definition::{Bpe, Definition, Merge, Model, Unigram};
 use crate::files::damaged;
 use crate::vocabulary::{MAX_TOKENS, Vocabulary, VocabularyBuilder};
@@ -59,6 +62,7 @@ pub fn read(text: &str) -> Result<Definition> {
         )));
     }
     let mut definition = model(file.model)?;
+    check_rules(&file.normalizer)?;
     definition.normalizer = stage(file.normalizer)?;
     definition.pre_tokenizer = stage(file.pre_tokenizer)?;
     definition.decoder = stage(file.decoder)?;
@@ -66,6 +70,15 @@ pub fn read(text: &str) -> Result<Definition> {
         .ok_or_else(|| damaged("its `post_processor` cannot be read"))?;
     file.added_tokens.into_iter().try_for_each(|token| definition.add(token))?;
     Ok(definition)
+}
+
+/// The reference panics on damaged SentencePiece rules.
+fn check_rules(normalizer: &Value) -> Result<()> {
+    if normalizer["type"] == "Precompiled" || normalizer.get("precompiled_charsmap").is_some() {
+        let text = normalizer["precompiled_charsmap"].as_str().unwrap_or_default();
+        Charsmap::new(&STANDARD.decode(text).unwrap_or_default())?;
+    }
+    normalizer["normalizers"].as_array().into_iter().flatten().try_for_each(check_rules)
 }
 
 fn model(fields: ModelFields) -> Result<Definition> {

@@ -2,6 +2,7 @@
 
 pub mod json;
 pub mod plain;
+pub mod sentencepiece;
 pub mod tiktoken;
 
 use serde::de::DeserializeOwned;
@@ -15,6 +16,9 @@ use crate::files::{self, Files, damaged};
 use crate::special::{Family, SpecialTokens};
 use crate::vocabulary::Vocabulary;
 
+const SAVE_IT: &str =
+    "load it with transformers' `AutoTokenizer`, and call `save_pretrained` to write one";
+
 /// Reads the best vocabulary among `files`. Its kind may tell `config` the tokenizer's family.
 pub fn read(files: &Files, config: &mut Config) -> Result<Definition> {
     if files.has(files::TOKENIZER_JSON) {
@@ -25,6 +29,13 @@ pub fn read(files: &Files, config: &mut Config) -> Result<Definition> {
     } else if files.has(files::VOCAB_TXT) {
         settle_family(config, &[Family::Bert])?;
         plain::wordpiece(files.text(files::VOCAB_TXT)?, config.flag("do_lower_case"), config)
+    } else if sentencepiece::is_model(files.bytes(files::MODEL)?) {
+        if let Some(class) = &config.class {
+            return Err(needs_class(class).with_hint(format!(
+                "{SAVE_IT}; or name the `.model` file itself, for the ids of SentencePiece"
+            )));
+        }
+        sentencepiece::read(files.bytes(files::MODEL)?, config)
     } else {
         tiktoken::read(files.text(files::MODEL)?, &Default::default())
     }
@@ -35,26 +46,23 @@ fn settle_family(config: &mut Config, known: &[Family]) -> Result<()> {
     match &config.class {
         None => config.family = Some(known[0]),
         Some(_) if config.family.is_some_and(|family| known.contains(&family)) => {}
-        Some(class) => {
-            let message = format!(
-                "there is no `tokenizer.json`, and only the code of `{class}` knows how to use the other files"
-            );
-            return Err(Error::unsupported(message).with_hint(
-                "load it with transformers' `AutoTokenizer`, and call `save_pretrained` to write one",
-            ));
-        }
+        Some(class) => return Err(needs_class(class).with_hint(SAVE_IT)),
     }
     Ok(())
+}
+
+fn needs_class(class: &str) -> Error {
+    Error::unsupported(format!(
+        "there is no `tokenizer.json`, and only the code of `{class}` knows how to use the other files"
+    ))
 }
 
 /// What surrounds a text, for files that do not say so themselves.
 pub fn wrapping_by_class(config: &Config, specials: &SpecialTokens) -> (Vec<u32>, Vec<u32>) {
     let (before, after) = match config.family {
         Some(Family::Bert | Family::Roberta) => (&specials.cls, &specials.sep),
-        Some(Family::T5) => (&None, &specials.eos),
-        family => {
-            let is_usual = matches!(family, Some(Family::Llama | Family::Gemma));
-            let adds_bos = config.flag("add_bos_token").unwrap_or(is_usual);
+        _ => {
+            let adds_bos = config.flag("add_bos_token").unwrap_or(false);
             let adds_eos = config.flag("add_eos_token").unwrap_or(false);
             (
                 if adds_bos { &specials.bos } else { &None },

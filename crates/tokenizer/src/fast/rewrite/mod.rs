@@ -1,29 +1,23 @@
 //! Normalizers, and other steps that change text, with the way back to offsets in the original.
 
+mod compiled;
+mod literal;
 mod unicode;
 
 use std::ops::Range;
 
+pub use compiled::{ByGrapheme, SentencePiece};
+pub use literal::{MarkSpaces, MarkWords, Prepend, Replace, Strip};
 pub use unicode::ByCharacter;
+
+use crate::definition::SPACE_MARK;
+
+pub type Steps = Vec<Box<dyn Step>>;
 
 /// One change to a text.
 pub trait Step: Send + Sync {
     /// Reports its replacements, from left to right.
     fn run(&self, text: &str, edits: &mut Edits);
-}
-
-/// Puts a prefix before a text.
-pub struct Prepend {
-    pub prefix: String,
-    pub even_if_present: bool,
-}
-
-impl Step for Prepend {
-    fn run(&self, text: &str, edits: &mut Edits) {
-        if !text.is_empty() && (self.even_if_present || !text.starts_with(&self.prefix)) {
-            edits.insert(0, &self.prefix);
-        }
-    }
 }
 
 /// A text after some steps.
@@ -53,6 +47,45 @@ impl Edits<'_> {
     #[inline]
     pub fn insert(&mut self, at: usize, new: &str) {
         self.put(at..at, new, self.source.ceil_char_boundary(at + 1));
+    }
+
+    /// Replaces every space with a mark, as a step's only edit.
+    fn mark_spaces(&mut self) {
+        if self.keeps_origins {
+            let spaces = memchr::memchr_iter(b' ', self.source.as_bytes());
+            return spaces.for_each(|at| self.replace(at..at + 1, SPACE_MARK));
+        }
+        // Spaces are too many to copy the text between them piece by piece.
+        static FORMS: [[u8; 4]; 256] = {
+            let (mut forms, mut byte) = ([[0; 4]; 256], 0);
+            while byte < 256 {
+                forms[byte] = [byte as u8, 0, 0, 1];
+                byte += 1;
+            }
+            forms[b' ' as usize] = *b"\xe2\x96\x81\x03";
+            forms
+        };
+        let mut bytes = std::mem::take(&mut self.target.text).into_bytes();
+        let mut buffer = [0; 1024 + 4];
+        for chunk in self.source.as_bytes().chunks(256) {
+            let mut len = 0;
+            for &byte in chunk {
+                let form = &FORMS[byte as usize];
+                buffer[len % 1024..][..4].copy_from_slice(form);
+                len += form[3] as usize;
+            }
+            bytes.extend_from_slice(&buffer[..len]);
+        }
+        // SAFETY: this is UTF-8 in which one whole character has been replaced by another.
+        self.target.text = unsafe { String::from_utf8_unchecked(bytes) };
+        self.done = Some(self.source.len());
+    }
+
+    /// Removes each `suffix` from the end of the result, as a step's last edit.
+    fn trim_end(&mut self, suffix: &str) {
+        self.replace(self.source.len()..self.source.len(), "");
+        let text = &mut self.target.text;
+        text.truncate(text.trim_end_matches(suffix).len());
     }
 
     #[inline]

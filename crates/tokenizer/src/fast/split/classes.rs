@@ -29,7 +29,7 @@ pub struct Classes {
 
 impl Classes {
     pub fn new(has_lone_digits: bool) -> Self {
-        let ask = move |c: char| match c {
+        Self::by(move |c| match c {
             _ if has_lone_digits && c.is_numeric() => LONE_DIGIT,
             'A'..='Z' => UPPER,
             'a'..='z' => LOWER,
@@ -37,7 +37,10 @@ impl Classes {
             '\t'..='\r' | ' ' => SPACE,
             '\0'..='\x7f' => OTHER,
             _ => ask_reference(c),
-        };
+        })
+    }
+
+    pub fn by(ask: impl Fn(char) -> Class + Send + Sync + 'static) -> Self {
         Self {
             ascii: std::array::from_fn(|byte| ask(byte as u8 as char)),
             table: CharTable::new(ask),

@@ -8,10 +8,12 @@ mod block;
 mod classes;
 mod gpt2;
 mod modern;
+mod simple;
 
 use block::{BLOCK, Block, below};
 pub use gpt2::Gpt2;
 pub use modern::Modern;
+pub use simple::{Bert, Marks, Whole};
 
 /// Words are found in batches, so that their cache lines can be fetched ahead of use.
 pub const MAX_WORDS: usize = 256;
@@ -25,6 +27,9 @@ pub trait Split: Send + Sync {
 }
 
 trait Rule: Send + Sync {
+    /// Whether `starts` sees no further than the ASCII that a block begins with.
+    const NEEDS_ASCII: bool = true;
+
     /// The end of the word that starts at `start`.
     fn word_end(&self, text: &str, start: usize) -> usize;
 
@@ -40,7 +45,9 @@ impl<R: Rule> Split for R {
         while start < text.len() && count + BLOCK <= MAX_WORDS {
             let rest = &text.as_bytes()[start..];
             let mut starts = 0;
-            if rest.len() > 2 && (rest[0] | rest[1] | rest[2]).is_ascii() {
+            if !R::NEEDS_ASCII
+                || rest.first_chunk::<3>().is_some_and(|[a, b, c]| (a | b | c).is_ascii())
+            {
                 let block = match rest.first_chunk() {
                     Some(block) => block,
                     None => {

@@ -1,0 +1,95 @@
+"""Every kind of tokenizer against tokenizers 0.23."""
+
+import itertools
+import random
+import string
+
+import pytest
+from support import tokenizer_kinds as kinds
+from support import texts
+
+from trainio import Tokenizer
+
+
+class Pair:
+    def __init__(self, kind):
+        source = kinds.source(kind)
+        self.kind = kind
+        self.ours = Tokenizer(kind, {"tokenizer.json": source.encode()})
+        self.theirs = kinds.tokenizers.Tokenizer.from_str(source)
+        self.theirs.post_processor = None  # Some trim the offsets.
+        self.added = [token.content for token in self.theirs.get_added_tokens_decoder().values()]
+
+    def differs(self, text):
+        return self.ours.encode(text) != self.theirs.encode(text).ids
+
+    def assert_same_ids(self, documents):
+        for text, expected in zip(documents, self.theirs.encode_batch_fast(documents), strict=True):
+            if self.ours.encode(text) != expected.ids:
+                pytest.fail(f"other ids for {ascii(self.shortened(text))}")
+
+    def shortened(self, text):
+        for size in (len(text) >> shift for shift in range(1, len(text).bit_length())):
+            while self.differs(text[size:]):
+                text = text[size:]
+            while self.differs(text[:-size]):
+                text = text[:-size]
+        return text
+
+
+@pytest.fixture(scope="module", params=kinds.ENGINES)
+def pair(request):
+    return Pair(request.param)
+
+
+def test_the_reference_is_the_promised_version():
+    assert kinds.tokenizers.__version__.startswith("0.23.")
+
+
+def test_engine(pair):
+    assert pair.ours.engine == kinds.ENGINES[pair.kind]
+
+
+def test_real_text(pair):
+    pair.assert_same_ids(texts.real(60_000))
+
+
+def test_hard_mixes(pair):
+    pair.assert_same_ids(["", *texts.mixes(1000)])
+
+
+def test_added_tokens_in_text(pair):
+    halves = [token[:-1] for token in pair.added[-2:]]
+    pair.assert_same_ids(texts.mixes(600, extra=pair.added[-10:] + halves, seed=2))
+
+
+def test_a_sample_of_unicode(pair):
+    pair.assert_same_ids(texts.in_contexts(texts.scalars(step=1201)))
+
+
+def test_long_words(pair):
+    letters = "".join(random.Random(0).choices(string.ascii_lowercase, k=3000))
+    units = ["a", " ", "\n", "7", "=", "中", "\u0301", letters]
+    lengths = [15, 16, 17, 63, 64, 65, 100, 101, 128, 129, 3000]
+    pair.assert_same_ids([(unit * length)[:length] for unit in units for length in lengths] * 2)
+
+
+def test_ends_are_those_of_the_offsets(pair):
+    for text in texts.real(10_000) + texts.mixes(400, extra=pair.added[-10:], seed=3):
+        expected = pair.theirs.encode(text)
+        ids, ends = pair.ours.encode_with_ends(text)
+        assert ids == expected.ids
+        assert ends == sorted(ends)
+        assert len(ends) == len(ids)
+        if pair.ours.losses(text).num_dropped_chars:
+            continue  # The reference's offsets slip after what it drops.
+        at = [0, *itertools.accumulate(len(c.encode()) for c in text)]
+        spans = [*expected.offsets, (len(text), len(text))]
+        for end, ((_, last), (next_first, _)) in zip(ends, itertools.pairwise(spans), strict=True):
+            # A token that shares a character with the next ends inside that character.
+            assert at[min(last, next_first)] <= end <= at[last], ascii(text)
+
+
+@pytest.mark.full("tokenize")
+def test_much_text(pair):
+    pair.assert_same_ids(texts.real(500_000) + texts.mixes(5000, extra=pair.added[-10:], seed=4))

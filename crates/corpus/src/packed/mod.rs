@@ -15,7 +15,7 @@
 //! let writer = PackedWriter::write(Staged::create(&path)?, shape, 1, &Silent, |_| {
 //!     Pack::new(vec![5, 6, 7, 8, 9], vec![false, true, true, false, true], &[3, 2])
 //! })?;
-//! publish(writer.finish(PackedRecord { pack_size: 8, ..PackedRecord::default() })?)?;
+//! publish(writer.finish(PackedRecord::default())?)?;
 //!
 //! let pack = PackedFile::open(&path.to_string())?.pack(0)?;
 //! assert_eq!(pack.labels().collect::<Vec<_>>(), [-100, 6, 7, -100, 9]);

@@ -14,7 +14,7 @@ use super::{Format, Pack};
 pub struct PackedRecord {
     /// The format of the file. The writer fills it in.
     pub layout: Format,
-    /// The most places that a pack takes in a batch of the file's own style.
+    /// The most places that a pack takes in the file's own style. The writer fills it in.
     pub pack_size: u32,
     /// The multiple to which each sample was padded, or 1.
     pub pad_multiple: u32,

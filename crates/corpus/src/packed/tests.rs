@@ -39,7 +39,7 @@ fn stage(
     let writer = PackedWriter::write(staged, shape, num_workers, &Silent, pack).unwrap();
     let entry = NemoMetadata::new(writer.counts(), PACK_SIZE);
     let record =
-        PackedRecord { pack_size: PACK_SIZE, vocab_size: VOCAB_SIZE, ..Default::default() };
+        PackedRecord { vocab_size: VOCAB_SIZE, ..Default::default() };
     (writer.finish(record).unwrap(), entry)
 }
 

@@ -46,7 +46,6 @@ pub struct PackedWriter {
     file: File,
     shape: FileShape,
     counts: PackCounts,
-    pushed: Vec<Pack>,
 }
 
 enum File {
@@ -69,30 +68,7 @@ impl PackedWriter {
             File::Npy(writer) => job.run(&mut **writer),
             File::Parquet(writer) => job.run(&mut **writer),
         }?;
-        Ok(Self { file, shape, counts, pushed: Vec::new() })
-    }
-
-    /// Starts a file for [`PackedWriter::push`].
-    pub fn create(staged: Staged, format: Format, num_packs: u64, _: usize) -> Result<Self> {
-        let shape = FileShape { format, pack_size: 2048, num_packs: num_packs as usize };
-        let file = File::create(staged, &shape)?;
-        Ok(Self { file, shape, counts: PackCounts::default(), pushed: Vec::new() })
-    }
-
-    /// Adds a pack on this thread.
-    pub fn push(&mut self, ids: &[u32], trained: &[bool], sample_lengths: &[u32]) -> Result<()> {
-        let pack = Pack::new(ids.to_vec(), trained.to_vec(), sample_lengths)?;
-        self.counts.add(&pack);
-        self.pushed.push(pack);
-        let is_last = self.counts.num_packs == self.shape.num_packs as u64;
-        if self.pushed.len() < ParquetWriter::packs_per_run(&self.shape) && !is_last {
-            return Ok(());
-        }
-        let packs = self.pushed.drain(..).map(Ok);
-        match &mut self.file {
-            File::Npy(writer) => writer.append(NpyWriter::encode(&self.shape, packs)?),
-            File::Parquet(writer) => writer.append(ParquetWriter::encode(&self.shape, packs)?),
-        }
+        Ok(Self { file, shape, counts })
     }
 
     /// Totals and extremes of the packs.
@@ -102,7 +78,8 @@ impl PackedWriter {
 
     /// Ends the file and stores `record` with it. Returns the files to publish, the packs last.
     pub fn finish(self, record: PackedRecord) -> Result<Vec<Staged>> {
-        let record = PackedRecord { layout: self.shape.format, counts: self.counts, ..record };
+        let FileShape { format: layout, pack_size, .. } = self.shape;
+        let record = PackedRecord { layout, pack_size, counts: self.counts, ..record };
         match self.file {
             File::Npy(writer) => writer.finish(record),
             File::Parquet(writer) => Ok(vec![writer.finish(record)?]),

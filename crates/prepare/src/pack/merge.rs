@@ -3,10 +3,9 @@
 use serde_json::json;
 use trainio_core::display::{counted, grouped};
 use trainio_core::{Error, Progress, Result, Unit};
-use trainio_corpus::packed::{NemoMetadata, PackedRecord, PackedWriter};
+use trainio_corpus::packed::{FileShape, NemoMetadata, Pack, PackedRecord, PackedWriter};
 use trainio_packing::plan_packs_cancellable;
 use trainio_store::{Fingerprint, Source, Staged, publish_together};
-use trainio_text::Sample;
 use trainio_tokenizer::Tokenizer;
 
 use super::spill::{self, Spill};
@@ -29,7 +28,7 @@ pub fn merge(
         .flatten()
         .next()
         .map(|token| token.id);
-    let mut files =
+    let files =
         FileWriter { plan, spill: Spill::new(sources.iter()), pad_id, num_workers, progress };
 
     let (train_writer, train) = files.write(claim.train, &whole, false)?;
@@ -38,7 +37,6 @@ pub fn merge(
     let totals = Totals { train, valid, counts: whole.counts };
 
     let record = |is_valid| PackedRecord {
-        pack_size: plan.settings.pack_size,
         pad_multiple: plan.settings.pad_multiple,
         pad_id,
         tokenizer_name: plan.tokenizer_name.clone(),
@@ -126,7 +124,7 @@ struct FileWriter<'a> {
 impl FileWriter<'_> {
     /// Writes the packs of one side of the split. The file still lacks its record.
     fn write(
-        &mut self,
+        &self,
         staged: Staged,
         whole: &Shard,
         is_valid: bool,
@@ -146,24 +144,12 @@ impl FileWriter<'_> {
 
         let num_packs = packs.num_packs() as u64;
         self.progress.begin("writing packs", Some(num_packs), Unit::Items);
-        let mut writer =
-            PackedWriter::create(staged, settings.format, num_packs, self.num_workers)?;
-        let (mut pack, mut padded_lengths) = (Sample::default(), Vec::new());
-        for samples in packs.packs() {
-            pack.clear();
-            padded_lengths.clear();
-            for &sample in samples {
-                let length = lengths[sample as usize];
-                let padded_length = settings.padded_length(length);
-                self.spill.read(starts[sample as usize], length, &mut pack)?;
-                // Padding is neither trained nor attended to by the sample, so any id serves.
-                (length..padded_length)
-                    .for_each(|_| pack.extend(&[self.pad_id.unwrap_or(0)], false));
-                padded_lengths.push(padded_length);
-            }
-            writer.push(&pack.ids, &pack.trained, &padded_lengths)?;
-            self.progress.advance(1)?;
-        }
+        let (format, pack_size) = (settings.format, settings.pack_size);
+        let shape = FileShape { format, pack_size, num_packs: packs.num_packs() };
+        let writer = PackedWriter::write(staged, shape, self.num_workers, self.progress, |number| {
+            let samples = packs.pack(number).iter().map(|&sample| sample as usize);
+            self.gather(samples.map(|sample| (starts[sample], lengths[sample])))
+        })?;
 
         let written = writer.counts();
         let num_tokens = lengths.iter().map(|&length| u64::from(length)).sum();
@@ -180,6 +166,22 @@ impl FileWriter<'_> {
             nemo_metadata: NemoMetadata::new(written, settings.pack_size),
         };
         Ok((writer, totals))
+    }
+
+    /// The pack of these samples, each given by its start in the spill and its length.
+    fn gather(&self, samples: impl Iterator<Item = (u64, u32)> + Clone) -> Result<Pack> {
+        let padded = |(_, length)| self.plan.settings.padded_length(length);
+        let padded_lengths: Vec<u32> = samples.clone().map(padded).collect();
+        // Padding is neither trained nor attended to by the sample, so any id serves.
+        let padding = spill::word(self.pad_id.unwrap_or(0), false);
+        let mut words = vec![padding; padded_lengths.iter().map(|&length| length as usize).sum()];
+        let mut place = 0;
+        for ((start, length), &padded_length) in samples.zip(&padded_lengths) {
+            self.spill.read(start, &mut words[place..][..length as usize])?;
+            place += padded_length as usize;
+        }
+        let (ids, trained) = spill::split(words);
+        Pack::new(ids, trained, &padded_lengths)
     }
 }
 

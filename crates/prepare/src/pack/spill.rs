@@ -4,21 +4,29 @@
 
 use trainio_core::Result;
 use trainio_store::Source;
-use trainio_text::Sample;
 
 const TRAINED: u32 = 1 << 31;
 const TOKEN_BYTES: u64 = 4;
 
+pub(super) fn word(id: u32, is_trained: bool) -> u32 {
+    (id | (u32::from(is_trained) * TRAINED)).to_le()
+}
+
 pub(super) fn append(words: &mut Vec<u32>, ids: &[u32], trained: &[bool]) {
-    let word = |(&id, &is_trained): (&u32, &bool)| (id | (u32::from(is_trained) * TRAINED)).to_le();
-    words.extend(ids.iter().zip(trained).map(word));
+    words.extend(ids.iter().zip(trained).map(|(&id, &is_trained)| word(id, is_trained)));
+}
+
+/// The ids, and whether each is trained.
+pub(super) fn split(mut words: Vec<u32>) -> (Vec<u32>, Vec<bool>) {
+    let trained = words.iter().map(|&word| u32::from_le(word) & TRAINED != 0).collect();
+    words.iter_mut().for_each(|word| *word = u32::from_le(*word) & !TRAINED);
+    (words, trained)
 }
 
 /// The shards' files, read as one run of tokens.
 pub(super) struct Spill<'a> {
     /// Each file, with the number of tokens up to its end.
     files: Vec<(&'a Source, u64)>,
-    words: Vec<u32>,
 }
 
 impl<'a> Spill<'a> {
@@ -28,18 +36,14 @@ impl<'a> Spill<'a> {
             end += num_tokens(source);
             (source, end)
         });
-        Self { files: files.collect(), words: Vec::new() }
+        Self { files: files.collect() }
     }
 
-    /// Appends the `length` tokens from `start` on, which lie in one file.
-    pub fn read(&mut self, start: u64, length: u32, pack: &mut Sample) -> Result<()> {
+    /// Fills `words` with the tokens from `start` on, which lie in one file.
+    pub fn read(&self, start: u64, words: &mut [u32]) -> Result<()> {
         let (source, end) = self.files[self.files.partition_point(|&(_, end)| end <= start)];
         let offset = (start - (end - num_tokens(source))) * TOKEN_BYTES;
-        self.words.resize(length as usize, 0);
-        source.read_into(offset, bytemuck::cast_slice_mut(&mut self.words))?;
-        pack.ids.extend(self.words.iter().map(|&word| u32::from_le(word) & !TRAINED));
-        pack.trained.extend(self.words.iter().map(|&word| u32::from_le(word) & TRAINED != 0));
-        Ok(())
+        source.read_into(offset, bytemuck::cast_slice_mut(words))
     }
 }
 

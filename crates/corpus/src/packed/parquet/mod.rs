@@ -107,7 +107,7 @@ fn guarded<T>(read: impl FnOnce() -> Result<T, ParquetError>) -> Result<T> {
     let outcome = panic::catch_unwind(AssertUnwindSafe(read));
     IS_GUARDED.set(false);
     match outcome {
-        Ok(result) => result.map_err(|cause| ours(cause).unwrap_or_else(|e| damaged(e))),
+        Ok(result) => result.map_err(|cause| ours(cause).unwrap_or_else(damaged)),
         Err(_) => Err(damaged("its contents contradict each other")),
     }
 }

@@ -46,7 +46,8 @@ def import_megatron() -> Callable[..., Any]:
     distributed = import_module("torch.distributed")
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
 
-    words = import_module("tokenizers").Tokenizer.from_pretrained(BERT).get_vocab()
+    saved = import_module("huggingface_hub").hf_hub_download(BERT, "tokenizer.json")
+    words = json.loads(Path(saved).read_bytes())["model"]["vocab"]
     ids = {"pad": 0, "cls": 101, "bos": 101, "sep": 102, "eos": 102, "mask": 103}
     masked = {
         "tokenizer": SimpleNamespace(
@@ -356,6 +357,8 @@ def main() -> None:
     parser.add_argument("--num-samples", type=int, default=10**8, help="of Megatron's index")
     parser.add_argument("--num-documents", type=int, default=10**8, help="that the ranks share")
     args = parser.parse_args()
+    load = f"import trainio; [trainio.Tokenizer.load(name) for name in {[BERT, GPT2]}]"
+    harness.run([sys.executable, "-c", load], env={"HF_HUB_OFFLINE": "0"})
     for part in args.parts:
         with tempfile.TemporaryDirectory() as folder:
             PARTS[part](args, folder)

@@ -211,6 +211,18 @@ def test_the_recorded_tokenizer_is_the_default(tokenized, tokenizer):
     assert not batch["loss_mask"].all()
 
 
+def test_a_bare_vocabulary_is_read_as_it_was_for_the_corpus(tmp_path):
+    vocabulary = tmp_path / "vocab.txt"
+    vocabulary.write_text("\n".join([*corpora.SPECIALS, "Up", "down"]))
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"text": ["Up down"] * 9}])
+    for kind, expected in [("BertWordPieceCase", 7), ("BertWordPieceLowerCase", corpora.UNK)]:
+        made = trainio.tokenize(rows, tmp_path / kind, tokenizer=vocabulary, tokenizer_type=kind)
+        for given in (None, vocabulary):
+            options = {"tokenizer": given, "seq_length": 32, "split": "1"}
+            train, _, _ = trainio.build_datasets("bert", made.prefixes, **options)
+            assert train[0]["text"][0] == corpora.CLS and expected in train[0]["text"]
+
+
 def test_megatrons_order_takes_the_recorded_tokenizers_pad_id(tokenized, tokenizer):
     train, _, _ = trainio.build_datasets(
         "gpt", tokenized("a", tokenizer), seq_length=8, order="megatron"

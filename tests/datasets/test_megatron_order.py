@@ -155,6 +155,13 @@ def test_gpt_options(compare, texts, options):
     compare("gpt", texts[1:2], seq_length=50, split="70,25,5", num_samples=sizes, **options)
 
 
+def test_boundaries_of_more_documents_than_positions(tmp_path):
+    prefix = corpora.write_corpus(tmp_path / "a", [[[9], [], []]] * 50)
+    options = {"seq_length": 4, "split": "1", "order": "megatron", "inter_document_masking": True}
+    train, _, _ = trainio.build_datasets("gpt", prefix, **options)
+    assert (train.batch(range(len(train)))["cu_seqlens"] == range(5)).all()
+
+
 def test_gpt_on_sentences_and_its_filler(compare, prose):
     sizes = (300, None, None)
     ours, theirs = compare("gpt", prose[2:], seq_length=33, split="3,0,1", num_samples=sizes)
@@ -287,13 +294,15 @@ def test_shards_give_the_samples_of_the_merged_file(megatron, tokenizer, tmp_pat
 
 
 @pytest.mark.full("loader")
-def test_document_boundaries_equal_those_of_a_later_megatron(texts, tmp_path):
+def test_document_boundaries_equal_those_of_a_later_megatron(tmp_path):
+    documents = [[*document, *[[]] * (at % 9 == 0)] for at, document in enumerate(corpora.texts(300))]
+    prefix = corpora.write_corpus(tmp_path / "with_empty_sequences", documents)
     script = Path(__file__).with_name("megatron_boundaries.py")
-    run_oracle_script("bridge", script, texts[1], tmp_path)
+    run_oracle_script("bridge", script, prefix, tmp_path)
     for has_extra in (True, False):
         datasets = trainio.build_datasets(
             "gpt",
-            texts[1],
+            prefix,
             seq_length=100,
             split="1,1",
             num_samples=(300, None, None),

@@ -151,6 +151,26 @@ impl Corpus {
         Ok(())
     }
 
+    /// The lengths of scattered documents that [`Corpus::check`] and [`Corpus::count_empty`] have
+    /// vouched for. Each pass is short and reads one array, so that its cache misses overlap.
+    pub fn document_lengths(&self, documents: &[u64]) -> Vec<u64> {
+        let sequences = |&document: &u64| {
+            let (shard, at) = self.find(&self.first_documents, document);
+            let starts = self.shards[shard].index_arrays().document_starts;
+            (&self.shards[shard], [at, at + 1].map(|at| u64::from_le_bytes(starts[at as usize])))
+        };
+        let length = |(file, edges): (&TokenFile, [u64; 2])| {
+            let shift = file.token_type().num_bytes().trailing_zeros();
+            let [start, end] = edges.map(|at| match file.index_arrays().offsets.get(at as usize) {
+                Some(offset) => u64::from_le_bytes(*offset) >> shift,
+                None => file.num_tokens(),
+            });
+            end - start
+        };
+        let edges: Vec<_> = documents.iter().map(sequences).collect();
+        edges.iter().copied().map(length).collect()
+    }
+
     #[cold]
     pub fn damaged_since_indexing(&self, document: u64) -> Error {
         let (shard, document) = self.find(&self.first_documents, document);

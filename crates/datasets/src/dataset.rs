@@ -9,6 +9,7 @@ use trainio_core::display::{counted, grouped, percent};
 use trainio_core::{Error, ErrorKind, Progress, Result};
 use trainio_shuffle::NumpyRandom;
 use trainio_store::Versioned;
+use trainio_tokenizer::Tokenizer;
 
 use crate::assemble::assemble;
 use crate::blend::Blend;
@@ -16,6 +17,7 @@ use crate::objective::{Draws, Reader, Text};
 use crate::recipe::{Recipe, open_corpora};
 use crate::source::{Located, Shape, Source};
 use crate::stable::Purpose;
+use crate::vocabulary::TokenizerSpec;
 use crate::{Batch, Identity, LeftOut, Order, Origin, SourceSummary, Values};
 
 /// One split of a blend of sources. Clones, threads and forked processes share its maps.
@@ -57,7 +59,12 @@ impl Dataset {
 
     /// The tokenizer that was named, else the one recorded with the corpus.
     pub fn tokenizer_name(&self) -> Option<&str> {
-        self.recipe.tokenizer_name.as_deref()
+        self.recipe.tokenizer.as_ref().map(|spec| &*spec.name)
+    }
+
+    /// Loads the tokenizer that was named, else the one recorded with the corpus, if there is one.
+    pub fn tokenizer(&self) -> Option<Result<Tokenizer>> {
+        self.recipe.tokenizer.as_ref().map(TokenizerSpec::load)
     }
 
     /// The given samples. `None` is a filler: sample 0, with no loss.

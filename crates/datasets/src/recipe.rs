@@ -16,7 +16,7 @@ use crate::corpus::Corpus;
 use crate::objective::{Objective, check_options};
 use crate::paths::{Mix, find_shards, parse_splits};
 use crate::split::{Share, Split};
-use crate::vocabulary::{Tokenizers, Vocabulary};
+use crate::vocabulary::{TokenizerSpec, Tokenizers, Vocabulary};
 use crate::{Dataset, Kind, Options, Order};
 
 /// The most tokens in a run, which keeps all arithmetic on them within 64 bits.
@@ -38,7 +38,7 @@ pub struct Recipe {
     pub objective: Objective,
     pub vocabulary: Arc<Vocabulary>,
     pub vocab_size: Option<u32>,
-    pub tokenizer_name: Option<String>,
+    pub tokenizer: Option<TokenizerSpec>,
     pub shards: Shards,
     pub cache_folder: Location,
     pub notes: Vec<String>,
@@ -81,7 +81,7 @@ pub fn build_datasets(options: &Options, progress: &dyn Progress) -> Result<[Opt
             objective: objective.clone(),
             vocabulary: vocabulary.clone(),
             vocab_size: tokenizers.vocab_size(),
-            tokenizer_name: tokenizers.name.clone(),
+            tokenizer: tokenizers.spec.clone(),
             cache_folder: cache_folder.absolute()?,
             notes: notes.clone(),
         };

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use trainio_core::{Error, Result};
 use trainio_corpus::indexed::TokenizerRecord;
 use trainio_store::{Fingerprint, Hasher, Location};
-use trainio_tokenizer::Tokenizer;
+use trainio_tokenizer::{Tokenizer, TokenizerOptions, TokenizerType};
 
 use crate::corpus::Corpus;
 use crate::{Options, Order};
@@ -15,8 +15,20 @@ use crate::{Options, Order};
 pub struct Tokenizers {
     pub loaded: Option<Tokenizer>,
     pub recorded: Option<TokenizerRecord>,
-    /// What `Tokenizer::load` takes, where that is known.
-    pub name: Option<String>,
+    /// How to load either, where that is known.
+    pub spec: Option<TokenizerSpec>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TokenizerSpec {
+    pub name: String,
+    options: TokenizerOptions,
+}
+
+impl TokenizerSpec {
+    pub fn load(&self) -> Result<Tokenizer> {
+        Tokenizer::load_with(&self.name, &self.options)
+    }
 }
 
 impl Tokenizers {
@@ -42,18 +54,35 @@ impl Tokenizers {
             let path = options.base_folder.as_ref().map(|folder| folder.join(name));
             path.filter(Location::exists).map_or_else(|| name.clone(), |path| path.to_string())
         };
-        let named = options.tokenizer.as_ref().map(in_base_folder);
-        let loaded = named.as_deref().map(Tokenizer::load).transpose()?;
-        let recorded_name = recorded.as_ref().map(|record| &record.name);
-        let name = named.or(recorded_name.filter(|name| !name.is_empty()).map(in_base_folder));
-        let tokenizers = Self { loaded, recorded, name };
-        tokenizers.check()?;
+        let mut tokenizers = Self { loaded: None, recorded, spec: None };
+        let recorded_options = tokenizers.recorded_options()?;
+        if let Some(name) = options.tokenizer.as_ref().map(in_base_folder) {
+            tokenizers.load_given(name, recorded_options)?;
+        } else if recorded_options.kind() != TokenizerType::NullTokenizer {
+            let name = tokenizers.recorded.as_ref().map(|record| in_base_folder(&record.name));
+            tokenizers.spec = name.map(|name| TokenizerSpec { name, options: recorded_options });
+        }
         Ok(tokenizers)
     }
 
-    /// Whether a tokenizer is given or recorded. Megatron's `NullTokenizer` has nothing to load.
-    pub fn can_load(&self) -> bool {
-        self.name.is_some()
+    fn recorded_options(&self) -> Result<TokenizerOptions> {
+        let Some(record) = &self.recorded else { return Ok(TokenizerOptions::default()) };
+        Option::deserialize(&record.load_options).map(Option::unwrap_or_default).map_err(|cause| {
+            Error::bad_input(format!("the record of the corpus's tokenizer is damaged: {cause}"))
+        })
+    }
+
+    /// A bare file, such as a `vocab.txt`, is read as it was when the corpus was made.
+    fn load_given(&mut self, name: String, recorded_options: TokenizerOptions) -> Result<()> {
+        let mut attempt = |options| {
+            let spec = TokenizerSpec { name: name.clone(), options };
+            (self.loaded, self.spec) = (Some(spec.load()?), Some(spec));
+            self.check()
+        };
+        if recorded_options != TokenizerOptions::default() && attempt(recorded_options).is_ok() {
+            return Ok(());
+        }
+        attempt(TokenizerOptions::default())
     }
 
     /// The given tokenizer, else the recorded one. `purpose` says what needs it.
@@ -61,12 +90,13 @@ impl Tokenizers {
         if let Some(tokenizer) = &self.loaded {
             return Ok(tokenizer.clone());
         }
-        let name = self.name.as_ref().ok_or_else(|| {
+        let spec = self.spec.as_ref().ok_or_else(|| {
             Error::usage(format!("{purpose} needs a tokenizer, and the corpus records none"))
                 .with_hint("give `tokenizer`")
         })?;
-        let tokenizer = Tokenizer::load(name).map_err(|error| {
-            error.at("the tokenizer recorded with the corpus").with_hint("give `tokenizer`")
+        let tokenizer = spec.load().map_err(|error| {
+            let place = format!("{purpose} needs the tokenizer recorded with the corpus");
+            error.at(place).with_hint("give `tokenizer`")
         })?;
         self.loaded = Some(tokenizer.clone());
         self.check().map(|()| tokenizer)

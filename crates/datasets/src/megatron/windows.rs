@@ -156,15 +156,18 @@ impl Samples for Windows {
         let start = u64::from(u32_at(&self.order, sample)) * seq_length;
         let start = start.min(self.num_tokens - overlap);
         let mut num_left = (seq_length + overlap).min(self.num_tokens - start);
-        let mark = last_at_most(&self.marks, start);
+        // A window begins in the sequence where the one before it ended, even if none of that is
+        // left. Such empty runs show in `cu_seqlens`.
+        let mark = if start == 0 { 0 } else { last_at_most(&self.marks, start + overlap - 1) };
         let mut num_skipped = start - u64_at(&self.marks, mark);
-        let mut visit = mark * VISITS_PER_MARK;
+        let (mut visit, mut has_begun) = (mark * VISITS_PER_MARK, start == 0);
         while num_left > 0 {
             let sequence = self.first_sequence + u64::from(u32_at(&self.visits, visit));
             visit += 1;
             let tokens = corpus.sequence_tokens(sequence)?;
             let length = tokens.end - tokens.start;
-            if length <= num_skipped {
+            has_begun |= length >= num_skipped + overlap;
+            if !has_begun {
                 num_skipped -= length;
                 continue;
             }

@@ -176,7 +176,7 @@ fn gpt(options: &Options, tokenizers: &mut Tokenizers, notes: &mut Vec<String>) 
     let pad = match options.order {
         Order::Stable => options.special_tokens.pad,
         Order::Megatron => {
-            if options.special_tokens.pad.is_none() && tokenizers.can_load() {
+            if options.special_tokens.pad.is_none() && tokenizers.spec.is_some() {
                 tokenizers.require("finding the pad id")?;
             }
             unambiguous_pad(&SpecialIds { eod, ..special_ids(options, tokenizers.loaded.as_ref()) })

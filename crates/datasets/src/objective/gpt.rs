@@ -121,6 +121,11 @@ fn find_stored_ends(text: &Text, length: usize, ends: &mut Vec<usize>) {
             ends.push(end);
         }
     }
+    // Megatron's order has empty documents too, but `cu_seqlens` has only so much room.
+    if ends.len() >= length {
+        ends.dedup();
+        ends.retain(|&end| end > 0);
+    }
 }
 
 /// Appends one square, true where attention is blocked.

@@ -54,15 +54,13 @@ impl Groups {
     }
 
     fn lengths(&self, corpus: &Corpus, group: u64) -> Result<Vec<u32>> {
-        // With the arithmetic done first, the reads that miss the cache can overlap.
         let documents: Vec<u64> = self.slots(group).map(|slot| self.document(slot)).collect();
-        let length = |document| {
-            let tokens = corpus.document_tokens(document)?;
-            u32::try_from(tokens.end - tokens.start).map_err(|_| {
+        let narrow = |(length, document)| {
+            u32::try_from(length).map_err(|_| {
                 Error::unsupported(format!("document {document} has 2^32 tokens or more"))
             })
         };
-        documents.into_iter().map(length).collect()
+        corpus.document_lengths(&documents).into_iter().zip(documents).map(narrow).collect()
     }
 }
 

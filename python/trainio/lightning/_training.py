@@ -143,7 +143,7 @@ class Training:
         return end, self._num_batches_since(trainer, epoch) + num_left
 
     def mean_steps_per_epoch(self, trainer: pl.Trainer) -> int:
-        """Of the whole run, wherever it stands. Lightning's estimate of the steps is built on it."""
+        """Of the whole run, wherever it stands. Lightning estimates its steps from this."""
         epoch = Epoch()
         while epoch.number < min(trainer.max_epochs or 1, _MAX_EPOCHS_AVERAGED):
             end = self._end_of_epoch(trainer, epoch, epoch.first_sample, epoch.first_step)

@@ -146,7 +146,7 @@ def test_the_command_and_the_function_agree(tokenize, tmp_path):
     assert pair(tmp_path / "c_text_document") == pair(report.prefixes[0])
     assert printed | {"outputs": None} == report | {"outputs": None}
     assert report.eod_id == reference_tokenizer(EXAMPLE_TOKENIZER).token_to_id("<|im_start|>")
-    assert report.engine == trainio.Tokenizer(EXAMPLE_TOKENIZER).engine
+    assert report.engine == trainio.Tokenizer.load(EXAMPLE_TOKENIZER).engine
 
 
 @pytest.mark.parametrize(

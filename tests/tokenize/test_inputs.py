@@ -140,7 +140,7 @@ def test_a_lone_surrogate_in_utf_16_spoils_only_its_row(tokenize):
 @pytest.mark.parametrize("on_bad_row", ["error", "skip"])
 @pytest.mark.parametrize("name", ["clean.jsonl", "commas.csv", "GROUPS.PARQUET"])
 def test_a_key_that_no_row_has_is_an_error(tokenize, name, on_bad_row):
-    with pytest.raises(trainio.DataError, match="no key `body`; found .*`text`"):
+    with pytest.raises(trainio.DataError, match=r"no key `body`; found .*`text`"):
         tokenize(SAME[name](), name, json_keys="body", on_bad_row=on_bad_row)
 
 

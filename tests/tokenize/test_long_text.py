@@ -43,7 +43,7 @@ def test_a_megabyte_with_no_space(tokenize, name, kind):
 def test_sentences_in_a_long_run(tokenize, unit):
     text = unit * (200_000 // len(unit))
     ids = tokens(tokenize(jsonl([text]), split_sentences=True)).tolist()
-    assert trainio.Tokenizer(EXAMPLE_TOKENIZER).decode(ids) == text
+    assert trainio.Tokenizer.load(EXAMPLE_TOKENIZER).decode(ids) == text
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.txt"])

@@ -61,7 +61,7 @@ def test_the_prefix_of_a_job_leads_to_that_of_its_files(ours):
 
 
 def test_show_decodes_with_the_recorded_tokenizer(ours):
-    eos = trainio.Tokenizer(EXAMPLE_TOKENIZER).token(documents_of(ours)[1][-1][-1])
+    eos = trainio.Tokenizer.load(EXAMPLE_TOKENIZER).token(documents_of(ours)[1][-1][-1])
     report = cli_report("show", ours, "--index", 1)
 
     assert [sequence["text"] for sequence in report["sequences"]] == ["One.", f" Two.{eos}"]

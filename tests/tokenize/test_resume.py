@@ -60,7 +60,7 @@ class Job:
     def finish(self):
         """Checks the rerun against a fresh run, and returns its report."""
         report = cli_report(*self.arguments(self.out))
-        fresh = cli_report(*self.arguments(self.fresh), "--overwrite")
+        fresh = cli_report(*self.arguments(self.fresh))
         assert folder_content(self.out) == folder_content(self.fresh)
         totals = {name for name in fresh if name.startswith("num_")} - {"num_resumed_rows"}
         assert [report[name] for name in totals] == [fresh[name] for name in totals]
@@ -214,8 +214,8 @@ def test_processes_that_race_for_one_output_tokenize_once(job):
 
 
 def test_ctrl_c_stops_the_python_call(job):
-    job.write("a.jsonl", jsonl(TEXTS))
-    call = "trainio.tokenize([sys.argv[1]] * 3000, sys.argv[2], tokenizer=sys.argv[3])"
+    job.write("a.jsonl.gz", jsonl(TEXTS) * 20)
+    call = "trainio.tokenize([sys.argv[1]] * 100, sys.argv[2], tokenizer=sys.argv[3])"
     paths = [job.sources, job.out / "corpus", EXAMPLE_TOKENIZER]
     command = [sys.executable, "-c", f"import sys, trainio; {call}", *paths]
     with subprocess.Popen(command, stderr=subprocess.PIPE) as process:

@@ -18,7 +18,7 @@ from support.pretraining import (
 @pytest.fixture
 def split(tokenize):
     def run(texts, **options):
-        decode = trainio.Tokenizer(EXAMPLE_TOKENIZER).decode
+        decode = trainio.Tokenizer.load(EXAMPLE_TOKENIZER).decode
         report = tokenize(jsonl(texts), split_sentences=True, **options)
         return [list(map(decode, document)) for document in documents_of(report.prefixes[0])]
 

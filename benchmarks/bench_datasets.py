@@ -19,6 +19,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import harness
+from harness import in_child
 
 BERT, GPT2 = "google-bert/bert-base-uncased", "openai-community/gpt2"
 SEQ_LENGTHS = {"bert": 512, "t5": 512, "gpt": 2048}
@@ -344,11 +345,6 @@ def show_sharing(args: argparse.Namespace, folder: str) -> None:
 PARTS = {"speed": show_speed, "index": show_indexing, "start": show_start, "ranks": show_sharing}
 
 
-def in_child(function: Any, *arguments: object, num_cores: int = harness.NUM_CORES) -> harness.Run:
-    call = json.dumps([function.__name__, *arguments])
-    return harness.run([sys.executable, __file__, "--call", call], num_cores=num_cores)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", help="a JSONL file of English `text`")
@@ -357,16 +353,11 @@ def main() -> None:
     parser.add_argument("--num-samples", type=int, default=10**8, help="of Megatron's index")
     parser.add_argument("--num-documents", type=int, default=10**8, help="that the ranks share")
     args = parser.parse_args()
-    load = f"import trainio; [trainio.Tokenizer.load(name) for name in {[BERT, GPT2]}]"
-    harness.run([sys.executable, "-c", load], env={"HF_HUB_OFFLINE": "0"})
+    harness.download_tokenizers(BERT, GPT2)
     for part in args.parts:
         with tempfile.TemporaryDirectory() as folder:
             PARTS[part](args, folder)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--call"]:
-        name, *arguments = json.loads(sys.argv[2])
-        print(json.dumps(globals()[name](*arguments)))
-    else:
-        main()
+    harness.start(main)

@@ -2,6 +2,8 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export UV_SYSTEM_CERTS=1 UV_PYTHON_DOWNLOADS=never
+# Many tests start a process that imports torch, which takes far longer without cached bytecode.
+unset PYTHONDONTWRITEBYTECODE
 MAIN_PYTHONS=(3.11 3.12 3.13)
 
 # The path of the first of the Python VERSIONs that is on PATH or in pyenv.

@@ -48,7 +48,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, tokenizer: TokenizerLike) -> "Tokenizer":
-        """Load from the Hub, a folder or a file, or copy another library's tokenizer as it is now."""
+        """Load from the Hub, a folder or a file, or copy another library's tokenizer."""
         if isinstance(tokenizer, Tokenizer):
             return tokenizer
         if isinstance(tokenizer, str | os.PathLike):

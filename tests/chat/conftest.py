@@ -2,10 +2,10 @@ import datetime
 import functools
 
 import pytest
+from chat import stock_templates as stock
 
 import support
 import trainio
-from chat import stock_templates as stock
 
 
 class Pair:
@@ -22,7 +22,11 @@ class Pair:
 
     def marked(self, source, messages, tools=None, **options):
         """The chat's text with its targets between ⟦ and ⟧."""
-        return str(self.template(stock.SOURCES.get(source, source), **options).encode(messages, tools=tools))
+        return str(
+            self.template(stock.SOURCES.get(source, source), **options).encode(
+                messages, tools=tools
+            )
+        )
 
 
 @pytest.fixture(autouse=True)

@@ -166,7 +166,9 @@ def forms_of(messages):
         return json.loads(arguments) if isinstance(arguments, str) else arguments
 
     def as_json(arguments):
-        return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return (
+            arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        )
 
     for content in (lambda content: content, as_text, lambda content: parts(as_text(content))):
         for arguments in (lambda arguments: arguments, as_object, as_json):

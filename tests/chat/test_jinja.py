@@ -5,11 +5,11 @@ import copy
 import functools
 
 import pytest
+from chat import random_templates
+from chat.random_templates import VARIABLES
 
 import support
 import trainio
-from chat import random_templates
-from chat.random_templates import VARIABLES
 
 pytestmark = pytest.mark.filterwarnings("ignore::SyntaxWarning", "ignore::DeprecationWarning")
 
@@ -27,7 +27,8 @@ SUPPORTED = [
     "{{ s.find('é') }}{{ s[::-2] }}{{ s|length }}{{ s.replace('', '.', 3) }}{{ '\\x1c a'|trim }}",
     "{{ '%s=%d %.2f %r%%' % ('a', 1, f, 'b') }}{{ '{} {x} {{'.format(1, x=2) }}",
     "{{ ds|selectattr('v', 'defined')|map(attribute='k')|join(', ') }}{{ xs|reject('odd')|list }}",
-    "{{ ws|sort }}{{ d|dictsort }}{{ xs|unique|list }}{{ xs|max }}{{ xs|sum }}{{ xs|reverse|list }}",
+    "{{ ws|sort }}{{ d|dictsort }}{{ xs|unique|list }}{{ xs|max }}",
+    "{{ xs|sum }}{{ xs|reverse|list }}",
     "{{ s|indent(2, true) }}{{ '3.7'|int }}{{ 'x'|float }}{{ 2.675|round(2) }}{{ e|d('x', true) }}",
     "{{ '<' + s|safe|trim + '>' }}{{ s|e|e }}{{ (s|safe)[1:] + '&' }}{{ s|safe ~ '<' }}",
     "{% for x in xs if x > 1 %}{{ loop.index }}/{{ loop.length }}{{ loop.nextitem }}{% endfor %}",
@@ -38,7 +39,8 @@ SUPPORTED = [
     "{% macro m() %}{{ n }}{% endmacro %}{% set n = n + 1 %}{{ m() }}",
     "{% set ns = namespace(a=0) %}{% for x in xs %}{% set ns.a = ns.a + x %}{% endfor %}{{ ns.a }}",
     "{% macro m(k) %}{{ k }}{{ m(k - 1) if k }}{{ k }}{% endmacro %}{{ m(3) }}",
-    "{% macro m(a, b=a) %}{{ caller(a ~ b) }}{% endmacro %}{% call(x) m(1) %}<{{ x }}>{% endcall %}",
+    "{% macro m(a, b=a) %}{{ caller(a ~ b) }}{% endmacro %}"
+    "{% call(x) m(1) %}<{{ x }}>{% endcall %}",
     "{% set a, b = 1, 2 %}{% set t | upper %}x{{ b }}{% endset %}{{ t }}{{ dict(d.k, y=a) }}",
     "  {% if n %}\r\n a {{ n }}\n  {%+ endif +%}\n {# c #}\n{% raw %}\n{{ x }}{% endraw %}\n\n",
     "{{ strftime_now('%d %b %Y, %A %B %-d %e %j %y %H:%M:%S %I%p %F %T %u %w %%%z') }}",
@@ -60,9 +62,8 @@ REFUSED = {
     "{% block a %}{{ n }}{% endblock %}": "`block`",
     "{% macro m() %}{{ varargs }}{% endmacro %}{{ m() }}": "`varargs`",
     "{% for x in xs recursive %}{{ x }}{% endfor %}": "a recursive loop",
-    "{% set ns = namespace() %}{% for x in xs if not ns.a %}{% set ns.a = 1 %}{{ x }}{% endfor %}": (
-        "its own condition"
-    ),
+    "{% set ns = namespace() %}{% for x in xs if not ns.a %}"
+    "{% set ns.a = 1 %}{{ x }}{% endfor %}": ("its own condition"),
 }
 
 

@@ -4,10 +4,10 @@ import json
 import shutil
 
 import pytest
+from chat.stock_templates import BOS, CHATS, EOS, SOURCES, call, reply, user
 
 import support
 import trainio
-from chat.stock_templates import BOS, CHATS, EOS, SOURCES, call, reply, user
 from support import packs
 
 
@@ -35,7 +35,9 @@ def test_an_eos_between_turns_is_trained_and_ends_no_sample(output, byte_level, 
     """Megatron-Bridge pull 5213."""
     rows = [{"messages": CHATS["multi-turn"]}]
     _, samples = packed(tmp_path, rows, byte_level.folder, SOURCES["mistral_v3"], output)
-    assert samples == [f"{BOS}[INST] Uuu one [/INST]«Rrr one.{EOS}»[INST] Uuu two? [/INST]«Rrr two{EOS}»"]
+    assert samples == [
+        f"{BOS}[INST] Uuu one [/INST]«Rrr one.{EOS}»[INST] Uuu two? [/INST]«Rrr two{EOS}»"
+    ]
 
 
 def test_bos_is_not_added_to_a_text_that_has_it(byte_level, tmp_path):
@@ -44,7 +46,9 @@ def test_bos_is_not_added_to_a_text_that_has_it(byte_level, tmp_path):
     folder = shutil.copytree(byte_level.folder, tmp_path / "tokenizer")
     tokenizer = library.Tokenizer.from_file(str(folder / "tokenizer.json"))
     bos = [(BOS, tokenizer.token_to_id(BOS))]
-    tokenizer.post_processor = library.processors.TemplateProcessing(f"{BOS} $A", special_tokens=bos)
+    tokenizer.post_processor = library.processors.TemplateProcessing(
+        f"{BOS} $A", special_tokens=bos
+    )
     tokenizer.save(str(folder / "tokenizer.json"))
     assert tokenizer.encode("x").tokens[0] == BOS
     _, [sample] = packed(tmp_path, [{"messages": CHATS["single"]}], folder, SOURCES["llama3"])

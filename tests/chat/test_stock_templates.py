@@ -3,11 +3,11 @@
 import re
 
 import pytest
+from chat import stock_templates as stock
+from chat.stock_templates import CHATS, SOURCES, STOCK, reply, tools_of, user
 
 import support
 import trainio
-from chat import stock_templates as stock
-from chat.stock_templates import CHATS, SOURCES, STOCK, reply, tools_of, user
 
 # Every template can show these, so none may refuse them or lose any of their text.
 PLAIN = ["single", "multi-turn", "non-ascii", "padded", "echoed", "markers", "parts", "user-last"]
@@ -61,7 +61,9 @@ def test_what_is_missing_from_the_text_is_counted(name, byte_level):
         results = [message["content"] for message in chat if message["role"] == "tool"]
         thoughts = [word for word in ("Rrr hmm", "Rrr well") if word in str(chat)]
         expected = {
-            "num_omitted_tool_calls": sum(("Zürich", "Oslo")[i] not in text for i in range(len(calls))),
+            "num_omitted_tool_calls": sum(
+                ("Zürich", "Oslo")[i] not in text for i in range(len(calls))
+            ),
             "num_omitted_tool_definitions": int(bool(tools_of(kind)) and "Ddd" not in text),
             "num_omitted_tool_results": sum(result not in text for result in results),
             "num_omitted_system_messages": int("Sss" in str(chat) and "Sss" not in text),

@@ -5,10 +5,10 @@ import itertools
 import re
 
 import pytest
-
-import trainio
 from chat import stock_templates as stock
 from chat.stock_templates import CHATS, SOURCES, STOCK, tools_of
+
+import trainio
 
 TWINS = {name: SOURCES[f"{name}_training"] for name in STOCK if f"{name}_training" in SOURCES}
 
@@ -16,7 +16,11 @@ TWINS = {name: SOURCES[f"{name}_training"] for name in STOCK if f"{name}_trainin
 DIFFERENCES = {
     "a line break after the stop token": ("twin", r"\n", ""),
     "a second stop token": ("twin", r"\n?<\|eos\|>", "phi"),
-    "part of the generation prompt": ("twin", r"<think>|<\|channel>thought\n", "nemotron|gemma4_v10"),
+    "part of the generation prompt": (
+        "twin",
+        r"<think>|<\|channel>thought\n",
+        "nemotron|gemma4_v10",
+    ),
     "the reply's reasoning": (
         "ours",
         r"(<think>\n)?Rrr (hmm|well)\n</think>\n*",
@@ -56,9 +60,9 @@ def differences(pair, name, source):
 def explain(name, chat, side, text, follows_stop):
     for kind, (who, pattern, names) in DIFFERENCES.items():
         fits = side == who and re.fullmatch(pattern, text) and re.match(names, name)
-        if fits and follows_stop == ("stop token" in kind):
-            if "think tag" not in kind or chat == "inline-think":
-                return kind
+        suits_chat = "think tag" not in kind or chat == "inline-think"
+        if fits and suits_chat and follows_stop == ("stop token" in kind):
+            return kind
     return f"UNEXPLAINED in {name} on {chat}: only {side} trains {text!r}"
 
 
@@ -66,7 +70,9 @@ def explain(name, chat, side, text, follows_stop):
 def test_masks_differ_only_in_the_documented_ways(subject, byte_level):
     """Some twins change the text. Without its tags, each is a template that prints what it does."""
     is_original = subject == "the original"
-    sources = {name: SOURCES[name] if is_original else stock.without_tags(TWINS[name]) for name in TWINS}
+    sources = {
+        name: SOURCES[name] if is_original else stock.without_tags(TWINS[name]) for name in TWINS
+    }
     found = {name: list(differences(byte_level, name, sources[name])) for name in TWINS}
     kinds = collections.Counter(kind for chats in found.values() for chat in chats for kind in chat)
     assert sorted(kinds) == sorted(DIFFERENCES)

@@ -1,9 +1,9 @@
 """Templates of other builds than the stock ones, their options, and chats that are wrong."""
 
 import pytest
+from chat.stock_templates import CHATS, EOS, SOURCES, TOOLS, call, reply, system, user
 
 import trainio
-from chat.stock_templates import CHATS, EOS, SOURCES, TOOLS, call, reply, system, user
 
 CHAT = [user("a"), reply("b"), user("c"), reply("d")]
 TURN = "'<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n'"
@@ -17,7 +17,8 @@ CHATML = "{% for m in messages %}{{ " + TURN + " }}{% endfor %}" + PROMPT
         CHATML,
         CHATML.removesuffix(PROMPT),
         "{% for i in range(messages|length) %}{% set m = messages[i] %}{{ TURN }}{% endfor %}",
-        "{% macro turn(m) %}{{ TURN }}{% endmacro %}{% for m in messages %}{{ turn(m) }}{% endfor %}",
+        "{% macro turn(m) %}{{ TURN }}{% endmacro %}"
+        "{% for m in messages %}{{ turn(m) }}{% endfor %}",
         "{% set all %}{% for m in messages %}{{ TURN }}{% endfor %}{% endset %}{{ all }}",
         "{% set ns = namespace(t='') %}{% for m in messages %}{% set ns.t = ns.t + TURN %}"
         "{% endfor %}{{ ns.t }}",
@@ -78,7 +79,9 @@ def test_a_missing_stop_token_is_counted_or_appended(byte_level):
 def test_tags_that_hold_a_prompt_or_lack_the_stop_token_are_corrected(byte_level):
     everything = "{% generation %}" + CHATML + "{% endgeneration %}"
     tagged = "{% generation %}{{ m.content }}{% endgeneration %}"
-    only_text = CHATML.replace("{{ " + TURN + " }}", f"<|im_start|>{{{{ m.role }}}}\n{tagged}<|im_end|>\n")
+    only_text = CHATML.replace(
+        "{{ " + TURN + " }}", f"<|im_start|>{{{{ m.role }}}}\n{tagged}<|im_end|>\n"
+    )
     for source in (everything, only_text):
         encoded = byte_level.template(source).encode(CHAT)
         trained = [text.strip() for text, is_trained in encoded.stretches if is_trained]
@@ -147,7 +150,8 @@ def test_a_wrong_chat_is_a_bad_row(chat, cause, byte_level):
         ("{{ a }}\n{% if %}", trainio.DataError, "template line 2"),
         ("{{ raise_exception('no\\x1b[2J') }}", trainio.DataError, "rejects this chat: no[^\x1b]"),
         (
-            "{% for a in range(99999) %}{% for b in range(99999) %}{{ '' }}{% endfor %}{% endfor %}",
+            "{% for a in range(99999) %}{% for b in range(99999) %}"
+            "{{ '' }}{% endfor %}{% endfor %}",
             trainio.UnsupportedError,
             "exceeds the limit",
         ),

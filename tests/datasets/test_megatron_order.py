@@ -295,7 +295,9 @@ def test_shards_give_the_samples_of_the_merged_file(megatron, tokenizer, tmp_pat
 
 @pytest.mark.full("loader")
 def test_document_boundaries_equal_those_of_a_later_megatron(tmp_path):
-    documents = [[*document, *[[]] * (at % 9 == 0)] for at, document in enumerate(corpora.texts(300))]
+    documents = [
+        [*document, *[[]] * (at % 9 == 0)] for at, document in enumerate(corpora.texts(300))
+    ]
     prefix = corpora.write_corpus(tmp_path / "with_empty_sequences", documents)
     script = Path(__file__).with_name("megatron_boundaries.py")
     run_oracle_script("bridge", script, prefix, tmp_path)

@@ -6,9 +6,9 @@ import json
 import shutil
 
 import pytest
+
 from support import hub_folder, oracle, texts
 from support import tokenizer_kinds as kinds
-
 from trainio import Tokenizer
 
 

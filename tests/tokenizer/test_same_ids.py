@@ -5,9 +5,9 @@ import random
 import string
 
 import pytest
-from support import tokenizer_kinds as kinds
-from support import texts
 
+from support import texts
+from support import tokenizer_kinds as kinds
 from trainio import Tokenizer
 
 
@@ -26,7 +26,7 @@ class Pair:
     def assert_same_ids(self, documents):
         for text, expected in zip(documents, self.theirs.encode_batch_fast(documents), strict=True):
             if self.ours.encode(text) != expected.ids:
-                pytest.fail(f"other ids for {ascii(self.shortened(text))}")
+                pytest.fail(f"other ids for {self.shortened(text)!a}")
 
     def shortened(self, text):
         for size in (len(text) >> shift for shift in range(1, len(text).bit_length())):

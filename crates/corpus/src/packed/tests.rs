@@ -38,8 +38,7 @@ fn stage(
     let pack = |number: usize| Ok(packs[number].clone());
     let writer = PackedWriter::write(staged, shape, num_workers, &Silent, pack).unwrap();
     let entry = NemoMetadata::new(writer.counts(), PACK_SIZE);
-    let record =
-        PackedRecord { vocab_size: VOCAB_SIZE, ..Default::default() };
+    let record = PackedRecord { vocab_size: VOCAB_SIZE, ..Default::default() };
     (writer.finish(record).unwrap(), entry)
 }
 

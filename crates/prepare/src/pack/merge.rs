@@ -146,10 +146,11 @@ impl FileWriter<'_> {
         self.progress.begin("writing packs", Some(num_packs), Unit::Items);
         let (format, pack_size) = (settings.format, settings.pack_size);
         let shape = FileShape { format, pack_size, num_packs: packs.num_packs() };
-        let writer = PackedWriter::write(staged, shape, self.num_workers, self.progress, |number| {
-            let samples = packs.pack(number).iter().map(|&sample| sample as usize);
-            self.gather(samples.map(|sample| (starts[sample], lengths[sample])))
-        })?;
+        let writer =
+            PackedWriter::write(staged, shape, self.num_workers, self.progress, |number| {
+                let samples = packs.pack(number).iter().map(|&sample| sample as usize);
+                self.gather(samples.map(|sample| (starts[sample], lengths[sample])))
+            })?;
 
         let written = writer.counts();
         let num_tokens = lengths.iter().map(|&length| u64::from(length)).sum();

@@ -93,3 +93,11 @@ def test_ends_are_those_of_the_offsets(pair):
 @pytest.mark.full("tokenize")
 def test_much_text(pair):
     pair.assert_same_ids(texts.real(500_000) + texts.mixes(5000, extra=pair.added[-10:], seed=4))
+
+
+@pytest.mark.full("tokenize")
+def test_every_scalar_value(pair):
+    scalars = texts.scalars()
+    pair.assert_same_ids(texts.in_contexts(scalars, ["a{0}1{0} {0}"]))
+    # Beyond these are only ideographs, tags, private use and unassigned values.
+    pair.assert_same_ids(texts.in_contexts([c for c in scalars if c < "\U00020000"]))

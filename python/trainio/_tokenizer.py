@@ -131,7 +131,7 @@ def _files_of(tokenizer: Any) -> tuple[str, dict[str, bytes]]:
         if hasattr(found, "backend_tokenizer"):
             return found.name_or_path or name, _transformers_files(found)
         if hasattr(found, "to_str") and hasattr(found, "pre_tokenizer"):
-            return name, {"tokenizer.json": found.to_str().encode()}
+            return name, _files_of_backend(found, {})
         if hasattr(found, "serialized_model_proto"):
             return name, {"tokenizer.model": found.serialized_model_proto()}
         if getattr(found, "special_token_to_id", None):
@@ -156,7 +156,10 @@ def _transformers_files(tokenizer: Any) -> dict[str, bytes]:
         "split_special_tokens": tokenizer.split_special_tokens,
         "chat_template": tokenizer.chat_template,
     }
-    return {
-        "tokenizer.json": tokenizer.backend_tokenizer.to_str().encode(),
-        "tokenizer_config.json": json.dumps(config).encode(),
-    }
+    return _files_of_backend(tokenizer.backend_tokenizer, config)
+
+
+def _files_of_backend(backend: Any, config: dict[str, Any]) -> dict[str, bytes]:
+    # tokenizers reads a file's scores inexactly, and these are already the ones that it uses.
+    settings = json.dumps(config | {"exact_scores": True})
+    return {"tokenizer.json": backend.to_str().encode(), "tokenizer_config.json": settings.encode()}

@@ -29,7 +29,7 @@ class Pair:
                 pytest.fail(f"other ids for {self.shortened(text)!a}")
 
     def shortened(self, text):
-        for size in (len(text) >> shift for shift in range(1, len(text).bit_length())):
+        for size in [len(text) >> shift for shift in range(1, len(text).bit_length())]:
             while self.differs(text[size:]):
                 text = text[size:]
             while self.differs(text[:-size]):
@@ -81,13 +81,16 @@ def test_ends_are_those_of_the_offsets(pair):
         assert ids == expected.ids
         assert ends == sorted(ends)
         assert len(ends) == len(ids)
-        if pair.ours.losses(text).num_dropped_chars:
+        drops_tab = "\v" in text and pair.ours.encode("a\vb") == pair.ours.encode("ab")
+        if drops_tab or pair.ours.losses(text).num_dropped_chars:
             continue  # The reference's offsets slip after what it drops.
         at = [0, *itertools.accumulate(len(c.encode()) for c in text)]
         spans = [*expected.offsets, (len(text), len(text))]
         for end, ((_, last), (next_first, _)) in zip(ends, itertools.pairwise(spans), strict=True):
             # A token that shares a character with the next ends inside that character.
-            assert at[min(last, next_first)] <= end <= at[last], ascii(text)
+            # White space that no token holds goes with the token after it.
+            assert end <= at[last], ascii(text)
+            assert not text.encode()[end : at[min(last, next_first)]].decode().strip(), ascii(text)
 
 
 @pytest.mark.full("tokenize")
@@ -101,3 +104,12 @@ def test_every_scalar_value(pair):
     pair.assert_same_ids(texts.in_contexts(scalars, ["a{0}1{0} {0}"]))
     # Beyond these are only ideographs, tags, private use and unassigned values.
     pair.assert_same_ids(texts.in_contexts([c for c in scalars if c < "\U00020000"]))
+
+
+@pytest.mark.parametrize("kind", ["t5", "xlm-roberta"])
+def test_ties_fall_as_in_the_reference_for_a_file_and_for_an_object(kind):
+    pair = Pair(kind)
+    runs = [unit * length for unit in "-=.*_#0al" for length in range(1, 40)]
+    pair.assert_same_ids(runs)
+    pair.ours = Tokenizer.load(pair.theirs)
+    pair.assert_same_ids(runs)

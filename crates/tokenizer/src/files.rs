@@ -1,13 +1,11 @@
 //! Finds a tokenizer's files on the Hub, in a folder or beside one file, and reads them.
 
 use std::collections::BTreeMap;
-use std::env;
 use std::io::Write;
-use std::path::PathBuf;
 
 use serde_json::{Map, Value};
 use trainio_core::{Error, ErrorKind, Result, display};
-use trainio_store::{Hasher, Location, Staged, hub, publish};
+use trainio_store::{Hasher, Location, Staged, cache_folder, hub, publish};
 
 pub const TOKENIZER_JSON: &str = "tokenizer.json";
 pub const VOCAB_JSON: &str = "vocab.json";
@@ -63,7 +61,8 @@ impl Files {
             hasher.update(format!("{name}\0{}\0", content.len()).as_bytes());
             hasher.update(content);
         }
-        let folder = cache_folder()?.join("tokenizers-v1").join(hasher.finish().to_string());
+        let folder =
+            cache_folder()?.absolute()?.join("tokenizers-v1").join(hasher.finish().to_string());
         for name in choose(self.contents.keys().cloned().collect()) {
             let (file, content) = (folder.join(&name), &self.contents[&name]);
             if !file.read().is_ok_and(|found| found == *content) {
@@ -234,13 +233,4 @@ fn fetch(spec: &str) -> Result<Location> {
         true => error,
         false => error.at(format!("there is no file or folder `{spec}`")),
     })
-}
-
-fn cache_folder() -> Result<Location> {
-    let variable = |name| env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
-    let under_home = if cfg!(target_os = "macos") { "Library/Caches" } else { ".cache" };
-    let platform = variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(under_home)));
-    let folder = variable("TRAINIO_CACHE").or_else(|| Some(platform?.join("trainio")));
-    let missing = || Error::usage("there is no cache folder").with_hint("set TRAINIO_CACHE");
-    Location::from(folder.ok_or_else(missing)?).absolute()
 }

@@ -12,6 +12,7 @@ use serde_json::Value;
 use tokenizers::AddedToken;
 use trainio_core::{Error, Result, display};
 
+use super::score::Score;
 use super::stage;
 use crate::charsmap::Charsmap;
 use crate::definition::{Bpe, Definition, Merge, Model, Unigram};
@@ -53,7 +54,8 @@ struct ModelFields<'a> {
     ignore_merges: Option<bool>,
 }
 
-pub fn read(text: &str) -> Result<Definition> {
+/// `has_exact_scores` is for a file that copies a tokenizer from memory; see [`Score`].
+pub fn read(text: &str, has_exact_scores: bool) -> Result<Definition> {
     let file: File = serde_json::from_str(text)
         .map_err(|cause| damaged(format!("it is not a whole `tokenizer.json`: {cause}")))?;
     if let Some(version) = file.version.filter(|version| version != "1.0") {
@@ -61,7 +63,7 @@ pub fn read(text: &str) -> Result<Definition> {
             "its format is `{version}`, and only 1.0 is known"
         )));
     }
-    let mut definition = model(file.model)?;
+    let mut definition = model(file.model, has_exact_scores)?;
     check_rules(&file.normalizer)?;
     definition.normalizer = stage(file.normalizer)?;
     definition.pre_tokenizer = stage(file.pre_tokenizer)?;
@@ -81,8 +83,10 @@ fn check_rules(normalizer: &Value) -> Result<()> {
     normalizer["normalizers"].as_array().into_iter().flatten().try_for_each(check_rules)
 }
 
-fn model(fields: ModelFields) -> Result<Definition> {
+fn model(fields: ModelFields, has_exact_scores: bool) -> Result<Definition> {
     let Tokens { tokens, scores } = fields.vocab;
+    let value = |score: &Score| if has_exact_scores { score.exact } else { score.as_reference };
+    let scores: Vec<f64> = scores.iter().map(value).collect();
     let vocabulary = tokens.finish()?;
     let prefix = fields.continuing_subword_prefix;
     let byte_fallback = fields.byte_fallback.unwrap_or(false);
@@ -185,7 +189,7 @@ struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 #[derive(Default)]
 pub struct Tokens {
     pub tokens: VocabularyBuilder,
-    scores: Vec<f64>,
+    scores: Vec<Score>,
 }
 
 impl<'de> Deserialize<'de> for Tokens {
@@ -209,7 +213,7 @@ impl<'de> Visitor<'de> for Tokens {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self, A::Error> {
-        while let Some((Text(token), score)) = list.next_element::<(Text, f64)>()? {
+        while let Some((Text(token), score)) = list.next_element::<(Text, Score)>()? {
             self.tokens.push(&token, self.scores.len() as u32);
             self.scores.push(score);
         }

@@ -2,6 +2,7 @@
 
 pub mod json;
 pub mod plain;
+mod score;
 pub mod sentencepiece;
 pub mod tiktoken;
 
@@ -22,7 +23,7 @@ const SAVE_IT: &str =
 /// Reads the best vocabulary among `files`. Its kind may tell `config` the tokenizer's family.
 pub fn read(files: &Files, config: &mut Config) -> Result<Definition> {
     if files.has(files::TOKENIZER_JSON) {
-        json::read(files.text(files::TOKENIZER_JSON)?)
+        json::read(files.text(files::TOKENIZER_JSON)?, config.flag("exact_scores") == Some(true))
     } else if files.has(files::VOCAB_JSON) {
         settle_family(config, &[Family::Gpt2, Family::GptNeoX, Family::Qwen2, Family::Roberta])?;
         plain::bpe(files.text(files::VOCAB_JSON)?, files.text(files::MERGES)?, config)

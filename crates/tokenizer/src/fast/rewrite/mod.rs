@@ -136,18 +136,23 @@ impl Rewriter {
 
     /// Turns ends in the last result into ends in its `text`, which starts at `offset`.
     pub fn restore(&self, text: &str, offset: usize, ends: &mut [u32]) {
-        for version in self.versions[..self.num_used].iter().rev() {
-            for end in ends.iter_mut().filter(|end| **end > 0) {
-                *end = version.origins[*end as usize - 1];
-            }
-        }
-        if self.num_used > 0 {
-            // Of the tokens that come from one character, only the last reaches its end.
-            let mut limit = u32::MAX;
+        let versions = &self.versions[..self.num_used];
+        let origin = |end: u32, version: &Version| match end {
+            0 => 0,
+            _ => version.origins[end as usize - 1],
+        };
+        if !versions.is_empty() {
+            // Of the tokens that come from one character, only the last reaches its end. A token
+            // that covers no text is not one of them.
+            let (mut limit, mut next) = (u32::MAX, (u32::MAX, 0));
             for end in ends.iter_mut().rev() {
-                let character = text.floor_char_boundary((*end as usize).saturating_sub(1));
-                *end = limit.min(*end);
-                limit = end.saturating_sub(1).max(character as u32).min(*end);
+                if *end != next.0 {
+                    let whole = versions.iter().rev().fold(*end, origin);
+                    let character = text.floor_char_boundary((whole as usize).saturating_sub(1));
+                    next = (*end, limit.min(whole));
+                    limit = next.1.saturating_sub(1).max(character as u32).min(next.1);
+                }
+                *end = next.1;
             }
         }
         ends.iter_mut().for_each(|end| *end = end.wrapping_add(offset as u32));

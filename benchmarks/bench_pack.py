@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import NUM_CORES, ROOT, TRAINIO, Run, download_tokenizers, median_run, print_table, run
+from harness import NUM_CORES, ROOT, TRAINIO, Run, download_tokenizers, print_table, run
 
 PACK_SIZE = 2048
 SCALING_SIZES = (100_000, 1_000_000)
@@ -63,24 +63,23 @@ def run_peer(name: str, python: object, args: argparse.Namespace) -> Run:
 
 
 def run_trainio(chats: Path, tokenizer: str, output: Path) -> Run:
-    options = ["--pack-size", PACK_SIZE, "-o", output, "--overwrite", "--json"]
+    output.unlink(missing_ok=True)
+    options = ["--pack-size", PACK_SIZE, "-o", output, "--json"]
     return run([TRAINIO, "pack", chats, "--tokenizer", tokenizer, *options])
 
 
 def compare(args: argparse.Namespace, folder: Path) -> None:
-    def ours(name: str) -> Run:
-        return median_run(lambda: run_trainio(args.chats, args.tokenizer, folder / name), 5)
-
     def seconds(result: Run) -> float:
         return float(result.report.get("seconds", result.seconds))
 
-    results = {
-        "trainio, to Parquet": ours("out.parquet"),
-        "trainio, to `.npy`": ours("out.npy"),
-        "datasets + TRL": median_run(
-            lambda: run_peer("trl", sys.executable, args), args.repeats, seconds
-        ),
-    }
+    # The programs take turns, so that a busy minute slows all alike.
+    outputs = {"trainio, to Parquet": "out.parquet", "trainio, to `.npy`": "out.npy"}
+    runs: dict[str, list[Run]] = {name: [] for name in [*outputs, "datasets + TRL"]}
+    for _ in range(args.repeats):
+        for name, output in [*outputs.items()] * 3:
+            runs[name].append(run_trainio(args.chats, args.tokenizer, folder / output))
+        runs["datasets + TRL"].append(run_peer("trl", sys.executable, args))
+    results = {name: sorted(some, key=seconds)[len(some) // 2] for name, some in runs.items()}
     nemo = ROOT / ".venvs" / "nemo" / "bin" / "python"
     if nemo.exists():
         results["NeMo"] = run_peer("nemo", nemo, args)
@@ -88,8 +87,9 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
     print_table(
         f"Packing `{args.chats.name}`",
         f"Pack size {PACK_SIZE}, `{args.tokenizer}`, {NUM_CORES} cores. trainio is a fresh process "
-        "that also derives masks and syncs its output (median of 5). The peers derive no masks, "
-        f"and their imports and tokenizer loading are not timed (TRL: median of {args.repeats}).",
+        "that also derives masks and syncs its output. The peers derive no masks, and their "
+        f"imports and tokenizer loading are not timed. Medians of {3 * args.repeats} runs of "
+        f"trainio and {args.repeats} of TRL, in turns; one run of NeMo.",
         ["program", "seconds", "ratio", "peak MB", "tokens", "packs"],
         [
             [

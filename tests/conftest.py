@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -12,6 +13,9 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     TOKENIZERS_PARALLELISM="false",
 )
+
+# A shell starts background jobs with Ctrl-C ignored, and their children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

@@ -62,7 +62,7 @@ def test_what_is_missing_from_the_text_is_counted(name, byte_level):
         thoughts = [word for word in ("Rrr hmm", "Rrr well") if word in str(chat)]
         expected = {
             "num_omitted_tool_calls": sum(
-                ("Zürich", "Oslo")[i] not in text for i in range(len(calls))
+                ("Rrr Z", "Oslo")[i] not in text for i in range(len(calls))
             ),
             "num_omitted_tool_definitions": int(bool(tools_of(kind)) and "Ddd" not in text),
             "num_omitted_tool_results": sum(result not in text for result in results),
@@ -95,7 +95,12 @@ def test_training_starts_where_the_generation_prompt_ends(name, byte_level):
         before = template.encode(chat, tools=tools_of(kind)).stretches[0][0]
         if text.startswith(prompt):
             # A token may hold the prompt's last space together with the start of the reply.
-            assert before.rstrip() == prompt.rstrip(), kind
+            before, prompt = before.rstrip(), prompt.rstrip()
+            if stock.has_tags(name) and before != prompt:
+                # The tags decide: they take in the prompt's think tag, or leave out a new header.
+                assert prompt == f"{before}\n<think>" or before == f"{prompt}<|turn>model", kind
+            else:
+                assert before == prompt, kind
 
 
 @each_template

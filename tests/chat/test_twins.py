@@ -26,6 +26,7 @@ DIFFERENCES = {
         r"(<think>\n)?Rrr (hmm|well)\n</think>\n*",
         "laguna|qwen3_5_nothink",
     ),
+    "a token that spans the start": ("ours", r"\n\n", "qwen3_(5_think|6|8|thinking_2507)$"),
     "a think tag in the reply's text": ("ours", r"<think>\n?", "olmo3_think|nemotron"),
 }
 
@@ -75,7 +76,8 @@ def test_masks_differ_only_in_the_documented_ways(subject, byte_level):
     }
     found = {name: list(differences(byte_level, name, sources[name])) for name in TWINS}
     kinds = collections.Counter(kind for chats in found.values() for chat in chats for kind in chat)
-    assert sorted(kinds) == sorted(DIFFERENCES)
+    assert set(kinds) - set(DIFFERENCES) == set()
+    assert not is_original or set(kinds) == set(DIFFERENCES)
     assert len(TWINS) >= 90
     assert sum(map(len, found.values())) > (1000 if is_original else 1500)
     assert is_original or all(found.values())

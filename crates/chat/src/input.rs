@@ -156,8 +156,9 @@ impl Input<'_> {
             (Json::String(text), ArgumentsForm::Object) if text.trim().is_empty() => {
                 Value::dict(Vec::new(), None)
             }
-            (Json::String(text), ArgumentsForm::Object) => match serde_json::from_str(text) {
+            (Json::String(text), ArgumentsForm::Object) => match crate::parse_json(text) {
                 Ok(object @ Json::Object(_)) => Value::copy_of_json(&object, source),
+                Err(cause) if cause.is_data() => Err(Fault::failed(cause.to_string())),
                 _ => Err(Fault::failed(format!(
                     "it needs a tool call's arguments as a JSON object, found `{}`",
                     excerpt(text)

@@ -10,6 +10,7 @@ mod conversation;
 mod encoder;
 mod input;
 mod jinja;
+mod json_text;
 mod mask;
 mod omissions;
 mod options;
@@ -21,5 +22,6 @@ mod segment;
 mod stops;
 
 pub use encoder::ChatEncoder;
+pub use json_text::parse_json;
 pub use options::{Chat, ChatOptions, DEFAULT_DATE, TrainOn};
 pub use report::{ChatCounts, ChatInfo, MaskMethod};

@@ -43,10 +43,16 @@ fn exception(py: Python<'_>, error: &Error) -> PyResult<PyErr> {
 
 /// Reads options from plain Python values. Paths and NumPy scalars are accepted too.
 pub fn from_python<T: DeserializeOwned>(value: &Bound<'_, PyAny>) -> PyResult<T> {
-    let to_json = value.py().import("trainio._values")?.getattr("to_json")?;
-    let text: String = to_json.call1((value,))?.extract()?;
+    from_json_text(&json_text(value)?)
+}
+
+pub fn json_text(value: &Bound<'_, PyAny>) -> PyResult<String> {
+    value.py().import("trainio._values")?.call_method1("to_json", (value,))?.extract()
+}
+
+pub fn from_json_text<T: DeserializeOwned>(text: &str) -> PyResult<T> {
     let wrong = |cause: &dyn Display| Error::usage(format!("wrong option: {cause}"));
-    let value: Value = serde_json::from_str(&text).map_err(|cause| wrong(&cause)).or_raise()?;
+    let value: Value = serde_json::from_str(text).map_err(|cause| wrong(&cause)).or_raise()?;
     serde_path_to_error::deserialize(value).map_err(|cause| wrong(&cause)).or_raise()
 }
 

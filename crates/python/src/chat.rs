@@ -2,11 +2,12 @@
 
 use pyo3::prelude::*;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
-use trainio_chat::{Chat, ChatEncoder};
-use trainio_core::Result;
+use trainio_chat::{Chat, ChatEncoder, parse_json};
+use trainio_core::{Error, Result};
 
-use crate::bridge::{OrRaise, from_python, to_python};
+use crate::bridge::{OrRaise, from_json_text, from_python, json_text, to_python};
 use crate::tokenizer::PyTokenizer;
 
 #[derive(Deserialize)]
@@ -17,6 +18,12 @@ struct OwnedChat {
 }
 
 impl OwnedChat {
+    fn new(chat: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let text = json_text(chat)?;
+        parse_json::<IgnoredAny>(&text).map_err(|it| Error::bad_row(it.to_string())).or_raise()?;
+        from_json_text(&text)
+    }
+
     fn borrowed(&self) -> Chat<'_> {
         let (tools, template_kwargs) = (self.tools.as_deref(), self.template_kwargs.as_ref());
         Chat { messages: &self.messages, tools, template_kwargs }
@@ -66,7 +73,7 @@ impl PyChatEncoder {
     }
 
     fn render(&self, py: Python<'_>, chat: &Bound<'_, PyAny>) -> PyResult<String> {
-        let chat: OwnedChat = from_python(chat)?;
+        let chat = OwnedChat::new(chat)?;
         py.detach(|| self.inner.render(&chat.borrowed())).or_raise()
     }
 
@@ -76,7 +83,7 @@ impl PyChatEncoder {
         chat: &Bound<'py, PyAny>,
         as_transformers: bool,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let chat: OwnedChat = from_python(chat)?;
+        let chat = OwnedChat::new(chat)?;
         to_python(
             py,
             &py.detach(|| self.encode_chat(&chat.borrowed(), as_transformers)).or_raise()?,

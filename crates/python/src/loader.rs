@@ -55,6 +55,7 @@ impl Schedule {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "there is one for each Python object")]
 enum AnyLoader {
     Pretraining(trainio_loader::Loader<trainio_datasets::Dataset>),
     Packed(trainio_loader::Loader<trainio_corpus::packed::PackedDataset>),

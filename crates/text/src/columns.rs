@@ -105,7 +105,7 @@ impl<'a> Columns<'a> {
 pub(crate) fn as_list<'a>(name: &str, value: &'a Value) -> Result<Cow<'a, [Value]>> {
     match value {
         Value::Array(items) => Ok(Cow::Borrowed(items)),
-        Value::String(text) => serde_json::from_str(text).map(Cow::Owned).map_err(|cause| {
+        Value::String(text) => trainio_chat::parse_json(text).map(Cow::Owned).map_err(|cause| {
             Error::bad_row(format!("`{name}` is text, but not a JSON list: {cause}"))
         }),
         other => Err(wrong_type(name, "a list", other)),

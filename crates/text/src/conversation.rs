@@ -125,9 +125,9 @@ fn template_kwargs<'a>(columns: &Columns<'a>) -> Result<Option<Cow<'a, Map<Strin
     match value {
         Value::Object(kwargs) => Ok(Some(Cow::Borrowed(kwargs))),
         Value::String(text) if text.is_empty() => Ok(None),
-        Value::String(text) => serde_json::from_str(text)
+        Value::String(text) => trainio_chat::parse_json(text)
             .map(|kwargs| Some(Cow::Owned(kwargs)))
-            .map_err(|_| not_an_object()),
+            .map_err(|cause| not_an_object().with_hint(cause.to_string())),
         _ => Err(not_an_object()),
     }
 }
@@ -182,7 +182,7 @@ pub(crate) fn speaker_and_text(turn: &Value) -> Result<(&str, &str)> {
 }
 
 fn tool_calls(text: &str, turn_index: usize) -> Result<Vec<Value>> {
-    let calls = match serde_json::from_str(text) {
+    let calls = match trainio_chat::parse_json(text) {
         Ok(Value::Array(calls)) => calls,
         Ok(call) => vec![call],
         Err(cause) => {

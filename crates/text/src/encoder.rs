@@ -47,6 +47,7 @@ pub struct SampleEncoder {
 impl SampleEncoder {
     /// Checks the options and prepares their templates.
     pub fn new(tokenizer: &Tokenizer, options: &SampleOptions) -> Result<Self> {
+        options.chat.check()?;
         let label_key = options.label_key.as_deref();
         let default_template =
             DEFAULT_TEMPLATE.replace(DEFAULT_LABEL, label_key.unwrap_or(DEFAULT_LABEL));

@@ -2,7 +2,7 @@
 
 use serde_json::Value as Json;
 
-use super::{Fault, Outcome, Value};
+use super::{Outcome, Value};
 use crate::origin::{Source, Text};
 
 impl<'a> Value<'a> {
@@ -22,7 +22,7 @@ impl<'a> Value<'a> {
             Json::Bool(flag) => Self::Bool(*flag),
             Json::Number(number) => match number.as_i128() {
                 Some(whole) => Self::int(whole),
-                None => Self::Float(exact_float(number.as_f64().unwrap_or_default())?),
+                None => Self::Float(number.as_f64().unwrap_or_default()),
             },
             Json::String(string) => Self::Str(text(string)),
             Json::Array(items) => {
@@ -36,16 +36,4 @@ impl<'a> Value<'a> {
             }
         })
     }
-}
-
-/// The JSON parser turns an integer beyond 64 bits into a float. One that needs all the digits of a
-/// float has probably lost some, which Python would have kept.
-fn exact_float(number: f64) -> Outcome<f64> {
-    const SAFE_DECIMALS: usize = 14;
-    if number.abs() >= i64::MAX as f64 && format!("{number:.SAFE_DECIMALS$e}").parse() != Ok(number)
-    {
-        let message = format!("the number {number:e} may have lost digits; write it as a string");
-        return Err(Fault::failed(message));
-    }
-    Ok(number)
 }

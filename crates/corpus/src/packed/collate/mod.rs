@@ -134,7 +134,12 @@ impl Collator {
         if is_filler {
             pack.retrain(None);
         } else if !self.options.answer_only_loss && self.options.compat.is_none() {
-            let end = |sample: Range<usize>| sample.start + 1 + self.num_real_inputs(pack, sample);
+            let is_padding = |&at: &usize| {
+                self.is_padded && Some(pack.ids()[at]) == self.sample_pad_id && !pack.trained()[at]
+            };
+            let end = |sample: Range<usize>| {
+                sample.end - sample.skip(1).rev().take_while(is_padding).count()
+            };
             let ends: Vec<usize> = pack.samples().map(end).collect();
             pack.retrain(Some(&ends));
         }

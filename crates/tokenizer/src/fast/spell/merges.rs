@@ -9,6 +9,8 @@ use crate::definition::Merge;
 const NONE: u32 = u32::MAX;
 /// The most tokens that are merged by scanning, which takes quadratic time.
 const MAX_SCANNED: usize = 64;
+/// Bytes have ids below this in most vocabularies.
+const NUM_DENSE: u32 = 384;
 
 /// What a pair of tokens becomes.
 #[derive(Clone, Copy)]
@@ -33,6 +35,9 @@ pub struct Merges {
     /// cache than the slots can.
     filter: Vec<u8>,
     shift: u32,
+    /// Every pair of low ids. Half of all lookups are of neighbouring letters, and here those share
+    /// a few cache lines and need no branch.
+    dense: Vec<Outcome>,
 }
 
 impl Merges {
@@ -41,8 +46,12 @@ impl Merges {
     pub fn new(merges: &[Merge]) -> Self {
         let size = (merges.len() * 3 / 2 + 2).next_power_of_two();
         let slots = vec![Slot { pair: Self::FREE, outcome: Outcome::NONE }; size];
-        let mut table = Self { slots, filter: vec![0; size], shift: 61 - size.ilog2() };
+        let dense = vec![Outcome::NONE; NUM_DENSE.pow(2) as usize];
+        let mut table = Self { slots, filter: vec![0; size], shift: 61 - size.ilog2(), dense };
         for &Merge { left, right, merged, rank } in merges {
+            if left.max(right) < NUM_DENSE {
+                table.dense[(left * NUM_DENSE + right) as usize] = Outcome { rank, merged };
+            }
             let (pair, mut index, bit) = table.locate(left, right);
             table.filter[index] |= bit;
             while ![Self::FREE, pair].contains(&table.slots[index].pair) {
@@ -80,7 +89,8 @@ impl Merges {
         let word = &mut tokens[first..];
         let len = match word.len() {
             0..=1 => return,
-            2..=16 => self.scan::<16>(word),
+            2..=8 => self.scan::<8>(word),
+            9..=16 => self.scan::<16>(word),
             17..=MAX_SCANNED => self.scan::<MAX_SCANNED>(word),
             _ => self.queue(word),
         };
@@ -95,7 +105,11 @@ impl Merges {
         const DONE: i32 = i32::MAX - 63;
         let (mut candidates, mut merged) = ([i32::MAX; N], [0; N]);
         for (at, pair) in word.windows(2).enumerate() {
-            let outcome = self.get(pair[0].id, pair[1].id);
+            let (left, right) = (pair[0].id, pair[1].id);
+            let outcome = match left.max(right) < NUM_DENSE {
+                true => self.dense[(left * NUM_DENSE + right) as usize],
+                false => self.get(left, right),
+            };
             (candidates[at], merged[at]) = (order(candidate(outcome, at)), outcome.merged);
         }
         let mut alive = u64::MAX >> (64 - word.len());

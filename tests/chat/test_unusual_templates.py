@@ -133,6 +133,11 @@ def test_a_rows_variables_win_and_move_the_start(byte_level):
         ([user([{"type": "image", "url": "x"}])], "type `image`"),
         ([reply("a", weight=0.5)], "`weight` must be 0 or 1"),
         ([reply("", function_call={"name": "f"})], "`function_call`"),
+        ([user("a"), {"role": "Assistant", "content": "b"}], "role `Assistant`"),
+        ([{"role": "human", "content": "a"}], "write it as `user`"),
+        ([user("a"), reply(None)], "`content` is null"),
+        ([user("a"), reply("", refusal="no")], "`refusal`"),
+        ([user("a"), reply("", tool_calls=[{"name": "f", "args": {"x": 1}}])], "no `arguments`"),
         ([reply("", tool_calls=[{}])], "names a function"),
         ([user("a"), reply("", tool_calls=[call(1, "{oops")])], "as a JSON object"),
         ([user("a"), reply("", tool_calls=[call(1, {"n": 3**60})])], "write it as a string"),
@@ -160,3 +165,26 @@ def test_a_wrong_chat_is_a_bad_row(chat, cause, byte_level):
 def test_a_wrong_template_is_refused(source, error, cause, byte_level):
     with pytest.raises(error, match=cause):
         byte_level.marked(source, CHAT)
+
+
+@pytest.mark.parametrize("flag", [{"train": False}, {"loss": 0}, {"masked": True}, {"Weight": 0}])
+def test_other_trainers_flags_keep_a_reply_out_of_the_loss(flag, byte_level):
+    marked = byte_level.marked(CHATML, [user("a"), reply("b", **flag), user("c"), reply("d")])
+    assert marked.count("⟦") == 1 and "⟦d" in marked
+
+
+def test_doubtful_messages_are_counted(byte_level):
+    def counts(source, *messages):
+        found = byte_level.template(source, accept_omissions=True).encode([user("a"), *messages])
+        return {name: count for name, count in found.counts.items() if count}
+
+    assert counts(CHATML, reply(" ")) == {"num_empty_replies": 1}
+    critic = {"role": "critic", "content": "b"}
+    assert counts(CHATML, critic, reply("c")) == {"num_unknown_roles": 1}
+    assert counts(SOURCES["qwen3"], reply("Intro <think>x</think> y")) == {"num_shortened_texts": 1}
+    hidden = reply("b", reasoning_content="", thinking="real")
+    assert counts(SOURCES["qwen3"], hidden) == {"num_omitted_reasoning": 1}
+    tagged = "{% if loop.last %}{% generation %}{{ TURN }}{% endgeneration %}"
+    tagged += "{% else %}{{ TURN }}{% endif %}"
+    last_only = f"{{% for m in messages %}}{tagged.replace('TURN', TURN)}{{% endfor %}}{PROMPT}"
+    assert counts(last_only, *CHAT[1:])["num_untagged_replies"] == 1

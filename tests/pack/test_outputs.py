@@ -119,3 +119,16 @@ def test_a_finished_job_restores_its_missing_metadata(pack, tmp_path):
     metadata.unlink()
     assert pack(ROWS, "out.npy", overwrite=False)[0].cached
     assert metadata.read_text() == content
+
+
+def test_the_metadata_file_is_neither_other_data_nor_taken_for_it(tmp_path):
+    options = {"tokenizer": EXAMPLE_TOKENIZER, "pack_size": 64}
+    other = tmp_path / "other.json"
+    other.write_text('[{"text": "Words."}]')
+    for metadata in (other, tmp_path / "out.npy.trainio.json"):
+        with pytest.raises(trainio.TrainioError, match=metadata.name):
+            source = write_jsonl(tmp_path / "rows.jsonl", [{"text": "More."}])
+            trainio.pack([source], tmp_path / "out.npy", metadata=metadata, **options)
+    assert other.read_text() == '[{"text": "Words."}]'
+    runs = [trainio.pack([tmp_path], tmp_path / "out.npy", **options) for _ in range(2)]
+    assert [(run.num_samples, run.cached) for run in runs] == [(2, False), (2, True)]

@@ -179,3 +179,27 @@ def test_a_transformers_tokenizer_keeps_its_added_tokens(pack):
     tokenizer.add_tokens(["<|new|>"])
     _, [(ids, _)] = pack([{"text": "a<|new|>"}], tokenizer=tokenizer)
     assert ids[1] == example_tokenizer().get_vocab_size()
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"instruction": None, "input": "x", "output": "y"}, "`instruction` is null"),
+        ({"prompt": "x", "completion": None, "text": "x"}, "`completion` is null"),
+        ({"prompt": MESSAGES, "completion": "2"}, "the completion continues"),
+    ],
+)
+def test_half_a_row_does_not_pass_for_another_shape(pack, row, cause):
+    with pytest.raises(trainio.DataError, match=cause):
+        pack([row])
+
+
+def test_notes_on_plain_pairs(pack):
+    report, _ = pack([{"prompt": "x", "completion": ""}], template_kwargs={"a": 1})
+    assert report.notes[0].startswith("1 empty answer") and "no row is a chat" in report.notes[1]
+
+
+def test_train_on_all_takes_in_the_replies_of_a_prompt(pack):
+    row = {"prompt": chat("a", "b", "c")["messages"], "completion": "d"}
+    _, [(_, trained)] = pack([row], train_on="all")
+    assert all(trained[1:])

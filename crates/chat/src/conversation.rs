@@ -8,6 +8,9 @@ use crate::Chat;
 
 /// The keys that reasoning comes under, in the order that transformers prefers them.
 pub(crate) const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+/// The keys with which trainers say whether a message is trained, and the value that means yes.
+const TRAINING_FLAGS: [(&str, bool); 5] =
+    [("weight", true), ("train", true), ("training", true), ("loss", true), ("masked", false)];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -73,6 +76,12 @@ impl<'a> Conversation<'a> {
         Ok(Self { chat: *chat, messages, num_bytes })
     }
 
+    /// Refuses what renders without complaint, but would not train what its author meant.
+    pub fn check_meaning(&self) -> Result<()> {
+        let mut messages = self.messages.iter().enumerate();
+        messages.try_for_each(|(i, it)| it.check_meaning().map_err(|e| e.at(place_of_message(i))))
+    }
+
     pub fn last_reply(&self) -> Option<usize> {
         self.messages.iter().rposition(|message| message.role == Role::Assistant)
     }
@@ -118,14 +127,20 @@ impl<'a> Message<'a> {
             return Err(Error::bad_row("it has a `function_call`, which templates do not read")
                 .with_hint(r#"write it as `"tool_calls": [{"function": {...}}]`"#));
         }
-        let has_weight = match field("weight") {
-            None => true,
-            Some(Json::Bool(flag)) => *flag,
-            Some(weight) if weight.as_f64() == Some(0.0) => false,
-            Some(weight) if weight.as_f64() == Some(1.0) => true,
-            Some(other) => return Err(is_not("`weight`", "0 or 1", other)),
-        };
-        let reasoning = REASONING_KEYS.into_iter().find_map(field);
+        let mut has_weight = true;
+        for (key, value) in fields.iter().filter(|(_, value)| !value.is_null()) {
+            let flag = TRAINING_FLAGS.iter().find(|(name, _)| key.eq_ignore_ascii_case(name));
+            let Some(&(_, trains_if)) = flag else { continue };
+            let is_set = match value {
+                Json::Bool(flag) => *flag,
+                _ if value.as_f64() == Some(0.0) => false,
+                _ if value.as_f64() == Some(1.0) => true,
+                _ => return Err(is_not(&format!("`{key}`"), "0 or 1", value)),
+            };
+            has_weight &= is_set == trains_if;
+        }
+        let mut reasonings = REASONING_KEYS.into_iter().filter_map(field);
+        let reasoning = reasonings.clone().find(|it| **it != "").or_else(|| reasonings.next());
         let content = check_content(field("content"), role)?;
         let is_empty =
             matches!(content, Content::Absent) && calls.is_empty() && reasoning.is_none();
@@ -134,6 +149,44 @@ impl<'a> Message<'a> {
             return Err(Error::bad_row(format!("it has no `content`; its keys are {keys}")));
         }
         Ok(Self { fields, role, content, reasoning, calls, has_weight })
+    }
+
+    fn check_meaning(&self) -> Result<()> {
+        if self.role == Role::Other {
+            let role = self.fields["role"].as_str().unwrap_or_default();
+            let usual = match role.trim().to_lowercase().as_str() {
+                "system" | "developer" => Some("`system`"),
+                "user" | "human" => Some("`user`"),
+                "assistant" | "gpt" | "chatgpt" | "model" | "bot" | "ai" => Some("`assistant`"),
+                "tool" | "tool_response" | "function_response" => Some("`tool`"),
+                "tool_call" | "function_call" => Some("`assistant`, with `tool_calls`"),
+                _ => None,
+            };
+            if let Some(usual) = usual {
+                return Err(Error::bad_row(format!("templates do not know the role `{role}`"))
+                    .with_hint(format!("write it as {usual}")));
+            }
+        }
+        let is_unread = |(key, value): &(&String, &Json)| {
+            matches!(key.as_str(), "refusal" | "tool_call") && !value.is_null() && **value != ""
+        };
+        if let Some((key, _)) = self.fields.iter().find(is_unread) {
+            return Err(Error::bad_row(format!("it has a `{key}`, which templates do not read"))
+                .with_hint("put text in `content`, and calls in `tool_calls`"));
+        }
+        for function in self.calls.iter().map(function_of).filter(|it| it["arguments"].is_null()) {
+            let others = ["parameters", "args", "input"];
+            if let Some(key) = others.iter().find(|key| !function[key].is_null()) {
+                return Err(Error::bad_row(format!("a tool call has `{key}` and no `arguments`"))
+                    .with_hint("rename it: templates read only `arguments`"));
+            }
+        }
+        match self.content {
+            Content::Absent if self.calls.is_empty() && self.reasoning.is_none() => {
+                Err(Error::bad_row("its `content` is null"))
+            }
+            _ => Ok(()),
+        }
     }
 }
 

@@ -158,6 +158,7 @@ impl ChatEncoder {
         let own_profile = template.profile_for(chat, &self.tokenizer)?;
         let profile = own_profile.as_deref().unwrap_or(&template.profile);
         let (renderer, chat) = (&template.renderer, &Conversation::check(chat)?);
+        chat.check_meaning()?;
         let rendered = &renderer.render_best(chat, profile.habits).map_err(render_error)?;
         work(Replies { renderer, chat, rendered }, profile)
     }
@@ -193,6 +194,7 @@ impl ChatEncoder {
             masker.all(mask);
         } else if replies.renderer.program.has_generation_tags {
             counts.num_corrected_tags = masker.tagged(mask)?.into();
+            counts.num_untagged_replies = masker.count_untrained_replies(mask);
         } else {
             masker.tracked(mask)?;
         }

@@ -196,6 +196,17 @@ impl Masker<'_> {
         Ok(self.untrain_foreign_text(trained) | corrected)
     }
 
+    /// The selected replies that have text, none of which is trained.
+    pub fn count_untrained_replies(&self, trained: &[bool]) -> u64 {
+        let is_missed = |segment: &&Segment| {
+            let own = segment.own_end.map(|end| self.tokens.overlapping(segment.head.end..end));
+            own.is_some_and(|tokens| !trained[tokens].contains(&true))
+        };
+        let selected =
+            self.segments.iter().filter(|it| it.is_first && self.is_selected(it.message));
+        selected.filter(is_missed).count() as u64
+    }
+
     /// Takes the header out again if the tags start at or before it.
     fn untrain_header(&self, segment: &Segment, trained: &mut [bool]) -> Result<bool> {
         let Some(header) = self.profile.header.as_ref().filter(|header| header.follows_prompt)

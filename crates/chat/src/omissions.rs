@@ -96,6 +96,12 @@ pub(crate) fn count(chat: &Conversation, printed: &Printed, shown: ShownReasonin
     counts.num_omitted_tool_definitions = lost.count() as u64;
     for (i, message) in chat.messages.iter().enumerate() {
         let is_earlier = i + 1 < chat.messages.len();
+        let says_nothing = message.content.texts().all(is_blank)
+            && message.calls.is_empty()
+            && !message.reasoning.is_some_and(has_text);
+        let is_trained = message.role == Role::Assistant && message.has_weight;
+        counts.num_empty_replies += u64::from(is_trained && says_nothing);
+        counts.num_unknown_roles += u64::from(message.role == Role::Other);
         let lost_calls = message.calls.iter().enumerate().filter(|&(k, call)| {
             has_text(&function_of(call)["name"]) && !printed.has(Part::CallName, i, k)
                 || has_arguments(call) && !printed.has(Part::CallArguments, i, k)
@@ -112,6 +118,12 @@ pub(crate) fn count(chat: &Conversation, printed: &Printed, shown: ShownReasonin
             let thought = thinking.trim_start().trim_start_matches("<think>");
             lost_text |= !is_blank(rest) && lacks(Part::Content, k);
             is_shortened |= printed.is_shortened(rest, i, k);
+            if !thinking.is_empty()
+                && let Some(intro) = thinking.split_once("<think>").map(|it| it.0.trim())
+            {
+                let mut pieces = printed.pieces(Part::Reasoning, i, INLINE.into());
+                is_shortened |= !intro.is_empty() && !pieces.any(|piece| piece.contains(intro));
+            }
             lost_inline |= !is_blank(thought.trim_end_matches("</think>"))
                 && lacks(Part::Reasoning, INLINE.into());
         }

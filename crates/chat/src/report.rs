@@ -63,6 +63,12 @@ counts! {
     num_corrected_tags =>
         "the template's generation tags were corrected in {n} chat{s}: they took in a header or \
          a prompt, or left out the stop token",
+    /// Replies that the template's generation tags leave out whole.
+    num_untagged_replies => "the template's generation tags leave {n} assistant message{s} untrained",
+    /// Replies with no text, call or reasoning.
+    num_empty_replies => "{n} empty answer{s} will teach the model to stop at once",
+    /// Messages whose role is none of the usual ones.
+    num_unknown_roles => "{n} message{s} with an unusual role will be context, and not trained",
     /// Chats whose content or tool calls were put in the form that the template can print.
     num_reshaped =>
         "the content or tool calls of {n} chat{s} were put in the form that the template reads",

@@ -7,7 +7,7 @@ use trainio_core::{Error, Result};
 
 use crate::json::{self, Frame};
 use crate::table::{self, Dialect};
-use crate::{Format, ReadOptions, lines, signatures};
+use crate::{Format, ReadOptions, TextRows, lines, signatures};
 
 /// What a sample shows.
 pub(crate) struct Detected {
@@ -24,7 +24,9 @@ pub(crate) fn detect(
     hint: Option<Format>,
     options: &ReadOptions,
 ) -> Result<Detected> {
-    let forced = options.format;
+    // Saying how to cut a text file also says that it is one.
+    let is_said_text = hint == Some(Format::Text) && options.text_rows != TextRows::default();
+    let forced = options.format.or(is_said_text.then_some(Format::Text));
     let named = forced.or(hint);
     let plain = |format, is_empty| Ok(Detected { format, dialect: None, is_empty });
     if let Some(refusal) = signatures::refusal(sample, forced == Some(Format::Text)) {
@@ -70,8 +72,8 @@ pub(crate) fn detect(
         Some(Format::Csv | Format::Tsv) => true,
         // A `.txt` file may well start with the word `text`, or with a few lines of verse.
         Some(_) => {
-            let Dialect { separator, num_title_rows, .. } = guess.dialect;
-            guess.is_convincing && separator.is_some() && num_title_rows == 0
+            let Dialect { separator, num_title_rows, is_padded, .. } = guess.dialect;
+            guess.is_convincing && separator.is_some() && num_title_rows == 0 && !is_padded
         }
         None => guess.is_convincing,
     };

@@ -166,7 +166,7 @@ impl Input {
     fn data_file(&self, location: &Location) -> Result<Option<InputFile>> {
         match names::role(location) {
             Role::Description => Ok(None),
-            _ if location.is_stream() => Ok(None),
+            _ if location.is_stream() || is_packing_metadata(location) => Ok(None),
             role if role == Role::Data || self.options.format.is_some() => {
                 InputFile::open(location, &self.options).map(Some)
             }
@@ -201,10 +201,18 @@ impl Input {
             file.format == Format::Text && !file.is_empty && !is_expected
         };
         let has_titles = |file: &InputFile| file.dialect.is_some_and(|it| it.num_title_rows > 0);
+        let is_surprising_rows = |file: &InputFile| {
+            let is_named_text = names::format_hint(&file.location) == Some(Format::Text);
+            is_named_text && file.format != Format::Text && self.options.format.is_none()
+        };
+        let mut seen = HashSet::new();
+        let repeated = self.files.iter().map(|file| &file.location).filter(|it| !seen.insert(*it));
         let groups = [
             ("passed over as not data", self.passed_over.iter().collect()),
             ("found no rows in", such(&|file| file.is_empty)),
             ("read as plain text", such(&is_surprising_text)),
+            ("read as JSON or a table, not as plain text", such(&is_surprising_rows)),
+            ("read more than once", repeated.collect()),
             ("passed over the title rows above the header of", such(&has_titles)),
         ];
         let groups = groups.into_iter().filter(|(_, locations)| !locations.is_empty());
@@ -287,4 +295,11 @@ impl InputFile {
         }
         Ok(source)
     }
+}
+
+/// Whether this is the file that `pack` writes beside NeMo's packs.
+fn is_packing_metadata(location: &Location) -> bool {
+    let head = || location.open().and_then(|it| it.read_range(0..it.num_bytes().min(512)));
+    location.file_name().ends_with("_metadata.jsonl")
+        && head().is_ok_and(|it| memchr::memmem::find(&it, b"\"max_samples_per_bin\"").is_some())
 }

@@ -32,7 +32,7 @@ impl<'a> Columns<'a> {
         Self { row, inexact, used: RefCell::default() }
     }
 
-    fn find(&self, name: &str) -> Option<&'a Value> {
+    pub fn find(&self, name: &str) -> Option<&'a Value> {
         // An ambiguous name counts as missing here; `require` says why.
         find_key(self.row, name).ok().flatten()
     }

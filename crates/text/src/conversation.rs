@@ -58,17 +58,27 @@ impl<'a> Conversation<'a> {
         Self::new(vec![ask, message("assistant", &columns.text("answer")?)].into(), columns)
     }
 
-    /// Messages in two parts. Replies inside the prompt are context, so they are not trained.
-    pub fn from_prompt_completion(columns: &Columns<'a>, completion_column: &str) -> Result<Self> {
+    /// Messages in two parts. Replies inside the prompt are context, unless all is trained.
+    pub fn from_prompt_completion(
+        columns: &Columns<'a>,
+        completion_column: &str,
+        trains_all: bool,
+    ) -> Result<Self> {
         let side = |name: &str, role: &str| match columns.require(name)? {
             Value::Array(messages) => Ok(messages.clone()),
             _ => Ok::<_, Error>(vec![message(role, &columns.text(name)?)]),
         };
         let mut messages = side("prompt", "user")?;
-        for message in messages.iter_mut().filter(|message| message["role"] == "assistant") {
+        let completion = side(completion_column, "assistant")?;
+        let is_reply = |message: &Value| message["role"] == "assistant";
+        if messages.last().is_some_and(is_reply) && completion.first().is_some_and(is_reply) {
+            return Err(Error::bad_row("the prompt ends in a reply that the completion continues")
+                .with_hint("move the start of that reply into the completion"));
+        }
+        for message in messages.iter_mut().filter(|message| is_reply(message) && !trains_all) {
             message["weight"] = 0.into();
         }
-        messages.extend(side(completion_column, "assistant")?);
+        messages.extend(completion);
         Self::new(messages.into(), columns)
     }
 

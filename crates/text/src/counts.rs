@@ -75,6 +75,9 @@ impl SampleCounts {
     /// One sentence for each thing that the user should know.
     pub fn notes(&self) -> Vec<String> {
         let mut notes = self.chats.notes();
+        if self.shapes.len() > 1 {
+            notes.push("the rows have several shapes; `--shape` makes all others bad rows".into());
+        }
         if !self.unused_columns.is_empty() {
             notes.push(format!("columns not used: {}", names(&self.unused_columns)));
         }

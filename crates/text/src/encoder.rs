@@ -128,6 +128,8 @@ impl SampleEncoder {
             }
             Content::Text { text, label_start } => {
                 self.encode_text(&text, label_start, encoder, sample)?;
+                let has_no_answer = label_start > 0 && text[label_start..].trim().is_empty();
+                counts.chats.num_empty_replies += u64::from(has_no_answer);
             }
             Content::Ids => {
                 let vocab_size = self.tokenizer.vocab_size();
@@ -153,7 +155,8 @@ impl SampleEncoder {
                     columns.first_of(COMPLETION_COLUMNS).unwrap_or(COMPLETION_COLUMNS[0]);
                 if columns.require("prompt")?.is_array() || columns.require(completion)?.is_array()
                 {
-                    return Conversation::from_prompt_completion(columns, completion)
+                    let trains_all = self.options.chat.train_on == TrainOn::All;
+                    return Conversation::from_prompt_completion(columns, completion, trains_all)
                         .map(Content::Chat);
                 }
                 let prompt = columns.text("prompt")?;

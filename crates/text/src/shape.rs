@@ -36,15 +36,17 @@ pub enum Shape {
 impl Shape {
     pub(crate) fn detect(columns: &Columns) -> Result<Self> {
         let has_any = |names| columns.first_of(names).is_some();
+        // Half of a pair is a bad row of that shape, and must not pass for another.
+        let is_null = |name| columns.find(name).is_some_and(|value| value.is_null());
         if columns.has("input_ids") {
             Ok(Self::Tokenized)
         } else if let Some(name) = columns.first_of(CHAT_COLUMNS) {
             let turns = columns.list(name)?;
             let is_sharegpt = turns.first().is_some_and(|turn| turn.get("from").is_some());
             Ok(if is_sharegpt { Self::Sharegpt } else { Self::Messages })
-        } else if columns.has("instruction") {
+        } else if columns.has("instruction") || is_null("instruction") && columns.has("output") {
             Ok(Self::Alpaca)
-        } else if columns.has("prompt") && has_any(COMPLETION_COLUMNS) {
+        } else if columns.has("prompt") && (has_any(COMPLETION_COLUMNS) || is_null("completion")) {
             Ok(Self::PromptCompletion)
         } else if columns.has("question") && columns.has("answer") {
             Ok(Self::QuestionAnswer)

@@ -73,6 +73,10 @@ impl NemoMetadata {
         let text = if path.exists() { path.read_text()? } else { "[]".to_owned() };
         let old: Vec<serde_json::Map<String, Value>> =
             serde_json::from_str(&text).map_err(|cause| not_metadata(path, &cause))?;
+        if old.iter().any(|entry| !entry.contains_key("max_samples_per_bin")) {
+            let cause = serde::de::Error::missing_field("max_samples_per_bin");
+            return Err(not_metadata(path, &cause));
+        }
         let mut all: Vec<Value> = old.into_iter().map(Value::Object).collect();
         let mut written = Vec::new();
         for (file, entry) in entries {

@@ -53,6 +53,11 @@ impl Outputs {
     pub(super) fn check_distinct(&self, input: &Input) -> Result<()> {
         let outputs: Vec<&Location> = self.packed().chain(&self.metadata).collect();
         for (index, output) in outputs.iter().enumerate() {
+            if output.file_name().ends_with(".trainio.json") {
+                return Err(Error::usage(format!(
+                    "`{output}` has the name of trainio's own records"
+                )));
+            }
             if outputs[..index].iter().any(|other| other.is_same_file(output)) {
                 return Err(Error::usage(format!("`{output}` is named for two outputs")));
             }

@@ -108,6 +108,14 @@ impl Report {
         };
         let mut notes = [counts.notes(), plan.input.notes()].concat();
         notes.extend(chat_template.iter().flat_map(|info| info.warnings.clone()));
+        let samples = &settings.samples;
+        let has_chat_options =
+            samples.chat_template.is_some() || !samples.chat.template_kwargs.is_empty();
+        if has_chat_options && chat_template.is_none() {
+            notes.push(
+                "no row is a chat, so the chat template and its variables were not used".into(),
+            );
+        }
         notes.extend(settings.dataset_kwargs.iter().flat_map(DatasetOptions::note));
 
         let [train, valid, metadata] =

@@ -97,6 +97,10 @@ impl Settings {
             )?;
         }
         if let Some(dataset) = &self.dataset_kwargs {
+            require(
+                self.compat.is_none() || self.samples.chat.train_on == Default::default(),
+                "--compat nemo trains on what NeMo does, so it takes no --train-on".to_owned(),
+            )?;
             require(dataset.virtual_tokens == 0, "`virtual_tokens` cannot be packed".to_owned())?;
             require(
                 self.samples.shape.is_none(),

@@ -49,6 +49,18 @@ impl Header {
         Ok(Self { dialect, names, line: lines::strip_bom(line).to_vec(), foreign_line_end })
     }
 
+    /// Whether a record has several lines, each with the header's number of separators.
+    fn could_be_rows(&self, record: &[u8]) -> bool {
+        let (Some(separator), record) = (self.dialect.separator, record.trim_ascii_end()) else {
+            return false;
+        };
+        let is_row =
+            |line: &[u8]| line.split(|&byte| byte == separator).count() == self.names.len();
+        self.names.len() > 1
+            && record.contains(&b'\n')
+            && record.split(|&it| it == b'\n').all(is_row)
+    }
+
     pub fn parse(&self, bytes: &[u8], lacks_line_end: bool) -> Result<Row> {
         if lacks_line_end && lines::ends_inside_character(bytes) {
             return Err(cut_off("its last row"));
@@ -58,6 +70,12 @@ impl Header {
             record::scan(bytes, true, &self.dialect, |cell| cells.push(cell))
         {
             return Err(Error::bad_row(STRAY_QUOTE).with_hint(QUOTING));
+        }
+        if self.dialect.has_bare_quotes && self.could_be_rows(bytes) {
+            return Err(Error::bad_row("a quotation spans lines that each look like a whole row")
+                .with_hint(
+                    "if they are rows, enclose those cells in quotes and double their own",
+                ));
         }
         // Empty cells past the header, and unnamed columns at its end, are a spreadsheet's padding.
         let is_short = self.names.iter().skip(cells.len()).any(|name| !name.is_empty());

@@ -126,12 +126,18 @@ impl Definition {
         };
         let next = self.added.keys().next_back().map_or(0, |id| id + 1).max(model_size);
         let id = self.id(&token.content).unwrap_or(next);
-        let pattern = match &self.normalizer {
+        let pattern: String = match &self.normalizer {
             Some(normalizer) if token.normalized => {
                 normalize(normalizer, &token.content)?.get().into()
             }
             _ => token.content.clone(),
         };
+        // The reference would find it everywhere, and panic.
+        if pattern.is_empty() {
+            let message = format!("the added token {:?} is normalized to nothing", token.content);
+            return Err(trainio_core::Error::unsupported(message)
+                .with_hint("set its `normalized` to false"));
+        }
         self.added_ids.insert(token.content.clone(), id);
         self.added.insert(id, Added { token, pattern });
         Ok(())

@@ -6,7 +6,8 @@ use trainio_store::Location;
 use crate::choice::choice;
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Megatron's flags")]
+// As in argparse, the last of a repeated flag counts.
+#[command(next_help_heading = "Megatron's flags", args_override_self = true)]
 pub struct Flags {
     /// The same as INPUT
     #[arg(long, num_args = 1..)]
@@ -56,6 +57,9 @@ pub struct Flags {
 
     #[arg(long, hide = true)]
     legacy_tokenizer: bool,
+
+    #[arg(long, hide = true)]
+    tokenizer_metadata: Option<String>,
 
     /// Switches that change no token here.
     #[arg(
@@ -120,6 +124,7 @@ impl Flags {
                 options.split_sentences && !self.input.is_empty(),
                 "sentences are found by rules, not by Punkt, so some differ from Megatron's",
             ),
+            (self.tokenizer_metadata.is_some(), "--tokenizer-metadata is not read"),
             (is_dealt, "documents keep their order; Megatron would deal them over its partitions"),
             (
                 is_unstated,

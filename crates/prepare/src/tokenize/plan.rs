@@ -15,6 +15,8 @@ use super::{TokenizeOptions, TokenizerOptions, Vocabulary};
 /// A job that any process can run a shard of.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Plan {
+    /// What to tell the user about the options.
+    pub(super) notes: Vec<String>,
     pub(super) parts: Parts,
     pub(super) recipe: Recipe,
     pub(super) tokenizer: TokenizerRecord,
@@ -74,6 +76,13 @@ pub fn plan(inputs: &[String], options: &TokenizeOptions) -> Result<Plan> {
     }
     let (before, after) = vocabulary.wrapping();
     let wrapping = options.add_special_tokens.then(|| [before.to_vec(), after.to_vec()]);
+    let mut notes = Vec::new();
+    if options.add_special_tokens && before.is_empty() && after.is_empty() {
+        notes.push("no special tokens were added: this tokenizer's files name none".into());
+    } else if options.add_special_tokens && eod_id.is_some() && after.last() == eod_id.as_ref() {
+        notes
+            .push("each document ends in two EODs: the tokenizer's own, and --append-eod's".into());
+    }
     let recipe = Recipe {
         tokenizer: vocabulary.fingerprint(),
         json_keys: options.json_keys.clone(),
@@ -87,7 +96,7 @@ pub fn plan(inputs: &[String], options: &TokenizeOptions) -> Result<Plan> {
     let (name, load_options) = findable_anywhere(&options.tokenizer, &options.tokenizer_options)?;
     let tokenizer =
         TokenizerRecord { name, fingerprint: recipe.tokenizer, vocab_size, eod_id, load_options };
-    Ok(Plan { parts, recipe, tokenizer, vocabulary: vocabulary.into() })
+    Ok(Plan { parts, recipe, tokenizer, notes, vocabulary: vocabulary.into() })
 }
 
 /// A tokenizer's name and options, such that they also work from another folder.

@@ -24,6 +24,10 @@ pub fn run_shard(
     progress: &dyn Progress,
 ) -> Result<TokenizeReport> {
     options.check()?;
+    if output.to_string().ends_with('/') {
+        return Err(Error::usage(format!("`{output}` names a folder, and the output is a prefix"))
+            .with_hint(format!("add a name, as in `{output}corpus`")));
+    }
     let shard_record = |place| Ok(ShardRecord { place, whole_input: plan.parts.outline()? });
     let run = Run {
         plan,
@@ -289,7 +293,7 @@ impl Run<'_> {
         let jobs: Option<Vec<_>> = records.iter().map(JobRecord::of).collect();
         let jobs = jobs.ok_or_else(|| Error::bad_input("a sidecar has lost its job"))?;
         let skipped = jobs[0].skipped.clone();
-        let mut notes = plan.parts.input.notes();
+        let mut notes = [plan.parts.input.notes(), plan.notes.clone()].concat();
         notes.extend(skipped.note());
         if let Some(ShardRecord { place, .. }) = self.shard.filter(|_| self.parts.is_empty()) {
             let parts = counted(plan.parts.of_shard(None).len() as u64, "part");

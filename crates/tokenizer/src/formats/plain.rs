@@ -45,6 +45,13 @@ pub fn bpe(vocabulary: &str, merges: &str, config: &Config) -> Result<Definition
     }
     let pairs = merges.lines().filter(|line| !line.is_empty()).filter_map(json::halves);
     let merges = json::merges(pairs, &vocabulary, 0)?;
+    // Added and reserved tokens have no merge either, but they are few.
+    let num_unreachable = (vocabulary.num_distinct() as usize).saturating_sub(256 + merges.len());
+    if num_unreachable > 1024.min(8 + merges.len()) {
+        return Err(damaged(format!(
+            "its merges are cut off or of another vocabulary: none makes {num_unreachable} of its tokens"
+        )));
+    }
     let mut definition = Definition::new(vocabulary, Model::Bpe(Bpe { merges, ..Bpe::default() }));
     let bytes = ByteLevel::new(config.flag("add_prefix_space").unwrap_or(false), true, true);
     definition.pre_tokenizer = Some(bytes.into());

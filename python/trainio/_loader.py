@@ -76,7 +76,7 @@ class Loader:
                 "a Loader serves a dataset of `build_datasets` or a `PackedDataset`, "
                 f"not a {type(dataset).__name__}"
             )
-        self.dataset = dataset
+        self.dataset = self._given_dataset = dataset
         self.micro_batch_size = micro_batch_size
         self.dp_rank, self.dp_size = _data_parallel_place(dp_rank, dp_size)
         self._options: dict[str, Any] = {
@@ -169,6 +169,10 @@ class Loader:
         A state of another stream of samples is refused, with the field that differs.
         """
         self._loader.restore(state)
+        # The state may bring stages that the given dataset does not list.
+        resumed = getattr(self._given_dataset, "resumed", None)
+        if resumed and "dataset" in state:
+            self.dataset = resumed(state["dataset"], state["consumed_samples"])
 
     def seek(self, consumed_samples: int) -> None:
         """Goes to the step that starts after so many samples, to skip or repeat some."""

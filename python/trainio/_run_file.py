@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from trainio._datasets import Dataset
-from trainio._loader import Loader
+from trainio._loader import Loader, _world_size, megatron_place
 from trainio._native import loader as native
 from trainio._packed import PackedDataset
 from trainio._values import StrPath
@@ -45,6 +45,8 @@ class RunFile:
         if split != "train":
             options |= {"evaluation": True, "sampler": "single", "shuffle": None, "seed": None}
         options |= overrides
+        if "dp_rank" in options and "dp_size" not in overrides:
+            self._check_size(options.get("dp_size") or 1)
         # One file serves all ranks, so it may give the size and leave the rank to be found.
         planned_size = None if "dp_rank" in options else options.pop("dp_size", None)
         loader = Loader(dataset, **options)
@@ -54,3 +56,13 @@ class RunFile:
                 f"{loader.dp_size}\n\nhint: give `dp_rank`, or change `dp_size`"
             )
         return loader
+
+    def _check_size(self, dp_size: int) -> None:
+        """A size left over from a larger job would leave the absent ranks' samples unread."""
+        place, num_processes = megatron_place(), _world_size()
+        if place[1] != dp_size if place else num_processes > 1 and num_processes % dp_size:
+            found = f"the data-parallel group has {place[1]}" if place else None
+            raise UsageError(
+                f"`dp_size` is {dp_size} for `{self.path}`, but "
+                f"{found or f'there are {num_processes} processes'}\n\nhint: change `dp_size`"
+            )

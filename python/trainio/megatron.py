@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from trainio._datasets import Dataset, build_datasets
+from trainio.errors import UsageError
 
 __all__ = ["DatasetProvider", "MegatronDataset"]
 
@@ -50,12 +51,29 @@ class DatasetProvider:
     ) -> tuple[MegatronDataset | None, ...]:
         """The three datasets. A size of `None`, as under `--full-validation`, is one pass."""
         sizes = list(train_val_test_num_samples)
-        options = {"full_validation": sizes[1] is None} | self.options
+        options: dict[str, Any] = {"full_validation": sizes[1] is None} | self.options
+        if self.kind == "gpt":
+            options |= _mask_option(options)
         datasets = build_datasets(self.kind, self.paths, num_samples=sizes, **options)
         return tuple(
             None if dataset is None else MegatronDataset(dataset, part)
             for part, dataset in enumerate(datasets)
         )
+
+
+def _mask_option(options: dict[str, Any]) -> dict[str, bool]:
+    """Tensor-parallel peers wait for a mask exactly if Megatron's arguments say there is one."""
+    args = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+    wanted = getattr(args, "create_attention_mask_in_dataloader", None)
+    if wanted is None or getattr(args, "tensor_model_parallel_size", 1) == 1:
+        return {}
+    given = options.get("create_attention_mask", options.get("reset_attention_mask") or wanted)
+    if given != wanted:
+        raise UsageError(
+            f"`create_attention_mask` is {given}, but Megatron's "
+            f"`create_attention_mask_in_dataloader` is {wanted}\n\nhint: make them agree"
+        )
+    return {"create_attention_mask": wanted}
 
 
 def __getattr__(name: str) -> Any:

@@ -22,7 +22,11 @@ def tokenize(folder, documents, name, **options):
 
 
 def manual():
-    return [part for page in ROOT.glob("docs/*.md") for part in page.read_text().split("\n## ")]
+    """Without the one sentinel that it spells out."""
+    pages = [
+        page.read_text().replace("<extra_id_0>", "") for page in sorted(ROOT.glob("docs/*.md"))
+    ]
+    return [part for page in pages for part in page.split("\n## ")]
 
 
 @pytest.mark.parametrize("name", [BERT, ROBERTA])

@@ -145,3 +145,14 @@ def test_a_packed_run(folder):
 def test_a_wrong_file_is_a_usage_error(folder, old, new, message):
     done = cli("plan", write_run(folder, GPT_RUN.replace(old, new)))
     assert (done.returncode, message in done.stderr) == (2, True), done.stderr
+
+
+def test_a_size_left_over_from_a_larger_job_is_refused(tmp_path, monkeypatch):
+    for name in ("web", "books"):
+        numbered_corpus(tmp_path, name)
+    (tmp_path / "run.toml").write_text(GPT_RUN + "dp_size = 2")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert trainio.RunFile(tmp_path / "run.toml").loader(dp_rank=1).dp_size == 2
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    with pytest.raises(trainio.UsageError, match="there are 3 processes"):
+        trainio.RunFile(tmp_path / "run.toml").loader(dp_rank=1)

@@ -68,20 +68,19 @@ pub fn explain(run: &RunFile, step: u64, progress: &dyn Progress) -> Result<Expl
             let [train, ..] = build_datasets(&options, progress)?;
             let train = training_split(train)?;
             let found = trace(&train, &run.loader, step, progress, |at| sample_origin(&train, at))?;
-            (found, train.tokenizer_name().map(str::to_owned))
+            (found, train.tokenizer())
         }
         Data::Packed(options) => {
             let [train, ..] = options.open()?;
             let (train, source) = (training_split(train)?, options.paths[0].join(", "));
             let origin = |at| pack_origin(&train, &source, at);
             let recorded = || Some(train.file().record()?.tokenizer_name.clone());
-            let tokenizer = options.tokenizer.clone().or_else(recorded);
+            let tokenizer = options.tokenizer.clone().or_else(recorded).filter(|it| !it.is_empty());
+            let tokenizer = tokenizer.as_deref().map(Tokenizer::load);
             (trace(&train, &run.loader, step, progress, origin)?, tokenizer)
         }
     };
-    let unnamed = || Error::usage("the data records no tokenizer");
-    let tokenizer = tokenizer.filter(|name| !name.is_empty()).ok_or_else(unnamed);
-    match tokenizer.and_then(|name| Tokenizer::load(&name)) {
+    match tokenizer.unwrap_or_else(|| Err(Error::usage("the data records no tokenizer"))) {
         Ok(tokenizer) => {
             for passage in explanation.samples.iter_mut().flat_map(|sample| &mut sample.documents) {
                 passage.text = Some(tokenizer.decode(&passage.ids)?);

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from inspect import signature
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 import lightning.pytorch as pl
 import torch
@@ -52,6 +52,19 @@ class Batches:
 
     def _batches(self) -> Iterator[dict[str, Any]]:
         return iter(self.loader)
+
+
+class _LooseBatches(Batches):
+    """Batches outside a fit. Lightning asks for their state only if `fit` was given them."""
+
+    def state_dict(self) -> NoReturn:
+        raise UsageError(
+            "a fit on these batches cannot keep its position or its global batch size\n\n"
+            "hint: call `trainer.fit(model, datamodule=module)`"
+        )
+
+    def load_state_dict(self, state: object) -> NoReturn:
+        self.state_dict()
 
 
 class _EpochBatches(Batches):
@@ -156,7 +169,8 @@ class DataModule(pl.LightningDataModule):
             "test": ["test"],
             "predict": [],
         }
-        for mode in modes.get(stage, ["validation", "test"]):
+        both: list[Mode] = ["validation", "test"]
+        for mode in modes.get(stage, both):
             self._evaluation_dataset(mode)
 
     def _restart_training(self) -> Training:
@@ -184,11 +198,17 @@ class DataModule(pl.LightningDataModule):
         training, trainer = self._training or self._restart_training(), self.trainer
         if trainer is None or not is_fitting(trainer):
             loader = training.look() if self._trained_by else training.loader
-            return Batches(loader, "train", self.pin_memory)
+            return _LooseBatches(loader, "train", self.pin_memory)
         batches = _EpochBatches(training, trainer, self.pin_memory)
         if trainer.limit_train_batches != 1.0 or isinstance(trainer.limit_train_batches, int):
             # The length has the limit in it, rounded to whole steps.
             Coupling.of(trainer).override(trainer, "limit_train_batches", max(len(batches), 1))
+        interval = Coupling.of(trainer).setting(trainer, "val_check_interval")
+        if isinstance(interval, int) and trainer.check_val_every_n_epoch and trainer.current_epoch:
+            # An epoch may be a step shorter than the first, and Lightning would refuse it.
+            Coupling.of(trainer).override(
+                trainer, "val_check_interval", min(interval, max(len(batches), 1))
+            )
         return batches
 
     def val_dataloader(self) -> Batches | list[Batches]:
@@ -265,14 +285,14 @@ class DataModule(pl.LightningDataModule):
 
     def _num_open_batches(self, mode: Mode) -> int:
         if mode == "train":
-            return len(self._training.loader) if self._training else 0
+            return self._training.num_micro_batches if self._training else 0
         is_open = self._evaluation.get(mode) is not None
         return len(self._evaluation_batches(mode)) if is_open else 0
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, as `ddp_spawn` makes, opens its data anew."""
         state = self.state_dict() if self._trained_by else self._pending_state
-        closed = {"_training": None, "_trained_by": None, "_evaluation": {}}
+        closed: dict[str, Any] = {"_training": None, "_trained_by": None, "_evaluation": {}}
         return vars(self) | closed | {"_pending_state": state}
 
     @cached_property

@@ -13,6 +13,7 @@ from trainio._values import StrPath
 from trainio.errors import UsageError
 from trainio.lightning._base import LIMITS, DataModule, Mode
 from trainio.lightning._nemo import tokenizer_for_nemo
+from trainio.lightning._trainer import Coupling, is_fitting
 from trainio.lightning._training import Training
 
 Paths = Blend | Mapping[str, Blend | None]
@@ -26,7 +27,7 @@ def _without_lone_weight(paths: Paths) -> Paths:
     """NeMo makes no blend of one source, and in Megatron's order a blend has other samples."""
     if isinstance(paths, list | tuple) and len(paths) == 2:
         with suppress(TypeError, ValueError):
-            if float(paths[0]) > 0:
+            if float(str(paths[0])) > 0:
                 return paths[1:]
     return paths
 
@@ -68,7 +69,7 @@ class PreTrainingDataModule(DataModule):
             self.kind,
             _without_lone_weight(self.paths),
             tokenizer=self.tokenizer,
-            seq_length=self.seq_length,
+            seq_length=self.seq_length or 0,
             split=self.split,
             seed=self.seed,
             num_samples=[num_samples if part == mode else 0 for part in LIMITS],
@@ -92,6 +93,16 @@ class PreTrainingDataModule(DataModule):
 
         max_steps = self._max_steps()
         if self.order == "megatron":
+            if (
+                not max_steps
+                and is_fitting(self.trainer)
+                and self.trainer
+                and self.trainer.max_epochs != 1
+            ):
+                raise UsageError(
+                    "Megatron's order needs the length of the run\n\n"
+                    "hint: set `max_steps`, or `max_epochs=1`"
+                )
             # The request decides every sample, so it is NeMo's, which takes no account of ramp-up.
             request = self.num_train_samples or (max_steps and max_steps * self.global_batch_size)
             loader = open_loader(request)
@@ -110,7 +121,8 @@ class PreTrainingDataModule(DataModule):
         if isinstance(limit, float):
             return self._build(mode, None)
         request = limit * self.global_batch_size
-        interval = self.trainer and self.trainer.val_check_interval
+        trainer = self.trainer
+        interval = trainer and Coupling.of(trainer).setting(trainer, "val_check_interval")
         if self.order == "megatron" and mode == "validation" and isinstance(interval, int):
             # NeMo asks for this many and reads only the first; the number decides which those are.
             request *= (self._max_steps() or 0) // interval + 1

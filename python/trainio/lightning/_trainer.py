@@ -66,6 +66,7 @@ class Coupling(pl.Callback):
         self.training: Training | None = None
         self.limits_count_steps = False
         self.has_fit_started = False
+        self._was_interrupted = False
         self._overrides: dict[str, tuple[Any, Any]] = {}
 
     @classmethod
@@ -93,7 +94,7 @@ class Coupling(pl.Callback):
 
     def attach(self, trainer: pl.Trainer, training: Training) -> None:
         """Prepares the trainer for a fit."""
-        if trainer.overfit_batches:
+        if trainer.overfit_batches:  # type: ignore[attr-defined]
             raise UsageError("`overfit_batches` cannot work: this data module never rewinds")
         self.training, self.has_fit_started = training, False
         # Each epoch ends on a step, so each has a length of its own.
@@ -118,6 +119,7 @@ class Coupling(pl.Callback):
         """Rewrites the loops' progress, before Lightning restores it, from the samples consumed."""
         if self.training is None or not is_fitting(trainer) or "loops" not in checkpoint:
             return
+        self._was_interrupted = False
         progress = self.training.resume(trainer, checkpoint)
         loop = checkpoint["loops"]["fit_loop"]
         loop.pop("combined_loader", None)
@@ -137,6 +139,13 @@ class Coupling(pl.Callback):
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """Drops a loader that was asked for earlier, as by `estimated_stepping_batches`."""
         self.has_fit_started = True
+        if self._was_interrupted:
+            # The step is served again whole, so what was begun of it must go.
+            pl_module.zero_grad()
+            counts = {"global_step": trainer.global_step, "epoch": trainer.current_epoch}
+            loop = trainer.fit_loop.state_dict()
+            self.on_load_checkpoint(trainer, pl_module, counts | {"loops": {"fit_loop": loop}})
+            trainer.fit_loop.load_state_dict(loop)
         if self.training is not None:
             _reload_batches(trainer)
 
@@ -166,9 +175,19 @@ class Coupling(pl.Callback):
         """Notes that the iterator in use is the trainer's own."""
         if self.training is not None:
             self.training.is_serving = True
+            if self.training.step:
+                self.training.step.is_done = self.training.loader.at_step_boundary
+
+    def on_exception(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        """Notes that the fit may have stopped inside a step."""
+        self._was_interrupted |= self.training is not None
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         """Lets the trainer go on with other data."""
+        if self.training is not None:
+            for name in list(self._overrides):
+                setattr(trainer, name, self.setting(trainer, name))
+                del self._overrides[name]
         self.training = None
 
 

@@ -37,6 +37,7 @@ class Step:
     first_sample: int
     num_micro_batches: int
     is_new: bool = True
+    is_done: bool = False
 
 
 class Progress(NamedTuple):
@@ -79,6 +80,11 @@ class Training:
         return self._schedule.last_size // self._round_size
 
     @property
+    def num_micro_batches(self) -> int:
+        """Each rank's micro batches in the whole dataset, whatever the batch sizes are."""
+        return len(self.loader.dataset) // self._round_size
+
+    @property
     def consumed_samples(self) -> int:
         """The samples that the weights have learnt from: a fetched batch is not enough."""
         step = self.step
@@ -87,7 +93,8 @@ class Training:
         first, number = self._first_step, step.trainer.global_step
         if first and not self.is_serving and number == first.number:
             return first.first_sample
-        if step.trainer.lightning_module.automatic_optimization and number == step.number:
+        is_automatic = step.trainer.lightning_module.automatic_optimization
+        if number == step.number and (is_automatic or not step.is_done):
             return step.first_sample
         return self.loader.consumed_samples
 
@@ -102,7 +109,7 @@ class Training:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes its own state, a `Loader`'s, or NeMo's."""
         if isinstance(consumed := state.get("consumed_samples"), int):
-            self._reach(consumed, is_required=False)
+            self._reach(consumed, is_required=False, state=state)
         self.loader.load_state_dict(state)
         self.step, self._is_restored, self.is_serving = None, True, False
         self._epoch = Epoch(**state["epoch"]) if state.get("epoch") else None
@@ -197,7 +204,9 @@ class Training:
             )
         return step
 
-    def _reach(self, num_samples: int, *, is_required: bool) -> None:
+    def _reach(
+        self, num_samples: int, *, is_required: bool, state: Mapping[str, Any] | None = None
+    ) -> None:
         if self._lengthen is None or num_samples <= len(self.loader.dataset):
             return
         longer = self._lengthen(num_samples)
@@ -207,7 +216,7 @@ class Training:
                 f"{len(longer.dataset):,}\n\n"
                 "hint: lower `max_steps`, or weight the sources, so that they repeat"
             )
-        longer.load_state_dict(self.loader.state_dict())
+        longer.load_state_dict(state or self.loader.state_dict())
         self.loader = longer
 
     def _num_steps(self, trainer: pl.Trainer) -> int:

@@ -19,7 +19,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import harness
-from harness import in_child
+from harness import in_child, memory_mb
 
 BERT, GPT2 = "google-bert/bert-base-uncased", "openai-community/gpt2"
 SEQ_LENGTHS = {"bert": 512, "t5": 512, "gpt": 2048}
@@ -87,11 +87,6 @@ def import_megatron() -> Callable[..., Any]:
         return builder.BlendedMegatronDatasetBuilder(*arguments).build()[0]
 
     return build
-
-
-def memory_mb(field: str) -> float:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
 
 
 def write_blank_corpus(
@@ -181,7 +176,7 @@ def show_speed(args: argparse.Namespace, folder: str) -> None:
 def time_index(is_ours: bool, kind: str, paths: list[str], num_samples: int, cache: str) -> object:
     import_module("trainio")
     build_theirs = None if is_ours else import_megatron()
-    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of the imports.
+    harness.forget_peak_memory()
     before, started, cpu_started = memory_mb("VmRSS"), time.perf_counter(), time.process_time()
     if build_theirs:
         dataset = build_theirs(kind, paths, num_samples, cache)

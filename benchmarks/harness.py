@@ -101,6 +101,17 @@ def median_run(
     return next(run for run in runs if key(run) == middle)
 
 
+def memory_mb(field: str) -> float:
+    """A field of this process's status, such as `VmRSS`."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
+
+
+def forget_peak_memory() -> None:
+    """Make `VmHWM` start again from the present size."""
+    Path("/proc/self/clear_refs").write_text("5")
+
+
 def print_table(
     title: str, method: str, header: Sequence[str], rows: Iterable[Sequence[object]]
 ) -> None:

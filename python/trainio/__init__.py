@@ -19,6 +19,7 @@ from trainio.errors import (
 )
 
 if TYPE_CHECKING:
+    from trainio import checkpoint as checkpoint
     from trainio._chat import ChatTemplate, EncodedChat
     from trainio._datasets import Dataset, build_datasets
     from trainio._loader import Loader
@@ -46,6 +47,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
+        if name == "checkpoint":
+            return import_module("trainio.checkpoint")
         for home, names in _HOMES.items():
             if name in names:
                 return getattr(import_module(f"trainio.{home}"), name)

@@ -1,15 +1,16 @@
 //! `inspect`, `show` and `verify`: find out what kind of data a path holds, and hand it on.
 
-use trainio_core::{Progress, Result};
+use trainio_checkpoint::looks_like_checkpoint;
+use trainio_core::{Error, Progress, Result};
 use trainio_store::Location;
 
 use crate::outcome::Outcome;
-use crate::{packed_file, token_file};
+use crate::{checkpoint, packed_file, token_file};
 
-/// Describe a packed file or a token file: counts, lengths, and how it was made
+/// Describe a packed file, a token file or a checkpoint
 #[derive(clap::Args)]
 pub struct InspectArgs {
-    /// A packed .npy or Parquet file, or a .bin/.idx pair by either name or their prefix
+    /// A checkpoint, a packed .npy or Parquet file, or a .bin/.idx pair by either name or their prefix
     pub path: String,
 }
 
@@ -28,45 +29,78 @@ pub struct ShowArgs {
     pub tokenizer: Option<String>,
 }
 
-/// Read all of a packed file or a token file, and check its structure, ids and checksums
+/// Read all of a packed file, a token file or a checkpoint, and check structure, values and checksums
 #[derive(clap::Args)]
 pub struct VerifyArgs {
-    /// A packed .npy or Parquet file, or a .bin/.idx pair by either name or their prefix
+    /// A checkpoint, a packed .npy or Parquet file, or a .bin/.idx pair by either name or their prefix
     pub path: String,
 
     /// Check the ids against this tokenizer [default: the vocabulary recorded with the data]
     #[arg(long)]
     pub tokenizer: Option<String>,
+
+    /// Report a checkpoint's NaNs and infinities without failing
+    #[arg(long)]
+    pub allow_non_finite: bool,
 }
 
 pub fn inspect(args: &InspectArgs, progress: &dyn Progress) -> Result<Outcome> {
-    match is_token_file(&args.path)? {
-        true => token_file::inspect(args, progress),
-        false => packed_file::inspect(args, progress),
+    match Kind::of(&args.path)? {
+        Kind::Tokens => token_file::inspect(args, progress),
+        Kind::Packs => packed_file::inspect(args, progress),
+        Kind::Checkpoint(location) => checkpoint::inspect(&location),
     }
 }
 
 pub fn show(args: &ShowArgs) -> Result<Outcome> {
-    match is_token_file(&args.path)? {
-        true => token_file::show(args),
-        false => packed_file::show(args),
+    match Kind::of(&args.path)? {
+        Kind::Tokens => token_file::show(args),
+        Kind::Packs => packed_file::show(args),
+        Kind::Checkpoint(location) => {
+            trainio_checkpoint::open(&location)?;
+            Err(Error::usage(format!("`{location}` is a checkpoint, which has no text to show"))
+                .with_hint("use `trainio inspect`"))
+        }
     }
 }
 
 pub fn verify(args: &VerifyArgs, progress: &dyn Progress) -> Result<Outcome> {
-    match is_token_file(&args.path)? {
-        true => token_file::verify(args, progress),
-        false => packed_file::verify(args, progress),
+    match Kind::of(&args.path)? {
+        Kind::Tokens => token_file::verify(args, progress),
+        Kind::Packs => packed_file::verify(args, progress),
+        Kind::Checkpoint(location) => {
+            checkpoint::verify(&location, args.allow_non_finite, progress)
+        }
     }
 }
 
-fn is_token_file(path: &str) -> Result<bool> {
-    let location = Location::parse(path)?;
-    let is_prefix = [".idx", ".bin"].iter().any(|suffix| location.with_suffix(suffix).exists());
-    Ok(match location.extension().as_deref() {
-        Some("idx" | "bin") => true,
-        Some("npy" | "parquet") => is_prefix,
-        // What is not there is most likely half a prefix, and that error lists the whole ones.
-        _ => is_prefix || !location.exists(),
-    })
+enum Kind {
+    Tokens,
+    Packs,
+    Checkpoint(Location),
+}
+
+impl Kind {
+    fn of(path: &str) -> Result<Self> {
+        let location = Location::parse(path)?;
+        let is_prefix = [".idx", ".bin"].iter().any(|suffix| location.with_suffix(suffix).exists());
+        let extension = location.extension().unwrap_or_default();
+        let has_index = || {
+            let stem = path.get(..path.len() - extension.len()).unwrap_or(path);
+            Location::parse(&format!("{stem}idx")).is_ok_and(|index| index.exists())
+        };
+        // Transformers also names its weights `.bin`.
+        let is_weights = location.file_name().contains("model");
+        Ok(match extension.as_str() {
+            "idx" => Self::Tokens,
+            "bin" if has_index() => Self::Tokens,
+            "npy" | "parquet" if !is_prefix => Self::Packs,
+            _ if is_prefix && !location.exists() => Self::Tokens,
+            _ if looks_like_checkpoint(&location) => Self::Checkpoint(location),
+            "bin" if is_weights => Self::Checkpoint(location),
+            // What is not there is most likely half a prefix, and that error lists the whole ones.
+            _ if extension == "bin" || is_prefix || !location.exists() => Self::Tokens,
+            _ => Self::Packs,
+        })
+    }
 }

@@ -3,6 +3,7 @@
 //! Each command is a module with an `Args` type and a `run` function that returns an `Outcome`.
 //! Reports go to standard output; progress and errors go to standard error.
 
+mod checkpoint;
 mod choice;
 mod examine;
 mod explain;
@@ -29,7 +30,7 @@ const FAILURE: u8 = 1;
 const WRONG_USAGE: u8 = 2;
 const INTERRUPTED: u8 = 130;
 
-/// Prepare, serve and check the training data of language models.
+/// Prepare, convert and check the training data and checkpoints of language models.
 #[derive(Parser)]
 #[command(name = "trainio", bin_name = "trainio", version, max_term_width = 100)]
 struct Cli {
@@ -51,6 +52,8 @@ enum Command {
     Verify(examine::VerifyArgs),
     Plan(plan::Args),
     Explain(explain::Args),
+    Convert(checkpoint::ConvertArgs),
+    Diff(checkpoint::DiffArgs),
 }
 
 impl Command {
@@ -64,6 +67,8 @@ impl Command {
             Self::Verify(args) => examine::verify(&args, progress),
             Self::Plan(args) => plan::run(args, progress),
             Self::Explain(args) => explain::run(args, progress),
+            Self::Convert(args) => checkpoint::convert(args, progress),
+            Self::Diff(args) => checkpoint::diff(args, progress),
         }
     }
 }

@@ -33,6 +33,7 @@ mod value;
 mod writer;
 
 pub use list_index::ListIndex;
+pub use numbers::Array;
 pub use op::{Container, Literal, Op};
 pub use stream::OpReader;
 pub use value::{Node, NodeId, Object, Pickle, Value};

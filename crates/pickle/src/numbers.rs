@@ -6,7 +6,44 @@ use trainio_core::{Error, Result};
 
 use crate::{Node, Pickle, Value, damaged};
 
+/// A NumPy array or scalar whose elements are not Python objects.
+#[derive(Clone, Debug)]
+pub struct Array<'a> {
+    /// The kind and width of the elements, such as `f4`.
+    pub code: &'a str,
+    /// Whether each number starts with its highest byte.
+    pub is_big_endian: bool,
+    /// Whether the first axis varies fastest.
+    pub is_column_major: bool,
+    /// The length of each axis. `None` for a scalar.
+    pub shape: Option<Vec<i64>>,
+    /// The elements.
+    pub bytes: Cow<'a, [u8]>,
+}
+
 impl Pickle {
+    /// The NumPy array or scalar that `value` is.
+    pub fn array(&self, value: Value) -> Option<Array<'_>> {
+        let (dtype, shape, is_column_major, data) = match self.numpy_call(value)? {
+            ("_reconstruct", _, &[_, shape, dtype, order, data]) => {
+                (dtype, Some(shape), order == Value::Bool(true), data)
+            }
+            ("_frombuffer", &[data, dtype, shape, order], _) => {
+                (dtype, Some(shape), self.str(order) == Some("F"), data)
+            }
+            ("scalar", &[dtype, data], _) => (dtype, None, false, data),
+            _ => return None,
+        };
+        let (code, order) = self.describe_dtype(dtype)?;
+        let length = |size: &Value| if let Value::Int(size) = size { Some(*size) } else { None };
+        let shape = match shape {
+            Some(shape) => Some(self.items(shape)?.iter().map(length).collect::<Option<_>>()?),
+            None => None,
+        };
+        let bytes = self.raw_bytes(data)?;
+        Some(Array { code, is_big_endian: order == ">", is_column_major, shape, bytes })
+    }
+
     /// The items of a list, a tuple or a one-dimensional NumPy array. Each must be a whole number:
     /// an integer, a boolean or a float, of Python's or NumPy's.
     pub fn integers(&self, sequence: Value) -> Result<Vec<i64>> {
@@ -58,11 +95,16 @@ impl Pickle {
         }
     }
 
-    fn decode_numbers(&self, dtype: Value, data: Value) -> Result<Vec<i64>> {
-        let described = match self.numpy_call(dtype) {
-            Some(("dtype", &[code, ..], &[_, order, ..])) => self.str(code).zip(self.str(order)),
+    /// The code and the byte order.
+    fn describe_dtype(&self, dtype: Value) -> Option<(&str, &str)> {
+        match self.numpy_call(dtype)? {
+            ("dtype", &[code, ..], &[_, order, ..]) => self.str(code).zip(self.str(order)),
             _ => None,
-        };
+        }
+    }
+
+    fn decode_numbers(&self, dtype: Value, data: Value) -> Result<Vec<i64>> {
+        let described = self.describe_dtype(dtype);
         let (Some((code, order)), Some(bytes)) = (described, self.raw_bytes(data)) else {
             return Err(damaged("a NumPy value has no type or no data"));
         };
@@ -90,8 +132,8 @@ impl Pickle {
         numbers.collect()
     }
 
-    /// Before protocol 3, `bytes` are a call that encodes a string as Latin-1.
-    fn raw_bytes(&self, value: Value) -> Option<Cow<'_, [u8]>> {
+    /// The content of `bytes`, which before protocol 3 are a call that encodes a string as Latin-1.
+    pub fn raw_bytes(&self, value: Value) -> Option<Cow<'_, [u8]>> {
         match (self.node(value)?, self.object(value)) {
             (Node::Bytes(bytes), _) => Some(bytes.into()),
             (Node::Str(from_python_2), _) => Some(from_python_2.as_bytes().into()),

@@ -109,6 +109,13 @@ impl Pickle {
         self.nodes.get(id.0)
     }
 
+    /// Every reference to something outside the pickle.
+    pub fn persistent_ids(&self) -> impl Iterator<Item = Value> {
+        self.nodes
+            .iter()
+            .filter_map(|it| if let Node::Persistent(id) = it { Some(*id) } else { None })
+    }
+
     /// The text of a string.
     pub fn str(&self, value: Value) -> Option<&str> {
         let Node::Str(text) = self.node(value)? else { return None };

@@ -49,6 +49,15 @@ impl Writer {
         }
     }
 
+    /// An integer in little-endian two's complement.
+    pub fn big_int(&mut self, bytes: &[u8]) -> &mut Self {
+        match u8::try_from(bytes.len()) {
+            Ok(length) => self.put(code::LONG1, &[length]),
+            Err(_) => self.put(code::LONG4, &(bytes.len() as u32).to_le_bytes()),
+        };
+        self.extend(bytes)
+    }
+
     /// A float.
     pub fn float(&mut self, value: f64) -> &mut Self {
         self.put(code::BINFLOAT, &value.to_be_bytes())
@@ -107,6 +116,11 @@ impl Writer {
     /// Calls the value before last with the last, a tuple of arguments.
     pub fn call(&mut self) -> &mut Self {
         self.put(code::REDUCE, &[])
+    }
+
+    /// An instance of the class `module.name` that has no state yet.
+    pub fn instance(&mut self, module: &str, name: &str) -> &mut Self {
+        self.global(module, name).mark().end_tuple().put(code::NEWOBJ, &[])
     }
 
     /// Makes the last value the state of the object before it.

@@ -5,6 +5,7 @@
 
 mod bridge;
 mod chat;
+mod checkpoint;
 mod datasets;
 mod loader;
 mod pack;
@@ -23,8 +24,9 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 type Register = fn(&Bound<'_, PyModule>) -> PyResult<()>;
 
-const SUBMODULES: [(&str, Register); 9] = [
+const SUBMODULES: [(&str, Register); 10] = [
     ("chat", chat::register),
+    ("checkpoint", checkpoint::register),
     ("datasets", datasets::register),
     ("loader", loader::register),
     ("pack", pack::register),

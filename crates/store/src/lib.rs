@@ -21,7 +21,9 @@
 mod cache;
 mod expand;
 mod fingerprint;
+mod folders;
 pub mod hub;
+mod local_copy;
 mod location;
 mod resumable;
 mod scratch;
@@ -32,6 +34,7 @@ mod versioned;
 pub use cache::cache_folder;
 pub use expand::expand;
 pub use fingerprint::{Fingerprint, Hasher};
+pub use local_copy::{LocalCopy, sweep_local_copies};
 pub use location::Location;
 pub use resumable::{Claim, Mark};
 pub use scratch::Scratch;

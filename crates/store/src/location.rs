@@ -136,7 +136,8 @@ impl Location {
         }
     }
 
-    pub(crate) fn create_folder(&self) -> Result<()> {
+    /// Makes this folder, and those above it. It may exist.
+    pub fn create_folder(&self) -> Result<()> {
         fs::create_dir_all(&self.0).map_err(|cause| Error::io("create the folder", self, cause))
     }
 

@@ -220,7 +220,7 @@ fn start_write_back(file: &File, num_bytes: u64) {
 fn start_write_back(_file: &File, _num_bytes: u64) {}
 
 /// Makes renames in the folder of `file` durable. Some file systems cannot, which is no failure.
-fn sync_folder(file: &Location) {
+pub(crate) fn sync_folder(file: &Location) {
     let _ = File::open(file.parent().path()).and_then(|folder| folder.sync_all());
 }
 

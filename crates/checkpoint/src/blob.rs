@@ -1,0 +1,283 @@
+//! Stored bytes: a file, a member of an archive, or memory.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use bytes::Bytes;
+use trainio_core::{Error, Progress, Result};
+use trainio_store::{Location, Scratch, Source};
+
+use crate::{BLOCK_BYTES, damaged};
+
+/// A range of bytes that can be read from any thread.
+#[derive(Clone)]
+pub(crate) struct Blob {
+    /// What messages call it.
+    pub name: Arc<str>,
+    backing: Arc<Backing>,
+    start: u64,
+    pub len: u64,
+    checksum: Option<Arc<Checksum>>,
+}
+
+enum Backing {
+    Open(Source),
+    /// Opened for each read, because a distributed checkpoint may have thousands of files.
+    Closed(Location),
+    Memory(Bytes),
+    /// A zip member that is expanded on first use, and its expanded size.
+    Deflated(Blob, u64, OnceLock<Result<Blob>>),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Codec {
+    Deflate,
+    Gzip,
+    Zstd,
+}
+
+impl Blob {
+    fn new(name: &str, len: u64, backing: Backing) -> Self {
+        Self { name: name.into(), backing: backing.into(), start: 0, len, checksum: None }
+    }
+
+    pub fn open(location: &Location) -> Result<Self> {
+        let source = location.open()?;
+        Ok(Self::new(&location.to_string(), source.num_bytes(), Backing::Open(source)))
+    }
+
+    /// A file that holds no descriptor between reads.
+    pub fn closed(location: &Location) -> Result<Self> {
+        let len = location.open()?.num_bytes();
+        Ok(Self::new(&location.to_string(), len, Backing::Closed(location.absolute()?)))
+    }
+
+    pub fn memory(bytes: Bytes) -> Self {
+        Self::new("memory", bytes.len() as u64, Backing::Memory(bytes))
+    }
+
+    pub fn deflated(self, len: u64) -> Self {
+        Self::new(&self.name.clone(), len, Backing::Deflated(self, len, OnceLock::new()))
+    }
+
+    pub fn named(self, name: &str) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
+    /// Makes the read that completes the blob fail, unless it has this CRC-32.
+    pub fn checked(self, expected: u32) -> Self {
+        Self { checksum: Some(Checksum { expected, seen: Mutex::default() }.into()), ..self }
+    }
+
+    pub fn has_checksum(&self) -> bool {
+        self.checksum.is_some()
+    }
+
+    /// Whether there is a checksum that no reading has confirmed yet.
+    pub fn awaits_check(&self) -> bool {
+        self.checksum.as_ref().is_some_and(|it| it.verdict(&it.seen(), self.len) != Some(true))
+    }
+
+    pub fn slice(&self, start: u64, len: u64) -> Result<Self> {
+        self.check(start, len)?;
+        Ok(Self { start: self.start + start, len, checksum: None, ..self.clone() })
+    }
+
+    fn check(&self, start: u64, len: u64) -> Result<()> {
+        let end = start.saturating_add(len);
+        if end <= self.len {
+            return Ok(());
+        }
+        let cause = format!("it has {} bytes, but bytes {start} to {end} are needed", self.len);
+        Err(damaged(&self.name, cause))
+    }
+
+    pub fn read_into(&self, start: u64, out: &mut [u8]) -> Result<()> {
+        self.check(start, out.len() as u64)?;
+        let at = self.start + start;
+        match &*self.backing {
+            Backing::Open(source) => source.read_into(at, out)?,
+            Backing::Closed(location) => location.open()?.read_into(at, out)?,
+            Backing::Memory(bytes) => out.copy_from_slice(&bytes[at as usize..][..out.len()]),
+            Backing::Deflated(stored, len, expanded) => {
+                let expanded = expanded.get_or_init(|| stored.expand(Codec::Deflate, *len));
+                expanded.clone()?.read_into(at, out)?;
+            }
+        }
+        match &self.checksum {
+            Some(checksum) if !checksum.record(start, out, self.len) => {
+                Err(damaged(&self.name, "its bytes do not match its CRC-32"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The bytes themselves, if they are in memory.
+    pub fn in_memory(&self) -> Option<&[u8]> {
+        let Backing::Memory(bytes) = &*self.backing else { return None };
+        Some(&bytes[self.start as usize..][..self.len as usize])
+    }
+
+    /// Up to `len` bytes from the start.
+    pub fn head(&self, len: u64) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; len.min(self.len) as usize];
+        self.read_into(0, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// All of a header or an index.
+    pub fn read_all(&self) -> Result<Vec<u8>> {
+        const MAX_BYTES: u64 = 2 << 30;
+        if self.len > MAX_BYTES {
+            let Self { name, len, .. } = self;
+            let message = format!("`{name}` has a header of {len} bytes; the limit is {MAX_BYTES}");
+            return Err(Error::unsupported(message));
+        }
+        self.head(self.len)
+    }
+
+    /// Gives all bytes to `sink`, a block at a time.
+    pub fn stream(
+        &self,
+        progress: &dyn Progress,
+        mut sink: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let mut buffer = vec![0; self.len.min(BLOCK_BYTES) as usize];
+        for start in (0..self.len).step_by(BLOCK_BYTES as usize) {
+            let block = &mut buffer[..(self.len - start).min(BLOCK_BYTES) as usize];
+            self.read_into(start, block)?;
+            sink(block)?;
+            progress.advance(block.len() as u64)?;
+        }
+        Ok(())
+    }
+
+    pub fn reader(&self) -> Reader {
+        Reader { blob: self.clone(), position: 0, buffer: Vec::new(), buffered: 0..0 }
+    }
+
+    /// Decompresses at most `limit` bytes: to memory if they are few, else to a nameless file.
+    pub fn expand(&self, codec: Codec, limit: u64) -> Result<Self> {
+        let broken = |cause: io::Error| match cause.downcast::<Error>() {
+            Ok(ours) => ours,
+            Err(cause) => damaged(&self.name, cause),
+        };
+        let decoder: Box<dyn Read> = match codec {
+            Codec::Deflate => Box::new(flate2::read::DeflateDecoder::new(self.reader())),
+            Codec::Gzip => Box::new(flate2::read::MultiGzDecoder::new(self.reader())),
+            Codec::Zstd => Box::new(zstd::Decoder::new(self.reader()).map_err(broken)?),
+        };
+        let (mut decoder, mut start) = (decoder.take(limit.saturating_add(1)), Vec::new());
+        (&mut decoder).take(64 << 10).read_to_end(&mut start).map_err(broken)?;
+        let expanded = if start.len() < 64 << 10 {
+            Self::memory(start.into())
+        } else {
+            let mut scratch = Scratch::beside(&Location::from(std::env::temp_dir()).join("data"))?;
+            io::copy(&mut start.chain(decoder), &mut scratch).map_err(broken)?;
+            Self::new("", scratch.num_bytes(), Backing::Open(scratch.into_source()?))
+        };
+        if expanded.len > limit {
+            return Err(damaged(&self.name, format!("it expands to more than {limit} bytes")));
+        }
+        Ok(expanded.named(&self.name))
+    }
+}
+
+/// Checks a blob as a side effect of reading it, in any order and from any threads.
+struct Checksum {
+    expected: u32,
+    /// The ranges read so far, by start. Those that touch are joined.
+    seen: Mutex<Seen>,
+}
+
+type Seen = BTreeMap<u64, (u64, crc32fast::Hasher)>;
+
+impl Checksum {
+    /// Scattered reads are not worth remembering beyond this.
+    const MAX_RANGES: usize = 4096;
+
+    /// False once all `len` bytes have been seen and are wrong.
+    fn record(&self, mut start: u64, bytes: &[u8], len: u64) -> bool {
+        let (mut end, mut crc) = (start + bytes.len() as u64, crc32fast::Hasher::new());
+        crc.update(bytes);
+        let mut seen = self.seen();
+        let overlapping = |seen: &Seen, start, end| {
+            seen.range(..end).next_back().filter(|(_, it)| it.0 > start).map(|(&at, it)| at..it.0)
+        };
+        // What lies within this read is superseded by it, so that a whole read always checks.
+        while let Some(Range { start: at, end: until }) = overlapping(&seen, start, end)
+            && start <= at
+            && until <= end
+        {
+            seen.remove(&at);
+        }
+        if start < end && overlapping(&seen, start, end).is_none() {
+            if let Some((later_end, later)) = seen.remove(&end) {
+                crc.combine(&later);
+                end = later_end;
+            }
+            if let Some((&at, earlier)) =
+                seen.range(..start).next_back().filter(|it| it.1.0 == start)
+            {
+                let later = std::mem::replace(&mut crc, earlier.1.clone());
+                crc.combine(&later);
+                start = at;
+            }
+            if seen.len() == Self::MAX_RANGES {
+                seen.clear();
+            }
+            seen.insert(start, (end, crc));
+        }
+        self.verdict(&seen, len) != Some(false)
+    }
+
+    fn seen(&self) -> MutexGuard<'_, Seen> {
+        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn verdict(&self, seen: &Seen, len: u64) -> Option<bool> {
+        let (_, crc) = seen.get(&0).filter(|(end, _)| *end == len)?;
+        Some(crc.clone().finalize() == self.expected)
+    }
+}
+
+/// A buffered cursor for libraries that want `Read` and `Seek`. Seeking keeps the buffer.
+pub(crate) struct Reader {
+    blob: Blob,
+    position: u64,
+    buffer: Vec<u8>,
+    buffered: Range<u64>,
+}
+
+impl Read for Reader {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        if self.position >= self.blob.len {
+            return Ok(0);
+        }
+        if !self.buffered.contains(&self.position) {
+            let len =
+                (out.len() as u64).clamp(2048, BLOCK_BYTES).min(self.blob.len - self.position);
+            self.buffered = 0..0;
+            self.buffer.resize(len as usize, 0);
+            self.blob.read_into(self.position, &mut self.buffer)?;
+            self.buffered = self.position..self.position + len;
+        }
+        let count = (&self.buffer[(self.position - self.buffered.start) as usize..]).read(out)?;
+        self.position += count as u64;
+        Ok(count)
+    }
+}
+
+impl Seek for Reader {
+    fn seek(&mut self, target: SeekFrom) -> io::Result<u64> {
+        let position = match target {
+            SeekFrom::Start(position) => Some(position),
+            SeekFrom::End(offset) => self.blob.len.checked_add_signed(offset),
+            SeekFrom::Current(offset) => self.position.checked_add_signed(offset),
+        };
+        self.position = position.ok_or_else(|| io::Error::other("an offset is out of range"))?;
+        Ok(self.position)
+    }
+}

@@ -1,0 +1,212 @@
+//! Two checkpoints compared by name, whatever their formats.
+
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+use trainio_core::{Error, Progress, Result, Unit, parallel};
+use trainio_store::Location;
+
+use crate::examine::describe;
+use crate::{BLOCK_BYTES, Node, Tensor, numbers, open};
+
+/// The options of [`diff`].
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct DiffOptions {
+    /// Compares only this subtree of the first.
+    pub select_a: Option<String>,
+    /// Compares only this subtree of the second.
+    pub select_b: Option<String>,
+    /// The largest difference that still counts as equal. With one, types may differ too.
+    pub tolerance: Option<f64>,
+}
+
+/// Two tensors of one name that are not the same.
+#[derive(Clone, Debug, Serialize)]
+pub struct Difference {
+    /// The dotted name.
+    pub name: String,
+    /// The type and shape in the first checkpoint.
+    pub a: String,
+    /// The type and shape in the second.
+    pub b: String,
+    /// The elements that differ. `None` if the shapes do.
+    pub num_different: Option<u64>,
+    /// The largest difference between finite values.
+    pub max_difference: Option<f64>,
+    /// The places where only one side is NaN or a given infinity.
+    pub num_non_finite: u64,
+}
+
+/// The result of [`diff`].
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Diff {
+    /// Whether both have the same tensors, and agree on the other values that both have.
+    pub equal: bool,
+    /// The tensors that both have and that count as equal.
+    pub num_equal: usize,
+    /// The largest difference between finite values, in any tensor.
+    pub max_difference: f64,
+    /// Tensors that only the first has.
+    pub only_in_a: Vec<String>,
+    /// Tensors that only the second has.
+    pub only_in_b: Vec<String>,
+    /// Tensors that differ.
+    pub different: Vec<Difference>,
+    /// Other values that differ: the name and both sides.
+    pub different_values: Vec<(String, String, String)>,
+    /// Other values that only one has. Not every format can hold them, so they are no difference.
+    pub unmatched_values: Vec<String>,
+    /// What opening either one had to say.
+    pub notes: Vec<String>,
+}
+
+/// Compares names, shapes, types and elements. Without a tolerance, equal means bit for bit.
+pub fn diff(
+    a: &Location,
+    b: &Location,
+    options: &DiffOptions,
+    progress: &dyn Progress,
+) -> Result<Diff> {
+    if options.tolerance.is_some_and(|it| it.is_nan() || it < 0.0) {
+        return Err(Error::usage("the tolerance must be zero or more"));
+    }
+    let side = |location: &Location, select: &Option<String>| -> Result<_> {
+        let here = |error: Error| error.at(format!("`{location}`"));
+        let checkpoint = open(location)?.select(select.as_deref()).map_err(here)?;
+        Ok((checkpoint.root.tensors().map_err(here)?, checkpoint))
+    };
+    let ((ours, a), (theirs, b)) = (side(a, &options.select_a)?, side(b, &options.select_b)?);
+    let mut report = Diff { notes: [a.notes, b.notes].concat(), ..Diff::default() };
+    let mut unpaired: HashMap<_, _> = theirs.iter().map(|(name, tensor)| (name, tensor)).collect();
+    let mut pairs = Vec::new();
+    for (name, tensor) in &ours {
+        match unpaired.remove(name) {
+            Some(other) => pairs.push((name, tensor, other)),
+            None => report.only_in_a.push(name.clone()),
+        }
+    }
+    let left_over = theirs.iter().map(|(name, _)| name).filter(|name| unpaired.contains_key(name));
+    report.only_in_b = left_over.cloned().collect();
+
+    progress.begin("comparing", Some(pairs.iter().map(|it| it.1.num_bytes()).sum()), Unit::Bytes);
+    let work = |(): &mut (), (name, a, b): (&String, &Tensor, &Tensor)| {
+        Ok((compare(name, a, b, progress)?, a.dtype() == b.dtype()))
+    };
+    let tally = |(found, is_same_type): (Difference, bool)| {
+        report.max_difference = report.max_difference.max(found.max_difference.unwrap_or(0.0));
+        let is_equal = match options.tolerance {
+            Some(limit) => {
+                found.num_non_finite == 0 && found.max_difference.is_some_and(|it| it <= limit)
+            }
+            None => is_same_type && found.num_different == Some(0),
+        };
+        if is_equal {
+            report.num_equal += 1
+        } else {
+            report.different.push(found)
+        }
+        Ok(())
+    };
+    parallel::for_each_ordered(
+        parallel::num_workers(None)?,
+        pairs.into_iter().map(Ok),
+        || (),
+        work,
+        tally,
+    )?;
+
+    compare_values(&a.root, &b.root, &mut report);
+    report.equal = report.only_in_a.len() + report.only_in_b.len() == 0
+        && report.different.len() + report.different_values.len() == 0;
+    Ok(report)
+}
+
+/// Whether two tensors are the same bit for bit.
+pub fn same_elements(a: &Tensor, b: &Tensor, progress: &dyn Progress) -> Result<bool> {
+    Ok(a.identity() == b.identity()
+        || a.dtype() == b.dtype() && compare("", a, b, progress)?.num_different == Some(0))
+}
+
+fn compare(name: &str, a: &Tensor, b: &Tensor, progress: &dyn Progress) -> Result<Difference> {
+    let (mut num_different, mut largest, mut num_non_finite) = (0, 0.0_f64, 0);
+    let width = numbers::values_per_element(a.dtype());
+    let is_comparable = a.shape() == b.shape() && width == numbers::values_per_element(b.dtype());
+    let is_same_type = a.dtype() == b.dtype();
+    let ([mut bytes_a, mut bytes_b], [mut values_a, mut values_b]) = Default::default();
+    for block in a.region().blocks(BLOCK_BYTES / 4).filter(|_| is_comparable) {
+        a.read_to(&block, &mut bytes_a)?;
+        b.read_to(&block, &mut bytes_b)?;
+        progress.advance(bytes_a.len() as u64)?;
+        if is_same_type && bytes_a == bytes_b {
+            continue;
+        }
+        numbers::decode(a.dtype(), &bytes_a, &mut values_a);
+        numbers::decode(b.dtype(), &bytes_b, &mut values_b);
+        let is_same = |(a, b): (&f64, &f64)| a == b || a.is_nan() && b.is_nan();
+        for (a, b) in values_a.iter().zip(&values_b).filter(|&pair| !is_same(pair)) {
+            match a.is_finite() && b.is_finite() {
+                true => largest = largest.max((a - b).abs()),
+                false => num_non_finite += 1,
+            }
+        }
+        if a.dtype().name().ends_with("int64") && is_same_type {
+            let [a_bits, b_bits] = [&bytes_a, &bytes_b].map(|it| it.as_chunks().0.iter());
+            let gaps = a_bits
+                .zip(b_bits)
+                .map(|(a, b)| i64::from_le_bytes(*a).abs_diff(i64::from_le_bytes(*b)));
+            // Rounding to floats can hide a small gap between large integers.
+            largest =
+                gaps.filter(|gap| *gap < 1 << 32).fold(largest, |most, gap| most.max(gap as f64));
+        }
+        // Floats do not tell large integers or the two zeros apart, and bytes do.
+        num_different += if is_same_type {
+            let size = a.dtype().size() as usize;
+            bytes_a.chunks(size).zip(bytes_b.chunks(size)).filter(|(a, b)| a != b).count()
+        } else {
+            let elements = values_a.chunks(width).zip(values_b.chunks(width));
+            elements.filter(|(a, b)| !a.iter().zip(*b).all(is_same)).count()
+        };
+    }
+    Ok(Difference {
+        name: name.into(),
+        a: a.to_string(),
+        b: b.to_string(),
+        num_different: is_comparable.then_some(num_different as u64),
+        max_difference: is_comparable.then_some(largest),
+        num_non_finite,
+    })
+}
+
+fn compare_values(a: &Node, b: &Node, report: &mut Diff) {
+    let [ours, theirs] =
+        [a, b].map(|root| root.leaves().into_iter().filter(|it| !it.1.has_tensors()));
+    let mut theirs: std::collections::BTreeMap<_, _> = theirs.collect();
+    for (name, a) in ours {
+        match theirs.remove(&name) {
+            Some(b) if is_same_value(a, b) => {}
+            Some(b) => report.different_values.push((name, describe(a), describe(b))),
+            None => report.unmatched_values.push(name),
+        }
+    }
+    report.unmatched_values.extend(theirs.into_keys());
+}
+
+/// Formats differ in what they do to containers, so only names and content count.
+fn is_same_value(a: &Node, b: &Node) -> bool {
+    let ([mut ours, mut theirs], is_plain) = ([a.children(), b.children()], |it: &Node| {
+        !matches!(it, Node::Dict(_) | Node::List(_) | Node::Tuple(_))
+    });
+    match (a, b) {
+        (Node::Record(_, content), other) | (other, Node::Record(_, content)) => {
+            is_same_value(content, other)
+        }
+        _ if is_plain(a) || is_plain(b) => is_plain(a) == is_plain(b) && a.as_key() == b.as_key(),
+        _ => {
+            ours.sort_by(|a, b| a.0.cmp(&b.0));
+            theirs.sort_by(|a, b| a.0.cmp(&b.0));
+            ours.len() == theirs.len()
+                && ours.iter().zip(&theirs).all(|(a, b)| a.0 == b.0 && is_same_value(a.1, b.1))
+        }
+    }
+}

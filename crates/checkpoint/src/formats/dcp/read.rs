@@ -1,0 +1,212 @@
+//! A distributed checkpoint as a tree. A chunk's zip is opened when the chunk is first needed.
+
+use std::collections::HashMap;
+use std::sync::OnceLock;
+
+use trainio_core::{Error, Result};
+
+use super::INDEX;
+use super::index::{Entry, Index, Place};
+use crate::blob::{Blob, Codec};
+use crate::folder::Folder;
+use crate::formats::pickled::Budget;
+use crate::formats::{Signature, not_read, torch};
+use crate::tensor::Elements;
+use crate::tree::name_clash;
+use crate::{Checkpoint, Dict, Dtype, Format, Node, Region, Tensor, damaged, expansion_limit};
+
+/// The one index, or else each rank's. Empty if the folder is no distributed checkpoint.
+pub(crate) fn index_names(folder: &Folder) -> Result<Vec<String>> {
+    if folder.has_file(INDEX) {
+        return Ok(vec![INDEX.into()]);
+    }
+    let is_index = |name: &String| name.starts_with("__") && name.ends_with(INDEX);
+    Ok(folder.list()?.into_iter().filter(is_index).collect())
+}
+
+pub(crate) fn read(folder: &Folder, index_names: &[String]) -> Result<Checkpoint> {
+    let here = |error: Error| error.at(format!("`{}`", folder.name()));
+    let parts = index_names.iter().map(|name| Index::read(&folder.file(name)?));
+    let index = Index::merge(parts.collect::<Result<Vec<_>>>()?).map_err(here)?;
+    let mut files = HashMap::new();
+    for (_, entry) in &index.entries {
+        for place in entry.places() {
+            if !files.contains_key(&place.file) {
+                files.insert(place.file.clone(), folder.file(&place.file)?);
+            }
+        }
+    }
+    let mut budget = Budget::new(files.values().map(|file| file.len).sum());
+    let stored = |name: &str, place: &Place| {
+        let blob = files[&place.file].slice(place.offset, place.length)?;
+        let is_compressed = match &place.transforms[..] {
+            [] => false,
+            [only] if only == "stream.zstd/1" => true,
+            [first, ..] => return Err(not_read(&blob.name, &format!("transformed by `{first}`"))),
+        };
+        Ok(Stored { blob: blob.clone().named(&format!("{}[{name}]", blob.name)), is_compressed })
+    };
+
+    // Entries that point at the same bytes are ties.
+    let mut tensors: HashMap<_, Tensor> = HashMap::new();
+    let mut leaves = Vec::new();
+    for (name, entry) in &index.entries {
+        let leaf = match entry {
+            Entry::Value(place) => stored(name, place)?.open(&mut budget)?,
+            Entry::Tensor { dtype, shape, chunks } => {
+                let chunk = |(region, place): &(Region, Place)| {
+                    let (dtype, shape) = (*dtype, region.sizes.clone());
+                    let chunk = Chunk {
+                        stored: stored(name, place)?,
+                        dtype,
+                        shape,
+                        opened: OnceLock::new(),
+                    };
+                    Ok((region.offsets.clone(), Tensor::new(dtype, &region.sizes, chunk)?))
+                };
+                let at_name = |error: Error| here(error.at(format!("`{name}`")));
+                let tensor = match tensors.get(&(dtype, shape, chunks)) {
+                    Some(tensor) => tensor.clone(),
+                    None => {
+                        let chunks = chunks.iter().map(chunk).collect::<Result<_>>()?;
+                        Tensor::tiled(*dtype, shape, chunks).map_err(at_name)?
+                    }
+                };
+                budget.spend_on_tensor(&tensor).map_err(at_name)?;
+                tensors.insert((dtype, shape, chunks), tensor.clone());
+                Node::Tensor(tensor)
+            }
+        };
+        leaves.push((name.as_str(), leaf));
+    }
+    let mut checkpoint = Checkpoint::new(Format::Dcp, nest(&index, leaves).map_err(here)?);
+    let mut names: Vec<_> = files.keys().collect();
+    names.sort();
+    checkpoint.files =
+        names.into_iter().chain(index_names).filter_map(|it| folder.location(it)).collect();
+    Ok(checkpoint)
+}
+
+impl Entry {
+    fn places(&self) -> Vec<&Place> {
+        match self {
+            Self::Value(place) => vec![place],
+            Self::Tensor { chunks, .. } => chunks.iter().map(|(_, place)| place).collect(),
+        }
+    }
+}
+
+struct Stored {
+    blob: Blob,
+    is_compressed: bool,
+}
+
+impl Stored {
+    fn open(&self, budget: &mut Budget) -> Result<Node> {
+        let blob = match self.is_compressed {
+            true => self.blob.expand(Codec::Zstd, expansion_limit(self.blob.len))?,
+            false => self.blob.clone(),
+        };
+        match Signature::of(&blob)? {
+            Some(Signature::Zip) => torch::read_zip(&blob, budget),
+            Some(Signature::Legacy) => torch::read_legacy(&blob, budget),
+            Some(Signature::Safetensors) => {
+                Err(not_read(&blob.name, "a chunk in safetensors form"))
+            }
+            _ => Err(damaged(&blob.name, "it is not what `torch.save` writes")),
+        }
+    }
+}
+
+struct Chunk {
+    stored: Stored,
+    dtype: Dtype,
+    shape: Vec<u64>,
+    opened: OnceLock<Result<Tensor>>,
+}
+
+impl Chunk {
+    fn tensor(&self) -> Result<Tensor> {
+        let Self { stored, dtype, shape, opened } = self;
+        let open = || match stored.open(&mut Budget::new(stored.blob.len))? {
+            Node::Tensor(tensor) if (tensor.dtype(), tensor.shape()) == (*dtype, shape) => {
+                Ok(tensor)
+            }
+            _ => Err(damaged(&stored.blob.name, format!("it is not {dtype} {shape:?}, as listed"))),
+        };
+        opened.get_or_init(open).clone()
+    }
+}
+
+impl Elements for Chunk {
+    fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
+        self.tensor()?.read(region, out)
+    }
+
+    fn blobs(&self, found: &mut Vec<Blob>) -> Result<()> {
+        found.extend(self.tensor()?.blobs()?);
+        Ok(())
+    }
+}
+
+/// Puts the flat entries back where they were in the saved state.
+fn nest(index: &Index, leaves: Vec<(&str, Node)>) -> Result<Node> {
+    let order: Vec<&str> = leaves.iter().map(|(name, _)| *name).collect();
+    let mut leaves: HashMap<_, _> = leaves.into_iter().collect();
+    let mut root = Dict::default();
+    for skeleton in &index.skeletons {
+        if let Node::Dict(part) = fill(skeleton.clone(), &mut leaves)? {
+            root.entries.extend(part.entries);
+            root.attributes = root.attributes.or(part.attributes);
+        }
+    }
+    let rest = order.into_iter().filter_map(|name| {
+        let path = index.paths.get(name).filter(|path| (1..=64).contains(&path.len()));
+        Some((path.cloned().unwrap_or_else(|| vec![Node::Str(name.into())]), leaves.remove(name)?))
+    });
+    root.entries.extend(group(rest.collect(), 0)?);
+    Ok(Node::Dict(root))
+}
+
+fn fill(mut skeleton: Node, leaves: &mut HashMap<&str, Node>) -> Result<Node> {
+    let slots: Vec<&mut Node> = match &mut skeleton {
+        Node::Dict(dict) => dict.entries.iter_mut().map(|entry| &mut entry.1).collect(),
+        Node::List(items) => items.iter_mut().collect(),
+        key => {
+            let missing = || Error::bad_input(format!("no rank wrote `{}`", key.as_key()));
+            return leaves.remove(key.as_key().as_str()).ok_or_else(missing);
+        }
+    };
+    for slot in slots {
+        *slot = fill(std::mem::replace(slot, Node::None), leaves)?;
+    }
+    Ok(skeleton)
+}
+
+/// Groups leaves by the part of their paths at `depth`. Whole numbers from zero make a list.
+fn group(leaves: Vec<(Vec<Node>, Node)>, depth: usize) -> Result<Vec<(Node, Node)>> {
+    let (mut groups, mut positions) = (Vec::<Vec<(Vec<Node>, Node)>>::new(), HashMap::new());
+    for leaf in leaves {
+        let at = *positions.entry(leaf.0[depth].as_key()).or_insert(groups.len());
+        groups.resize_with(groups.len().max(at + 1), Vec::new);
+        groups[at].push(leaf);
+    }
+    let build = |mut leaves: Vec<(Vec<Node>, Node)>| {
+        let key = leaves[0].0[depth].clone();
+        match leaves.iter().position(|(path, _)| path.len() == depth + 1) {
+            Some(_) if leaves.len() > 1 => return Err(name_clash(&key.as_key())),
+            Some(at) => return Ok((key, leaves.swap_remove(at).1)),
+            None => {}
+        }
+        let mut entries = group(leaves, depth + 1)?;
+        let index =
+            |(key, _): &(Node, Node)| if let Node::Int(it) = key { Some(*it) } else { None };
+        entries.sort_by_key(index);
+        let is_list = entries.iter().zip(0..).all(|(entry, at)| index(entry) == Some(at));
+        Ok(match is_list {
+            true => (key, Node::List(entries.into_iter().map(|entry| entry.1).collect())),
+            false => (key, Node::Dict(Dict { entries, attributes: None })),
+        })
+    };
+    groups.into_iter().map(build).collect()
+}

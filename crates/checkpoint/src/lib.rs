@@ -1,0 +1,58 @@
+//! Checkpoints as trees of lazy tensors.
+//!
+//! [`open`] reads any format into a [`Node`] without touching tensor data. Transforms map one tree
+//! to another, and a writer streams one out, so memory does not follow the size of a tensor.
+//!
+//! ```
+//! use trainio_checkpoint::{Dtype, Node, Tensor, open, save_torch};
+//! use trainio_core::Silent;
+//!
+//! # let folder = tempfile::tempdir()?;
+//! let path = folder.path().join("model.pt").into();
+//! let bias = Tensor::from_bytes(Dtype::U8, &[3], vec![1, 2, 3])?;
+//! save_torch(&Node::dict([("model", Node::dict([("bias", Node::Tensor(bias))]))]), &path, &Silent)?;
+//!
+//! let tensors = open(&path)?.root.select("model")?.tensors()?;
+//! assert_eq!((tensors[0].0.as_str(), tensors[0].1.values()?), ("bias", vec![1.0, 2.0, 3.0]));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod blob;
+mod convert;
+mod diff;
+mod dtype;
+mod examine;
+mod folder;
+mod formats;
+mod names;
+mod numbers;
+mod open;
+mod output;
+pub mod run;
+mod tensor;
+#[cfg(test)]
+mod tests;
+mod tree;
+
+pub use convert::{ConvertOptions, ConvertReport, Target, convert, parse_size, save_torch};
+pub use diff::{Diff, DiffOptions, Difference, diff, same_elements};
+pub use dtype::Dtype;
+pub use examine::{Inspection, NonFinite, TensorInfo, Verification, inspect, verify};
+pub use names::{best_prefix, match_names};
+pub use open::{Checkpoint, Format, looks_like_checkpoint, open};
+pub use tensor::{Region, Tensor};
+use trainio_core::Error;
+pub use tree::{Dict, Node};
+
+/// Large enough to make a system call cheap, and small enough to stay in cache until it is used.
+const BLOCK_BYTES: u64 = 1 << 20;
+
+fn damaged(file: &str, cause: impl std::fmt::Display) -> Error {
+    Error::bad_input(format!("`{file}` is cut off or damaged: {cause}"))
+        .with_hint("copy or download it again")
+}
+
+/// The most that `num_stored` bytes may stand for, through compression or views that repeat them.
+fn expansion_limit(num_stored: u64) -> u64 {
+    num_stored.saturating_mul(1 << 11).saturating_add(1 << 30)
+}

@@ -1,0 +1,339 @@
+//! Finds out from its content what kind of checkpoint a path holds, and reads it.
+
+use serde::Serialize;
+use trainio_core::display::names;
+use trainio_core::{Error, Result, choice};
+use trainio_store::Location;
+
+use crate::blob::{Blob, Codec};
+use crate::folder::Folder;
+use crate::formats::pickled::Budget;
+use crate::formats::safetensors::Metadata;
+use crate::formats::{self, Signature, dcp, hugging_face, not_read, safetensors, torch};
+use crate::{Dict, Node, damaged, expansion_limit, run};
+
+const TRACKER: &str = "latest_checkpointed_iteration.txt";
+const EXTENSIONS: [&str; 5] = ["safetensors", "pt", "pth", "ckpt", "nemo"];
+/// Folders lead to other folders, and links can make that a loop.
+const MAX_HOPS: usize = 8;
+
+/// A kind of checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Format {
+    /// `torch.save`, as Lightning also uses it.
+    Torch,
+    /// `torch.save` before torch 1.6.
+    TorchLegacy,
+    /// One safetensors file.
+    Safetensors,
+    /// A Hugging Face folder.
+    HuggingFace,
+    /// PyTorch's distributed checkpoint.
+    Dcp,
+    /// Megatron's `torch_dist`.
+    TorchDist,
+    /// A torch file for each of Megatron's ranks.
+    MegatronLegacy,
+    /// A `.nemo` archive or a NeMo 2 folder.
+    Nemo,
+}
+
+choice!(Format);
+
+/// An open checkpoint.
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    /// How it is stored.
+    pub format: Format,
+    /// What it holds.
+    pub root: Node,
+    /// What was passed over, or chosen, on the way to it.
+    pub notes: Vec<String>,
+    /// The strings in the header of safetensors.
+    pub metadata: Metadata,
+    /// The files on disk that hold it. The one that is opened first comes last.
+    pub files: Vec<Location>,
+    /// That first file, in a Hugging Face folder.
+    pub(crate) model_entry: Option<Location>,
+    /// The step of a run that it is.
+    pub(crate) run_step: Option<run::Step>,
+    /// The step according to the name of its folder or file.
+    pub(crate) named_step: Option<i64>,
+}
+
+impl Checkpoint {
+    /// A checkpoint that has no files.
+    pub fn new(format: Format, root: Node) -> Self {
+        let (notes, metadata, files) = Default::default();
+        let (model_entry, run_step, named_step) = Default::default();
+        Self { format, root, notes, metadata, files, model_entry, run_step, named_step }
+    }
+
+    /// The training step, if the checkpoint says.
+    pub fn step(&self) -> Option<i64> {
+        let number =
+            |key| if let Some(Node::Int(it)) = self.root.get(key) { Some(*it) } else { None };
+        let of_run = self.run_step.as_ref().map(|step| step.number as i64);
+        let stored = || ["global_step", "iteration", "step"].into_iter().find_map(number);
+        of_run.or_else(stored).or(self.named_step)
+    }
+
+    /// Narrows it to a subtree; see [`Node::select`].
+    pub fn select(mut self, prefix: Option<&str>) -> Result<Self> {
+        if let Some(prefix) = prefix {
+            self.named_step = self.step();
+            self.root = self.root.select(prefix)?;
+        }
+        Ok(self)
+    }
+}
+
+/// Opens a file or folder of any format, and reads no tensor data. A folder of several steps gives
+/// the newest that is whole.
+pub fn open(location: &Location) -> Result<Checkpoint> {
+    let without_suffix = location.to_string().strip_suffix(".ckpt").and_then(|it| it.parse().ok());
+    // NeMo names its folders with a suffix that they do not have.
+    let nemo_folder = without_suffix.filter(|it: &Location| !location.exists() && it.is_folder());
+    let location = nemo_folder.as_ref().unwrap_or(location);
+    if location.is_folder() {
+        return open_folder(&Folder::Disk(location.clone()), MAX_HOPS);
+    } else if hugging_face::is_index(&location.file_name()) {
+        return hugging_face::read(&Folder::Disk(location.parent()), &location.file_name());
+    }
+    let blob = Blob::open(location)?;
+    let archive = match Signature::of(&blob)? {
+        Some(Signature::Tar) => Some(blob.clone()),
+        Some(Signature::Gzip) => Some(blob.expand(Codec::Gzip, expansion_limit(blob.len))?),
+        _ => None,
+    };
+    let checkpoint = match archive {
+        Some(tar) if Signature::of(&tar)? == Some(Signature::Tar) => {
+            open_folder(&Folder::of_tar(&tar)?, MAX_HOPS)?
+        }
+        Some(file) => open_weights(&file)?,
+        None => open_weights(&blob)?,
+    };
+    Ok(Checkpoint { files: vec![location.clone()], ..checkpoint })
+}
+
+/// Opens one file that is no archive of others.
+pub(crate) fn open_weights(blob: &Blob) -> Result<Checkpoint> {
+    let budget = &mut Budget::new(blob.len);
+    Ok(match Signature::of(blob)? {
+        Some(Signature::Zip) => Checkpoint::new(Format::Torch, torch::read_zip(blob, budget)?),
+        Some(Signature::Legacy) => {
+            Checkpoint::new(Format::TorchLegacy, torch::read_legacy(blob, budget)?)
+        }
+        Some(Signature::Safetensors) => {
+            let (tensors, metadata) = safetensors::read(blob)?;
+            let root = Node::dict(tensors.into_iter().map(|(name, it)| (name, Node::Tensor(it))));
+            Checkpoint { metadata, ..Checkpoint::new(Format::Safetensors, root) }
+        }
+        _ => return Err(formats::unknown(blob)),
+    })
+}
+
+/// Whether [`open`] is the way to read a path, even if it will only say what is wrong with it.
+pub fn looks_like_checkpoint(location: &Location) -> bool {
+    let has_extension = location.extension().is_some_and(|it| EXTENSIONS.contains(&it.as_str()));
+    if location.is_folder() {
+        let is_dataset = |file: &Location| {
+            matches!(file.extension().as_deref(), Some("parquet" | "npy" | "idx"))
+        };
+        let is_known = Layout::of(&Folder::Disk(location.clone())).is_ok_and(|it| it.is_some());
+        return is_known || location.list().is_ok_and(|files| !files.iter().any(is_dataset));
+    }
+    let signature = Blob::open(location).and_then(|blob| Signature::of(&blob));
+    has_extension
+        || hugging_face::is_index(&location.file_name())
+        || signature.is_ok_and(|it| it.is_some_and(|it| it != Signature::Gzip))
+}
+
+/// What a folder holds, judged by its names alone.
+enum Layout {
+    Distributed(Vec<String>),
+    Run(Location),
+    Model(&'static str),
+    /// Megatron's root, with a file that names the latest step.
+    Tracked,
+    /// NeMo's weights, which are the named file or folder.
+    Nemo(&'static str),
+    Ranks(Vec<String>),
+    /// Files or folders that are each a step: the number and the name, newest first.
+    Steps(Vec<(i64, String)>),
+    OneFile(String),
+}
+
+impl Layout {
+    fn of(folder: &Folder) -> Result<Option<Self>> {
+        let (listed, indexes) = (folder.list()?, dcp::index_names(folder)?);
+        let matching = |wanted: fn(&str) -> bool| -> Vec<String> {
+            listed.iter().filter(|name| wanted(name)).cloned().collect()
+        };
+        let nemo = ["weights", "model_weights", "model_weights.ckpt"];
+        let ranks = matching(|name| name.starts_with("mp_rank_") || name.starts_with("tp_rank_"));
+        let files = matching(|name| {
+            let extension = name.rsplit_once('.').map(|it| it.1.to_lowercase()).unwrap_or_default();
+            !name.starts_with('.') && EXTENSIONS.contains(&extension.as_str())
+        });
+        let mut steps: Vec<_> =
+            listed.iter().filter_map(|name| Some((step_in_name(name)?, name.clone()))).collect();
+        steps.sort_by(|a, b| b.cmp(a));
+        Ok(Some(match folder {
+            _ if !indexes.is_empty() => Self::Distributed(indexes),
+            Folder::Disk(run) if listed.iter().any(|it| run::step_number(it).is_some()) => {
+                Self::Run(run.clone())
+            }
+            _ if let Some(entry) = hugging_face::entries(folder).next() => Self::Model(entry),
+            _ if folder.has_file(TRACKER) => Self::Tracked,
+            _ if let Some(name) = nemo.iter().find(|it| listed.iter().any(|name| name == *it)) => {
+                Self::Nemo(name)
+            }
+            _ if !ranks.is_empty() => Self::Ranks(ranks),
+            _ if !steps.is_empty() => Self::Steps(steps),
+            // That is the small part of a Megatron checkpoint whose tensors are in another format.
+            _ if files == ["common.pt"] => return Ok(None),
+            _ if let [only] = &files[..] => Self::OneFile(only.clone()),
+            _ => return Ok(None),
+        }))
+    }
+}
+
+/// The step in a name that MegaTTS3 or transformers' `Trainer` gave.
+fn step_in_name(name: &str) -> Option<i64> {
+    let of_megatts = name.strip_prefix("model_ckpt_steps_").and_then(|it| it.strip_suffix(".ckpt"));
+    let digits = of_megatts.or(name.strip_prefix("checkpoint-"))?;
+    digits.parse().ok().filter(|_| digits.bytes().all(|byte| byte.is_ascii_digit()))
+}
+
+fn open_folder(folder: &Folder, hops: usize) -> Result<Checkpoint> {
+    let here = folder.name();
+    let hops = hops.checked_sub(1).ok_or_else(|| damaged(&here, "its folders lead in a circle"))?;
+    let entry = |name: &str| match folder.subfolder(name) {
+        Some(inner) => open_folder(&inner, hops),
+        None => {
+            let files = Vec::from_iter(folder.location(name));
+            let file = files.first().map(open);
+            file.unwrap_or_else(|| open_weights(&folder.file(name)?))
+        }
+    };
+    refuse_unfinished(folder)?;
+    match Layout::of(folder)?.ok_or_else(|| no_checkpoint(folder))? {
+        Layout::Distributed(indexes) => distributed(folder, &indexes),
+        Layout::Run(location) => run::open_newest(&location),
+        Layout::Model(entry) => hugging_face::read(folder, entry),
+        Layout::Nemo(name) => Ok(Checkpoint { format: Format::Nemo, ..entry(name)? }),
+        Layout::OneFile(name) => entry(&name),
+        Layout::Tracked => {
+            let text = String::from_utf8_lossy(&folder.file(TRACKER)?.head(64)?).trim().to_owned();
+            let named_step = text.parse::<i64>().ok();
+            let name = named_step.map_or("release".into(), |step| format!("iter_{step:07}"));
+            let inner = folder.subfolder(&name).filter(|_| named_step.is_some() || text == name);
+            let missing =
+                || damaged(&here, format!("`{TRACKER}` names `{text}`, which is missing"));
+            Ok(Checkpoint { named_step, ..open_folder(&inner.ok_or_else(missing)?, hops)? })
+        }
+        Layout::Ranks(ranks) => {
+            let mut whole = Checkpoint::new(Format::MegatronLegacy, Node::None);
+            let mut entries = Vec::new();
+            for rank in ranks {
+                let inner = folder.subfolder(&rank).filter(|it| it.has_file("model_optim_rng.pt"));
+                let name = inner.map_or(rank.clone(), |_| format!("{rank}/model_optim_rng.pt"));
+                let part = entry(&name)?;
+                whole.named_step = part.step();
+                whole.files.extend(part.files);
+                entries.push((rank, part.root));
+            }
+            whole
+                .notes
+                .push("each rank's tensors are under its own name, and are not joined".into());
+            Ok(Checkpoint { root: Node::dict(entries), ..whole })
+        }
+        Layout::Steps(steps) => {
+            let open = |(step, name): &(i64, String)| {
+                Ok(Checkpoint { named_step: Some(*step), ..entry(name)? })
+            };
+            newest_whole(&here, steps.iter().map(|step| (step.1.clone(), open(step))))
+        }
+    }
+}
+
+/// The first of `steps` that opened, with a note on each before it.
+pub(crate) fn newest_whole(
+    folder: &str,
+    steps: impl Iterator<Item = (String, Result<Checkpoint>)>,
+) -> Result<Checkpoint> {
+    let mut notes = Vec::new();
+    for (name, opened) in steps {
+        match opened {
+            Ok(checkpoint) => {
+                notes.extend(checkpoint.notes.iter().cloned());
+                return Ok(Checkpoint { notes, ..checkpoint });
+            }
+            Err(error) if run::is_damage(&error) => {
+                notes.push(format!("passed over `{name}`: {}", error.message()));
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    Err(Error::bad_input(format!("`{folder}` has no whole step: {}", notes.join("; "))))
+}
+
+fn refuse_unfinished(folder: &Folder) -> Result<()> {
+    let Folder::Disk(location) = folder else { return Ok(()) };
+    let marker = location.parent().join(format!("{}-unfinished", location.file_name()));
+    match marker.exists() {
+        true => {
+            Err(Error::bad_input(format!("`{location}` is an unfinished save: `{marker}` exists"))
+                .with_hint("wait for the save to end, or use an earlier one"))
+        }
+        false => Ok(()),
+    }
+}
+
+fn no_checkpoint(folder: &Folder) -> Error {
+    let (here, listed) = (folder.name(), folder.list().unwrap_or_default());
+    let backend = folder.json("metadata.json").map(|mut it| it["sharded_backend"].take());
+    if let Some(backend) = backend.as_ref().ok().and_then(|it| it.as_str())
+        && backend != "torch_dist"
+    {
+        return not_read(&here, &format!("a Megatron checkpoint in the `{backend}` format"));
+    } else if listed.iter().any(|name| [".zarray", ".zgroup", "zarr.json"].contains(&name.as_str()))
+    {
+        return not_read(&here, "a zarr store");
+    } else if listed.iter().any(|name| name.ends_with(".distcp")) {
+        return damaged(&here, format!("it has no `{}`, so its save did not finish", dcp::INDEX));
+    }
+    Error::bad_input(format!(
+        "`{here}` is not the folder of one checkpoint; it holds {}",
+        names(listed)
+    ))
+    .with_hint("name the file or folder that you mean; shards need their `.index.json`")
+}
+
+/// A distributed checkpoint, with what Megatron or a run keeps beside it.
+fn distributed(folder: &Folder, indexes: &[String]) -> Result<Checkpoint> {
+    let mut checkpoint = dcp::read(folder, indexes)?;
+    if let Folder::Disk(location) = folder {
+        checkpoint.run_step = run::Step::within(location)?;
+    }
+    if !folder.has_file("metadata.json") {
+        return Ok(checkpoint);
+    }
+    checkpoint.format = Format::TorchDist;
+    let Node::Dict(root) = &mut checkpoint.root else { return Ok(checkpoint) };
+    let is_common = |(key, _): &(Node, Node)| key.as_key() == "common_state/shard_0_1";
+    let common = match root.entries.iter().position(is_common).map(|at| root.entries.remove(at).1) {
+        _ if folder.has_file("common.pt") => open_weights(&folder.file("common.pt")?)?.root,
+        Some(Node::List(mut shards)) if shards.len() == 1 => shards.remove(0),
+        other => other.unwrap_or(Node::Dict(Dict::default())),
+    };
+    match common {
+        Node::Dict(common) => root.entries.extend(common.entries),
+        other => root.entries.push((Node::Str("common_state".into()), other)),
+    }
+    let own = ["common.pt", "metadata.json"].into_iter().filter(|name| folder.has_file(name));
+    checkpoint.files.splice(..0, own.filter_map(|name| folder.location(name)));
+    Ok(checkpoint)
+}

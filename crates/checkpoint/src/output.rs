@@ -1,0 +1,90 @@
+//! Where writers put their bytes: into new files, or against the files of an earlier run.
+
+use trainio_core::{Error, ErrorKind, Progress, Result};
+use trainio_store::{Location, Source, Staged};
+
+/// One file that is being written.
+pub(crate) trait Sink {
+    fn append(&mut self, bytes: &[u8]) -> Result<()>;
+    fn num_bytes(&self) -> u64;
+}
+
+/// A set of files that are written one after the other. Readers open the last one first.
+pub(crate) trait Output {
+    fn create(&mut self, location: &Location) -> Result<&mut dyn Sink>;
+}
+
+impl Sink for Staged {
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        Staged::append(self, bytes)
+    }
+
+    fn num_bytes(&self) -> u64 {
+        Staged::num_bytes(self)
+    }
+}
+
+/// Files that are built aside.
+pub(crate) struct NewFiles<'a> {
+    pub files: Vec<Staged>,
+    pub progress: &'a dyn Progress,
+}
+
+impl Output for NewFiles<'_> {
+    fn create(&mut self, location: &Location) -> Result<&mut dyn Sink> {
+        // A second claim on a name would wait for the first without end.
+        if self.files.iter().any(|file| file.target() == location) {
+            return Err(Error::usage(format!("two files would both be `{location}`")));
+        }
+        Ok(self.files.push_mut(Staged::create_with_progress(location, self.progress)?))
+    }
+}
+
+/// Writes nothing, and fails with [`ErrorKind::Exists`] at the first byte that is not there already.
+#[derive(Default)]
+pub(crate) struct Comparison {
+    /// Each file with its size.
+    pub files: Vec<(Location, u64)>,
+    current: Option<Source>,
+    position: u64,
+    buffer: Vec<u8>,
+}
+
+impl Comparison {
+    pub fn end_file(&mut self) -> Result<()> {
+        match self.current.take() {
+            Some(file) if file.num_bytes() != self.position => Err(differs(file.location())),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn differs(location: &Location) -> Error {
+    Error::new(ErrorKind::Exists, format!("`{location}` is not what this job would write"))
+}
+
+impl Output for Comparison {
+    fn create(&mut self, location: &Location) -> Result<&mut dyn Sink> {
+        self.end_file()?;
+        let file = location.open().map_err(|_| differs(location))?;
+        self.files.push((location.clone(), file.num_bytes()));
+        (self.current, self.position) = (Some(file), 0);
+        Ok(self)
+    }
+}
+
+impl Sink for Comparison {
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        let Some(file) = &self.current else { return Ok(()) };
+        self.buffer.resize(bytes.len(), 0);
+        if file.read_into(self.position, &mut self.buffer).is_err() || self.buffer != bytes {
+            return Err(differs(file.location()));
+        }
+        self.position += bytes.len() as u64;
+        Ok(())
+    }
+
+    fn num_bytes(&self) -> u64 {
+        self.position
+    }
+}

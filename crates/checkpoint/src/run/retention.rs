@@ -1,0 +1,70 @@
+//! Which steps stay.
+
+use serde::{Deserialize, Serialize};
+use trainio_core::{Error, Result};
+
+use super::Step;
+
+/// Which end of a metric is best.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    /// The lowest.
+    #[default]
+    Min,
+    /// The highest.
+    Max,
+}
+
+/// A step stays if any rule keeps it. With no rule, all do, and the newest always does.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retention {
+    /// Keeps so many of the newest steps.
+    pub keep_last: Option<usize>,
+    /// Keeps the multiples of this step.
+    pub keep_every: Option<u64>,
+    /// Keeps so many of the best steps by `metric`.
+    pub keep_best: Option<usize>,
+    /// The name of that metric.
+    pub metric: Option<String>,
+    /// Which end of it is best.
+    pub mode: Mode,
+}
+
+impl Retention {
+    /// Fails if the rules make no sense.
+    pub fn check(&self) -> Result<()> {
+        if self.keep_last == Some(0) || self.keep_every == Some(0) || self.keep_best == Some(0) {
+            return Err(Error::usage(
+                "`keep_last`, `keep_every` and `keep_best` must be at least 1",
+            ));
+        } else if self.keep_best.is_some() != self.metric.is_some() {
+            return Err(Error::usage("`keep_best` and `metric` need each other"));
+        }
+        Ok(())
+    }
+
+    /// The steps that have the metric, from the best. Of two equal ones the later is better.
+    pub fn ranking(&self, steps: &[Step]) -> Vec<u64> {
+        let sign = if self.mode == Mode::Min { 1.0 } else { -1.0 };
+        let score =
+            |step: &Step| Some((sign * (*step.metrics.get(self.metric.as_ref()?)?)?, step.number));
+        let mut scored: Vec<_> = steps.iter().filter_map(score).collect();
+        scored.sort_by(|a, b| a.0.total_cmp(&b.0).then(b.1.cmp(&a.1)));
+        scored.into_iter().map(|(_, number)| number).collect()
+    }
+
+    /// Those to delete among `steps`, which are whole and start with the oldest.
+    pub(super) fn expired(&self, steps: &[Step]) -> Vec<u64> {
+        if (self.keep_last, self.keep_every, self.keep_best) == (None, None, None) {
+            return Vec::new();
+        }
+        let mut best = self.ranking(steps);
+        best.truncate(self.keep_best.unwrap_or(0));
+        let older = steps[..steps.len().saturating_sub(self.keep_last.unwrap_or(1))].iter();
+        let is_periodic =
+            |number: &u64| self.keep_every.is_some_and(|it| number.is_multiple_of(it));
+        older.map(|step| step.number).filter(|it| !is_periodic(it) && !best.contains(it)).collect()
+    }
+}

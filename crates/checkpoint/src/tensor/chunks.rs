@@ -1,0 +1,89 @@
+//! A tensor that is tiled by others.
+
+use std::hash::{BuildHasher, RandomState};
+
+use trainio_core::{Error, Result};
+
+use super::region::{copy, is_run};
+use super::{Elements, Region, Tensor, dense_strides};
+use crate::Dtype;
+use crate::blob::Blob;
+
+struct Chunks {
+    width: u64,
+    chunks: Vec<(Region, Tensor)>,
+}
+
+impl Tensor {
+    /// Joins chunks, each given with its offsets, that cover `shape` exactly once.
+    pub fn tiled(dtype: Dtype, shape: &[u64], chunks: Vec<(Vec<u64>, Self)>) -> Result<Self> {
+        let place = |(offsets, chunk): (_, Self)| {
+            let region = Region { offsets, sizes: chunk.shape().to_vec() };
+            if chunk.dtype() != dtype {
+                return Err(Error::bad_input(format!("a chunk is {chunk}, not {dtype}")));
+            }
+            Ok((region, chunk))
+        };
+        let mut chunks = chunks.into_iter().map(place).collect::<Result<Vec<_>>>()?;
+        check_tiling(shape, chunks.iter().map(|(region, _)| region))?;
+        chunks.retain(|(region, _)| region.volume() > 0);
+        match &chunks[..] {
+            [(_, only)] => Ok(only.clone()),
+            _ => Self::new(dtype, shape, Chunks { width: dtype.size(), chunks }),
+        }
+    }
+}
+
+fn check_tiling<'a>(shape: &[u64], boxes: impl Iterator<Item = &'a Region>) -> Result<()> {
+    // With a random weight for each place on each axis, the weights of the boxes add up to that of
+    // the whole only if they tile it. That takes linear time, where comparing pairs would not.
+    const PRIME: u128 = (1 << 61) - 1;
+    let random = RandomState::new();
+    let weight = |region: &Region| {
+        (0..shape.len()).fold(1, |weight, axis| {
+            let before = |place: u64| u128::from(random.hash_one((axis, place))) % PRIME;
+            weight * (PRIME + before(region.end(axis)) - before(region.offsets[axis])) % PRIME
+        })
+    };
+    let (whole, mut volume, mut sum) = (Region::whole(shape), 0_u64, 0);
+    for region in boxes.filter(|region| region.volume() > 0) {
+        if !region.fits(shape) {
+            let Region { offsets, sizes } = region;
+            let message = format!("a chunk of {sizes:?} at {offsets:?} lies outside {shape:?}");
+            return Err(Error::bad_input(message));
+        }
+        volume = volume.saturating_add(region.volume());
+        sum = (sum + weight(region)) % PRIME;
+    }
+    let fault = match volume.cmp(&whole.volume()) {
+        std::cmp::Ordering::Less => "leave gaps",
+        std::cmp::Ordering::Greater => "overlap",
+        std::cmp::Ordering::Equal if sum != weight(&whole) => "overlap and leave gaps",
+        std::cmp::Ordering::Equal => return Ok(()),
+    };
+    let total = whole.volume();
+    Err(Error::bad_input(format!("its chunks {fault}: they hold {volume} elements of {total}")))
+}
+
+impl Elements for Chunks {
+    fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
+        let (strides, mut buffer) = (dense_strides(&region.sizes), Vec::new());
+        for (place, chunk) in &self.chunks {
+            let Some(shared) = place.intersection(region) else { continue };
+            let out = &mut out[(shared.within(region).start(&strides) * self.width) as usize..];
+            let wanted = shared.within(place);
+            if is_run(&shared.sizes, &strides) {
+                chunk.read(&wanted, &mut out[..(shared.volume() * self.width) as usize])?;
+            } else {
+                chunk.read_to(&wanted, &mut buffer)?;
+                let from = (&buffer[..], &dense_strides(&shared.sizes)[..]);
+                copy(&shared.sizes, self.width as usize, from, (out, &strides));
+            }
+        }
+        Ok(())
+    }
+
+    fn blobs(&self, found: &mut Vec<Blob>) -> Result<()> {
+        self.chunks.iter().try_for_each(|(_, chunk)| chunk.elements.blobs(found))
+    }
+}

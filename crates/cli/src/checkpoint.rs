@@ -1,0 +1,228 @@
+//! `convert` and `diff`, and `inspect` and `verify` for checkpoints.
+
+use trainio_checkpoint::{self as checkpoint, ConvertOptions, DiffOptions, Target};
+use trainio_core::display::{counted, grouped, names};
+use trainio_core::{Progress, Result};
+use trainio_store::Location;
+
+use crate::choice::choice;
+use crate::outcome::{Outcome, Summary};
+
+/// Lists in a text report stop here. The JSON report has them whole.
+const MAX_LINES: usize = 40;
+
+/// Write a checkpoint in another format, type or number of shards
+#[derive(clap::Args)]
+pub struct ConvertArgs {
+    /// A checkpoint file or folder of any format
+    #[arg(value_name = "SRC")]
+    source: Location,
+
+    /// NAME.safetensors, NAME.pt (or .pth, .bin, .ckpt), or a folder
+    #[arg(value_name = "DST")]
+    output: Location,
+
+    /// The format [default: by the extension; safetensors for a folder]
+    #[arg(long, value_parser = choice::<Target>())]
+    to: Option<Target>,
+
+    /// Cast floats to bf16, fp16, fp32 or fp64, with torch's rounding
+    #[arg(long)]
+    dtype: Option<String>,
+
+    /// Keep this subtree, and name its tensors relative to it
+    #[arg(long, value_name = "PREFIX")]
+    select: Option<String>,
+
+    /// Take these leading components off the names that have them
+    #[arg(long, value_name = "PREFIX")]
+    strip_prefix: Option<String>,
+
+    /// The most in one file of a safetensors folder [default: 5GB]
+    #[arg(long, value_name = "SIZE")]
+    max_shard_size: Option<String>,
+
+    /// Replace an existing checkpoint
+    #[arg(long)]
+    overwrite: bool,
+}
+
+/// Compare two checkpoints of any formats; exits with 1 if they differ
+#[derive(clap::Args)]
+pub struct DiffArgs {
+    /// A checkpoint file or folder
+    a: Location,
+
+    /// Another
+    b: Location,
+
+    /// Compare only this subtree of both
+    #[arg(long, value_name = "PREFIX", conflicts_with_all = ["select_a", "select_b"])]
+    select: Option<String>,
+
+    /// Compare only this subtree of A
+    #[arg(long, value_name = "PREFIX")]
+    select_a: Option<String>,
+
+    /// Compare only this subtree of B
+    #[arg(long, value_name = "PREFIX")]
+    select_b: Option<String>,
+
+    /// Accept differences up to this size, and other types [default: bit for bit]
+    #[arg(long)]
+    tolerance: Option<f64>,
+}
+
+pub fn convert(args: ConvertArgs, progress: &dyn Progress) -> Result<Outcome> {
+    let ConvertArgs { source, output, to, dtype, select, strip_prefix, max_shard_size, overwrite } =
+        args;
+    let options = ConvertOptions { to, select, strip_prefix, dtype, max_shard_size, overwrite };
+    let report = checkpoint::convert(&source, &output, &options, progress)?;
+    let verb = if report.cached { "Already converted" } else { "Converted" };
+    let tensors = counted(report.num_tensors as u64, "tensor");
+    let mut summary =
+        Summary::new(format!("{verb} {tensors} from {} to {}", report.from, report.to));
+    summary.field("output", &report.output);
+    let files = counted(report.files.len() as u64, "file");
+    summary.field("size", format!("{} in {files}", counted(report.num_bytes, "byte")));
+    if report.num_cast > 0 {
+        summary.field("cast", counted(report.num_cast as u64, "tensor"));
+    }
+    list(&mut summary, "note", &report.notes);
+    Outcome::new(&report, summary)
+}
+
+pub fn diff(args: DiffArgs, progress: &dyn Progress) -> Result<Outcome> {
+    let options = DiffOptions {
+        select_a: args.select_a.or(args.select.clone()),
+        select_b: args.select_b.or(args.select),
+        tolerance: args.tolerance,
+    };
+    let report = checkpoint::diff(&args.a, &args.b, &options, progress)?;
+    let mut summary = Summary::new(if report.equal {
+        "The checkpoints are equal"
+    } else {
+        "The checkpoints differ"
+    });
+    summary.field("equal", counted(report.num_equal as u64, "tensor"));
+    if report.max_difference > 0.0 {
+        summary.field("largest gap", format!("{:.3e}", report.max_difference));
+    }
+    for (label, only) in [("only in A", &report.only_in_a), ("only in B", &report.only_in_b)] {
+        if !only.is_empty() {
+            summary.field(label, names(only));
+        }
+    }
+    let mut different: Vec<_> = report.different.iter().collect();
+    let size = |it: &checkpoint::Difference| it.max_difference.unwrap_or(f64::INFINITY);
+    different.sort_by(|a, b| size(b).total_cmp(&size(a)));
+    let lines = different.iter().map(|it| {
+        let mut parts =
+            Vec::from_iter((it.a != it.b).then(|| format!("{} against {}", it.a, it.b)));
+        if let (Some(count @ 1..), Some(gap)) = (it.num_different, it.max_difference) {
+            parts.push(format!("{}, by up to {gap:.3e}", counted(count, "element")));
+        }
+        if it.num_non_finite > 0 {
+            parts.push(format!("{} not finite on one side", grouped(it.num_non_finite)));
+        }
+        format!("{}: {}", it.name, parts.join("; "))
+    });
+    let values =
+        report.different_values.iter().map(|(name, a, b)| format!("{name}: {a} against {b}"));
+    list(&mut summary, "differs", &lines.chain(values).collect::<Vec<_>>());
+    if !report.unmatched_values.is_empty() {
+        summary.field(
+            "note",
+            format!("other values that only one has: {}", names(&report.unmatched_values)),
+        );
+    }
+    list(&mut summary, "note", &report.notes);
+    Ok(Outcome { is_success: report.equal, ..Outcome::new(&report, summary)? })
+}
+
+pub fn inspect(location: &Location) -> Result<Outcome> {
+    let report = checkpoint::inspect(location)?;
+    let mut summary = Summary::new(format!("Checkpoint {location}"));
+    summary.field("format", report.format);
+    if let Some(step) = report.step {
+        summary.field("step", step);
+    }
+    summary.field("tensors", grouped(report.num_tensors as u64));
+    summary.field("elements", grouped(report.num_elements));
+    for (dtype, &num_bytes) in &report.bytes_by_dtype {
+        summary.field(dtype.name(), counted(num_bytes, "byte"));
+    }
+    list(&mut summary, "note", &report.notes);
+
+    let tensors = report.tensors.iter().map(|it| {
+        let tie = it.tied_to.as_ref().map(|name| format!(", tied to {name}")).unwrap_or_default();
+        (
+            it.name.as_str(),
+            format!("{} {:?}, {}{tie}", it.dtype, it.shape, counted(it.num_bytes, "byte")),
+        )
+    });
+    let values =
+        report.values.iter().map(|(name, it)| (name.as_str(), it.as_str().unwrap_or("").into()));
+    summary.paragraph(outline(values.chain(tensors)));
+    Outcome::new(&report, summary)
+}
+
+/// Dotted names as an indented tree. A branch with one leaf stays on one line.
+fn outline<'a>(leaves: impl Iterator<Item = (&'a str, String)>) -> String {
+    let leaves: Vec<(Vec<_>, _)> =
+        leaves.map(|(name, text)| (name.split('.').collect(), text)).collect();
+    let mut lines = Vec::new();
+    // Each run of leaves shares `depth` parts, which are printed already.
+    let mut pending = vec![(&leaves[..], 0, 0)];
+    while let Some((run, depth, indent)) = pending.pop() {
+        let Some((first, text)) = run.first() else { continue };
+        let is_alike = |(parts, _): &&(Vec<&str>, String)| {
+            parts.len() > depth + 1 && parts[depth] == first[depth]
+        };
+        let (group, rest) = run.split_at(run.iter().take_while(is_alike).count().max(1));
+        pending.push((rest, depth, indent));
+        let is_shared =
+            |&at: &usize| group.iter().all(|it| it.0.len() > at + 1 && it.0[at] == first[at]);
+        let end = if group.len() == 1 {
+            first.len()
+        } else {
+            depth + (depth..).take_while(is_shared).count()
+        };
+        let label = format!("{:indent$}{}", "", first[depth..end].join(".").replace('\n', "\\n"));
+        if group.len() == 1 {
+            lines.push(format!("{label:<44} {text}"));
+        } else {
+            lines.push(label);
+            pending.push((group, end, (indent + 2).min(64)));
+        }
+    }
+    lines.join("\n")
+}
+
+pub fn verify(
+    location: &Location,
+    allow_non_finite: bool,
+    progress: &dyn Progress,
+) -> Result<Outcome> {
+    let report = checkpoint::verify(location, allow_non_finite, progress)?;
+    let mut summary =
+        Summary::new(format!("{location} {}", if report.ok { "is sound" } else { "has faults" }));
+    summary.field("tensors", grouped(report.num_tensors as u64));
+    summary.field("checksummed", grouped(report.num_checksummed as u64));
+    list(&mut summary, "fault", &report.faults);
+    let non_finite = report.non_finite.iter().map(|it| {
+        format!("{}: {} NaN, {} infinite", it.name, grouped(it.num_nan), grouped(it.num_infinite))
+    });
+    list(&mut summary, "not finite", &non_finite.collect::<Vec<_>>());
+    list(&mut summary, "note", &report.notes);
+    Ok(Outcome { is_success: report.ok, ..Outcome::new(&report, summary)? })
+}
+
+fn list(summary: &mut Summary, label: &str, lines: &[String]) {
+    for line in lines.iter().take(MAX_LINES) {
+        summary.field(label, line);
+    }
+    if lines.len() > MAX_LINES {
+        summary.field(label, format!("{} more; --json has them all", lines.len() - MAX_LINES));
+    }
+}

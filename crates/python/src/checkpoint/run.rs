@@ -1,0 +1,142 @@
+//! The steps of a run.
+
+use std::collections::HashSet;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use pyo3::prelude::*;
+use trainio_checkpoint::run::{self, Retention, Save, Step};
+use trainio_core::{Error, ErrorKind, Progress, Silent};
+use trainio_store::Location;
+
+use super::PyCheckpoint;
+use super::tree::to_node;
+use crate::bridge::{OrRaise, from_python, run_job, to_python};
+
+/// How long rank 0 waits for the others' files, after it has written its own.
+const RANK_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+
+#[pyclass(name = "Save", module = "trainio._native.checkpoint", frozen)]
+pub struct PySave {
+    save: Mutex<Option<Save>>,
+    #[pyo3(get)]
+    folder: String,
+    is_cancelled: AtomicBool,
+}
+
+struct Patience<'a>(&'a AtomicBool, Instant);
+
+impl Progress for Patience<'_> {
+    fn is_cancelled(&self) -> bool {
+        self.0.load(Ordering::Relaxed) || self.1.elapsed() > RANK_TIMEOUT
+    }
+}
+
+impl PySave {
+    fn take(&self) -> Option<Save> {
+        self.save.lock().ok()?.take()
+    }
+}
+
+#[pymethods]
+impl PySave {
+    #[new]
+    fn new(py: Python<'_>, folder: &str, step: u64) -> PyResult<Self> {
+        let save = run_job(py, |progress| Save::begin(&folder.parse()?, step, progress))?;
+        let folder = save.folder().to_string();
+        Ok(Self { save: Some(save).into(), folder, is_cancelled: false.into() })
+    }
+
+    fn commit<'py>(
+        &self,
+        world_size: usize,
+        metrics: &Bound<'py, PyAny>,
+        retention: &Bound<'py, PyAny>,
+        replaces: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, retention) = (metrics.py(), &from_python(retention)?);
+        let (metrics, patience) =
+            (from_python(metrics)?, Patience(&self.is_cancelled, Instant::now()));
+        let gave_up = || Error::new(ErrorKind::Io, "the save was given up: a rank wrote no files");
+        let commit = || {
+            self.take().ok_or_else(gave_up)?.commit(
+                world_size,
+                metrics,
+                (retention, replaces),
+                &patience,
+            )
+        };
+        let saved = py
+            .detach(commit)
+            .map_err(|it| if it.kind() == ErrorKind::Cancelled { gave_up() } else { it });
+        to_python(py, &saved.or_raise()?)
+    }
+
+    /// Stops a commit that waits, or else deletes what was written.
+    fn cancel(&self, py: Python<'_>) {
+        self.is_cancelled.store(true, Ordering::Relaxed);
+        py.detach(|| drop(self.take()));
+    }
+}
+
+#[pyfunction]
+pub fn write_part(
+    folder: &str,
+    rank: usize,
+    tree: &Bound<'_, PyAny>,
+    others: HashSet<String>,
+    shares: &Bound<'_, PyAny>,
+) -> PyResult<()> {
+    let (root, shares) = (to_node(tree)?, from_python(shares)?);
+    let is_mine = |key: &str| !others.contains(key);
+    tree.py()
+        .detach(|| run::write_part((&folder.parse()?, rank), &root, &is_mine, &shares, &Silent))
+        .or_raise()
+}
+
+#[pyfunction]
+pub fn step_numbers(folder: &str) -> PyResult<Vec<u64>> {
+    folder.parse().and_then(|folder| run::step_numbers(&folder)).or_raise()
+}
+
+#[pyfunction]
+pub fn step_folder(folder: &str, step: u64) -> PyResult<String> {
+    Ok(run::step_folder(&folder.parse().or_raise()?, step).to_string())
+}
+
+/// The steps whose files are all there, and those of them that have the metric, from the best.
+#[pyfunction]
+pub fn survey_steps(folder: &str, retention: &Bound<'_, PyAny>) -> PyResult<(Vec<u64>, Vec<u64>)> {
+    let (py, retention) = (retention.py(), from_python::<Retention>(retention)?);
+    let survey = || {
+        let folder: Location = folder.parse()?;
+        let numbers = run::step_numbers(&folder)?;
+        let steps: Vec<_> = numbers.iter().filter_map(|&it| Step::read(&folder, it).ok()).collect();
+        Ok((steps.iter().map(|step| step.number).collect(), retention.ranking(&steps)))
+    };
+    py.detach(survey).or_raise()
+}
+
+#[pyfunction]
+pub fn check_retention(retention: &Bound<'_, PyAny>) -> PyResult<()> {
+    from_python::<Retention>(retention)?.check().or_raise()
+}
+
+/// A step, after this rank has hashed its share of the files, and the number of ranks that saved it.
+#[pyfunction]
+pub fn open_step(
+    py: Python<'_>,
+    folder: &str,
+    step: u64,
+    rank: usize,
+    world_size: usize,
+) -> PyResult<(PyCheckpoint, usize)> {
+    run_job(py, |progress| {
+        let folder = folder.parse()?;
+        let manifest = Step::read(&folder, step)?;
+        manifest.check_content((rank, world_size), progress)?;
+        let checkpoint = trainio_checkpoint::open(&run::step_folder(&folder, step))?;
+        Ok((PyCheckpoint(checkpoint), manifest.world_size))
+    })
+}

@@ -1,0 +1,221 @@
+//! One copy of a file or folder on this machine, for as long as any process uses it.
+//!
+//! Each copy is a folder with two lock files. Its users share `users`, and whoever copies holds
+//! `copier`. Locks end with their process, so a copy whose `users` is free can always be deleted.
+//! Copies are made and deleted under a lock on the folder that holds them all.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
+
+use trainio_core::display::grouped;
+use trainio_core::{Error, ErrorKind, Progress, Result, Unit};
+
+use crate::{Hasher, Location};
+
+/// A share in a local copy. The last one to be dropped deletes it.
+pub struct LocalCopy {
+    location: Location,
+    /// The folder that was asked for and the lock, unless the source was there already.
+    share: Option<(Location, File)>,
+}
+
+impl LocalCopy {
+    /// Shared memory, or the temporary folder where there is none.
+    pub fn default_folder() -> Location {
+        Some(PathBuf::from("/dev/shm"))
+            .filter(|it| it.is_dir())
+            .unwrap_or_else(std::env::temp_dir)
+            .into()
+    }
+
+    /// Copies `source` into `folder`, or joins the copy that another process has made or is making.
+    pub fn new(source: &Location, folder: &Location, progress: &dyn Progress) -> Result<Self> {
+        let failed = |cause| Error::io("stage", source, cause);
+        let real = source.path().canonicalize().map_err(failed)?;
+        if folder.path().canonicalize().is_ok_and(|folder| real.starts_with(folder)) {
+            return Ok(Self { location: source.clone(), share: None });
+        }
+        let mut files = Vec::new();
+        list(&real, Path::new(""), &mut Vec::new(), &mut files).map_err(failed)?;
+        let name = if source.file_name().is_empty() { "data".into() } else { source.file_name() };
+
+        let (root, guard) = lock_root(folder).map_err(|it| Error::io("stage in", folder, it))?;
+        sweep(&root);
+        let entry = root.join(key(&real, &name, &files));
+        fs::create_dir_all(&entry).map_err(failed)?;
+        let users = File::create(entry.join("users")).map_err(failed)?;
+        users.lock_shared().map_err(failed)?;
+        drop(guard);
+        let location = entry.join("whole").join(&name).into();
+        let copy = Self { location, share: Some((folder.clone(), users)) };
+
+        let copier = File::create(entry.join("copier")).map_err(failed)?;
+        while !is_taken(&copier).map_err(failed)? {
+            progress.advance(0)?;
+            thread::sleep(Duration::from_millis(10));
+        }
+        if !copy.location.exists() {
+            let partial = entry.join("partial");
+            Location::from(partial.as_path()).remove()?;
+            let total = files.iter().map(|(_, status)| status.len() * u64::from(status.is_file()));
+            check_space(&copier, source, folder, total.sum(), progress)?;
+            copy_files(&real, &partial.join(&name), &files, progress).map_err(failed)?;
+            fs::rename(partial, entry.join("whole")).map_err(failed)?;
+        }
+        copier.unlock().map_err(failed)?;
+        Ok(copy)
+    }
+
+    /// The copy, which has the source's own name.
+    pub fn location(&self) -> &Location {
+        &self.location
+    }
+}
+
+impl Drop for LocalCopy {
+    fn drop(&mut self) {
+        if let Some((folder, users)) = self.share.take() {
+            // A forked child would keep a lock that is only closed.
+            let _ = users.unlock();
+            sweep_local_copies(&folder);
+        }
+    }
+}
+
+/// Deletes the copies in `folder` that no process uses.
+pub fn sweep_local_copies(folder: &Location) {
+    if let Ok((root, _guard)) = lock_root(folder) {
+        sweep(&root);
+    }
+}
+
+/// Unlocks when dropped, even if the process has forked since.
+struct Guard(File);
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
+fn lock_root(folder: &Location) -> io::Result<(PathBuf, Guard)> {
+    // SAFETY: the call takes nothing and cannot fail.
+    let user = unsafe { libc::geteuid() };
+    let root = std::path::absolute(folder.path())?.join(format!("trainio-staged-v1-{user}"));
+    fs::create_dir_all(folder.path())?;
+    DirBuilder::new().recursive(true).mode(0o700).create(&root)?;
+    let status = root.symlink_metadata()?;
+    if !status.is_dir() || status.uid() != user {
+        return Err(io::Error::other(format!("`{}` is not this user's folder", root.display())));
+    }
+    let guard = File::create(root.join("lock"))?;
+    guard.lock()?;
+    Ok((root, Guard(guard)))
+}
+
+fn sweep(root: &Path) {
+    let entries = fs::read_dir(root).into_iter().flatten().flatten().map(|entry| entry.path());
+    for entry in entries.filter(|entry| entry.is_dir()) {
+        if File::create(entry.join("users")).map_or(true, |it| is_taken(&it).unwrap_or(false)) {
+            let _ = fs::remove_dir_all(entry);
+        }
+    }
+}
+
+/// Takes the lock for this process alone, if no other has it.
+fn is_taken(lock: &File) -> io::Result<bool> {
+    match lock.try_lock() {
+        Ok(()) => Ok(true),
+        Err(TryLockError::WouldBlock) => Ok(false),
+        Err(TryLockError::Error(cause)) => Err(cause),
+    }
+}
+
+type Listing = Vec<(PathBuf, fs::Metadata)>;
+
+/// Links are followed, because a Hub snapshot consists of them.
+fn list(
+    path: &Path,
+    relative: &Path,
+    above: &mut Vec<(u64, u64)>,
+    found: &mut Listing,
+) -> io::Result<()> {
+    let status = path.metadata()?;
+    let (identity, is_folder) = ((status.dev(), status.ino()), status.is_dir());
+    if above.contains(&identity) || !is_folder && !status.is_file() {
+        let message = format!("`{}` is a pipe, a device or a loop of links", path.display());
+        return Err(io::Error::other(message));
+    }
+    found.push((relative.to_owned(), status));
+    if is_folder {
+        let names = fs::read_dir(path)?.map(|entry| Ok(entry?.file_name()));
+        let mut names = names.collect::<io::Result<Vec<_>>>()?;
+        names.sort();
+        above.push(identity);
+        names.iter().try_for_each(|it| list(&path.join(it), &relative.join(it), above, found))?;
+        above.pop();
+    }
+    Ok(())
+}
+
+/// Hashing the content would have every process read what only one should, so status stands in.
+fn key(real: &Path, name: &str, files: &Listing) -> String {
+    let mut hasher = Hasher::new();
+    hasher.update(format!("{real:?} {name:?}").as_bytes());
+    for (path, it) in files {
+        let status = (it.len(), it.ino(), it.ctime(), it.ctime_nsec());
+        hasher.update(format!("{path:?} {status:?}").as_bytes());
+    }
+    hasher.finish().to_string()
+}
+
+fn check_space(
+    on_disk: &File,
+    source: &Location,
+    folder: &Location,
+    needed: u64,
+    progress: &dyn Progress,
+) -> Result<()> {
+    progress.begin("staging", Some(needed), Unit::Bytes);
+    let mut status = MaybeUninit::<libc::statvfs>::uninit();
+    // SAFETY: the descriptor is open, and `status` is read only if the call has filled it.
+    let status = unsafe {
+        (libc::fstatvfs(on_disk.as_raw_fd(), status.as_mut_ptr()) == 0)
+            .then(|| status.assume_init())
+    };
+    let free = status.map_or(u128::MAX, |it| u128::from(it.f_bavail) * u128::from(it.f_frsize));
+    if free >= needed.into() {
+        return Ok(());
+    }
+    let (needed, free) = (grouped(needed), grouped(free as u64));
+    let message =
+        format!("staging `{source}` takes {needed} bytes, and `{folder}` has {free} free");
+    Err(Error::new(ErrorKind::Io, message).with_hint("stage it in a folder with more room"))
+}
+
+fn copy_files(from: &Path, to: &Path, files: &Listing, progress: &dyn Progress) -> io::Result<()> {
+    fs::create_dir_all(to.parent().unwrap_or(to))?;
+    for (relative, status) in files {
+        // Joining an empty path would add a slash to the name of a file.
+        let [from, to] = [from, to].map(|it| it.iter().chain(relative).collect::<PathBuf>());
+        if status.is_dir() {
+            fs::create_dir(to)?;
+            continue;
+        }
+        let (input, mut output, mut total) = (File::open(&from)?, File::create(to)?, 0);
+        while let count @ 1.. = io::copy(&mut (&input).take(16 << 20), &mut output)? {
+            total += count;
+            progress.advance(count)?;
+        }
+        if total != status.len() || input.metadata()?.modified()? != status.modified()? {
+            return Err(io::Error::other(format!("`{}` changed meanwhile", from.display())));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,94 @@
+"""One rank's side of a save."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainio.checkpoint import _memory, _objects, _state
+from trainio.checkpoint._ranks import Piece, Ranks
+from trainio.errors import UsageError
+
+# What belongs to one rank alone is under this key, followed by the rank.
+OWN = "trainio_rank_"
+
+
+class Capture:
+    """One rank's state, on its way from the live objects to a snapshot."""
+
+    def __init__(self, per_rank: set[str]) -> None:
+        self._per_rank = per_rank
+        self._shared: dict[str, Any] = {}
+        self._own: dict[str, Any] = {}
+        self._locals: dict[str, torch.Tensor] = {}
+        self.shares: dict[str, dict[str, list[int]]] = {}
+        self.buffers: set[str] = set()
+
+    def describe(
+        self, state: Mapping[str, Any], ranks: Ranks, *, keeps_rng: bool
+    ) -> dict[str, Piece]:
+        """Take the state of each thing, and say what this rank holds of what all should."""
+        self._own = {"state": {}, "buffers": {}}
+        for name, thing in state.items():
+            if not isinstance(name, str) or not name or name.startswith(OWN):
+                raise UsageError(f"{name!r} cannot name a part of the state")
+            is_own = name in self._per_rank or _objects.is_generator(thing)
+            (self._own["state"] if is_own else self._shared)[name] = _objects.state_of(name, thing)
+            if isinstance(thing, nn.Module):
+                self.buffers |= {f"{name}.{buffer}" for buffer in _objects.buffer_names(thing)}
+        if keeps_rng:
+            self._own["rng"] = _state.plain(_objects.random_state(), "rng", open_tuples=True)
+        pieces: dict[str, Piece] = {}
+        ties: dict[object, str] = {}
+
+        def note(key: str, leaf: Any) -> None:
+            if key in pieces:
+                raise UsageError(f"two parts of the state would both be named `{key}`")
+            if not isinstance(leaf, torch.Tensor):
+                digest = hashlib.sha256(repr(leaf).encode()).hexdigest() if ranks.size > 1 else None
+                pieces[key] = Piece(None, digest, 0, key)
+                return
+            local, place, is_shared = leaf, None, ranks.size > 1
+            if _memory.is_dtensor(leaf):
+                whole: Any = leaf
+                local, offsets = _memory.local_share(whole)
+                self.shares[key] = {"shape": list(whole.shape), "offsets": offsets}
+                place = (*offsets, *local.shape)
+                is_replicated = any(it.is_replicate() for it in whole.placements)
+                is_shared &= is_replicated or whole.device_mesh.size() < ranks.size
+            self._locals[key] = local
+            first = ties.setdefault(_state.tie_key(local), key)
+            digest = None
+            if is_shared and first in pieces:
+                digest = pieces[first].digest
+            elif is_shared:
+                stored = _memory.wrap(local)
+                digest = f"{stored} {stored._native.fingerprint()}"
+            pieces[key] = Piece(place, digest, local.nbytes, first)
+
+        _state.map_leaves(self._shared, note)
+        return pieces
+
+    def snapshot(
+        self, snapshots: _state.Snapshots, rank: int, others: set[str], differing: set[str]
+    ) -> dict[str, Any]:
+        """The tree to write, with copies of the tensors that are this rank's to write."""
+        if rank > 0:
+            self._own["buffers"] = {key: self._locals[key] for key in sorted(differing)}
+        placeholder = _memory.wrap(torch.empty(0, device="cpu"))
+
+        def keep_mine(key: str, leaf: Any) -> Any:
+            if key not in self._locals:
+                return leaf
+            return placeholder if key in others else self._locals[key]
+
+        tree = _state.map_leaves(self._shared, keep_mine) | {f"{OWN}{rank}": self._own}
+        live: list[torch.Tensor] = []
+        _state.map_tensors(tree, live.append)
+        if any(map(_memory.is_dtensor, live)):
+            raise UsageError("state in `per_rank` cannot hold DTensors")
+        copies = iter(snapshots.take(live))
+        snapshot: dict[str, Any] = _state.map_tensors(tree, lambda _: next(copies))
+        return snapshot

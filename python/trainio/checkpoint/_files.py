@@ -1,0 +1,125 @@
+"""Checkpoints on disk: open, inspect, verify, compare and convert."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from importlib import import_module
+from typing import Any, Literal
+
+from trainio._extras import require
+from trainio._native import checkpoint as native
+from trainio._values import Report, StrPath
+from trainio.checkpoint._values import Tensor
+
+logger = logging.getLogger("trainio")
+
+
+class Checkpoint(Mapping[str, Tensor]):
+    """A checkpoint's lazy tensors by dotted name.
+
+    Attributes:
+        format: How it is stored, such as `torch`, `safetensors` or `dcp`.
+        step: The training step, if it says.
+        metadata: The strings in the header of safetensors.
+        notes: What was passed over on the way to it, such as a damaged step.
+    """
+
+    def __init__(self, opened: native.Checkpoint) -> None:
+        self._native = opened
+        description = opened.describe()
+        self.format: str = description["format"]
+        self.step: int | None = description["step"]
+        self.metadata: dict[str, str] = description["metadata"]
+        self.notes: list[str] = description["notes"]
+
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        return dict(self._native.tensors())
+
+    def select(self, prefix: str) -> "Checkpoint":
+        """The subtree under a dotted prefix, with names relative to it."""
+        return Checkpoint(self._native.select(prefix))
+
+    def tree(self) -> Any:
+        """All of it as nested values, with lazy tensors and an inert `Record` for each object."""
+        return self._native.tree()
+
+    def load(self, device: Any = "cpu") -> Any:
+        """The tree as `torch.load` would give it, with every tensor read. Objects stay records."""
+        require("torch", needed_by="`Checkpoint.load`", install="trainio[torch]")
+        self._native.check_readable()
+        return import_module("trainio.checkpoint._state").materialize(self.tree(), device)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __repr__(self) -> str:
+        return f"Checkpoint(format={self.format!r}, step={self.step})"
+
+
+def open(path: StrPath, *, select: str | None = None) -> Checkpoint:
+    """Open a file or folder of any format without reading a tensor or running any of its code.
+
+    A folder of several steps gives the newest that is whole, and logs those that it passes over.
+    """
+    checkpoint = Checkpoint(native.Checkpoint(os.fspath(path)))
+    for note in checkpoint.notes:
+        logger.warning("%s: %s", os.fspath(path), note)
+    return checkpoint.select(select) if select else checkpoint
+
+
+def inspect(path: StrPath) -> Report:
+    """What `trainio inspect --json` prints: the tensors, their sizes, and the other values."""
+    return Report(native.inspect(os.fspath(path)))
+
+
+def verify(path: StrPath, *, allow_non_finite: bool = False) -> Report:
+    """Read everything, and check structure, checksums and values. The verdict is `report.ok`."""
+    return Report(native.verify(os.fspath(path), allow_non_finite))
+
+
+def diff(
+    a: StrPath,
+    b: StrPath,
+    *,
+    select: str | None = None,
+    select_a: str | None = None,
+    select_b: str | None = None,
+    tolerance: float | None = None,
+) -> Report:
+    """Compare two checkpoints of any formats. The verdict is `report.equal`."""
+    selects = {"select_a": select_a or select, "select_b": select_b or select}
+    return Report(native.diff(os.fspath(a), os.fspath(b), selects | {"tolerance": tolerance}))
+
+
+def convert(
+    source: StrPath,
+    output: StrPath,
+    *,
+    to: Literal["safetensors", "torch", "dcp"] | None = None,
+    dtype: Any = None,
+    select: str | None = None,
+    strip_prefix: str | None = None,
+    max_shard_size: int | str | None = None,
+    overwrite: bool = False,
+) -> Report:
+    """Write a checkpoint in another format, as `trainio convert` does, and log what did not fit."""
+    options = {
+        "to": to,
+        "dtype": None if dtype is None else str(dtype),
+        "select": select,
+        "strip_prefix": strip_prefix,
+        "max_shard_size": None if max_shard_size is None else str(max_shard_size),
+        "overwrite": overwrite,
+    }
+    report = Report(native.convert(os.fspath(source), os.fspath(output), options))
+    for note in report.notes:
+        logger.warning("%s: %s", os.fspath(output), note)
+    return report

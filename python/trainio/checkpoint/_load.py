@@ -1,0 +1,268 @@
+"""Saved tensors into a model's own memory."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+from trainio._native import checkpoint as native
+from trainio._values import StrPath
+from trainio.checkpoint import _files, _memory, _state
+from trainio.checkpoint._files import Checkpoint, logger
+from trainio.checkpoint._values import Tensor
+from trainio.errors import DataError, UnsupportedError, UsageError
+
+Source: TypeAlias = StrPath | Checkpoint | Mapping[str, Any]
+
+_PRIVATE_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_EXTRA_STATE = "_extra_state"
+
+
+@dataclass
+class LoadReport:
+    """The names that a load did and did not fill.
+
+    Attributes:
+        loaded: The model's entries that now hold saved values.
+        missing: Those that the checkpoint lacks.
+        unexpected: Saved tensors that the model has no place for.
+        mismatched: The model's entries that were left alone because the saved one does not fit.
+        reasons: Why each of those does not.
+        on_meta: Parameters and buffers that are still on the meta device.
+    """
+
+    loaded: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    mismatched: list[str] = field(default_factory=list)
+    reasons: dict[str, str] = field(default_factory=dict)
+    on_meta: list[str] = field(default_factory=list)
+
+    @property
+    def faults(self) -> str:
+        """What a strict load would refuse, in words. Empty if nothing."""
+        mismatched = [f"{name} ({self.reasons[name]})" for name in self.mismatched]
+        groups = {"missing": self.missing, "unexpected": self.unexpected, "mismatched": mismatched}
+        return "; ".join(f"{len(it)} {kind}: {_some(it)}" for kind, it in groups.items() if it)
+
+
+def _some(names: list[str]) -> str:
+    shown = ", ".join(name if name.isprintable() else repr(name) for name in names[:8])
+    return shown + (", ..." if len(names) > 8 else "")
+
+
+def load_into(
+    model: nn.Module | Mapping[str, nn.Module],
+    source: Source,
+    *,
+    select: str | None = None,
+    strict: bool = True,
+    device: Any = "cpu",
+) -> LoadReport:
+    """Read a checkpoint straight into a model, one tensor at a time.
+
+    Args:
+        model: A module, wrapped or not, or several by the dotted names of their subtrees.
+        source: A path, an open checkpoint, or a state dict.
+        select: The subtree that holds the model, such as `state_dict`.
+        strict: Fail before anything changes unless every name and shape agrees. Otherwise load
+            what does agree, and log the rest. Loading nothing is an error either way.
+        device: Where tensors that are on the meta device get their memory.
+    """
+    checkpoint = as_checkpoint(source)
+    checkpoint = checkpoint.select(select) if select else checkpoint
+    models = {"": model} if isinstance(model, nn.Module) else model
+    if not isinstance(models, Mapping) or not all(
+        isinstance(it, nn.Module) for it in models.values()
+    ):
+        raise UsageError("`model` must be a torch module, or a dict of them")
+    plans = [Plan(module, checkpoint, name) for name, module in models.items()]
+    report = review(plans, strict=strict)
+    for plan in plans:
+        report.on_meta += plan.apply(device)
+    if report.on_meta:
+        logger.warning("still on the meta device: %s", _some(report.on_meta))
+    return report
+
+
+def as_checkpoint(source: Source) -> Checkpoint:
+    if isinstance(source, Checkpoint):
+        return source
+    if not isinstance(source, Mapping):
+        return _files.open(source)
+    tree = _state.plain(source, "")
+    distinct: dict[object, Tensor] = {}
+
+    def wrap(tensor: torch.Tensor) -> Tensor:
+        if _memory.is_dtensor(tensor):
+            raise UnsupportedError(
+                "a state dict of DTensors is for the model's own `load_state_dict`"
+            )
+        key = _state.tie_key(tensor)
+        return distinct.get(key) or distinct.setdefault(key, _memory.wrap(tensor))
+
+    return Checkpoint(native.Checkpoint.of_tree(_state.map_tensors(tree, wrap)))
+
+
+def review(plans: Iterable["Plan"], *, strict: bool) -> LoadReport:
+    """The report of all plans. Raises what they must not be applied with."""
+    total = LoadReport()
+    for plan in plans:
+        plan.refuse_nothing()
+        for kind in ("loaded", "missing", "unexpected", "mismatched"):
+            getattr(total, kind).extend(plan.prefix + it for it in getattr(plan.report, kind))
+        total.reasons |= {plan.prefix + name: why for name, why in plan.report.reasons.items()}
+    if total.faults and strict:
+        raise DataError(
+            f"the checkpoint does not fit the model, which is unchanged: {total.faults}\n\n"
+            "hint: pass `strict=False` to load what fits"
+        )
+    if total.faults:
+        logger.warning("loaded %d entries; %s", len(total.loaded), total.faults)
+    return total
+
+
+def clean_names(model: nn.Module, names: Iterable[str]) -> dict[str, str]:
+    """The name that each would have if no part of the model were wrapped."""
+
+    def public(name: str) -> list[str]:
+        return [part for part in name.split(".") if part and part not in _PRIVATE_WRAPPERS]
+
+    parallel = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+    modules = model.named_modules(remove_duplicate=False)
+    wrapped = {(*public(path), "module") for path, it in modules if isinstance(it, parallel)}
+
+    def clean(parts: list[str]) -> str:
+        return ".".join(it for at, it in enumerate(parts, 1) if tuple(parts[:at]) not in wrapped)
+
+    return {name: clean(public(name)) for name in names}
+
+
+def _live_tensors(model: nn.Module) -> Iterable[tuple[str, torch.Tensor]]:
+    parameters = model.named_parameters(remove_duplicate=False)
+    return itertools.chain(parameters, model.named_buffers(remove_duplicate=False))
+
+
+class Plan:
+    """What loading one model would do. Making it changes nothing."""
+
+    def __init__(self, model: nn.Module, checkpoint: Checkpoint, name: str) -> None:
+        self.model, self.prefix, self.report = model, f"{name}." if name else "", LoadReport()
+        self._state = model.state_dict(keep_vars=True)
+        self._keys = {clean: key for key, clean in clean_names(model, self._state).items()}
+        self._saved = self._saved_entries(checkpoint.select(name) if name else checkpoint)
+        wanted = list(self._keys)
+        self.sources: dict[str, Any] = {}
+        found = native.match_names(list(self._saved), wanted)
+        for (saved_name, value), index in zip(self._saved.items(), found, strict=True):
+            if index is not None:
+                self._consider(wanted[index], value)
+            elif isinstance(value, Tensor) or _EXTRA_STATE in saved_name:
+                self.report.unexpected.append(saved_name)
+        self._settle_ties()
+
+    def _target(self, name: str) -> Any:
+        return self._state[self._keys[name]]
+
+    @staticmethod
+    def _saved_entries(checkpoint: Checkpoint) -> dict[str, Any]:
+        """The tensors, and each module's extra state as one value."""
+        entries: dict[str, Any] = {}
+        for name in [*checkpoint, *checkpoint._native.value_names()]:
+            parts = name.split(".")
+            if _EXTRA_STATE in parts:
+                whole = ".".join(parts[: parts.index(_EXTRA_STATE) + 1])
+                entries[whole] = checkpoint.select(whole).tree()
+            elif name in checkpoint:
+                entries[name] = checkpoint[name]
+        return entries
+
+    def _consider(self, name: str, value: Any) -> None:
+        target = self._target(name)
+        if isinstance(value, Tensor):
+            value._native.check()
+            _memory.torch_dtype(value.dtype)
+        if name.endswith(_EXTRA_STATE) or nn.parameter.is_lazy(target):
+            self.sources[name] = value
+        elif not isinstance(target, torch.Tensor) or not isinstance(value, Tensor):
+            self._reject(name, "only one side is a tensor")
+        elif value.shape != tuple(target.shape):
+            self._reject(name, f"saved as {list(value.shape)}, wanted as {list(target.shape)}")
+        elif _loses_meaning(_memory.torch_dtype(value.dtype), target.dtype):
+            self._reject(name, f"saved as {value.dtype}, wanted as {target.dtype}")
+        else:
+            if _memory.is_dtensor(target):
+                _memory.local_share(target)
+            self.sources[name] = value
+
+    def _reject(self, name: str, reason: str) -> None:
+        self.report.mismatched.append(name)
+        self.report.reasons[name] = reason
+        self.sources.pop(name, None)
+
+    def _settle_ties(self) -> None:
+        """One name is enough to fill a tied tensor, and several must agree."""
+        groups: dict[object, list[str]] = {}
+        for name in self._keys:
+            is_tensor = isinstance(self._target(name), torch.Tensor)
+            groups.setdefault(id(self._target(name)) if is_tensor else name, []).append(name)
+        filled: set[str] = set()
+        for names in groups.values():
+            first, *others = [name for name in names if name in self.sources] or [""]
+            for other in others:
+                if self.sources[first]._native.equals(self.sources[other]._native):
+                    del self.sources[other]
+                else:
+                    self._reject(other, f"tied to {first}, and saved with other values")
+            filled.update(names if first else ())
+        for name in self._keys:
+            if name not in self.report.reasons:
+                (self.report.loaded if name in filled else self.report.missing).append(name)
+
+    def refuse_nothing(self) -> None:
+        if self.report.loaded or not (self._keys or self._saved):
+            return
+        prefix = native.best_prefix(list(self._saved), list(self._keys))
+        hint = f"its names are found under `{prefix}`: add that to `select`"
+        raise DataError(
+            f"nothing in the checkpoint fits the model{self.prefix and f' `{self.prefix[:-1]}`'}: "
+            f"{self.report.faults}\n\nhint: {hint if prefix else 'see `trainio inspect`'}"
+        )
+
+    def apply(self, device: Any) -> list[str]:
+        """Load, and give the names that are still on the meta device."""
+        own = {id(tensor) for _, tensor in _live_tensors(self.model)}
+        indirect: OrderedDict[str, Any] = OrderedDict()
+        for name, source in self.sources.items():
+            target = self._target(name)
+            # Only torch can put back what a hook made, or what a lazy module must see first.
+            if id(target) not in own or nn.parameter.is_lazy(target):
+                indirect[self._keys[name]] = _state.materialize(source)
+                continue
+            if target.is_meta:
+                _give_memory(target, device)
+            _memory.fill(target, source)
+        if indirect:
+            vars(indirect)["_metadata"] = getattr(self._state, "_metadata", None)
+            self.model.load_state_dict(indirect, strict=False)
+        on_meta = (name for name, tensor in _live_tensors(self.model) if tensor.is_meta)
+        return [self.prefix + name for name in clean_names(self.model, on_meta).values()]
+
+
+def _loses_meaning(saved: torch.dtype, wanted: torch.dtype) -> bool:
+    """Whether a cast would drop fractions or imaginary parts, or ignore a quantisation's scale."""
+    is_quantised = wanted.is_floating_point and 1 in (saved.itemsize, wanted.itemsize)
+    return saved not in (wanted, torch.bool) and (is_quantised or not torch.can_cast(saved, wanted))
+
+
+def _give_memory(tensor: torch.Tensor, device: Any) -> None:
+    """The object stays the same, so ties and optimizers still point at it."""
+    fresh = torch.empty_like(tensor, device=device)
+    if isinstance(tensor, nn.Parameter):
+        fresh = nn.Parameter(fresh, tensor.requires_grad)
+    vars(fresh).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, fresh)  # type: ignore[no-untyped-call]

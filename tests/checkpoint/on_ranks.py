@@ -1,0 +1,152 @@
+"""Runs under DDP and FSDP2 on gloo. Each scenario prints its name when its checks have held."""
+
+import resource
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch.distributed as distributed
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+import trainio
+from support.checkpoints import Net, frozen, nn, torch
+from support.ranks import run_ranks
+from trainio import checkpoint
+
+
+def whole(tree):
+    if isinstance(tree, dict):
+        return {key: whole(value) for key, value in tree.items()}
+    return tree.full_tensor() if isinstance(tree, DTensor) else tree
+
+
+def train(folder, wrap, num_steps, seed):
+    model = wrap(Net(seed))
+    torch.manual_seed(seed + distributed.get_rank())
+    state = {"model": model, "optimizer": (optimizer := torch.optim.Adam(model.parameters(), 0.1))}
+    with checkpoint.Run(folder) as run:
+        for step in range((run.restore(state) or 0) + 1, num_steps + 1):
+            model(torch.randint(7, [6])).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            run.save(step, state)
+    return frozen(whole({name: thing.state_dict() for name, thing in state.items()}))
+
+
+def ddp(model):
+    return nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+
+
+def fsdp(model, shape=None):
+    shape = shape or (distributed.get_world_size(),)
+    return fully_shard(
+        model, mesh=init_device_mesh("cpu", shape, mesh_dim_names=("a", "b")[: len(shape)])
+    )
+
+
+def resumes_exactly(folder, wrap):
+    run_ranks(2, train, folder / "broken", wrap, 2, 0)
+    unbroken = run_ranks(2, train, folder / "unbroken", wrap, 4, 0)
+    assert run_ranks(2, train, folder / "broken", wrap, 4, 1) == unbroken
+    # Each rank has its own statistics and its own random numbers.
+    means = [
+        result["model"][next(k for k in result["model"] if "_mean" in k)] for result in unbroken
+    ]
+    assert means[0] != means[1]
+    return unbroken[0]
+
+
+def ddp_resumes_and_writes_each_tensor_once(folder):
+    expected = resumes_exactly(folder, ddp)
+    step = folder / "unbroken/step-000000004"
+    places = dcp.FileSystemReader(step).read_metadata().storage_data
+    files = [it.relative_path for key, it in places.items() if key.fqn.startswith("model.")]
+    assert len(files) == 12 and set(files) == {"__0_0.distcp", "__1_0.distcp"}
+    own = {key.fqn for key in places if key.fqn.startswith("trainio_rank_1.buffers.")}
+    assert {name.rpartition(".")[2] for name in own} == {"running_mean", "running_var"}
+    checkpoint.load_into(model := Net(5), step, select="model")
+    assert frozen(model.state_dict(prefix="module.")) == expected["model"]
+    assert checkpoint.inspect(step).tensors[11]["tied_to"] == "model.embed.weight"
+
+
+def fsdp_resumes_and_restores_on_other_ranks(folder):
+    expected = resumes_exactly(folder, fsdp)
+    for size, wrap in ((3, fsdp), (1, lambda it: it), (4, lambda it: fsdp(it, (2, 2)))):
+        assert run_ranks(size, train, folder / "unbroken", wrap, 4, 7)[0] == expected
+    # Five rows on four ranks leave one with nothing, and a 2 x 2 mesh has replicas.
+    for name, wrap in {"four": fsdp, "hybrid": lambda it: fsdp(it, (2, 2))}.items():
+        expected = run_ranks(4, train, folder / name, wrap, 1, 0)[0]
+        assert run_ranks(2, train, folder / name, fsdp, 1, 3)[0] == expected
+        state = {"model": Net(9).state_dict()}
+        dcp.load(state, checkpoint_id=folder / name / "step-000000001")
+        assert frozen(state["model"]) == expected["model"]
+
+
+def torchs_own_shards_are_read(folder):
+    grid = torch.arange(35.0).reshape(5, 7)
+    layouts = {"both": [Shard(0), Shard(1)], "columns": [Replicate(), Shard(1)]}
+
+    def save():
+        mesh = init_device_mesh("cpu", (2, 2))
+        state = {name: distribute_tensor(grid, mesh, it) for name, it in layouts.items()}
+        dcp.save(state, checkpoint_id=folder / "together")
+        dcp.save(state, checkpoint_id=folder / "apart", use_collectives=False)
+        return "saved"
+
+    assert run_ranks(4, save) == ["saved"] * 4
+    for name in ("together", "apart"):
+        assert frozen(checkpoint.open(folder / name).load()) == frozen(dict.fromkeys(layouts, grid))
+
+
+def ranks_that_differ_are_refused_together(folder):
+    def attempt():
+        rank, run = distributed.get_rank(), checkpoint.Run(folder, per_rank=["sampler"])
+        cases = [
+            (0, {"model": Net(rank)}, "differs between ranks 0 and 1"),
+            (0, {"config": {"lr": rank}}, r"`config\.lr` differs"),
+            (0, {f"stage{rank}": Net()}, "do not save the same names"),
+            (rank, {}, "different steps"),
+            (0, {"odd": Path() if rank else 1}, "pathlib"),
+        ]
+        for step, state, cause in cases:
+            with pytest.raises(trainio.TrainioError, match=cause):
+                run.save(step, state)
+        run.save(1, {"model": Net(), "sampler": {"seen": [torch.ones(rank + 1)] * (rank + 1)}})
+        run.wait()
+
+        for victim in (0, 1):
+            limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+            signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (10**6 if rank == victim else -1, limits[1]))
+            run.save(2, {"sampler": {"large": torch.ones(10**6)}})
+            with pytest.raises(trainio.StorageError):
+                run.wait()
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        sampler = {}
+        assert run.restore({"sampler": sampler}) == 1
+        return [len(it) for it in sampler["seen"]]
+
+    assert run_ranks(2, attempt) == [[1], [2, 2]]
+    assert [entry.name for entry in folder.iterdir()] == ["step-000000001"]
+    with pytest.raises(trainio.DataError, match="kept per rank"):
+        checkpoint.Run(folder).restore({"sampler": {}})
+
+
+SCENARIOS = [
+    ddp_resumes_and_writes_each_tensor_once,
+    fsdp_resumes_and_restores_on_other_ranks,
+    torchs_own_shards_are_read,
+    ranks_that_differ_are_refused_together,
+]
+
+if __name__ == "__main__":
+    # Optimizers import this at their first use, which would be once in every forked rank.
+    import torch._dynamo
+
+    for scenario in SCENARIOS:
+        scenario(Path(sys.argv[1], scenario.__name__))
+        print(scenario.__name__)

@@ -108,7 +108,10 @@ def time_saves(gigabytes: float, folder: str, way: str, repeats: int) -> list[li
     model, dcp = build_model(gigabytes), import_module("torch.distributed.checkpoint")
     run = import_module("trainio.checkpoint").Run(folder)
     writer = dcp.FileSystemWriter(folder, cache_staged_state_dict=True) if way == "cached" else None
-    times = []
+    torch, times = import_module("torch"), []
+    if not torch.cuda.is_available():
+        # The cached buffers ask to be pinned, which takes a GPU.
+        torch.Tensor.pin_memory = lambda tensor: tensor
     for step in range(1 + repeats):
         started = time.perf_counter()
         if way == "trainio":
@@ -151,7 +154,8 @@ def show_models(args: argparse.Namespace, folder: Path) -> None:
     harness.print_table(
         "Saving in the background",
         "A stall is the time until the call returns. The first save also allocates its buffers; "
-        f"the other columns are medians of the next {args.repeats}.",
+        f"the other columns are medians of the next {args.repeats}. Without a GPU, torch's "
+        "cached buffers are not pinned.",
         ["GB", "way", "first stall", "stall", "until written", "stall ratio"],
         saves,
     )

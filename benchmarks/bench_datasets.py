@@ -144,7 +144,7 @@ def time_batches(prefixes: dict[str, str], cache: str, seconds: float) -> dict[s
         loaders = [import_module("torch.utils.data").DataLoader(theirs, MICRO_BATCH_SIZE)]
         for order in ("megatron", "stable"):
             ours = build_ours(kind, prefix, 10**7, cache, order=order)
-            options = {"micro_batch_size": MICRO_BATCH_SIZE, "tensors": True}
+            options = {"micro_batch_size": MICRO_BATCH_SIZE, "tensors": True, "num_workers": 0}
             loaders.append(import_module("trainio").Loader(ours, **options))
         streams = [iter(loader) for loader in loaders]
         turns = [[samples_per_second(stream, seconds / 3) for stream in streams] for _ in range(3)]
@@ -166,8 +166,8 @@ def show_speed(args: argparse.Namespace, folder: str) -> None:
     harness.print_table(
         "Samples a second",
         f"One core. Batches of {MICRO_BATCH_SIZE} arrive in Python as torch tensors, from a "
-        "`DataLoader` without workers for megatron-core and from `Loader` for trainio. GPT has no "
-        f"attention mask. Median of 3 turns of {args.seconds / 3:.1f} s.",
+        "`DataLoader` for megatron-core and a `Loader` for trainio, both without workers. GPT has "
+        f"no attention mask. Median of 3 turns of {args.seconds / 3:.1f} s.",
         ["kind", "length", "megatron-core", "Megatron's order", "stable order", "target"],
         rows,
     )

@@ -21,8 +21,8 @@ def tokenizers(file: str) -> tuple[Encode, Unpack]:
     module = import_module("tokenizers")
     tokenizer = module.Tokenizer.from_file(file)
     is_rewritten = not module.__version__.startswith("0.")
-    encode = tokenizer.encode_batch if is_rewritten else tokenizer.encode_batch_fast
-    # 1.0 builds its engine at the first call, which is loading and not encoding.
+    encode = tokenizer.compile().encode_batch if is_rewritten else tokenizer.encode_batch_fast
+    # Whatever the first call sets up is loading, and not encoding.
     encode(["a"], add_special_tokens=False)
     return (
         lambda texts: encode(texts, add_special_tokens=False),

@@ -16,6 +16,7 @@ import trainio
 from support.checkpoints import Net, frozen, nn, torch
 from support.ranks import run_ranks
 from trainio import checkpoint
+from trainio.compat import megatts
 
 
 def whole(tree):
@@ -136,7 +137,24 @@ def ranks_that_differ_are_refused_together(folder):
         checkpoint.Run(folder).restore({"sampler": {}})
 
 
+def some_ranks_act_alone(folder):
+    def work():
+        rank, groups = distributed.get_rank(), [distributed.new_group([it]) for it in (0, 1)]
+        for name, options in {"group": {"group": groups[rank]}, "alone": {"alone": True}}.items():
+            with checkpoint.Run(folder / f"{name}{rank}", **options) as run:
+                run.save(rank, {"model": Net(rank)})
+        if rank == 0:
+            return "no barrier"
+        with megatts.dist_load(run.path(1)) as local:
+            assert local.startswith("/dev/shm/")
+            loaded = megatts.torch_load_dist(local)
+        return frozen(loaded["model"]) == frozen(Net(1).state_dict())
+
+    assert run_ranks(2, work) == ["no barrier", True]
+
+
 SCENARIOS = [
+    some_ranks_act_alone,
     ddp_resumes_and_writes_each_tensor_once,
     fsdp_resumes_and_restores_on_other_ranks,
     torchs_own_shards_are_read,

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 
+import numpy as np
 import pytest
 
 import trainio
@@ -55,6 +56,8 @@ def test_select_and_strip_take_whole_components(saved, tmp_path):
 
     assert names(select="state_dict.module") == ["bias", "weight"]
     assert names(select="state_dict.conv_module", strip_prefix="0")[-2:] == ["bias", "weight"]
+    renamed = names(select="state_dict.module", rename={"weight": "w", "": "head"})
+    assert renamed == ["head.bias", "head.w"]
     for options, cause in [
         ({"select": "state_dict.conv"}, "`state_dict` holds `weight`, `module`, `conv_module`"),
         ({"select": "state_dict", "strip_prefix": "module."}, "both be named `weight`"),
@@ -183,3 +186,22 @@ def test_verify_counts_what_is_not_finite(tmp_path):
     assert (done.returncode, report["num_checksummed"]) == (1, 0)
     assert found == {str(it): (1, 2) for it in types}
     assert cli("verify", path, "--allow-non-finite").returncode == 0
+
+
+def test_other_losses_that_a_conversion_in_place_would_cause(saved, tmp_path):
+    with checkpoint.Run(tmp_path / "run") as run:
+        run.save(1, {"model": Net()})
+    torch.save({"a": np.ones(2)}, tmp_path / "numpy.pt")
+    checkpoint.convert(saved, tmp_path / "hf", select="state_dict")
+    torch.save({"other": torch.ones(1)}, tmp_path / "hf/pytorch_model.bin")
+    cases = [
+        (run.path(1), {"to": "dcp"}, "beside these tensors"),
+        (tmp_path / "hf", {"dtype": "bf16"}, "pytorch_model.bin"),
+        (saved, {"strip_prefix": "state_dict"}, "its nesting"),
+        (tmp_path / "numpy.pt", {}, "NumPy arrays"),
+    ]
+    for path, options, loss in cases:
+        before = files(path if path.is_dir() else path.parent)
+        with pytest.raises(trainio.DataError, match=f"would lose .*{loss}"):
+            checkpoint.convert(path, path, overwrite=True, **options)
+        assert files(path if path.is_dir() else path.parent) == before

@@ -203,3 +203,12 @@ def test_files_are_never_mapped(tmp_path):
     opened = checkpoint.open(tmp_path / "a.pt")
     assert opened["a"].numpy().sum() == 10**6
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+
+
+def test_a_trainers_half_written_folder_is_passed_over(tmp_path):
+    for step in (9, 10, 11):
+        (folder := tmp_path / f"checkpoint-{step}").mkdir()
+        torch.save({"w": torch.ones(99)}, folder / "pytorch_model.bin")
+    os.truncate(folder / "pytorch_model.bin", 300)
+    opened = checkpoint.open(tmp_path)
+    assert opened.step == 10 and "passed over `checkpoint-11`" in opened.notes[0]

@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy as np
 import pytest
 
 import trainio
@@ -61,3 +62,8 @@ def test_a_failed_save_keeps_the_file_that_it_was_to_replace(tmp_path):
     with pytest.raises(trainio.StorageError):
         io.teardown()
     assert io.load_checkpoint(tmp_path / "old.ckpt")["w"] == 1
+
+
+def test_torch_reads_a_numpy_scalar_as_a_number(tmp_path):
+    CheckpointIO(asynchronous=False).save_checkpoint({"lr": np.float64(0.1)}, tmp_path / "a.ckpt")
+    assert torch.load(tmp_path / "a.ckpt") == {"lr": 0.1}

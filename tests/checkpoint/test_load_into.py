@@ -148,3 +148,33 @@ def test_autograd_notices_a_load_and_storage_stays_resizable(save):
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
     assert target.weight.untyped_storage().resizable()
+
+
+class Growing(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.register_buffer("seen", torch.arange(size))
+
+    def _load_from_state_dict(self, state, prefix, *others):
+        self.seen = torch.empty_like(state[f"{prefix}seen"])
+        super()._load_from_state_dict(state, prefix, *others)
+
+
+@pytest.mark.parametrize("others", [0, 1])
+def test_modules_that_follow_a_load_are_told(save, others):
+    source, target = (nn.Sequential(Net(n), *[Growing(n)] * others) for n in (3, 0))
+    target[0].register_load_state_dict_post_hook(
+        lambda net, _: vars(net).update(sum=net.weight.sum())
+    )
+    state = {name: it for name, it in source.state_dict().items() if "num_batches" not in name}
+    checkpoint.load_into(target, save(state))
+    assert same(source, target) and target[0].sum == source[0].weight.sum()
+
+
+def test_a_state_dict_that_shares_the_models_memory():
+    model, before = Net(1), Net(1)
+    state = model.state_dict()
+    state["weight"], state["module.bias"] = state["module.bias"], state["weight"]
+    checkpoint.load_into(model, state)
+    assert torch.equal(model.weight, before.module.bias)
+    assert torch.equal(model.module.bias, before.weight)

@@ -246,3 +246,35 @@ def test_a_step_of_the_first_release_restores(tmp_path):
     model, extra = nn.Linear(2, 1), {}
     assert checkpoint.Run(tmp_path).restore({"model": model, "extra": extra}) == 7
     assert (model.weight.tolist(), extra) == ([[1.0, 2.0]], {3: (1, "a"), "empty": {}})
+
+
+def test_what_others_point_at_is_restored_in_place(tmp_path):
+    def build(value):
+        scale, model = nn.Parameter(torch.tensor(value)), Net(int(value))
+        extra = {"scale": scale, "ema": model.state_dict(), "log": [value], np.int64(1): "a"}
+        return scale, model, {"extra": extra, "epoch": value}
+
+    with checkpoint.Run(tmp_path) as run:
+        run.save(0, build(5.0)[2])
+    scale, model, state = build(1.0)
+    log = state["extra"]["log"]
+    run.restore(state)
+    assert (scale.item(), log, state["epoch"]) == (5, [5], 5) and state["extra"]["scale"] is scale
+    assert frozen(model.state_dict()) == frozen(Net(5).state_dict())
+
+
+def test_saving_a_step_again_keeps_its_metric(tmp_path):
+    with checkpoint.Run(tmp_path, keep_best=1, metric="loss") as run:
+        for step, metrics in [(1, {"loss": 0.1}), (1, None), (2, {"loss": 9})]:
+            run.save(step, {}, metrics=metrics)
+    assert sorted(entry.name for entry in tmp_path.iterdir()) == [
+        run.path(it).name for it in (1, 2)
+    ]
+
+
+def test_a_step_that_a_kill_left_aside_is_no_fresh_start(tmp_path):
+    run = saved_steps(tmp_path, [1])
+    (tmp_path / "superseded").mkdir()
+    run.path(1).rename(tmp_path / "superseded" / run.path(1).name)
+    with pytest.raises(trainio.DataError, match="only in `superseded`"):
+        run.restore({})

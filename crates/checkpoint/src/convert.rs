@@ -14,7 +14,7 @@ use crate::folder::Folder;
 use crate::formats::{dcp, hugging_face, safetensors, torch};
 use crate::output::{Comparison, NewFiles, Output};
 use crate::tree::ties;
-use crate::{Checkpoint, Dtype, Node, Tensor, open};
+use crate::{Checkpoint, Dtype, Format, Node, Tensor, open};
 
 const DEFAULT_SHARD_BYTES: u64 = 5_000_000_000;
 
@@ -42,6 +42,8 @@ pub struct ConvertOptions {
     pub select: Option<String>,
     /// Takes these leading components off the names that have them.
     pub strip_prefix: Option<String>,
+    /// Replaces leading components, each given as `OLD=NEW`, one after the other.
+    pub rename: Vec<String>,
     /// Casts floats of 16 bits or more to this type.
     pub dtype: Option<String>,
     /// The most that a shard of a safetensors folder holds, such as `5GB`.
@@ -56,7 +58,7 @@ pub struct ConvertReport {
     /// The file or folder.
     pub output: Location,
     /// The source's format.
-    pub from: crate::Format,
+    pub from: Format,
     /// The output's format.
     pub to: Target,
     /// Every file of the output.
@@ -137,7 +139,7 @@ pub fn convert(
     let files = new.files.iter().map(|file| (file.target().clone(), file.num_bytes())).collect();
     let report = job.report(files, simplified);
     if replaced.iter().any(|old| job.source.files.iter().any(|it| it.is_same_file(old))) {
-        job.refuse_loss(&report)?;
+        job.refuse_loss(&report, &replaced)?;
     }
     publish(new.files)?;
     replaced
@@ -167,6 +169,7 @@ struct Job<'a> {
     root: Node,
     tensors: Vec<(String, Tensor)>,
     companions: Vec<(String, Blob)>,
+    is_flattened: bool,
     num_cast: usize,
     num_overflows: Arc<AtomicU64>,
     notes: Vec<String>,
@@ -181,18 +184,33 @@ impl<'a> Job<'a> {
             return Err(Error::usage(format!("cannot cast to {dtype}, which would need scales"))
                 .with_hint("choose bf16, fp16, fp32 or fp64"));
         }
+        let stripped = options.strip_prefix.iter().map(|prefix| Ok((prefix.as_str(), "")));
+        let renamed = options.rename.iter().map(|pair| {
+            pair.split_once('=')
+                .ok_or_else(|| Error::usage(format!("`{}` is not OLD=NEW", excerpt(pair))))
+        });
+        let renames = stripped.chain(renamed).collect::<Result<Vec<_>>>()?;
         let source_name = format!("`{source}`");
         let source = open(source)?;
         let in_source = |error: Error| error.at(&source_name);
         let mut root =
             source.root.select(options.select.as_deref().unwrap_or("")).map_err(in_source)?;
-        if let Some(prefix) = &options.strip_prefix {
-            root = root.strip_prefix(prefix).map_err(in_source)?;
+        let is_nested =
+            root.children().iter().any(|it| !it.1.children().is_empty() && it.1.has_tensors());
+        for (old, new) in &renames {
+            root = root.rename_prefix(old, new).map_err(in_source)?;
         }
         let (mut notes, num_overflows) = (source.notes.clone(), Arc::default());
         let before = root.tensors().map_err(in_source)?;
         if before.is_empty() {
             return Err(in_source(Error::bad_input("there is no tensor to convert")));
+        }
+        let is_flattened = is_nested && !renames.is_empty();
+        if is_flattened && target != Target::Safetensors {
+            notes.push("renaming made the tree one dict of dotted names".into());
+        }
+        if source.num_arrays > 0 && options.select.is_none() {
+            notes.push(format!("{} became tensors", counted(source.num_arrays, "NumPy array")));
         }
         let mut num_cast = 0;
         if let Some(dtype) = dtype {
@@ -236,6 +254,7 @@ impl<'a> Job<'a> {
             root,
             tensors,
             companions,
+            is_flattened,
             num_cast,
             num_overflows,
             notes,
@@ -355,7 +374,13 @@ impl<'a> Job<'a> {
     }
 
     /// The source is about to be replaced, so whatever the output lacks would be gone for good.
-    fn refuse_loss(&self, report: &ConvertReport) -> Result<()> {
+    fn refuse_loss(&self, report: &ConvertReport, replaced: &[Location]) -> Result<()> {
+        let is_unread = |old: &&Location| !self.source.files.iter().any(|it| it.is_same_file(old));
+        let is_part_of_more = self.source.run_step.is_some()
+            || matches!(
+                self.source.format,
+                Format::Nemo | Format::TorchDist | Format::MegatronLegacy
+            );
         let num_unselected =
             self.source.root.leaves().len().saturating_sub(self.root.leaves().len());
         let lost = if !report.left_out.is_empty() {
@@ -366,8 +391,14 @@ impl<'a> Job<'a> {
             format!("{} outside the selection", counted(num_unselected as u64, "value"))
         } else if report.num_overflows > 0 {
             format!("{} that the cast makes infinite", counted(report.num_overflows, "value"))
-        } else if self.source.format == crate::Format::Nemo || !self.source.notes.is_empty() {
+        } else if is_part_of_more || !self.source.notes.is_empty() {
             "what it holds beside these tensors".into()
+        } else if let Some(other) = replaced.iter().find(is_unread) {
+            format!("`{other}`")
+        } else if self.is_flattened {
+            "its nesting".into()
+        } else if self.source.num_arrays > 0 {
+            "the types of its NumPy arrays".into()
         } else {
             return Ok(());
         };

@@ -60,6 +60,8 @@ pub struct Checkpoint {
     pub(crate) run_step: Option<run::Step>,
     /// The step according to the name of its folder or file.
     pub(crate) named_step: Option<i64>,
+    /// The tensors that are stored as NumPy arrays.
+    pub(crate) num_arrays: u64,
 }
 
 impl Checkpoint {
@@ -67,7 +69,17 @@ impl Checkpoint {
     pub fn new(format: Format, root: Node) -> Self {
         let (notes, metadata, files) = Default::default();
         let (model_entry, run_step, named_step) = Default::default();
-        Self { format, root, notes, metadata, files, model_entry, run_step, named_step }
+        Self {
+            format,
+            root,
+            notes,
+            metadata,
+            files,
+            model_entry,
+            run_step,
+            named_step,
+            num_arrays: 0,
+        }
     }
 
     /// The training step, if the checkpoint says.
@@ -120,7 +132,7 @@ pub fn open(location: &Location) -> Result<Checkpoint> {
 /// Opens one file that is no archive of others.
 pub(crate) fn open_weights(blob: &Blob) -> Result<Checkpoint> {
     let budget = &mut Budget::new(blob.len);
-    Ok(match Signature::of(blob)? {
+    let checkpoint = match Signature::of(blob)? {
         Some(Signature::Zip) => Checkpoint::new(Format::Torch, torch::read_zip(blob, budget)?),
         Some(Signature::Legacy) => {
             Checkpoint::new(Format::TorchLegacy, torch::read_legacy(blob, budget)?)
@@ -131,7 +143,8 @@ pub(crate) fn open_weights(blob: &Blob) -> Result<Checkpoint> {
             Checkpoint { metadata, ..Checkpoint::new(Format::Safetensors, root) }
         }
         _ => return Err(formats::unknown(blob)),
-    })
+    };
+    Ok(Checkpoint { num_arrays: budget.num_arrays, ..checkpoint })
 }
 
 /// Whether [`open`] is the way to read a path, even if it will only say what is wrong with it.

@@ -193,16 +193,23 @@ impl Node {
         Some(Self::dict(nested.into_iter().flatten().chain(longer).map(|(k, v)| (k, v.clone()))))
     }
 
-    /// Takes whole leading components off the dotted names that have them, and keeps the others.
-    pub fn strip_prefix(&self, prefix: &str) -> Result<Self> {
-        let prefix = format!("{}.", prefix.trim_end_matches('.'));
+    /// One dict of dotted names, in which those that start with the components `old` start with
+    /// `new` instead. Either may be empty.
+    pub fn rename_prefix(&self, old: &str, new: &str) -> Result<Self> {
+        let (old, new) = (old.trim_end_matches('.'), new.trim_end_matches('.'));
+        let prefix = if old.is_empty() { String::new() } else { format!("{old}.") };
         let (mut entries, mut seen, mut is_found) = (Vec::new(), HashSet::new(), false);
         for (name, leaf) in self.leaves() {
-            let short = name.strip_prefix(&prefix).inspect(|_| is_found = true).unwrap_or(&name);
-            if !seen.insert(short.to_owned()) {
-                return Err(name_clash(short).at(format!("without `{prefix}`")));
+            let renamed = match name.strip_prefix(&prefix) {
+                Some(rest) => Some(join(new, rest)),
+                None => (name == old && !new.is_empty()).then(|| new.to_owned()),
+            };
+            is_found |= renamed.is_some();
+            let name = renamed.unwrap_or(name);
+            if !seen.insert(name.clone()) {
+                return Err(name_clash(&name).at(format!("after renaming `{old}`")));
             }
-            entries.push((short.to_owned(), leaf.clone()));
+            entries.push((name, leaf.clone()));
         }
         if !is_found {
             return Err(Error::bad_input(format!("no name starts with `{}`", excerpt(&prefix)))

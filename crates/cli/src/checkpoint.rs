@@ -38,6 +38,10 @@ pub struct ConvertArgs {
     #[arg(long, value_name = "PREFIX")]
     strip_prefix: Option<String>,
 
+    /// Replace the leading components OLD of names with NEW; may be repeated
+    #[arg(long, value_name = "OLD=NEW")]
+    rename: Vec<String>,
+
     /// The most in one file of a safetensors folder [default: 5GB]
     #[arg(long, value_name = "SIZE")]
     max_shard_size: Option<String>,
@@ -74,9 +78,19 @@ pub struct DiffArgs {
 }
 
 pub fn convert(args: ConvertArgs, progress: &dyn Progress) -> Result<Outcome> {
-    let ConvertArgs { source, output, to, dtype, select, strip_prefix, max_shard_size, overwrite } =
-        args;
-    let options = ConvertOptions { to, select, strip_prefix, dtype, max_shard_size, overwrite };
+    let ConvertArgs {
+        source,
+        output,
+        to,
+        dtype,
+        select,
+        strip_prefix,
+        rename,
+        max_shard_size,
+        overwrite,
+    } = args;
+    let options =
+        ConvertOptions { to, select, strip_prefix, rename, dtype, max_shard_size, overwrite };
     let report = checkpoint::convert(&source, &output, &options, progress)?;
     let verb = if report.cached { "Already converted" } else { "Converted" };
     let tensors = counted(report.num_tensors as u64, "tensor");

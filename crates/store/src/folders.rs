@@ -32,7 +32,7 @@ impl Location {
         }
         aside.rename(self)?;
         target.rename(aside)?;
-        self.rename(target)
+        self.rename(target).inspect_err(|_| drop(aside.rename(target)))
     }
 }
 

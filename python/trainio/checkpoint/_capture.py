@@ -39,7 +39,7 @@ class Capture:
             if isinstance(thing, nn.Module):
                 self.buffers |= {f"{name}.{buffer}" for buffer in _objects.buffer_names(thing)}
         if keeps_rng:
-            self._own["rng"] = _state.plain(_objects.random_state(), "rng", open_tuples=True)
+            self._own["rng"] = _state.plain(_objects.random_state(), "rng", for_run=True)
         pieces: dict[str, Piece] = {}
         ties: dict[object, str] = {}
 

@@ -107,6 +107,7 @@ def convert(
     dtype: Any = None,
     select: str | None = None,
     strip_prefix: str | None = None,
+    rename: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
     overwrite: bool = False,
 ) -> Report:
@@ -116,6 +117,7 @@ def convert(
         "dtype": None if dtype is None else str(dtype),
         "select": select,
         "strip_prefix": strip_prefix,
+        "rename": [f"{old}={new}" for old, new in (rename or {}).items()],
         "max_shard_size": None if max_shard_size is None else str(max_shard_size),
         "overwrite": overwrite,
     }

@@ -73,13 +73,13 @@ def load_into(
             what does agree, and log the rest. Loading nothing is an error either way.
         device: Where tensors that are on the meta device get their memory.
     """
-    checkpoint = as_checkpoint(source)
-    checkpoint = checkpoint.select(select) if select else checkpoint
     models = {"": model} if isinstance(model, nn.Module) else model
     if not isinstance(models, Mapping) or not all(
         isinstance(it, nn.Module) for it in models.values()
     ):
         raise UsageError("`model` must be a torch module, or a dict of them")
+    checkpoint = as_checkpoint(source, models.values())
+    checkpoint = checkpoint.select(select) if select else checkpoint
     plans = [Plan(module, checkpoint, name) for name, module in models.items()]
     report = review(plans, strict=strict)
     for plan in plans:
@@ -89,13 +89,16 @@ def load_into(
     return report
 
 
-def as_checkpoint(source: Source) -> Checkpoint:
+def as_checkpoint(source: Source, targets: Iterable[nn.Module] = ()) -> Checkpoint:
+    """`source`, sharing no memory with the models that it will be loaded into."""
     if isinstance(source, Checkpoint):
         return source
     if not isinstance(source, Mapping):
         return _files.open(source)
     tree = _state.plain(source, "")
     distinct: dict[object, Tensor] = {}
+    live = (tensor for model in targets for _, tensor in _live_tensors(model))
+    taken = {it.untyped_storage().data_ptr() for it in live if _has_memory(it)}
 
     def wrap(tensor: torch.Tensor) -> Tensor:
         if _memory.is_dtensor(tensor):
@@ -103,7 +106,10 @@ def as_checkpoint(source: Source) -> Checkpoint:
                 "a state dict of DTensors is for the model's own `load_state_dict`"
             )
         key = _state.tie_key(tensor)
-        return distinct.get(key) or distinct.setdefault(key, _memory.wrap(tensor))
+        if key not in distinct:
+            is_taken = tensor.untyped_storage().data_ptr() in taken
+            distinct[key] = _memory.wrap(tensor.detach().clone() if is_taken else tensor)
+        return distinct[key]
 
     return Checkpoint(native.Checkpoint.of_tree(_state.map_tensors(tree, wrap)))
 
@@ -142,6 +148,15 @@ def clean_names(model: nn.Module, names: Iterable[str]) -> dict[str, str]:
     return {name: clean(public(name)) for name in names}
 
 
+def _has_memory(tensor: torch.Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and _memory.is_dense_on_host(tensor)
+
+
+def _loads_by_itself(module: nn.Module) -> bool:
+    """Whether a module takes its entries in its own way, as one that resizes its buffers does."""
+    return not type(module)._load_from_state_dict.__module__.startswith("torch.nn.modules.")
+
+
 def _live_tensors(model: nn.Module) -> Iterable[tuple[str, torch.Tensor]]:
     parameters = model.named_parameters(remove_duplicate=False)
     return itertools.chain(parameters, model.named_buffers(remove_duplicate=False))
@@ -155,6 +170,13 @@ class Plan:
         self._state = model.state_dict(keep_vars=True)
         self._keys = {clean: key for key, clean in clean_names(model, self._state).items()}
         self._saved = self._saved_entries(checkpoint.select(name) if name else checkpoint)
+        special = filter(_loads_by_itself, model.modules())
+        tensors = (
+            it for module in special for it in [*module.parameters(False), *module.buffers(False)]
+        )
+        self._left_to_module = {
+            id(it) for it in tensors if not it.is_meta and not _memory.is_dtensor(it)
+        }
         wanted = list(self._keys)
         self.sources: dict[str, Any] = {}
         found = native.match_names(list(self._saved), wanted)
@@ -186,7 +208,8 @@ class Plan:
         if isinstance(value, Tensor):
             value._native.check()
             _memory.torch_dtype(value.dtype)
-        if name.endswith(_EXTRA_STATE) or nn.parameter.is_lazy(target):
+        may_resize = id(target) in self._left_to_module and not isinstance(target, nn.Parameter)
+        if name.endswith(_EXTRA_STATE) or nn.parameter.is_lazy(target) or may_resize:
             self.sources[name] = value
         elif not isinstance(target, torch.Tensor) or not isinstance(value, Tensor):
             self._reject(name, "only one side is a tensor")
@@ -220,7 +243,14 @@ class Plan:
                     self._reject(other, f"tied to {first}, and saved with other values")
             filled.update(names if first else ())
         for name in self._keys:
-            if name not in self.report.reasons:
+            if (
+                name not in filled
+                and name.endswith("num_batches_tracked")
+                and name not in self.report.reasons
+            ):
+                # Older BatchNorm had no such counter, and torch's strict load accepts that too.
+                logger.info("`%s` is not saved, and keeps its value", name)
+            elif name not in self.report.reasons:
                 (self.report.loaded if name in filled else self.report.missing).append(name)
 
     def refuse_nothing(self) -> None:
@@ -235,11 +265,11 @@ class Plan:
 
     def apply(self, device: Any) -> list[str]:
         """Load, and give the names that are still on the meta device."""
-        own = {id(tensor) for _, tensor in _live_tensors(self.model)}
+        own = {id(tensor) for _, tensor in _live_tensors(self.model)} - self._left_to_module
         indirect: OrderedDict[str, Any] = OrderedDict()
         for name, source in self.sources.items():
             target = self._target(name)
-            # Only torch can put back what a hook made, or what a lazy module must see first.
+            # Only torch can put back what a hook made, or what its module must see first.
             if id(target) not in own or nn.parameter.is_lazy(target):
                 indirect[self._keys[name]] = _state.materialize(source)
                 continue
@@ -249,6 +279,10 @@ class Plan:
         if indirect:
             vars(indirect)["_metadata"] = getattr(self._state, "_metadata", None)
             self.model.load_state_dict(indirect, strict=False)
+        else:
+            for module in reversed(list(self.model.modules())):
+                for hook in module._load_state_dict_post_hooks.values():
+                    hook(module, nn.modules.module._IncompatibleKeys([], []))
         on_meta = (name for name, tensor in _live_tensors(self.model) if tensor.is_meta)
         return [self.prefix + name for name in clean_names(self.model, on_meta).values()]
 

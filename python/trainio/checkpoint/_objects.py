@@ -13,7 +13,7 @@ from torch import nn
 from trainio.checkpoint import _memory, _state
 from trainio.checkpoint._load import clean_names
 from trainio.checkpoint._values import Tensor
-from trainio.errors import DataError, UnsupportedError, UsageError
+from trainio.errors import DataError, UnsupportedError
 
 # Some optimizers keep factors or flat blocks, so only these must be shaped as their parameter.
 _MOMENTS = ("exp_avg", "momentum_buffer", "square_avg", "sum")
@@ -34,7 +34,7 @@ def state_of(name: str, thing: Any) -> Any:
         if isinstance(thing, torch.optim.Optimizer):
             _check_sharding(name, thing)
         thing = thing.state_dict()
-    return _state.plain(thing, name, open_tuples=True)
+    return _state.plain(thing, name, for_run=True)
 
 
 def is_generator(thing: object) -> bool:
@@ -59,14 +59,19 @@ def refuse_megatron(name: str, thing: Any) -> None:
 def _check_sharding(name: str, optimizer: torch.optim.Optimizer) -> None:
     """A restore lays sharded state out as its parameter is."""
     for parameter, state in optimizer.state.items():
+        if not isinstance(parameter, torch.Tensor):
+            continue
         layout = parameter.shape, getattr(parameter, "placements", None)
         for key, value in state.items():
             if _memory.is_dtensor(value) and (value.shape, value.placements) != layout:
                 raise UnsupportedError(f"`{key}` of `{name}` is not sharded as its parameter is")
 
 
-def restorer(name: str, thing: Any, saved: Any) -> Callable[[], object]:
-    """Checks that `saved` suits `thing`, which is no model, and gives the call that restores it."""
+def restorer(name: str, thing: Any, saved: Any) -> Callable[[], object] | None:
+    """Checks that `saved` suits `thing`, which is no model, and gives the call that restores it.
+
+    `None` for a plain value, which has to be replaced.
+    """
     if isinstance(thing, torch.optim.Optimizer):
         return partial(_restore_optimizer, thing, saved, pair_parameters(name, thing, saved))
     if isinstance(thing, torch.Generator):
@@ -74,24 +79,56 @@ def restorer(name: str, thing: Any, saved: Any) -> Callable[[], object]:
     if isinstance(thing, np.random.Generator):
         return lambda: setattr(thing.bit_generator, "state", _state.materialize(saved))
     if isinstance(thing, torch.Tensor):
-        if not isinstance(saved, Tensor) or saved.shape != tuple(thing.shape):
+        if not _fits(thing, saved):
             raise DataError(f"`{name}` is saved as {saved}, and wanted as {list(thing.shape)}")
         return partial(_memory.fill, thing, saved)
     if hasattr(thing, "load_state_dict"):
         refuse_megatron(name, thing)
         return lambda: thing.load_state_dict(_laid_out_as(thing.state_dict, saved))
     if isinstance(thing, MutableMapping) and isinstance(saved, dict):
+        _check_parameters(name, thing, saved)
+        return partial(_refilled, thing, saved)
+    return None
 
-        def refill() -> None:
-            values = _laid_out_as(lambda: thing, saved)
-            thing.clear()
-            thing.update(values)
 
-        return refill
-    raise UsageError(
-        f"`{name}` is a `{type(thing).__name__}`, which cannot be restored in place\n\n"
-        "hint: put plain values in a dict, which is refilled"
-    )
+def _pairs(live: Any, saved: Any) -> list[tuple[Any, Any, Any]]:
+    """The key, the live value and the saved one, for each part of a saved dict or list."""
+    if isinstance(live, MutableMapping) and isinstance(saved, dict) and not _state.is_tag(saved):
+        return [(key, live.get(key), item) for key, item in saved.items()]
+    if isinstance(live, list) and isinstance(saved, list):
+        return [(at, live[at] if at < len(live) else None, item) for at, item in enumerate(saved)]
+    return []
+
+
+def _fits(live: torch.Tensor, saved: Any) -> bool:
+    return isinstance(saved, Tensor) and saved.shape == tuple(live.shape)
+
+
+def _check_parameters(name: str, live: Any, saved: Any) -> None:
+    if isinstance(live, nn.Parameter) and not _fits(live, saved):
+        raise DataError(f"`{name}` is saved as {saved}, and wanted as {list(live.shape)}")
+    for key, *both in _pairs(live, saved):
+        _check_parameters(f"{name}.{key}", *both)
+
+
+def _refilled(live: Any, saved: Any) -> Any:
+    """`saved`, in the live tensors and containers where it fits: others may point at those."""
+    if isinstance(live, torch.Tensor) and isinstance(saved, Tensor):
+        is_alike = isinstance(live, nn.Parameter) or live.dtype == _memory.torch_dtype(saved.dtype)
+        if not (is_alike and _fits(live, saved)):
+            return saved.torch(live.device)
+        _memory.fill(live, saved)
+        return live
+    parts = {key: _refilled(*both) for key, *both in _pairs(live, saved)}
+    if isinstance(live, list) and isinstance(saved, list):
+        live[:] = parts.values()
+    elif isinstance(live, MutableMapping) and isinstance(saved, dict) and not _state.is_tag(saved):
+        live.clear()
+        for key, value in parts.items():
+            live[_state.materialize(key)] = value
+    else:
+        return _state.materialize(saved)
+    return live
 
 
 def _laid_out_as(current: Callable[[], Any], saved: Any) -> Any:

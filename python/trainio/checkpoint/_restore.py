@@ -1,6 +1,6 @@
 """One rank's side of a restore."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from trainio.checkpoint._capture import OWN
 from trainio.checkpoint._files import Checkpoint, logger
 from trainio.checkpoint._ranks import Ranks
 from trainio.checkpoint._values import Tensor
-from trainio.errors import DataError
+from trainio.errors import DataError, UsageError
 
 
 class Restore:
@@ -46,7 +46,8 @@ class Restore:
                 models.append(_load.Plan(thing, _load.as_checkpoint({name: entries}), name))
             else:
                 saved = own["state"][name] if name in per_rank else tree[name]
-                self._actions.append(_objects.restorer(name, thing, saved))
+                action = _objects.restorer(name, thing, saved)
+                self._actions.append(action or _replacement(state, name, saved))
         _load.review(models, strict=strict)
         # Optimizers lay their state out as the parameters are, so those come first.
         self._actions[:0] = [partial(plan.apply, "cpu") for plan in models]
@@ -58,6 +59,12 @@ class Restore:
     def apply(self) -> None:
         for action in self._actions:
             action()
+
+
+def _replacement(state: Mapping[str, Any], name: str, saved: Any) -> Callable[[], object]:
+    if not isinstance(state, MutableMapping):
+        raise UsageError(f"`{name}` is a plain value, so the state must be a dict to put it in")
+    return lambda: state.update({name: _state.materialize(saved)})
 
 
 def _own_buffers(buffers: dict[str, Tensor], model: str) -> dict[str, Tensor]:

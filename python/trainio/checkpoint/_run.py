@@ -19,6 +19,9 @@ from trainio.checkpoint._ranks import Piece, Ranks, assign_writers
 from trainio.checkpoint._restore import Restore
 from trainio.errors import DataError, NotFoundError, UsageError
 
+# After an exception, rank 0 waits so long for the others to finish a save.
+_GRACE_SECONDS = 120
+
 
 @dataclass
 class _Pending:
@@ -201,6 +204,11 @@ class Run:
         if self.passed_over:
             causes = "; ".join(self.passed_over.values())
             raise DataError(f"`{self.folder}` has no whole step to restore: {causes}")
+        if (aside := self.folder / "superseded").is_dir() and any(aside.iterdir()):
+            raise DataError(
+                f"`{self.folder}` has steps only in `superseded`\n\n"
+                "hint: move one back to resume from it, or delete them to start over"
+            )
         return None
 
     def _open(self, step: int, ranks: Ranks, opened: list[Any]) -> str | None:
@@ -218,8 +226,10 @@ class Run:
         # After an exception the other ranks may never come to a collective call.
         if kind is None:
             self.wait()
-        elif self._pending and self._pending.ranks.size == 1 and self._pending.published:
-            wait([self._pending.published])
+        elif (pending := self._pending) and pending.save and pending.published:
+            wait([pending.written])
+            wait([pending.published], _GRACE_SECONDS)
+            pending.save.cancel()
 
     def __repr__(self) -> str:
         return f"Run({os.fspath(self.folder)!r})"

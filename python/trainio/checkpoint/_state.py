@@ -27,12 +27,22 @@ _MAKERS: dict[str, Callable[..., object]] = {
 }
 
 
-def plain(value: Any, name: str, *, open_tuples: bool = False) -> Any:
-    """A copy of `value` in types that can be stored. Its tensors are still the live ones."""
+def is_tag(value: dict[Any, Any]) -> bool:
+    """Whether a stored dict stands for a NumPy value or a tuple."""
+    return len(value) == 1 and not value.keys().isdisjoint((_ARRAY, _SCALAR, _TUPLE))
+
+
+def plain(value: Any, name: str, *, for_run: bool = False) -> Any:
+    """A copy of `value` in types that can be stored. Its tensors are still the live ones.
+
+    Other programs read all but a run's state, so only there do NumPy's scalars keep their type.
+    """
 
     def inner(item: Any, key: object = "") -> Any:
-        return plain(item, f"{name}.{key}".strip("."), open_tuples=open_tuples)
+        return plain(item, f"{name}.{key}".strip("."), for_run=for_run)
 
+    if isinstance(value, np.generic) and not (for_run and value.dtype.kind in "biufc"):
+        value = value.item()
     kind = type(value)
     if value is None or kind in (bool, int, float, str, bytes, Tensor, Name, Record):
         return value
@@ -53,7 +63,7 @@ def plain(value: Any, name: str, *, open_tuples: bool = False) -> Any:
         items = [inner(item, index) for index, item in enumerate(value)]
         if isinstance(value, list):
             return items
-        return {_TUPLE: items} if open_tuples and holds_tensors(items) else tuple(items)
+        return {_TUPLE: items} if for_run and holds_tensors(items) else tuple(items)
     raise UnsupportedError(
         f"`{name}` is a `{kind.__module__}.{kind.__qualname__}`, which could be restored only by "
         "running code from the checkpoint\n\nhint: store it as numbers, strings, lists and dicts"

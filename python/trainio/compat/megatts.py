@@ -132,7 +132,7 @@ def load_ckpt(
     if checkpoint is not None:
         used = ["state_dict", "global_step", *(["optimizer_states"] * load_opt)]
         needed = {key: checkpoint[key] for key in used if key in checkpoint}
-        return load(_load.as_checkpoint(needed), ckpt_path)
+        return load(_load.as_checkpoint(needed, modules), ckpt_path)
     faults: list[str] = []
     for file in _candidates(ckpt_base_dir, steps, wants_optimizers=load_opt):
         with dist_load(file) as local:

@@ -60,11 +60,13 @@ impl StorageId {
 pub(crate) struct Budget {
     tree_bytes: u64,
     tensor_bytes: u64,
+    /// The NumPy arrays that have become tensors.
+    pub num_arrays: u64,
 }
 
 impl Budget {
     pub fn new(num_stored: u64) -> Self {
-        Self { tree_bytes: 64 << 20, tensor_bytes: expansion_limit(num_stored) }
+        Self { tree_bytes: 64 << 20, tensor_bytes: expansion_limit(num_stored), num_arrays: 0 }
     }
 
     fn spend(allowance: &mut u64, amount: u64, what: &str) -> Result<()> {
@@ -178,6 +180,7 @@ impl<'a> Builder<'a> {
         } else if let Some(array) = self.pickle.array(value) {
             self.spend(array.bytes.len())?;
             if let Some(node) = of_numpy(array) {
+                self.budget.num_arrays += u64::from(node.has_tensors());
                 return Ok(node);
             }
         }

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use serde::Serialize;
-use trainio_core::{Error, Progress, Result};
+use trainio_core::{Error, ErrorKind, Progress, Result};
 use trainio_store::{Location, Staged, Versioned, publish};
 
 use super::step::FileRecord;
@@ -56,7 +56,7 @@ impl Save {
     /// Waits for the part of every rank, publishes the step, and applies `retention`.
     ///
     /// Steps at or after this one are from before a rollback. They move to `superseded`, except
-    /// that with `replaces` an earlier save of this very step is deleted.
+    /// that with `replaces` an earlier save of this very step is deleted, and hands on its metrics.
     pub fn commit(
         self,
         world_size: usize,
@@ -68,6 +68,12 @@ impl Save {
         for rank in 0..world_size {
             let [index, record] = part_files(&self.folder, rank);
             while !record.exists() {
+                if failure_marker(&self.folder, rank).exists() {
+                    return Err(Error::new(
+                        ErrorKind::Io,
+                        format!("rank {rank} could not write its files"),
+                    ));
+                }
                 progress.advance(0)?;
                 thread::sleep(Duration::from_millis(5));
             }
@@ -77,6 +83,8 @@ impl Save {
         }
         let index = staged(&self.folder.join(dcp::INDEX), &Index::merge(parts)?.to_bytes()?)?;
         files.insert(dcp::INDEX.into(), FileRecord::of(&index));
+        let earlier = Step::read(&self.run, self.number).ok().filter(|_| replaces);
+        let metrics = earlier.into_iter().flat_map(|step| step.metrics).chain(metrics).collect();
         let step = Step { number: self.number, world_size, metrics, files, folder: None };
         publish([index, staged(&self.folder.join(MANIFEST), step.to_json()?.as_bytes())?])?;
         // Shares that overlap or leave gaps must fail now, and not at the restore.
@@ -84,10 +92,18 @@ impl Save {
 
         let (mut saved, target) = (Saved::default(), step_folder(&self.run, self.number));
         let trash = self.run.join(format!("{HIDDEN}deleted"));
-        let aside = if replaces { trash.clone() } else { self.free_name(&target) };
-        saved.superseded.extend((!replaces && target.exists()).then(|| aside.clone()));
+        // Even a step that is replaced goes where a kill would leave it in view.
+        let (aside, had_old) = (self.free_name(&target), target.exists());
         self.folder.publish_folder(&target, &aside)?;
-        trash.remove()?;
+        if had_old && replaces {
+            aside.rename(&trash)?;
+            trash.remove()?;
+            if aside.parent().list()?.is_empty() {
+                aside.parent().remove()?;
+            }
+        } else if had_old {
+            saved.superseded.push(aside);
+        }
         let mut whole = Vec::new();
         for number in step_numbers(&self.run)? {
             let folder = step_folder(&self.run, number);
@@ -140,6 +156,22 @@ pub fn write_part(
     }
     let mut flat = dcp::flatten(root)?;
     flat.leaves.retain(|(key, _)| is_mine(key));
+    write_files((folder, rank), flat, shares, progress).inspect_err(|_| {
+        // Rank 0 then stops waiting. If even this fails, the next collective call tells it.
+        let _ = failure_marker(folder, rank).create_folder();
+    })
+}
+
+fn failure_marker(folder: &Location, rank: usize) -> Location {
+    folder.join(format!("part-{rank}.failed"))
+}
+
+fn write_files(
+    (folder, rank): (&Location, usize),
+    flat: dcp::Flat<'_>,
+    shares: &HashMap<String, Share>,
+    progress: &dyn Progress,
+) -> Result<()> {
     let name = dcp::data_name(rank);
     let mut data = Staged::create(&folder.join(&name))?;
     let index = dcp::write(flat, shares, (&name, &mut data), &mut Vec::new(), progress)?;

@@ -8,7 +8,7 @@ mod write;
 pub(crate) use index::Index;
 pub(crate) use read::{index_names, read};
 pub use write::Share;
-pub(crate) use write::{flatten, write};
+pub(crate) use write::{Flat, flatten, write};
 
 pub(crate) const INDEX: &str = ".metadata";
 

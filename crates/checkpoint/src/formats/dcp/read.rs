@@ -80,6 +80,7 @@ pub(crate) fn read(folder: &Folder, index_names: &[String]) -> Result<Checkpoint
         leaves.push((name.as_str(), leaf));
     }
     let mut checkpoint = Checkpoint::new(Format::Dcp, nest(&index, leaves).map_err(here)?);
+    checkpoint.num_arrays = budget.num_arrays;
     let mut names: Vec<_> = files.keys().collect();
     names.sort();
     checkpoint.files =

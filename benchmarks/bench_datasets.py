@@ -224,14 +224,14 @@ def show_indexing(args: argparse.Namespace, folder: str) -> None:
 def time_first_batch(blend_file: str, num_tokens: int, is_resume: bool, cache: str) -> object:
     trainio, paths = import_module("trainio"), json.loads(Path(blend_file).read_text())
     state_file, num_samples = Path(f"{blend_file}.state"), num_tokens // SEQ_LENGTHS["gpt"]
-    before, started = memory_mb("VmRSS"), time.perf_counter()
+    before, started = memory_mb("RssAnon"), time.perf_counter()
     loader = trainio.Loader(
         build_ours("gpt", paths, num_samples, cache), micro_batch_size=MICRO_BATCH_SIZE
     )
     if is_resume:
         loader.load_state_dict(json.loads(state_file.read_text()))
     next(iter(loader))
-    report = {"seconds": time.perf_counter() - started, "added_mb": memory_mb("VmHWM") - before}
+    report = {"seconds": time.perf_counter() - started, "added_mb": memory_mb("RssAnon") - before}
     report["consumed"] = loader.consumed_samples
     loader.seek((num_samples // MICRO_BATCH_SIZE - 100) * MICRO_BATCH_SIZE)
     state_file.write_text(json.dumps(loader.state_dict()))
@@ -267,8 +267,8 @@ def show_start(args: argparse.Namespace, folder: str) -> None:
     harness.print_table(
         "The first batch of 1,000 weighted sources in the stable order",
         "GPT on one core, 10,000 documents a source, from `build_datasets` to the batch. A run "
-        "that starts after sample 0 loads a saved state. Median of 3. The target for both ratios "
-        "is 2 at most.",
+        "that starts after sample 0 loads a saved state. Memory is the process's own, without "
+        "mapped files. Median of 3. The target for both ratios is 2 at most.",
         ["cache", "tokens", "from sample", "seconds", "added MB", "time ratio", "memory ratio"],
         rows,
     )

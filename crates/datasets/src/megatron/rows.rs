@@ -39,9 +39,7 @@ impl Rows {
                 let request = request.unwrap_or(1);
                 let mut cutter = Cutter::new(extent, shape, seed, request)?;
                 let epoch = cutter.cut_epoch(corpus, extent, cache.progress)?;
-                while (cutter.rows.len() as u64) < request {
-                    cutter.cut_epoch(corpus, extent, cache.progress)?;
-                }
+                cutter.cut_later_epochs(corpus, extent, request, cache.progress)?;
                 let mut random = Mt19937_64::new(u64::from(seed) + 1);
                 shuffle(&mut cutter.rows, cache.progress, |last, partners| {
                     for (partner, place) in partners.iter_mut().zip((0..=last as u64).rev()) {
@@ -104,26 +102,89 @@ impl Cutter {
         Epoch::of_rows(num_rows, extent, &[empty, too_short, too_long, trimmed])
     }
 
+    /// Goes on to `request` rows. Most rows aim for the full length, so where such a row ends is
+    /// worked out once for each sentence, instead of in every epoch.
+    fn cut_later_epochs(
+        &mut self,
+        corpus: &Corpus,
+        extent: &Extent,
+        request: u64,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        if self.rows.len() as u64 >= request {
+            return Ok(());
+        }
+        let (shape, base) = (self.shape, extent.sequences.start);
+        // Zero for the sentences of documents that are left out.
+        let mut full_rows = vec![0_u16; (extent.sequences.end - base) as usize];
+        let mut lengths = Vec::new();
+        corpus.for_each_document(&extent.documents, progress, |document| {
+            lengths.clear();
+            lengths.extend(document.lengths());
+            let is_too_long =
+                lengths.len() > 1 && lengths.iter().any(|&it| it > MAX_SENTENCE_TOKENS);
+            if is_too_long || lengths.len() == 1 && shape.min_sentences > 1 {
+                return Ok(());
+            }
+            let slots = &mut full_rows[(document.first_sequence - base) as usize..];
+            let (mut end, mut num_tokens) = (0, 0);
+            for (first, slot) in slots[..lengths.len()].iter_mut().enumerate() {
+                let min_end = first + shape.min_sentences.max(1) as usize;
+                while end < lengths.len() && (num_tokens < shape.max_tokens || end < min_end) {
+                    (end, num_tokens) = (end + 1, num_tokens + lengths[end]);
+                }
+                let count =
+                    if lengths.len() - end > 1 { end - first } else { lengths.len() - first };
+                *slot = count.min(u16::MAX.into()) as u16;
+                num_tokens -= lengths[first];
+            }
+            Ok(())
+        })?;
+
+        while (self.rows.len() as u64) < request {
+            corpus.for_each_document(&extent.documents, progress, |document| {
+                let (start, num_sentences) =
+                    (document.first_sequence - base, document.lengths().len());
+                if num_sentences == 0 || full_rows[start as usize] == 0 {
+                    return Ok(());
+                }
+                let (mut done, mut target) = (0, self.draw_target());
+                while done < num_sentences {
+                    let first = start + done as u64;
+                    let count = match full_rows[first as usize] {
+                        count if count < u16::MAX && target == shape.max_tokens => count.into(),
+                        _ => take_row(document.lengths().skip(done), shape, target).0,
+                    };
+                    self.push_row(first, count, target)?;
+                    (done, target) = (done + count, self.draw_target());
+                }
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
     /// Appends the rows of a document, and returns by how many tokens they overshoot.
     #[inline]
     fn cut_document(&mut self, document: &Document, first_sequence: u64) -> Result<u64> {
         let mut lengths = document.lengths();
         let mut first = document.first_sequence - first_sequence;
-        let (mut num_tokens, mut num_sentences, mut num_trimmed) = (0, 0, 0);
-        let mut target = self.draw_target();
-        while let Some(length) = lengths.next() {
-            (num_tokens, num_sentences) = (num_tokens + length, num_sentences + 1);
-            let is_full = num_tokens >= target && num_sentences >= self.shape.min_sentences;
-            if (is_full && lengths.len() > 1) || lengths.len() == 0 {
-                let count = u64::from(num_sentences);
-                u16::try_from(count).map_err(|_| too_many(count, "sentences in a row"))?;
-                self.rows.push(first << 32 | count << 16 | u64::from(target));
-                num_trimmed += u64::from(num_tokens.saturating_sub(target));
-                (first, num_tokens, num_sentences) = (first + count, 0, 0);
-                target = self.draw_target();
-            }
+        let (mut num_trimmed, mut target) = (0, self.draw_target());
+        while lengths.len() > 0 {
+            let (count, num_tokens) = take_row(&mut lengths, self.shape, target);
+            self.push_row(first, count, target)?;
+            num_trimmed += u64::from(num_tokens.saturating_sub(target));
+            (first, target) = (first + count as u64, self.draw_target());
         }
         Ok(num_trimmed)
+    }
+
+    #[inline]
+    fn push_row(&mut self, first: u64, num_sentences: usize, target: u32) -> Result<()> {
+        let count = num_sentences as u64;
+        u16::try_from(count).map_err(|_| too_many(count, "sentences in a row"))?;
+        self.rows.push(first << 32 | count << 16 | u64::from(target));
+        Ok(())
     }
 
     #[inline]
@@ -136,6 +197,23 @@ impl Cutter {
             _ => self.shape.max_tokens,
         }
     }
+}
+
+/// Takes a row from the rest of a document, and gives its numbers of sentences and of tokens.
+#[inline]
+fn take_row(
+    mut lengths: impl ExactSizeIterator<Item = u32>,
+    shape: RowShape,
+    target: u32,
+) -> (usize, u32) {
+    let (mut num_tokens, mut num_sentences) = (0, 0);
+    while let Some(length) = lengths.next() {
+        (num_tokens, num_sentences) = (num_tokens + length, num_sentences + 1);
+        if num_tokens >= target && num_sentences >= shape.min_sentences && lengths.len() > 1 {
+            break;
+        }
+    }
+    (num_sentences as usize, num_tokens)
 }
 
 impl Samples for Rows {

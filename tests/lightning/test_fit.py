@@ -14,24 +14,13 @@ from lightning.pytorch.tuner import Tuner
 
 import trainio
 from support import oracle, run_oracle_script
-from support.fits import QUIET, Recorder, check_every_checkpoint_resumes, fit, loss_of
+from support.fits import QUIET, Manual, Recorder, check_every_checkpoint_resumes, fit, loss_of
 from support.ranks import run_script
 from support.runs import gpt, rows, write_packs
 from trainio.lightning import GPTPreTrainingDataModule, PackedFineTuningDataModule
 
 HERE = Path(__file__).parent
 RAMP = {"global_batch_size": 6, "rampup_batch_size": [2, 2, 10]}
-
-
-class Manual(Recorder):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-
-    def training_step(self, batch):
-        self.manual_backward(super().training_step(batch))
-        if self.trainer.train_dataloader.loader.at_step_boundary:
-            self.optimizers().step()
 
 
 def gpt_module(web, micro_batch_size=2, **options):

@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 import trainio
-from support.fits import QUIET, Recorder, SaveEverywhere, fit
+from support.fits import QUIET, Manual, Recorder, SaveEverywhere, fit
 from support.runs import gpt, rows, write_packs
 from trainio.lightning import GPTPreTrainingDataModule, PackedFineTuningDataModule
 
@@ -16,18 +16,6 @@ NO_VALIDATION = {"limit_val_batches": 0}
 def module(web, micro_batch_size=2, **options):
     options = {"split": "5,5,90", "num_workers": 0, "global_batch_size": 6} | options
     return GPTPreTrainingDataModule(web, 8, micro_batch_size=micro_batch_size, **options)
-
-
-class Manual(Recorder):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-
-    def training_step(self, batch):
-        self.manual_backward(super().training_step(batch))
-        if self.trainer.train_dataloader.loader.at_step_boundary:
-            self.optimizers().step()
-            self.optimizers().zero_grad()
 
 
 def test_a_checkpoint_inside_a_manual_step_repeats_that_step(web, tmp_path):

@@ -47,6 +47,17 @@ class Recorder(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.5)
 
 
+class Manual(Recorder):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(super().training_step(batch))
+        if self.trainer.train_dataloader.loader.at_step_boundary:
+            self.optimizers().step()
+
+
 def fit(module, ckpt_path=None, model=None, **settings):
     model = model or Recorder()
     trainer = pl.Trainer(**QUIET | {"num_sanity_val_steps": 0} | settings)

@@ -122,7 +122,7 @@ mod tests {
             message("{Q} {a}", Some("b")),
             "the prompt template has no `{b}`; it has `Q`, `a`"
         );
-        assert_eq!(message("{Q} {b}", None), "no column `b`; found `Q`, `a`, `output`");
+        assert_eq!(message("{Q} {b}", None), "there is no key `b`; found `Q`, `a`, `output`");
         assert_eq!(message("{Q", None), "a `{` in the prompt template opens no `{column}`");
     }
 }

@@ -157,7 +157,7 @@ fn a_rerun_replaces_its_own_metadata_entry() {
         let folder = tempfile::tempdir().unwrap();
         let folder = Location::from(folder.path());
         let metadata = folder.join("metadata.jsonl");
-        fs::write(metadata.to_string(), r#"[{"theirs": 1}]"#).unwrap();
+        fs::write(metadata.to_string(), r#"[{"max_samples_per_bin": 1}]"#).unwrap();
         let run = |name: &str, seed| {
             let path = folder.join(name);
             let (files, entry) = stage(&path, Format::Nemo, &random_packs(seed, 5, 99), 1);
@@ -172,7 +172,7 @@ fn a_rerun_replaces_its_own_metadata_entry() {
         let [first, other, second] = [run("a/x.npy", 1), run("b/x.npy", 2), run("a/x.npy", 3)];
         assert_ne!(first, second);
         let found: Value = serde_json::from_slice(&metadata.read().unwrap()).unwrap();
-        assert_eq!(found, json!([{"theirs": 1}, second, other]));
+        assert_eq!(found, json!([{"max_samples_per_bin": 1}, second, other]));
     }
 }
 

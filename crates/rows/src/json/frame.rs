@@ -120,7 +120,7 @@ impl Framer {
     }
 
     fn row(&mut self, bytes: &[u8], is_whole: bool) -> Found {
-        let known = match frame(bytes) {
+        let (known, is_broken) = match frame(bytes) {
             Frame::Whole(length) => {
                 if *self == Self::BeforeItem {
                     *self = Self::AfterItem;
@@ -128,13 +128,13 @@ impl Framer {
                 return Found::Row { length, end: length };
             }
             Frame::Open if !is_whole => return Found::NeedMore,
-            Frame::Open => bytes,
-            Frame::Broken(length) => &bytes[..length],
+            Frame::Open => (bytes, false),
+            Frame::Broken(length) => (&bytes[..length], true),
         };
         // A missing bracket also leaves a row open, and the parser can say where that was.
         let text = String::from_utf8_lossy(known);
         let longest_token = "\\ud83d\\ude00".len();
-        let is_cause = |at: usize| known.len() < bytes.len() || at + longest_token < text.len();
+        let is_cause = |at: usize| is_broken || at + longest_token < text.len();
         Found::Failure(match first_fault(&text) {
             Some(fault) if is_cause(fault.at) => {
                 unskippable(fault.describe(&text, Bounds::Counted))

@@ -147,3 +147,10 @@ fn a_part_s_fingerprint_follows_its_own_bytes() {
     let (old, new) = (fingerprints("one\ntwo\n"), fingerprints("one\ntoo\n"));
     assert!(old.len() == 2 && old[0] == new[0] && old[1] != new[1]);
 }
+
+#[test]
+fn a_line_end_in_a_string_is_named_even_as_the_last_byte_in_view() {
+    let mut framer = crate::json::Framer::default();
+    let crate::reader::Found::Failure(error) = framer.next(b"{\"a\n", false) else { panic!() };
+    assert!(error.message().contains("unescaped"), "{error}");
+}

@@ -96,9 +96,12 @@ def test_training_starts_where_the_generation_prompt_ends(name, byte_level):
         if text.startswith(prompt):
             # A token may hold the prompt's last space together with the start of the reply.
             before, prompt = before.rstrip(), prompt.rstrip()
-            if stock.has_tags(name) and before != prompt:
-                # The tags decide: they take in the prompt's think tag, or leave out a new header.
-                assert prompt == f"{before}\n<think>" or before == f"{prompt}<|turn>model", kind
+            if (name, kind) == ("diffusion_gemma", "tool"):
+                # It prints a header after a tool result, which its prompt lacks.
+                assert before == f"{prompt}<|turn>model"
+            elif stock.has_tags(name) and before != prompt:
+                # The tags decide, and they take in the prompt's think tag.
+                assert prompt == f"{before}\n<think>", kind
             else:
                 assert before == prompt, kind
 

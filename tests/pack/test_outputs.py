@@ -104,7 +104,7 @@ def test_an_empty_side_of_the_split_is_an_error(pack, tmp_path):
 
 def test_reruns_replace_their_own_metadata_entries(pack, tmp_path):
     metadata = tmp_path / "metadata.jsonl"
-    metadata.write_text('[{"pack_size": 7}]')
+    metadata.write_text('[{"pack_size": 7, "max_samples_per_bin": 1}]')
     options = {"valid_fraction": 0.2, "valid_output": tmp_path / "v.npy", "metadata": metadata}
     for pack_size in (128, 256):
         pack(ROWS, "t.npy", pack_size=pack_size, **options)

@@ -51,7 +51,10 @@ def test_shape(pack, row, shape, expected, output):
 def test_mixed_shapes_and_unused_columns_are_reported(pack):
     report, _ = pack([{"messages": MESSAGES, "id": 1, "text": None}, {"text": "a b", "url": "c"}])
     assert report.shapes == {"messages": 1, "text": 1}
-    assert report.notes == ["columns not used: `id`, `url`"]
+    assert report.notes == [
+        "the rows have several shapes; `--shape` makes all others bad rows",
+        "columns not used: `id`, `url`",
+    ]
 
 
 def test_a_shape_can_be_chosen(pack):

@@ -5,6 +5,7 @@ import random
 import string
 
 import pytest
+import regex
 
 from support import texts
 from support import tokenizer_kinds as kinds
@@ -74,6 +75,25 @@ def test_long_words(pair):
     pair.assert_same_ids([(unit * length)[:length] for unit in units for length in lengths] * 2)
 
 
+def ends_of_rewritten_graphemes(normalizer, text):
+    """Maps each place inside a grapheme that `normalizer` rewrites to that grapheme's end.
+
+    The reference says that `é` comes from the `e` of `e` + U+0301 alone. We give it both.
+    """
+    return {
+        inside: grapheme.end()
+        for grapheme in regex.finditer(r"\X", text)
+        for inside in range(grapheme.start() + 1, grapheme.end())
+        if normalizer and normalizer.normalize_str(grapheme[0]) != grapheme[0]
+    }
+
+
+@pytest.mark.parametrize("text", ["e\u0301", "E\u0323", "a\r\n"])
+def test_a_token_holds_the_whole_grapheme_that_it_comes_from(text):
+    ours = Pair("t5").ours
+    assert ours.encode_with_ends(text)[1][-1] == len(text.encode())
+
+
 def test_ends_are_those_of_the_offsets(pair):
     for text in texts.real(10_000) + texts.mixes(400, extra=pair.added[-10:], seed=3):
         expected = pair.theirs.encode(text)
@@ -86,11 +106,16 @@ def test_ends_are_those_of_the_offsets(pair):
             continue  # The reference's offsets slip after what it drops.
         at = [0, *itertools.accumulate(len(c.encode()) for c in text)]
         spans = [*expected.offsets, (len(text), len(text))]
+        limits = ends_of_rewritten_graphemes(pair.theirs.normalizer, text)
+        held = {index for span in expected.offsets for index in range(*span)}
+        shown = b"".join(
+            c.encode() if index in held else b" " * len(c.encode()) for index, c in enumerate(text)
+        )
         for end, ((_, last), (next_first, _)) in zip(ends, itertools.pairwise(spans), strict=True):
             # A token that shares a character with the next ends inside that character.
-            # White space that no token holds goes with the token after it.
-            assert end <= at[last], ascii(text)
-            assert not text.encode()[end : at[min(last, next_first)]].decode().strip(), ascii(text)
+            # White space, and text that no token holds, go with the token after them.
+            assert end <= at[limits.get(last, last)], ascii(text)
+            assert not shown[end : at[min(last, next_first)]].decode().strip(), ascii(text)
 
 
 @pytest.mark.full("tokenize")

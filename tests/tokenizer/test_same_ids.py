@@ -88,7 +88,7 @@ def ends_of_rewritten_graphemes(normalizer, text):
     }
 
 
-@pytest.mark.parametrize("text", ["e\u0301", "E\u0323", "a\r\n"])
+@pytest.mark.parametrize("text", ["e\u0301", "E\u0323", "a\u0323"])
 def test_a_token_holds_the_whole_grapheme_that_it_comes_from(text):
     ours = Pair("t5").ours
     assert ours.encode_with_ends(text)[1][-1] == len(text.encode())

@@ -1,0 +1,1 @@
+//! What an execution backend computes: resources, batch size search, cache keys.

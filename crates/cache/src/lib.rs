@@ -1,0 +1,1 @@
+//! Results that are built once, under a lock, and kept by key.

@@ -1,0 +1,1 @@
+//! Model families between Hugging Face, NeMo, Megatron-Bridge and Megatron.

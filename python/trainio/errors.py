@@ -31,3 +31,7 @@ class NotFoundError(StorageError, FileNotFoundError):
 
 class ExistsError(StorageError, FileExistsError):
     """An output that is there already."""
+
+
+class ClusterError(TrainioError, RuntimeError):
+    """A Ray cluster that cannot be reached, or that cannot run the job."""

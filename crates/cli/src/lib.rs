@@ -3,6 +3,7 @@
 //! Each command is a module with an `Args` type and a `run` function that returns an `Outcome`.
 //! Reports go to standard output; progress and errors go to standard error.
 
+mod cache;
 mod checkpoint;
 mod choice;
 mod examine;
@@ -54,6 +55,7 @@ enum Command {
     Explain(explain::Args),
     Convert(checkpoint::ConvertArgs),
     Diff(checkpoint::DiffArgs),
+    Cache(cache::Args),
 }
 
 impl Command {
@@ -69,6 +71,7 @@ impl Command {
             Self::Explain(args) => explain::run(args, progress),
             Self::Convert(args) => checkpoint::convert(args, progress),
             Self::Diff(args) => checkpoint::diff(args, progress),
+            Self::Cache(args) => cache::run(args),
         }
     }
 }

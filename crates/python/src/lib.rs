@@ -4,6 +4,7 @@
 //! result. Each Rust module is one Python submodule, with a stub of the same name.
 
 mod bridge;
+mod cache;
 mod chat;
 mod checkpoint;
 mod datasets;
@@ -24,7 +25,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 type Register = fn(&Bound<'_, PyModule>) -> PyResult<()>;
 
-const SUBMODULES: [(&str, Register); 10] = [
+const SUBMODULES: &[(&str, Register)] = &[
+    ("cache", cache::register),
     ("chat", chat::register),
     ("checkpoint", checkpoint::register),
     ("datasets", datasets::register),

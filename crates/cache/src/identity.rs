@@ -1,0 +1,183 @@
+//! Fingerprints of sources: of content, hashed on every core, and remembered by file status.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+use trainio_core::parallel::{for_each_ordered, num_workers};
+use trainio_core::{Error, ErrorKind, Progress, Result, Unit};
+use trainio_store::{Fingerprint, Hasher, Location, Versioned};
+
+use crate::Cache;
+use crate::files::{is_content, local, walk};
+
+pub(crate) const AREA: &str = "fingerprints-v1";
+/// A file's fingerprint is the hash of its segments' hashes, so that threads can share one file.
+const SEGMENT_BYTES: u64 = 8 << 20;
+/// Small enough to be hashed while it is still in the processor's cache.
+const BLOCK_BYTES: u64 = 128 << 10;
+/// Hashing a smaller file is as quick as looking it up.
+const MIN_REMEMBERED_BYTES: u64 = 1 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Memo {
+    status: String,
+    fingerprint: Fingerprint,
+}
+
+impl Versioned for Memo {
+    const FORMAT: &'static str = "trainio.fingerprint";
+    const VERSION: u32 = 1;
+}
+
+/// What changes whenever a file does.
+struct Status {
+    text: String,
+    num_bytes: u64,
+    /// False while a write could still fall in the same tick of the clock as the last one.
+    is_settled: bool,
+}
+
+impl Status {
+    fn of(file: &Location) -> Result<Self> {
+        let Some(path) = local(file) else {
+            let num_bytes = file.open()?.num_bytes();
+            return Ok(Self { text: String::new(), num_bytes, is_settled: false });
+        };
+        let it = path.metadata().map_err(|cause| Error::io("read", file, cause))?;
+        if !it.is_file() {
+            return Err(Error::bad_input(format!("`{file}` is not a regular file")));
+        }
+        let changed = Duration::new(it.ctime().max(0) as u64, it.ctime_nsec() as u32);
+        let tick = Duration::from_millis(if it.ctime_nsec() == 0 { 2000 } else { 20 });
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let fields = (it.len(), it.dev(), it.ino(), it.mtime(), it.mtime_nsec(), changed);
+        Ok(Self {
+            text: format!("{fields:?}"),
+            num_bytes: it.len(),
+            is_settled: changed + tick < now,
+        })
+    }
+}
+
+impl Cache {
+    /// The fingerprint of a file's content, or of the names and content of all files in a folder.
+    ///
+    /// Hidden folders, such as `.git`, do not count. The source's own name and place do not either.
+    pub fn fingerprint(&self, source: &Location, progress: &dyn Progress) -> Result<Fingerprint> {
+        self.fingerprint_except(source, None, progress)
+    }
+
+    /// [`Cache::fingerprint`], less an output that may lie inside the folder.
+    pub fn fingerprint_except(
+        &self,
+        source: &Location,
+        output: Option<&Location>,
+        progress: &dyn Progress,
+    ) -> Result<Fingerprint> {
+        let is_ours = |it: &Location| {
+            it.is_same_file(self.folder()) || output.is_some_and(|output| it.is_same_file(output))
+        };
+        let files = match source.is_folder() {
+            true => walk(source, &|it| is_content(it) && !is_ours(it))?,
+            false => vec![(String::new(), source.clone())],
+        };
+        self.hash_named(&files, progress)
+    }
+
+    /// The fingerprint of chosen files: their content, and their names relative to `folder`.
+    pub fn fingerprint_files(
+        &self,
+        folder: &Location,
+        files: &[Location],
+        progress: &dyn Progress,
+    ) -> Result<Fingerprint> {
+        let name = |file: &Location| {
+            let path = PathBuf::from(file.to_string());
+            let relative = path.strip_prefix(folder.to_string());
+            relative.map_or_else(|_| file.file_name(), |it| it.display().to_string())
+        };
+        let mut files: Vec<_> = files.iter().map(|file| (name(file), file.clone())).collect();
+        files.sort();
+        files.dedup();
+        self.hash_named(&files, progress)
+    }
+
+    fn hash_named(
+        &self,
+        files: &[(String, Location)],
+        progress: &dyn Progress,
+    ) -> Result<Fingerprint> {
+        let statuses =
+            files.iter().map(|(_, file)| Status::of(file)).collect::<Result<Vec<_>>>()?;
+        let pairs = || files.iter().map(|(_, file)| file).zip(&statuses);
+        let known: Vec<_> = pairs().map(|(file, status)| self.recall(file, status)).collect();
+        let unknown = || pairs().enumerate().filter(|(index, _)| known[*index].is_none());
+        let num_bytes = unknown().map(|(_, (_, status))| status.num_bytes).sum();
+        progress.begin("fingerprinting", Some(num_bytes), Unit::Bytes);
+
+        let segments = unknown().flat_map(|(index, (file, status))| {
+            let starts = (0..status.num_bytes).step_by(SEGMENT_BYTES as usize);
+            starts.map(move |at| Ok((index, file, at..status.num_bytes.min(at + SEGMENT_BYTES))))
+        });
+        let mut hashed = vec![Vec::new(); files.len()];
+        for_each_ordered(
+            num_workers(None)?,
+            segments,
+            Vec::new,
+            |buffer, (index, file, range)| {
+                let (source, mut hasher) = (file.open()?, Hasher::new());
+                // A request to object storage is dear, so it fetches a whole segment.
+                let step = if local(file).is_some() { BLOCK_BYTES } else { SEGMENT_BYTES };
+                for at in range.clone().step_by(step as usize) {
+                    buffer.resize(step.min(range.end - at) as usize, 0);
+                    source.read_into(at, buffer)?;
+                    hasher.update(buffer);
+                }
+                progress.advance(range.end - range.start)?;
+                Ok((index, hasher.finish()))
+            },
+            |(index, segment)| {
+                hashed[index].extend(segment.0.to_le_bytes());
+                Ok(())
+            },
+        )?;
+
+        let mut whole = Hasher::new();
+        for (index, (file, status)) in pairs().enumerate() {
+            let fingerprint = known[index].unwrap_or_else(|| Fingerprint::of(&hashed[index]));
+            if known[index].is_none() {
+                if Status::of(file)?.text != status.text {
+                    let message = format!("`{file}` changed while it was being read");
+                    return Err(Error::new(ErrorKind::Io, message)
+                        .with_hint("run again when it has been written"));
+                }
+                self.remember(file, status, fingerprint);
+            }
+            whole.update(format!("{}\0{fingerprint}\0", files[index].0).as_bytes());
+        }
+        Ok(whole.finish())
+    }
+
+    fn memo_path(&self, file: &Location, status: &Status) -> Option<PathBuf> {
+        (status.is_settled && status.num_bytes >= MIN_REMEMBERED_BYTES).then_some(())?;
+        let name = Fingerprint::of(file.absolute().ok()?.to_string().as_bytes());
+        self.area(Path::new(AREA).join(format!("{name}.json"))).ok()
+    }
+
+    fn recall(&self, file: &Location, status: &Status) -> Option<Fingerprint> {
+        let memo = Memo::from_json(&fs::read(self.memo_path(file, status)?).ok()?).ok()?;
+        (memo.status == status.text).then_some(memo.fingerprint)
+    }
+
+    /// Neither synced nor checked: a memo that is lost or cut off only costs hashing again.
+    fn remember(&self, file: &Location, status: &Status, fingerprint: Fingerprint) {
+        let memo = Memo { status: status.text.clone(), fingerprint }.to_json();
+        if let (Some(path), Ok(memo)) = (self.memo_path(file, status), memo) {
+            let _ = Location::from(path.as_path()).parent().create_folder();
+            let _ = fs::write(path, memo);
+        }
+    }
+}

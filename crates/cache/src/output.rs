@@ -1,0 +1,135 @@
+//! Results at a place of the caller's choice.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{env, panic, thread};
+
+use serde_json::Value;
+use trainio_core::{Error, ErrorKind, Progress, Result};
+use trainio_store::{Fingerprint, Location, cache_folder};
+
+use crate::files::{is_content, local, resolved, walk};
+use crate::record::{Found, Record, is_taken, look};
+use crate::{Build, Cache, Claim, Entry, Key, Options};
+
+/// The folder `output`, which `build` fills aside unless it is the finished result for the key.
+///
+/// Anything else at `output` is refused without `overwrite`. Where there is nothing, the key is
+/// needed only at the end, so it is worked out on another thread while `build` runs.
+pub fn build_folder(
+    output: &Location,
+    key: impl FnOnce(&dyn Progress) -> Result<Key> + Send,
+    options: &Options,
+    progress: &dyn Progress,
+    build: impl FnOnce(&Location) -> Result<Value>,
+) -> Result<Entry> {
+    build_file(output, key, options, progress, |aside| {
+        aside.create_folder()?;
+        build(aside)
+    })
+}
+
+/// [`build_folder`], where `build` gets a free name at which to write one file.
+pub fn build_file(
+    output: &Location,
+    key: impl FnOnce(&dyn Progress) -> Result<Key> + Send,
+    options: &Options,
+    progress: &dyn Progress,
+    build: impl FnOnce(&Location) -> Result<Value>,
+) -> Result<Entry> {
+    let is_certain = || options.overwrite || !is_taken(output);
+    if is_certain() {
+        let turn = Build::begin(output, place_of(output, options)?, options, progress)?;
+        if is_certain() {
+            let background = Background(AtomicBool::new(false), progress);
+            return thread::scope(|scope| {
+                let key = scope.spawn(|| key(&background));
+                let report = build(&turn.aside());
+                background.0.store(report.is_err(), Ordering::Relaxed);
+                let key = key.join().unwrap_or_else(|cause| panic::resume_unwind(cause));
+                report.and_then(|report| turn.finish(&key?, report, progress))
+            });
+        }
+    }
+    let key = key(progress)?;
+    match claim_output(output, &key, options, progress)? {
+        Claim::Done(entry) => Ok(entry),
+        Claim::Build(turn) => build(&turn.aside()).and_then(|it| turn.finish(&key, it, progress)),
+    }
+}
+
+/// The first half of [`build_file`], for a caller that cannot put its work in a closure.
+pub fn claim_output(
+    output: &Location,
+    key: &Key,
+    options: &Options,
+    progress: &dyn Progress,
+) -> Result<Claim> {
+    if let (false, Found::Whole(report)) = (options.overwrite, look(output, key)) {
+        return Ok(Claim::Done(Entry::hit(output, report)));
+    }
+    let turn = Build::begin(output, place_of(output, options)?, options, progress)?;
+    match look(output, key) {
+        Found::Whole(report) if !options.overwrite => Ok(Claim::Done(Entry::hit(output, report))),
+        Found::Other(how) if !options.overwrite => {
+            let message = format!("`{output}` exists, and is not the result of this job: {how}");
+            Err(Error::new(ErrorKind::Exists, message)
+                .with_hint("pass --overwrite to replace it, or choose another output"))
+        }
+        _ => Ok(Claim::Build(turn)),
+    }
+}
+
+/// Shows nothing, and stops when the job beside it does.
+struct Background<'a>(AtomicBool, &'a dyn Progress);
+
+impl Progress for Background<'_> {
+    fn is_cancelled(&self) -> bool {
+        self.0.load(Ordering::Relaxed) || self.1.is_cancelled()
+    }
+}
+
+/// The local name to lock and build beside, once it is clear that the output may be replaced.
+fn place_of(output: &Location, options: &Options) -> Result<PathBuf> {
+    let refuse = |what: String| {
+        Err(Error::usage(format!("cannot write `{output}`: that would replace {what}"))
+            .with_hint("name a new folder as the output"))
+    };
+    let Some(path) = local(output) else {
+        let folder = format!("{}/", output.to_string().trim_end_matches('/'));
+        let is_inside = |source: &&Location| format!("{source}/").starts_with(&folder);
+        if let Some(source) = options.sources.iter().find(is_inside) {
+            return refuse(format!("the source `{source}`"));
+        }
+        let name = Fingerprint::of(folder.as_bytes());
+        return Ok(Cache::standard()?
+            .entries()?
+            .join(format!("upload-{name}-{}", output.file_name())));
+    };
+    let place = resolved(&path)?;
+    if !output.exists() {
+        return Ok(place);
+    } else if output.is_stream() {
+        return refuse("a pipe or a device".into());
+    }
+    let is_inside = |path: &Path| resolved(path).is_ok_and(|it| it.starts_with(&place));
+    let holds = |it: &Location| local(it).is_some_and(|path| is_inside(&path));
+    for source in &options.sources {
+        if holds(source) {
+            return refuse(format!("the source `{source}`"));
+        } else if local(source).is_some() && source.is_folder() {
+            // An earlier result inside the source's folder is no part of the source.
+            let is_result = |it: &Location| it.is_same_file(output) && Record::read(it).is_ok();
+            let files = walk(source, &|it| is_content(it) && !is_result(it))?;
+            if let Some((_, file)) = files.iter().find(|(_, file)| holds(file)) {
+                return refuse(format!("`{file}`, which is part of the source"));
+            }
+        }
+    }
+    if env::current_dir().is_ok_and(|it| is_inside(&it)) {
+        return refuse("the working folder".into());
+    } else if cache_folder().is_ok_and(|it| it.exists() && holds(&it)) {
+        return refuse("trainio's cache".into());
+    }
+    Ok(place)
+}

@@ -1,8 +1,12 @@
+import importlib.util
 import subprocess
 import sys
+from pathlib import Path
+
+import pytest
 
 import trainio
-from support import cli
+from support import cli, missing_oracle
 
 
 def modules_after(code):
@@ -20,6 +24,15 @@ def test_every_public_name_loads_without_a_framework():
     loaded = modules_after("[getattr(trainio, name) for name in trainio.__all__]")
     assert "trainio._loader" in loaded
     assert not loaded & {"torch", "ray", "transformers", "lightning", "megatron"}
+
+
+def test_the_extension_leaves_torch_its_static_thread_local_storage():
+    """The area is small and fixed, and torch fails to load if others have used it up."""
+    torch = importlib.util.find_spec("torch") or missing_oracle("torch is not installed")
+    library = Path(torch.origin).parent / "lib" / "libtorch_global_deps.so"
+    if not library.exists():
+        pytest.skip("this torch does not load that library first")
+    modules_after(f"import trainio._native, numpy, ctypes; ctypes.CDLL({str(library)!r})")
 
 
 def test_the_command_and_the_package_have_one_version():

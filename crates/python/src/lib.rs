@@ -8,6 +8,7 @@ mod cache;
 mod chat;
 mod checkpoint;
 mod datasets;
+mod hub;
 mod loader;
 mod pack;
 mod packed;
@@ -30,6 +31,7 @@ const SUBMODULES: &[(&str, Register)] = &[
     ("chat", chat::register),
     ("checkpoint", checkpoint::register),
     ("datasets", datasets::register),
+    ("hub", hub::register),
     ("loader", loader::register),
     ("pack", pack::register),
     ("packed", packed::register),

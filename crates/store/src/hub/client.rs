@@ -1,0 +1,195 @@
+//! Requests to the Hub that can be cancelled, and what its refusals mean.
+
+use std::pin::pin;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use reqwest::header::{ACCEPT_ENCODING, LOCATION, RANGE};
+use reqwest::{Method, Response, StatusCode, Url, redirect};
+use tokio::runtime::{self, Runtime};
+use trainio_core::{Error, ErrorKind, Progress, Result};
+
+use super::{Model, settings};
+
+const POLL: Duration = Duration::from_millis(50);
+const MAX_REDIRECTS: usize = 10;
+
+/// Failures of the network, which are worth another try, have the kind [`ErrorKind::Io`].
+pub struct Client<'a> {
+    pub model: &'a Model,
+    pub progress: &'a dyn Progress,
+    endpoint: Url,
+    token: Option<String>,
+    http: reqwest::Client,
+    /// It runs on the calling thread and ends with the call, so a later fork inherits nothing.
+    runtime: Option<Runtime>,
+}
+
+impl<'a> Client<'a> {
+    pub fn new(model: &'a Model, progress: &'a dyn Progress) -> Result<Self> {
+        let endpoint = Url::parse(&format!("{}/", settings::endpoint()))
+            .map_err(|cause| Error::usage(format!("HF_ENDPOINT is not a URL: {cause}")))?;
+        let runtime = runtime::Builder::new_current_thread().enable_all().build();
+        let runtime = Some(runtime.map_err(|cause| Error::io("fetch", model, cause))?);
+        let http = reqwest::Client::builder()
+            .user_agent(format!("trainio/{}", trainio_core::VERSION))
+            .redirect(redirect::Policy::none())
+            .build()
+            .map_err(|cause| Error::io("fetch", model, std::io::Error::other(describe(cause))))?;
+        Ok(Self { model, progress, endpoint, token: settings::token(), http, runtime })
+    }
+
+    /// The whole of a small answer. One retry is enough, because the cache may serve instead.
+    pub fn get(&self, path: &str) -> Result<Vec<u8>> {
+        let timeout = settings::question_timeout();
+        self.retry(2, || {
+            let mut response = self.send(Method::GET, path, 0, timeout)?;
+            let mut body = Vec::new();
+            while let Some(chunk) = self.chunk(&mut response, timeout)? {
+                body.extend_from_slice(&chunk);
+            }
+            Ok(body)
+        })
+    }
+
+    pub fn retry<T>(&self, num_tries: u32, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        for number in 1..num_tries {
+            match attempt() {
+                Err(error) if error.kind() == ErrorKind::Io => self.pause(POLL * (1 << number))?,
+                other => return other,
+            }
+        }
+        attempt()
+    }
+
+    pub fn pause(&self, time: Duration) -> Result<()> {
+        let started = Instant::now();
+        while started.elapsed() < time {
+            self.progress.advance(0)?;
+            std::thread::sleep(POLL.min(time));
+        }
+        Ok(())
+    }
+
+    /// Asks for `path` from byte `start` on, and follows redirects. A `HEAD` stops at the redirect
+    /// that describes a large file, because the server behind it knows the file by another tag.
+    pub fn send(
+        &self,
+        method: Method,
+        path: &str,
+        start: u64,
+        timeout: Duration,
+    ) -> Result<Response> {
+        let mut url = self.endpoint.join(path).map_err(|it| self.unreachable(&it.to_string()))?;
+        for _ in 0..MAX_REDIRECTS {
+            let is_hub = url.origin() == self.endpoint.origin();
+            let mut request = self.http.request(method.clone(), url.clone());
+            request = request.header(ACCEPT_ENCODING, "identity");
+            if let Some(token) = self.token.as_ref().filter(|_| is_hub) {
+                request = request.bearer_auth(token);
+            }
+            if start > 0 {
+                request = request.header(RANGE, format!("bytes={start}-"));
+            }
+            let response = self.wait(async { request.send().await }, timeout)?;
+            let is_described =
+                method == Method::HEAD && header(&response, "x-linked-size").is_some();
+            match header(&response, LOCATION.as_str()).and_then(|next| url.join(next).ok()) {
+                _ if response.status().is_success() => return Ok(response),
+                Some(_) if response.status().is_redirection() && is_described => {
+                    return Ok(response);
+                }
+                Some(next) if response.status().is_redirection() => url = next,
+                _ if is_hub => return Err(self.refusal(&response, path)),
+                _ => {
+                    return Err(
+                        self.unreachable(&format!("its storage answers {}", response.status()))
+                    );
+                }
+            }
+        }
+        Err(self.unreachable("it redirects without end"))
+    }
+
+    pub fn chunk(&self, response: &mut Response, timeout: Duration) -> Result<Option<Bytes>> {
+        self.wait(response.chunk(), timeout)
+    }
+
+    fn wait<T>(
+        &self,
+        work: impl Future<Output = reqwest::Result<T>>,
+        timeout: Duration,
+    ) -> Result<T> {
+        let Some(runtime) = &self.runtime else { return Err(self.unreachable("it was closed")) };
+        runtime.block_on(async {
+            let (mut work, started) = (pin!(work), Instant::now());
+            loop {
+                if let Ok(done) = tokio::time::timeout(POLL, &mut work).await {
+                    return done.map_err(|cause| self.unreachable(&describe(cause)));
+                } else if started.elapsed() > timeout {
+                    return Err(self.unreachable(&format!("no answer in {} s", timeout.as_secs())));
+                }
+                self.progress.advance(0)?;
+            }
+        })
+    }
+
+    fn refusal(&self, response: &Response, path: &str) -> Error {
+        let Model { id, revision } = self.model;
+        let not_found = |message| Error::new(ErrorKind::NotFound, message);
+        let has_token = self.token.is_some();
+        match (header(response, "x-error-code"), response.status()) {
+            (Some("GatedRepo"), _) => not_found(format!("the Hub model `{id}` is gated"))
+                .with_hint(match has_token {
+                    true => "accept its terms on its page, with the account that your token is of",
+                    false => {
+                        "accept its terms on its page, then set HF_TOKEN or run `hf auth login`"
+                    }
+                }),
+            (Some("RevisionNotFound"), _) => {
+                not_found(format!("the Hub model `{id}` has no revision `{revision}`"))
+            }
+            (Some("EntryNotFound"), _) => {
+                let name = path.rsplit('/').next().unwrap_or(path);
+                not_found(format!("the Hub model `{id}` has no file `{name}`"))
+            }
+            (None, StatusCode::UNAUTHORIZED) if has_token => {
+                not_found(format!("the Hub does not accept your token for `{id}`"))
+                    .with_hint("check HF_TOKEN, or run `hf auth login` again")
+            }
+            // To a caller with no token, the Hub does not tell a missing model from a private one.
+            (Some("RepoNotFound"), _) | (_, StatusCode::UNAUTHORIZED | StatusCode::NOT_FOUND) => {
+                not_found(format!("the Hub has no model `{id}`"))
+                    .with_hint("check the name; for a private model, set HF_TOKEN")
+            }
+            (_, StatusCode::FORBIDDEN) => not_found(format!(
+                "the Hub refuses access to `{id}`: it is gated, private or missing"
+            ))
+            .with_hint("check the name, accept the model's terms, and set HF_TOKEN"),
+            (_, status) => self.unreachable(&format!("it answers {status}")),
+        }
+    }
+
+    pub fn unreachable(&self, cause: &str) -> Error {
+        Error::new(ErrorKind::Io, format!("cannot fetch `{}` from the Hub: {cause}", self.model.id))
+            .with_hint("check the network, or give a local folder")
+    }
+}
+
+impl Drop for Client<'_> {
+    fn drop(&mut self) {
+        // Dropping it would wait for a name lookup that hangs.
+        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}
+
+pub fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// The deepest cause. The URL is left out, because it may be signed.
+fn describe(error: reqwest::Error) -> String {
+    let error = error.without_url();
+    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
+    causes.last().map(ToString::to_string).unwrap_or_default()
+}

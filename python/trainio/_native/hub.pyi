@@ -1,0 +1,6 @@
+from collections.abc import Sequence
+
+__all__ = ["download", "resolve"]
+
+def resolve(uri: str) -> tuple[str, list[str]]: ...
+def download(uri: str, names: Sequence[str]) -> str: ...

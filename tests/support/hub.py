@@ -1,0 +1,140 @@
+"""A small Hub on loopback, which answers as the real one does and can be made to misbehave.
+
+Like the real one, it sends large files on to a second server.
+"""
+
+import hashlib
+import json
+import threading
+import time
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+LARGE_BYTES = 100_000
+
+
+@dataclass
+class Model:
+    commits: dict = field(default_factory=dict)
+    main: str = ""
+    token: str | None = None
+
+
+class Hub:
+    """Points this process and its children at itself, with an empty cache in `folder`.
+
+    Each of `faults` spoils one download of a large file: `("drop", n)` and `("stall", n)` after n
+    bytes, `("trickle", seconds)`, `("status", code)`, `("no ranges", n)` or `("corrupt", n)`.
+    """
+
+    def __init__(self, monkeypatch, folder):
+        self.models, self.blobs, self.faults, self.requests = {}, {}, [], []
+        self.stopped = threading.Event()
+        self.servers = [ThreadingHTTPServer(("127.0.0.1", 0), _Handler) for _ in range(2)]
+        self.url, self.storage_url = (f"http://127.0.0.1:{it.server_port}" for it in self.servers)
+        for name in (
+            "HF_TOKEN",
+            "HF_TOKEN_PATH",
+            "HF_HUB_CACHE",
+            "HUGGINGFACE_HUB_CACHE",
+            "HF_HUB_OFFLINE",
+        ):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("HF_ENDPOINT", self.url)
+        monkeypatch.setenv("HF_HOME", str(folder / "hf"))
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        self.home = folder / "hf"
+
+    def __enter__(self):
+        for server in self.servers:
+            server.hub = self
+            threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.stopped.set()
+        for server in self.servers:
+            server.shutdown()
+            server.server_close()
+
+    def add(self, name, files, *, token=None):
+        """Commits a folder, or a dict of names and bytes, to `main`. A token makes it gated."""
+        if not isinstance(files, dict):
+            files = {file.name: file.read_bytes() for file in files.iterdir() if file.is_file()}
+        model = self.models.setdefault(name, Model(token=token))
+        model.main = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+        model.commits[model.main] = files
+        return model.main
+
+    def downloaded(self):
+        """The names of the files that the Hub was asked for."""
+        asked = (it.path for it in self.requests if it.command == "GET" and "/resolve/" in it.path)
+        return [path.split("/", 5)[5] for path in asked]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        hub = self.server.hub
+        hub.requests.append(self)
+        parts = self.path.strip("/").split("/")
+        if parts[0] == "blobs":
+            fault = hub.faults.pop(0) if hub.faults else (None, 0)
+            return self.send_file(hub.blobs[parts[1]], *fault)
+        is_info = parts[0] == "api"
+        org, name, _, revision, *file = parts[2:] if is_info else parts
+        if (model := hub.models.get(f"{org}/{name}")) is None:
+            return self.answer(
+                404 if "Authorization" in self.headers else 401, error="RepoNotFound"
+            )
+        commit = model.main if revision == "main" else unquote(revision)
+        if (files := model.commits.get(commit)) is None:
+            return self.answer(404, error="RevisionNotFound")
+        if is_info:
+            info = {"sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            return self.send_file(json.dumps(info).encode())
+        if model.token and self.headers["Authorization"] != f"Bearer {model.token}":
+            return self.answer(403 if "Authorization" in self.headers else 401, error="GatedRepo")
+        if (content := files.get("/".join(file))) is None:
+            return self.answer(404, error="EntryNotFound")
+        if len(content) < LARGE_BYTES:
+            return self.send_file(content)
+        tag = hashlib.sha256(content).hexdigest()
+        hub.blobs[tag] = content
+        linked = {"X-Linked-ETag": f'"{tag}"', "X-Linked-Size": len(content)}
+        return self.answer(302, linked | {"Location": f"{hub.storage_url}/blobs/{tag}"})
+
+    do_HEAD = do_GET
+
+    def answer(self, status, headers=None, error=None):
+        self.send_response(status)
+        errors = {"X-Error-Code": error} if error else {}
+        for name, value in ({"Content-Length": 0} | errors | (headers or {})).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+
+    def send_file(self, content, fault=None, amount=0):
+        if fault == "status":
+            return self.answer(amount)
+        headers, start = {"ETag": f'"{hashlib.sha1(content).hexdigest()}"'}, 0
+        if "Range" in self.headers and fault != "no ranges":
+            start = int(self.headers["Range"].removeprefix("bytes=").rstrip("-"))
+            headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
+        body = content[start:]
+        self.answer(206 if start else 200, headers | {"Content-Length": len(body)})
+        if fault == "corrupt":
+            body = body[:amount] + bytes([body[amount] ^ 1]) + body[amount + 1 :]
+        elif fault == "trickle":
+            for at in range(10):
+                self.wfile.write(body[at : at + 1])
+                time.sleep(amount / 10)
+            body = body[10:]
+        elif fault:
+            body = body[:amount]
+        if self.command == "GET":
+            self.wfile.write(body)
+        if fault == "stall":
+            self.server.hub.stopped.wait()

@@ -9,6 +9,7 @@ use trainio_core::display::{counted, excerpt, names};
 use trainio_core::{Error, ErrorKind, Progress, Result, Unit, choice};
 use trainio_store::{Location, Staged, publish};
 
+use crate::adapter::{self, Base, Peft};
 use crate::blob::Blob;
 use crate::folder::Folder;
 use crate::formats::{dcp, hugging_face, safetensors, torch};
@@ -83,6 +84,19 @@ pub struct ConvertReport {
     pub notes: Vec<String>,
 }
 
+/// What [`convert_merged`] wrote.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct MergeReport {
+    /// What any conversion reports.
+    #[serde(flatten)]
+    pub converted: ConvertReport,
+    /// The weights that got a low-rank update.
+    pub num_merged: usize,
+    /// The tensors that the adapter holds whole.
+    pub num_replaced: usize,
+}
+
 /// Reads a size such as `5GB`, `512MiB` or `1000`.
 pub fn parse_size(text: &str) -> Result<u64> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
@@ -113,7 +127,37 @@ pub fn convert(
     options: &ConvertOptions,
     progress: &dyn Progress,
 ) -> Result<ConvertReport> {
-    let job = Job::new(source, output, options)?;
+    run(&Job::new(source, None, output, options)?, options, progress)
+}
+
+/// [`convert`], with a PEFT adapter merged in after renaming and before casting.
+///
+/// `adapter` is its folder or `hf://org/name[@revision]`. Every tensor of it must find its place.
+pub fn convert_merged(
+    source: &Location,
+    adapter: &str,
+    output: &Location,
+    options: &ConvertOptions,
+    progress: &dyn Progress,
+) -> Result<MergeReport> {
+    let adapter = Peft::open(adapter, progress)?;
+    let job = Job::new(source, Some(&adapter), output, options)?;
+    // A second run would merge twice, and beside an adapter's files a loader would apply it again.
+    let is_adapters = job.is_folder && output.join("adapter_config.json").exists()
+        || output.parent().is_same_file(&adapter.folder)
+            && output.file_name().starts_with("adapter_");
+    let is_source = |old: &Location| job.source.files.iter().any(|it| it.is_same_file(old));
+    if is_adapters || job.replaced_files()?.iter().any(is_source) {
+        let what = if is_adapters { "an adapter" } else { "the base model" };
+        return Err(Error::usage(format!("cannot merge into `{output}`, which holds {what}"))
+            .with_hint("write to another name"));
+    }
+    let (num_merged, num_replaced) = adapter.counts();
+    Ok(MergeReport { converted: run(&job, options, progress)?, num_merged, num_replaced })
+}
+
+fn run(job: &Job, options: &ConvertOptions, progress: &dyn Progress) -> Result<ConvertReport> {
+    let output = job.output;
     // Held from the look at the old output until the new one stands.
     let _turn = Staged::create_with_progress(&lock_name(output)?, progress)?;
     let replaced = job.replaced_files()?;
@@ -176,7 +220,12 @@ struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    fn new(source: &Location, output: &'a Location, options: &ConvertOptions) -> Result<Self> {
+    fn new(
+        source: &Location,
+        adapter: Option<&Peft>,
+        output: &'a Location,
+        options: &ConvertOptions,
+    ) -> Result<Self> {
         let (target, is_folder) = kind_of_output(output, options)?;
         let max_shard_bytes = options.max_shard_size.as_deref().map(parse_size).transpose()?;
         let dtype = options.dtype.as_deref().map(str::parse::<Dtype>).transpose()?;
@@ -200,17 +249,27 @@ impl<'a> Job<'a> {
         for (old, new) in &renames {
             root = root.rename_prefix(old, new).map_err(in_source)?;
         }
-        let (mut notes, num_overflows) = (source.notes.clone(), Arc::default());
+        let (mut notes, num_overflows) = (source.notes.clone(), Arc::<AtomicU64>::default());
         let before = root.tensors().map_err(in_source)?;
         if before.is_empty() {
             return Err(in_source(Error::bad_input("there is no tensor to convert")));
         }
-        let is_flattened = is_nested && !renames.is_empty();
+        let is_flattened = is_nested && (!renames.is_empty() || adapter.is_some());
         if is_flattened && target != Target::Safetensors {
-            notes.push("renaming made the tree one dict of dotted names".into());
+            let step = if renames.is_empty() { "merging" } else { "renaming" };
+            notes.push(format!("{step} made the tree one dict of dotted names"));
         }
         if source.num_arrays > 0 && options.select.is_none() {
             notes.push(format!("{} became tensors", counted(source.num_arrays, "NumPy array")));
+        }
+        let mut new_config = None;
+        if let Some(adapter) = adapter {
+            let config = &hugging_face::config(&source)?;
+            let base = Base { root: &root, config, dtype, num_overflows: &num_overflows };
+            let place = format!("merging `{}` into {source_name}", adapter.folder);
+            let merged = adapter::merge(adapter, &base).map_err(|it| it.at(place))?;
+            (root, new_config) = (merged.root, Some(merged.config).filter(|it| it != config));
+            notes.extend(merged.notes);
         }
         let mut num_cast = 0;
         if let Some(dtype) = dtype {
@@ -238,6 +297,12 @@ impl<'a> Job<'a> {
                 companions.retain(|(name, _)| dtype.is_some() && name == "config.json");
             } else if !passed_over.is_empty() {
                 notes.push(format!("not copied from the source's folder: {}", names(passed_over)));
+            }
+            if let Some(config) = new_config {
+                hugging_face::replace_config(&mut companions, config, dtype);
+            }
+            if let Some(adapter) = adapter {
+                notes.extend(adapter.adjust_companions(&mut companions)?);
             }
         }
         if target == Target::Dcp && !matches!(root, Node::Dict(_)) {

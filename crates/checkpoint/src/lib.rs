@@ -17,6 +17,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+pub mod adapter;
 mod blob;
 mod convert;
 mod diff;
@@ -34,7 +35,10 @@ mod tensor;
 mod tests;
 mod tree;
 
-pub use convert::{ConvertOptions, ConvertReport, Target, convert, parse_size, save_torch};
+pub use convert::{
+    ConvertOptions, ConvertReport, MergeReport, Target, convert, convert_merged, parse_size,
+    save_torch,
+};
 pub use diff::{Diff, DiffOptions, Difference, diff, same_elements};
 pub use dtype::Dtype;
 pub use examine::{Inspection, NonFinite, TensorInfo, Verification, inspect, verify};

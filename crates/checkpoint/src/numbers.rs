@@ -6,13 +6,14 @@ use half::{bf16, f16};
 use crate::Dtype;
 
 /// Elements are converted this many at a time, in arrays that stay in the nearest cache.
-const BATCH: usize = 1024;
+pub(crate) const BATCH: usize = 1024;
 
 fn each<const N: usize, T>(bytes: &[u8], out: &mut [T], convert: impl Fn([u8; N]) -> T) {
     out.iter_mut().zip(bytes.as_chunks().0).for_each(|(out, &item)| *out = convert(item));
 }
 
-fn widen(dtype: Dtype, bytes: &[u8], out: &mut [f32]) {
+/// Converts at most a [`BATCH`].
+pub(crate) fn widen(dtype: Dtype, bytes: &[u8], out: &mut [f32]) {
     match dtype {
         Dtype::F64 => each(bytes, out, |item| f64::from_le_bytes(item) as f32),
         Dtype::F32 => each(bytes, out, f32::from_le_bytes),
@@ -30,7 +31,8 @@ fn widen(dtype: Dtype, bytes: &[u8], out: &mut [f32]) {
     }
 }
 
-fn narrow(dtype: Dtype, values: &[f32], out: &mut [u8]) {
+/// Converts at most a [`BATCH`].
+pub(crate) fn narrow(dtype: Dtype, values: &[f32], out: &mut [u8]) {
     fn put<const N: usize, T: Copy>(values: &[T], out: &mut [u8], bytes: impl Fn(T) -> [u8; N]) {
         out.as_chunks_mut().0.iter_mut().zip(values).for_each(|(out, &it)| *out = bytes(it));
     }

@@ -1,6 +1,6 @@
 //! `convert` and `diff`, and `inspect` and `verify` for checkpoints.
 
-use trainio_checkpoint::{self as checkpoint, ConvertOptions, DiffOptions, Target};
+use trainio_checkpoint::{self as checkpoint, ConvertOptions, ConvertReport, DiffOptions, Target};
 use trainio_core::display::{counted, grouped, names};
 use trainio_core::{Progress, Result};
 use trainio_store::Location;
@@ -41,6 +41,10 @@ pub struct ConvertArgs {
     /// Replace the leading components OLD of names with NEW; may be repeated
     #[arg(long, value_name = "OLD=NEW")]
     rename: Vec<String>,
+
+    /// Merge this LoRA, rsLoRA or DoRA adapter of PEFT's: a folder or hf://org/name
+    #[arg(long, value_name = "ADAPTER")]
+    merge_adapter: Option<String>,
 
     /// The most in one file of a safetensors folder [default: 5GB]
     #[arg(long, value_name = "SIZE")]
@@ -86,12 +90,26 @@ pub fn convert(args: ConvertArgs, progress: &dyn Progress) -> Result<Outcome> {
         select,
         strip_prefix,
         rename,
+        merge_adapter,
         max_shard_size,
         overwrite,
     } = args;
     let options =
         ConvertOptions { to, select, strip_prefix, rename, dtype, max_shard_size, overwrite };
-    let report = checkpoint::convert(&source, &output, &options, progress)?;
+    let Some(adapter) = merge_adapter else {
+        let report = checkpoint::convert(&source, &output, &options, progress)?;
+        return Outcome::new(&report, summarise(&report));
+    };
+    let report = checkpoint::convert_merged(&source, &adapter, &output, &options, progress)?;
+    let mut summary = summarise(&report.converted);
+    summary.field("merged", counted(report.num_merged as u64, "weight"));
+    if report.num_replaced > 0 {
+        summary.field("replaced", counted(report.num_replaced as u64, "tensor"));
+    }
+    Outcome::new(&report, summary)
+}
+
+fn summarise(report: &ConvertReport) -> Summary {
     let verb = if report.cached { "Already converted" } else { "Converted" };
     let tensors = counted(report.num_tensors as u64, "tensor");
     let mut summary =
@@ -103,7 +121,7 @@ pub fn convert(args: ConvertArgs, progress: &dyn Progress) -> Result<Outcome> {
         summary.field("cast", counted(report.num_cast as u64, "tensor"));
     }
     list(&mut summary, "note", &report.notes);
-    Outcome::new(&report, summary)
+    summary
 }
 
 pub fn diff(args: DiffArgs, progress: &dyn Progress) -> Result<Outcome> {

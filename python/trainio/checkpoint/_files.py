@@ -108,10 +108,14 @@ def convert(
     select: str | None = None,
     strip_prefix: str | None = None,
     rename: Mapping[str, str] | None = None,
+    merge_adapter: StrPath | None = None,
     max_shard_size: int | str | None = None,
     overwrite: bool = False,
 ) -> Report:
-    """Write a checkpoint in another format, as `trainio convert` does, and log what did not fit."""
+    """Write a checkpoint in another format, as `trainio convert` does, and log what did not fit.
+
+    `merge_adapter` is a LoRA, rsLoRA or DoRA adapter of PEFT's: a folder or `hf://org/name`.
+    """
     options = {
         "to": to,
         "dtype": None if dtype is None else str(dtype),
@@ -121,7 +125,11 @@ def convert(
         "max_shard_size": None if max_shard_size is None else str(max_shard_size),
         "overwrite": overwrite,
     }
-    report = Report(native.convert(os.fspath(source), os.fspath(output), options))
+    source, output = os.fspath(source), os.fspath(output)
+    if merge_adapter is None:
+        report = Report(native.convert(source, output, options))
+    else:
+        report = Report(native.convert_merged(source, os.fspath(merge_adapter), output, options))
     for note in report.notes:
-        logger.warning("%s: %s", os.fspath(output), note)
+        logger.warning("%s: %s", output, note)
     return report

@@ -188,6 +188,26 @@ pub(crate) fn companions(
     Ok((kept, passed_over))
 }
 
+/// The `config.json` beside the weights, or null.
+pub(crate) fn config(source: &Checkpoint) -> Result<Value> {
+    let entry = source.model_entry.as_ref().or(source.files.last());
+    let folder = entry.map(|entry| Folder::Disk(entry.parent()));
+    folder
+        .filter(|it| it.has_file("config.json"))
+        .map_or(Ok(Value::Null), |it| it.json("config.json"))
+}
+
+pub(crate) fn replace_config(
+    companions: &mut [Companion],
+    mut config: Value,
+    dtype: Option<Dtype>,
+) {
+    if let Some((_, blob)) = companions.iter_mut().find(|(name, _)| name == "config.json") {
+        dtype.into_iter().for_each(|dtype| set_dtype(&mut config, dtype, true));
+        *blob = Blob::memory(format!("{config:#}\n").into());
+    }
+}
+
 /// `from_pretrained` casts to the config's type, and so would undo ours.
 fn set_dtype(config: &mut Value, dtype: Dtype, is_top: bool) {
     let Some(config) = config.as_object_mut() else { return };

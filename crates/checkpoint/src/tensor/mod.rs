@@ -1,5 +1,6 @@
 //! Lazy tensors. Each can fill a buffer with any box of its elements, and all else builds on that.
 
+mod ahead;
 mod chunks;
 mod region;
 mod view;
@@ -37,6 +38,11 @@ pub(crate) trait Elements: Send + Sync {
     /// The bytes that are best read at once.
     fn block_bytes(&self) -> u64 {
         BLOCK_BYTES
+    }
+
+    /// Whether reading takes enough arithmetic to be worth spreading over threads.
+    fn is_computed(&self) -> bool {
+        false
     }
 }
 
@@ -149,6 +155,8 @@ impl Tensor {
             |block: &[u8]| sink(block).and_then(|()| progress.advance(block.len() as u64));
         if let Some(bytes) = self.elements.in_memory() {
             return bytes.chunks(BLOCK_BYTES as usize).try_for_each(give);
+        } else if self.elements.is_computed() && self.num_bytes() > self.elements.block_bytes() {
+            return ahead::stream(self, give);
         }
         let mut buffer = Vec::new();
         self.blocks(&self.region()).try_for_each(|block| {
@@ -252,6 +260,10 @@ impl Elements for Slice {
     fn block_bytes(&self) -> u64 {
         self.source.elements.block_bytes()
     }
+
+    fn is_computed(&self) -> bool {
+        self.source.elements.is_computed()
+    }
 }
 
 struct Cast {
@@ -275,5 +287,9 @@ impl Elements for Cast {
 
     fn block_bytes(&self) -> u64 {
         self.source.elements.block_bytes() * self.to.size() / self.source.dtype.size()
+    }
+
+    fn is_computed(&self) -> bool {
+        self.source.elements.is_computed()
     }
 }

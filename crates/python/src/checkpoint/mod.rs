@@ -106,6 +106,20 @@ fn convert<'py>(
 }
 
 #[pyfunction]
+fn convert_merged<'py>(
+    source: &str,
+    adapter: &str,
+    output: &str,
+    options: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (py, options) = (options.py(), from_python(options)?);
+    let report = run_job(py, |progress| {
+        checkpoint::convert_merged(&source.parse()?, adapter, &output.parse()?, &options, progress)
+    })?;
+    to_python(py, &report)
+}
+
+#[pyfunction]
 fn diff<'py>(a: &str, b: &str, options: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     let (py, options) = (options.py(), from_python(options)?);
     to_python(py, &run_job(py, |it| checkpoint::diff(&a.parse()?, &b.parse()?, &options, it))?)
@@ -145,6 +159,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     [
         wrap_pyfunction!(best_prefix, module)?,
         wrap_pyfunction!(convert, module)?,
+        wrap_pyfunction!(convert_merged, module)?,
         wrap_pyfunction!(diff, module)?,
         wrap_pyfunction!(inspect, module)?,
         wrap_pyfunction!(match_names, module)?,

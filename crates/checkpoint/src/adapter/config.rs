@@ -1,0 +1,209 @@
+//! PEFT's `adapter_config.json`. Every field is honoured, known not to matter, or refused.
+
+use regex::Regex;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use trainio_core::display::excerpt;
+use trainio_core::{Error, Result};
+
+/// Fields that only steer training or loading, or whose whole effect is in the saved tensors.
+const INERT: [&str; 18] = [
+    "astra_config",
+    "auto_mapping",
+    "base_model_name_or_path",
+    "bias",
+    "corda_config",
+    "eva_config",
+    "inference_mode",
+    "loftq_config",
+    "lora_dropout",
+    "lora_ga_config",
+    "megatron_core",
+    "merge_weights",
+    "modules_to_tie",
+    "peft_version",
+    "qalora_group_size",
+    "revision",
+    "runtime_config",
+    "target_modules_to_tie",
+];
+/// Initialisations that leave the base weights as they are.
+const PLAIN_INITS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Config {
+    peft_type: String,
+    pub task_type: Option<String>,
+    r: Option<u64>,
+    lora_alpha: Option<f64>,
+    use_rslora: bool,
+    pub use_dora: bool,
+    pub lora_bias: bool,
+    pub fan_in_fan_out: bool,
+    pub ensure_weight_tying: bool,
+    init_lora_weights: Value,
+    rank_pattern: Map<String, Value>,
+    alpha_pattern: Map<String, Value>,
+    target_modules: Option<OneOrMany<String>>,
+    exclude_modules: Option<OneOrMany<String>>,
+    layers_to_transform: Option<OneOrMany<u64>>,
+    layers_pattern: Option<OneOrMany<String>>,
+    modules_to_save: Vec<String>,
+    #[serde(flatten)]
+    others: Map<String, Value>,
+    #[serde(skip)]
+    patterns: Patterns,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum OneOrMany<T> {
+    One(T),
+    Many(Vec<T>),
+}
+
+impl<T> OneOrMany<T> {
+    fn all(&self) -> &[T] {
+        match self {
+            Self::One(one) => std::slice::from_ref(one),
+            Self::Many(many) => many,
+        }
+    }
+}
+
+#[derive(Default)]
+struct Patterns {
+    ranks: Vec<(Regex, f64)>,
+    alphas: Vec<(Regex, f64)>,
+    targets: Option<Regex>,
+    excluded: Option<Regex>,
+    layers: Vec<Regex>,
+}
+
+impl Config {
+    pub fn parse(mut json: Value) -> Result<Self> {
+        if let Some(fields) = json.as_object_mut() {
+            fields.retain(|_, value| !value.is_null());
+        }
+        let kind = json.get("peft_type").and_then(Value::as_str).unwrap_or("LORA");
+        if kind != "LORA" {
+            return Err(Error::unsupported(format!("`peft_type` is {}", excerpt(kind))).with_hint(
+                "LoRA, rsLoRA and DoRA adapters can be merged; merge others with PEFT",
+            ));
+        }
+        let mut config = Self::deserialize(json).map_err(|it| Error::bad_input(it.to_string()))?;
+        config.refuse_others()?;
+        // One text is a regular expression for the whole name. With Python's look-around it does
+        // not compile, and then the saved tensors alone say what was adapted.
+        let whole = |choice: &Option<OneOrMany<String>>| match choice {
+            Some(OneOrMany::One(it)) if it != "all-linear" => {
+                Regex::new(&format!("^(?:{it})$")).ok()
+            }
+            _ => None,
+        };
+        let mut layers = config.layers_pattern.as_ref().map_or(&[][..], OneOrMany::all).to_vec();
+        layers.retain(|it| !it.is_empty());
+        let layers = match &layers[..] {
+            [] => vec![r"^.*?\.[^.]*".to_owned()],
+            names => names.iter().map(|name| format!(r"^(?:.*?\.)??(?:{name})")).collect(),
+        };
+        let layer =
+            |start: &String| compile("layers_pattern", &format!(r"{start}\.(?<index>\d+)\."));
+        config.patterns = Patterns {
+            ranks: by_pattern("rank_pattern", &config.rank_pattern)?,
+            alphas: by_pattern("alpha_pattern", &config.alpha_pattern)?,
+            targets: whole(&config.target_modules),
+            excluded: whole(&config.exclude_modules),
+            layers: layers.iter().map(layer).collect::<Result<_>>()?,
+        };
+        Ok(config)
+    }
+
+    fn refuse_others(&self) -> Result<()> {
+        if self.peft_type.is_empty() {
+            return Err(Error::bad_input("it has no `peft_type`"));
+        }
+        let init = self.init_lora_weights.as_str();
+        if let Some(init) = init.filter(|it| !PLAIN_INITS.contains(&it.to_lowercase().as_str())) {
+            let message = format!(
+                "`init_lora_weights` is `{}`, which changes the base weights",
+                excerpt(init)
+            );
+            return Err(Error::unsupported(message).with_hint(
+                "save it as a plain LoRA with PEFT's `path_initial_model_for_weight_conversion`, \
+                 or merge it with PEFT",
+            ));
+        }
+        let is_set = |value: &Value| match value {
+            Value::Array(items) => !items.is_empty(),
+            Value::Object(fields) => !fields.is_empty(),
+            other => *other != false,
+        };
+        match self.others.iter().find(|(name, it)| is_set(it) && !INERT.contains(&name.as_str())) {
+            None => Ok(()),
+            Some((name, value)) => Err(Error::unsupported(format!(
+                "`{name}` is {}, and trainio does not merge adapters with that setting",
+                excerpt(&value.to_string())
+            ))
+            .with_hint("merge it with PEFT")),
+        }
+    }
+
+    /// The rank of a module's update, and what the update is multiplied by.
+    pub fn rank_and_scale(&self, module: &str) -> (u64, f64) {
+        let first = |patterns: &[(Regex, f64)]| {
+            patterns.iter().find(|(pattern, _)| pattern.is_match(module)).map(|it| it.1)
+        };
+        let rank = first(&self.patterns.ranks).unwrap_or(self.r.unwrap_or(8) as f64);
+        let alpha = first(&self.patterns.alphas).or(self.lora_alpha).unwrap_or(8.0);
+        (rank as u64, alpha / if self.use_rslora { rank.sqrt() } else { rank })
+    }
+
+    /// Whether PEFT gives this module, or one above it, a copy of its own.
+    pub fn is_saved_whole(&self, module: &str) -> bool {
+        let module = format!("{module}.");
+        self.modules_to_save.iter().any(|name| module.contains(&format!("{name}.")))
+    }
+
+    /// The field because of which PEFT would not adapt `module`, and so would ignore its tensors.
+    pub fn passes_over(&self, module: &str) -> Option<&'static str> {
+        let is_named = |choice: &Option<OneOrMany<String>>, pattern: &Option<Regex>| match choice {
+            Some(OneOrMany::Many(names)) => {
+                Some(names.iter().any(|it| module == it || module.ends_with(&format!(".{it}"))))
+            }
+            _ => pattern.as_ref().map(|it| it.is_match(module)),
+        };
+        if is_named(&self.exclude_modules, &self.patterns.excluded) == Some(true) {
+            return Some("exclude_modules");
+        } else if is_named(&self.target_modules, &self.patterns.targets) == Some(false) {
+            return Some("target_modules");
+        }
+        let layers = self.layers_to_transform.as_ref()?.all();
+        let Some(OneOrMany::Many(targets)) = &self.target_modules else { return None };
+        let found = self.patterns.layers.iter().find_map(|it| it.captures(module));
+        let is_chosen =
+            found.and_then(|it| it["index"].parse().ok()).is_some_and(|it| layers.contains(&it));
+        let is_adapted = layers.is_empty() || is_chosen || targets.iter().any(|it| it == module);
+        (!is_adapted).then_some("layers_to_transform")
+    }
+}
+
+/// A key matches whole components at the end of a module's name, and the first match counts.
+fn by_pattern(field: &str, entries: &Map<String, Value>) -> Result<Vec<(Regex, f64)>> {
+    let entry = |(key, value): (&String, &Value)| {
+        let wrong =
+            || Error::bad_input(format!("`{field}` gives `{key}` {value}, which is no number"));
+        Ok((compile(field, &format!(r"^(.*\.)?({key})$"))?, value.as_f64().ok_or_else(wrong)?))
+    };
+    entries.iter().map(entry).collect()
+}
+
+fn compile(field: &str, pattern: &str) -> Result<Regex> {
+    Regex::new(pattern).map_err(|_| {
+        Error::unsupported(format!(
+            "`{field}` makes the pattern `{pattern}`, which trainio cannot use"
+        ))
+        .with_hint("write it without look-around and back-references")
+    })
+}

@@ -1,0 +1,226 @@
+//! A whole adapter, matched with a model's tensors. The result is the model that PEFT runs.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use serde_json::Value;
+use trainio_core::display::{counted, grouped, names};
+use trainio_core::{Error, Result};
+
+use super::Peft;
+use super::low_rank::quantised;
+use super::names::Prefixes;
+use super::peft::Update;
+use super::vocabulary::{self, HEAD, is_architecture, is_same};
+use crate::{Dtype, Node, Tensor};
+
+/// The types of model whose layers, but for the head, store their weights as `[in, out]`.
+const TRANSPOSED_TYPES: [&str; 4] = ["gpt2", "openai-gpt", "imagegpt", "decision_transformer"];
+const TRANSPOSED_LAYERS: [&str; 4] = ["c_attn", "q_attn", "c_proj", "c_fc"];
+
+pub(crate) struct Base<'a> {
+    pub root: &'a Node,
+    /// Its `config.json`, or null.
+    pub config: &'a Value,
+    /// The type that changed tensors get in place of their own.
+    pub dtype: Option<Dtype>,
+    pub num_overflows: &'a Arc<AtomicU64>,
+}
+
+pub(crate) struct Merged {
+    /// One dict of dotted names.
+    pub root: Node,
+    pub config: Value,
+    pub notes: Vec<String>,
+}
+
+/// What happens to one tensor of the base.
+#[derive(Clone, Default)]
+struct Change {
+    /// A new value for it and for what is tied to it.
+    shared: Option<Tensor>,
+    copy: Option<Tensor>,
+    update: Option<Update>,
+    /// What `lora_bias` adds to a bias, before its scale.
+    addition: Option<(Tensor, f64)>,
+}
+
+pub(crate) fn merge(adapter: &Peft, base: &Base) -> Result<Merged> {
+    if !base.config["quantization_config"].is_null() {
+        return Err(quantised("`quantization_config` in the model's config"));
+    }
+    let mut old: HashMap<_, _> = base.root.tensors()?.into_iter().collect();
+    let (embedding, has_head) = (vocabulary::embedding(&old), old.contains_key(HEAD));
+    let may_be_tied = base.config["tie_word_embeddings"] != false;
+    let task = adapter.config.task_type.as_deref();
+    let is_causal = base.config["is_encoder_decoder"] != true
+        && !old.contains_key("cls.predictions.bias")
+        && (task == Some("CAUSAL_LM") || is_architecture(base.config, &["CausalLM", "LMHead"]));
+    if let Some(embedding) = embedding.as_ref().filter(|_| may_be_tied && is_causal && !has_head) {
+        old.insert(HEAD.into(), old[embedding].clone());
+    }
+    let (mut changes, prefixes) = match_tensors(adapter, &old)?;
+
+    // An embedding that the adapter touches, and that the head is tied to.
+    let mut tied = embedding.filter(|it| changes.contains_key(it) || changes.contains_key(HEAD));
+    if let Some(embedding) = &tied {
+        let has_other_head =
+            is_architecture(base.config, &["MaskedLM", "PreTraining", "Generation", "LMHead"])
+                && matches!(task, None | Some("CAUSAL_LM" | "SEQ_2_SEQ_LM"))
+                && prefixes.of_base.is_empty();
+        let is_parted =
+            changes.get(embedding).is_some_and(|it| it.copy.is_some() || it.update.is_some());
+        if may_be_tied
+            && !is_causal
+            && has_other_head
+            && is_parted
+            && !adapter.config.ensure_weight_tying
+        {
+            return Err(Error::unsupported(format!(
+                "it changes `{embedding}` but not the head that is tied to it, and only causal \
+                 language models can be untied"
+            ))
+            .with_hint("merge it with PEFT, into a model loaded with tie_word_embeddings=False"));
+        } else if !(may_be_tied && old.contains_key(HEAD) && is_same(&old[embedding], &old[HEAD])?)
+        {
+            tied = None;
+        }
+    }
+    if let Some(embedding) = &tied {
+        share(&mut changes, embedding, adapter.config.ensure_weight_tying);
+    }
+    let mut new = HashMap::new();
+    for (name, change) in &changes {
+        let tensor = change.apply(name, &old[name], adapter, base);
+        new.insert(name.clone(), tensor.map_err(|it| it.at(format!("`{name}`")))?);
+    }
+
+    let (mut config, mut notes) = (base.config.clone(), Vec::new());
+    if let Some((before, after)) = vocabulary::resized(&old, &new)? {
+        vocabulary::set(&mut config, "vocab_size", after);
+        notes.push(format!("`vocab_size` goes from {} to {}", grouped(before), grouped(after)));
+    }
+    let mut is_head_added = false;
+    match &tied {
+        Some(embedding) if is_same(&new[embedding], &new[HEAD])? => {
+            new.insert(HEAD.into(), new[embedding].clone());
+        }
+        Some(embedding) => {
+            vocabulary::set(&mut config, "tie_word_embeddings", false);
+            notes.push(format!(
+                "`{HEAD}` now differs from `{embedding}`, so `tie_word_embeddings` is false"
+            ));
+            is_head_added = !has_head;
+        }
+        None => {}
+    }
+    // A file with a head is one of the whole model, in which the body has its name.
+    let body = if is_head_added { prefixes.of_adapter.as_str() } else { "" };
+    let leaves = base.root.leaves().into_iter().map(|(name, leaf)| {
+        (
+            format!("{body}{name}"),
+            new.get(&name).cloned().map_or_else(|| leaf.clone(), Node::Tensor),
+        )
+    });
+    let head = is_head_added.then(|| (HEAD.to_owned(), Node::Tensor(new[HEAD].clone())));
+    Ok(Merged { root: Node::dict(leaves.chain(head)), config, notes })
+}
+
+/// The change of each tensor of the base. An adapter's tensor that matches none is an error.
+fn match_tensors(
+    adapter: &Peft,
+    old: &HashMap<String, Tensor>,
+) -> Result<(BTreeMap<String, Change>, Prefixes)> {
+    let weights = adapter.updates.keys().map(|module| format!("{module}.weight"));
+    let wanted: Vec<_> =
+        weights.chain(adapter.replacements.iter().map(|it| it.name.clone())).collect();
+    let prefixes = Prefixes::best(&wanted, old);
+    let (mut changes, mut unmatched) = (BTreeMap::<String, Change>::new(), Vec::new());
+    let mut change =
+        |name: &str, key: &str, edit: &dyn Fn(&mut Change)| match prefixes.find(name, old) {
+            Some(name) => edit(changes.entry(name).or_default()),
+            None => unmatched.push(key.to_owned()),
+        };
+    for (module, update) in &adapter.updates {
+        change(&format!("{module}.weight"), &update.key, &|it| it.update = Some(update.clone()));
+        if let Some(bias) = &update.bias {
+            let (key, scale) =
+                (update.key.replace("lora_A.weight", "lora_B.bias"), update.low_rank.scale);
+            change(&format!("{module}.bias"), &key, &|it| {
+                it.addition = Some((bias.clone(), scale))
+            });
+        }
+    }
+    for new in &adapter.replacements {
+        change(&new.name, &new.key, &|it| {
+            *(if new.is_copy { &mut it.copy } else { &mut it.shared }) = Some(new.tensor.clone());
+        });
+    }
+    if unmatched.is_empty() {
+        return Ok((changes, prefixes));
+    }
+    let count = counted(unmatched.len() as u64, "tensor");
+    Err(Error::bad_input(format!("the model has no place for {count}: {}", names(unmatched))).with_hint(
+        "check that this is the model that the adapter was trained on, saved with the same head",
+    ))
+}
+
+/// Gives the embedding and the head what PEFT would apply to both.
+fn share(changes: &mut BTreeMap<String, Change>, embedding: &str, is_kept_tied: bool) {
+    let [of_embedding, of_head] =
+        [embedding, HEAD].map(|it| changes.remove(it).unwrap_or_default());
+    let shared = of_embedding.shared.clone().or(of_head.shared.clone());
+    let of_head = match is_kept_tied {
+        true => Change {
+            copy: of_head.copy.or(of_embedding.copy.clone()),
+            update: of_head.update.or(of_embedding.update.clone()),
+            ..of_head
+        },
+        false => of_head,
+    };
+    changes.insert(HEAD.into(), Change { shared: shared.clone(), ..of_head });
+    changes.insert(embedding.into(), Change { shared, ..of_embedding });
+}
+
+impl Change {
+    fn apply(&self, name: &str, old: &Tensor, adapter: &Peft, base: &Base) -> Result<Tensor> {
+        let start = self.copy.as_ref().or(self.shared.as_ref()).unwrap_or(old);
+        let dtype = base.dtype.filter(|_| old.dtype().is_wide_float()).unwrap_or(old.dtype());
+        if let Some(update) = &self.update {
+            let is_transposed = is_transposed(name, update, start, adapter, base.config);
+            return update.low_rank.merge(start, is_transposed, dtype, base.num_overflows);
+        }
+        let value = match &self.addition {
+            Some((bias, _)) if bias.shape() != start.shape() => {
+                return Err(Error::bad_input(format!("a bias of {bias} does not fit {start}")));
+            }
+            Some((bias, scale)) => {
+                let pairs = start.values()?.into_iter().zip(bias.values()?);
+                let sums = pairs.flat_map(|(old, new)| (old + scale * new).to_le_bytes());
+                Tensor::from_bytes(Dtype::F64, start.shape(), sums.collect::<Vec<_>>())?
+            }
+            None => start.clone(),
+        };
+        if value.dtype() == dtype { Ok(value) } else { value.cast(dtype, base.num_overflows) }
+    }
+}
+
+/// PEFT goes by each layer's class, and saves `fan_in_fan_out` as it was for the last of them.
+fn is_transposed(
+    name: &str,
+    update: &Update,
+    weight: &Tensor,
+    adapter: &Peft,
+    config: &Value,
+) -> bool {
+    let layer = name.rsplit('.').nth(1).unwrap_or_default();
+    if update.is_embedding {
+        true
+    } else if config["model_type"].as_str().is_some_and(|it| TRANSPOSED_TYPES.contains(&it)) {
+        TRANSPOSED_LAYERS.contains(&layer)
+    } else {
+        let fits = update.low_rank.shape(true).is_some_and(|it| it == weight.shape());
+        adapter.config.fan_in_fan_out && fits
+    }
+}

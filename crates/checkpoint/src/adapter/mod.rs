@@ -1,0 +1,15 @@
+//! Low-rank adapters, merged into their base as its tensors are read.
+//!
+//! [`LowRank`] is the arithmetic for one weight, whoever stored the adapter. The rest reads what
+//! PEFT saves, for [`convert_merged`](crate::convert_merged).
+
+mod config;
+mod low_rank;
+mod merge;
+mod names;
+mod peft;
+mod vocabulary;
+
+pub use low_rank::LowRank;
+pub(crate) use merge::{Base, merge};
+pub(crate) use peft::Peft;

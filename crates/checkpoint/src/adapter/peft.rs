@@ -1,0 +1,213 @@
+//! A saved PEFT adapter: its config, and its tensors by what they do.
+
+use std::collections::BTreeMap;
+
+use trainio_core::{Error, ErrorKind, Progress, Result};
+use trainio_store::Location;
+use trainio_store::hub::Model;
+
+use super::LowRank;
+use super::config::Config;
+use crate::Tensor;
+use crate::blob::Blob;
+use crate::folder::Folder;
+use crate::formats::hugging_face::{self, Companion};
+
+const CONFIG: &str = "adapter_config.json";
+const WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
+const TOKENIZER_FILES: [&str; 11] = [
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "spiece.model",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+];
+const TEMPLATES: &str = "additional_chat_templates";
+
+/// The ends of the keys of one module's update, in the order of [`Update::new`]'s parts.
+const PARTS: [(&str, usize); 7] = [
+    (".lora_A.weight", 0),
+    (".lora_embedding_A", 0),
+    (".lora_B.weight", 1),
+    (".lora_embedding_B", 1),
+    (".lora_magnitude_vector", 2),
+    (".lora_magnitude_vector.weight", 2),
+    (".lora_B.bias", 3),
+];
+
+pub(crate) struct Peft {
+    pub folder: Location,
+    pub(super) config: Config,
+    /// By the name of the module.
+    pub(super) updates: BTreeMap<String, Update>,
+    pub(super) replacements: Vec<Replacement>,
+}
+
+#[derive(Clone)]
+pub(super) struct Update {
+    /// The stored name of one of its tensors.
+    pub key: String,
+    pub low_rank: LowRank,
+    pub bias: Option<Tensor>,
+    pub is_embedding: bool,
+}
+
+/// A parameter that is stored whole.
+pub(super) struct Replacement {
+    pub key: String,
+    pub name: String,
+    pub tensor: Tensor,
+    /// Whether it is a trained copy. If not, it also replaces whatever is tied to the parameter.
+    pub is_copy: bool,
+}
+
+type Parts = [Option<(String, Tensor)>; 4];
+
+impl Peft {
+    /// Opens a folder, a file in it, or `hf://org/name[@revision]`.
+    pub fn open(source: &str, progress: &dyn Progress) -> Result<Self> {
+        let mut folder = match Model::from_uri(source)? {
+            Some(model) => model.snapshot(choose, progress)?.folder,
+            None => Location::parse(source)?,
+        };
+        if !folder.exists() {
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                format!("there is no adapter at `{folder}`"),
+            )
+            .with_hint("give the folder that PEFT saved, or hf://org/name"));
+        } else if !folder.is_folder()
+            && [CONFIG, WEIGHTS[0], WEIGHTS[1]].contains(&&*folder.file_name())
+        {
+            folder = folder.parent();
+        }
+        let files = Folder::Disk(folder.clone());
+        let weights = WEIGHTS.into_iter().find(|name| files.has_file(name));
+        let Some(weights) = weights.filter(|_| files.has_file(CONFIG)) else {
+            let lacking = if weights.is_some() { CONFIG } else { WEIGHTS[0] };
+            return Err(Error::bad_input(format!(
+                "`{source}` is no PEFT adapter: it lacks `{lacking}`"
+            ))
+            .with_hint(
+                "give the folder that PEFT saved; for NeMo's adapters, use `trainio export`",
+            ));
+        };
+        let config = Config::parse(files.json(CONFIG)?);
+        let config = config.map_err(|it| it.at(format!("`{}`", folder.join(CONFIG))))?;
+        let tensors = hugging_face::read(&files, weights)?.root.tensors()?;
+        Self::sort(folder, config, tensors).map_err(|it| it.at(format!("the adapter `{source}`")))
+    }
+
+    fn sort(folder: Location, config: Config, tensors: Vec<(String, Tensor)>) -> Result<Self> {
+        if tensors.is_empty() {
+            return Err(Error::bad_input("it holds no tensor")
+                .with_hint("save it again; under ZeRO-3 or FSDP, gather the weights first"));
+        }
+        let (mut modules, mut replacements) = (BTreeMap::<String, Parts>::new(), Vec::new());
+        for (key, tensor) in tensors {
+            let name = key.strip_prefix("base_model.model.").unwrap_or(&key);
+            let part = PARTS.iter().find_map(|(end, at)| Some((name.strip_suffix(end)?, *at)));
+            if let Some((module, at)) = part {
+                let slot = &mut modules.entry(module.to_owned()).or_default()[at];
+                if let Some((other, _)) = slot.replace((key.clone(), tensor)) {
+                    return Err(Error::bad_input(format!(
+                        "`{key}` and `{other}` are the same factor"
+                    )));
+                }
+                continue;
+            }
+            let is_wrapper =
+                |part: &&str| ["base_layer", "original_module", "modules_to_save"].contains(part);
+            let (wrappers, parts): (Vec<_>, Vec<_>) = name.split('.').partition(is_wrapper);
+            let name = parts.join(".");
+            let is_copy = match wrappers.first() {
+                Some(wrapper) => *wrapper == "modules_to_save",
+                None => config.is_saved_whole(&name),
+            };
+            replacements.push(Replacement { key, name, tensor, is_copy });
+        }
+        let update = |(module, parts): (String, Parts)| {
+            Ok((module.clone(), Update::new(&module, parts, &config)?))
+        };
+        let updates = modules.into_iter().map(update).collect::<Result<_>>()?;
+        Ok(Self { folder, config, updates, replacements })
+    }
+
+    /// The numbers of low-rank updates and of whole tensors.
+    pub fn counts(&self) -> (usize, usize) {
+        (self.updates.len(), self.replacements.len())
+    }
+
+    /// Puts a tokenizer that was saved with the adapter in place of the base's, and says so.
+    pub fn adjust_companions(&self, companions: &mut Vec<Companion>) -> Result<Option<String>> {
+        // With this file in its folder, transformers would take the result for an adapter.
+        companions.retain(|(name, _)| name != CONFIG);
+        let has = |name: &&str| self.folder.join(name).exists();
+        if !["tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"]
+            .iter()
+            .any(has)
+        {
+            return Ok(None);
+        }
+        let mut names: Vec<_> = TOKENIZER_FILES.into_iter().filter(has).map(String::from).collect();
+        if self.folder.join(TEMPLATES).is_folder() {
+            let templates = self.folder.join(TEMPLATES).list()?;
+            names.extend(templates.iter().map(|it| format!("{TEMPLATES}/{}", it.file_name())));
+        }
+        companions.retain(|(name, _)| !is_of_tokenizer(name));
+        for name in names {
+            companions.push((name.clone(), Blob::closed(&self.folder.join(name))?));
+        }
+        Ok(Some("the tokenizer is the one that was saved with the adapter".into()))
+    }
+}
+
+impl Update {
+    fn new(module: &str, [a, b, magnitude, bias]: Parts, config: &Config) -> Result<Self> {
+        let lacks = |what: &str| Error::bad_input(format!("`{module}` lacks its {what}"));
+        let ((key, a), (_, b)) =
+            (a.ok_or_else(|| lacks("`lora_A`"))?, b.ok_or_else(|| lacks("`lora_B`"))?);
+        let (is_embedding, (rank, scale)) =
+            (key.ends_with("embedding_A"), config.rank_and_scale(module));
+        let disagrees = |field: &str, cause: String| {
+            Error::bad_input(format!("its config disagrees with its tensors in `{field}`: {cause}"))
+                .with_hint("the two files may be from different saves")
+        };
+        let is_tied_head = config.ensure_weight_tying && module.ends_with("lm_head");
+        if a.shape().len() != 2 || b.shape().len() != 2 {
+            return Err(Error::unsupported(format!(
+                "`{key}` is {a}, and only matrices are merged"
+            ))
+            .with_hint("merge adapters of convolutions with PEFT"));
+        } else if a.shape()[0] != rank {
+            let cause = format!("`{key}` has rank {}, not {rank}", a.shape()[0]);
+            return Err(disagrees("r` or `rank_pattern", cause));
+        } else if let Some(field) = config.passes_over(module).filter(|_| !is_tied_head) {
+            return Err(disagrees(field, format!("PEFT would ignore `{key}`")));
+        }
+        let optional = |field, is_on: bool, part: Option<(String, Tensor)>| match (is_on, part) {
+            (true, None) => Err(disagrees(field, format!("`{module}` has no tensor for it"))),
+            (false, Some((key, _))) => Err(disagrees(field, format!("PEFT would ignore `{key}`"))),
+            (_, part) => Ok(part.map(|it| it.1)),
+        };
+        let magnitude = optional("use_dora", config.use_dora, magnitude)?;
+        let bias = optional("lora_bias", config.lora_bias && !is_embedding, bias)?;
+        Ok(Self { key, low_rank: LowRank { a, b, scale, magnitude }, bias, is_embedding })
+    }
+}
+
+fn is_of_tokenizer(name: &str) -> bool {
+    TOKENIZER_FILES.contains(&name) || name.starts_with(&format!("{TEMPLATES}/"))
+}
+
+fn choose(mut names: Vec<String>) -> Vec<String> {
+    let weights = WEIGHTS.into_iter().find(|it| names.iter().any(|name| name == it));
+    names.retain(|name| name == CONFIG || Some(&**name) == weights || is_of_tokenizer(name));
+    names
+}

@@ -20,6 +20,7 @@ from trainio.errors import (
 
 if TYPE_CHECKING:
     from trainio import checkpoint as checkpoint
+    from trainio import storage as storage
     from trainio._chat import ChatTemplate, EncodedChat
     from trainio._datasets import Dataset, build_datasets
     from trainio._loader import Loader
@@ -47,8 +48,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name == "checkpoint":
-            return import_module("trainio.checkpoint")
+        if name in ("checkpoint", "storage"):
+            return import_module(f"trainio.{name}")
         for home, names in _HOMES.items():
             if name in names:
                 return getattr(import_module(f"trainio.{home}"), name)

@@ -1,15 +1,16 @@
 """One chat through a chat template, as `trainio pack` would put it."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from trainio._native.chat import ChatEncoder
 from trainio._tokenizer import Tokenizer, TokenizerLike
-from trainio._values import Report
+from trainio._values import Report, name_of
 from trainio.errors import NotFoundError
+from trainio.storage import as_path
 
 Objects: TypeAlias = Sequence[Mapping[str, Any]]
 
@@ -99,11 +100,11 @@ def _source(template: str | os.PathLike[str] | None) -> str | None:
     if template is None or (isinstance(template, str) and not _is_file(template)):
         return template
     try:
-        return Path(template).read_text("utf-8-sig")
+        return as_path(template).read_text("utf-8-sig")
     except FileNotFoundError:
-        raise NotFoundError(f"there is no chat template at `{os.fspath(template)}`") from None
+        raise NotFoundError(f"there is no chat template at `{name_of(template)}`") from None
 
 
 def _is_file(text: str) -> bool:
     # `Path.is_file` raises on text that is too long for a path.
-    return os.path.isfile(text)  # noqa: PTH113
+    return bool(re.fullmatch(r"[\w+=-]+://[^\s{]+", text)) or os.path.isfile(text)  # noqa: PTH113

@@ -3,15 +3,15 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import import_module
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from trainio._native import packed
-from trainio._values import Report, StrPath, as_paths
+from trainio._values import Report, StrPath, as_paths, name_of
 from trainio.errors import DataError, UsageError
+from trainio.storage import as_path
 
 
 class PackedDataset:
@@ -69,7 +69,7 @@ class PackedDataset:
         if eos_id is None and tokenizer is not None:
             eos_id = _eos_id(tokenizer)
         if pack_metadata_file_path is not None:
-            pack_metadata_file_path = Path(pack_metadata_file_path).absolute()
+            pack_metadata_file_path = as_path(pack_metadata_file_path)
         self._return_tensors = return_tensors
         self._options = {
             "style": style,
@@ -141,7 +141,7 @@ class PackedDataset:
         return batch | {"use_cache": False} if self.style == "hf" else batch
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_native": (self._native.files, self.fingerprint)}
+        return vars(self) | {"_native": ([*map(name_of, self._native.files)], self.fingerprint)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         files, fingerprint = state["_native"]

@@ -1,6 +1,5 @@
 """The datasets and the loader of a `RUN.toml`."""
 
-import os
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +7,7 @@ from trainio._datasets import Dataset
 from trainio._loader import Loader, _world_size, megatron_place
 from trainio._native import loader as native
 from trainio._packed import PackedDataset
-from trainio._values import StrPath
+from trainio._values import StrPath, name_of
 from trainio.errors import UsageError
 
 _SPLITS = ("train", "validation", "test")
@@ -18,7 +17,7 @@ class RunFile:
     """A run as `trainio plan` and `trainio explain` read it, so that they describe what trains."""
 
     def __init__(self, path: StrPath) -> None:
-        self.path = os.fspath(path)
+        self.path = name_of(path)
         self._run = native.RunFile(self.path)
 
     @cached_property

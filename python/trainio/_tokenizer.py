@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self, SupportsInt, TypeAlias
 
 from trainio._native import tokenizer as native
-from trainio._values import Report, StrPath
+from trainio._values import Report, StrPath, name_of
 from trainio.errors import OutOfRangeError, UsageError
 
 TokenizerLike: TypeAlias = Any
@@ -52,8 +52,8 @@ class Tokenizer:
         if isinstance(tokenizer, Tokenizer):
             return tokenizer
         if isinstance(tokenizer, str | os.PathLike):
-            name = os.fspath(tokenizer)
-            return cls(name, native.read_files(name))
+            name = name_of(tokenizer)
+            return cls(str(name), native.read_files(name))
         return cls(*_files_of(tokenizer))
 
     @classmethod
@@ -73,7 +73,7 @@ class Tokenizer:
             "num_special_tokens": num_special_tokens,
             "special_tokens": special_tokens,
         }
-        return cls(os.fspath(file), native.read_files(os.fspath(file)), options)
+        return cls(str(name_of(file)), native.read_files(os.fspath(file)), options)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         """The ids of `text`, never truncated or padded."""
@@ -117,7 +117,7 @@ def tokenizer_spec(tokenizer: TokenizerLike) -> str:
     An object is saved to trainio's cache as it is now, with any tokens added to it in memory.
     """
     if isinstance(tokenizer, str | os.PathLike):
-        return str(os.fspath(tokenizer))
+        return name_of(tokenizer)
     if isinstance(tokenizer, Tokenizer):
         return native.save_to_cache(tokenizer._files)
     return native.save_to_cache(_files_of(tokenizer)[1])

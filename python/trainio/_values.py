@@ -5,9 +5,29 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
+from trainio._native.storage import redacted
 from trainio.errors import UsageError
 
 StrPath: TypeAlias = str | os.PathLike[str]
+
+
+class PrivateName(str):
+    """A URL as the extension reads it, with its options. It prints without them."""
+
+    def __str__(self) -> str:
+        return redacted(self)
+
+    def __repr__(self) -> str:
+        return repr(str(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(str(self), spec)
+
+
+def name_of(path: StrPath) -> str:
+    """`os.fspath`, for a name that is kept or logged."""
+    name = os.fspath(path)
+    return PrivateName(name) if "://" in name else name
 
 
 class Report(dict[str, Any]):

@@ -50,6 +50,10 @@ impl Blob {
 
     /// A file that holds no descriptor between reads.
     pub fn closed(location: &Location) -> Result<Self> {
+        if !location.is_local() {
+            // An object takes none, and opening it again could give another version.
+            return Self::open(location);
+        }
         let len = location.open()?.num_bytes();
         Ok(Self::new(&location.to_string(), len, Backing::Closed(location.absolute()?)))
     }

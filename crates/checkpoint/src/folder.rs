@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::Value;
-use trainio_core::{Error, Result};
+use trainio_core::{Error, ErrorKind, Result};
 use trainio_store::Location;
 
 use crate::blob::Blob;
@@ -86,11 +86,14 @@ impl Folder {
                 format!("`{folder}` names the file `{name}`, which is outside the folder");
             return Err(Error::bad_input(message));
         }
-        if !self.has_file(name) {
-            return Err(Error::bad_input(format!("`{folder}` lacks its file `{name}`"))
-                .with_hint("copy or download the whole folder"));
-        }
+        let lacks = || {
+            Error::bad_input(format!("`{folder}` lacks its file `{name}`"))
+                .with_hint("copy or download the whole folder")
+        };
         match self {
+            Self::Disk(location) if !location.is_local() => Blob::closed(&location.join(name))
+                .map_err(|error| if error.kind() == ErrorKind::NotFound { lacks() } else { error }),
+            _ if !self.has_file(name) => Err(lacks()),
             Self::Disk(location) => Blob::closed(&location.join(name)),
             Self::Archive(_, files, path) => Ok(files[&format!("{path}{name}")].clone()),
         }

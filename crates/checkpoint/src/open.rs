@@ -104,11 +104,11 @@ impl Checkpoint {
 /// Opens a file or folder of any format, and reads no tensor data. A folder of several steps gives
 /// the newest that is whole.
 pub fn open(location: &Location) -> Result<Checkpoint> {
-    let without_suffix = location.to_string().strip_suffix(".ckpt").and_then(|it| it.parse().ok());
+    let without_suffix = location.strip_suffix(".ckpt");
     // NeMo names its folders with a suffix that they do not have.
     let nemo_folder = without_suffix.filter(|it: &Location| !location.exists() && it.is_folder());
     let location = nemo_folder.as_ref().unwrap_or(location);
-    if location.is_folder() {
+    if location.try_is_folder()? {
         return open_folder(&Folder::Disk(location.clone()), MAX_HOPS);
     } else if hugging_face::is_index(&location.file_name()) {
         return hugging_face::read(&Folder::Disk(location.parent()), &location.file_name());

@@ -83,11 +83,14 @@ enum Kind {
 impl Kind {
     fn of(path: &str) -> Result<Self> {
         let location = Location::parse(path)?;
+        // A store that cannot be asked is reported once, and not after every guess.
+        location.try_exists()?;
         let is_prefix = [".idx", ".bin"].iter().any(|suffix| location.with_suffix(suffix).exists());
         let extension = location.extension().unwrap_or_default();
         let has_index = || {
-            let stem = path.get(..path.len() - extension.len()).unwrap_or(path);
-            Location::parse(&format!("{stem}idx")).is_ok_and(|index| index.exists())
+            let name = location.file_name();
+            let stem = name.rsplit_once('.').and_then(|(_, ending)| location.strip_suffix(ending));
+            stem.is_some_and(|stem| stem.with_suffix("idx").exists())
         };
         // Transformers also names its weights `.bin`.
         let is_weights = location.file_name().contains("model");

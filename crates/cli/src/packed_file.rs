@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 use serde_json::json;
-use trainio_core::display::{counted, excerpt, grouped, percent};
+use trainio_core::display::{counted, excerpt, grouped, percent, redacted};
 use trainio_core::{Error, Progress, Result};
 use trainio_corpus::packed::{Format, Pack, PackCounts, PackedFile, PackedRecord, Verification};
 use trainio_store::Fingerprint;
@@ -42,7 +42,8 @@ pub fn inspect(args: &InspectArgs, progress: &dyn Progress) -> Result<Outcome> {
     };
 
     let packs = counted(counts.num_packs, "pack");
-    let mut text = Summary::new(format!("{}: {packs} in the {format} format", args.path));
+    let mut text =
+        Summary::new(format!("{}: {packs} in the {format} format", redacted(&args.path)));
     let number = |value: u32| grouped(value.into());
     let (samples, most) = (grouped(counts.num_samples), number(counts.max_samples_per_pack));
     let (tokens, longest) = (grouped(counts.num_tokens), number(counts.max_sample_tokens));
@@ -198,7 +199,7 @@ pub fn verify(args: &VerifyArgs, progress: &dyn Progress) -> Result<Outcome> {
 
     let is_success = found.num_faults == 0;
     let verdict = if is_success { "ok".to_owned() } else { counted(found.num_faults, "fault") };
-    let mut text = Summary::new(format!("{}: {verdict}", args.path));
+    let mut text = Summary::new(format!("{}: {verdict}", redacted(&args.path)));
     if is_success {
         let PackCounts { num_packs, num_samples, num_tokens, .. } = found.counts;
         let read = [(num_packs, "pack"), (num_samples, "sample"), (num_tokens, "token")];

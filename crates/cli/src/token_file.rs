@@ -63,7 +63,9 @@ pub fn inspect(args: &InspectArgs, progress: &dyn Progress) -> Result<Outcome> {
 
 pub fn show(args: &ShowArgs) -> Result<Outcome> {
     let file = TokenFile::open(&Location::parse(&args.path)?)?;
-    let sequences = file.document(args.index)?.map(|sequence| file.sequence(sequence)?.to_ids());
+    let sequences = file
+        .document(args.index)?
+        .map(|sequence| file.with_tokens(file.token_range(sequence)?, |it| it.to_ids())?);
     let sequences = sequences.collect::<Result<Vec<_>>>()?;
     let recorded = recorded_tokenizer(&file);
     let vocabulary = match (&args.tokenizer, recorded) {

@@ -67,6 +67,34 @@ pub fn percent(part: u64, whole: u64) -> String {
     format!("{:.2}%", 100.0 * part as f64 / whole.max(1) as f64)
 }
 
+/// What stands between a URL's scheme and its storage options.
+pub const OPTIONS_MARK: &str = "+options=";
+
+/// `text` less the storage options, the password and the query of each URL in it.
+pub fn redacted(text: &str) -> Cow<'_, str> {
+    if !text.contains("://") && !text.contains(OPTIONS_MARK) {
+        return text.into();
+    }
+    let is_base64 = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
+    let mut pieces = text.split(OPTIONS_MARK);
+    let start = pieces.next().unwrap_or_default().to_owned();
+    let text = pieces.fold(start, |text, piece| text + piece.trim_start_matches(is_base64));
+
+    let (mut clean, mut rest) = (String::new(), text.as_str());
+    while let Some((before, after)) = rest.split_once("://") {
+        let is_web = ["http", "https"].iter().any(|it| before.to_ascii_lowercase().ends_with(it));
+        let is_end = |c: char| c.is_whitespace() || c == '`' || c == '"';
+        let (url, later) = after.split_at(after.find(is_end).unwrap_or(after.len()));
+        let authority = &url[..url.find(['/', '?']).unwrap_or(url.len())];
+        let url = &url[authority.rfind('@').map_or(0, |at| at + 1)..];
+        // In a bucket's key, `?` is a name or a glob.
+        let query = url.find('?').filter(|_| is_web);
+        clean.extend([before, "://", &url[..query.unwrap_or(url.len())]]);
+        rest = later;
+    }
+    (clean + rest).into()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -74,6 +102,14 @@ mod tests {
     #[test]
     fn control_codes_and_direction_overrides_are_escaped() {
         assert_eq!(printable("a\n\té\r\x07\u{9b}\u{202e}"), "a\n\té\\r\\u{7}\\u{9b}\\u{202e}");
+    }
+
+    #[test]
+    fn urls_lose_their_secrets_and_nothing_else() {
+        let text = "`https://me:p@ss@host/a?sig=1` and s3+options=e30-_://bucket/a?.json?";
+        assert_eq!(redacted(text), "`https://host/a` and s3://bucket/a?.json?");
+        assert_eq!(redacted("found `s3+options=eyJhd…`"), "found `s3…`");
+        assert_eq!(redacted("me@host/a?b"), "me@host/a?b");
     }
 
     #[test]

@@ -3,6 +3,7 @@
 //! A message says what failed, where, and what was found against what was expected. It starts
 //! in lower case and has no full stop. The hint says what to do.
 
+use std::borrow::Cow;
 use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
@@ -51,7 +52,7 @@ impl Error {
     /// An error of any kind.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        let message = message.into();
+        let message = without_secrets(message.into());
         Self(Box::new(Details { kind, message, hint: None }))
     }
 
@@ -94,7 +95,7 @@ impl Error {
     /// Sets what the user can do about it.
     #[must_use]
     pub fn with_hint(mut self, hint: impl Into<String>) -> Self {
-        self.0.hint = Some(hint.into());
+        self.0.hint = Some(without_secrets(hint.into()));
         self
     }
 
@@ -108,7 +109,7 @@ impl Error {
     /// Puts "`place`: " before the message.
     #[must_use]
     pub fn at(mut self, place: impl fmt::Display) -> Self {
-        self.0.message = format!("{place}: {}", self.0.message);
+        self.0.message = without_secrets(format!("{place}: {}", self.0.message));
         self
     }
 
@@ -125,6 +126,14 @@ impl Error {
     /// What to do about it.
     pub fn hint(&self) -> Option<&str> {
         self.0.hint.as_deref()
+    }
+}
+
+/// Messages quote paths as users gave them, and a URL may hold credentials.
+fn without_secrets(text: String) -> String {
+    match crate::display::redacted(&text) {
+        Cow::Borrowed(_) => text,
+        Cow::Owned(clean) => clean,
     }
 }
 

@@ -4,6 +4,7 @@
 pub mod choice;
 pub mod display;
 mod error;
+pub mod interrupt;
 pub mod parallel;
 mod progress;
 

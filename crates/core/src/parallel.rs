@@ -7,7 +7,7 @@ use std::num::NonZeroUsize;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
-use crate::{Error, Result};
+use crate::{Error, Result, interrupt};
 
 /// The most threads that a job starts, whatever it is asked for.
 const MAX_WORKERS: usize = 1024;
@@ -55,8 +55,12 @@ pub fn for_each_ordered<Item, State, Output: Send>(
     };
     thread::scope(|scope| {
         for _ in 1..num_workers {
+            let check = interrupt::current();
             // Where the system refuses a thread, the others do its share.
-            let _ = thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, run_worker);
+            let _ = thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, move || {
+                interrupt::watch(check);
+                run_worker();
+            });
         }
         run_worker();
     });

@@ -202,7 +202,8 @@ impl<'a> Assembler<'a> {
                 0 => corpus.fingerprint().to_string(),
                 earlier => format!("{}#{}", corpus.fingerprint(), earlier + 1),
             };
-            let (path, corpus) = (entry.path.to_owned(), corpus.clone());
+            let (path, corpus) =
+                (trainio_core::display::redacted(entry.path).into_owned(), corpus.clone());
             Ok(Source { path, id, corpus, extent, key, samples })
         };
         build().map_err(|error: Error| match error.kind() {

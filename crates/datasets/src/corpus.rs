@@ -211,8 +211,22 @@ impl Corpus {
     #[inline]
     pub fn read(&self, tokens: &Range<u64>, ids: &mut Vec<i64>) -> Result<()> {
         let (shard, start) = self.find(&self.first_tokens, tokens.start);
-        self.shards[shard].tokens(start..start + (tokens.end - tokens.start))?.append_to(ids);
-        Ok(())
+        let within = start..start + (tokens.end - tokens.start);
+        self.shards[shard].with_tokens(within, |tokens| tokens.append_to(ids))
+    }
+
+    /// Whether the tokens are in an object store. The shards of one source are all in one place.
+    pub fn is_remote(&self) -> bool {
+        self.shards.first().is_some_and(|shard| !shard.names().bin.is_local())
+    }
+
+    /// Where some tokens of one remote shard are stored.
+    pub fn remote_bytes(
+        &self,
+        tokens: &Range<u64>,
+    ) -> Option<(&trainio_store::Source, Range<u64>)> {
+        let (shard, start) = self.find(&self.first_tokens, tokens.start);
+        self.shards[shard].remote_bytes(&(start..start + (tokens.end - tokens.start)))
     }
 
     /// Says where some tokens of one document are.
@@ -228,7 +242,7 @@ impl Corpus {
             prefix: file.names().prefix.to_string(),
             document,
             tokens: start.saturating_sub(first)..end.saturating_sub(first),
-            ids: file.tokens(start..end)?.to_ids()?,
+            ids: file.with_tokens(start..end, |tokens| tokens.to_ids())??,
         })
     }
 }

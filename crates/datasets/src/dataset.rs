@@ -71,6 +71,7 @@ impl Dataset {
     pub fn batch(&self, samples: &[Option<u64>]) -> Result<Batch> {
         let places = samples.iter().map(|sample| self.place(sample.unwrap_or(0)));
         let places = places.collect::<Result<Vec<_>>>()?;
+        self.prefetch(&places)?;
         let mut reader = BatchReader { dataset: self, samples, places: &places, num_read: 0 };
         let mut batch = self.recipe.objective.batch(&self.recipe.vocabulary, &mut reader)?;
         if self.sources.len() > 1 || self.recipe.stages[0].1.is_blend() {
@@ -184,9 +185,11 @@ impl Dataset {
         LeftOut { num_tokens, ..LeftOut::new("sources shorter than one sample") }
     }
 
-    /// A text from which [`Dataset::reopen`] gives this dataset in another process.
+    /// A text from which [`Dataset::reopen`] gives this dataset in another process. It holds
+    /// the options of any URL, credentials included.
     pub fn save(&self) -> Result<String> {
-        Saved { recipe: self.recipe.clone(), identity: self.identity() }.to_json()
+        let saved = Saved { recipe: self.recipe.clone(), identity: self.identity() };
+        trainio_store::with_secrets(|| saved.to_json())
     }
 
     /// Opens a [saved](Dataset::save) dataset. Files that have changed since are refused.
@@ -194,6 +197,19 @@ impl Dataset {
         let Saved { recipe, identity } = Saved::from_json(saved.as_bytes())?;
         let corpora = open_corpora(&recipe.shards, progress)?;
         assemble(Arc::unwrap_or_clone(recipe), &corpora, progress)?.resumed(&identity, u64::MAX)
+    }
+
+    /// Fetches the remote tokens of a batch side by side, so that it waits for one round trip.
+    fn prefetch(&self, places: &[(usize, u64)]) -> Result<()> {
+        let (mut reads, mut located) = (Vec::new(), Located::default());
+        for &(number, sample) in places {
+            let source = &self.sources[number];
+            if source.corpus.is_remote() {
+                self.locate(source, sample, &mut located)?;
+                reads.extend(located.runs.iter().filter_map(|run| source.corpus.remote_bytes(run)));
+            }
+        }
+        trainio_store::Source::prefetch(reads)
     }
 
     /// The number of a sample's source, and its number there.

@@ -96,16 +96,16 @@ pub fn parse_splits(paths: &Value, split: Option<&str>) -> Result<[Option<(Mix, 
 
 /// The absolute prefixes of the shards of one source, sorted.
 pub fn find_shards(path: &str, base_folder: Option<&Location>) -> Result<Vec<Location>> {
-    Location::parse(path)?;
-    let pattern = match base_folder {
+    let is_relative = Location::parse(path)?.is_local();
+    let pattern = match base_folder.filter(|_| is_relative) {
         Some(folder) if path.contains(['*', '?', '[']) => match folder.join(path) {
-            literal if FileNames::around(&literal).exists() => literal.to_string(),
+            literal if FileNames::around(&literal).exists() => literal.spelled(),
             _ => {
-                let escaped = Location::parse(&glob::Pattern::escape(&folder.to_string()))?;
-                escaped.join(path).to_string()
+                let escaped = Location::parse(&glob::Pattern::escape(&folder.spelled()))?;
+                escaped.join(path).spelled()
             }
         },
-        Some(folder) => folder.join(path).to_string(),
+        Some(folder) => folder.join(path).spelled(),
         None => path.to_owned(),
     };
     let prefixes = find_prefixes(&pattern).map_err(|error| match error.kind() {

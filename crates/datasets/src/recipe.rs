@@ -175,7 +175,9 @@ pub fn open_corpora(shards: &Shards, progress: &dyn Progress) -> Result<Corpora>
         files.push(file);
         progress.advance(1)
     };
-    let num_workers = num_workers(None)?.min(prefixes.len());
+    // Threads that open remote files mostly wait.
+    let num_waiting = if prefixes.iter().all(|prefix| prefix.is_local()) { 1 } else { 16 };
+    let num_workers = num_workers(None)?.max(num_waiting).min(prefixes.len());
     for_each_ordered(num_workers, prefixes.into_iter().map(Ok), || (), open, keep)?;
     let mut files = files.into_iter();
     let corpus = |(path, prefixes): (&String, &Vec<_>)| {

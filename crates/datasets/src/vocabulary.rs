@@ -52,7 +52,7 @@ impl Tokenizers {
         let recorded = first.map(|(_, record)| record.clone());
         let in_base_folder = |name: &String| {
             let path = options.base_folder.as_ref().map(|folder| folder.join(name));
-            path.filter(Location::exists).map_or_else(|| name.clone(), |path| path.to_string())
+            path.filter(Location::exists).map_or_else(|| name.clone(), |path| path.spelled())
         };
         let mut tokenizers = Self { loaded: None, recorded, spec: None };
         let recorded_options = tokenizers.recorded_options()?;

@@ -107,11 +107,11 @@ impl PackedOptions {
         }
         let tokenizer = take::<String>(&mut table, "tokenizer")?.map(|name| {
             let beside = folder.join(&name);
-            if beside.exists() { beside.to_string() } else { name }
+            if beside.exists() { beside.spelled() } else { name }
         });
         let mut options: BatchOptions = read_keys(table)?;
         options.pack_metadata_file_path =
-            options.pack_metadata_file_path.map(|path| folder.join(path.to_string()));
+            options.pack_metadata_file_path.map(|path| folder.join(path.spelled()));
         Ok(Self { paths, tokenizer, options })
     }
 
@@ -134,12 +134,14 @@ impl PackedOptions {
 
 /// A path or pattern from `folder`, whose own name is never a pattern.
 fn within(folder: &Location, path: &str) -> Result<String> {
-    Location::parse(path)?;
+    if !Location::parse(path)?.is_local() {
+        return Ok(path.to_owned());
+    }
     let literal = folder.join(path);
     if literal.exists() || !path.contains(['*', '?', '[']) {
-        return Ok(literal.to_string());
+        return Ok(literal.spelled());
     }
-    Ok(Location::parse(&glob::Pattern::escape(&folder.to_string()))?.join(path).to_string())
+    Ok(Location::parse(&glob::Pattern::escape(&folder.spelled()))?.join(path).spelled())
 }
 
 pub(crate) fn training_split<T>(dataset: Option<T>) -> Result<T> {

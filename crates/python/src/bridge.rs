@@ -1,7 +1,9 @@
 //! What every binding needs: errors as exceptions, options and reports as JSON values, and long
 //! calls that Ctrl-C can stop.
 
+use std::cell::Cell;
 use std::fmt::Display;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
@@ -11,7 +13,26 @@ use pyo3::prelude::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use trainio_core::{Error, ErrorKind, Progress};
+use trainio_core::{Error, ErrorKind, Progress, interrupt};
+
+thread_local! {
+    /// What a signal handler raised while this thread waited in the library.
+    static RAISED_BY_SIGNAL: Cell<Option<PyErr>> = const { Cell::new(None) };
+}
+
+/// Lets signal handlers run while this thread, usually the main one, waits for the network.
+pub fn watch_signals() {
+    let watching = thread::current().id();
+    interrupt::watch(Some(Arc::new(move || {
+        let handle = || Python::try_attach(|py| py.check_signals().err()).flatten();
+        let raised = RAISED_BY_SIGNAL
+            .take()
+            .or_else(|| (thread::current().id() == watching).then(handle)?);
+        let is_raised = raised.is_some();
+        RAISED_BY_SIGNAL.set(raised);
+        is_raised
+    })));
+}
 
 /// Turns a library error into the exception of its kind.
 pub trait OrRaise<T> {
@@ -20,6 +41,9 @@ pub trait OrRaise<T> {
 
 impl<T> OrRaise<T> for trainio_core::Result<T> {
     fn or_raise(self) -> PyResult<T> {
+        if let Some(raised) = RAISED_BY_SIGNAL.take() {
+            return Err(raised);
+        }
         self.map_err(|error| {
             Python::attach(|py| exception(py, &error).unwrap_or_else(|other| other))
         })
@@ -78,14 +102,16 @@ pub fn run_job<T: Send>(
     job: impl FnOnce(&dyn Progress) -> trainio_core::Result<T> + Send,
 ) -> PyResult<T> {
     const POLL: Duration = Duration::from_millis(50);
-    let interrupt = &Interrupt::default();
+    let interrupt = &Arc::new(Interrupt::default());
     py.detach(|| {
         thread::scope(|scope| {
             let (running, finished) = mpsc::channel::<()>();
             let worker =
                 thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, move || {
                     let _running = running;
-                    job(interrupt)
+                    let watched = interrupt.clone();
+                    interrupt::watch(Some(Arc::new(move || watched.is_cancelled())));
+                    job(&**interrupt)
                 })?;
             while finished.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
                 Python::attach(|py| py.check_signals())

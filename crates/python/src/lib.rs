@@ -13,6 +13,7 @@ mod loader;
 mod pack;
 mod packed;
 mod packing;
+mod storage;
 mod token_file;
 mod tokenize;
 mod tokenizer;
@@ -36,6 +37,7 @@ const SUBMODULES: &[(&str, Register)] = &[
     ("pack", pack::register),
     ("packed", packed::register),
     ("packing", packing::register),
+    ("storage", storage::register),
     ("token_file", token_file::register),
     ("tokenize", tokenize::register),
     ("tokenizer", tokenizer::register),
@@ -49,6 +51,7 @@ fn run_cli(py: Python<'_>, args: Vec<OsString>) -> u8 {
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     let py = module.py();
+    bridge::watch_signals();
     module.add("__version__", trainio_core::VERSION)?;
     module.add_function(wrap_pyfunction!(run_cli, module)?)?;
     let known_modules = py.import("sys")?.getattr("modules")?;

@@ -46,7 +46,7 @@ impl PackedDataset {
 
     #[getter]
     fn files(&self) -> Vec<String> {
-        self.0.file().files().map(ToString::to_string).collect()
+        self.0.file().files().map(trainio_store::Location::spelled).collect()
     }
 
     #[getter]

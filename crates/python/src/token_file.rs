@@ -21,7 +21,17 @@ impl MappedTokens {
 
     #[getter]
     fn prefix(&self) -> String {
-        self.0.names().prefix.to_string()
+        self.0.names().prefix.spelled()
+    }
+
+    #[getter]
+    fn num_tokens(&self) -> u64 {
+        self.0.num_tokens()
+    }
+
+    /// The bytes of some tokens, for a file that is not mapped.
+    fn read(&self, py: Python<'_>, start: u64, end: u64) -> PyResult<Vec<u8>> {
+        py.detach(|| self.0.with_tokens(start..end, |tokens| tokens.as_bytes().to_vec())).or_raise()
     }
 
     #[getter]

@@ -1,8 +1,11 @@
 //! From the names, folders and globs that a user gives to a list of files.
 
+use glob::{MatchOptions, Pattern};
 use trainio_core::{Error, ErrorKind, Result};
 
-use crate::Location;
+use crate::listing::Kind;
+use crate::remote::{Link, wait};
+use crate::{Entry, Location};
 
 /// The files that `pattern` stands for, sorted by name.
 ///
@@ -13,11 +16,28 @@ pub fn expand(
     pattern: &str,
     is_wanted: &mut dyn FnMut(&Location) -> bool,
 ) -> Result<Vec<Location>> {
-    let literal = Location::parse(pattern)?;
-    let matches = if literal.exists() { vec![literal] } else { glob_matches(pattern)? };
+    expand_location(&Location::parse(pattern)?, is_wanted)
+}
+
+/// [`expand`] for a pattern that is parsed already.
+pub fn expand_location(
+    pattern: &Location,
+    is_wanted: &mut dyn FnMut(&Location) -> bool,
+) -> Result<Vec<Location>> {
+    let mut matches = match pattern.kind()? {
+        Some(kind) => vec![(pattern.clone(), kind)],
+        None if pattern.is_local() => local_matches(&pattern.to_string())?,
+        None => remote_matches(pattern)?,
+    };
+    if matches.is_empty() {
+        let is_glob = pattern.to_string().contains(['*', '?']);
+        let cause = if is_glob { "matches no file" } else { "does not exist" };
+        return Err(Error::new(ErrorKind::NotFound, format!("`{pattern}` {cause}")));
+    }
+    matches.sort();
     let mut files = Vec::new();
-    for location in matches {
-        if location.is_folder() {
+    for (location, kind) in matches {
+        if kind == Kind::Folder {
             walk(&location, &mut Vec::new(), is_wanted, &mut files)?;
         } else {
             files.push(location);
@@ -26,20 +46,56 @@ pub fn expand(
     Ok(files)
 }
 
-fn glob_matches(pattern: &str) -> Result<Vec<Location>> {
-    let options =
-        glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+const GLOB: MatchOptions = MatchOptions {
+    case_sensitive: true,
+    require_literal_separator: false,
+    require_literal_leading_dot: true,
+};
+const WILD: [char; 3] = ['*', '?', '['];
+
+fn local_matches(pattern: &str) -> Result<Vec<(Location, Kind)>> {
     let mut matches = Vec::new();
     // A name that is not a valid glob is a missing file like any other.
-    for path in glob::glob_with(pattern, options).into_iter().flatten() {
+    for path in glob::glob_with(pattern, GLOB).into_iter().flatten() {
         let path = path.map_err(|cause| Error::io("list", pattern, cause.into()))?;
-        matches.push(Location::from(path));
+        let kind = Kind::of(path.is_dir());
+        matches.push((Location::from(path), kind));
     }
-    if matches.is_empty() {
-        let cause = if pattern.contains(['*', '?']) { "matches no file" } else { "does not exist" };
-        return Err(Error::new(ErrorKind::NotFound, format!("`{pattern}` {cause}")));
+    Ok(matches)
+}
+
+/// Lists only the folders that the pattern can reach, and there only the names that start right.
+fn remote_matches(pattern: &Location) -> Result<Vec<(Location, Kind)>> {
+    let Some((_, key)) = pattern.remote().filter(|(it, _)| !it.scheme.is_web()) else {
+        return Ok(Vec::new());
+    };
+    let key = key.to_string_lossy();
+    let parts: Vec<_> = key.split('/').filter(|part| !part.is_empty()).collect();
+    let Some(first) = parts.iter().position(|part| part.contains(WILD)) else {
+        return Ok(Vec::new());
+    };
+    let mut matches = vec![(pattern.with_path(parts[..first].iter().collect()), Kind::Folder)];
+    for &part in &parts[first..] {
+        let Ok(glob) = Pattern::new(part) else { return Ok(Vec::new()) };
+        let start = &part[..part.find(WILD).unwrap_or(part.len())];
+        let mut folders = std::mem::take(&mut matches);
+        while let Some((folder, kind)) = folders.pop() {
+            if kind == Kind::File {
+                continue;
+            }
+            let (entries, exists) = wait(Link::new(&folder)?.list(start, None))?;
+            let entries =
+                entries.into_iter().filter(|it| glob.matches_with(&it.location.file_name(), GLOB));
+            let entries = entries.map(|it| (it.location, Kind::of(it.is_folder)));
+            if part == "**" {
+                folders.extend(entries);
+                matches.extend(exists.then_some((folder, kind)));
+            } else {
+                matches.extend(entries);
+            }
+        }
     }
-    matches.sort();
+    matches.retain(|(_, kind)| *kind == Kind::Folder || !key.ends_with('/'));
     Ok(matches)
 }
 
@@ -54,8 +110,10 @@ fn walk(
         return Ok(());
     }
     ancestors.push(folder.clone());
-    for entry in folder.list()?.into_iter().filter(|entry| !entry.file_name().starts_with('.')) {
-        if entry.is_folder() {
+    for Entry { location: entry, is_folder, .. } in folder.entries()? {
+        if entry.file_name().starts_with('.') {
+            continue;
+        } else if is_folder {
             walk(&entry, ancestors, is_wanted, files)?;
         } else if is_wanted(&entry) {
             files.push(entry);

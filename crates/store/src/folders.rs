@@ -8,8 +8,11 @@ use crate::Location;
 use crate::staged::sync_folder;
 
 impl Location {
-    /// Gives this file or folder a name that is free, durably.
+    /// Gives this file or folder a name that is free, durably. Both must be local.
     pub fn rename(&self, target: &Self) -> Result<()> {
+        if let Some(remote) = [self, target].into_iter().find(|it| !it.is_local()) {
+            return Err(Error::unsupported(format!("`{remote}` is where nothing can be renamed")));
+        }
         let renamed = fs::rename(self.path(), target.path());
         renamed.map_err(|cause| Error::io("rename", self, cause))?;
         sync_folder(target);
@@ -21,7 +24,7 @@ impl Location {
     /// On a local Linux file system `target` is at no time missing. Elsewhere it is missing between
     /// two renames.
     pub fn publish_folder(&self, target: &Self, aside: &Self) -> Result<()> {
-        if !target.exists() {
+        if !self.is_local() || !target.is_local() || !target.exists() {
             return self.rename(target);
         }
         aside.parent().create_folder()?;

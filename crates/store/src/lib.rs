@@ -1,8 +1,9 @@
 //! Where bytes live. Every other crate reads and writes through this one.
 //!
-//! A [`Location`] names a file or folder. Opening it gives a [`Source`] for ranged reads. Output
-//! is written to a [`Staged`] file and appears only when it is [`publish`]ed whole. Content is
-//! known by its [`Fingerprint`], never by its path or date.
+//! A [`Location`] names a file or folder, on this machine, in an object store or on a web server.
+//! Opening it gives a [`Source`] for ranged reads. Output is written to a [`Staged`] file and
+//! appears only when it is [`publish`]ed whole. Content is known by its [`Fingerprint`], never by
+//! its path or date.
 //!
 //! ```
 //! use std::io::Write;
@@ -20,24 +21,33 @@
 
 mod cache;
 mod expand;
+mod file_reader;
 mod fingerprint;
 mod folders;
 pub mod hub;
+mod listing;
 mod local_copy;
 mod location;
+mod remote;
 mod resumable;
 mod scratch;
 mod source;
+mod spelling;
 mod staged;
+mod staged_remote;
 mod versioned;
 
 pub use cache::cache_folder;
-pub use expand::expand;
+pub use expand::{expand, expand_location};
+pub use file_reader::{FileReader, ReadOptions};
 pub use fingerprint::{Fingerprint, Hasher};
+pub use listing::Entry;
 pub use local_copy::{LocalCopy, sweep_local_copies};
 pub use location::Location;
+pub use remote::StorageOptions;
 pub use resumable::{Claim, Mark};
 pub use scratch::Scratch;
 pub use source::{Reader, Source};
+pub use spelling::{to_json_with_secrets, with_secrets};
 pub use staged::{Staged, discard_staged_files, publish, publish_together};
 pub use versioned::Versioned;

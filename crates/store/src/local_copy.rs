@@ -5,7 +5,7 @@
 //! Copies are made and deleted under a lock on the folder that holds them all.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -14,9 +14,9 @@ use std::thread;
 use std::time::Duration;
 
 use trainio_core::display::grouped;
-use trainio_core::{Error, ErrorKind, Progress, Result, Unit};
+use trainio_core::{Error, ErrorKind, Progress, Result, Unit, parallel};
 
-use crate::{Hasher, Location};
+use crate::{Entry, Fingerprint, Hasher, Location};
 
 /// A share in a local copy. The last one to be dropped deletes it.
 pub struct LocalCopy {
@@ -37,22 +37,46 @@ impl LocalCopy {
     /// Copies `source` into `folder`, or joins the copy that another process has made or is making.
     pub fn new(source: &Location, folder: &Location, progress: &dyn Progress) -> Result<Self> {
         let failed = |cause| Error::io("stage", source, cause);
+        let name = if source.file_name().is_empty() { "data".into() } else { source.file_name() };
+        if !folder.is_local() {
+            return Err(Error::usage(format!("cannot stage in `{folder}`, which is not local")));
+        } else if !source.is_local() {
+            let files = source.objects()?;
+            let versions: Vec<_> = files.iter().map(|it| (&it.location, &it.version)).collect();
+            let key = Fingerprint::of(format!("{} {versions:?}", source.identity()).as_bytes());
+            let total = files.iter().map(|file| file.num_bytes).sum();
+            let copy = |to: &Path| download(source, to, &files, progress);
+            return Self::share((source, &name), folder, (&key.to_string(), total), copy, progress);
+        }
         let real = source.path().canonicalize().map_err(failed)?;
         if folder.path().canonicalize().is_ok_and(|folder| real.starts_with(folder)) {
             return Ok(Self { location: source.clone(), share: None });
         }
         let mut files = Vec::new();
         list(&real, Path::new(""), &mut Vec::new(), &mut files).map_err(failed)?;
-        let name = if source.file_name().is_empty() { "data".into() } else { source.file_name() };
+        let total =
+            files.iter().map(|(_, status)| status.len() * u64::from(status.is_file())).sum();
+        let copy = |to: &Path| copy_files(&real, to, &files, progress).map_err(failed);
+        Self::share((source, &name), folder, (&key(&real, &name, &files), total), copy, progress)
+    }
 
+    /// Joins the copy that has `key`, and makes it if no other process has.
+    fn share(
+        (source, name): (&Location, &str),
+        folder: &Location,
+        (key, num_bytes): (&str, u64),
+        make: impl FnOnce(&Path) -> Result<()>,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let failed = |cause| Error::io("stage", source, cause);
         let (root, guard) = lock_root(folder).map_err(|it| Error::io("stage in", folder, it))?;
         sweep(&root);
-        let entry = root.join(key(&real, &name, &files));
+        let entry = root.join(key);
         fs::create_dir_all(&entry).map_err(failed)?;
         let users = File::create(entry.join("users")).map_err(failed)?;
         users.lock_shared().map_err(failed)?;
         drop(guard);
-        let location = entry.join("whole").join(&name).into();
+        let location = entry.join("whole").join(name).into();
         let copy = Self { location, share: Some((folder.clone(), users)) };
 
         let copier = File::create(entry.join("copier")).map_err(failed)?;
@@ -63,9 +87,8 @@ impl LocalCopy {
         if !copy.location.exists() {
             let partial = entry.join("partial");
             Location::from(partial.as_path()).remove()?;
-            let total = files.iter().map(|(_, status)| status.len() * u64::from(status.is_file()));
-            check_space(&copier, source, folder, total.sum(), progress)?;
-            copy_files(&real, &partial.join(&name), &files, progress).map_err(failed)?;
+            check_space(&copier, source, folder, num_bytes, progress)?;
+            make(&partial.join(name))?;
             fs::rename(partial, entry.join("whole")).map_err(failed)?;
         }
         copier.unlock().map_err(failed)?;
@@ -90,7 +113,9 @@ impl Drop for LocalCopy {
 
 /// Deletes the copies in `folder` that no process uses.
 pub fn sweep_local_copies(folder: &Location) {
-    if let Ok((root, _guard)) = lock_root(folder) {
+    if folder.is_local()
+        && let Ok((root, _guard)) = lock_root(folder)
+    {
         sweep(&root);
     }
 }
@@ -218,4 +243,25 @@ fn copy_files(from: &Path, to: &Path, files: &Listing, progress: &dyn Progress) 
         }
     }
     Ok(())
+}
+
+fn download(from: &Location, to: &Path, files: &[Entry], progress: &dyn Progress) -> Result<()> {
+    const NUM_AT_ONCE: usize = 8;
+    let failed = |cause| Error::io("stage", from, cause);
+    let download = |(): &mut (), file: &Entry| {
+        let source = file.location.open()?;
+        // Listings and answers differ in how they quote an ETag.
+        let bare = |version: Option<&str>| version.map(|it| it.trim_matches('"').to_owned());
+        if bare(source.version()) != bare(file.version.as_deref()) {
+            return Err(failed(io::Error::other(format!("`{}` changed meanwhile", file.location))));
+        }
+        let to: PathBuf = to.iter().chain(file.location.parts_below(from)).collect();
+        fs::create_dir_all(to.parent().unwrap_or(&to)).map_err(failed)?;
+        let mut output = File::create(to).map_err(failed)?;
+        source.for_each_block(|block| {
+            output.write_all(block).map_err(failed)?;
+            progress.advance(block.len() as u64)
+        })
+    };
+    parallel::for_each_ordered(NUM_AT_ONCE, files.iter().map(Ok), || (), download, Ok)
 }

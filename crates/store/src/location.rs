@@ -1,103 +1,146 @@
 //! The name of a file or folder.
 
-use std::ffi::OsString;
-use std::path::{Path, PathBuf};
-use std::{fmt, fs, io};
+use std::ffi::{OsStr, OsString};
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io};
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use trainio_core::{Error, Result};
 
-use crate::Source;
+use crate::remote::{Address, Link, wait};
+use crate::{Source, Staged, StorageOptions, publish};
 
-/// Where a file or folder is, or will be.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+/// Where a file or folder is, or will be: a local path, or an `s3`, `gs`, `az` or `http(s)` URL.
+///
+/// A URL carries its [options](Location::with_options), and hands them on to every name that is
+/// made from it. They are never displayed or serialised, and neither are its password and query.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Location(PathBuf);
+pub struct Location {
+    address: Option<Arc<Address>>,
+    /// The path, or the key. Either way names sort alike, so a job reads its files in one order.
+    path: PathBuf,
+}
 
 impl Location {
-    /// Reads a name as a user gives it. `#`, `?`, `%` and brackets are ordinary characters.
+    /// Reads a name as a user gives it. `#`, `?`, `%` and brackets are ordinary characters,
+    /// except after `http`.
     pub fn parse(name: &str) -> Result<Self> {
         if name.is_empty() {
             return Err(Error::usage("a path is empty"));
         }
-        let is_scheme = |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric());
-        match name.split_once("://") {
-            Some((scheme, _)) if is_scheme(scheme) => {
-                Err(Error::unsupported(format!("`{name}` is a URL, and only local paths work"))
-                    .with_hint("copy the data to a local or mounted folder"))
-            }
-            _ => Ok(Self(name.into())),
-        }
+        Ok(match Address::parse(name)? {
+            Some((address, path)) => Self { address: Some(address.into()), path },
+            None => PathBuf::from(name).into(),
+        })
     }
 
-    /// The entry `name` in this folder.
+    /// This location, reached with `options`. Any that it has already come first.
+    pub fn with_options(&self, options: &StorageOptions) -> Self {
+        let address = self.address.as_ref().map(|address| address.with_options(options).into());
+        Self { address, path: self.path.clone() }
+    }
+
+    /// This location with the credentials and settings that this process finds for it in its
+    /// environment and profiles, for a process that has neither.
+    pub fn portable(&self) -> Result<Self> {
+        let address = self.address.as_ref().map(|address| address.portable().map(Arc::new));
+        Ok(Self { address: address.transpose()?, path: self.path.clone() })
+    }
+
+    /// Whether this is a path on this machine.
+    pub fn is_local(&self) -> bool {
+        self.address.is_none()
+    }
+
+    /// The path, unless this is a URL.
+    pub fn local_path(&self) -> Option<&Path> {
+        self.is_local().then_some(&self.path)
+    }
+
+    /// The entry `name` in this folder. An absolute path or a URL stands for itself.
     pub fn join(&self, name: impl AsRef<Path>) -> Self {
-        Self(self.0.join(name))
+        let name = name.as_ref();
+        if let Some(Ok(url)) = name.to_str().filter(|it| it.contains("://")).map(Self::parse)
+            && !url.is_local()
+        {
+            return url;
+        }
+        let Some(address) = self.address.as_ref().filter(|_| name.is_relative()) else {
+            return self.path.join(name).into();
+        };
+        let mut path = self.path.clone();
+        for part in name.components() {
+            match part {
+                Component::ParentDir => drop(path.pop()),
+                Component::Normal(part) if address.scheme.is_web() => {
+                    let part = part.to_string_lossy().replace('%', "%25");
+                    path.push(part.replace('?', "%3F").replace('#', "%23"));
+                }
+                Component::Normal(part) => path.push(part),
+                _ => {}
+            }
+        }
+        self.with_path(path)
     }
 
     /// This name with `suffix` appended: `web` and `.idx` give `web.idx`.
     pub fn with_suffix(&self, suffix: &str) -> Self {
-        let mut name = OsString::from(&self.0);
+        let mut name = OsString::from(&self.path);
         name.push(suffix);
-        Self(name.into())
+        self.with_path(name.into())
+    }
+
+    /// This name less `suffix`, if it ends with that and has more.
+    pub fn strip_suffix(&self, suffix: &str) -> Option<Self> {
+        let stem = self.path.to_str()?.strip_suffix(suffix).filter(|stem| !stem.is_empty())?;
+        Some(self.with_path(stem.into()))
     }
 
     /// The folder that holds this.
     pub fn parent(&self) -> Self {
-        let parent = self.0.parent().filter(|parent| !parent.as_os_str().is_empty());
-        Self(parent.unwrap_or(Path::new(".")).to_owned())
+        let parent = self.path.parent().filter(|parent| !parent.as_os_str().is_empty());
+        self.with_path(parent.unwrap_or(Path::new(if self.is_local() { "." } else { "" })).into())
     }
 
     /// The last part of the name.
     pub fn file_name(&self) -> String {
-        self.0.file_name().unwrap_or_default().to_string_lossy().into_owned()
+        self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
     /// What follows the last dot of the name, in lower case.
     pub fn extension(&self) -> Option<String> {
-        Some(self.0.extension()?.to_string_lossy().to_lowercase())
+        Some(self.path.extension()?.to_string_lossy().to_lowercase())
     }
 
     /// A name for the same place that does not depend on the working folder.
     pub fn absolute(&self) -> Result<Self> {
-        std::path::absolute(&self.0).map(Self).map_err(|cause| Error::io("find", self, cause))
-    }
-
-    /// Whether anything has this name.
-    pub fn exists(&self) -> bool {
-        self.0.exists()
-    }
-
-    /// Whether this is a folder.
-    pub fn is_folder(&self) -> bool {
-        self.0.is_dir()
+        let Some(path) = self.local_path() else { return Ok(self.clone()) };
+        std::path::absolute(path).map(Self::from).map_err(|cause| Error::io("find", self, cause))
     }
 
     /// Whether this is a pipe or a device, which can be read only once, from its start.
     pub fn is_stream(&self) -> bool {
-        self.0.metadata().is_ok_and(|status| !status.is_file() && !status.is_dir())
+        let status = self.local_path().and_then(|path| path.metadata().ok());
+        status.is_some_and(|status| !status.is_file() && !status.is_dir())
     }
 
     /// Whether both names lead to one file, which need not exist yet.
     pub fn is_same_file(&self, other: &Self) -> bool {
-        self.resolved() == other.resolved()
+        match (self.is_local(), other.is_local()) {
+            (true, true) => self.resolved() == other.resolved(),
+            (false, false) => self.path == other.path && self.identity() == other.identity(),
+            _ => false,
+        }
     }
 
     /// The name with links followed, as far as it exists.
     fn resolved(&self) -> PathBuf {
-        self.0.canonicalize().unwrap_or_else(|_| match self.0.file_name() {
+        self.path.canonicalize().unwrap_or_else(|_| match self.path.file_name() {
             Some(name) => self.parent().resolved().join(name),
-            None => self.0.clone(),
+            None => self.path.clone(),
         })
-    }
-
-    /// The entries of this folder, sorted by name.
-    pub fn list(&self) -> Result<Vec<Self>> {
-        let read = || fs::read_dir(&self.0)?.map(|entry| Ok(Self(entry?.path()))).collect();
-        let entries: io::Result<Vec<Self>> = read();
-        let mut entries = entries.map_err(|cause| Error::io("list", self, cause))?;
-        entries.sort();
-        Ok(entries)
     }
 
     /// Opens the file for ranged reads.
@@ -107,12 +150,21 @@ impl Location {
 
     /// Opens a file or a pipe for one pass from its start.
     pub fn open_stream(&self) -> Result<impl io::Read + Send + use<>> {
-        fs::File::open(&self.0).map_err(|cause| Error::io("open", self, cause))
+        let stream: Box<dyn io::Read + Send> = match self.local_path() {
+            Some(path) => Box::new(fs::File::open(path).map_err(|it| Error::io("open", self, it))?),
+            None => Box::new(self.open()?.reader(0..u64::MAX)),
+        };
+        Ok(stream)
     }
 
     /// The whole content of a small file.
     pub fn read(&self) -> Result<Vec<u8>> {
-        fs::read(&self.0).map_err(|cause| Error::io("read", self, cause))
+        match self.local_path() {
+            Some(path) => fs::read(path).map_err(|cause| Error::io("read", self, cause)),
+            None => Ok(wait(Link::new(self)?.download((None, None), &|_| true))?
+                .unwrap_or_default()
+                .into()),
+        }
     }
 
     /// The whole content of a small UTF-8 file, less any byte-order mark.
@@ -125,57 +177,53 @@ impl Location {
         Ok(text.trim_start_matches('\u{feff}').to_owned())
     }
 
-    /// Deletes this file, or this folder with all that is in it. It need not exist.
-    pub fn remove(&self) -> Result<()> {
-        let remove = if self.is_folder() { fs::remove_dir_all } else { fs::remove_file };
-        match remove(&self.0) {
-            Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
-                Err(Error::io("remove", self, cause))
-            }
-            _ => Ok(()),
-        }
+    /// Makes this a file with `content`, which appears whole or not at all.
+    pub fn write(&self, content: &[u8]) -> Result<()> {
+        let mut staged = Staged::create(self)?;
+        staged.append(content)?;
+        publish([staged])
     }
 
-    /// Makes this folder, and those above it. It may exist.
+    /// Makes this folder, and those above it. It may exist. An object store has none to make.
     pub fn create_folder(&self) -> Result<()> {
-        fs::create_dir_all(&self.0).map_err(|cause| Error::io("create the folder", self, cause))
+        let made = self.local_path().map_or(Ok(()), fs::create_dir_all);
+        made.map_err(|cause| Error::io("create the folder", self, cause))
     }
 
+    /// The path of a location that is known to be local.
     pub(crate) fn path(&self) -> &Path {
-        &self.0
+        assert!(self.is_local(), "a key must not be taken for a local path");
+        &self.path
+    }
+
+    pub(crate) fn remote(&self) -> Option<(&Address, &Path)> {
+        Some((self.address.as_deref()?, &self.path))
+    }
+
+    pub(crate) fn with_path(&self, path: PathBuf) -> Self {
+        Self { address: self.address.clone(), path }
+    }
+
+    /// The parts of this name after those of `folder`, which holds it or is it.
+    pub(crate) fn parts_below(&self, folder: &Self) -> impl Iterator<Item = &OsStr> + use<'_> {
+        self.path.iter().skip(folder.path.iter().count())
+    }
+
+    /// Stands for one object, whatever credentials reach it. It is only for hashing.
+    pub(crate) fn identity(&self) -> String {
+        let address = self.address.as_ref().map(|address| address.identity()).unwrap_or_default();
+        format!("{address} {}", self.path.display())
     }
 }
 
 impl From<PathBuf> for Location {
     fn from(path: PathBuf) -> Self {
-        Self(path)
+        Self { address: None, path }
     }
 }
 
 impl From<&Path> for Location {
     fn from(path: &Path) -> Self {
-        Self(path.to_owned())
-    }
-}
-
-impl TryFrom<String> for Location {
-    type Error = Error;
-
-    fn try_from(name: String) -> Result<Self> {
-        Self::parse(&name)
-    }
-}
-
-impl std::str::FromStr for Location {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        Self::parse(name)
-    }
-}
-
-impl fmt::Display for Location {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.display().fmt(f)
+        path.to_owned().into()
     }
 }

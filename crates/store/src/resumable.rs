@@ -25,6 +25,8 @@ pub struct Claim(Staged);
 
 impl Staged {
     /// Waits for the right to write `target`, without yet choosing where to start.
+    ///
+    /// A remote file is built whole in this machine's cache, and uploaded when it is published.
     pub fn claim(target: &Location, progress: &dyn Progress) -> Result<Claim> {
         let mut staged = Self::lock(target, progress)?;
         let is_empty = staged.read_back()?.num_bytes() == 0;
@@ -34,6 +36,7 @@ impl Staged {
 
     /// Stores all that is written so far. From now on a failure or an interrupt leaves the file.
     pub fn save(&mut self) -> Result<Mark> {
+        self.stop_streaming()?;
         self.sync()?;
         self.set_kept(true);
         Ok(self.mark())

@@ -5,6 +5,7 @@ use std::io::{BufWriter, Write};
 
 use trainio_core::{Error, Result};
 
+use crate::remote::spool_folder;
 use crate::{Location, Source};
 
 /// A temporary file. It has no name, so even a killed process leaves nothing behind.
@@ -16,9 +17,10 @@ pub struct Scratch {
 
 impl Scratch {
     /// Starts a file on the disk of `output`, which has room for data of that size;
-    /// the system's temporary folder is often small or held in memory.
+    /// the system's temporary folder is often small or held in memory. For a remote output it
+    /// is on the disk of the cache.
     pub fn beside(output: &Location) -> Result<Self> {
-        let folder = output.parent();
+        let folder = if output.is_local() { output.parent() } else { spool_folder()? };
         folder.create_folder()?;
         let file = tempfile::tempfile_in(folder.path());
         let file = file.map_err(|cause| Error::io("write in", &folder, cause))?;

@@ -1,5 +1,6 @@
 //! An open file, read by ranges.
 
+use std::fmt;
 use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
@@ -9,18 +10,32 @@ use std::sync::Arc;
 use bytes::Bytes;
 use trainio_core::{Error, Progress, Result};
 
+use crate::remote::{self, Object};
 use crate::{Fingerprint, Hasher, Location};
 
 /// An open file. It has no cursor, so clones, threads and forked processes can share it.
-#[derive(Clone, Debug)]
+///
+/// It reads what was opened: an object that is replaced meanwhile gives an error, never a mix.
+#[derive(Clone)]
 pub struct Source {
     location: Location,
-    file: Arc<File>,
+    backing: Backing,
     num_bytes: u64,
+}
+
+#[derive(Clone)]
+enum Backing {
+    File(Arc<File>),
+    Object(Arc<Object>),
 }
 
 impl Source {
     pub(crate) fn open(location: &Location) -> Result<Self> {
+        if !location.is_local() {
+            let object = Object::open(location)?;
+            let (num_bytes, backing) = (object.status.num_bytes, Backing::Object(object.into()));
+            return Ok(Self { location: location.clone(), backing, num_bytes });
+        }
         // Checked before opening, because opening a pipe waits for its writer.
         if location.is_folder() || location.is_stream() {
             return Err(Error::bad_input(format!("`{location}` is not a regular file")));
@@ -32,7 +47,7 @@ impl Source {
 
     pub(crate) fn new(location: Location, file: File) -> Result<Self> {
         let status = file.metadata().map_err(|cause| Error::io("open", &location, cause))?;
-        Ok(Self { location, file: Arc::new(file), num_bytes: status.len() })
+        Ok(Self { location, backing: Backing::File(file.into()), num_bytes: status.len() })
     }
 
     /// Where the file was opened.
@@ -45,11 +60,33 @@ impl Source {
         self.num_bytes
     }
 
+    /// The ETag of an object, which changes when the object does. `None` for a local file.
+    pub fn version(&self) -> Option<&str> {
+        self.object()?.status.version.as_deref()
+    }
+
+    fn object(&self) -> Option<&Object> {
+        if let Backing::Object(object) = &self.backing { Some(object) } else { None }
+    }
+
     /// Fills `buffer` from `offset` on.
     pub fn read_into(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.read_towards(None, offset, buffer)
+    }
+
+    fn read_towards(&self, known_end: Option<u64>, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.check_range(&(offset..offset.saturating_add(buffer.len() as u64)))?;
-        let read = self.file.read_exact_at(buffer, offset);
-        read.map_err(|cause| Error::io("read", &self.location, cause))
+        match &self.backing {
+            Backing::File(file) => (file.read_exact_at(buffer, offset))
+                .map_err(|cause| Error::io("read", &self.location, cause)),
+            Backing::Object(object) => object.read_into(offset, buffer, known_end),
+        }
+    }
+
+    /// Says which ranges are about to be read, so that those of objects are fetched side by side.
+    pub fn prefetch<'a>(reads: impl IntoIterator<Item = (&'a Self, Range<u64>)>) -> Result<()> {
+        let sound = reads.into_iter().filter(|(source, range)| range.end <= source.num_bytes);
+        remote::prefetch(sound.filter_map(|(source, range)| Some((source.object()?, range))))
     }
 
     /// The bytes in `range`. It is checked first, so a false length allocates nothing.
@@ -66,28 +103,44 @@ impl Source {
     }
 
     /// The whole file, mapped into memory. Pages are read on use and shared between processes.
+    /// An object is first downloaded to the cache.
     pub fn map(&self) -> Result<Bytes> {
         if self.num_bytes == 0 {
             return Ok(Bytes::new());
         }
+        let file = match &self.backing {
+            Backing::File(file) => file.clone(),
+            Backing::Object(object) => match object.whole() {
+                Some(whole) => return Ok(whole),
+                None => object.local_file()?.into(),
+            },
+        };
         // SAFETY: trainio replaces files by renaming and never writes to a published one, so the
         // mapped bytes do not change. Other programs must do the same, as the docs say.
-        let map = unsafe { memmap2::Mmap::map(&*self.file) };
+        let map = unsafe { memmap2::Mmap::map(&*file) };
         map.map(Bytes::from_owner).map_err(|cause| Error::io("map", &self.location, cause))
     }
 
     /// Hashes the whole file, reporting the bytes read.
     pub fn fingerprint(&self, progress: &dyn Progress) -> Result<Fingerprint> {
-        const BLOCK_BYTES: u64 = 256 << 10;
         let mut hasher = Hasher::new();
+        self.for_each_block(|block| {
+            hasher.update(block);
+            progress.advance(block.len() as u64)
+        })?;
+        Ok(hasher.finish())
+    }
+
+    /// Gives `each` the whole file, a block at a time.
+    pub(crate) fn for_each_block(&self, mut each: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        const BLOCK_BYTES: u64 = 256 << 10;
         let mut buffer = vec![0; BLOCK_BYTES.min(self.num_bytes) as usize];
         for offset in (0..self.num_bytes).step_by(BLOCK_BYTES as usize) {
             let block = &mut buffer[..BLOCK_BYTES.min(self.num_bytes - offset) as usize];
-            self.read_into(offset, block)?;
-            hasher.update(block);
-            progress.advance(block.len() as u64)?;
+            self.read_towards(Some(self.num_bytes), offset, block)?;
+            each(block)?;
         }
-        Ok(hasher.finish())
+        Ok(())
     }
 
     fn check_range(&self, range: &Range<u64>) -> Result<()> {
@@ -103,6 +156,13 @@ impl Source {
     }
 }
 
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { location, num_bytes, .. } = self;
+        f.debug_struct("Source").field("location", location).field("num_bytes", num_bytes).finish()
+    }
+}
+
 /// Reads one range of a [`Source`] from start to end.
 #[derive(Clone, Debug)]
 pub struct Reader {
@@ -115,7 +175,9 @@ impl Read for Reader {
         let num_left = self.remaining.end.saturating_sub(self.remaining.start);
         let count = num_left.min(buffer.len() as u64) as usize;
         if count > 0 {
-            self.source.read_into(self.remaining.start, &mut buffer[..count])?;
+            // A range that runs to the end of the file is often read only for its start.
+            let known_end = Some(self.remaining.end).filter(|&end| end < self.source.num_bytes);
+            self.source.read_towards(known_end, self.remaining.start, &mut buffer[..count])?;
             self.remaining.start += count as u64;
         }
         Ok(count)

@@ -2,6 +2,7 @@
 //!
 //! `name` is built as `.name.partial` in the same folder, and that file is also the lock. A second
 //! writer waits for the first, and a rerun reuses whatever a killed one left, so nothing piles up.
+//! A remote target has such a file too, in the cache: see `staged_remote`.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufWriter, Write};
@@ -10,9 +11,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use trainio_core::{Error, Progress, Result, Silent, Unit};
+use trainio_core::{Error, Progress, Result, Silent, Unit, interrupt};
 
-use crate::{Fingerprint, Hasher, Location, Source};
+use crate::remote::{self, Link, Upload};
+use crate::{Fingerprint, Hasher, Location, Source, staged_remote};
 
 const LOCK_TIMEOUT: Duration = Duration::from_secs(1200);
 const LOCK_POLL: Duration = Duration::from_millis(20);
@@ -22,7 +24,7 @@ const WRITE_BACK_BYTES: u64 = 2 << 20;
 /// This process's unpublished files. Publishing holds the lock, so an interrupt cannot split it.
 static PARTIAL_FILES: Mutex<Vec<Location>> = Mutex::new(Vec::new());
 
-fn partial_files() -> MutexGuard<'static, Vec<Location>> {
+pub(crate) fn partial_files() -> MutexGuard<'static, Vec<Location>> {
     PARTIAL_FILES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -38,6 +40,7 @@ pub struct Staged {
     pub(crate) num_bytes: u64,
     /// Whether the file outlives this value: it is published, or a later process may continue it.
     pub(crate) is_kept: bool,
+    pub(crate) upload: Option<Box<Upload>>,
 }
 
 impl Staged {
@@ -48,25 +51,36 @@ impl Staged {
 
     /// [`Staged::create`], where a wait is shown and can be cancelled.
     pub fn create_with_progress(target: &Location, progress: &dyn Progress) -> Result<Self> {
-        Self::claim(target, progress)?.restart()
+        let mut staged = Self::claim(target, progress)?.restart()?;
+        staged.upload.iter_mut().for_each(|upload| upload.is_streamed = true);
+        Ok(staged)
     }
 
     /// Locks the partial file of `target`, which keeps whatever an earlier writer left in it.
     pub(crate) fn lock(target: &Location, progress: &dyn Progress) -> Result<Self> {
-        if target.is_folder() || target.is_stream() {
-            return Err(Error::usage(format!("cannot write `{target}`: it is not a regular file")));
-        }
-        target.parent().create_folder()?;
-        let partial = hidden_sibling(target, "partial");
-        let file = wait_for_lock(target, &partial, progress)?;
-        Ok(Self {
+        let link = (!target.is_local()).then(|| Link::new(target)).transpose()?;
+        let partial = match &link {
+            Some(link) => staged_remote::spool(link)?,
+            None if target.is_folder() || target.is_stream() => return Err(not_a_file(target)),
+            None => target.parent().create_folder().map(|()| hidden_sibling(target, "partial"))?,
+        };
+        let waiting = &mut Waiting { target, progress, since: None };
+        let file = wait_for_lock(&partial, waiting)?;
+        let mut staged = Self {
             target: target.clone(),
             partial,
             writer: BufWriter::with_capacity(256 << 10, file),
             hasher: Hasher::new(),
             num_bytes: 0,
             is_kept: true,
-        })
+            upload: None,
+        };
+        if let Some(link) = link {
+            // A failure from here on should leave no empty file in the cache.
+            staged.is_kept = staged.spooled()?.num_bytes() > 0;
+            staged.upload = Some(Upload::begin(link, &staged.partial, waiting)?.into());
+        }
+        Ok(staged)
     }
 
     /// The name that the file will have.
@@ -76,6 +90,9 @@ impl Staged {
 
     /// Appends `bytes`.
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        if self.upload.as_ref().is_some_and(|upload| upload.is_streamed) {
+            return self.append_streamed(bytes);
+        }
         self.writer.write_all(bytes).map_err(|cause| Error::io("write", &self.target, cause))?;
         self.hasher.update(bytes);
         let num_blocks = self.num_bytes / WRITE_BACK_BYTES;
@@ -97,8 +114,15 @@ impl Staged {
         self.hasher.finish()
     }
 
-    /// Opens the bytes written so far for reading.
+    /// Opens the bytes written so far for reading. A remote file of more than 8 MiB allows it only
+    /// if it was [claimed](Staged::claim), since otherwise its parts leave as they fill.
     pub fn read_back(&mut self) -> Result<Source> {
+        self.stop_streaming()?;
+        self.spooled()
+    }
+
+    /// What is in the partial file.
+    pub(crate) fn spooled(&mut self) -> Result<Source> {
         let file = self.writer.flush().and_then(|()| self.writer.get_ref().try_clone());
         let file = file.map_err(|cause| Error::io("write", &self.target, cause))?;
         Source::new(self.target.clone(), file)
@@ -117,7 +141,7 @@ impl Staged {
         synced.map_err(|cause| Error::io("write", &self.target, cause))
     }
 
-    fn rename(&mut self, partial_files: &mut Vec<Location>) -> Result<()> {
+    pub(crate) fn rename(&mut self, partial_files: &mut Vec<Location>) -> Result<()> {
         let renamed = fs::rename(self.partial.path(), self.target.path());
         renamed.map_err(|cause| Error::io("publish", &self.target, cause))?;
         self.is_kept = true;
@@ -141,6 +165,8 @@ impl Write for Staged {
 
 impl Drop for Staged {
     fn drop(&mut self) {
+        // The lease goes first, because a free local lock says that its holder is dead.
+        self.upload = None;
         if !self.is_kept {
             let mut partial_files = partial_files();
             let _ = self.partial.remove();
@@ -170,6 +196,9 @@ pub fn publish_together(
         entries.extend(set.pop());
         others.extend(set);
     }
+    if others.iter().chain(&entries).any(|file| file.upload.is_some()) {
+        return staged_remote::publish(others, entries);
+    }
     others.iter_mut().chain(&mut entries).try_for_each(Staged::sync)?;
 
     let mut partial_files = partial_files();
@@ -189,14 +218,19 @@ pub fn publish_together(
 /// Deletes every unpublished file of this process, then runs `exit`, during which nothing more
 /// can be staged or published. For a signal handler's thread.
 pub fn discard_staged_files(exit: impl FnOnce()) {
-    let partial_files = partial_files();
+    let partial_files = staged_remote::between_commits();
+    remote::release_all();
     for partial in partial_files.iter() {
         let _ = partial.remove();
     }
     exit();
 }
 
-fn hidden_sibling(target: &Location, role: &str) -> Location {
+pub(crate) fn not_a_file(target: &Location) -> Error {
+    Error::usage(format!("cannot write `{target}`: it is not a regular file"))
+}
+
+pub(crate) fn hidden_sibling(target: &Location, role: &str) -> Location {
     const MAX_NAME_BYTES: usize = 230;
     let mut name = target.file_name();
     if name.len() > MAX_NAME_BYTES {
@@ -224,22 +258,37 @@ pub(crate) fn sync_folder(file: &Location) {
     let _ = File::open(file.parent().path()).and_then(|folder| folder.sync_all());
 }
 
-fn wait_for_lock(target: &Location, partial: &Location, progress: &dyn Progress) -> Result<File> {
-    let started = Instant::now();
-    let mut is_announced = false;
-    loop {
-        if let Some(file) = try_lock(partial).map_err(|cause| Error::io("write", target, cause))? {
-            return Ok(file);
-        }
-        if started.elapsed() > LOCK_TIMEOUT {
+/// The wait for another writer of `target`.
+pub(crate) struct Waiting<'a> {
+    target: &'a Location,
+    progress: &'a dyn Progress,
+    since: Option<Instant>,
+}
+
+impl Waiting<'_> {
+    /// Shows the wait, and fails when it should end.
+    pub fn go_on(&mut self) -> Result<()> {
+        let Self { target, progress, since } = self;
+        let since = since.get_or_insert_with(|| {
+            progress.begin(&format!("waiting for another job writing {target}"), None, Unit::Items);
+            Instant::now()
+        });
+        if since.elapsed() > LOCK_TIMEOUT {
             let cause = io::Error::other("another job is still writing it");
             return Err(Error::io("write", target, cause)
                 .with_hint("wait for that job to end, or choose another output"));
         }
-        if !std::mem::replace(&mut is_announced, true) {
-            progress.begin(&format!("waiting for another job writing {target}"), None, Unit::Items);
+        progress.advance(0).and_then(|()| interrupt::check())
+    }
+}
+
+fn wait_for_lock(partial: &Location, waiting: &mut Waiting<'_>) -> Result<File> {
+    let target = waiting.target;
+    loop {
+        if let Some(file) = try_lock(partial).map_err(|cause| Error::io("write", target, cause))? {
+            return Ok(file);
         }
-        progress.advance(0)?;
+        waiting.go_on()?;
         thread::sleep(LOCK_POLL);
     }
 }

@@ -44,10 +44,10 @@ pub struct Files {
 impl Files {
     /// Reads the files of a Hub model, of a folder, or of one file. A local name comes first.
     pub fn read(spec: &str) -> Result<Self> {
-        let mut files = Self { name: spec.to_owned(), ..Self::default() };
+        let mut files = Self { name: display::redacted(spec).into_owned(), ..Self::default() };
         let local = if spec.starts_with("hf://") { None } else { Some(Location::parse(spec)?) };
         match local.filter(Location::exists) {
-            Some(folder) if folder.is_folder() => files.add_folder(&folder)?,
+            Some(folder) if folder.try_is_folder()? => files.add_folder(&folder)?,
             Some(file) => files.add_single(&file)?,
             None => files.add_folder(&fetch(spec)?)?,
         }

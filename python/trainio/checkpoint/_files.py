@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from trainio._extras import require
 from trainio._native import checkpoint as native
-from trainio._values import Report, StrPath
+from trainio._values import Report, StrPath, name_of
 from trainio.checkpoint._values import Tensor
 
 logger = logging.getLogger("trainio")
@@ -71,7 +71,7 @@ def open(path: StrPath, *, select: str | None = None) -> Checkpoint:
     """
     checkpoint = Checkpoint(native.Checkpoint(os.fspath(path)))
     for note in checkpoint.notes:
-        logger.warning("%s: %s", os.fspath(path), note)
+        logger.warning("%s: %s", name_of(path), note)
     return checkpoint.select(select) if select else checkpoint
 
 
@@ -131,5 +131,5 @@ def convert(
     else:
         report = Report(native.convert_merged(source, os.fspath(merge_adapter), output, options))
     for note in report.notes:
-        logger.warning("%s: %s", output, note)
+        logger.warning("%s: %s", name_of(output), note)
     return report

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from trainio import storage
 from trainio._native import checkpoint as native
 from trainio._values import StrPath
 from trainio.checkpoint import _state
@@ -39,7 +40,7 @@ class Run:
     A step stays if any `keep_` rule wants it. With no rule all stay, and the newest always does.
 
     Args:
-        folder: Where the steps are.
+        folder: Where the steps are: a local folder, or one in an object store.
         keep_last: Keep so many of the newest steps.
         keep_every: Keep the multiples of this step.
         keep_best: Keep so many of the best steps by `metric`.
@@ -68,7 +69,7 @@ class Run:
         group: Any = None,
         alone: bool = False,
     ) -> None:
-        self.folder = Path(folder).absolute()
+        self.folder = storage.as_path(folder)
         self.passed_over: dict[int, str] = {}
         self._retention = {
             "keep_last": keep_last,
@@ -88,16 +89,16 @@ class Run:
     @property
     def steps(self) -> list[int]:
         """The published steps whose files are all there, from the oldest."""
-        return native.survey_steps(str(self.folder), self._retention)[0]
+        return native.survey_steps(os.fspath(self.folder), self._retention)[0]
 
     @property
     def best_step(self) -> int | None:
         """The best of them by `metric`."""
-        return next(iter(native.survey_steps(str(self.folder), self._retention)[1]), None)
+        return next(iter(native.survey_steps(os.fspath(self.folder), self._retention)[1]), None)
 
-    def path(self, step: int) -> Path:
+    def path(self, step: int) -> Path | storage.Path:
         """The folder of a step."""
-        return Path(native.step_folder(str(self.folder), _as_step(step)))
+        return storage.as_path(native.step_folder(os.fspath(self.folder), _as_step(step)))
 
     def save(
         self, step: int, state: Mapping[str, Any], *, metrics: Mapping[str, Any] | None = None
@@ -128,7 +129,7 @@ class Run:
 
         def begin() -> str | None:
             trees.append(capture.snapshot(self._snapshots, ranks.rank, others, differing))
-            saves.extend([native.Save(str(self.folder), steps[0])] if ranks.rank == 0 else [])
+            saves.extend([native.Save(os.fspath(self.folder), steps[0])] if ranks.rank == 0 else [])
             return saves[0].folder if saves else None
 
         try:
@@ -137,7 +138,10 @@ class Run:
             for save in saves:
                 save.cancel()
             raise
-        part = str(folder), ranks.rank, trees[0], others, capture.shares
+        if isinstance(self.folder, storage.Path):
+            # Each rank reaches the folder with its own options.
+            folder = os.fspath(self.folder / str(folder).rpartition("/")[2])
+        part = folder or "", ranks.rank, trees[0], others, capture.shares
         written = self._in_background(steps[0], partial(native.write_part, *part))
         published = None
         for save in saves:
@@ -186,7 +190,7 @@ class Run:
         """
         self.wait()
         ranks, self.passed_over = self._ranks(), {}
-        numbers = ranks.from_first(partial(native.step_numbers, str(self.folder)))
+        numbers = ranks.from_first(partial(native.step_numbers, os.fspath(self.folder)))
         if step is not None and _as_step(step) not in numbers:
             raise NotFoundError(f"`{self.folder}` has no step {step}; it has {numbers or 'none'}")
         for number in reversed(numbers) if step is None else [_as_step(step)]:
@@ -214,7 +218,7 @@ class Run:
     def _open(self, step: int, ranks: Ranks, opened: list[Any]) -> str | None:
         """Adds the step to `opened`, or gives its damage."""
         try:
-            opened.append(native.open_step(str(self.folder), step, ranks.rank, ranks.size))
+            opened.append(native.open_step(os.fspath(self.folder), step, ranks.rank, ranks.size))
         except (DataError, NotFoundError) as error:
             return str(error).partition("\n")[0]
         return None

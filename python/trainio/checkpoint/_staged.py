@@ -9,6 +9,7 @@ from pathlib import Path
 
 from trainio._native import checkpoint as native
 from trainio._values import StrPath
+from trainio.storage import as_path
 
 # A killed process cannot clean up, so a helper waits for its end of a pipe to close. The system
 # may release the process's locks a moment later than that.
@@ -25,14 +26,14 @@ for delay in (0, 0.2, 2, 10):
 
 @contextmanager
 def staged(path: StrPath, *, folder: StrPath | None = None) -> Iterator[str]:
-    """The path of a copy of a file or folder in shared memory, or in `folder`.
+    """The path of a copy of a local or remote file or folder, in shared memory or in `folder`.
 
     All processes of this user on this machine share one copy, which the first to ask makes. They
     need no process group, and none waits for another to leave. The last to leave deletes the copy,
     also after an exception or a kill. Do not write to it.
     """
     where = native.LocalCopy.default_folder() if folder is None else os.fspath(folder)
-    where = str(Path(where).absolute())
+    where = str(as_path(where))
     package_folder = Path(__file__).resolve().parents[2]
     janitor = subprocess.Popen(
         [sys.executable, "-I", "-S", "-c", _JANITOR, package_folder, where],

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from trainio import checkpoint as checkpoints
+from trainio import storage
 from trainio._values import StrPath
 from trainio.checkpoint import Checkpoint, LoadReport, _load, _objects
 from trainio.checkpoint._files import logger
@@ -57,8 +58,9 @@ def torch_load_dist(path: StrPath, map_location: Any = "cpu") -> Any:
 
 def get_all_ckpts(work_dir: StrPath, steps: int | None = None) -> list[str]:
     """The files of all steps, or of the step `steps`, newest first."""
-    files = Path(work_dir).iterdir() if Path(work_dir).is_dir() else ()
-    found = [(int(it[1]), str(file)) for file in files if (it := _STEP_FILE.fullmatch(file.name))]
+    folder = _path(work_dir)
+    files = [(file.name, os.fspath(file)) for file in folder.iterdir()] if folder.is_dir() else []
+    found = [(int(it[1]), file) for name, file in files if (it := _STEP_FILE.fullmatch(name))]
     return [
         file for step, file in sorted(found, reverse=True) if steps is None or step == int(steps)
     ]
@@ -150,11 +152,19 @@ def load_ckpt(
 
 
 def _candidates(base: StrPath, steps: int | None, *, wants_optimizers: bool) -> list[str]:
-    if Path(base).is_file():
+    if _is_file(_path(base)):
         return [os.fspath(base)]
-    model_only = Path(base, _MODEL_ONLY)
-    is_first = steps is None and not wants_optimizers and model_only.is_file()
-    return [str(model_only)] * is_first + get_all_ckpts(base, steps)
+    model_only = _path(base) / _MODEL_ONLY
+    is_first = steps is None and not wants_optimizers and _is_file(model_only)
+    return [os.fspath(model_only)] * is_first + get_all_ckpts(base, steps)
+
+
+def _path(name: StrPath) -> Path | storage.Path:
+    return storage.Path(name) if "://" in os.fspath(name) else Path(name)
+
+
+def _is_file(path: Path | storage.Path) -> bool:
+    return path.exists() and not path.is_dir()
 
 
 def _optimizer_restorers(tree: Any, optimizers: Sequence[Any]) -> list[Any]:

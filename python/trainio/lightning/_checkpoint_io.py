@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import plugins
 
 from trainio import checkpoint as checkpoints
+from trainio import storage
 from trainio._native import checkpoint as native
 from trainio._values import StrPath
 from trainio.checkpoint import _memory, _state
@@ -48,7 +49,8 @@ class CheckpointIO(plugins.CheckpointIO):
             raise UnsupportedError("one file cannot hold DTensors\n\nhint: use `checkpoint.Run`")
         copies = iter(self._snapshots.take(live))
         snapshot = _state.map_tensors(tree, lambda _: next(copies))
-        self._then(partial(native.save_torch, snapshot, _pinned_down(path)))
+        # The working folder may change before the background thread uses the path.
+        self._then(partial(native.save_torch, snapshot, os.fspath(storage.as_path(path))))
 
     def load_checkpoint(
         self, path: StrPath, map_location: Any = None, weights_only: bool | None = None
@@ -60,7 +62,7 @@ class CheckpointIO(plugins.CheckpointIO):
         return loaded
 
     def remove_checkpoint(self, path: StrPath) -> None:
-        self._then(partial(Path(_pinned_down(path)).unlink, missing_ok=True))
+        self._then(partial(_remove, storage.as_path(path)))
 
     def wait(self) -> None:
         """Return once all saves and removals are done, or raise the first that failed."""
@@ -92,7 +94,8 @@ class CheckpointIO(plugins.CheckpointIO):
         return partial(type(self), asynchronous=self.asynchronous), ()
 
 
-def _pinned_down(path: StrPath) -> str:
-    """The working folder may change before the background thread uses the path."""
-    name = os.fspath(path)
-    return name if "://" in name else str(Path(name).absolute())
+def _remove(file: Path | storage.Path) -> None:
+    if isinstance(file, Path):
+        file.unlink(missing_ok=True)
+    else:
+        file.remove()

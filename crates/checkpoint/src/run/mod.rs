@@ -3,7 +3,9 @@
 //! Rank 0 begins a [`Save`], which is a hidden folder. Every rank writes its part there with
 //! [`write_part`]. Rank 0 then joins their indexes, adds a manifest with the hash of each file, and
 //! renames the folder. The ranks meet only in the file system, so all this can run in the background.
+//! An object store renames nothing, so there the manifest alone publishes a step.
 
+mod remote;
 mod retention;
 mod save;
 mod step;
@@ -32,9 +34,15 @@ pub(crate) fn step_number(name: &str) -> Option<u64> {
 
 /// The numbers of the published steps, whole or not, from the oldest.
 pub fn step_numbers(run: &Location) -> Result<Vec<u64>> {
-    let entries = if run.exists() { run.list()? } else { Vec::new() };
-    let mut numbers: Vec<_> =
-        entries.iter().filter_map(|it| step_number(&it.file_name())).collect();
+    let entries = if run.try_exists()? { run.list()? } else { Vec::new() };
+    let mut numbers = Vec::new();
+    for entry in entries {
+        if let Some(number) = step_number(&entry.file_name())
+            && (run.is_local() || entry.join(MANIFEST).try_exists()?)
+        {
+            numbers.push(number);
+        }
+    }
     numbers.sort_unstable();
     Ok(numbers)
 }

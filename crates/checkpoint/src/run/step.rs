@@ -26,6 +26,10 @@ impl FileRecord {
     pub fn of(file: &Staged) -> Self {
         Self { num_bytes: file.num_bytes(), xxh3: file.fingerprint() }
     }
+
+    pub fn of_bytes(content: &[u8]) -> Self {
+        Self { num_bytes: content.len() as u64, xxh3: Fingerprint::of(content) }
+    }
 }
 
 /// What a step's manifest says.
@@ -70,12 +74,16 @@ impl Step {
         let step =
             Self::from_json(&manifest.read()?).map_err(|it| it.at(format!("`{manifest}`")))?;
         let step = Self { folder: Some(folder.clone()), ..step };
+        // One listing stands in for a request about each object.
+        let listed = if folder.is_local() { Vec::new() } else { folder.entries()? };
+        let sizes: BTreeMap<_, _> =
+            listed.iter().map(|it| (it.location.file_name(), it.num_bytes)).collect();
         for (name, record) in &step.files {
-            let file = Folder::Disk(folder.clone()).file(name)?;
-            if file.len != record.num_bytes {
-                let cause =
-                    format!("it has {} bytes, and was saved with {}", file.len, record.num_bytes);
-                return Err(damaged(&file.name, cause));
+            let opened = || Folder::Disk(folder.clone()).file(name).map(|file| file.len);
+            let len = sizes.get(name).copied().map_or_else(opened, Ok)?;
+            if len != record.num_bytes {
+                let cause = format!("it has {len} bytes, and was saved with {}", record.num_bytes);
+                return Err(damaged(&folder.join(name).to_string(), cause));
             } else if name == INDEX {
                 check_hash(&folder.join(name), record, &Silent)?;
             }

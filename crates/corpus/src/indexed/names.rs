@@ -1,7 +1,7 @@
 //! The three names of a token file, and finding them from what a user typed.
 
 use trainio_core::{Error, ErrorKind, Result, display};
-use trainio_store::{Location, expand};
+use trainio_store::{Location, expand_location};
 
 /// The files that share one prefix.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,10 +28,8 @@ impl FileNames {
     /// The names that `name` belongs to, be it the prefix or one of the files.
     pub fn around(name: &Location) -> Self {
         let literal = Self::new(name);
-        let text = name.to_string();
-        let stem = SUFFIXES.iter().find_map(|suffix| text.strip_suffix(suffix));
-        match stem.map(Location::parse) {
-            Some(Ok(prefix)) if !literal.exists() => Self::new(&prefix),
+        match SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix)) {
+            Some(prefix) if !literal.exists() => Self::new(&prefix),
             _ => literal,
         }
     }
@@ -69,17 +67,22 @@ impl FileNames {
 pub fn find_prefixes(pattern: &str) -> Result<Vec<Location>> {
     let literal = Location::parse(pattern)?;
     let names = FileNames::around(&literal);
-    if names.exists() {
+    if names.idx.try_exists()? || names.bin.try_exists()? {
         return Ok(vec![names.prefix]);
     }
     // A lone `.bin` counts, so that an unfinished or half-copied shard is an error, not a gap.
     let is_pair = |file: &Location| matches!(file.extension().as_deref(), Some("idx" | "bin"));
     let mut prefixes = Vec::new();
     for suffix in ["", ".idx", ".bin"] {
-        match expand(&format!("{pattern}{suffix}"), &mut |_| true) {
+        match expand_location(&literal.with_suffix(suffix), &mut |_| true) {
             Ok(files) => {
                 let files = files.into_iter().filter(is_pair);
-                prefixes.extend(files.map(|file| FileNames::around(&file).prefix));
+                let stem = |file: &Location| SUFFIXES.iter().find_map(|it| file.strip_suffix(it));
+                // Asking a store about each of many shards would take long.
+                prefixes.extend(files.map(|file| match stem(&file) {
+                    Some(prefix) if !file.is_local() => prefix,
+                    _ => FileNames::around(&file).prefix,
+                }));
             }
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             Err(error) => return Err(error),
@@ -89,7 +92,7 @@ pub fn find_prefixes(pattern: &str) -> Result<Vec<Location>> {
     prefixes.dedup();
     match prefixes.is_empty() {
         false => Ok(prefixes),
-        true if literal.is_folder() || pattern.contains(['*', '?']) => {
+        true if literal.is_folder() || literal.to_string().contains(['*', '?']) => {
             Err(Error::new(ErrorKind::NotFound, format!("`{pattern}` matches no token file")))
         }
         true => Err(names.not_found()),

@@ -2,7 +2,7 @@
 //!
 //! Opening maps both files and looks only at their ends, so it costs the same at any size. Each
 //! index entry is checked against its neighbour when it is used: damage is an error there, never
-//! a panic or another sequence's tokens.
+//! a panic or another sequence's tokens. Of a remote file only the index is downloaded and mapped.
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -26,7 +26,9 @@ pub struct TokenFile(Arc<Shared>);
 struct Shared {
     names: FileNames,
     header: Header,
+    /// Empty if the tokens are in `remote_bin`.
     bin: Bytes,
+    remote_bin: Option<Source>,
     idx: Bytes,
     lengths: Bytes,
     offsets: Bytes,
@@ -66,7 +68,9 @@ impl TokenFile {
             return Err(names.not_found());
         }
         let (idx_source, bin_source) = (names.idx.open()?, names.bin.open()?);
-        let (idx, bin) = (idx_source.map()?, bin_source.map()?);
+        let remote_bin = (!name.is_local()).then(|| bin_source.clone());
+        let idx = idx_source.map()?;
+        let bin = if remote_bin.is_some() { Bytes::new() } else { bin_source.map()? };
         let header = Header::parse(&idx, idx.len() as u64).map_err(|error| error.at(&names.idx))?;
 
         // The header was checked against the size of the map, so these splits are within it.
@@ -78,6 +82,7 @@ impl TokenFile {
             names,
             header,
             bin,
+            remote_bin,
             idx,
             lengths,
             offsets,
@@ -98,9 +103,17 @@ impl TokenFile {
         });
         match record {
             Ok(record) => shared.record = record,
+            Err(error) if error.kind() == ErrorKind::Io && !name.is_local() => return Err(error),
             // A cut-off `.bin` disagrees with its sidecar too, which is no second fault.
             Err(error) if faults.is_empty() => faults.push(error),
             Err(_) => {}
+        }
+        if let (None, Some(bin)) = (&shared.record, &shared.remote_bin) {
+            // Now, while a failure can still be reported.
+            Source::prefetch(sampled_blocks(bin.num_bytes()).map(|block| (bin, block)))?;
+            let blocks = sampled_blocks(bin.num_bytes()).map(|block| bin.read_range(block));
+            let blocks = blocks.collect::<Result<Vec<_>>>()?;
+            shared.sampled_fingerprint = sampled(Fingerprint::of(&shared.idx), blocks).into();
         }
         Ok((Self(Arc::new(shared)), faults))
     }
@@ -155,7 +168,7 @@ impl TokenFile {
         self.0.arrays()
     }
 
-    /// Every token in the `.bin`.
+    /// Every token in a local `.bin`. None of a remote one is in memory.
     #[inline]
     pub fn all_tokens(&self) -> Tokens<'_> {
         let bin = &self.0.bin;
@@ -209,14 +222,47 @@ impl TokenFile {
         self.tokens(self.token_range(sequence)?)
     }
 
-    /// The tokens in `range`, counted from the start of the file.
+    /// The tokens in `range`, counted from the start of a local file.
     #[inline]
     pub fn tokens(&self, range: Range<u64>) -> Result<Tokens<'_>> {
         let tokens = self.all_tokens().get(range.start as usize..range.end as usize);
-        tokens.ok_or_else(|| match self.0.check_bin_size() {
+        tokens.ok_or_else(|| self.not_held(range))
+    }
+
+    /// Gives `read` the tokens in `range`, be the file local or remote.
+    #[inline]
+    pub fn with_tokens<T>(
+        &self,
+        range: Range<u64>,
+        read: impl FnOnce(Tokens<'_>) -> T,
+    ) -> Result<T> {
+        match self.remote_bytes(&range) {
+            Some((bin, bytes)) => Ok(read(Tokens::new(self.token_type(), &bin.read_range(bytes)?))),
+            None => self.tokens(range).map(read),
+        }
+    }
+
+    /// Where some tokens are in a remote `.bin`, for [`Source::prefetch`].
+    #[inline]
+    pub fn remote_bytes(&self, range: &Range<u64>) -> Option<(&Source, Range<u64>)> {
+        let (bin, size) = (self.0.remote_bin.as_ref()?, self.token_type().num_bytes() as u64);
+        self.holds(range).then(|| (bin, range.start * size..range.end * size))
+    }
+
+    fn holds(&self, tokens: &Range<u64>) -> bool {
+        tokens.start <= tokens.end && tokens.end <= self.num_tokens()
+    }
+
+    #[cold]
+    fn not_held(&self, range: Range<u64>) -> Error {
+        match self.0.check_bin_size() {
             Err(cut_off) => cut_off,
+            Ok(()) if self.holds(&range) => {
+                Error::unsupported(format!("`{}` is remote, so it is not mapped", self.0.names.bin))
+                    .with_hint("read it with `TokenFile::with_tokens`")
+            }
             Ok(()) => self.out_of_range(range.start.max(range.end), self.num_tokens(), "token"),
-        })
+        }
     }
 
     /// The sequences of a document. An empty document has none.
@@ -263,11 +309,9 @@ impl TokenFile {
                 hasher.finish()
             }
             None => *sampled_fingerprint.get_or_init(|| {
-                hasher.update(&self.0.hash_index().0.to_le_bytes());
-                for block in spaced_blocks(bin.len() as u64, 64, 16 << 10) {
-                    hasher.update(&bin[block.start as usize..block.end as usize]);
-                }
-                hasher.finish()
+                let blocks = sampled_blocks(bin.len() as u64);
+                let blocks = blocks.map(|block| &bin[block.start as usize..block.end as usize]);
+                sampled(self.0.hash_index(), blocks)
             }),
         }
     }
@@ -301,6 +345,17 @@ impl TokenFile {
         ))
         .at(&self.0.names.idx)
     }
+}
+
+fn sampled_blocks(bin_bytes: u64) -> impl Iterator<Item = Range<u64>> {
+    spaced_blocks(bin_bytes, 64, 16 << 10)
+}
+
+fn sampled(index: Fingerprint, blocks: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Fingerprint {
+    let mut hasher = Hasher::new();
+    hasher.update(&index.0.to_le_bytes());
+    blocks.into_iter().for_each(|block| hasher.update(block.as_ref()));
+    hasher.finish()
 }
 
 impl Shared {
@@ -350,7 +405,8 @@ impl Shared {
     }
 
     fn check_bin_size(&self) -> Result<()> {
-        let [found, needed] = [self.bin.len() as u64, self.end_bytes];
+        let found = self.remote_bin.as_ref().map_or(self.bin.len() as u64, Source::num_bytes);
+        let needed = self.end_bytes;
         if found >= needed {
             return Ok(());
         }

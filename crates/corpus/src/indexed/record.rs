@@ -94,10 +94,13 @@ impl TokenRecord {
 /// The value of [`TokenRecord::sample`].
 pub(super) fn record_sample(bin: &Source, idx: &Source) -> Result<Fingerprint> {
     let mut hasher = Hasher::new();
-    for source in [bin, idx] {
-        for block in spaced_blocks(source.num_bytes(), 8, 4 << 10) {
-            hasher.update(&source.read_range(block)?);
-        }
+    let blocks = || {
+        let blocks = |source: &Source| spaced_blocks(source.num_bytes(), 8, 4 << 10);
+        [bin, idx].into_iter().flat_map(move |source| blocks(source).map(move |it| (source, it)))
+    };
+    Source::prefetch(blocks())?;
+    for (source, block) in blocks() {
+        hasher.update(&source.read_range(block)?);
     }
     Ok(hasher.finish())
 }

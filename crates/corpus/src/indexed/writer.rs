@@ -46,7 +46,8 @@ impl WriterClaim {
         Ok(Self {
             growing: [bin, claim(".idx.lengths")?, claim(".idx.documents")?, claim(".idx.modes")?],
             record: Staged::create_with_progress(&names.record, progress)?,
-            idx: Staged::create_with_progress(&names.idx, progress)?,
+            // Claimed, because it is read back.
+            idx: Staged::claim(&names.idx, progress)?.restart()?,
         })
     }
 

@@ -157,7 +157,8 @@ impl Part {
             (None, Reader::Parquet(_)) => ParquetReader::sampled_fingerprint(&source)?,
         };
         let (absolute, num_bytes) = (location.absolute()?, source.num_bytes());
-        let source = keep_open.then_some(source);
+        // An object takes no descriptor.
+        let source = (keep_open || !location.is_local()).then_some(source);
         Ok(Self {
             location,
             record,

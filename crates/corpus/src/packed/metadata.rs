@@ -117,6 +117,9 @@ fn relative_name(file: &Location, folder: &Location) -> Result<String> {
         }
         Ok(parts)
     };
+    if file.is_local() != folder.is_local() {
+        return Ok(file.absolute()?.to_string());
+    }
     let (file, folder) = (parts(file)?, parts(folder)?);
     let num_shared = file.iter().zip(&folder).take_while(|(a, b)| a == b).count();
     Ok("../".repeat(folder.len() - num_shared) + &file[num_shared..].join("/"))

@@ -96,13 +96,13 @@ pub fn write_part(
 }
 
 #[pyfunction]
-pub fn step_numbers(folder: &str) -> PyResult<Vec<u64>> {
-    folder.parse().and_then(|folder| run::step_numbers(&folder)).or_raise()
+pub fn step_numbers(py: Python<'_>, folder: &str) -> PyResult<Vec<u64>> {
+    py.detach(|| run::step_numbers(&folder.parse()?)).or_raise()
 }
 
 #[pyfunction]
 pub fn step_folder(folder: &str, step: u64) -> PyResult<String> {
-    Ok(run::step_folder(&folder.parse().or_raise()?, step).to_string())
+    Ok(run::step_folder(&folder.parse().or_raise()?, step).spelled())
 }
 
 /// The steps whose files are all there, and those of them that have the metric, from the best.
@@ -112,7 +112,12 @@ pub fn survey_steps(folder: &str, retention: &Bound<'_, PyAny>) -> PyResult<(Vec
     let survey = || {
         let folder: Location = folder.parse()?;
         let numbers = run::step_numbers(&folder)?;
-        let steps: Vec<_> = numbers.iter().filter_map(|&it| Step::read(&folder, it).ok()).collect();
+        // A store that cannot be asked says nothing about a step.
+        let counts = |step: &Result<_, Error>| {
+            step.as_ref().err().is_none_or(|it| !folder.is_local() && it.kind() == ErrorKind::Io)
+        };
+        let steps = numbers.iter().map(|&it| Step::read(&folder, it)).filter(counts);
+        let steps = steps.collect::<Result<Vec<_>, _>>()?;
         Ok((steps.iter().map(|step| step.number).collect(), retention.ranking(&steps)))
     };
     py.detach(survey).or_raise()

@@ -1,0 +1,164 @@
+//! Why a request failed, whether to try again, and how to say so.
+//!
+//! The libraries' own messages quote URLs and whole error pages, which may hold secrets. Only a
+//! status, an error code and the innermost cause get through.
+
+use std::error::Error as StdError;
+use std::iter;
+
+use object_store::client::{HttpError, HttpErrorKind};
+use reqwest::StatusCode;
+use trainio_core::display::excerpt;
+use trainio_core::{Error, ErrorKind};
+
+use super::settings::Settings;
+use crate::Location;
+
+/// The outcome of a request.
+pub(crate) type Attempt<T> = Result<T, Failure>;
+
+#[derive(Clone, Debug)]
+pub(crate) enum Failure {
+    /// The server said no, with a status and perhaps a code of its own.
+    Answered(u16, Option<String>),
+    Unreachable(String),
+    /// The connection broke.
+    Broken(String),
+    Stalled,
+    /// The object is no longer the one that was opened.
+    Changed,
+    /// Anything that another try would not mend.
+    Refused(String),
+}
+
+impl Failure {
+    pub fn is_passing(&self) -> bool {
+        match self {
+            Self::Answered(501 | 505, _) | Self::Changed | Self::Refused(_) => false,
+            Self::Answered(status, code) => {
+                matches!(status, 408 | 429 | 500..)
+                    || matches!(code.as_deref(), Some("RequestTimeout" | "IncompleteBody"))
+            }
+            Self::Unreachable(_) | Self::Broken(_) | Self::Stalled => true,
+        }
+    }
+
+    /// Whether the key is not there, in a bucket that is.
+    pub fn is_missing(&self) -> bool {
+        matches!(self, Self::Answered(404 | 410, _)) && !self.is_missing_bucket()
+    }
+
+    fn is_missing_bucket(&self) -> bool {
+        matches!(self, Self::Answered(_, Some(it)) if it == "NoSuchBucket" || it == "ContainerNotFound")
+    }
+
+    /// Whether the condition of a write did not hold.
+    pub fn is_conflict(&self) -> bool {
+        matches!(self, Self::Answered(304 | 409 | 412, _))
+    }
+
+    pub(super) fn explain(&self, action: &str, location: &Location, settings: &Settings) -> Error {
+        let server = settings.endpoint().map_or("the server".into(), |it| format!("`{it}`"));
+        let cause = match self {
+            _ if self.is_missing_bucket() => format!("there is no bucket `{}`", settings.host),
+            Self::Answered(404, _) if !settings.scheme.is_web() => "it does not exist".into(),
+            Self::Answered(status, code) => {
+                let reason =
+                    StatusCode::from_u16(*status).ok().and_then(|it| it.canonical_reason());
+                let code =
+                    code.as_ref().map(|it| format!(" ({})", excerpt(it))).unwrap_or_default();
+                format!("{server} answered {status} {}{code}", reason.unwrap_or("Error"))
+            }
+            Self::Unreachable(cause) => format!("{server} cannot be reached: {cause}"),
+            Self::Broken(cause) => format!("the connection to {server} broke: {cause}"),
+            Self::Stalled => format!("{server} was silent for {:?}", settings.timeout),
+            Self::Changed => "it was replaced after it was opened".into(),
+            Self::Refused(cause) => cause.clone(),
+        };
+        let is_absent = matches!(self, Self::Answered(404 | 410, _));
+        let kind = if is_absent { ErrorKind::NotFound } else { ErrorKind::Io };
+        let message = format!("cannot {action} `{location}`: {}", settings.scrubbed(&cause));
+        match self.hint(settings) {
+            Some(hint) => Error::new(kind, message).with_hint(hint),
+            None => Error::new(kind, message),
+        }
+    }
+
+    fn hint(&self, settings: &Settings) -> Option<&'static str> {
+        let code = if let Self::Answered(_, Some(code)) = self { code.as_str() } else { "" };
+        Some(match (self, code) {
+            (Self::Changed, _) => "run again when nothing writes to it",
+            _ if self.is_passing() => {
+                "check the address and the network; TRAINIO_STORAGE_RETRIES and \
+                 TRAINIO_STORAGE_TIMEOUT set how long trainio keeps trying"
+            }
+            _ if settings.scheme.is_web() => return None,
+            _ if self.is_missing_bucket() => "check its name and the endpoint, or create it",
+            (_, "InvalidAccessKeyId") => "the access key id is wrong, or is for another endpoint",
+            (_, "SignatureDoesNotMatch") => "the secret key is wrong",
+            (_, "ExpiredToken") => "the credentials have expired; renew them",
+            (_, "RequestTimeTooSkewed") => "set this machine's clock",
+            (Self::Answered(301, _), _) | (_, "AuthorizationHeaderMalformed") => {
+                "the bucket is in another region; set AWS_REGION or the option `region`"
+            }
+            (Self::Answered(401 | 403, _), _) => {
+                "check the credentials; reading takes the rights to get and list, and writing also \
+                 to put and delete"
+            }
+            (Self::Answered(501, _), _) => {
+                "for a store without conditional writes set AWS_CONDITIONAL_PUT=disabled, and let \
+                 only one job write each output"
+            }
+            _ => return None,
+        })
+    }
+}
+
+fn causes<'a>(
+    error: &'a (dyn StdError + 'static),
+) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
+    iter::successors(Some(error), |&error| error.source())
+}
+
+fn innermost(error: &(dyn StdError + 'static)) -> String {
+    causes(error).last().unwrap_or(error).to_string()
+}
+
+impl From<object_store::Error> for Failure {
+    fn from(error: object_store::Error) -> Self {
+        use object_store::Error::{AlreadyExists, NotFound, Precondition};
+        if let Some(http) = causes(&error).find_map(|it| it.downcast_ref::<HttpError>()) {
+            return match http.kind() {
+                HttpErrorKind::Connect => Self::Unreachable(innermost(http)),
+                HttpErrorKind::Timeout => Self::Stalled,
+                _ => Self::Broken(innermost(http)),
+            };
+        }
+        // The type that holds the status is private, so its text has to do.
+        let text = error.to_string();
+        let after = |mark: &str| Some(text.split_once(mark)?.1);
+        let status = after("non-2xx status code: ").and_then(|it| it.get(..3)?.parse().ok());
+        let code = after("<Code>").and_then(|it| Some(it.split_once('<')?.0.to_owned()));
+        match (&error, status) {
+            (AlreadyExists { .. } | Precondition { .. }, _) => Self::Answered(412, code),
+            (_, Some(status)) => Self::Answered(status, code),
+            (NotFound { .. }, _) => Self::Answered(404, code),
+            _ if text.contains("redirect without LOCATION") => Self::Answered(301, code),
+            // S3 can report a failure in the body of a 200.
+            _ if text.contains("returned error response") => Self::Answered(500, code),
+            _ => Self::Refused(innermost(&error)),
+        }
+    }
+}
+
+impl From<reqwest::Error> for Failure {
+    fn from(error: reqwest::Error) -> Self {
+        let error = error.without_url();
+        let cause = innermost(&error);
+        match () {
+            () if error.is_builder() || error.is_redirect() => Self::Refused(cause),
+            () if error.is_connect() => Self::Unreachable(cause),
+            () => Self::Broken(cause),
+        }
+    }
+}

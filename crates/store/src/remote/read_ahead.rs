@@ -1,0 +1,125 @@
+//! Notices reads that follow one another, and fetches what comes next.
+//!
+//! A [`Source`](crate::Source) has no cursor, so streams are told apart by where they stand. That
+//! also serves threads that take turns on one range. The longer a stream has run, the further it
+//! is read ahead, so a look at a header costs nothing extra.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::Shared;
+use trainio_core::Result;
+
+use super::Object;
+use super::process::{Process, Task};
+use crate::Fingerprint;
+
+/// What all streams of a process may hold together.
+const MAX_BYTES: u64 = 256 << 20;
+const MAX_STREAMS: usize = 256;
+/// A run of reads counts as a stream from this length on.
+const MIN_RUN_BYTES: u64 = 256 << 10;
+const MAX_AHEAD_BYTES: u64 = 32 << 20;
+const MAX_CHUNK_BYTES: u64 = 4 << 20;
+/// Threads that take turns do not arrive in order.
+const KEPT_BEHIND_BYTES: u64 = 4 << 20;
+const IDLE: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub(super) struct Chunk {
+    pub range: Range<u64>,
+    pub bytes: Shared<Task<Result<Bytes>>>,
+}
+
+struct Stream {
+    object: Fingerprint,
+    /// What has been read so far.
+    run: Range<u64>,
+    /// They adjoin.
+    chunks: VecDeque<Chunk>,
+    last_read: Instant,
+}
+
+impl Stream {
+    fn held(&self) -> Range<u64> {
+        let ends = self.chunks.front().zip(self.chunks.back());
+        ends.map_or(self.run.end..self.run.end, |(first, last)| first.range.start..last.range.end)
+    }
+
+    fn num_held_bytes(&self) -> u64 {
+        self.held().end - self.held().start
+    }
+}
+
+/// From the one that was read longest ago.
+#[derive(Default)]
+pub(super) struct Streams(VecDeque<Stream>);
+
+impl Streams {
+    /// The chunks that cover `range`, or none if the read is not part of a stream.
+    pub fn read(
+        &mut self,
+        process: &Process,
+        object: &Arc<Object>,
+        range: &Range<u64>,
+        known_end: Option<u64>,
+    ) -> Vec<Chunk> {
+        self.0.retain(|stream| stream.last_read.elapsed() < IDLE);
+        let mut stream = self.take(object.id, range.start);
+        let num_busy = self.0.iter().filter(|stream| !stream.chunks.is_empty()).count() as u64;
+        let share = (MAX_BYTES / 2 / (num_busy + 1)).min(MAX_AHEAD_BYTES);
+        let (ahead, end) = match known_end {
+            Some(end) => (end - range.start, end),
+            None if stream.run.end - stream.run.start < MIN_RUN_BYTES => {
+                (0, object.status.num_bytes)
+            }
+            None => (4 * (stream.run.end - stream.run.start), object.status.num_bytes),
+        };
+        let ahead = if ahead < MIN_RUN_BYTES { 0 } else { ahead.min(share) };
+
+        let chunk_bytes = (ahead / 4).clamp(MIN_RUN_BYTES, MAX_CHUNK_BYTES);
+        let mut start = stream.held().end;
+        while (ahead > 0 || !stream.chunks.is_empty()) && start < end.min(range.end + ahead) {
+            let (object, range) = (object.clone(), start..end.min(start + chunk_bytes));
+            start = range.end;
+            let wanted = range.clone();
+            let bytes = process.spawn(async move { object.fetch(wanted).await }).shared();
+            stream.chunks.push_back(Chunk { range, bytes });
+        }
+        let overlaps = |it: &&Chunk| it.range.start < range.end && range.start < it.range.end;
+        let needed = stream.chunks.iter().filter(overlaps).cloned().collect();
+
+        stream.run.end = stream.run.end.max(range.end);
+        let is_over = range.end == end && stream.held().end == end;
+        stream.chunks.retain(|it| !is_over && it.range.end + KEPT_BEHIND_BYTES > range.start);
+        self.put(stream);
+        needed
+    }
+
+    /// Drops what was fetched for `object`, so that a failure is not remembered.
+    pub fn forget(&mut self, object: &Object) {
+        self.0.retain(|stream| stream.object != object.id);
+    }
+
+    fn take(&mut self, object: Fingerprint, offset: u64) -> Stream {
+        let reaches = |it: &Stream| {
+            it.object == object && (it.held().start..=it.held().end).contains(&offset)
+        };
+        let found = self.0.iter().rposition(reaches).and_then(|place| self.0.remove(place));
+        let (run, chunks) =
+            found.map_or((offset..offset, VecDeque::new()), |it| (it.run, it.chunks));
+        Stream { object, run, chunks, last_read: Instant::now() }
+    }
+
+    fn put(&mut self, stream: Stream) {
+        self.0.push_back(stream);
+        let mut total: u64 = self.0.iter().map(Stream::num_held_bytes).sum();
+        while total > MAX_BYTES || self.0.len() > MAX_STREAMS {
+            total -= self.0.pop_front().map_or(total, |stream| stream.num_held_bytes());
+        }
+    }
+}

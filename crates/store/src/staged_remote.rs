@@ -1,0 +1,174 @@
+//! Staging and publishing where nothing can be renamed.
+//!
+//! An object appears whole by itself, in the one request that puts it or completes its upload.
+//! Until then its bytes are invisible parts in the store, or wait in a partial file in the cache.
+//! A lease keeps other writers away, and a set is committed in the order of local renames.
+
+use std::io::{Seek, Write};
+use std::sync::MutexGuard;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use trainio_core::{Error, Result};
+
+use crate::remote::{Link, spool_folder, wait};
+use crate::staged::{hidden_sibling, not_a_file, partial_files};
+use crate::{Fingerprint, Location, Staged};
+
+/// Sets that are being committed. They wait on the network, so they hold no lock.
+static NUM_COMMITTING: AtomicUsize = AtomicUsize::new(0);
+
+/// The partial file of a remote target. Every process of this machine finds the same one.
+pub(crate) fn spool(target: &Link) -> Result<Location> {
+    let location = &target.location;
+    if target.is_web() {
+        return Err(Error::usage(format!(
+            "cannot write `{location}`: over HTTP, trainio only reads"
+        ))
+        .with_hint("give a local path, or an s3, gs or az URL"));
+    } else if target.is_root() || location.to_string().ends_with('/') {
+        return Err(not_a_file(location));
+    }
+    let name = Fingerprint::of(location.identity().as_bytes());
+    Ok(spool_folder()?.join(format!(".{name}.partial")))
+}
+
+impl Staged {
+    /// The partial file holds only the part that is being filled.
+    pub(crate) fn append_streamed(&mut self, mut bytes: &[u8]) -> Result<()> {
+        while let Some(upload) = self.upload.as_ref().filter(|_| !bytes.is_empty()) {
+            let room = upload.part_bytes().saturating_sub(self.num_bytes - upload.num_sent_bytes);
+            if room == 0 {
+                self.send_spooled()?;
+                let file = self.writer.get_mut();
+                let emptied = file.set_len(0).and_then(|()| file.rewind());
+                emptied.map_err(|cause| Error::io("write", self.target(), cause))?;
+                continue;
+            }
+            let (now, later) = bytes.split_at(bytes.len().min(room as usize));
+            self.writer.write_all(now).map_err(|cause| Error::io("write", self.target(), cause))?;
+            self.hasher.update(now);
+            self.num_bytes += now.len() as u64;
+            bytes = later;
+        }
+        Ok(())
+    }
+
+    /// Keeps all bytes on this machine from now on.
+    pub(crate) fn stop_streaming(&mut self) -> Result<()> {
+        match &mut self.upload {
+            Some(upload) if upload.num_sent_bytes > 0 => Err(Error::unsupported(format!(
+                "the start of `{}` has been uploaded, and cannot be read back or saved",
+                self.target()
+            ))),
+            upload => {
+                upload.iter_mut().for_each(|upload| upload.is_streamed = false);
+                Ok(())
+            }
+        }
+    }
+
+    fn send_spooled(&mut self) -> Result<()> {
+        let (spooled, mut start) = (self.spooled()?, 0);
+        while let Some(upload) = self.upload.as_mut().filter(|_| start < spooled.num_bytes()) {
+            let end = spooled.num_bytes().min(start + upload.part_bytes());
+            upload.send(spooled.read_range(start..end)?.into())?;
+            start = end;
+        }
+        Ok(())
+    }
+
+    /// Does all that can be done unseen.
+    fn prepare(&mut self) -> Result<()> {
+        let Some(upload) = &self.upload else { return self.sync() };
+        if self.num_bytes > upload.part_bytes() {
+            self.send_spooled()?;
+        }
+        self.upload.iter_mut().try_for_each(|upload| upload.wait_for_parts(0))
+    }
+
+    fn commit(&mut self) -> Result<()> {
+        let Some(upload) = &self.upload else { return self.rename(&mut partial_files()) };
+        let only_part = match upload.num_sent_bytes {
+            0 => self.spooled()?.read_range(0..self.num_bytes)?.into(),
+            _ => Bytes::new(),
+        };
+        let content = self.fingerprint();
+        self.upload.iter_mut().try_for_each(|upload| upload.commit(only_part.clone(), content))
+    }
+}
+
+/// As `publish_together` does it, for files of which some are remote.
+pub(crate) fn publish(mut files: Vec<Staged>, entries: Vec<Staged>) -> Result<()> {
+    let num_others = files.len();
+    files.extend(entries);
+    files.iter_mut().try_for_each(Staged::prepare)?;
+    let is_set = files.len() > 1;
+    let had_old = files.iter().map(|file| Ok(is_set && is_file(file.target())?));
+    let had_old = had_old.collect::<Result<Vec<_>>>()?;
+    let entries: Vec<_> = files[num_others..].iter().map(|file| file.target().clone()).collect();
+    let old_entries =
+        || entries.iter().zip(&had_old[num_others..]).filter(|it| *it.1).map(|it| it.0);
+    let aside = |entry| hidden_sibling(entry, "previous");
+    let ready = old_entries().try_for_each(|entry| entry.copy_to(&aside(entry))).and_then(|()| {
+        files.iter().flat_map(|file| &file.upload).try_for_each(|upload| upload.confirm())
+    });
+    ready.inspect_err(|_| drop(old_entries().try_for_each(|it| remove_file(&aside(it)))))?;
+
+    let committing = Committing::begin();
+    old_entries().rev().try_for_each(remove_file)?;
+    for number in 0..files.len() {
+        if let Err(error) = files[number].commit() {
+            // Half of a new set is of no use. The file that failed may have arrived unannounced.
+            let new =
+                files[..=number].iter().zip(&had_old).filter(|(_, had_old)| is_set && !**had_old);
+            let _ = new.rev().try_for_each(|(file, _)| remove_file(file.target()));
+            return Err(error);
+        }
+    }
+    drop(committing);
+    files.iter_mut().filter(|file| file.upload.is_some()).for_each(|file| file.set_kept(false));
+    entries.iter().filter(|_| is_set).try_for_each(|entry| remove_file(&aside(entry)))
+}
+
+fn is_file(location: &Location) -> Result<bool> {
+    match location.is_local() {
+        true => Ok(location.exists()),
+        false => Ok(wait(Link::new(location)?.status())?.is_some()),
+    }
+}
+
+fn remove_file(file: &Location) -> Result<()> {
+    if file.is_local() { file.remove() } else { wait(Link::new(file)?.delete()) }
+}
+
+struct Committing;
+
+impl Committing {
+    fn begin() -> Self {
+        let _not_while_discarding = partial_files();
+        NUM_COMMITTING.fetch_add(1, Ordering::SeqCst);
+        Self
+    }
+}
+
+impl Drop for Committing {
+    fn drop(&mut self) {
+        NUM_COMMITTING.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+/// Locks the list of partial files when no set is half committed, or when that takes too long.
+pub(crate) fn between_commits() -> MutexGuard<'static, Vec<Location>> {
+    let deadline = Instant::now() + Duration::from_secs(5);
+    loop {
+        let partial_files = partial_files();
+        if NUM_COMMITTING.load(Ordering::SeqCst) == 0 || Instant::now() > deadline {
+            return partial_files;
+        }
+        drop(partial_files);
+        thread::sleep(Duration::from_millis(5));
+    }
+}

@@ -3,6 +3,7 @@
 //! A binding converts its arguments, releases the GIL, makes one library call and wraps the
 //! result. Each Rust module is one Python submodule, with a stub of the same name.
 
+mod backend;
 mod bridge;
 mod cache;
 mod chat;
@@ -28,6 +29,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 type Register = fn(&Bound<'_, PyModule>) -> PyResult<()>;
 
 const SUBMODULES: &[(&str, Register)] = &[
+    ("backend", backend::register),
     ("cache", cache::register),
     ("chat", chat::register),
     ("checkpoint", checkpoint::register),

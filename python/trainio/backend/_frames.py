@@ -1,0 +1,172 @@
+"""Telling pandas, Arrow and Ray Data apart without importing them, and converting between them."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+from trainio._extras import require
+from trainio.errors import UsageError
+
+# A pandas DataFrame, an Arrow table or a Ray dataset.
+Frame: TypeAlias = Any
+# A pandas Series, an Arrow array, a list, or a Ray dataset of one column.
+Column: TypeAlias = Any
+
+
+def pandas() -> Any:
+    return require("pandas", needed_by="working on frames", install="trainio[pandas]")
+
+
+def arrow(module: str = "pyarrow") -> Any:
+    return require(module, needed_by="working on frames", install="trainio[pandas]")
+
+
+def _is_a(value: object, module: str, *names: str) -> bool:
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(value, tuple(getattr(loaded, it) for it in names))
+
+
+def is_series(value: object) -> bool:
+    return _is_a(value, "pandas", "Series")
+
+
+def is_pandas(value: object) -> bool:
+    return _is_a(value, "pandas", "DataFrame")
+
+
+def is_table(value: object) -> bool:
+    return _is_a(value, "pyarrow", "Table")
+
+
+def is_arrow_column(value: object) -> bool:
+    return _is_a(value, "pyarrow", "Array", "ChunkedArray")
+
+
+def is_ray(value: object) -> bool:
+    return _is_a(value, "ray.data", "Dataset")
+
+
+def is_frame(value: object) -> bool:
+    return is_pandas(value) or is_table(value) or is_ray(value)
+
+
+def is_column(value: object) -> bool:
+    return is_series(value) or is_arrow_column(value)
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise UsageError(f"`{name}` is a whole number from {least}, not {value!r}")
+    return int(value)
+
+
+def ordered(dataset: Frame) -> Frame:
+    """A Ray dataset whose rows keep their order, which by default they do not."""
+    dataset.context.execution_options.preserve_order = True
+    return dataset
+
+
+def blocks_of(dataset: Frame) -> Iterator[Frame]:
+    """The parts of a Ray dataset as Arrow tables, in order and one at a time."""
+    return iter(ordered(dataset).iter_batches(batch_size=None, batch_format="pyarrow"))
+
+
+def object_series(values: Sequence[Any], **labels: Any) -> Column:
+    """One cell for each value. Left to itself, pandas would unpack arrays and turn None to NaN."""
+    import numpy as np
+
+    cells = np.fromiter(values, object, len(values))
+    return pandas().Series(cells, dtype=object, copy=False, **labels)
+
+
+def to_pandas(frame: Frame) -> Frame:
+    if is_pandas(frame):
+        return frame
+    if is_series(frame):
+        return frame.to_frame()
+    table, converted = to_arrow(frame), {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if isinstance(column.type, arrow().FixedShapeTensorType) and len(column):
+            converted[name] = list(column.combine_chunks().to_numpy_ndarray())
+    pandas()
+    result = table.to_pandas()
+    for name, cells in converted.items():
+        result[name] = object_series(cells, index=result.index)
+    return result
+
+
+def to_arrow(frame: Frame) -> Frame:
+    """The columns of a frame, without its index. Cells that are matrices keep their shape."""
+    if is_table(frame):
+        return frame
+    if is_ray(frame):
+        tables = list(blocks_of(frame))
+        return concat_tables(tables) if tables else arrow().table({})
+    if is_arrow_column(frame):
+        return arrow().table({"value": frame})
+    if is_series(frame):
+        frame = frame.to_frame("value" if frame.name is None else frame.name)
+    if not is_pandas(frame):
+        raise UsageError(
+            "a frame is a pandas DataFrame, an Arrow table or a Ray dataset, "
+            f"not a {type(frame).__name__}"
+        )
+    columns = [arrow_column(column) for _, column in frame.items()]
+    return arrow().table(columns, names=[str(name) for name in frame.columns])
+
+
+def arrow_column(values: Column) -> Column:
+    first = next(iter(values), None)
+    if getattr(first, "ndim", 0) > 1:
+        import numpy as np
+
+        if all(getattr(cell, "shape", None) == first.shape for cell in values):
+            return arrow().FixedShapeTensorArray.from_numpy_ndarray(np.stack(list(values)))
+        values = [cell.tolist() if hasattr(cell, "tolist") else cell for cell in values]
+    return arrow().array(values)
+
+
+def concat_tables(tables: Sequence[Frame]) -> Frame:
+    # A part in which a column is all null has no type for it.
+    return arrow().concat_tables(tables, promote_options="permissive")
+
+
+def values_of(column: Column) -> list[Any]:
+    """The cells of a column in memory, with `None` for every kind of null."""
+    if is_series(column):
+        cells: list[Any] = column.to_numpy(dtype=object, na_value=None).tolist()
+        return cells
+    if is_arrow_column(column):
+        return list(column.to_pylist())
+    return list(map(none_if_null, iter_column(column)))
+
+
+def iter_column(column: Column) -> Any:
+    if isinstance(column, str | bytes) or is_frame(column) or not hasattr(column, "__iter__"):
+        raise UsageError(
+            f"a column is a Series, an Arrow array or a list, not a {type(column).__name__}"
+        )
+    return iter(column)
+
+
+def none_if_null(value: Any) -> Any:
+    if isinstance(value, str):
+        return value
+    is_nan = isinstance(value, float) and value != value
+    return None if is_nan or value is getattr(sys.modules.get("pandas"), "NA", None) else value
+
+
+def column_like(column: Column, values: list[Any]) -> Column:
+    """`values` as the kind of column that `column` is, with its index and name."""
+    if is_series(column):
+        return object_series(values, index=column.index, name=column.name)
+    return arrow_column(values) if is_arrow_column(column) else values
+
+
+def only_column(table: Frame) -> str:
+    if table.num_columns != 1:
+        raise UsageError(
+            f"a column on Ray is a dataset of one column, and this has {table.column_names}\n\n"
+            "hint: give `dataset.select_columns([name])`"
+        )
+    return str(table.column_names[0])

@@ -1,0 +1,69 @@
+"""Parquet through trainio's storage, which carries credentials and publishes whole files."""
+
+from typing import Any
+
+from trainio import storage
+from trainio._values import StrPath
+from trainio.backend import _frames
+from trainio.backend._frames import Frame
+from trainio.errors import DataError, ExistsError, NotFoundError, StorageError
+
+# Is in a folder of parts until all are written. Other readers pass over names like it.
+_UNFINISHED = "_UNFINISHED"
+
+
+def write_table(table: Frame, path: StrPath) -> None:
+    sink = _frames.arrow().BufferOutputStream()
+    _frames.arrow("pyarrow.parquet").write_table(table, sink)
+    storage.Path(path).write_bytes(sink.getvalue().to_pybytes())
+
+
+def read_table(path: StrPath) -> Frame:
+    file, arrow = storage.Path(path), _frames.arrow()
+    try:
+        parquet = _frames.arrow("pyarrow.parquet").ParquetFile
+        return parquet(arrow.BufferReader(file.read_bytes())).read()
+    except arrow.ArrowInvalid as error:
+        raise DataError(f"`{file}` is not a whole Parquet file: {error}") from None
+
+
+def files_at(path: Any) -> list[Any]:
+    """A file, or the Parquet files of a folder by name."""
+    if not path.is_dir():
+        if not path.exists():
+            raise NotFoundError(f"`{path}` does not exist")
+        return [path]
+    entries = {entry.name: entry for entry in path.iterdir()}
+    if _UNFINISHED in entries:
+        raise DataError(f"`{path}` was not written to the end\n\nhint: write it again")
+    names = [name for name in sorted(entries) if name.endswith(".parquet") and name[0] not in "._"]
+    if not names:
+        raise NotFoundError(f"`{path}` holds no Parquet file")
+    return [entries[name] for name in names]
+
+
+def refuse_existing(path: Any) -> None:
+    if path.exists():
+        raise ExistsError(f"`{path}` exists\n\nhint: remove it, or write somewhere else")
+
+
+def claim_folder(folder: storage.Path) -> None:
+    """Marks a free name as being written. What a failed attempt left there is removed."""
+    if folder.is_dir() and (folder / _UNFINISHED).exists():
+        for entry in folder.iterdir():
+            if entry.name.startswith("part-"):
+                entry.remove()
+    else:
+        refuse_existing(folder)
+    (folder / _UNFINISHED).write_bytes(b"")
+
+
+def finish_folder(folder: storage.Path, parts: list[str]) -> None:
+    if not parts:
+        write_table(_frames.arrow().table({}), folder / "part-000000.parquet")
+    if missing := set(parts) - {entry.name for entry in folder.iterdir()}:
+        raise StorageError(
+            f"a worker wrote `{min(missing)}`, and it is not in `{folder}` here\n\n"
+            "hint: write to a shared file system or to object storage"
+        )
+    (folder / _UNFINISHED).remove()

@@ -1,0 +1,214 @@
+"""Preprocessed frames, kept in the cache that imports use."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import logging
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainio import _cache, storage
+from trainio._native import __version__
+from trainio._native.backend import fingerprint
+from trainio._values import StrPath, to_json
+from trainio.backend import _frames, _parquet
+from trainio.backend._frames import Frame
+from trainio.backend._keys import Describer, NamedFiles
+from trainio.errors import UsageError
+
+if TYPE_CHECKING:
+    from trainio.backend._base import Backend
+
+logger = logging.getLogger("trainio")
+_FORMAT = {"format": "trainio.preprocessed", "version": 1, "trainio": __version__}
+
+
+@dataclass(frozen=True)
+class Preprocessed:
+    """What a build gave, now or earlier.
+
+    Attributes:
+        value: Its frame, or its dict of frames and plain values. Frames have no index.
+        cached: Whether it was there already.
+        miss: If not, what has changed since the nearest earlier build.
+        unused: The settings that the build does not take, and that so are not in the key.
+        path: The entry, or `None` if the backend keeps nothing.
+    """
+
+    value: Any
+    cached: bool
+    miss: str | None
+    unused: list[str]
+    path: Path | None
+
+
+class PreprocessingCache:
+    """Builds frames once for each content of the inputs, value of the settings, and code."""
+
+    def __init__(self, backend: Backend, cache_dir: StrPath | None) -> None:
+        self._backend = backend
+        folder = None if cache_dir is None else backend.storage.cache.path(cache_dir)
+        # Entries are always read from a local folder. One in object storage shares them.
+        self._folder = folder if isinstance(folder, Path) else None
+        self._shared = None if isinstance(folder, Path) else folder
+
+    def get_or_build(
+        self,
+        build: Callable[..., Any],
+        inputs: Mapping[str, Any],
+        settings: Mapping[str, Any] | None = None,
+        *,
+        name: str | None = None,
+    ) -> Preprocessed:
+        """What `build(**inputs, **settings)` gives: a frame, or a dict of frames and JSON values.
+
+        Args:
+            build: It is given only the settings that it names, and only those are in the key.
+            inputs: Paths of files or folders, frames, tokenizers, `NamedFiles`, or lists of those.
+                A URL reaches `build` with the `datasets` credentials.
+            settings: Any configuration. Those left out count with their defaults.
+            name: What a miss is compared with. The default is the function's.
+        """
+        inputs = {label: self._with_credentials(value) for label, value in inputs.items()}
+        used, unused = _resolve(build, inputs, settings or {})
+        columns = {label: it.column for label, it in inputs.items() if isinstance(it, NamedFiles)}
+
+        def run_build() -> dict[str | None, Any]:
+            return _as_dict(build(**inputs | columns, **used))
+
+        if not self._backend.capabilities.cache_preprocessing:
+            entries = {label: self._without_index(it) for label, it in run_build().items()}
+            return Preprocessed(entries.get(None, entries), False, "caching is off", unused, None)
+        name = name or getattr(getattr(build, "func", build), "__name__", "preprocessing")
+        parts = self._key(build, inputs, used)
+        with _cache.result(name, parts, folder=self._folder) as entry:
+            cached = self._fill(entry, name, parts, run_build)
+            miss = None if cached else entry.miss or "it has not been built before"
+            if miss:
+                logger.info("preprocessed `%s`: %s", name, miss)
+            return Preprocessed(self._load(entry), cached, miss, unused, entry.path)
+
+    def _with_credentials(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(self._with_credentials, value))
+        is_remote = isinstance(value, str | storage.Path) and not storage.Path(value).is_local
+        return self._backend.storage.datasets.path(value) if is_remote else value
+
+    def _key(
+        self, build: Any, inputs: Mapping[str, Any], used: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        describe = Describer(
+            lambda path: _cache.fingerprint(path, folder=self._folder),
+            lambda column: self._backend.iter_binary_files(column, _hash_content),
+        )
+        return _FORMAT | {
+            "inputs": {label: describe.input(label, value) for label, value in inputs.items()},
+            "settings": {label: describe.setting(label, value) for label, value in used.items()},
+            "build": describe.function("build", build),
+        }
+
+    def _fill(
+        self,
+        entry: _cache.Result,
+        name: str,
+        parts: Mapping[str, Any],
+        run_build: Callable[[], dict[str | None, Any]],
+    ) -> bool:
+        """Finishes `entry`, and the shared copy if there is one. True if nothing was built."""
+        if self._shared is None:
+            if not entry.cached:
+                entry.report = _save(run_build(), entry.aside)
+            entry.finish()
+            return entry.cached
+        output = self._shared / _cache.locate(name, parts)[0].name
+        with _cache.result(name, parts, output=output) as shared:
+            if shared.cached and not entry.cached:
+                entry.report = shared.report
+                for file in _files_of(shared.report):
+                    (entry.aside / file).write_bytes((output / file).read_bytes())
+            elif not entry.cached:
+                entry.report = _save(run_build(), entry.aside)
+            entry.finish()
+            if not shared.cached:
+                shared.report = entry.report
+                shutil.copytree(entry.path, shared.aside, ignore=shutil.ignore_patterns(".*"))
+        return entry.cached or shared.cached
+
+    def _load(self, entry: _cache.Result) -> Any:
+        """Through this process, since the workers of a cluster need not see the cache."""
+        engine, entries = self._backend.df_engine, {}
+        for label, content in entry.report:
+            if "files" in content:
+                tables = (_parquet.read_table(entry.path / file) for file in content["files"])
+                frames = [engine.parallelize(table) for table in tables]
+                entries[label] = engine.reset_index(engine.concat(frames))
+            else:
+                entries[label] = content["value"]
+        return entries.get(None, entries)
+
+    def _without_index(self, value: Any) -> Any:
+        return self._backend.df_engine.reset_index(value) if _frames.is_frame(value) else value
+
+
+def _hash_content(content: bytes) -> str:
+    return fingerprint(content)
+
+
+def _resolve(
+    build: Callable[..., Any], inputs: Mapping[str, Any], settings: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
+    """The settings that `build` takes, with its defaults, and the names of the others."""
+    signature = inspect.signature(build)
+    parameters = signature.parameters.values()
+    takes_all = any(it.kind is it.VAR_KEYWORD for it in parameters)
+    used = {it.name: it.default for it in parameters if it.default is not it.empty}
+    used = {name: default for name, default in used.items() if name not in inputs}
+    used |= {name: it for name, it in settings.items() if takes_all or name in signature.parameters}
+    try:
+        signature.bind(**inputs, **used)
+    except TypeError as error:
+        raise UsageError(f"the inputs and settings do not suit the build: {error}") from None
+    return used, sorted(settings.keys() - used.keys())
+
+
+def _as_dict(result: Any) -> dict[str | None, Any]:
+    if _frames.is_frame(result):
+        return {None: result}
+    if not isinstance(result, Mapping) or not all(isinstance(label, str) for label in result):
+        raise UsageError(
+            f"a build returns a frame or a dict by name, not a {type(result).__name__}"
+        )
+    return dict(result)
+
+
+def _save(entries: Mapping[str | None, Any], folder: Path) -> list[tuple[str | None, Any]]:
+    report: list[tuple[str | None, Any]] = []
+    for number, (label, value) in enumerate(entries.items()):
+        if not _frames.is_frame(value):
+            # As it will come back from the record, so that a miss and a hit give the same.
+            report.append((label, {"value": json.loads(to_json(value))}))
+            continue
+        files: list[str] = []
+        for table in _tables_of(value):
+            files.append(f"{number}-{len(files):06d}.parquet")
+            _parquet.write_table(table, folder / files[-1])
+        report.append((label, {"files": files}))
+    return report
+
+
+def _tables_of(frame: Frame) -> Iterator[Frame]:
+    if not _frames.is_ray(frame):
+        yield _frames.to_arrow(frame)
+        return
+    tables = _frames.blocks_of(frame)
+    yield next(tables, _frames.arrow().table({}))
+    yield from tables
+
+
+def _files_of(report: list[Any]) -> list[str]:
+    # The record is another machine's, so a name in it must not lead out of the entry.
+    return [Path(file).name for _, content in report for file in content.get("files", ())]

@@ -8,8 +8,10 @@ from typing import Any
 
 from trainio._native import cache as native
 from trainio._values import StrPath
+from trainio.storage import as_path
 
 LOCK_TIMEOUT = 1200.0
+RECORD = ".trainio-result.json"
 
 
 class Result:
@@ -18,22 +20,23 @@ class Result:
     Attributes:
         cached: Whether it was there already. If not, write it at `aside`.
         aside: An empty folder for an entry of the cache, and a free name for an `output`.
-        path: The finished result. A new one has it after `finish()`, or after the block.
+        path: The finished result, as `storage.as_path` gives it. A new one has it after `finish()`,
+            or after the block.
         miss: Why it has to be built.
         report: Plain values that are stored with it. Set them while building.
     """
 
     aside: Path
-    path: Path
+    path: Any
 
-    def __init__(self, claim: native.Claim) -> None:
-        self._claim = claim
+    def __init__(self, claim: native.Claim, output: StrPath | None) -> None:
+        self._claim, self._output = claim, output
         state = claim.state()
         self.cached: bool = state.get("cached", False)
         self.miss: str | None = state["miss"]
         self.report: Any = state.get("report")
         if self.cached:
-            self.path = Path(state["path"])
+            self.path = as_path(output or state["path"])
         else:
             self.aside = Path(state["aside"])
 
@@ -41,7 +44,7 @@ class Result:
         """Publishes what is at `aside` now, so that the rest of the block can use `path`."""
         if not hasattr(self, "path"):
             self._claim.finish(self.report)
-            self.path = Path(self._claim.state()["path"])
+            self.path = as_path(self._output or self._claim.state()["path"])
 
 
 @contextmanager
@@ -63,7 +66,7 @@ def result(
     key, paths = {"name": name, "parts": parts}, [os.fspath(source) for source in sources]
     claim = native.Claim(key, _text(folder), _text(output), bool(overwrite), paths, lock_timeout)
     with closing(claim):
-        found = Result(claim)
+        found = Result(claim, output)
         yield found
         found.finish()
 

@@ -27,7 +27,8 @@ class PrivateName(str):
 def name_of(path: StrPath) -> str:
     """`os.fspath`, for a name that is kept or logged."""
     name = os.fspath(path)
-    return PrivateName(name) if "://" in name else name
+    # Wrapping it twice would go through `__str__`, and so lose the options.
+    return PrivateName(name) if "://" in name and not isinstance(name, PrivateName) else name
 
 
 class Report(dict[str, Any]):

@@ -11,7 +11,7 @@ use trainio_store::{Location, Staged, publish};
 use crate::Key;
 use crate::files::{self, LOCK, WORK, sibling};
 use crate::lock::{Lock, Mode};
-use crate::record::Record;
+use crate::record::{Record, file_of};
 
 /// How a result is obtained.
 #[derive(Clone, Debug)]
@@ -68,6 +68,8 @@ pub struct Build {
     place: PathBuf,
     pub(crate) miss: Option<String>,
     pub(crate) in_use: Option<Lock>,
+    /// In object storage, what keeps other machines away. It is never published.
+    _lease: Option<Staged>,
     lock: Lock,
 }
 
@@ -79,9 +81,12 @@ impl Build {
         progress: &dyn Progress,
     ) -> Result<Self> {
         Location::from(place.as_path()).parent().create_folder()?;
-        let lock = (sibling(&place, LOCK), Mode::Alone);
-        let lock = Lock::take((&lock.0, lock.1), &place, options.lock_timeout, progress)?;
-        let build = Self { output: output.clone(), place, miss: None, in_use: None, lock };
+        let lock = sibling(&place, LOCK);
+        let lock = Lock::take((&lock, Mode::Alone), &place, options.lock_timeout, progress)?;
+        let lease =
+            || Staged::create_with_progress(&output.with_suffix(&format!(".{LOCK}")), progress);
+        let _lease = (!output.is_local()).then(lease).transpose()?;
+        let build = Self { output: output.clone(), place, miss: None, in_use: None, _lease, lock };
         clear_work(&build.place)?;
         build.aside().parent().create_folder()?;
         Ok(build)
@@ -106,9 +111,9 @@ impl Build {
             return Err(Error::usage(message).with_hint("write a file or folder at the given path"));
         }
         let record = Record::describe(&aside, key.clone(), report)?;
-        match files::local(&self.output) {
-            Some(_) => self.rename(&record)?,
-            None => self.upload(&record, progress)?,
+        match self.output.is_local() {
+            true => self.rename(&record)?,
+            false => self.upload(&record, progress)?,
         }
         let (path, miss, in_use) = (self.output.clone(), self.miss.take(), self.in_use.take());
         Ok(Entry { path, cached: false, miss, report: record.report, in_use })
@@ -130,19 +135,19 @@ impl Build {
 
     /// Object storage has no rename, so the record comes last and the small markers just before.
     fn upload(&self, record: &Record, progress: &dyn Progress) -> Result<()> {
-        let within = |result: &Location, name: &str| match name {
-            "" => result.clone(),
-            name => result.join(name),
+        let aside = self.aside();
+        let before = match self.output.try_is_folder()? {
+            true => files::walk(&self.output, &|_| true)?,
+            false => Vec::new(),
         };
-        let (aside, old) = (self.aside(), Record::read(&self.output).ok());
         let mut by_size: Vec<_> = record.files.iter().collect();
         by_size.sort_by_key(|(_, num_bytes)| std::cmp::Reverse(**num_bytes));
         progress.begin("uploading", Some(record.files.values().sum()), Unit::Bytes);
         let mut staged = Vec::new();
         for (name, &num_bytes) in by_size {
             const BLOCK_BYTES: u64 = 1 << 20;
-            let source = within(&aside, name).open()?;
-            let file = staged.push_mut(Staged::create(&within(&self.output, name))?);
+            let source = file_of(&aside, name).open()?;
+            let file = staged.push_mut(Staged::create(&file_of(&self.output, name))?);
             for start in (0..num_bytes).step_by(BLOCK_BYTES as usize) {
                 let block = source.read_range(start..num_bytes.min(start + BLOCK_BYTES))?;
                 file.append(&block)?;
@@ -150,8 +155,6 @@ impl Build {
             }
         }
         let location = Record::location(&self.output, aside.is_folder());
-        let was_folder = old.is_none_or(|it| !it.files.contains_key("")) && self.output.is_folder();
-        let before = if was_folder { files::walk(&self.output, &|_| true)? } else { Vec::new() };
         staged.push(record.stage(&location)?);
         publish(staged)?;
         let is_stale = |(name, file): &&(String, Location)| {

@@ -6,7 +6,7 @@ use serde_json::Value;
 use trainio_core::{Error, ErrorKind, Progress, Result};
 use trainio_store::{Location, cache_folder};
 
-use crate::files::{USERS, local, resolved, sibling};
+use crate::files::{USERS, resolved, sibling};
 use crate::lock::{Lock, Mode};
 use crate::record::{Found, Record, look};
 use crate::{Build, Claim, Entry, Key, Options};
@@ -40,7 +40,7 @@ impl Cache {
 
     /// Whether the result for `key` is there and whole.
     pub fn contains(&self, key: &Key) -> Result<bool> {
-        Ok(matches!(look(&self.location(key)?, key), Found::Whole(_)))
+        Ok(matches!(look(&self.location(key)?, key)?, Found::Whole(_)))
     }
 
     /// The result for `key`. If it is missing or damaged, `build` fills an empty folder with it,
@@ -71,13 +71,15 @@ impl Cache {
         });
         in_use.iter().for_each(Lock::touch);
         let hit = |report, in_use| Ok(Claim::Done(Entry { in_use, ..Entry::hit(&entry, report) }));
-        if let (false, Found::Whole(report)) = (options.overwrite, look(&entry, key)) {
+        if let (false, Found::Whole(report)) = (options.overwrite, look(&entry, key)?) {
             // A cache that this user cannot write to still serves what it has.
             return hit(report, in_use.ok());
         }
         let in_use = Some(in_use.map_err(with_remedy)?);
         let is_inside = |source: &&Location| {
-            local(source).is_some_and(|it| resolved(&it).is_ok_and(|it| it.starts_with(&place)))
+            source
+                .local_path()
+                .is_some_and(|it| resolved(it).is_ok_and(|it| it.starts_with(&place)))
         };
         if let Some(source) = options.sources.iter().find(is_inside) {
             return Err(Error::usage(format!(
@@ -86,7 +88,7 @@ impl Cache {
         }
         let mut turn =
             Build::begin(&entry, place.clone(), options, progress).map_err(with_remedy)?;
-        turn.miss = Some(match look(&entry, key) {
+        turn.miss = Some(match look(&entry, key)? {
             Found::Whole(report) if !options.overwrite => return hit(report, in_use),
             Found::Whole(_) => "overwrite was asked for".into(),
             Found::Other(how) => format!("the entry was damaged: {how}"),
@@ -99,8 +101,8 @@ impl Cache {
 
     /// Marks the entry that holds `path` as in use, if one does.
     pub fn hold(&self, path: &Location, progress: &dyn Progress) -> Result<Option<Entry>> {
-        let (entries, Some(path)) = (self.entries()?, local(path)) else { return Ok(None) };
-        let path = resolved(&path)?;
+        let (entries, Some(path)) = (self.entries()?, path.local_path()) else { return Ok(None) };
+        let path = resolved(path)?;
         let Some(place) = path.ancestors().find(|it| it.parent() == Some(&entries)) else {
             return Ok(None);
         };
@@ -117,7 +119,7 @@ impl Cache {
     }
 
     pub(crate) fn area(&self, name: impl AsRef<Path>) -> Result<PathBuf> {
-        let folder = local(&self.folder).ok_or_else(|| {
+        let folder = self.folder.local_path().ok_or_else(|| {
             Error::usage(format!("a cache needs a local folder, and `{}` is none", self.folder))
         })?;
         resolved(&folder.join(name))

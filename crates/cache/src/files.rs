@@ -12,11 +12,6 @@ pub const WORK: &str = "trainio-work";
 /// The role of a file's record. A folder's is inside it, under this name with a dot before it.
 pub const RECORD: &str = "trainio-result.json";
 
-/// The path of `location`, unless it is in object storage.
-pub fn local(location: &Location) -> Option<PathBuf> {
-    Some(PathBuf::from(location.to_string()))
-}
-
 /// The hidden name beside `target` that plays `role` for it.
 pub fn sibling(target: &Path, role: &str) -> PathBuf {
     const MAX_NAME_BYTES: usize = 200;

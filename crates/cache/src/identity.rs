@@ -11,7 +11,7 @@ use trainio_core::{Error, ErrorKind, Progress, Result, Unit};
 use trainio_store::{Fingerprint, Hasher, Location, Versioned};
 
 use crate::Cache;
-use crate::files::{is_content, local, walk};
+use crate::files::{is_content, walk};
 
 pub(crate) const AREA: &str = "fingerprints-v1";
 /// A file's fingerprint is the hash of its segments' hashes, so that threads can share one file.
@@ -42,9 +42,15 @@ struct Status {
 
 impl Status {
     fn of(file: &Location) -> Result<Self> {
-        let Some(path) = local(file) else {
-            let num_bytes = file.open()?.num_bytes();
-            return Ok(Self { text: String::new(), num_bytes, is_settled: false });
+        let Some(path) = file.local_path() else {
+            let object = file.open()?;
+            let (num_bytes, version) = (object.num_bytes(), object.version());
+            let text = format!("{:?}", (num_bytes, version));
+            return Ok(Self {
+                text,
+                num_bytes,
+                is_settled: version.is_some_and(|it| !it.is_empty()),
+            });
         };
         let it = path.metadata().map_err(|cause| Error::io("read", file, cause))?;
         if !it.is_file() {
@@ -80,7 +86,7 @@ impl Cache {
         let is_ours = |it: &Location| {
             it.is_same_file(self.folder()) || output.is_some_and(|output| it.is_same_file(output))
         };
-        let files = match source.is_folder() {
+        let files = match source.try_is_folder()? {
             true => walk(source, &|it| is_content(it) && !is_ours(it))?,
             false => vec![(String::new(), source.clone())],
         };
@@ -130,7 +136,7 @@ impl Cache {
             |buffer, (index, file, range)| {
                 let (source, mut hasher) = (file.open()?, Hasher::new());
                 // A request to object storage is dear, so it fetches a whole segment.
-                let step = if local(file).is_some() { BLOCK_BYTES } else { SEGMENT_BYTES };
+                let step = if file.is_local() { BLOCK_BYTES } else { SEGMENT_BYTES };
                 for at in range.clone().step_by(step as usize) {
                     buffer.resize(step.min(range.end - at) as usize, 0);
                     source.read_into(at, buffer)?;

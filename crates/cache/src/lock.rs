@@ -4,6 +4,7 @@
 //! the old. The system frees a lock when its process ends, so a file that is left means nothing.
 
 use std::fs::{File, TryLockError};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 use std::{io, process, thread};
@@ -72,6 +73,13 @@ impl Lock {
     /// Dates the lock file, which is how an entry remembers its last use.
     pub fn touch(&self) {
         let _ = self.file.set_modified(SystemTime::now());
+    }
+
+    /// Whether `path` still names the locked file. One that is its own lock may have been renamed.
+    pub fn is_on(&self, path: &Path) -> bool {
+        let identity =
+            |status: io::Result<std::fs::Metadata>| status.ok().map(|it| (it.dev(), it.ino()));
+        identity(self.file.metadata()) == identity(path.metadata())
     }
 
     /// False in a forked child, which shares the lock but must leave it and the work alone.

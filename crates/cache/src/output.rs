@@ -8,7 +8,7 @@ use serde_json::Value;
 use trainio_core::{Error, ErrorKind, Progress, Result};
 use trainio_store::{Fingerprint, Location, cache_folder};
 
-use crate::files::{is_content, local, resolved, walk};
+use crate::files::{is_content, resolved, walk};
 use crate::record::{Found, Record, is_taken, look};
 use crate::{Build, Cache, Claim, Entry, Key, Options};
 
@@ -37,10 +37,10 @@ pub fn build_file(
     progress: &dyn Progress,
     build: impl FnOnce(&Location) -> Result<Value>,
 ) -> Result<Entry> {
-    let is_certain = || options.overwrite || !is_taken(output);
-    if is_certain() {
+    let is_certain = || is_taken(output).map(|is_taken| options.overwrite || !is_taken);
+    if is_certain()? {
         let turn = Build::begin(output, place_of(output, options)?, options, progress)?;
-        if is_certain() {
+        if is_certain()? {
             let background = Background(AtomicBool::new(false), progress);
             return thread::scope(|scope| {
                 let key = scope.spawn(|| key(&background));
@@ -65,11 +65,11 @@ pub fn claim_output(
     options: &Options,
     progress: &dyn Progress,
 ) -> Result<Claim> {
-    if let (false, Found::Whole(report)) = (options.overwrite, look(output, key)) {
+    if let (false, Found::Whole(report)) = (options.overwrite, look(output, key)?) {
         return Ok(Claim::Done(Entry::hit(output, report)));
     }
     let turn = Build::begin(output, place_of(output, options)?, options, progress)?;
-    match look(output, key) {
+    match look(output, key)? {
         Found::Whole(report) if !options.overwrite => Ok(Claim::Done(Entry::hit(output, report))),
         Found::Other(how) if !options.overwrite => {
             let message = format!("`{output}` exists, and is not the result of this job: {how}");
@@ -95,7 +95,10 @@ fn place_of(output: &Location, options: &Options) -> Result<PathBuf> {
         Err(Error::usage(format!("cannot write `{output}`: that would replace {what}"))
             .with_hint("name a new folder as the output"))
     };
-    let Some(path) = local(output) else {
+    let Some(path) = output.local_path() else {
+        if output.file_name().is_empty() {
+            return refuse("a whole bucket".into());
+        }
         let folder = format!("{}/", output.to_string().trim_end_matches('/'));
         let is_inside = |source: &&Location| format!("{source}/").starts_with(&folder);
         if let Some(source) = options.sources.iter().find(is_inside) {
@@ -106,18 +109,18 @@ fn place_of(output: &Location, options: &Options) -> Result<PathBuf> {
             .entries()?
             .join(format!("upload-{name}-{}", output.file_name())));
     };
-    let place = resolved(&path)?;
+    let place = resolved(path)?;
     if !output.exists() {
         return Ok(place);
     } else if output.is_stream() {
         return refuse("a pipe or a device".into());
     }
     let is_inside = |path: &Path| resolved(path).is_ok_and(|it| it.starts_with(&place));
-    let holds = |it: &Location| local(it).is_some_and(|path| is_inside(&path));
+    let holds = |it: &Location| it.local_path().is_some_and(is_inside);
     for source in &options.sources {
         if holds(source) {
             return refuse(format!("the source `{source}`"));
-        } else if local(source).is_some() && source.is_folder() {
+        } else if source.is_local() && source.is_folder() {
             // An earlier result inside the source's folder is no part of the source.
             let is_result = |it: &Location| it.is_same_file(output) && Record::read(it).is_ok();
             let files = walk(source, &|it| is_content(it) && !is_result(it))?;

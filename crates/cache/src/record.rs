@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use trainio_core::Result;
 use trainio_core::display::grouped;
+use trainio_core::{ErrorKind, Result};
 use trainio_store::{Location, Staged, Versioned};
 
 use crate::Key;
@@ -54,7 +54,7 @@ impl Record {
     }
 
     pub fn read(result: &Location) -> Result<Self> {
-        Self::from_json(&Self::location(result, result.is_folder()).read()?)
+        Self::from_json(&Self::location(result, result.try_is_folder()?).read()?)
     }
 
     pub fn stage(&self, location: &Location) -> Result<Staged> {
@@ -64,41 +64,57 @@ impl Record {
     }
 
     /// The first file that is missing or has another size, in words.
-    pub fn damage(&self, result: &Location) -> Option<String> {
-        self.files.iter().find_map(|(name, &expected)| {
-            let file = if name.is_empty() { result.clone() } else { result.join(name) };
+    fn damage(&self, result: &Location) -> Result<Option<String>> {
+        for (name, &expected) in &self.files {
+            let file = file_of(result, name);
             match file.open().map(|it| it.num_bytes()) {
-                Ok(found) if found == expected => None,
-                Ok(found) => Some(format!(
-                    "`{file}` has {} bytes, and was written with {}",
-                    grouped(found),
-                    grouped(expected)
-                )),
-                Err(_) => Some(format!("`{file}` is missing")),
+                Ok(found) if found == expected => {}
+                Ok(found) => {
+                    let (found, expected) = (grouped(found), grouped(expected));
+                    return Ok(Some(format!(
+                        "`{file}` has {found} bytes, and was written with {expected}"
+                    )));
+                }
+                // A disk or a network that fails says nothing about the result.
+                Err(error) if matches!(error.kind(), ErrorKind::Io | ErrorKind::Cancelled) => {
+                    return Err(error);
+                }
+                Err(_) => return Ok(Some(format!("`{file}` is missing"))),
             }
-        })
+        }
+        Ok(None)
     }
 }
 
 /// Whether there is anything at `result` to lose.
-pub fn is_taken(result: &Location) -> bool {
-    result.exists() && !(result.is_folder() && result.list().is_ok_and(|it| it.is_empty()))
+pub fn is_taken(result: &Location) -> Result<bool> {
+    Ok(result.try_exists()? && !(result.try_is_folder()? && result.list()?.is_empty()))
 }
 
-pub fn look(result: &Location, key: &Key) -> Found {
-    if !is_taken(result) {
-        return Found::Nothing;
+pub fn look(result: &Location, key: &Key) -> Result<Found> {
+    if !is_taken(result)? {
+        return Ok(Found::Nothing);
     }
     let record = match Record::read(result) {
         Ok(record) => record,
-        Err(error) if error.kind() == trainio_core::ErrorKind::NotFound => {
-            return Found::Other("it has no record of a finished job".into());
-        }
-        Err(error) => return Found::Other(error.message().into()),
+        Err(error) => match error.kind() {
+            ErrorKind::NotFound => {
+                return Ok(Found::Other("it has no record of a finished job".into()));
+            }
+            ErrorKind::BadInput | ErrorKind::Unsupported => {
+                return Ok(Found::Other(error.message().into()));
+            }
+            _ => return Err(error),
+        },
     };
     // The name is only a label, so a source that has moved still gives the same result.
-    match key.changes_from(&record.key) {
+    Ok(match key.changes_from(&record.key) {
         changes if !changes.is_empty() => Found::Other(changes.join("; ")),
-        _ => record.damage(result).map_or(Found::Whole(record.report), Found::Other),
-    }
+        _ => record.damage(result)?.map_or(Found::Whole(record.report), Found::Other),
+    })
+}
+
+/// The file of a result that the record calls `name`.
+pub fn file_of(result: &Location, name: &str) -> Location {
+    if name.is_empty() { result.clone() } else { result.join(name) }
 }

@@ -4,6 +4,7 @@
 
 use std::collections::HashSet;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -27,6 +28,8 @@ pub enum ItemKind {
     Result,
     /// An index of a dataset.
     Index,
+    /// Blocks or a whole file that were read from object storage.
+    Objects,
     /// A tokenizer that was given as an object.
     Tokenizer,
     /// All remembered fingerprints of sources.
@@ -120,6 +123,12 @@ impl Cache {
                 });
             }
         }
+        for (area, kind) in
+            [("objects-v1", ItemKind::Objects), ("uploads-v1", ItemKind::Unfinished)]
+        {
+            let files = children(&self.area(area)?)?.into_iter().filter(|place| place.is_file());
+            items.extend(files.map(|place| item(kind, place.clone(), [place])));
+        }
         for place in children(&self.area("tokenizers-v1")?)? {
             items.push(item(ItemKind::Tokenizer, place, []));
         }
@@ -150,8 +159,9 @@ impl Cache {
                 .older_than
                 .is_none_or(|age| now.saturating_sub(item.last_used) >= age.as_secs());
             let is_too_much = options.max_bytes.is_none_or(|max| pruned.num_bytes_left > max);
-            // No later run can use what a killed build has left.
-            if !(is_named && (is_old && is_too_much || item.kind == ItemKind::Unfinished)) {
+            // No later run can use what a killed build has left, but one may continue an upload.
+            let is_waste = item.kind == ItemKind::Unfinished && item.place.is_dir();
+            if !(is_named && (is_old && is_too_much || is_waste)) {
                 continue;
             } else if item.in_use || !(options.dry_run || remove(&item)?) {
                 pruned.spared.push(Item { in_use: true, ..item });
@@ -176,8 +186,13 @@ fn item(kind: ItemKind, place: PathBuf, locks: impl Into<Vec<PathBuf>>) -> Item 
 
 /// Deletes the item under its locks. False if one of them has been taken since the listing.
 fn remove(item: &Item) -> Result<bool> {
-    let locks = item.locks.iter().map(|lock| Lock::try_take(lock, Mode::Alone));
-    let Some(_locks) = locks.collect::<Result<Option<Vec<_>>>>()? else { return Ok(false) };
+    let mut held = Vec::new();
+    for path in &item.locks {
+        let Some(lock) = Lock::try_take(path, Mode::Alone)?.filter(|it| it.is_on(path)) else {
+            return Ok(false);
+        };
+        held.push(lock);
+    }
     if item.kind == ItemKind::Result && !item.place.is_symlink() {
         // Without its record, what a kill leaves of the entry is no result.
         Record::location(&item.path, item.path.is_folder()).remove()?;
@@ -202,7 +217,8 @@ fn measure(path: &Path) -> (u64, u64) {
     let Ok(status) = path.symlink_metadata() else { return (0, 0) };
     let written = status.modified().map_or(0, seconds);
     if !status.is_dir() {
-        return (status.len(), written);
+        // The file of blocks has holes.
+        return (status.len().min(status.blocks() * 512), written);
     }
     let inside = children(path).unwrap_or_default();
     inside.iter().map(|it| measure(it)).fold((0, written), |a, b| (a.0 + b.0, a.1.max(b.1)))

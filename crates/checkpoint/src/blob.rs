@@ -79,6 +79,10 @@ impl Blob {
         self.checksum.is_some()
     }
 
+    pub fn stored_checksum(&self) -> Option<u32> {
+        self.checksum.as_ref().map(|checksum| checksum.expected)
+    }
+
     /// Whether there is a checksum that no reading has confirmed yet.
     pub fn awaits_check(&self) -> bool {
         self.checksum.as_ref().is_some_and(|it| it.verdict(&it.seen(), self.len) != Some(true))

@@ -25,6 +25,7 @@ mod dtype;
 mod examine;
 mod folder;
 mod formats;
+mod layouts;
 mod names;
 mod numbers;
 mod open;
@@ -42,6 +43,7 @@ pub use convert::{
 pub use diff::{Diff, DiffOptions, Difference, diff, same_elements};
 pub use dtype::Dtype;
 pub use examine::{Inspection, NonFinite, TensorInfo, Verification, inspect, verify};
+pub use layouts::{TorchDist, open_torch_dist, save_safetensors_folder};
 pub use names::{best_prefix, match_names};
 pub use open::{Checkpoint, Format, looks_like_checkpoint, open};
 pub use tensor::{Region, Tensor};

@@ -331,6 +331,11 @@ fn distributed(folder: &Folder, indexes: &[String]) -> Result<Checkpoint> {
     if let Folder::Disk(location) = folder {
         checkpoint.run_step = run::Step::within(location)?;
     }
+    with_common_state(folder, checkpoint)
+}
+
+/// Adds what Megatron keeps unsharded, if the folder is one of its own.
+pub(crate) fn with_common_state(folder: &Folder, mut checkpoint: Checkpoint) -> Result<Checkpoint> {
     if !folder.has_file("metadata.json") {
         return Ok(checkpoint);
     }

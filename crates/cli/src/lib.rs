@@ -6,6 +6,7 @@
 mod cache;
 mod checkpoint;
 mod choice;
+mod connect;
 mod examine;
 mod explain;
 mod merge;
@@ -55,6 +56,8 @@ enum Command {
     Explain(explain::Args),
     Convert(checkpoint::ConvertArgs),
     Diff(checkpoint::DiffArgs),
+    Import(connect::ImportArgs),
+    Export(connect::ExportArgs),
     Cache(cache::Args),
 }
 
@@ -71,6 +74,8 @@ impl Command {
             Self::Explain(args) => explain::run(args, progress),
             Self::Convert(args) => checkpoint::convert(args, progress),
             Self::Diff(args) => checkpoint::diff(args, progress),
+            Self::Import(args) => connect::import(args, progress),
+            Self::Export(args) => connect::export(args, progress),
             Self::Cache(args) => cache::run(args),
         }
     }

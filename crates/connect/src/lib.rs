@@ -1,1 +1,59 @@
-//! Model families between Hugging Face, NeMo, Megatron-Bridge and Megatron.
+//! Moves models between Hugging Face and NeMo, Megatron-Bridge and Megatron, without building one.
+//!
+//! A config of either side is read into one description of the model. That description says which
+//! tensors there must be, and a family's table gives them their Hugging Face names. Tensors stay
+//! lazy from source to result, so memory does not follow the size of the model.
+//!
+//! ```no_run
+//! use trainio_connect::{ExportOptions, ImportOptions, export, import};
+//! use trainio_core::Silent;
+//!
+//! let source = "hf://HuggingFaceTB/SmolLM2-135M-Instruct";
+//! let imported = import(source, None, &ImportOptions::default(), &Silent)?;
+//! let output = "smollm2".parse()?;
+//! export(&imported.path, Some(&output), &ExportOptions::default(), &Silent)?;
+//! # Ok::<(), trainio_core::Error>(())
+//! ```
+
+mod assets;
+mod bridge;
+mod export;
+mod family;
+mod files;
+mod fuse;
+mod gather;
+mod hugging_face;
+mod identify;
+mod import;
+mod megatron;
+mod model_source;
+mod nemo;
+mod parts;
+mod report;
+mod saved;
+mod spec;
+
+pub use export::{AdapterOutput, ExportOptions, export};
+pub use import::{Framework, ImportOptions, import};
+pub use report::{Content, Layout, Report};
+use trainio_core::{Progress, Result};
+
+use crate::model_source::ModelSource;
+
+/// Part of every cache key. It goes up whenever the same input would give other bytes.
+const CONVERTER_VERSION: u32 = 1;
+
+/// The names of the model families, which are transformers' `model_type`.
+pub fn families() -> Vec<&'static str> {
+    family::FAMILIES.iter().map(|family| family.name).collect()
+}
+
+/// The `model_type` of a Hugging Face model, known or not, or the family of a checkpoint.
+pub fn family_of(source: &str, progress: &dyn Progress) -> Result<String> {
+    match ModelSource::find(source, progress)? {
+        ModelSource::Folder(folder) if !folder.join(assets::CONFIG).exists() => {
+            Ok(export::Plan::new(&folder, &ExportOptions::default(), progress)?.content.family)
+        }
+        model => Ok(spec::setting(&model.config(progress)?, "model_type")?.unwrap_or_default()),
+    }
+}

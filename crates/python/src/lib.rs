@@ -8,6 +8,7 @@ mod bridge;
 mod cache;
 mod chat;
 mod checkpoint;
+mod connect;
 mod datasets;
 mod hub;
 mod loader;
@@ -33,6 +34,7 @@ const SUBMODULES: &[(&str, Register)] = &[
     ("cache", cache::register),
     ("chat", chat::register),
     ("checkpoint", checkpoint::register),
+    ("connect", connect::register),
     ("datasets", datasets::register),
     ("hub", hub::register),
     ("loader", loader::register),

@@ -86,4 +86,8 @@ impl Elements for Chunks {
     fn blobs(&self, found: &mut Vec<Blob>) -> Result<()> {
         self.chunks.iter().try_for_each(|(_, chunk)| chunk.elements.blobs(found))
     }
+
+    fn is_computed(&self) -> bool {
+        self.chunks.iter().any(|(_, chunk)| chunk.elements.is_computed())
+    }
 }

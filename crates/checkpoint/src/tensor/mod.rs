@@ -1,6 +1,7 @@
 //! Lazy tensors. Each can fill a buffer with any box of its elements, and all else builds on that.
 
 mod ahead;
+mod arrange;
 mod chunks;
 mod region;
 mod view;

@@ -25,9 +25,18 @@ pub(crate) fn index_names(folder: &Folder) -> Result<Vec<String>> {
 }
 
 pub(crate) fn read(folder: &Folder, index_names: &[String]) -> Result<Checkpoint> {
+    read_some(folder, index_names, &mut |_| true)
+}
+
+pub(crate) fn read_some(
+    folder: &Folder,
+    index_names: &[String],
+    is_wanted: &mut dyn FnMut(&str) -> bool,
+) -> Result<Checkpoint> {
     let here = |error: Error| error.at(format!("`{}`", folder.name()));
     let parts = index_names.iter().map(|name| Index::read(&folder.file(name)?));
-    let index = Index::merge(parts.collect::<Result<Vec<_>>>()?).map_err(here)?;
+    let mut index = Index::merge(parts.collect::<Result<Vec<_>>>()?).map_err(here)?;
+    index.entries.retain(|(name, _)| is_wanted(name));
     let mut files = HashMap::new();
     for (_, entry) in &index.entries {
         for place in entry.places() {

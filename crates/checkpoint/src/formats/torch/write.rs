@@ -39,8 +39,29 @@ pub(crate) fn write(
     let mut pickler = Pickler::new(writer.protocol(2), changes);
     pickler.node(root, name)?;
     let storages = pickler.storages;
-    writer.stop();
+    write_zip(writer.stop(), storages, out, progress)
+}
 
+/// [`write`] for Megatron, which expects its `args` as an object and allows that one class.
+pub(crate) fn write_with_namespaces(
+    root: &Node,
+    out: &mut dyn Sink,
+    progress: &dyn Progress,
+) -> Result<()> {
+    let (mut writer, mut changes) = (Writer::default(), Vec::new());
+    let mut pickler = Pickler::new(writer.protocol(2), &mut changes);
+    pickler.keeps_namespaces = true;
+    pickler.node(root, "")?;
+    let storages = pickler.storages;
+    write_zip(writer.stop(), storages, out, progress)
+}
+
+fn write_zip(
+    writer: &Writer,
+    storages: Vec<Tensor>,
+    out: &mut dyn Sink,
+    progress: &dyn Progress,
+) -> Result<()> {
     // Dropped after a failure, it would try to finish and print to the terminal.
     let mut zip = ManuallyDrop::new(ZipWriter::new_stream(Adapter(out)));
     let failed = |cause: io::Error| Error::io("write", "a zip member", cause);
@@ -89,11 +110,12 @@ struct Pickler<'a> {
     changes: &'a mut Changes,
     storages: Vec<Tensor>,
     keys: HashMap<usize, usize>,
+    keeps_namespaces: bool,
 }
 
 impl<'a> Pickler<'a> {
     fn new(out: &'a mut Writer, changes: &'a mut Changes) -> Self {
-        Self { out, changes, storages: Vec::new(), keys: HashMap::new() }
+        Self { out, changes, storages: Vec::new(), keys: HashMap::new(), keeps_namespaces: false }
     }
 
     fn node(&mut self, node: &Node, name: &str) -> Result<()> {
@@ -147,6 +169,11 @@ impl<'a> Pickler<'a> {
                 (Some((module, own)), Node::Tuple(items)) if ALLOWED.contains(&class.as_str()) => {
                     self.out.global(module, own);
                     self.items(items, name)?.end_tuple().call()
+                }
+                (Some(("argparse", "Namespace")), Node::Dict(_)) if self.keeps_namespaces => {
+                    self.out.instance("argparse", "Namespace");
+                    self.node(content, name)?;
+                    self.out.set_state()
                 }
                 _ => {
                     self.changes.push((name.into(), class.clone()));

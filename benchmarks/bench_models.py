@@ -1,0 +1,72 @@
+"""Importing and exporting a model, beside `cp` and `sync` of the same folder."""
+
+import argparse
+import os
+import shutil
+import statistics
+import tempfile
+from pathlib import Path
+
+import harness
+from bench_merge import write_inputs
+from harness import TRAINIO, in_child
+
+COPY = ["sh", "-c", 'cp -r --reflink=never "$0" "$1" && sync "$1"/*']
+
+
+def measure(folder: Path, gigabytes: float, repeats: int) -> list[list[object]]:
+    in_child(write_inputs, str(folder), gigabytes, 1)
+    source, imported, output = folder / "base", folder / "imported", folder / "output"
+    cache = folder / "cache"
+
+    def fresh(read: Path, *command: object) -> harness.Run:
+        for old in (output, cache):
+            shutil.rmtree(old, ignore_errors=True)
+        os.sync()
+        # Every contender finds its source in the page cache, as far as that fits.
+        for file in filter(Path.is_file, read.rglob("*")):
+            with file.open("rb", buffering=0) as stream:
+                while stream.read(1 << 20):
+                    pass
+        return harness.run(command, env={"TRAINIO_CACHE": str(cache)})
+
+    fresh(source, TRAINIO, "import", source, "-o", imported)
+    contenders = {
+        "`cp` + `sync`": lambda: fresh(source, *COPY, source, output),
+        "`import -o`": lambda: fresh(source, TRAINIO, "import", source, "-o", output),
+        "`import` into the cache": lambda: fresh(source, TRAINIO, "import", source),
+        "The same again": lambda: harness.run(
+            [TRAINIO, "import", source], env={"TRAINIO_CACHE": str(cache)}
+        ),
+        "`export`": lambda: fresh(imported, TRAINIO, "export", imported, "-o", output),
+    }
+    turns = [[once() for once in contenders.values()] for _ in range(repeats)]
+    runs = list(zip(*turns, strict=True))
+    seconds = [statistics.median(run.seconds for run in some) for some in runs]
+    peaks = [max(run.peak_mb for run in some) for some in runs]
+    return [
+        [gigabytes, name, f"{taken:.2f}", f"{taken / seconds[0]:.2f}", f"{peak:.0f}"]
+        for name, taken, peak in zip(contenders, seconds, peaks, strict=True)
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", help="on the disk to measure; needs 3 times the largest size")
+    parser.add_argument("--sizes", nargs="*", type=float, default=[1, 10], help="in GB")
+    parser.add_argument("--repeats", type=int, default=3)
+    args, rows = parser.parse_args(), []
+    for gigabytes in args.sizes:
+        with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+            rows += measure(Path(folder), gigabytes, args.repeats)
+    harness.print_table(
+        "A bfloat16 Llama to NeMo and back",
+        "Each run is a fresh process. An import also hashes its source, and an export checks the "
+        f"CRCs. Median of {args.repeats}, in turns.",
+        ["GB", "job", "seconds", "of `cp` + `sync`", "peak MB"],
+        rows,
+    )
+
+
+if __name__ == "__main__":
+    harness.start(main)

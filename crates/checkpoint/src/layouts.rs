@@ -1,0 +1,115 @@
+//! Whole folders of a model's weights, as Megatron and Hugging Face lay them out.
+
+use std::collections::HashMap;
+
+use serde_json::json;
+use trainio_core::{Progress, Result, Silent, parallel};
+use trainio_store::{Location, Staged, publish};
+
+use crate::folder::Folder;
+use crate::formats::dcp::{self, Flat, Index, Share};
+use crate::formats::{hugging_face, torch};
+use crate::open::with_common_state;
+use crate::output::{NewFiles, Output};
+use crate::{Checkpoint, Node, Tensor};
+
+/// Data files are written side by side. Their number follows from the data, never from the cores.
+const MAX_DATA_FILES: u64 = 64;
+const MIN_DATA_FILE_BYTES: u64 = 128 << 20;
+const MAX_WRITERS: usize = 4;
+
+/// What a `torch_dist` folder is to hold.
+pub struct TorchDist {
+    /// Each chunk: the key of its tensor, its place within that, and its elements.
+    pub chunks: Vec<(String, Share, Tensor)>,
+    /// Sharded objects by key.
+    pub objects: Vec<(String, Node)>,
+    /// The content of `common.pt`. A record of `argparse.Namespace` in it is written as one.
+    pub common: Node,
+}
+
+impl TorchDist {
+    /// Writes the folder, whose `metadata.json` comes last.
+    pub fn save(&self, folder: &Location, progress: &dyn Progress) -> Result<()> {
+        let total: u64 = self.chunks.iter().map(|(.., tensor)| tensor.num_bytes()).sum();
+        let max_bytes = total.div_ceil(MAX_DATA_FILES).max(MIN_DATA_FILE_BYTES);
+        let (mut groups, mut filled) = (vec![Vec::new()], 0);
+        for chunk in &self.chunks {
+            if filled >= max_bytes {
+                groups.push(Vec::new());
+                filled = 0;
+            }
+            filled += chunk.2.num_bytes();
+            groups.last_mut().into_iter().for_each(|group| group.push(chunk));
+        }
+
+        let write_file = |(): &mut (), (rank, chunks): (usize, Vec<&(String, Share, Tensor)>)| {
+            let name = dcp::data_name(rank);
+            let mut file = Staged::create_with_progress(&folder.join(&name), progress)?;
+            let mut write = |leaves, shares| {
+                let flat = Flat { leaves, index: Index::default() };
+                dcp::write(flat, &shares, (&name, &mut file), &mut Vec::new(), progress)
+            };
+            let mut indexes = Vec::new();
+            if rank == 0 {
+                let objects = self.objects.iter().map(|(key, object)| (key.clone(), object));
+                indexes.push(write(objects.collect(), HashMap::new())?);
+            }
+            let nodes: Vec<_> = chunks.iter().map(|it| Node::Tensor(it.2.clone())).collect();
+            for ((key, share, _), node) in chunks.into_iter().zip(&nodes) {
+                let shares = HashMap::from([(key.clone(), share.clone())]);
+                indexes.push(write(vec![(key.clone(), node)], shares)?);
+            }
+            Ok((file, indexes))
+        };
+        let (mut output, mut indexes) = (NewFiles { files: Vec::new(), progress }, Vec::new());
+        let num_workers = parallel::num_workers(None)?.min(MAX_WRITERS);
+        let groups = groups.into_iter().enumerate().map(Ok);
+        let keep = |(file, more): (Staged, Vec<Index>)| {
+            output.files.push(file);
+            indexes.extend(more);
+            Ok(())
+        };
+        parallel::for_each_ordered(num_workers, groups, || (), write_file, keep)?;
+
+        output.create(&folder.join(dcp::INDEX))?.append(&Index::merge(indexes)?.to_bytes()?)?;
+        let common = output.create(&folder.join("common.pt"))?;
+        torch::write_with_namespaces(&self.common, common, &Silent)?;
+        // Megatron's loader fails on any further field.
+        let backends = json!({
+            "sharded_backend": "torch_dist", "sharded_backend_version": 1,
+            "common_backend": "torch", "common_backend_version": 1,
+        });
+        output.create(&folder.join("metadata.json"))?.append(backends.to_string().as_bytes())?;
+        publish(output.files)
+    }
+}
+
+/// Opens the entries of a `torch_dist` folder whose keys `is_wanted` picks, with its common state.
+/// The others are not examined at all.
+pub fn open_torch_dist(
+    location: &Location,
+    is_wanted: &mut dyn FnMut(&str) -> bool,
+) -> Result<Checkpoint> {
+    let folder = Folder::Disk(location.clone());
+    with_common_state(&folder, dcp::read_some(&folder, &dcp::index_names(&folder)?, is_wanted)?)
+}
+
+/// Writes `STEM.safetensors`, or shards of at most `max_shard_bytes` with their index.
+pub fn save_safetensors_folder(
+    tensors: &[(String, Tensor)],
+    (folder, stem): (&Location, &str),
+    max_shard_bytes: u64,
+    progress: &dyn Progress,
+) -> Result<()> {
+    let (mut output, metadata) = (NewFiles { files: Vec::new(), progress }, Default::default());
+    hugging_face::write(
+        tensors,
+        &metadata,
+        (folder, stem),
+        max_shard_bytes,
+        &mut output,
+        progress,
+    )?;
+    publish(output.files)
+}

@@ -1,0 +1,137 @@
+//! What travels with a model and is no weight: tokenizer, chat template and generation config.
+//!
+//! An import keeps them, and the original `config.json`, in the tokenizer's folder. NeMo and Bridge
+//! copy that folder into each checkpoint that they save, so an export after training still has them.
+
+use serde_json::{Value, json};
+use trainio_core::{Error, ErrorKind, Result};
+use trainio_store::Location;
+use trainio_tokenizer::{Files, Tokenizer};
+
+use crate::files::SmallFiles;
+use crate::report::Remarks;
+use crate::spec::{Object, given, object};
+
+pub(crate) const CONFIG: &str = "config.json";
+pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+const TEMPLATE: &str = "chat_template.jinja";
+const TEMPLATE_FOLDER: &str = "additional_chat_templates/";
+pub(crate) const TOKEN_IDS: [&str; 3] = ["bos_token_id", "eos_token_id", "pad_token_id"];
+
+#[derive(Clone, Default)]
+pub(crate) struct Assets {
+    pub files: SmallFiles,
+    pub has_tokenizer: bool,
+}
+
+impl Assets {
+    /// Whatever of them a folder has.
+    pub fn in_folder(folder: &Location) -> Result<Self> {
+        let mut assets = Self::default();
+        if !folder.is_folder() {
+            return Ok(assets);
+        }
+        match assets.use_tokenizer(&folder.spelled()) {
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+            _ => {}
+        }
+        for name in [CONFIG, GENERATION_CONFIG] {
+            if folder.join(name).exists() {
+                assets.files.add(name, folder.join(name).read()?);
+            }
+        }
+        Ok(assets)
+    }
+
+    /// Replaces the tokenizer and its chat template by those of a Hub name, a folder or a file.
+    pub fn use_tokenizer(&mut self, name: &str) -> Result<()> {
+        let mut contents = Files::read(name)?.contents;
+        contents.remove(CONFIG);
+        self.files.0.retain(|name, _| [CONFIG, GENERATION_CONFIG].contains(&name.as_str()));
+        self.files.0.extend(contents);
+        self.has_tokenizer = true;
+        Ok(())
+    }
+
+    /// Takes from `other` what is missing here.
+    pub fn fill_from(&mut self, other: &Self) {
+        for (name, content) in &other.files.0 {
+            if !self.has_tokenizer || [CONFIG, GENERATION_CONFIG].contains(&name.as_str()) {
+                self.files.0.entry(name.clone()).or_insert_with(|| content.clone());
+            }
+        }
+        self.has_tokenizer |= other.has_tokenizer;
+    }
+
+    /// Adds settings to the tokenizer's config.
+    pub fn configure_tokenizer(&mut self, settings: Value) {
+        self.edit_tokenizer_config(|config| config.extend(object(settings)));
+    }
+
+    pub fn use_chat_template(&mut self, file: &Location) -> Result<()> {
+        let template = file.read_text()?;
+        if !self.has_tokenizer {
+            return Err(Error::usage("a chat template needs a tokenizer, and the source has none")
+                .with_hint("pass --tokenizer as well"));
+        }
+        self.files.0.retain(|name, _| !name.contains("chat_template"));
+        self.edit_tokenizer_config(|config| drop(config.shift_remove("chat_template")));
+        self.files.add(TEMPLATE, template);
+        Ok(())
+    }
+
+    /// Respells what transformers 5 saves and version 4, which NeMo runs on, cannot read.
+    pub fn suit_older_readers(&mut self) {
+        self.edit_tokenizer_config(|config| {
+            if config.get("extra_special_tokens").is_some_and(Value::is_array) {
+                let tokens = config.shift_remove("extra_special_tokens").unwrap_or_default();
+                config.entry("additional_special_tokens").or_insert(tokens);
+            }
+            if config.get("tokenizer_class").is_some_and(|class| class == "TokenizersBackend") {
+                config["tokenizer_class"] = "PreTrainedTokenizerFast".into();
+            }
+        });
+    }
+
+    /// Moves named templates into the config, because NeMo cannot copy a folder within a folder.
+    pub fn flatten(&mut self) {
+        if !self.files.0.keys().any(|name| name.starts_with(TEMPLATE_FOLDER)) {
+            return;
+        }
+        let files = self.files.0.extract_if(.., |name, _| name.ends_with(".jinja"));
+        let entry = |(file, content): (String, Vec<u8>)| {
+            let name = file.strip_prefix(TEMPLATE_FOLDER).and_then(|it| it.strip_suffix(".jinja"));
+            json!({"name": name.unwrap_or("default"), "template": String::from_utf8_lossy(&content)})
+        };
+        let templates: Value = files.map(entry).collect();
+        self.configure_tokenizer(json!({ "chat_template": templates }));
+    }
+
+    fn edit_tokenizer_config(&mut self, edit: impl FnOnce(&mut Object)) {
+        let old = self.files.object(TOKENIZER_CONFIG).unwrap_or_default();
+        let mut new = old.clone();
+        edit(&mut new);
+        if new != old {
+            self.files.add_json(TOKENIZER_CONFIG, new);
+        }
+    }
+
+    /// The tokenizer, loaded. One that trainio cannot run is still copied, with a note.
+    pub fn tokenizer(&self, remarks: &mut Remarks) -> Option<Tokenizer> {
+        let files = Files { name: "the tokenizer".into(), contents: self.files.0.clone() };
+        let loaded = self.has_tokenizer.then(|| Tokenizer::from_files(&files))?;
+        let note = |error: Error| format!("the tokenizer is copied unchecked: {}", error.message());
+        loaded.map_err(|error| remarks.note(note(error))).ok()
+    }
+
+    /// The ids of the special tokens, under the keys that configs have for them.
+    pub fn token_ids(tokenizer: Option<&Tokenizer>) -> Object {
+        let id = |key: &str| {
+            let tokenizer = tokenizer?;
+            let variables = tokenizer.template_variables();
+            tokenizer.token_id(given(&variables, key.strip_suffix("_id")?)?.as_str()?)
+        };
+        TOKEN_IDS.into_iter().map(|key| (key.to_owned(), id(key).into())).collect()
+    }
+}

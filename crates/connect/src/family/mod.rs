@@ -1,0 +1,206 @@
+//! Model families. Each is one table that is read in both directions.
+//!
+//! A new family is a file with a [`Family`], a line in [`FAMILIES`], and a line in the tests.
+
+mod bert;
+mod gpt2;
+mod llama;
+mod mistral;
+mod qwen;
+mod settings;
+
+use serde_json::{Value, json};
+use trainio_core::display::{excerpt, names};
+use trainio_core::{Error, Result};
+
+use crate::parts::{Part, Slot, quantised};
+use crate::spec::{Object, Spec, given, literal, require};
+
+/// Where several can express a model, the first is taken.
+pub(crate) const FAMILIES: [&Family; 9] = [
+    &llama::LLAMA,
+    &mistral::MISTRAL,
+    &qwen::QWEN2,
+    &qwen::QWEN3,
+    &mistral::MIXTRAL,
+    &qwen::QWEN3_MOE,
+    &gpt2::GPT2,
+    &bert::BERT,
+    &bert::MEGATRON_BERT,
+];
+
+/// The modules that make up a part, with `{L}` for the layer and `{E}` for the expert.
+/// One module for a fused part holds its projections end to end.
+pub(crate) type Names = &'static [(Part, &'static [&'static str])];
+
+pub(crate) struct Family {
+    /// transformers' `model_type`.
+    pub name: &'static str,
+    /// What the names of its transformers classes start with.
+    pub class: &'static str,
+    pub config: &'static [&'static [Field]],
+    /// The first entry for a part counts.
+    pub tensors: &'static [Names],
+    /// What a model without a head leaves off its names.
+    pub base_prefix: &'static str,
+    /// Whether linear layers are stored as inputs by outputs.
+    pub is_transposed: bool,
+    /// NeMo's module, model class and config class.
+    pub nemo: [&'static str; 3],
+}
+
+/// A line of the config table. Values are JSON, or else a bare string.
+pub(crate) enum Field {
+    /// A key of transformers, its field in [`Spec`], and transformers' default.
+    Same(&'static str, &'static str, &'static str),
+    /// A field that has one value in the whole family.
+    Always(&'static str, &'static str),
+    /// A key that converts only with this value.
+    Only(&'static str, &'static str),
+    /// Keys that take code.
+    Coded(Coded),
+}
+
+pub(crate) struct Coded {
+    pub keys: &'static [&'static str],
+    pub read: fn(&Object, &mut Spec) -> Result<()>,
+    pub write: fn(&Spec) -> Value,
+}
+
+impl Family {
+    /// The family of a transformers config.
+    pub fn of(config: &Object) -> Result<&'static Self> {
+        let model_type = given(config, "model_type").and_then(Value::as_str).unwrap_or_default();
+        let family = FAMILIES.into_iter().find(|family| family.name == model_type);
+        let family = family.ok_or_else(|| unknown_architecture(model_type))?;
+        let code = given(config, "auto_map").and_then(Value::as_object);
+        if given(config, "quantization_config").is_some() {
+            return Err(quantised("its config has a `quantization_config`"));
+        } else if code.is_some_and(|it| it.keys().any(|key| key.starts_with("AutoModel"))) {
+            return Err(Error::unsupported(format!(
+                "`auto_map` names the model's own code, which may differ from `{model_type}` and \
+                 is never run"
+            ))
+            .with_hint("if transformers' own class is right, take `auto_map` out of the config"));
+        }
+        Ok(family)
+    }
+
+    /// The family that can express `spec`, with `preferred` tried first.
+    pub fn holding(spec: &Spec, preferred: Option<&'static Self>) -> Result<&'static Self> {
+        let tried = preferred.into_iter().chain(FAMILIES).filter_map(|family| {
+            let mut reread = family.read_config(&family.write_config(spec)).ok()?;
+            // The tensors say which heads there are.
+            (reread.add_pooler, reread.add_lm_head) = (spec.add_pooler, spec.add_lm_head);
+            reread.bert_binary_head = spec.bert_binary_head;
+            Some((family, reread))
+        });
+        let nearest = tried.min_by_key(|(_, reread)| spec.differences(reread).len());
+        let (family, reread) =
+            nearest.ok_or_else(|| Error::unsupported("no known family is like this model"))?;
+        spec.check_held_by(&format!("the nearest family, `{}`,", family.name), &reread)?;
+        Ok(family)
+    }
+
+    fn fields(&self) -> impl Iterator<Item = &'static Field> + use<> {
+        self.config.iter().copied().flatten()
+    }
+
+    pub fn read_config(&self, config: &Object) -> Result<Spec> {
+        let mut values = Vec::new();
+        for field in self.fields() {
+            match *field {
+                Field::Same(key, name, default) => {
+                    values.push((key, name, config.get(key).cloned().unwrap_or(literal(default))));
+                }
+                Field::Always(name, value) => values.push((name, name, literal(value))),
+                Field::Only(key, value) => require(config, key, &literal(value))?,
+                Field::Coded(_) => {}
+            }
+        }
+        let mut spec = Spec::from_fields(values.iter().map(|(key, name, it)| (*key, *name, it)))?;
+        for field in self.fields() {
+            if let Field::Coded(coded) = field {
+                (coded.read)(config, &mut spec)?;
+            }
+        }
+        spec.completed()
+    }
+
+    /// In the spelling of transformers 4, which version 5 reads too.
+    pub fn write_config(&self, spec: &Spec) -> Object {
+        let (values, mut config) = (spec.fields(), Object::new());
+        config.insert("architectures".into(), json!([self.architecture(spec)]));
+        config.insert("model_type".into(), self.name.into());
+        for field in self.fields() {
+            match field {
+                Field::Same(key, name, _) => {
+                    drop(config.insert((*key).into(), values[*name].clone()))
+                }
+                Field::Coded(coded) => config.extend(crate::spec::object((coded.write)(spec))),
+                Field::Always(..) | Field::Only(..) => {}
+            }
+        }
+        config
+    }
+
+    /// Whether the table decides this key of a config.
+    pub fn maps(&self, key: &str) -> bool {
+        self.fields().any(|field| match field {
+            Field::Same(own, ..) | Field::Only(own, _) => *own == key,
+            Field::Coded(coded) => coded.keys.contains(&key),
+            Field::Always(..) => false,
+        })
+    }
+
+    pub fn architecture(&self, spec: &Spec) -> String {
+        let task = match (spec.stack, spec.add_lm_head, spec.bert_binary_head) {
+            _ if self.is_transposed => "LMHeadModel",
+            (crate::spec::Stack::Decoder, ..) => "ForCausalLM",
+            (_, true, true) => "ForPreTraining",
+            (_, true, false) => "ForMaskedLM",
+            (_, false, true) => "ForNextSentencePrediction",
+            (_, false, false) => "Model",
+        };
+        format!("{}{task}", self.class)
+    }
+
+    /// The patterns of a part's modules.
+    pub fn patterns(&self, part: Part) -> &'static [&'static str] {
+        let entry = self.tensors.iter().copied().flatten().find(|entry| entry.0 == part);
+        entry.map_or(&[], |entry| entry.1)
+    }
+
+    /// The names of a slot's modules.
+    pub fn modules(&self, slot: &Slot) -> Vec<String> {
+        let [layer, expert] = [slot.layer, slot.expert].map(|it| it.unwrap_or(0).to_string());
+        let name = |pattern: &&str| pattern.replace("{L}", &layer).replace("{E}", &expert);
+        self.patterns(slot.part).iter().map(name).collect()
+    }
+}
+
+pub(crate) fn unknown_architecture(name: &str) -> Error {
+    Error::unsupported(format!("the architecture `{}` is not supported", excerpt(name)))
+        .with_hint(format!("these are: {}", names(FAMILIES.map(|family| family.name))))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::parts::slots;
+
+    #[test]
+    fn every_table_names_real_fields_and_every_slot_and_reads_what_it_writes() -> Result<()> {
+        for family in FAMILIES {
+            let spec = family.read_config(&Object::new())?;
+            for field in family.fields() {
+                if let Field::Same(_, name, _) | Field::Always(name, _) = field {
+                    assert!(spec.fields().contains_key(*name), "{}: {name}", family.name);
+                }
+            }
+            assert_eq!(family.read_config(&family.write_config(&spec))?, spec, "{}", family.name);
+            assert!(slots(&spec).iter().all(|slot| !family.modules(slot).is_empty()));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,89 @@
+//! The small files around a model's weights: JSON and YAML in, bytes out.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use trainio_core::{Error, Result};
+use trainio_store::{Fingerprint, Hasher, Location, Staged, publish};
+
+use crate::spec::Object;
+
+/// Far above any config, and far below the weights that someone may name by mistake.
+const MAX_BYTES: u64 = 64 << 20;
+
+/// Reads a YAML file if its name says so, and else a JSON file. Either is read as data alone.
+pub(crate) fn read_object(file: &Location) -> Result<Object> {
+    if file.open()?.num_bytes() > MAX_BYTES {
+        return Err(Error::bad_input(format!("`{file}` is too large for a config")));
+    }
+    let text = file.read_text()?;
+    let parsed = match file.extension().as_deref() {
+        Some("yaml" | "yml") => serde_saphyr::from_str(&text).map_err(|it| it.to_string()),
+        _ => parse_json(&text).map_err(|it| it.to_string()),
+    };
+    match parsed {
+        Ok(Value::Object(entries)) => Ok(entries),
+        other => {
+            let cause = other.err().unwrap_or_else(|| "it holds no settings".into());
+            let cause = cause.lines().next().unwrap_or_default();
+            Err(Error::bad_input(format!("`{file}` is cut off or damaged: {cause}"))
+                .with_hint("copy or download it again"))
+        }
+    }
+}
+
+/// Python writes three numbers that JSON has not, and they are read as null.
+fn parse_json(text: &str) -> serde_json::Result<Value> {
+    serde_json::from_str(text).or_else(|first| {
+        let as_null = |text: String, word: &&str| text.replace(word, ": null");
+        let plain = [": -Infinity", ": Infinity", ": NaN"].iter().fold(text.to_owned(), as_null);
+        serde_json::from_str(&plain).map_err(|_| first)
+    })
+}
+
+/// Files by their paths within a folder.
+#[derive(Clone, Default)]
+pub(crate) struct SmallFiles(pub BTreeMap<String, Vec<u8>>);
+
+impl SmallFiles {
+    pub fn add(&mut self, name: impl Into<String>, content: impl Into<Vec<u8>>) {
+        self.0.insert(name.into(), content.into());
+    }
+
+    pub fn add_json(&mut self, name: &str, value: impl Into<Value>) {
+        self.add(name, format!("{:#}\n", value.into()));
+    }
+
+    pub fn add_yaml(&mut self, name: &str, value: &Value) -> Result<()> {
+        let text = serde_saphyr::to_string(value);
+        self.add(name, text.map_err(|cause| Error::bad_input(cause.to_string()).at(name))?);
+        Ok(())
+    }
+
+    pub fn add_folder(&mut self, folder: &str, files: &Self) {
+        self.0.extend(files.0.iter().map(|(name, it)| (format!("{folder}/{name}"), it.clone())));
+    }
+
+    /// The JSON object in a file, if it is there and is one.
+    pub fn object(&self, name: &str) -> Option<Object> {
+        let text = str::from_utf8(self.0.get(name)?).ok()?.trim_start_matches('\u{feff}');
+        parse_json(text).ok()?.as_object().cloned()
+    }
+
+    pub fn fingerprint(&self) -> Fingerprint {
+        let mut hasher = Hasher::new();
+        for (name, content) in &self.0 {
+            hasher.update(format!("{name}\0{}\0", content.len()).as_bytes());
+            hasher.update(content);
+        }
+        hasher.finish()
+    }
+
+    pub fn write(&self, folder: &Location) -> Result<()> {
+        self.0.iter().try_for_each(|(name, content)| {
+            let mut file = Staged::create(&folder.join(name))?;
+            file.append(content)?;
+            publish([file])
+        })
+    }
+}

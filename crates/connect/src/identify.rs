@@ -1,0 +1,214 @@
+//! Which model a checkpoint holds, from its saved config, from `--config`, and from its tensors.
+
+use serde_json::Value;
+use trainio_core::display::{grouped, names};
+use trainio_core::{Error, Progress, Result};
+use trainio_store::{Location, hub};
+
+use crate::assets::{Assets, CONFIG};
+use crate::bridge;
+use crate::family::Family;
+use crate::files::read_object;
+use crate::megatron::config::{self, Conventions};
+use crate::megatron::stored::Stored;
+use crate::model_source::ModelSource;
+use crate::report::Remarks;
+use crate::saved::Saved;
+use crate::spec::{Object, Positions, Spec, Stack, given, setting};
+
+const EMBEDDING: &str = "embedding.word_embeddings.weight";
+/// What NeMo's config classes set in code, so that `io.json` has it only if the caller repeated it.
+const CLASS_DEFAULTS: [&str; 14] = [
+    "num_query_groups",
+    "kv_channels",
+    "normalization",
+    "layernorm_epsilon",
+    "activation_func",
+    "gated_linear_unit",
+    "add_bias_linear",
+    "add_qkv_bias",
+    "qk_layernorm",
+    "share_embeddings_and_output_weights",
+    "position_embedding_type",
+    "rotary_base",
+    "window_size",
+    "ffn_hidden_size",
+];
+
+/// What `--config` names.
+pub(crate) struct GivenConfig {
+    spec: Spec,
+    conventions: Option<Conventions>,
+    /// Its config, and the tokenizer that came with it, if it is a Hugging Face model's.
+    pub assets: Assets,
+}
+
+impl GivenConfig {
+    /// Reads a Hugging Face model's config, or a file with megatron-core's fields.
+    pub fn read(name: &str, progress: &dyn Progress) -> Result<Self> {
+        let local = Location::parse(name).ok().filter(Location::exists);
+        let (config, mut assets) = match local {
+            Some(file) if !file.is_folder() => (read_object(&file)?, Assets::default()),
+            _ => {
+                let is_bare_name =
+                    local.is_none() && !name.contains(':') && !name.ends_with(".json");
+                let on_hub = hub::Model::parse(name)
+                    .filter(|_| is_bare_name)
+                    .map(|_| format!("hf://{name}"));
+                let source = ModelSource::find(on_hub.as_deref().unwrap_or(name), progress)?;
+                (source.config(progress)?, Assets::in_folder(&source.fetch_assets(progress)?)?)
+            }
+        };
+        let in_option = |error: Error| error.at("--config");
+        if config.contains_key("model_type") {
+            let spec =
+                Family::of(&config).and_then(|it| it.read_config(&config)).map_err(in_option)?;
+            assets.files.add_json(CONFIG, config);
+            return Ok(Self { spec, conventions: None, assets });
+        }
+        let section = bridge::model_config(&config)?.or(setting(&config, "config")?);
+        let (spec, conventions) = config::read(&section.unwrap_or(config)).map_err(in_option)?;
+        Ok(Self { spec, conventions: Some(conventions), assets })
+    }
+}
+
+/// The model in a checkpoint. Its `vocab_size` is what a config says, or 0.
+pub(crate) fn identify(
+    saved: &Saved,
+    stored: &Stored,
+    given: Option<&GivenConfig>,
+    remarks: &mut Remarks,
+) -> Result<(Spec, Conventions)> {
+    let (mut spec, conventions) = match (complete_config(saved, given)?, given) {
+        (Some(config), _) => config::read(&config)?,
+        (None, Some(given)) => {
+            if given.conventions.is_none() {
+                remarks.note(
+                    "the checkpoint has no config of its own, so --config is trusted for what \
+                     shapes cannot show; rotary is taken as not interleaved, and norms as not \
+                     zero-centred",
+                );
+            }
+            (given.spec.clone(), given.conventions.unwrap_or_default())
+        }
+        (None, None) => {
+            return Err(Error::bad_input(
+                "it has no saved config or `args`, and shapes do not show all settings",
+            )
+            .with_hint("pass --config with the model's Hugging Face config, folder or Hub name"));
+        }
+    };
+    observe(&mut spec, stored);
+    let Some(given) = given else { return Ok((spec, conventions)) };
+
+    let mut expected = given.spec.clone();
+    observe(&mut expected, stored);
+    if given.conventions.is_none() {
+        expected.stack = given.spec.stack;
+    }
+    let conflicts = spec.differences(&Spec { vocab_size: spec.vocab_size, ..expected });
+    let mut conflicts: Vec<_> = conflicts
+        .iter()
+        .map(|(name, saved, given)| format!("`{name}` is {saved} there and {given} in --config"))
+        .collect();
+    if given.conventions.is_some_and(|it| it != conventions) {
+        conflicts.push("`rotary_interleaved` or `layernorm_zero_centered_gamma` differs".into());
+    }
+    if !conflicts.is_empty() {
+        return Err(Error::bad_input(format!(
+            "--config conflicts with the checkpoint: {}",
+            conflicts.join("; ")
+        ))
+        .with_hint("leave --config out, or give the config that the model was trained with"));
+    }
+    if given.spec.vocab_size > 0 {
+        spec.vocab_size = given.spec.vocab_size;
+    }
+    Ok((spec, conventions))
+}
+
+/// The saved config. `--config` fills the gaps of an `io.json` that has no `model.yaml` beside it.
+fn complete_config(saved: &Saved, given: Option<&GivenConfig>) -> Result<Option<Object>> {
+    let Some(own) = saved.config.clone() else { return Ok(None) };
+    let missing: Vec<_> = CLASS_DEFAULTS.iter().filter(|key| !own.contains_key(**key)).collect();
+    if missing.is_empty() || saved.context.as_ref().is_none_or(|context| context.has_defaults) {
+        return Ok(Some(own));
+    }
+    let given = given.ok_or_else(|| {
+        Error::bad_input(format!(
+            "its context has no `model.yaml`, and `io.json` leaves out {}",
+            names(missing)
+        ))
+        .with_hint("pass --config with the model's Hugging Face config, folder or Hub name")
+    })?;
+    let mut config = config::write(&given.spec, trainio_checkpoint::Dtype::F32, "openai_gelu");
+    config.extend(config::write_recent(&given.spec));
+    config.extend(own);
+    Ok(Some(config))
+}
+
+/// Sets what only the tensors say: whether it is a BERT, and with which heads.
+fn observe(spec: &mut Spec, stored: &Stored) {
+    spec.stack = match (stored.mentions("encoder.layers."), stored.mentions("initial_layernorm.")) {
+        (false, _) => Stack::Decoder,
+        (true, false) => Stack::PreNormEncoder,
+        (true, true) => Stack::PostNormEncoder,
+    };
+    let is_bert = spec.stack != Stack::Decoder;
+    [spec.add_pooler, spec.add_lm_head, spec.bert_binary_head] =
+        ["pooler.", "lm_head.", "binary_head."].map(|head| is_bert && stored.mentions(head));
+    spec.num_tokentypes =
+        stored.num_rows("embedding.tokentype_embeddings.weight", false).unwrap_or(0);
+}
+
+/// Sets the true size of the vocabulary, and gives the stored one.
+///
+/// Megatron's configs often have only the padded size, or none. `original` is the Hugging Face
+/// config that an import left beside the tokenizer, and counts as long as it explains the rows.
+pub(crate) fn size_vocabulary(
+    spec: &mut Spec,
+    stored: &Stored,
+    (original, num_tokens): (Option<&Object>, Option<u64>),
+    remarks: &mut Remarks,
+) -> Result<u64> {
+    let num_rows =
+        stored.num_rows(EMBEDDING, true).ok_or_else(|| crate::hugging_face::missing(EMBEDDING))?;
+    let stated = Some(spec.vocab_size).filter(|size| *size > 0);
+    let number = |key| original.and_then(|it| given(it, key)).and_then(Value::as_u64);
+    let first = number("vocab_size").filter(|&vocab_size| {
+        let padded = || Spec { vocab_size, ..spec.clone() }.padded_vocab_size();
+        (1..=num_rows).contains(&vocab_size)
+            && stated.is_none_or(|it| it == vocab_size || it == padded())
+    });
+    if spec.position_embedding_type == Positions::Rope {
+        // Training on shorter sequences does not shorten what the model can take.
+        spec.seq_length = spec.seq_length.max(number("max_position_embeddings").unwrap_or(0));
+    }
+    spec.vocab_size = match first.or(stated).or(num_tokens.filter(|it| *it <= num_rows)) {
+        Some(size) if size > num_rows => {
+            return Err(Error::bad_input(format!(
+                "the config disagrees with the weights: it has {size} tokens, and `{EMBEDDING}` {num_rows} rows"
+            ))
+            .with_hint("check that the config is this model's own"));
+        }
+        Some(size) => size,
+        None => {
+            remarks.note("nothing says how many embedding rows are padding, so all are kept");
+            num_rows
+        }
+    };
+    // Tokens that were added after the import may have been trained in what was padding.
+    let in_use = num_tokens.unwrap_or(0).min(num_rows);
+    if in_use > spec.vocab_size && !stored.are_rows_zero(EMBEDDING, spec.vocab_size..in_use)? {
+        spec.vocab_size = in_use;
+    }
+    if let Some(num_tokens) = num_tokens.filter(|it| *it > spec.vocab_size) {
+        let (tokens, rows) = (grouped(num_tokens), grouped(spec.vocab_size));
+        remarks.note(format!("the tokenizer has {tokens} tokens, and the model only {rows}"));
+    }
+    if num_rows > spec.vocab_size {
+        let (from, to) = (grouped(num_rows), grouped(spec.vocab_size));
+        remarks.note(format!("trimmed the vocabulary's padding, from {from} rows to {to}"));
+    }
+    Ok(num_rows)
+}

@@ -1,0 +1,189 @@
+//! From Hugging Face to NeMo, Bridge or Megatron.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use trainio_cache::{Cache, Key, Options};
+use trainio_checkpoint::{Dtype, Node};
+use trainio_core::{Progress, Result, Unit, choice};
+use trainio_store::Location;
+
+use crate::assets::{Assets, CONFIG};
+use crate::family::Family;
+use crate::files::SmallFiles;
+use crate::megatron::{TRACKER, args, torch_dist};
+use crate::model_source::ModelSource;
+use crate::parts::Weights;
+use crate::report::{Content, Layout, Remarks, Report, main_dtype, parse_dtype};
+use crate::spec::Spec;
+use crate::{CONVERTER_VERSION, bridge, hugging_face, nemo};
+
+/// A framework to import for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Framework {
+    /// A NeMo 2 folder, with `weights/` and `context/`.
+    #[default]
+    Nemo,
+    /// A Megatron-Bridge folder, with `iter_0000000/`.
+    Bridge,
+    /// A Megatron-LM folder, with `release/`.
+    Megatron,
+}
+
+choice!(Framework);
+
+/// The options of [`import`].
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ImportOptions {
+    /// The framework.
+    pub to: Framework,
+    /// Casts the weights to `bf16`, `fp16` or `fp32`.
+    pub dtype: Option<String>,
+    /// A tokenizer in place of the model's own: a Hub name, a folder or a file.
+    pub tokenizer: Option<String>,
+    /// Converts again, and replaces what is there.
+    pub overwrite: bool,
+}
+
+/// A model in Megatron's layout, ready for any framework's files.
+pub(crate) struct Model {
+    pub family: &'static Family,
+    pub spec: Spec,
+    pub weights: Weights,
+    pub assets: Assets,
+    pub hub_id: Option<String>,
+}
+
+/// What a framework puts around the tensors.
+pub(crate) struct Wrapping {
+    /// The `torch_dist` folder within the result.
+    pub folder: &'static str,
+    /// What the model's keys start with.
+    pub key_prefix: &'static str,
+    pub common: Node,
+    pub files: SmallFiles,
+    /// Small torch files.
+    pub states: Vec<(String, Node)>,
+}
+
+/// Converts `source`, which is `hf://org/name[@revision]` or a folder, into `output` or the cache.
+pub fn import(
+    source: &str,
+    output: Option<&Location>,
+    options: &ImportOptions,
+    progress: &dyn Progress,
+) -> Result<Report> {
+    let dtype = parse_dtype(options.dtype.as_deref())?;
+    let source = &ModelSource::find(source, progress)?;
+    let mut tokenizer = Assets::default();
+    options.tokenizer.iter().try_for_each(|name| tokenizer.use_tokenizer(name))?;
+    let settings = json!({
+        "to": options.to,
+        "dtype": dtype.map(Dtype::name),
+        "tokenizer": tokenizer.has_tokenizer.then(|| tokenizer.files.fingerprint()),
+    });
+    let key = |progress: &dyn Progress| {
+        let key = Key::new(source.name()?).with("source", source.identity(progress)?);
+        Ok(key.with("options", settings).with("converter", CONVERTER_VERSION))
+    };
+    let build = |aside: &Location| convert(source, aside, options, dtype, progress);
+    let mut cache_options = Options::default();
+    cache_options.overwrite = options.overwrite;
+    if let ModelSource::Folder(folder) = source {
+        cache_options.sources.push(folder.clone());
+    }
+    Report::of(&match output {
+        Some(output) => trainio_cache::build_folder(output, key, &cache_options, progress, build)?,
+        None => {
+            Cache::standard()?.get_or_build(&key(progress)?, &cache_options, progress, build)?
+        }
+    })
+}
+
+fn convert(
+    source: &ModelSource,
+    aside: &Location,
+    options: &ImportOptions,
+    dtype: Option<Dtype>,
+    progress: &dyn Progress,
+) -> Result<Value> {
+    let (mut remarks, name) = (Remarks::default(), format!("`{}`", source.name()?));
+    let mut model = read(source, dtype, &mut remarks, progress)?;
+    options.tokenizer.iter().try_for_each(|name| model.assets.use_tokenizer(name))?;
+    model.assets.suit_older_readers();
+    if !model.assets.has_tokenizer {
+        remarks.note("the source has no tokenizer; pass --tokenizer to add one");
+    }
+    let (layout, wrapping) = match options.to {
+        Framework::Nemo => (Layout::Nemo, nemo::wrap(&mut model, &mut remarks)),
+        Framework::Bridge => (Layout::Bridge, bridge::wrap(&model)),
+        Framework::Megatron => (Layout::Megatron, wrap_for_megatron(&model)),
+    };
+    let Wrapping { folder, key_prefix, common, files, states } =
+        wrapping.map_err(|it| it.at(&name))?;
+    let Model { family, spec, weights, .. } = &model;
+    spec.note_approximations(&mut remarks);
+
+    let tensors = torch_dist::lay_out(weights, spec, key_prefix, common)?;
+    let num_bytes = tensors.chunks.iter().map(|(.., tensor)| tensor.num_bytes()).sum();
+    progress.begin("converting", Some(num_bytes), Unit::Bytes);
+    tensors.save(&aside.join(folder), progress)?;
+    for (name, state) in &states {
+        trainio_checkpoint::save_torch(state, &aside.join(name), progress)?;
+    }
+    files.write(aside)?;
+    let content = Content::new(family.name, (Layout::HuggingFace, layout), weights);
+    Ok(remarks.finish(Content { padded_vocab_size: spec.padded_vocab_size(), ..content }))
+}
+
+fn read(
+    source: &ModelSource,
+    dtype: Option<Dtype>,
+    remarks: &mut Remarks,
+    progress: &dyn Progress,
+) -> Result<Model> {
+    // The config comes first, so that nothing large is fetched for a model that will be refused.
+    let (name, mut config) = (source.name()?, source.config(progress)?);
+    let in_source = |error: trainio_core::Error| error.at(format!("`{name}`"));
+    let family = Family::of(&config).map_err(in_source)?;
+    let mut spec = family.read_config(&config).map_err(in_source)?;
+    let folder = source.fetch_all(progress)?;
+    let opened = trainio_checkpoint::open(&folder)?;
+    opened.notes.iter().for_each(|note| remarks.note(note));
+    let cast = |(name, tensor)| Ok((name, remarks.cast(&tensor, dtype)?));
+    let tensors = opened.root.tensors()?.into_iter().map(cast).collect::<Result<_>>()?;
+    let weights = hugging_face::read_weights(tensors, (family, &mut spec), remarks, progress);
+
+    let hub_id = if let ModelSource::Hub(id, _) = source { Some(id.clone()) } else { None };
+    let mut assets = Assets::in_folder(&folder)?;
+    if let Some(id) = &hub_id {
+        config.insert("_name_or_path".into(), id.as_str().into());
+        assets.files.add_json(CONFIG, config);
+    }
+    Ok(Model { family, spec, weights: weights.map_err(in_source)?, assets, hub_id })
+}
+
+/// The state that says how Megatron's keys are laid out.
+pub(crate) fn megatron_common(more: impl IntoIterator<Item = (&'static str, Node)>) -> Node {
+    let layout = Node::dict([("singleton_local_shards", Node::Bool(false))]);
+    let always = [
+        ("checkpoint_version", Node::Float(3.0)),
+        ("iteration", Node::Int(0)),
+        ("content_metadata", layout),
+    ];
+    Node::dict(always.into_iter().chain(more))
+}
+
+fn wrap_for_megatron(model: &Model) -> Result<Wrapping> {
+    let mut args = args::write(&model.spec, main_dtype(&model.weights))?;
+    args.insert("tokenizer_type".into(), "HuggingFaceTokenizer".into());
+    args.insert("tokenizer_model".into(), model.hub_id.clone().into());
+    let mut files = SmallFiles::default();
+    files.add(TRACKER, "release");
+    files.add_folder("release/tokenizer", &model.assets.files);
+    let common = megatron_common([("args", args::to_namespace(&args))]);
+    Ok(Wrapping { folder: "release", key_prefix: "", common, files, states: Vec::new() })
+}

@@ -1,0 +1,116 @@
+//! A Hugging Face model that is on the Hub or in a folder.
+
+use serde_json::{Value, json};
+use trainio_cache::Cache;
+use trainio_core::{Error, ErrorKind, Progress, Result};
+use trainio_store::{Location, hub};
+
+use crate::assets::{Assets, CONFIG};
+use crate::files::read_object;
+use crate::spec::{Object, setting};
+
+/// Weights in the order that transformers looks for them.
+const WEIGHTS: [&str; 4] = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+];
+const ASSETS: [&str; 6] = [".json", ".jinja", ".model", "merges.txt", "vocab.txt", ".tiktoken"];
+
+pub(crate) enum ModelSource {
+    Hub(String, hub::Revision),
+    Folder(Location),
+}
+
+impl ModelSource {
+    pub fn find(source: &str, progress: &dyn Progress) -> Result<Self> {
+        if let Some(model) = hub::Model::from_uri(source)? {
+            return Ok(Self::Hub(model.id().into(), model.resolve_with_progress(progress)?));
+        }
+        let folder = Location::parse(source)?;
+        if folder.is_folder() {
+            return Ok(Self::Folder(folder));
+        }
+        let (kind, fault) = match folder.try_exists()? {
+            true => (ErrorKind::BadInput, "is a file"),
+            false => (ErrorKind::NotFound, "does not exist"),
+        };
+        Err(Error::new(kind, format!("`{folder}` {fault}"))
+            .with_hint("give a model's folder, or a Hub model as hf://org/name"))
+    }
+
+    /// What the cache lists it as.
+    pub fn name(&self) -> Result<String> {
+        Ok(match self {
+            Self::Hub(id, _) => id.clone(),
+            Self::Folder(folder) => folder.absolute()?.file_name(),
+        })
+    }
+
+    /// The Hub commit, or a hash of every file that an import reads.
+    pub fn identity(&self, progress: &dyn Progress) -> Result<Value> {
+        match self {
+            Self::Hub(id, revision) => Ok(json!({"hub": id, "commit": revision.commit()})),
+            Self::Folder(folder) => {
+                self.config(progress)?;
+                let files = trainio_checkpoint::open(folder)?.files;
+                Ok(json!({
+                    "weights": Cache::standard()?.fingerprint_files(folder, &files, progress)?,
+                    "config_and_tokenizer": Assets::in_folder(folder)?.files.fingerprint(),
+                }))
+            }
+        }
+    }
+
+    pub fn config(&self, progress: &dyn Progress) -> Result<Object> {
+        let (name, folder) = (self.name()?, self.fetch(|name| name == CONFIG, progress)?);
+        if folder.join(CONFIG).exists() {
+            return read_object(&folder.join(CONFIG));
+        }
+        let is_adapter = match self {
+            Self::Hub(_, revision) => revision.files().iter().any(|it| it == "adapter_config.json"),
+            Self::Folder(_) => folder.join("adapter_config.json").exists(),
+        };
+        let hint = match is_adapter {
+            true => "it is an adapter; merge it first with `trainio convert --merge-adapter`",
+            false => "`import` takes a Hugging Face model, and `export` makes one",
+        };
+        Err(Error::bad_input(format!("`{name}` has no `{CONFIG}`")).with_hint(hint))
+    }
+
+    /// A folder with the config and the tokenizer.
+    pub fn fetch_assets(&self, progress: &dyn Progress) -> Result<Location> {
+        let is_asset = |name: &str| {
+            let is_within_reach = !name.contains('/') || name.ends_with(".jinja");
+            is_within_reach && ASSETS.iter().any(|suffix| name.ends_with(suffix))
+        };
+        self.fetch(is_asset, progress)
+    }
+
+    /// A folder with those and the weights, in one format only.
+    pub fn fetch_all(&self, progress: &dyn Progress) -> Result<Location> {
+        let folder = self.fetch_assets(progress)?;
+        let Self::Hub(id, revision) = self else { return Ok(folder) };
+        let entry = WEIGHTS.into_iter().find(|name| revision.files().iter().any(|it| it == name));
+        let entry = entry.ok_or_else(|| {
+            Error::unsupported(format!("`{id}` has no weights as safetensors or in torch's format"))
+        })?;
+        let mut shards = vec![Value::from(entry)];
+        if entry.ends_with(".json") {
+            let homes: Option<Object> = setting(&read_object(&folder.join(entry))?, "weight_map")?;
+            shards.extend(homes.unwrap_or_default().into_values());
+        }
+        self.fetch(|name| shards.iter().any(|shard| shard == name), progress)
+    }
+
+    fn fetch(&self, is_wanted: impl Fn(&str) -> bool, progress: &dyn Progress) -> Result<Location> {
+        match self {
+            Self::Folder(folder) => Ok(folder.clone()),
+            Self::Hub(_, revision) => {
+                let names = revision.files().iter().filter(|name| is_wanted(name));
+                revision.download(&names.cloned().collect::<Vec<_>>(), progress)
+            }
+        }
+    }
+}

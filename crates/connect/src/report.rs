@@ -1,0 +1,170 @@
+//! What a conversion made, and all that it left out or changed on the way.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use trainio_cache::Entry;
+use trainio_checkpoint::{Dtype, Tensor};
+use trainio_core::display::{counted, names};
+use trainio_core::{Error, Result, choice};
+use trainio_store::Location;
+
+use crate::parts::Weights;
+
+/// How a model's files are laid out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Layout {
+    /// A folder for `from_pretrained`.
+    HuggingFace,
+    /// An adapter for PEFT.
+    Peft,
+    /// A NeMo 2 folder.
+    Nemo,
+    /// A Megatron-Bridge folder.
+    Bridge,
+    /// Megatron's `torch_dist`.
+    Megatron,
+    /// Megatron's torch file for each rank.
+    MegatronLegacy,
+}
+
+choice!(Layout);
+
+/// The result of an import or an export.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The folder.
+    pub path: Location,
+    /// Whether it was there already, from the same source and options.
+    pub cached: bool,
+    /// Why the cache did not have it, if the cache has another result of this name.
+    pub cache_miss: Option<String>,
+    /// What is in it.
+    #[serde(flatten)]
+    pub content: Content,
+}
+
+/// What a converted model is. It is stored with the result, so a cached one reports the same.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Content {
+    /// The model family, by transformers' `model_type`.
+    pub family: String,
+    /// The source's layout.
+    pub from: Layout,
+    /// The result's layout.
+    pub to: Layout,
+    /// The training step that was exported, if the source says.
+    pub step: Option<i64>,
+    /// The type of most weights.
+    pub dtype: String,
+    /// The weights and biases written, without padding.
+    pub num_parameters: u64,
+    /// The true size of the vocabulary.
+    pub vocab_size: u64,
+    /// The embedding's rows on Megatron's side.
+    pub padded_vocab_size: u64,
+    /// Finite values that a cast made infinite.
+    pub num_overflows: u64,
+    /// The source's entries that the result does not have.
+    pub left_out: Vec<String>,
+    /// All that, and whatever else a user should know, in words.
+    pub notes: Vec<String>,
+}
+
+impl Report {
+    pub(crate) fn of(entry: &Entry) -> Result<Self> {
+        let content = Content::deserialize(&entry.report).map_err(|cause| {
+            Error::bad_input(format!("the record in `{}` is damaged: {cause}", entry.path))
+                .with_hint("pass --overwrite to convert again")
+        })?;
+        let (path, cache_miss) = (entry.path.clone(), entry.miss.clone());
+        Ok(Self { path, cached: entry.cached, cache_miss, content })
+    }
+}
+
+/// Gathers a report while a conversion is planned.
+#[derive(Default)]
+pub(crate) struct Remarks {
+    left_out: Vec<String>,
+    notes: Vec<String>,
+    pub num_overflows: Arc<AtomicU64>,
+}
+
+impl Remarks {
+    pub fn note(&mut self, note: impl Into<String>) {
+        let note = note.into();
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
+    }
+
+    pub fn leave_out(&mut self, what: &str, entries: Vec<String>) {
+        const MAX_NAMED: usize = 2;
+        let some = names(entries.iter().take(MAX_NAMED));
+        match entries.len() {
+            0 => {}
+            1..=MAX_NAMED => self.note(format!("left out {what}: {some}")),
+            count => self.note(format!("left out {what}: {some} and {} more", count - MAX_NAMED)),
+        }
+        self.left_out.extend(entries);
+    }
+
+    /// A tensor in the type that `--dtype` asks for. Any but a wide float is left to be refused.
+    pub fn cast(&self, tensor: &Tensor, to: Option<Dtype>) -> Result<Tensor> {
+        match to.filter(|_| tensor.dtype().is_wide_float()) {
+            Some(to) => tensor.cast(to, &self.num_overflows),
+            None => Ok(tensor.clone()),
+        }
+    }
+
+    /// The stored report: `content` with these remarks. Call it after the tensors are written.
+    pub fn finish(mut self, content: Content) -> Value {
+        let num_overflows = self.num_overflows.load(Ordering::Relaxed);
+        if num_overflows > 0 {
+            self.note(format!("the cast made {} infinite", counted(num_overflows, "finite value")));
+        }
+        json!(Content { num_overflows, left_out: self.left_out, notes: self.notes, ..content })
+    }
+}
+
+impl Content {
+    pub(crate) fn new(family: &str, (from, to): (Layout, Layout), weights: &Weights) -> Self {
+        let vocab_size = weights.first().map_or(0, |(embedding, _)| embedding.shape[0]);
+        Self {
+            family: family.into(),
+            from,
+            to,
+            step: None,
+            dtype: main_dtype(weights).name().into(),
+            num_parameters: weights.iter().map(|(_, tensor)| tensor.region().volume()).sum(),
+            vocab_size,
+            padded_vocab_size: vocab_size,
+            num_overflows: 0,
+            left_out: Vec::new(),
+            notes: Vec::new(),
+        }
+    }
+}
+
+/// The type of the matrices. Norms and routers are sometimes kept wider.
+pub(crate) fn main_dtype(weights: &Weights) -> Dtype {
+    let largest = weights.iter().max_by_key(|(_, tensor)| tensor.region().volume());
+    largest.map_or(Dtype::F32, |(_, tensor)| tensor.dtype())
+}
+
+/// Reads `--dtype`.
+pub(crate) fn parse_dtype(name: Option<&str>) -> Result<Option<Dtype>> {
+    match name.map(str::parse::<Dtype>).transpose()? {
+        Some(dtype) if ![Dtype::F32, Dtype::F16, Dtype::BF16].contains(&dtype) => {
+            Err(Error::usage(format!("models do not run in {dtype}"))
+                .with_hint("choose bf16, fp16 or fp32"))
+        }
+        dtype => Ok(dtype),
+    }
+}

@@ -7,8 +7,9 @@ import statistics
 import tempfile
 from pathlib import Path
 
-import harness
 from bench_merge import write_inputs
+
+import harness
 from harness import TRAINIO, in_child
 
 COPY = ["sh", "-c", 'cp -r --reflink=never "$0" "$1" && sync "$1"/*']

@@ -21,6 +21,7 @@ from trainio.errors import (
 if TYPE_CHECKING:
     from trainio import backend as backend
     from trainio import checkpoint as checkpoint
+    from trainio import connectors as connectors
     from trainio import storage as storage
     from trainio._chat import ChatTemplate, EncodedChat
     from trainio._datasets import Dataset, build_datasets
@@ -49,7 +50,7 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name in ("backend", "checkpoint", "storage"):
+        if name in ("backend", "checkpoint", "connectors", "storage"):
             return import_module(f"trainio.{name}")
         for home, names in _HOMES.items():
             if name in names:

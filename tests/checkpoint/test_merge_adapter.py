@@ -102,7 +102,7 @@ def test_merged_weights_give_pefts_logits(architecture, config, lora, is_tied, t
     expected = save_adapter(tmp_path / "adapter", base, architecture, **lora)
     before = outputs(load_model(base, architecture))
     assert (expected[..., : before.shape[-1]] - before).abs().max() > 1e-2
-    merge(tmp_path)
+    assert "has nothing for" not in str(merge(tmp_path).notes)
     assert_merged(tmp_path / "merged", expected, architecture)
     assert load_model(tmp_path / "merged", architecture).config.tie_word_embeddings == is_tied
 
@@ -255,6 +255,10 @@ def test_incomplete_adapters_are_refused(pair):
     edit_tensors(weights, lambda all: dict(sorted(all.items())[1:]))
     with pytest.raises(DataError, match="q_proj` lacks its `lora_A`"):
         merge(pair)
+    edit_tensors(weights, lambda all: dict(sorted(all.items())[1:]))
+    assert (
+        merge(pair).notes[0].endswith("nothing for them: `model.layers.0.self_attn.q_proj.weight`")
+    )
     edit_tensors(weights, lambda all: {})
     with pytest.raises(DataError, match="holds no tensor"):
         merge(pair)
@@ -285,6 +289,10 @@ def test_published_models(name, architecture, tmp_path):
     shake((it for it in model.parameters() if it.requires_grad), 0.01)
     model.save_pretrained(tmp_path / "adapter")
     checkpoint.convert(base, tmp_path / "merged", merge_adapter=tmp_path / "adapter", dtype="fp32")
-    # Through so many layers, float32's own rounding in the two forward passes exceeds the limit.
-    merged = load_model(tmp_path / "merged", architecture)
-    assert (outputs(merged.double()) - outputs(model.double())).abs().max() < 1e-4
+    ours, expected = load_model(tmp_path / "merged", architecture), outputs(model)
+    theirs = model.merge_and_unload()
+    for key, weight in theirs.state_dict().items():
+        assert (ours.state_dict()[key] - weight).abs().max() <= 1e-6 * weight.abs().max()
+    # In a model this deep, float32's rounding moves the logits of PEFT's own merge by over 1e-4.
+    gaps = [(outputs(it) - expected).abs().max() for it in (ours, theirs)]
+    assert gaps[0] < max(1e-4, 2 * gaps[1])

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from support import cli, cli_report
+import trainio
+from support import EXAMPLE_TOKENIZER, cli, cli_report, corpora
 from trainio import _cache
+from trainio._tokenizer import tokenizer_spec
 from trainio.errors import DataError, ExistsError, StorageError, UsageError
 
 RECORD = ".trainio-result.json"
@@ -183,6 +185,18 @@ def test_prune_spares_what_is_used_or_being_built(cache):
     assert (building.path / "data").read_text() == "half"
     assert cli_report("cache", "prune")["num_bytes_left"] == 0
     assert (cache / "not ours").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells what is mapped")
+def test_prune_covers_indexes_and_tokenizers(tmp_path):
+    prefix = corpora.write_corpus(tmp_path / "corpus", [[range(10)]] * 20_000)
+    train = trainio.build_datasets("gpt", prefix, seq_length=8, split="1", order="megatron")[0]
+    tokenizer_spec(trainio.Tokenizer.load(EXAMPLE_TOKENIZER))
+    pruned = cli_report("cache", "prune")
+    assert {item["kind"] for item in pruned["spared"]} == {"index"}
+    assert "tokenizer" in {item["kind"] for item in pruned["removed"]}
+    del train
+    assert cli_report("cache", "prune")["num_bytes_left"] == 0
 
 
 def test_prune_by_age_size_and_name(cache):

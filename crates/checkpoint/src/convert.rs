@@ -1,5 +1,7 @@
 //! From one format to another: open, transform, write, and say what did not fit.
 
+mod merged;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,6 +11,7 @@ use trainio_core::display::{counted, excerpt, names};
 use trainio_core::{Error, ErrorKind, Progress, Result, Unit, choice};
 use trainio_store::{Location, Staged, publish};
 
+pub use self::merged::{MergeReport, convert_merged};
 use crate::adapter::{self, Base, Peft};
 use crate::blob::Blob;
 use crate::folder::Folder;
@@ -84,19 +87,6 @@ pub struct ConvertReport {
     pub notes: Vec<String>,
 }
 
-/// What [`convert_merged`] wrote.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct MergeReport {
-    /// What any conversion reports.
-    #[serde(flatten)]
-    pub converted: ConvertReport,
-    /// The weights that got a low-rank update.
-    pub num_merged: usize,
-    /// The tensors that the adapter holds whole.
-    pub num_replaced: usize,
-}
-
 /// Reads a size such as `5GB`, `512MiB` or `1000`.
 pub fn parse_size(text: &str) -> Result<u64> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
@@ -128,32 +118,6 @@ pub fn convert(
     progress: &dyn Progress,
 ) -> Result<ConvertReport> {
     run(&Job::new(source, None, output, options)?, options, progress)
-}
-
-/// [`convert`], with a PEFT adapter merged in after renaming and before casting.
-///
-/// `adapter` is its folder or `hf://org/name[@revision]`. Every tensor of it must find its place.
-pub fn convert_merged(
-    source: &Location,
-    adapter: &str,
-    output: &Location,
-    options: &ConvertOptions,
-    progress: &dyn Progress,
-) -> Result<MergeReport> {
-    let adapter = Peft::open(adapter, progress)?;
-    let job = Job::new(source, Some(&adapter), output, options)?;
-    // A second run would merge twice, and beside an adapter's files a loader would apply it again.
-    let is_adapters = job.is_folder && output.join("adapter_config.json").exists()
-        || output.parent().is_same_file(&adapter.folder)
-            && output.file_name().starts_with("adapter_");
-    let is_source = |old: &Location| job.source.files.iter().any(|it| it.is_same_file(old));
-    if is_adapters || job.replaced_files()?.iter().any(is_source) {
-        let what = if is_adapters { "an adapter" } else { "the base model" };
-        return Err(Error::usage(format!("cannot merge into `{output}`, which holds {what}"))
-            .with_hint("write to another name"));
-    }
-    let (num_merged, num_replaced) = adapter.counts();
-    Ok(MergeReport { converted: run(&job, options, progress)?, num_merged, num_replaced })
 }
 
 fn run(job: &Job, options: &ConvertOptions, progress: &dyn Progress) -> Result<ConvertReport> {

@@ -1,8 +1,9 @@
-"""NeMo's packing functions, with its options and without its defects.
+"""NeMo's packing functions and connectors, with its options and without its defects.
 
-Pass `compat="nemo"` for exactly NeMo's output, defects included.
+Pass `compat="nemo"` for exactly NeMo's packs, defects included.
 """
 
+import os
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -16,9 +17,18 @@ from trainio._native import pack as native
 from trainio._pack import Algorithm, Overflow
 from trainio._tokenizer import TokenizerLike, tokenizer_spec
 from trainio._values import StrPath
+from trainio.compat._nemo_connector import ModelConnector
+from trainio.connectors import Connector
 from trainio.errors import NotFoundError, UnsupportedError, UsageError
+from trainio.storage import as_path
 
-__all__ = ["PackedSequenceSpecs", "prepare_packed_sequence_data", "tokenize_dataset"]
+__all__ = [
+    "Connector",
+    "ModelConnector",
+    "PackedSequenceSpecs",
+    "prepare_packed_sequence_data",
+    "tokenize_dataset",
+]
 
 
 def tokenize_dataset(
@@ -32,7 +42,7 @@ def tokenize_dataset(
 ) -> NDArray[np.object_]:
     """Every row of `path` as a dict with NeMo's keys, in file order whatever the `seed`."""
     samples, notes = native.tokenize_dataset(
-        str(Path(path)), _spec(tokenizer), max_seq_length, _kwargs(dataset_kwargs), compat
+        os.fspath(path), _spec(tokenizer), max_seq_length, _kwargs(dataset_kwargs), compat
     )
     _warn(notes)
     return np.array(samples, dtype=object)
@@ -53,7 +63,7 @@ def prepare_packed_sequence_data(
     compat: Literal["nemo"] | None = None,
 ) -> None:
     """Pack `input_path`, replacing `output_path`. Whatever is cut or left out is a warning."""
-    output = str(Path(output_path))
+    output = os.fspath(output_path)
     report = native.pack(
         {
             "inputs": [input_path],
@@ -90,11 +100,11 @@ class PackedSequenceSpecs:
         self.packed_val_data_path = _existing_npy(self.packed_val_data_path)
 
 
-def _existing_npy(name: StrPath | None) -> Path | None:
+def _existing_npy(name: StrPath | None) -> StrPath | None:
     if name is None:
         return None
-    path = Path(name)
-    if path.suffix != ".npy":
+    path = as_path(name) if "://" in os.fspath(name) else Path(name)
+    if not path.name.endswith(".npy"):
         raise UsageError(f"the packed file `{path}` must end in .npy")
     if not path.exists():
         raise NotFoundError(f"the packed file `{path}` does not exist")

@@ -166,6 +166,13 @@ impl Config {
         self.modules_to_save.iter().any(|name| module.contains(&format!("{name}.")))
     }
 
+    /// Whether a list of targets asks for an update of `module`.
+    pub fn lists(&self, module: &str) -> bool {
+        matches!(self.target_modules, Some(OneOrMany::Many(_)))
+            && self.passes_over(module).is_none()
+            && !self.is_saved_whole(module)
+    }
+
     /// The field because of which PEFT would not adapt `module`, and so would ignore its tensors.
     pub fn passes_over(&self, module: &str) -> Option<&'static str> {
         let is_named = |choice: &Option<OneOrMany<String>>, pattern: &Option<Regex>| match choice {

@@ -1,6 +1,6 @@
 //! A whole adapter, matched with a model's tensors. The result is the model that PEFT runs.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -100,6 +100,17 @@ pub(crate) fn merge(adapter: &Peft, base: &Base) -> Result<Merged> {
     if let Some((before, after)) = vocabulary::resized(&old, &new)? {
         vocabulary::set(&mut config, "vocab_size", after);
         notes.push(format!("`vocab_size` goes from {} to {}", grouped(before), grouped(after)));
+    }
+    let is_left = |name: &&String| {
+        !new.contains_key(*name)
+            && name.strip_suffix(".weight").is_some_and(|it| adapter.config.lists(it))
+    };
+    let left: BTreeSet<_> = old.keys().filter(is_left).collect();
+    if !left.is_empty() {
+        notes.push(format!(
+            "`target_modules` names these, but the adapter has nothing for them: {}",
+            names(left)
+        ));
     }
     let mut is_head_added = false;
     match &tied {

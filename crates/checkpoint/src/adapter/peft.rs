@@ -76,7 +76,7 @@ impl Peft {
             Some(model) => model.snapshot(choose, progress)?.folder,
             None => Location::parse(source)?,
         };
-        if !folder.exists() {
+        if !folder.try_exists()? {
             return Err(Error::new(
                 ErrorKind::NotFound,
                 format!("there is no adapter at `{folder}`"),

@@ -1,0 +1,47 @@
+//! A conversion that also merges an adapter.
+
+use serde::Serialize;
+use trainio_core::{Error, Progress, Result};
+use trainio_store::Location;
+
+use super::{ConvertOptions, ConvertReport, Job, run};
+use crate::adapter::Peft;
+
+/// What [`convert_merged`] wrote.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct MergeReport {
+    /// What any conversion reports.
+    #[serde(flatten)]
+    pub converted: ConvertReport,
+    /// The weights that got a low-rank update.
+    pub num_merged: usize,
+    /// The tensors that the adapter holds whole.
+    pub num_replaced: usize,
+}
+
+/// [`convert`](super::convert), with a PEFT adapter merged in after renaming and before casting.
+///
+/// `adapter` is its folder or `hf://org/name[@revision]`. Every tensor of it must find its place.
+pub fn convert_merged(
+    source: &Location,
+    adapter: &str,
+    output: &Location,
+    options: &ConvertOptions,
+    progress: &dyn Progress,
+) -> Result<MergeReport> {
+    let adapter = Peft::open(adapter, progress)?;
+    let job = Job::new(source, Some(&adapter), output, options)?;
+    // A second run would merge twice, and beside an adapter's files a loader would apply it again.
+    let is_adapters = job.is_folder && output.join("adapter_config.json").try_exists()?
+        || output.parent().is_same_file(&adapter.folder)
+            && output.file_name().starts_with("adapter_");
+    let is_source = |old: &Location| job.source.files.iter().any(|it| it.is_same_file(old));
+    if is_adapters || job.replaced_files()?.iter().any(is_source) {
+        let what = if is_adapters { "an adapter" } else { "the base model" };
+        return Err(Error::usage(format!("cannot merge into `{output}`, which holds {what}"))
+            .with_hint("write to another name"));
+    }
+    let (num_merged, num_replaced) = adapter.counts();
+    Ok(MergeReport { converted: run(&job, options, progress)?, num_merged, num_replaced })
+}

@@ -103,6 +103,22 @@ def test_sharegpt_tool_use_equals_the_same_chat_as_messages(pack):
     assert marked(sample).count("«") == 2
 
 
+def test_tool_calls_as_json_text(pack):
+    calls = [{"type": "function", "function": {"name": "add", "arguments": {"a": 2}}}]
+
+    def row(calls, none):
+        asking = {"role": "assistant", "content": "", "tool_calls": calls}
+        answer = {"role": "tool", "content": "4"}
+        return {"messages": [MESSAGES[0], asking, answer, MESSAGES[1] | {"tool_calls": none}]}
+
+    _, expected = pack([row(calls, None)])
+    assert '"add"' in marked(expected[0])
+    for none in ("", "null", "[]"):
+        assert pack([row(json.dumps(calls), none)])[1] == expected
+    with pytest.raises(trainio.DataError, match="`tool_calls` is text, but not a JSON list"):
+        pack([row("add(2)", None)])
+
+
 def test_template_variables_come_from_the_job_and_the_row(pack, tmp_path):
     template = tmp_path / "template.jinja"
     template.write_text(

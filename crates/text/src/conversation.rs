@@ -87,6 +87,16 @@ impl<'a> Conversation<'a> {
         if messages.is_empty() {
             return Err(Error::bad_row("the chat has no messages"));
         }
+        // Tables often hold calls as JSON text, since their arguments have no fixed columns.
+        for index in 0..messages.len() {
+            if let calls @ Value::String(text) = &messages[index]["tool_calls"] {
+                let calls = match text.trim() {
+                    "" | "null" => Value::Null,
+                    _ => as_list("tool_calls", calls)?.into_owned().into(),
+                };
+                messages.to_mut()[index]["tool_calls"] = calls;
+            }
+        }
         // Beside a system message, a `system` column stays unread and is reported as unused.
         if messages[0]["role"] != "system"
             && let Some(system) = columns.optional_text("system")?

@@ -15,8 +15,12 @@ os.environ.update(
     **cluster.SWITCHES,
 )
 
+# Two processes that each spin a thread on every core slow each other down many times over.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 # A test that uses one of these gets the marker `service`.
-SERVICE_FIXTURES = {"ray_environment", "s3", "s3_server"}
+SERVICE_FIXTURES = {"ray_environment", "minio"}
 
 # A shell starts background jobs with Ctrl-C ignored, and their children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from trainio._native import __version__
 from trainio.errors import (
+    ClusterError,
     DataError,
     ExistsError,
     NotFoundError,
@@ -63,6 +64,7 @@ else:
 
 __all__ = [
     "ChatTemplate",
+    "ClusterError",
     "DataError",
     "Dataset",
     "EncodedChat",

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 from trainio._native import pack as native
+from trainio._placement import BackendLike, placement
 from trainio._tokenizer import TokenizerLike, tokenizer_spec
 from trainio._values import Report, StrPath, as_paths
 
@@ -63,12 +64,20 @@ def pack(
     on_bad_row: Literal["error", "skip"] = "error",
     workers: int | None = None,
     overwrite: bool = False,
+    backend: BackendLike = None,
 ) -> PackReport:
     """Tokenize fine-tuning rows and pack them into sequences of `pack_size` tokens.
 
     The options are those of `trainio pack --help`. `tokenizer` may also be a transformers
     tokenizer, and `tools` a list. The report's `notes` say what was cut or left out.
+
+    `backend` is a `Backend`, its name or its dict. On Ray the output is the same, and `workers` is
+    the number of threads in each task.
     """
     options = {name: value for name, value in locals().items() if value is not None}
-    options |= {"inputs": as_paths(inputs), "tokenizer": tokenizer_spec(tokenizer)}
-    return PackReport(native.pack(options))
+    options["tokenizer"] = tokenizer_spec(tokenizer)
+    with placement(options.pop("backend", None)) as place:
+        options["inputs"] = as_paths(map(place.reach, as_paths(inputs)))
+        for name in options.keys() & {"output", "valid_output", "metadata", "tokenizer"}:
+            options[name] = place.reach(options[name])
+        return PackReport(native.pack(options, place.cluster))

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from trainio._native import tokenize as native
+from trainio._placement import BackendLike, placement
 from trainio._tokenizer import TokenizerLike, tokenizer_spec
 from trainio._values import Report, StrPath, as_paths
 
@@ -51,6 +52,7 @@ def tokenize(
     workers: int | None = None,
     save_every: float | None = None,
     overwrite: bool = False,
+    backend: BackendLike = None,
     **tokenizer_options: object,
 ) -> TokenizeReport:
     """Writes `{output}_{key}_document.bin` and `.idx` for each key, as `trainio tokenize` does.
@@ -61,9 +63,11 @@ def tokenize(
 
     `shard` is `"I/N"` or `(I, N)`, counted from 0; give each shard its own `output`, then `merge`
     them. Calling again after a kill goes on from the saved progress.
+
+    `backend` is a `Backend`, its name or its dict. On Ray the output is the same, and `workers` is
+    the number of threads in each task.
     """
-    options = {
-        "tokenizer": tokenizer_spec(tokenizer),
+    options: dict[str, object] = {
         "tokenizer_options": tokenizer_options,
         "json_keys": [json_keys] if isinstance(json_keys, str) else list(json_keys),
         "append_eod": append_eod,
@@ -82,8 +86,10 @@ def tokenize(
         "save_every": save_every,
         "overwrite": overwrite,
     }
-    report = native.tokenize(as_paths(inputs), os.fspath(output), options, run_options)
-    return TokenizeReport(report)
+    with placement(backend) as place:
+        options["tokenizer"] = place.reach(tokenizer_spec(tokenizer))
+        paths, prefix = as_paths(map(place.reach, as_paths(inputs))), os.fspath(place.reach(output))
+        return TokenizeReport(native.tokenize(paths, prefix, options, run_options, place.cluster))
 
 
 def merge(

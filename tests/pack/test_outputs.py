@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import trainio
-from support import EXAMPLE_CHATS, EXAMPLE_TOKENIZER, cli_report, write_jsonl
+from support import EXAMPLE_CHATS, EXAMPLE_TOKENIZER, cli, cli_report, write_jsonl
 from support.packs import chat, read_samples
 
 ROWS = [chat(f"question {n}", f"answer {n}") for n in range(200)]
@@ -132,3 +132,11 @@ def test_the_metadata_file_is_neither_other_data_nor_taken_for_it(tmp_path):
     assert other.read_text() == '[{"text": "Words."}]'
     runs = [trainio.pack([tmp_path], tmp_path / "out.npy", **options) for _ in range(2)]
     assert [(run.num_samples, run.cached) for run in runs] == [(2, False), (2, True)]
+
+
+def test_a_relative_tokenizer_is_found_from_another_folder(tmp_path):
+    source, output = write_jsonl(tmp_path / "rows.jsonl", [{"text": "Hello"}]), tmp_path / "a.npy"
+    flags = ["--tokenizer", EXAMPLE_TOKENIZER.name, "--pack-size", 64, "-o", output]
+    report = cli_report("pack", source, *flags, cwd=EXAMPLE_TOKENIZER.parent)
+    assert report["tokenizer"] == EXAMPLE_TOKENIZER.name
+    assert "ello" in cli("show", output, "--index", 0, cwd=tmp_path).stdout

@@ -113,6 +113,10 @@ class Cluster:
         """Ends an extra node without warning, as a power cut would."""
         self._ask("remove", node_id, False)
 
+    def processes(self):
+        """Every process of the cluster, as psutil sees it."""
+        return _psutil().Process(self._owner.pid).children(recursive=True)
+
     def close(self):
         with contextlib.suppress(BrokenPipeError):
             self._owner.stdin.close()
@@ -152,13 +156,18 @@ def _variables(changes):
         apply(before)
 
 
+def _psutil():
+    """Ray brings it along, and puts it on the search path."""
+    importlib.import_module("ray")
+    return importlib.import_module("psutil")
+
+
 def _serve():
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     from ray import cluster_utils
 
-    # Ray brings it along, and puts it on the search path.
-    psutil = importlib.import_module("psutil")
+    psutil = _psutil()
     cluster, nodes, started = cluster_utils.Cluster(), {}, set()
 
     def add(variables, options):

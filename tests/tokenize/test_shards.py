@@ -1,6 +1,7 @@
 """Threads and shards change no byte, and `merge` takes only what belongs together."""
 
 import gzip
+import resource
 import shutil
 from pathlib import Path
 
@@ -126,3 +127,25 @@ def test_merge_notices_one_changed_token_and_a_half_copied_shard(tokenize, sourc
     shutil.copy(f"{first}.bin", tmp_path / "merged")
     with pytest.raises(trainio.NotFoundError, match="may not have ended"):
         trainio.merge(tmp_path / "merged", tmp_path / "all")
+
+
+def test_planning_and_merging_need_no_descriptor_for_each_shard(tmp_path):
+    num_descriptors, num_shards = 24, 72
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (num_descriptors, num_descriptors))
+
+    source = tmp_path / "in"
+    source.mkdir()
+    for index in range(num_shards):
+        (source / f"{index:02}.jsonl").write_text(f'{{"text": "{index}"}}\n')
+    # Ids as text spare each shard the loading of a tokenizer.
+    ids = {"tokenizer_type": "NullTokenizer", "vocab_size": num_shards}
+    for index in range(num_shards):
+        trainio.tokenize(source, tmp_path / f"shards/{index}", shard=(index, num_shards), **ids)
+
+    flags = ["--tokenizer-type", "NullTokenizer", "--vocab-size", num_shards]
+    cli_report("tokenize", source, "-o", tmp_path / "whole/all", *flags, preexec_fn=limit)
+    merged = tmp_path / "merged/all_text_document"
+    cli_report("merge", tmp_path / "shards", "-o", merged, preexec_fn=limit)
+    assert folder_content(tmp_path / "merged") == folder_content(tmp_path / "whole")

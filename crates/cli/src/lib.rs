@@ -15,6 +15,7 @@ mod pack;
 mod packed_file;
 mod plan;
 mod progress;
+mod ray;
 mod token_file;
 mod tokenize;
 
@@ -27,6 +28,7 @@ use trainio_core::{Error, ErrorKind, Progress, Result};
 
 use crate::outcome::Outcome;
 use crate::progress::TerminalProgress;
+pub use crate::ray::Ray;
 
 const FAILURE: u8 = 1;
 const WRONG_USAGE: u8 = 2;
@@ -62,10 +64,10 @@ enum Command {
 }
 
 impl Command {
-    fn run(self, progress: &dyn Progress) -> Result<Outcome> {
+    fn run(self, ray: &dyn Ray, progress: &dyn Progress) -> Result<Outcome> {
         match self {
-            Self::Pack(args) => pack::run(*args, progress),
-            Self::Tokenize(args) => tokenize::run(*args, progress),
+            Self::Pack(args) => pack::run(*args, ray, progress),
+            Self::Tokenize(args) => tokenize::run(*args, ray, progress),
             Self::Merge(args) => merge::run(args, progress),
             Self::Inspect(args) => examine::inspect(&args, progress),
             Self::Show(args) => examine::show(&args),
@@ -83,6 +85,11 @@ impl Command {
 
 /// Runs a command line, program name first, and returns its exit code.
 pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
+    run_with_ray(args, &ray::NoRay)
+}
+
+/// [`run`], for a caller that can serve `--ray`.
+pub fn run_with_ray(args: impl IntoIterator<Item = OsString>, ray: &dyn Ray) -> u8 {
     let cli = match Cli::try_parse_from(args) {
         Ok(cli) => cli,
         Err(error) => {
@@ -92,9 +99,11 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
     };
     // Without the handler an interrupt is a kill, which also leaves no partial result in view.
     let _ = ctrlc::set_handler(|| {
-        trainio_store::discard_staged_files(|| std::process::exit(INTERRUPTED.into()));
+        if !ray::stop_gently() {
+            trainio_store::discard_staged_files(|| std::process::exit(INTERRUPTED.into()));
+        }
     });
-    let outcome = cli.command.run(&TerminalProgress::new());
+    let outcome = cli.command.run(ray, &TerminalProgress::new());
     match outcome.and_then(|outcome| report(&outcome, cli.json)) {
         Ok(code) => code,
         Err(error) => fail(&error, cli.json),
@@ -115,7 +124,11 @@ fn fail(error: &Error, as_json: bool) -> u8 {
     if as_json {
         let _ = print(&serde_json::json!({ "error": error }).to_string());
     }
-    if error.kind() == ErrorKind::Usage { WRONG_USAGE } else { FAILURE }
+    match error.kind() {
+        ErrorKind::Usage => WRONG_USAGE,
+        ErrorKind::Cancelled => INTERRUPTED,
+        _ => FAILURE,
+    }
 }
 
 fn print(text: &str) -> Result<()> {

@@ -6,13 +6,14 @@ use trainio_core::display::{counted, grouped, percent};
 use trainio_core::{Progress, Result};
 use trainio_corpus::packed::Format;
 use trainio_packing::Algorithm;
-use trainio_prepare::pack::{Compat, FileTotals, Options, Overflow, Report};
+use trainio_prepare::pack::{Compat, FileTotals, Options, Overflow, Report, pack, pack_on};
 use trainio_rows::{OnBadRow, TextRows};
 use trainio_store::Location;
 use trainio_text::Shape;
 
 use crate::choice::choice;
 use crate::outcome::{Outcome, Summary};
+use crate::ray::{Ray, run_on};
 
 /// Tokenize fine-tuning data and pack it into sequences of one length
 #[derive(clap::Args)]
@@ -40,6 +41,11 @@ pub struct Args {
     /// Threads to use; the output does not depend on it [default: one per core]
     #[arg(long, value_name = "N")]
     workers: Option<usize>,
+
+    /// Run on the Ray cluster at HOST:PORT, or `auto` for this node's, or `local` for a new one;
+    /// --workers is then the threads of each task [default there: 1]
+    #[arg(long, value_name = "ADDRESS")]
+    ray: Option<String>,
 
     /// Layout of the output [default: nemo for .npy, hf for .parquet]
     #[arg(long, value_parser = choice::<Format>(), help_heading = "Packing")]
@@ -142,7 +148,7 @@ fn json_object(text: &str) -> serde_json::Result<Map<String, Value>> {
     serde_json::from_str(text)
 }
 
-pub fn run(args: Args, progress: &dyn Progress) -> Result<Outcome> {
+pub fn run(args: Args, ray: &dyn Ray, progress: &dyn Progress) -> Result<Outcome> {
     let options = Options {
         inputs: args.inputs,
         output: args.output,
@@ -175,7 +181,10 @@ pub fn run(args: Args, progress: &dyn Progress) -> Result<Outcome> {
         workers: args.workers,
         overwrite: args.overwrite,
     };
-    let report = trainio_prepare::pack::pack(&options, progress)?;
+    let report = match &args.ray {
+        None => pack(&options, progress)?,
+        Some(address) => run_on(ray, address, |cluster| pack_on(cluster, &options, progress))?,
+    };
     Outcome::new(&report, summarise(&report))
 }
 

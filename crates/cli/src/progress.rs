@@ -33,6 +33,10 @@ impl Progress for TerminalProgress {
     fn add(&self, amount: u64) {
         self.0.inc(amount);
     }
+
+    fn is_cancelled(&self) -> bool {
+        crate::ray::is_stopping()
+    }
 }
 
 impl Drop for TerminalProgress {

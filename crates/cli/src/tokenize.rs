@@ -5,12 +5,15 @@ mod megatron;
 use trainio_core::display::{counted, grouped};
 use trainio_core::{Progress, Result};
 use trainio_corpus::indexed::TokenType;
-use trainio_prepare::tokenize::{RunOptions, Shard, TokenizeOptions, TokenizeReport, tokenize};
+use trainio_prepare::tokenize::{
+    RunOptions, Shard, TokenizeOptions, TokenizeReport, tokenize, tokenize_on,
+};
 use trainio_rows::{Format, OnBadRow, TextRows};
 use trainio_store::Location;
 
 use crate::choice::choice;
 use crate::outcome::{Outcome, Summary};
+use crate::ray::{Ray, run_on};
 
 /// Tokenize pretraining text into Megatron's .bin and .idx files
 #[derive(clap::Args)]
@@ -75,6 +78,11 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     workers: Option<usize>,
 
+    /// Run on the Ray cluster at HOST:PORT, or `auto` for this node's, or `local` for a new one;
+    /// --workers is then the threads of each task [default there: 1]
+    #[arg(long, value_name = "ADDRESS")]
+    ray: Option<String>,
+
     /// How often to save the progress, which a rerun goes on from [default: from 1 up to 30]
     #[arg(long, value_name = "SECONDS")]
     save_every: Option<f64>,
@@ -87,7 +95,7 @@ pub struct Args {
     megatron: megatron::Flags,
 }
 
-pub fn run(args: Args, progress: &dyn Progress) -> Result<Outcome> {
+pub fn run(args: Args, ray: &dyn Ray, progress: &dyn Progress) -> Result<Outcome> {
     let Args { shard, workers, overwrite, save_every, megatron, .. } = args;
     let (megatron_tokenizer, tokenizer_options) = megatron.tokenizer();
     let options = TokenizeOptions {
@@ -106,7 +114,12 @@ pub fn run(args: Args, progress: &dyn Progress) -> Result<Outcome> {
     };
     let inputs = [args.inputs, megatron.input.clone()].concat();
     let run_options = RunOptions { shard, workers, overwrite, save_every };
-    let mut report = tokenize(&inputs, &args.output, &options, &run_options, progress)?;
+    let mut report = match &args.ray {
+        None => tokenize(&inputs, &args.output, &options, &run_options, progress)?,
+        Some(address) => run_on(ray, address, |cluster| {
+            tokenize_on(cluster, &inputs, &args.output, &options, &run_options, progress)
+        })?,
+    };
     report.notes.extend(megatron.notes(&options));
     Outcome::new(&report, summary(&report))
 }

@@ -34,6 +34,8 @@ pub enum ErrorKind {
     Io,
     /// The caller asked to stop.
     Cancelled,
+    /// A cluster that cannot be reached, or that cannot run the job.
+    Cluster,
 }
 
 /// A failure, with its cause and, where there is one, its remedy.

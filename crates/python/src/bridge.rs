@@ -59,6 +59,7 @@ fn exception(py: Python<'_>, error: &Error) -> PyResult<PyErr> {
         ErrorKind::Unsupported => "UnsupportedError",
         ErrorKind::OutOfRange => "OutOfRangeError",
         ErrorKind::Io => "StorageError",
+        ErrorKind::Cluster => "ClusterError",
         _ => "TrainioError",
     };
     let class = py.import("trainio.errors")?.getattr(class)?;

@@ -8,6 +8,7 @@ mod bridge;
 mod cache;
 mod chat;
 mod checkpoint;
+mod cluster;
 mod connect;
 mod datasets;
 mod hub;
@@ -34,6 +35,7 @@ const SUBMODULES: &[(&str, Register)] = &[
     ("cache", cache::register),
     ("chat", chat::register),
     ("checkpoint", checkpoint::register),
+    ("cluster", cluster::register),
     ("connect", connect::register),
     ("datasets", datasets::register),
     ("hub", hub::register),
@@ -49,7 +51,7 @@ const SUBMODULES: &[(&str, Register)] = &[
 
 #[pyfunction]
 fn run_cli(py: Python<'_>, args: Vec<OsString>) -> u8 {
-    py.detach(|| trainio_cli::run(args))
+    py.detach(|| trainio_cli::run_with_ray(args, &cluster::Ray))
 }
 
 #[pymodule]

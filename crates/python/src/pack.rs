@@ -1,19 +1,28 @@
 //! `trainio._native.pack`.
 
 use pyo3::prelude::*;
-use trainio_prepare::pack::{Compat, Options};
+use trainio_prepare::pack::{self as job, Compat, Options};
 use trainio_rows::{Input, ReadOptions};
 use trainio_text::SampleOptions;
 use trainio_text::nemo::{self, DatasetOptions, NemoEncoder};
 use trainio_tokenizer::Tokenizer;
 
 use crate::bridge::{from_python, run_job, to_python};
+use crate::cluster::PythonCluster;
 
 #[pyfunction]
-fn pack<'py>(options: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+#[pyo3(signature = (options, cluster=None))]
+fn pack<'py>(
+    options: &Bound<'py, PyAny>,
+    cluster: Option<Py<PyAny>>,
+) -> PyResult<Bound<'py, PyAny>> {
     let py = options.py();
     let options: Options = from_python(options)?;
-    to_python(py, &run_job(py, |progress| trainio_prepare::pack::pack(&options, progress))?)
+    let report = run_job(py, |progress| match cluster {
+        None => job::pack(&options, progress),
+        Some(cluster) => job::pack_on(&mut PythonCluster(cluster), &options, progress),
+    })?;
+    to_python(py, &report)
 }
 
 #[pyfunction]

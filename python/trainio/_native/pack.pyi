@@ -3,7 +3,7 @@ from typing import Any
 
 __all__ = ["pack", "tokenize_dataset"]
 
-def pack(options: Mapping[str, object]) -> dict[str, Any]: ...
+def pack(options: Mapping[str, object], cluster: object = None) -> dict[str, Any]: ...
 def tokenize_dataset(
     path: str,
     tokenizer: str,

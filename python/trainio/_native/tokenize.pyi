@@ -8,5 +8,6 @@ def tokenize(
     output: str,
     options: Mapping[str, object],
     run_options: Mapping[str, object],
+    cluster: object = None,
 ) -> dict[str, Any]: ...
 def merge(inputs: Sequence[str], output: str, overwrite: bool) -> dict[str, Any]: ...

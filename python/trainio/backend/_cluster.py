@@ -30,6 +30,12 @@ def join(address: str | None) -> None:
     `address` is `HOST:PORT`, `ray://HOST:PORT`, `"auto"` for the cluster that this machine belongs
     to, `"local"` to start a private one, or `None` for the one that this process has joined.
     """
+    connect(address)
+    check_versions()
+
+
+def connect(address: str | None) -> None:
+    """The first half of `join`."""
     ray = import_ray()
     if ray.is_initialized():
         _check_is_joined(ray, address)
@@ -40,9 +46,8 @@ def join(address: str | None) -> None:
             'or "local" to start one on this machine'
         )
     else:
-        _connect(ray, address)
+        _init(ray, address)
         _asked_for[_head(ray)] = address
-    _check_versions(ray)
 
 
 def live_nodes() -> list[dict[str, Any]]:
@@ -86,7 +91,7 @@ def _endpoints(address: str) -> set[object]:
         return set()
 
 
-def _connect(ray: Any, address: str) -> None:
+def _init(ray: Any, address: str) -> None:
     options = {"include_dashboard": False} if address == "local" else {}
     try:
         if address != "local":
@@ -117,7 +122,10 @@ def _knock(address: str) -> None:
             raise ConnectionError("what answers there is not the head of a cluster")
 
 
-def _check_versions(ray: Any) -> None:
+def check_versions() -> None:
+    """Fails unless each node has this trainio. A node is asked only until it has passed."""
+    ray = import_ray()
+
     # Defined in here so that Ray sends its code, and a node without trainio can run it.
     def installed() -> str:
         try:

@@ -47,3 +47,15 @@ impl Terminal {
         self.transcript.lines().map(|line| format!("{}\n", line.trim_end())).collect()
     }
 }
+
+#[test]
+fn the_plain_program_says_what_ray_needs() {
+    let line = "pack chats.jsonl --tokenizer tokenizer --pack-size 512 -o out.npy --ray auto";
+    insta::assert_snapshot!(Terminal::new().run(line).transcript(), @r"
+    $ trainio pack chats.jsonl --tokenizer tokenizer --pack-size 512 -o out.npy --ray auto
+    ! error: `--ray` needs Python, and this `trainio` is the plain program
+    !
+    ! hint: run `pip install 'trainio[ray]'`, and use the `trainio` that it installs
+    [exit 1]
+    ");
+}

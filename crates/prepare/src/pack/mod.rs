@@ -13,6 +13,7 @@ mod report;
 mod settings;
 mod shard;
 mod spill;
+mod spread;
 #[cfg(test)]
 mod tests;
 
@@ -27,6 +28,8 @@ pub use self::plan::{Plan, plan};
 pub use self::report::{FileTotals, Report, Totals};
 use self::settings::Settings;
 pub use self::shard::{Shard, run_shard};
+pub(crate) use self::spread::SpreadJob;
+pub use self::spread::pack_on;
 
 /// Packs the input of `options`, unless the output is already this job's finished result.
 pub fn pack(options: &Options, progress: &dyn Progress) -> Result<Report> {

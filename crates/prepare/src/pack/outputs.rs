@@ -111,7 +111,9 @@ impl Claim {
         }
         let mut records = Vec::new();
         for (output, is_valid) in plan.outputs.packed().zip([false, true]) {
-            records.push(output.exists().then(|| own_record(plan, output, is_valid)).transpose()?);
+            records.push(
+                output.try_exists()?.then(|| own_record(plan, output, is_valid)).transpose()?,
+            );
         }
         let records: Option<Vec<PackedRecord>> = records.into_iter().collect();
         let totals = records.and_then(|records| Totals::deserialize(&records[0].report).ok());
@@ -139,6 +141,9 @@ fn own_record(plan: &Plan, output: &Location, is_valid: bool) -> Result<PackedRe
     let reason = match PackedRecord::of_intact_file(output) {
         Ok(Some(record)) if Some(record.job) == plan.job(is_valid) => return Ok(record),
         Ok(Some(record)) => differences(&record, plan),
+        Err(error) if matches!(error.kind(), ErrorKind::Io | ErrorKind::Cancelled) => {
+            return Err(error);
+        }
         Ok(None) | Err(_) => "is damaged or was not written by this version of trainio".to_owned(),
     };
     Err(Error::new(ErrorKind::Exists, format!("`{output}` exists, and {reason}"))

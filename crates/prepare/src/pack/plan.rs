@@ -9,6 +9,7 @@ use trainio_tokenizer::Tokenizer;
 
 use super::outputs::Outputs;
 use super::{Options, Settings};
+use crate::tokenizer_name::findable_anywhere;
 
 /// All that a worker needs to do any part of a job.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -46,7 +47,7 @@ pub fn plan(options: &Options, progress: &dyn Progress) -> Result<(Plan, Tokeniz
         settings,
         outputs,
         input_fingerprints,
-        tokenizer_name: tokenizer.name().to_owned(),
+        tokenizer_name: findable_anywhere(tokenizer.name())?,
         tokenizer_fingerprint: tokenizer.fingerprint(),
         tokenizer_config: Fingerprint::of_json(&config),
     };

@@ -136,7 +136,7 @@ impl Report {
             algorithm: settings.algorithm,
             seed: settings.seed,
             shape: counts.samples.describe_shapes(),
-            tokenizer: plan.tokenizer_name.clone(),
+            tokenizer: tokenizer.name().to_owned(),
             engine: tokenizer.engine().to_owned(),
             chat_template,
             date: settings.samples.chat.date.clone(),

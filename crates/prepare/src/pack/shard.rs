@@ -12,6 +12,7 @@ use trainio_text::{Sample, SampleEncoder};
 use trainio_tokenizer::{Encoder, Tokenizer};
 
 use super::{Counts, Overflow, Plan, Settings, spill};
+use crate::pool::Pool;
 
 /// What a shard's tokens are, in the order in which they were written.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -43,30 +44,55 @@ pub fn run_shard(
     num_workers: usize,
     progress: &dyn Progress,
 ) -> Result<Shard> {
-    if tokenizer.fingerprint() != plan.tokenizer_fingerprint {
-        return Err(Error::bad_input(format!(
-            "`{}` is not the tokenizer of the plan",
-            tokenizer.name()
-        )));
+    ShardEncoder::new(plan, tokenizer)?.run(plan, parts, tokens, num_workers, progress)
+}
+
+/// What is worth keeping from one shard of a plan to the next: templates and word caches.
+pub(super) struct ShardEncoder {
+    tokenizer: Tokenizer,
+    rows: RowEncoder,
+    encoders: Pool<Encoder>,
+}
+
+impl ShardEncoder {
+    pub fn new(plan: &Plan, tokenizer: &Tokenizer) -> Result<Self> {
+        if tokenizer.fingerprint() != plan.tokenizer_fingerprint {
+            return Err(Error::bad_input(format!(
+                "`{}` is not the tokenizer of the plan",
+                tokenizer.name()
+            )));
+        }
+        let rows = RowEncoder::new(&plan.settings, tokenizer)?;
+        Ok(Self { tokenizer: tokenizer.clone(), rows, encoders: Pool::default() })
     }
-    let rows = RowEncoder::new(&plan.settings, tokenizer)?;
-    let mut shard = Shard::default();
-    parallel::for_each_ordered(
-        num_workers,
-        plan.input.batches_of(parts),
-        || tokenizer.encoder(),
-        |encoder, batch| {
-            let spilled = encode_batch(&plan.settings, &rows, encoder, &batch)?;
-            progress.advance(batch.num_input_bytes())?;
-            Ok(spilled)
-        },
-        |Spilled { shard: later, words }| {
-            shard.append(later);
-            let written = tokens.write_all(bytemuck::cast_slice(&words));
-            written.map_err(|cause| Error::io("spill tokens beside", &plan.outputs.train, cause))
-        },
-    )?;
-    Ok(shard)
+
+    pub fn run(
+        &self,
+        plan: &Plan,
+        parts: &[Part],
+        tokens: &mut (dyn Write + Send),
+        num_workers: usize,
+        progress: &dyn Progress,
+    ) -> Result<Shard> {
+        let mut shard = Shard::default();
+        parallel::for_each_ordered(
+            num_workers,
+            plan.input.batches_of(parts),
+            || self.encoders.lend(|| self.tokenizer.encoder()),
+            |encoder, batch| {
+                let spilled = encode_batch(&plan.settings, &self.rows, encoder, &batch)?;
+                progress.advance(batch.num_input_bytes())?;
+                Ok(spilled)
+            },
+            |Spilled { shard: later, words }| {
+                shard.append(later);
+                let written = tokens.write_all(bytemuck::cast_slice(&words));
+                written
+                    .map_err(|cause| Error::io("spill tokens beside", &plan.outputs.train, cause))
+            },
+        )?;
+        Ok(shard)
+    }
 }
 
 /// Our own way to make samples, or NeMo's.

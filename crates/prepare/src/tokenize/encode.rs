@@ -8,7 +8,8 @@ use trainio_tokenizer::Losses;
 use super::plan::Recipe;
 use super::sentences::Splitter;
 use super::vocabulary::TextEncoder;
-use super::{Tally, Vocabulary};
+use super::{Plan, Tally, Vocabulary};
+use crate::pool::Lent;
 
 /// The result of a batch.
 pub(super) struct Encoded {
@@ -21,16 +22,17 @@ pub(super) struct Encoded {
 
 pub(super) struct RowEncoder<'a> {
     recipe: &'a Recipe,
-    encoder: TextEncoder,
+    encoder: Lent<'a, TextEncoder>,
     splitter: Option<Splitter>,
     text: TextBuffer,
     ids: Vec<u32>,
 }
 
 impl<'a> RowEncoder<'a> {
-    pub fn new(recipe: &'a Recipe, vocabulary: &Vocabulary) -> Self {
+    pub fn new(plan: &'a Plan, vocabulary: &Vocabulary) -> Self {
+        let recipe = &plan.recipe;
         let splitter = recipe.sentences.as_ref().map(|rules| Splitter::new(&rules.lang));
-        let encoder = vocabulary.encoder();
+        let encoder = plan.encoders.lend(|| vocabulary.encoder());
         Self { recipe, encoder, splitter, text: TextBuffer::default(), ids: Vec::new() }
     }
 

@@ -16,9 +16,9 @@ pub(super) fn finished_result(
     difference: impl FnOnce(&TokenRecord) -> Result<Option<String>>,
 ) -> Result<Option<TokenRecord>> {
     let names = FileNames::new(prefix);
-    if !names.idx.exists() {
+    if !names.idx.try_exists()? {
         // A kill between two renames leaves a lone `.bin`. Any other may be someone's data.
-        let is_foreign = names.bin.exists() && !claim.has_leftovers();
+        let is_foreign = names.bin.try_exists()? && !claim.has_leftovers();
         return if is_foreign { Err(exists(&names.bin, "has no index")) } else { Ok(None) };
     }
     let damaged = |error: Error| match error.kind() {

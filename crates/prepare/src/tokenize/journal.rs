@@ -8,12 +8,12 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 use trainio_core::Result;
 use trainio_corpus::indexed::{SavedWriter, TokenWriter};
-use trainio_rows::{OnBadRow, SkippedRows};
+use trainio_rows::SkippedRows;
 use trainio_store::{Location, Staged, Versioned, publish};
 
-use super::parts::InputHash;
 use super::plan::Recipe;
 use super::{ShardRecord, Tally};
+use crate::parts::InputHash;
 
 /// How far a run has come, and what it has counted.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -88,12 +88,7 @@ impl Entry {
         let has_every_key = |Checkpoint { position, writers }: &Checkpoint| {
             [writers.len(), position.tallies.len()] == [options.json_keys.len(); 2]
         };
-        // Up to the first bad row, the policy for them makes no difference.
-        let on_bad_row = match latest.position.skipped.num_rows {
-            0 => options.on_bad_row,
-            _ => OnBadRow::Skip,
-        };
-        Recipe { on_bad_row, ..self.options.clone() } == *options
+        self.options.leads_to_same(options, &latest.position.skipped)
             && self.shard == shard
             && has_every_key(latest)
             && has_every_key(before_open_part)
@@ -124,7 +119,7 @@ impl Journal {
     }
 
     pub fn exists(&self) -> bool {
-        self.file.exists()
+        self.file.try_exists().unwrap_or(false)
     }
 
     /// The last entry. One that cannot be read only costs time, so it counts as none.

@@ -213,14 +213,7 @@ fn join_shards(sources: &mut [Source]) -> Result<Option<JobRecord>> {
                 sources[at - 1].mismatch(source, &format!("both are shard {}", shard.place))
             );
         }
-        match &mut whole {
-            None => whole = Some(JobRecord { shard: None, ..job.clone() }),
-            Some(whole) => {
-                whole.input.iter_mut().zip(job.input).for_each(|(sum, hash)| sum.add(hash));
-                whole.tally.add(job.tally);
-                whole.skipped.merge(job.skipped.clone());
-            }
-        }
+        job.add_to(&mut whole);
     }
     check_complete(sources, set.place.count()).map(|()| whole)
 }

@@ -11,23 +11,26 @@ mod existing;
 mod journal;
 mod merge;
 mod options;
-mod parts;
 mod plan;
 mod report;
 mod run;
 mod sentences;
+mod spread;
 mod vocabulary;
 
 pub use merge::{MergeReport, merge};
 pub use options::{RunOptions, Shard, TokenizeOptions};
-pub use parts::InputHash;
 pub use plan::{Plan, Recipe, plan};
 pub use report::{JobRecord, OutputReport, ShardRecord, Tally, TokenizeReport, Totals};
 pub use run::run_shard;
+pub(crate) use spread::SpreadJob;
+pub use spread::tokenize_on;
 use trainio_core::{Progress, Result};
 use trainio_store::Location;
 pub use trainio_tokenizer::{TokenizerOptions, TokenizerType};
 pub use vocabulary::Vocabulary;
+
+pub use crate::parts::InputHash;
 
 /// Tokenizes `inputs` into `OUTPUT_KEY_document.bin` and `.idx` for each key, or into
 /// `OUTPUT_KEY_sentence` when splitting sentences.

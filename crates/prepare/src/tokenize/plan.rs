@@ -5,12 +5,15 @@ use std::sync::OnceLock;
 use serde::{Deserialize, Serialize};
 use trainio_core::{Error, Result};
 use trainio_corpus::indexed::{TokenType, TokenizerRecord};
-use trainio_rows::{Input, OnBadRow, ReadOptions, TextRows};
+use trainio_rows::{Input, OnBadRow, ReadOptions, SkippedRows, TextRows};
 use trainio_store::{Fingerprint, Location};
 
-use super::parts::Parts;
 use super::sentences::{SPLITTER, language_code};
+use super::vocabulary::TextEncoder;
 use super::{TokenizeOptions, TokenizerOptions, Vocabulary};
+use crate::parts::Parts;
+use crate::pool::Pool;
+use crate::tokenizer_name;
 
 /// A job that any process can run a shard of.
 #[derive(Clone, Serialize, Deserialize)]
@@ -22,6 +25,9 @@ pub struct Plan {
     pub(super) tokenizer: TokenizerRecord,
     #[serde(skip)]
     vocabulary: OnceLock<Vocabulary>,
+    /// Their word caches stay warm from one shard to the next.
+    #[serde(skip)]
+    pub(super) encoders: Pool<TextEncoder>,
 }
 
 /// All that decides the tokens, apart from the input. It holds no path.
@@ -45,6 +51,13 @@ pub(super) struct SentenceRules {
 }
 
 impl Recipe {
+    /// Whether `other` would have done the same as this did, in a run that left out `skipped`.
+    pub(super) fn leads_to_same(&self, other: &Self, skipped: &SkippedRows) -> bool {
+        // Up to the first bad row, the policy for them makes no difference.
+        let on_bad_row = if skipped.num_rows == 0 { other.on_bad_row } else { OnBadRow::Skip };
+        Self { on_bad_row, ..self.clone() } == *other
+    }
+
     /// The name of the first setting in which `other` differs.
     pub(super) fn difference(&self, other: &Self) -> Option<String> {
         let [ours, theirs] = [self, other].map(|recipe| serde_json::json!(recipe));
@@ -96,7 +109,14 @@ pub fn plan(inputs: &[String], options: &TokenizeOptions) -> Result<Plan> {
     let (name, load_options) = findable_anywhere(&options.tokenizer, &options.tokenizer_options)?;
     let tokenizer =
         TokenizerRecord { name, fingerprint: recipe.tokenizer, vocab_size, eod_id, load_options };
-    Ok(Plan { parts, recipe, tokenizer, notes, vocabulary: vocabulary.into() })
+    Ok(Plan {
+        parts,
+        recipe,
+        tokenizer,
+        notes,
+        vocabulary: vocabulary.into(),
+        encoders: Pool::default(),
+    })
 }
 
 /// A tokenizer's name and options, such that they also work from another folder.
@@ -104,10 +124,7 @@ fn findable_anywhere(
     name: &str,
     options: &TokenizerOptions,
 ) -> Result<(String, serde_json::Value)> {
-    let name = match Location::parse(name) {
-        Ok(location) if location.exists() => location.absolute()?.to_string(),
-        _ => name.to_owned(),
-    };
+    let name = tokenizer_name::findable_anywhere(name)?;
     let merge_file = options.merge_file.as_ref().map(Location::absolute).transpose()?;
     let options = TokenizerOptions { merge_file, ..options.clone() };
     let unusual = (options != TokenizerOptions::default()).then_some(options);
@@ -120,6 +137,15 @@ impl Plan {
         let level = if self.recipe.sentences.is_some() { "sentence" } else { "document" };
         let keys = self.recipe.json_keys.iter();
         keys.map(|key| output.with_suffix(&format!("_{key}_{level}"))).collect()
+    }
+
+    /// Has the tokenizer come from `load`, unless it is loaded already.
+    pub(super) fn load_vocabulary(&self, load: impl FnOnce() -> Result<Vocabulary>) -> Result<()> {
+        if self.vocabulary.get().is_none() {
+            let vocabulary = load()?.checked(&self.tokenizer)?;
+            self.vocabulary.get_or_init(|| vocabulary);
+        }
+        Ok(())
     }
 
     /// The tokenizer, loaded again if the plan came from another process.

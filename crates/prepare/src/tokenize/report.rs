@@ -9,8 +9,9 @@ use trainio_store::{Fingerprint, Location};
 use trainio_tokenizer::Losses;
 
 use super::Shard;
-use super::parts::InputHash;
 use super::plan::Recipe;
+use super::run::Run;
+use crate::parts::InputHash;
 
 /// What was empty or lost under one key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -51,6 +52,18 @@ impl JobRecord {
     /// The job in a sidecar, if it is one of this kind.
     pub fn of(record: &TokenRecord) -> Option<Self> {
         Self::deserialize(&record.job).ok()
+    }
+
+    /// Adds this shard to the sum of those before it.
+    pub(super) fn add_to(&self, whole: &mut Option<Self>) {
+        match whole {
+            None => *whole = Some(Self { shard: None, ..self.clone() }),
+            Some(whole) => {
+                whole.input.iter_mut().zip(self.input).for_each(|(sum, hash)| sum.add(hash));
+                whole.tally.add(self.tally);
+                whole.skipped.merge(self.skipped.clone());
+            }
+        }
     }
 
     /// A sentence for each thing that was left out or lost.
@@ -151,4 +164,42 @@ pub(super) fn add_counts(sum: &mut Counts, other: Counts) {
     sum.num_documents += other.num_documents;
     sum.num_sequences += other.num_sequences;
     sum.num_tokens += other.num_tokens;
+}
+
+impl Run<'_> {
+    /// The report follows from the sidecars alone, so a rerun says what the first run said.
+    pub(super) fn report(&self, records: &[TokenRecord]) -> Result<TokenizeReport> {
+        let plan = self.plan;
+        let jobs: Option<Vec<_>> = records.iter().map(JobRecord::of).collect();
+        let jobs = jobs.ok_or_else(|| Error::bad_input("a sidecar has lost its job"))?;
+        let skipped = jobs[0].skipped.clone();
+        let mut notes = [plan.parts.input.notes(), plan.notes.clone()].concat();
+        notes.extend(skipped.note());
+        if let Some(ShardRecord { place, .. }) = self.shard.filter(|_| self.parts.is_empty()) {
+            let parts = counted(plan.parts.of_shard(None).len() as u64, "part");
+            notes.push(format!("shard {place} is empty: the input can be cut into only {parts}"));
+        }
+        let (mut outputs, mut sum) = (Vec::new(), Totals::default());
+        for ((record, job), prefix) in records.iter().zip(jobs).zip(&self.prefixes) {
+            add_counts(&mut sum.counts, record.counts);
+            sum.tally.add(job.tally);
+            notes.extend(job.tally_notes(record.counts));
+            let totals = Totals { counts: record.counts, tally: job.tally };
+            outputs.push(OutputReport { key: job.key, prefix: prefix.clone(), totals });
+        }
+        Ok(TokenizeReport {
+            outputs,
+            totals: sum,
+            num_skipped_rows: skipped.num_rows,
+            skipped_rows: skipped.first,
+            dtype: plan.recipe.dtype,
+            tokenizer: plan.tokenizer.name.clone(),
+            engine: plan.vocabulary()?.engine().to_owned(),
+            eod_id: plan.recipe.eod_id,
+            shard: self.shard.map(|shard| shard.place),
+            num_resumed_rows: 0,
+            cached: false,
+            notes,
+        })
+    }
 }

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use trainio_core::display::counted;
 use trainio_core::{Error, ErrorKind, Progress, Result, Unit, parallel};
 use trainio_corpus::indexed::{StagedTokenFile, TokenRecord, TokenWriter, WriterClaim};
 use trainio_rows::Batch;
@@ -11,9 +10,8 @@ use trainio_store::Location;
 use super::encode::{Encoded, RowEncoder};
 use super::existing::finished_result;
 use super::journal::{Checkpoint, Entry, Journal, OpenPart, Position};
-use super::parts::InputHash;
-use super::report::add_counts;
-use super::{JobRecord, OutputReport, Plan, RunOptions, ShardRecord, TokenizeReport, Totals};
+use super::{JobRecord, Plan, RunOptions, ShardRecord, TokenizeReport};
+use crate::parts::InputHash;
 
 /// Encodes the shard that `options` names, or else all of the input, into the files under
 /// [`Plan::prefixes`]. It goes on from where an interrupted run of the same job stopped.
@@ -24,63 +22,22 @@ pub fn run_shard(
     progress: &dyn Progress,
 ) -> Result<TokenizeReport> {
     options.check()?;
-    if output.to_string().ends_with('/') {
-        return Err(Error::usage(format!("`{output}` names a folder, and the output is a prefix"))
-            .with_hint(format!("add a name, as in `{output}corpus`")));
-    }
-    let shard_record = |place| Ok(ShardRecord { place, whole_input: plan.parts.outline()? });
-    let run = Run {
-        plan,
-        prefixes: plan.prefixes(output),
-        shard: options.shard.map(shard_record).transpose()?,
-        parts: plan.parts.of_shard(options.shard),
-        num_workers: parallel::num_workers(options.workers)?,
-        progress,
-    };
-    let mut claims = run.claim()?;
-    let mut journal = Journal::new(&run.prefixes[0], options.save_every);
-    let finished = if options.overwrite { None } else { run.finished_results(&claims)? };
-    let saved = if finished.is_some() { None } else { run.saved_progress(&journal, &mut claims)? };
-    let has_stale_journal = saved.is_none() && journal.exists();
-    if has_stale_journal {
-        journal.remove()?;
-    }
-    let start = if saved.is_some() { WriterClaim::resume } else { WriterClaim::restart };
-    let writers = claims.into_iter().map(|claim| start(claim, plan.recipe.dtype));
-    let mut writers = writers.collect::<Result<Vec<_>>>()?;
-    if let Some(records) = finished {
-        return Ok(TokenizeReport { cached: true, ..run.report(&records)? });
-    }
-
-    let (mut position, before_open_part) = saved.unwrap_or_else(|| {
-        let position = Position::start(writers.len());
-        let checkpoint = Checkpoint::new(&position, &writers);
-        (position, checkpoint)
-    });
-    let num_resumed_rows = position.num_rows;
-    let jobs = match run.encode(&mut position, before_open_part, &mut writers, &mut journal) {
-        Ok(()) => run.job_records(&position),
-        // Mending the input will change the only part that was read, so nothing is worth keeping.
-        Err(error) if error.kind() == ErrorKind::BadInput && position.num_parts == 0 => {
-            return discard(writers, &journal).and(Err(error));
-        }
-        Err(error) => return Err(mention_progress(error, &journal)),
-    };
-    if let Err(error) = jobs[0].check_not_empty(writers[0].counts()) {
-        return discard(writers, &journal).and(Err(error));
-    }
-    let finish = |(writer, job): (TokenWriter, JobRecord)| {
-        writer.finish(Some(plan.tokenizer.clone()), serde_json::json!(job), progress)
-    };
-    let staged = writers.into_iter().zip(jobs).map(finish).collect::<Result<Vec<_>>>()?;
-    let records = StagedTokenFile::publish_together(staged)?;
-    journal.remove()?;
-
-    let mut report = TokenizeReport { num_resumed_rows, ..run.report(&records)? };
-    if has_stale_journal {
+    let run = Run::new(plan, output, options, progress)?;
+    let Written { records, cached, num_resumed_rows, has_stale_journal } =
+        run.execute(options.overwrite, options.save_every)?;
+    let mut report = TokenizeReport { cached, num_resumed_rows, ..run.report(&records)? };
+    if has_stale_journal && !cached {
         report.notes.push("started over: the saved progress did not match this job".into());
     }
     Ok(report)
+}
+
+/// The sidecars of a run's outputs, and how it came to them.
+pub(super) struct Written {
+    pub records: Vec<TokenRecord>,
+    pub num_resumed_rows: u64,
+    cached: bool,
+    has_stale_journal: bool,
 }
 
 fn discard(writers: Vec<TokenWriter>, journal: &Journal) -> Result<()> {
@@ -100,13 +57,13 @@ fn mention_progress(error: Error, journal: &Journal) -> Error {
     error.with_hint(hint)
 }
 
-struct Run<'a> {
-    plan: &'a Plan,
-    prefixes: Vec<Location>,
-    shard: Option<ShardRecord>,
-    parts: Range<usize>,
-    num_workers: usize,
-    progress: &'a dyn Progress,
+pub(super) struct Run<'a> {
+    pub plan: &'a Plan,
+    pub prefixes: Vec<Location>,
+    pub shard: Option<ShardRecord>,
+    pub parts: Range<usize>,
+    pub num_workers: usize,
+    pub progress: &'a dyn Progress,
 }
 
 enum Task {
@@ -121,9 +78,86 @@ enum Done {
     Encode(Encoded),
 }
 
+impl<'a> Run<'a> {
+    pub fn new(
+        plan: &'a Plan,
+        output: &Location,
+        options: &RunOptions,
+        progress: &'a dyn Progress,
+    ) -> Result<Self> {
+        if output.to_string().ends_with('/') {
+            let message = format!("`{output}` names a folder, and the output is a prefix");
+            return Err(
+                Error::usage(message).with_hint(format!("add a name, as in `{output}corpus`"))
+            );
+        }
+        let shard_record = |place| Ok(ShardRecord { place, whole_input: plan.parts.outline()? });
+        Ok(Self {
+            plan,
+            prefixes: plan.prefixes(output),
+            shard: options.shard.map(shard_record).transpose()?,
+            parts: plan.parts.of_shard(options.shard),
+            num_workers: parallel::num_workers(options.workers)?,
+            progress,
+        })
+    }
+}
+
 impl Run<'_> {
+    /// Writes the outputs, unless they are there.
+    pub fn execute(&self, overwrite: bool, save_every: Option<f64>) -> Result<Written> {
+        let mut claims = self.claim()?;
+        let mut journal = Journal::new(&self.prefixes[0], save_every);
+        let finished = if overwrite { None } else { self.finished_results(&claims)? };
+        let saved =
+            if finished.is_some() { None } else { self.saved_progress(&journal, &mut claims)? };
+        let has_stale_journal = saved.is_none() && journal.exists();
+        if has_stale_journal {
+            journal.remove()?;
+        }
+        let start = if saved.is_some() { WriterClaim::resume } else { WriterClaim::restart };
+        let writers = claims.into_iter().map(|claim| start(claim, self.plan.recipe.dtype));
+        let mut writers = writers.collect::<Result<Vec<_>>>()?;
+        if let Some(records) = finished {
+            return Ok(Written { records, num_resumed_rows: 0, cached: true, has_stale_journal });
+        }
+
+        let (mut position, before_open_part) = saved.unwrap_or_else(|| {
+            let position = Position::start(writers.len());
+            let checkpoint = Checkpoint::new(&position, &writers);
+            (position, checkpoint)
+        });
+        let num_resumed_rows = position.num_rows;
+        let jobs = match self.encode(&mut position, before_open_part, &mut writers, &mut journal) {
+            Ok(()) => self.job_records(&position),
+            // Mending the input will change the only part that was read, so nothing is worth keeping.
+            Err(error) if error.kind() == ErrorKind::BadInput && position.num_parts == 0 => {
+                return discard(writers, &journal).and(Err(error));
+            }
+            Err(error) => return Err(mention_progress(error, &journal)),
+        };
+        if let Err(error) = jobs[0].check_not_empty(writers[0].counts()) {
+            return discard(writers, &journal).and(Err(error));
+        }
+        let records = self.publish(writers, jobs)?;
+        journal.remove()?;
+        Ok(Written { records, num_resumed_rows, cached: false, has_stale_journal })
+    }
+
+    pub fn publish(
+        &self,
+        writers: Vec<TokenWriter>,
+        jobs: Vec<JobRecord>,
+    ) -> Result<Vec<TokenRecord>> {
+        let finish = |(writer, job): (TokenWriter, JobRecord)| {
+            writer.finish(Some(self.plan.tokenizer.clone()), serde_json::json!(job), self.progress)
+        };
+        let staged = writers.into_iter().zip(jobs).map(finish).collect::<Result<Vec<_>>>()?;
+        StagedTokenFile::publish_together(staged)
+    }
+
     /// Claims every output in the order of their names, so that no two jobs wait for each other.
-    fn claim(&self) -> Result<Vec<WriterClaim>> {
+    pub fn claim(&self) -> Result<Vec<WriterClaim>> {
         let mut sorted: Vec<_> = self.prefixes.iter().zip(0..).collect();
         sorted.sort();
         let claim = |(prefix, key)| Ok((key, WriterClaim::new(prefix, self.progress)?));
@@ -133,7 +167,7 @@ impl Run<'_> {
     }
 
     /// The sidecars of all outputs, if this very job has written them all.
-    fn finished_results(&self, claims: &[WriterClaim]) -> Result<Option<Vec<TokenRecord>>> {
+    pub fn finished_results(&self, claims: &[WriterClaim]) -> Result<Option<Vec<TokenRecord>>> {
         let mut input = None;
         let mut difference = |record: &TokenRecord| {
             let Some(job) = JobRecord::of(record) else {
@@ -160,7 +194,7 @@ impl Run<'_> {
         Ok(records.collect::<Result<Vec<_>>>()?.into_iter().collect())
     }
 
-    fn hash_first(&self, num_parts: usize) -> Result<InputHash> {
+    pub fn hash_first(&self, num_parts: usize) -> Result<InputHash> {
         let numbers = self.parts.start..self.parts.start + num_parts;
         self.plan.parts.hash_all(numbers, self.num_workers, self.progress)
     }
@@ -234,7 +268,7 @@ impl Run<'_> {
         progress.advance(plan.parts.num_bytes(finished))?;
 
         let tasks = self.tasks(position);
-        let init = || RowEncoder::new(&plan.recipe, vocabulary);
+        let init = || RowEncoder::new(plan, vocabulary);
         let work = |encoder: &mut RowEncoder<'_>, task| match task {
             Task::Hash(number) => plan.parts.hash(number, progress).map(Done::Hash),
             Task::Encode(batch, first_row) => {
@@ -285,41 +319,5 @@ impl Run<'_> {
             skipped: position.skipped.clone(),
         };
         recipe.json_keys.iter().zip(&position.tallies).map(record).collect()
-    }
-
-    /// The report follows from the sidecars alone, so a rerun says what the first run said.
-    fn report(&self, records: &[TokenRecord]) -> Result<TokenizeReport> {
-        let plan = self.plan;
-        let jobs: Option<Vec<_>> = records.iter().map(JobRecord::of).collect();
-        let jobs = jobs.ok_or_else(|| Error::bad_input("a sidecar has lost its job"))?;
-        let skipped = jobs[0].skipped.clone();
-        let mut notes = [plan.parts.input.notes(), plan.notes.clone()].concat();
-        notes.extend(skipped.note());
-        if let Some(ShardRecord { place, .. }) = self.shard.filter(|_| self.parts.is_empty()) {
-            let parts = counted(plan.parts.of_shard(None).len() as u64, "part");
-            notes.push(format!("shard {place} is empty: the input can be cut into only {parts}"));
-        }
-        let (mut outputs, mut sum) = (Vec::new(), Totals::default());
-        for ((record, job), prefix) in records.iter().zip(jobs).zip(&self.prefixes) {
-            add_counts(&mut sum.counts, record.counts);
-            sum.tally.add(job.tally);
-            notes.extend(job.tally_notes(record.counts));
-            let totals = Totals { counts: record.counts, tally: job.tally };
-            outputs.push(OutputReport { key: job.key, prefix: prefix.clone(), totals });
-        }
-        Ok(TokenizeReport {
-            outputs,
-            totals: sum,
-            num_skipped_rows: skipped.num_rows,
-            skipped_rows: skipped.first,
-            dtype: plan.recipe.dtype,
-            tokenizer: plan.tokenizer.name.clone(),
-            engine: plan.vocabulary()?.engine().to_owned(),
-            eod_id: plan.recipe.eod_id,
-            shard: self.shard.map(|shard| shard.place),
-            num_resumed_rows: 0,
-            cached: false,
-            notes,
-        })
     }
 }

@@ -30,12 +30,15 @@ impl Vocabulary {
     pub fn from_record(record: &TokenizerRecord) -> Result<Self> {
         let options = serde_json::from_value::<Option<_>>(record.load_options.clone());
         let options = options.map_err(|cause| Error::bad_input(cause.to_string()))?;
-        let vocabulary = Self::load(&record.name, &options.unwrap_or_default())?;
-        if vocabulary.fingerprint() != record.fingerprint {
+        Self::load(&record.name, &options.unwrap_or_default())?.checked(record)
+    }
+
+    pub(super) fn checked(self, record: &TokenizerRecord) -> Result<Self> {
+        if self.fingerprint() != record.fingerprint {
             let name = &record.name;
             return Err(Error::bad_input(format!("`{name}` is no longer the tokenizer it was")));
         }
-        Ok(vocabulary)
+        Ok(self)
     }
 
     /// The hash of all that decides the ids.

@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 use trainio_core::{Error, Progress, Result, Unit, parallel};
 use trainio_corpus::indexed::spaced_blocks;
 use trainio_rows::{Batch, Input, Part};
-use trainio_store::{Fingerprint, Hasher};
+use trainio_store::{Fingerprint, Hasher, Source};
 
-use super::Shard;
+use crate::tokenize::Shard;
 
 /// The hash of a set of parts. It is a sum, so the hashes of shards add up to that of the whole;
 /// each term covers its part's number, so order still counts.
@@ -17,16 +17,16 @@ use super::Shard;
 pub struct InputHash(Fingerprint);
 
 impl InputHash {
-    pub(super) const EMPTY: Self = Self(Fingerprint(0));
+    pub(crate) const EMPTY: Self = Self(Fingerprint(0));
 
-    pub(super) fn add(&mut self, other: Self) {
+    pub(crate) fn add(&mut self, other: Self) {
         self.0.0 = self.0.0.wrapping_add(other.0.0);
     }
 }
 
 /// An input, cut in a way that does not depend on the number of threads or shards.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Parts {
+pub(crate) struct Parts {
     pub input: Input,
     parts: Vec<Part>,
     /// The stored bytes before each part, and then all of them.
@@ -46,22 +46,30 @@ impl Parts {
         Ok(Self { input, parts, starts })
     }
 
-    /// The parts of a shard: those whose middle lies in its share of the bytes.
+    /// The parts of a shard of the whole input, or else all parts.
     pub fn of_shard(&self, shard: Option<Shard>) -> Range<usize> {
-        let num_parts = self.parts.len();
-        let Some(shard) = shard else { return 0..num_parts };
+        let all = 0..self.parts.len();
+        shard.map_or(all.clone(), |shard| self.share(all, shard))
+    }
+
+    /// Those of `numbers` whose middle lies in the shard's share of their bytes.
+    pub fn share(&self, numbers: Range<usize>, shard: Shard) -> Range<usize> {
+        let (starts, num_parts) = (&self.starts[numbers.start..=numbers.end], numbers.len());
         let edge = |index: u32| {
             if index == shard.count() {
                 return num_parts;
             }
-            let share = u128::from(self.starts[num_parts]) * u128::from(index);
-            let byte = (share / u128::from(shard.count())) as u64;
-            let after = self.starts[..num_parts].partition_point(|&start| start < byte);
-            let is_mostly_later =
-                after > 0 && self.starts[after - 1].midpoint(self.starts[after]) > byte;
+            let share = u128::from(starts[num_parts] - starts[0]) * u128::from(index);
+            let byte = starts[0] + (share / u128::from(shard.count())) as u64;
+            let after = starts[..num_parts].partition_point(|&start| start < byte);
+            let is_mostly_later = after > 0 && starts[after - 1].midpoint(starts[after]) > byte;
             after - usize::from(is_mostly_later)
         };
-        edge(shard.index())..edge(shard.index() + 1)
+        numbers.start + edge(shard.index())..numbers.start + edge(shard.index() + 1)
+    }
+
+    pub fn get(&self, numbers: Range<usize>) -> &[Part] {
+        &self.parts[numbers]
     }
 
     pub fn num_bytes(&self, numbers: Range<usize>) -> u64 {
@@ -122,14 +130,22 @@ impl Parts {
         let mut file_start = 0;
         for file in self.input.files() {
             let file_end = file_start + file.num_bytes.unwrap_or(0);
+            let mut ranges = Vec::new();
             while let Some(block) = blocks.peek().filter(|block| block.start < file_end) {
                 let within =
                     block.start.saturating_sub(file_start)..block.end.min(file_end) - file_start;
-                hasher.update(&file.location.open()?.read_range(within)?);
+                ranges.push(within);
                 if block.end > file_end {
                     break;
                 }
                 blocks.next();
+            }
+            if !ranges.is_empty() {
+                let source = file.location.open()?;
+                Source::prefetch(ranges.iter().map(|range| (&source, range.clone())))?;
+                for range in ranges {
+                    hasher.update(&source.read_range(range)?);
+                }
             }
             file_start = file_end;
         }

@@ -1,0 +1,9 @@
+from typing import Self, final
+
+__all__ = ["Worker"]
+
+@final
+class Worker:
+    def __new__(cls, job: bytes) -> Self: ...
+    def run(self, task: str) -> str: ...
+    def interrupt(self) -> None: ...

@@ -1,0 +1,47 @@
+"""Where a job runs, and with which credentials, as its `backend` says."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from trainio._values import StrPath
+
+if TYPE_CHECKING:
+    from trainio.backend import Backend
+
+BackendLike: TypeAlias = "Backend | str | Mapping[str, Any] | None"
+
+
+@dataclass(frozen=True)
+class Placement:
+    cluster: object = None
+    storage_options: Mapping[str, Any] | None = None
+
+    def reach(self, path: StrPath) -> StrPath:
+        """`path` with the backend's credentials for datasets, unless it has its own."""
+        name = os.fspath(path)
+        if not self.storage_options or "://" not in name or name.startswith("hf://"):
+            return path
+        from trainio import storage
+
+        return storage.Path(path, self.storage_options)
+
+
+@contextlib.contextmanager
+def placement(choice: BackendLike) -> Iterator[Placement]:
+    if choice is None:
+        yield Placement()
+        return
+    from trainio.backend import resolve_backend
+    from trainio.backend._jobs import RayCluster
+
+    backend = resolve_backend(choice)
+    if not backend.capabilities.distributed:
+        yield Placement(None, backend.storage.datasets)
+        return
+    backend.initialize()
+    autoscaling = getattr(backend, "autoscaling", False)
+    with contextlib.closing(RayCluster(autoscaling=autoscaling)) as cluster:
+        yield Placement(cluster, backend.storage.datasets)

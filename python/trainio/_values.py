@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from trainio._native.storage import redacted
 from trainio.errors import UsageError
@@ -13,6 +13,10 @@ StrPath: TypeAlias = str | os.PathLike[str]
 
 class PrivateName(str):
     """A URL as the extension reads it, with its options. It prints without them."""
+
+    def __new__(cls, name: str) -> Self:
+        # `str(name)` would lose the options of a name that is private already.
+        return super().__new__(cls, str.__str__(name))
 
     def __str__(self) -> str:
         return redacted(self)
@@ -27,8 +31,7 @@ class PrivateName(str):
 def name_of(path: StrPath) -> str:
     """`os.fspath`, for a name that is kept or logged."""
     name = os.fspath(path)
-    # Wrapping it twice would go through `__str__`, and so lose the options.
-    return PrivateName(name) if "://" in name and not isinstance(name, PrivateName) else name
+    return PrivateName(name) if "://" in name else name
 
 
 class Report(dict[str, Any]):

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
-use trainio_core::{Error, Progress, Result, display};
+use trainio_core::{Error, Progress, Result, display, parallel};
 use trainio_store::{Fingerprint, Location, Source};
 
 use crate::decode::{Compression, Decoded};
@@ -31,6 +31,8 @@ pub struct Input {
     pub(crate) line_counts: LineCounts,
     #[serde(skip)]
     pub(crate) kept: Kept,
+    #[serde(skip)]
+    last_object: Arc<Mutex<Option<Source>>>,
 }
 
 /// One file of an [`Input`].
@@ -93,6 +95,7 @@ impl Input {
             sizes: Sizes::default(),
             line_counts: LineCounts::default(),
             kept: Kept::default(),
+            last_object: Arc::default(),
         };
         for pattern in patterns {
             if pattern == STDIN {
@@ -115,7 +118,7 @@ impl Input {
 
     fn add_pattern(&mut self, pattern: &str) -> Result<()> {
         let mut in_folders = HashSet::new();
-        let locations = trainio_store::expand(pattern, &mut |location| {
+        let mut locations = trainio_store::expand(pattern, &mut |location| {
             in_folders.insert(location.clone());
             true
         })?;
@@ -124,13 +127,29 @@ impl Input {
         let is_broad = pattern == "*" || pattern.ends_with("/*");
         // `data/**/*` matches a file both by its own name and by its folder's.
         let mut seen = HashSet::new();
-        for location in locations.into_iter().filter(|location| seen.insert(location.clone())) {
-            if !is_broad && !in_folders.contains(&location) {
-                self.add_named(location)?;
-            } else if let Some(file) = self.data_file(&location)? {
-                self.files.push(file);
-            } else {
-                self.passed_over.push(location);
+        locations.retain(|location| seen.insert(location.clone()));
+        let is_named = |location: &Location| !is_broad && !in_folders.contains(location);
+        let look = |(): &mut (), location: &Location| match is_named(location) {
+            true if location.is_stream() => Ok(None),
+            true => InputFile::open(location, &self.options).map(Some),
+            false => self.data_file(location),
+        };
+        // Each look at an object waits for the network.
+        let num_threads = if locations.iter().all(Location::is_local) { 1 } else { 16 };
+        let mut found = Vec::new();
+        let keep = |file| {
+            found.push(file);
+            Ok(())
+        };
+        parallel::for_each_ordered(num_threads, locations.iter().map(Ok), || (), look, keep)?;
+        for (location, file) in locations.into_iter().zip(found) {
+            match file {
+                Some(file) => self.files.push(file),
+                None if is_named(&location) => {
+                    let stream = location.open_stream()?;
+                    self.add_pipe(location, stream)?;
+                }
+                None => self.passed_over.push(location),
             }
         }
         if self.files.len() == num_files {
@@ -140,14 +159,6 @@ impl Input {
                 .with_hint("name the files themselves, or their format with `--input-format`"));
         }
         Ok(())
-    }
-
-    fn add_named(&mut self, location: Location) -> Result<()> {
-        if location.is_stream() {
-            let stream = location.open_stream()?;
-            return self.add_pipe(location, stream);
-        }
-        InputFile::open(&location, &self.options).map(|file| self.files.push(file))
     }
 
     fn add_pipe(
@@ -229,6 +240,17 @@ impl Input {
         self.num_bytes().is_some()
     }
 
+    /// Opens one of the files. Opening an object takes a request, so its parts share the last one.
+    pub(crate) fn source(&self, file: &InputFile) -> Result<Source> {
+        let last = || self.last_object.lock().unwrap_or_else(PoisonError::into_inner);
+        if file.location.is_local() {
+            return file.source();
+        } else if let Some(source) = last().clone().filter(|it| *it.location() == file.location) {
+            return Ok(source);
+        }
+        file.source().inspect(|source| *last() = Some(source.clone()))
+    }
+
     /// The hash of each file's stored bytes. It advances `progress`, and begins no stage.
     pub fn fingerprints(&self, progress: &dyn Progress) -> Result<Vec<Fingerprint>> {
         self.files.iter().map(|file| file.source()?.fingerprint(progress)).collect()
@@ -277,7 +299,7 @@ impl InputFile {
     }
 
     /// Opens the file again, and checks that it is still the one that was planned for.
-    pub(crate) fn source(&self) -> Result<Source> {
+    fn source(&self) -> Result<Source> {
         let location = &self.location;
         let Some(expected) = self.num_bytes else {
             return Err(Error::usage(format!(

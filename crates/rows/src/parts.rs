@@ -1,5 +1,6 @@
 //! Pieces of an input that can be read apart, and reading them.
 
+use std::io::Read;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -59,7 +60,7 @@ impl Input {
     pub fn part_fingerprint(&self, part: &Part, progress: &dyn Progress) -> Result<Fingerprint> {
         const BLOCK_BYTES: u64 = 128 << 10;
         let file = self.files().get(part.file).ok_or_else(foreign_part)?;
-        let source = file.source()?;
+        let source = self.source(file)?;
         let ranges = match (part.range.clone(), file.format) {
             (Some(groups), Format::Parquet) => self.parquet_file(part.file)?.byte_ranges(groups)?,
             (range, _) => vec![range.unwrap_or(0..source.num_bytes())],
@@ -69,9 +70,12 @@ impl Input {
         for Range { start, end } in ranges {
             // A damaged Parquet footer may point past the end, which reading the rows will report.
             let end = end.min(source.num_bytes());
+            let mut reader = source.reader(start..end);
             for offset in (start..end).step_by(BLOCK_BYTES as usize) {
                 let block = &mut buffer[..BLOCK_BYTES.min(end - offset) as usize];
-                source.read_into(offset, block)?;
+                reader
+                    .read_exact(block)
+                    .map_err(|cause| Error::io("read", &file.location, cause))?;
                 hasher.update(block);
                 progress.advance(0)?;
             }
@@ -83,7 +87,7 @@ impl Input {
         if let Some((_, file)) = self.kept.lock().parquet.as_ref().filter(|kept| kept.0 == index) {
             return Ok(Arc::clone(file));
         }
-        let source = self.files()[index].source()?;
+        let source = self.source(&self.files()[index])?;
         let file = Arc::new(parquet::File::open(source, self.options.columns.as_deref())?);
         self.kept.lock().parquet = Some((index, Arc::clone(&file)));
         Ok(file)
@@ -101,10 +105,19 @@ impl Input {
         target_bytes: u64,
     ) -> Result<Vec<(Range<u64>, u64)>> {
         const FIRST_LOOK_BYTES: usize = 4 << 10;
-        let source = file.source()?;
+        const NUM_CUTS_AHEAD: usize = 16;
+        let source = self.source(file)?;
         let (mut pieces, mut start, size) = (Vec::new(), 0, source.num_bytes());
         while start < size {
             let from = size.min(start + target_bytes.saturating_sub(1));
+            if pieces.len() % NUM_CUTS_AHEAD == 0 {
+                // Each cut follows from the one before, but only by the length of a row.
+                let likely = (0..NUM_CUTS_AHEAD as u64)
+                    .map(|it| from.saturating_add(it.saturating_mul(target_bytes)));
+                trainio_store::Source::prefetch(
+                    likely.map(|at| (&source, at..at.saturating_add(32 << 10))),
+                )?;
+            }
             let mut window = Window::new(&file.location, source.reader(from..size));
             window.fill(FIRST_LOOK_BYTES);
             // A row that is too long fails when it is read, in its turn and with its line.
@@ -193,8 +206,8 @@ impl<'a> Batches<'a> {
         let pipe = input.kept.lock().pipes.remove(&part.file);
         let decoded = match (pipe, part.range) {
             (Some(pipe), _) => pipe,
-            (None, Some(range)) => Decoded::plain(location, file.source()?.reader(range)),
-            (None, None) => Decoded::open(location, file.source()?.reader(0..u64::MAX))?,
+            (None, Some(range)) => Decoded::plain(location, input.source(file)?.reader(range)),
+            (None, None) => Decoded::open(location, input.source(file)?.reader(0..u64::MAX))?,
         };
         Ok(PartReader::Text(TextReader::new(origin, decoded, cutter)))
     }

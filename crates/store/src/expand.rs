@@ -75,7 +75,7 @@ fn remote_matches(pattern: &Location) -> Result<Vec<(Location, Kind)>> {
         return Ok(Vec::new());
     };
     let mut matches = vec![(pattern.with_path(parts[..first].iter().collect()), Kind::Folder)];
-    for &part in &parts[first..] {
+    for (number, &part) in parts.iter().enumerate().skip(first) {
         let Ok(glob) = Pattern::new(part) else { return Ok(Vec::new()) };
         let start = &part[..part.find(WILD).unwrap_or(part.len())];
         let mut folders = std::mem::take(&mut matches);
@@ -88,8 +88,13 @@ fn remote_matches(pattern: &Location) -> Result<Vec<(Location, Kind)>> {
                 entries.into_iter().filter(|it| glob.matches_with(&it.location.file_name(), GLOB));
             let entries = entries.map(|it| (it.location, Kind::of(it.is_folder)));
             if part == "**" {
-                folders.extend(entries);
-                matches.extend(exists.then_some((folder, kind)));
+                // As on disk, it stands for no folder at all only if more follows.
+                let inner: Vec<_> = entries.filter(|(_, kind)| *kind == Kind::Folder).collect();
+                match number + 1 == parts.len() {
+                    true => matches.extend(inner.clone()),
+                    false => matches.extend(exists.then_some((folder, kind))),
+                }
+                folders.extend(inner);
             } else {
                 matches.extend(entries);
             }

@@ -67,9 +67,13 @@ impl Unfinished {
         if self.token == DELETION && manifest.is_none() {
             self.step.remove()?;
         } else if !manifest.as_ref().is_some_and(is_published) && self.step.try_exists()? {
-            let ours =
-                self.step.list()?.into_iter().filter(|it| it.file_name().contains(&self.token));
-            ours.into_iter().try_for_each(|file| file.remove())?;
+            let (ours, others): (Vec<_>, Vec<_>) =
+                self.step.list()?.into_iter().partition(|it| it.file_name().contains(&self.token));
+            ours.iter().try_for_each(Location::remove)?;
+            // An index and leases with no data are what a kill just before the manifest leaves.
+            if others.iter().all(|file| file.file_name().starts_with('.')) {
+                self.step.remove()?;
+            }
         }
         self.marker.remove()
     }

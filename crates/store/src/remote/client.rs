@@ -80,7 +80,7 @@ impl Client {
             let is_stranger = matches!(outcome, Err(Failure::Unreachable(_)))
                 && !self.has_answered.load(Ordering::Relaxed);
             let retries = if is_stranger { retries.min(RETRIES_FOR_STRANGERS) } else { retries };
-            if num_failures == retries || !outcome.as_ref().is_err_and(Failure::is_passing) {
+            if num_failures >= retries || !outcome.as_ref().is_err_and(Failure::is_passing) {
                 return outcome;
             }
             drop(outcome);

@@ -105,7 +105,7 @@ impl Link {
         {
             return self.client.in_time(0, web::get(client, url, range)).await;
         } else if self.is_root() {
-            return Err(Failure::Answered(404, None));
+            return Err(Failure::Refused("it is a bucket, not a file".into()));
         }
         let options = GetOptions { range: range.map(Into::into), ..GetOptions::default() };
         let got = self.client.in_time(0, self.store()?.get_opts(&self.key, options)).await?;
@@ -149,6 +149,9 @@ impl Link {
 
     /// `None` if there is no such object.
     pub async fn status(&self) -> Result<Option<Status>> {
+        if self.is_root() {
+            return Ok(None);
+        }
         let attempt = || async {
             let answer = self.start(1).await?;
             let status = Status {

@@ -27,6 +27,8 @@ const MAX_AHEAD_BYTES: u64 = 32 << 20;
 const MAX_CHUNK_BYTES: u64 = 4 << 20;
 /// Threads that take turns do not arrive in order.
 const KEPT_BEHIND_BYTES: u64 = 4 << 20;
+/// A buffered reader of a header overshoots, and what follows is then read from further back.
+const STEP_BACK_BYTES: u64 = 16 << 10;
 const IDLE: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
@@ -45,13 +47,19 @@ struct Stream {
 }
 
 impl Stream {
-    fn held(&self) -> Range<u64> {
-        let ends = self.chunks.front().zip(self.chunks.back());
-        ends.map_or(self.run.end..self.run.end, |(first, last)| first.range.start..last.range.end)
+    fn held(&self) -> Option<Range<u64>> {
+        Some(self.chunks.front()?.range.start..self.chunks.back()?.range.end)
     }
 
     fn num_held_bytes(&self) -> u64 {
-        self.held().end - self.held().start
+        self.held().map_or(0, |held| held.end - held.start)
+    }
+
+    fn reaches(&self, offset: u64) -> bool {
+        let just_read =
+            self.run.end.saturating_sub(STEP_BACK_BYTES).max(self.run.start)..self.run.end;
+        let Range { start, end } = self.held().unwrap_or(just_read);
+        (start..=end).contains(&offset)
     }
 }
 
@@ -82,7 +90,7 @@ impl Streams {
         let ahead = if ahead < MIN_RUN_BYTES { 0 } else { ahead.min(share) };
 
         let chunk_bytes = (ahead / 4).clamp(MIN_RUN_BYTES, MAX_CHUNK_BYTES);
-        let mut start = stream.held().end;
+        let mut start = stream.chunks.back().map_or(range.start, |last| last.range.end);
         while (ahead > 0 || !stream.chunks.is_empty()) && start < end.min(range.end + ahead) {
             let (object, range) = (object.clone(), start..end.min(start + chunk_bytes));
             start = range.end;
@@ -94,7 +102,7 @@ impl Streams {
         let needed = stream.chunks.iter().filter(overlaps).cloned().collect();
 
         stream.run.end = stream.run.end.max(range.end);
-        let is_over = range.end == end && stream.held().end == end;
+        let is_over = range.end == end && start == end;
         stream.chunks.retain(|it| !is_over && it.range.end + KEPT_BEHIND_BYTES > range.start);
         self.put(stream);
         needed
@@ -106,9 +114,7 @@ impl Streams {
     }
 
     fn take(&mut self, object: Fingerprint, offset: u64) -> Stream {
-        let reaches = |it: &Stream| {
-            it.object == object && (it.held().start..=it.held().end).contains(&offset)
-        };
+        let reaches = |it: &Stream| it.object == object && it.reaches(offset);
         let found = self.0.iter().rposition(reaches).and_then(|place| self.0.remove(place));
         let (run, chunks) =
             found.map_or((offset..offset, VecDeque::new()), |it| (it.run, it.chunks));

@@ -141,3 +141,23 @@ fn a_hub_name_cannot_leave_the_cache() {
         assert_eq!(hub::Model::parse(name), None, "{name}");
     }
 }
+
+#[test]
+fn options_follow_a_url_and_are_never_shown() {
+    let options = serde_json::json!({"key": "id", "secret": "hidden"});
+    let options = trainio_store::StorageOptions::from_json(&options).unwrap();
+    let bucket = Location::parse("s3://bucket/a#1").unwrap().with_options(&options);
+    let web = Location::parse("https://me:hidden@host/a#1?b").unwrap();
+    let signed = Location::parse("https://host/a?sig=hidden").unwrap();
+    let files = [bucket, web, signed].map(|it| it.join("x/../b?").with_suffix(".idx"));
+
+    let shown = ["s3://bucket/a#1/b?.idx", "https://host/a/b%3F.idx", "https://host/a/b%3F.idx"];
+    assert_eq!(files.each_ref().map(Location::to_string), shown);
+    assert_eq!(serde_json::json!(files), serde_json::json!(shown));
+    assert!(!format!("{files:?} {options:?}").contains("hidden"));
+
+    let sent = trainio_store::to_json_with_secrets(&files).unwrap();
+    assert_eq!(serde_json::from_str::<[Location; 3]>(&sent).unwrap(), files);
+    assert!(files.iter().zip(shown).all(|(file, it)| *file != Location::parse(it).unwrap()));
+    assert_eq!(serde_json::json!(files), serde_json::json!(shown));
+}

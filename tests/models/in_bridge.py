@@ -24,6 +24,12 @@ def import_bridge():
 def start_group(folder):
     import torch
     from megatron.core import parallel_state
+    from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+
+    # This release keeps the table of angles on a GPU.
+    RotaryEmbedding._get_cached_emb = lambda rotary, length, offset, *_: [
+        rotary.get_emb(length, offset)
+    ]
 
     store = torch.distributed.FileStore(str(folder / "store"), 1)
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)

@@ -3,11 +3,14 @@
 It takes a JSON list of jobs, and writes each job's failure, if any, beside it.
 """
 
+import builtins
 import contextlib
+import copy
 import json
 import sys
 import traceback
 from pathlib import Path
+from types import SimpleNamespace
 
 from without_gpu import patch_megatron_core
 
@@ -51,6 +54,39 @@ def run_without_gpu():
     io.pl._fix_tensors_device = lambda state: state
 
 
+def run_without_transformer_engine():
+    """BERT, adapters and windows insist on it, though the local layers can do their work."""
+    plain_import = builtins.__import__
+
+    def pretend_for_bert(name, scope=None, *more, **options):
+        is_bert = (scope or {}).get("__name__", "").endswith("bert.model.base")
+        is_engine = is_bert and name == "transformer_engine"
+        return None if is_engine else plain_import(name, scope, *more, **options)
+
+    builtins.__import__ = pretend_for_bert
+    from megatron.core.transformer.dot_product_attention import DotProductAttention
+    from nemo.collections.llm.bert.model import base, bert
+    from nemo.collections.llm.peft import lora, utils
+
+    builtins.__import__ = plain_import
+    base.get_bert_layer_with_transformer_engine_spec_postln = base.get_bert_layer_local_spec_postln
+    specs = base.bert_layer_specs
+    specs.bert_layer_with_transformer_engine_spec = specs.bert_layer_local_spec
+    # Its own constructor fails on Python 3.11.
+    bert.HuggingFaceBertImporter.__init__ = lambda self, *_, **__: None
+    bert.HuggingFaceBertImporter.type = "pretraining"
+    utils.HAVE_TE, lora.te = False, SimpleNamespace(Linear=None)
+
+    start = DotProductAttention.__init__
+
+    def start_without_window(attention, config, *more, **options):
+        config = copy.copy(config)
+        config.window_size = None
+        start(attention, config, *more, **options)
+
+    DotProductAttention.__init__ = start_without_window
+
+
 def save_logits(model, job):
     import torch
 
@@ -61,7 +97,11 @@ def save_logits(model, job):
             # NeMo's forward pass leaves this bias out.
             logits = found["logits"] + model.module.output_layer.bias
         else:
-            logits = model.eval()(tokens, torch.arange(tokens.shape[1]).expand_as(tokens))
+            places = torch.arange(tokens.shape[1])
+            distances = places[:, None] - places
+            reach = (model.config.window_size or [len(places)])[0]
+            hidden = ((distances < 0) | (distances > reach))[None, None]
+            logits = model.eval()(tokens, places.expand_as(tokens), hidden)
     torch.save(logits, job["logits"])
 
 
@@ -81,10 +121,7 @@ def import_(job):
     from nemo.collections import llm
 
     model_class = getattr(llm, job["class"])
-    importer = model_class.importer(f"hf://{job['source']}")
-    if job.get("is_bert"):
-        importer.type = "pretraining"
-    importer(Path(job["output"]))
+    model_class.importer(f"hf://{job['source']}")(Path(job["output"]))
 
 
 def adapt(job):
@@ -94,8 +131,7 @@ def adapt(job):
     from nemo.lightning import io
     from nemo.lightning.pytorch.callbacks.peft import WrappedAdapterIO
 
-    connector = io.ModelConnector()
-    model, trainer = connector.nemo_load(Path(job["source"]))
+    model, trainer = io.ModelConnector().nemo_load(Path(job["source"]))
     transform = getattr(peft, job["class"])(dim=4, alpha=6)
     model.model_transform, model.__io__.model_transform = transform, transform.__io__
     model.trainer = trainer
@@ -103,18 +139,22 @@ def adapt(job):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if ".adapter." in name:
-                parameter.add_(0.1 * torch.randn_like(parameter))
+                parameter.copy_(0.1 * torch.randn_like(parameter) + ("magnitude" in name))
     save_logits(model, job)
 
     transform.set_params_to_save(trainer)
     writer = WrappedAdapterIO(trainer.strategy.checkpoint_io, transform)
     writer.model_ckpt_path = job["source"]
     trainer.strategy._checkpoint_io = writer
-    connector.nemo_save(Path(job["output"]), trainer)
+    trainer.save_checkpoint(Path(job["output"]))
+    writer.checkpoint_io.maybe_finalize_save_checkpoint(blocking=True)
+    context = io.pl.TrainerContext.from_trainer(trainer)
+    context.io_dump(Path(job["output"], "context"), yaml_attrs=["model"])
 
 
 if __name__ == "__main__":
     run_without_gpu()
+    run_without_transformer_engine()
     file, failures = Path(sys.argv[1]), {}
     for name, job in json.loads(file.read_text()).items():
         try:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import cli, cli_report, oracle, run_oracle_script
+from support import EXAMPLE_TOKENIZER, cli, cli_report, oracle, run_oracle_script
 from support.models import (
     MODELS,
     TOKENS,
@@ -50,6 +50,15 @@ def for_transformers_4(name, folder):
     return folder
 
 
+def without_added_ids(folder):
+    """NeMo's exporters of Mistral and BERT cut off the rows of tokens that were added later."""
+    file = shutil.copytree(EXAMPLE_TOKENIZER, folder) / "tokenizer.json"
+    tokenizer = json.loads(file.read_text())
+    tokenizer["model"]["vocab"] |= {it["content"]: it["id"] for it in tokenizer["added_tokens"]}
+    file.write_text(json.dumps(tokenizer))
+    return folder
+
+
 @pytest.fixture(scope="module")
 def work(tmp_path_factory, original):
     folder, jobs = tmp_path_factory.mktemp("nemo"), {}
@@ -65,8 +74,9 @@ def work(tmp_path_factory, original):
             "is_bert": "bert" in name,
         }
 
+    tokenizer = without_added_ids(folder / "tokenizer")
     for name in LOADED:
-        cli_report("import", original(name), "-o", folder / name)
+        cli_report("import", original(name), "--tokenizer", tokenizer, "-o", folder / name)
         add("load", name, folder / name)
     for name, (model_class, _) in CONVERTED.items():
         add("export", name, folder / name)

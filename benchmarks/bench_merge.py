@@ -7,7 +7,7 @@ import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,8 @@ def write_inputs(folder: str, gigabytes: float, rank: int) -> None:
                 values = noise[7 * layer + at :][: rows * columns].view(rows, columns)
                 yield f"model.layers.{layer}.{name}.weight", values.clone()
 
-    base, adapter, homes = Path(folder, "base"), Path(folder, "adapter"), {}
+    base, adapter = Path(folder, "base"), Path(folder, "adapter")
+    homes: dict[str, str] = {}
     base.mkdir()
     for start in range(0, num_layers, LAYERS_PER_SHARD):
         shard = dict(weights(range(start, min(start + LAYERS_PER_SHARD, num_layers))))
@@ -91,7 +92,7 @@ def compare(folder: Path, gigabytes: float, args: argparse.Namespace) -> list[li
     base, adapter, output = folder / "base", folder / "adapter", folder / "output"
     in_child(write_inputs, str(folder), gigabytes, args.rank)
     copy = 'cp -r --reflink=never "$0" "$1" && sync "$1"/*'
-    contenders = {
+    contenders: dict[str, Callable[[], harness.Run]] = {
         "`trainio convert --merge-adapter`": lambda: harness.run(
             [TRAINIO, "convert", base, output, "--merge-adapter", adapter]
         ),

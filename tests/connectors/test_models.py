@@ -10,7 +10,8 @@ import pytest
 from support import EXAMPLE_TOKENIZER, cli_report, oracle, run_oracle_script
 from support.adapters import load_model, outputs, save_adapter, save_model, torch, transformers
 from support.hub import Hub
-from trainio import checkpoint
+from support.s3 import bucket, minio  # noqa: F401
+from trainio import checkpoint, storage
 from trainio.compat import nemo
 from trainio.connectors import ModelConnector, export_checkpoint, import_checkpoint, load
 from trainio.errors import DataError, NotFoundError, UnsupportedError, UsageError
@@ -93,6 +94,16 @@ def test_load_from_the_hub(base, tmp_path, monkeypatch):
         hub.add("org/adapter", tmp_path / "adapter")
         assert is_close(load("hf://org/adapter"), expected)
     assert "pytorch_model.bin" not in hub.downloaded()
+
+
+def test_import_and_load_through_object_storage(base, expected, bucket):  # noqa: F811
+    root = storage.Path(bucket.url, bucket.options)
+    imported = import_checkpoint(base, root / "nemo")
+    exported = export_checkpoint(imported, root / "hf")
+    assert import_checkpoint(base, root / "nemo").cached
+    assert torch.equal(outputs(load(imported)), expected)
+    assert torch.equal(outputs(load(exported)), expected)
+    assert ModelConnector(exported).tokenizer.encode("hello")
 
 
 def test_loading_is_strict(base, tmp_path):

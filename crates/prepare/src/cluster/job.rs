@@ -31,7 +31,12 @@ pub(crate) trait Job {
     /// Publishes the shard, unless it is there already.
     fn run_shard(&self, place: Shard, name: &Location, context: Context) -> Result<ShardResult>;
 
-    fn begin_merge(&self, context: Context) -> Result<Merging<Self::Merge, Self::Outcome>>;
+    /// Takes the outputs. `is_retry` if this merger replaces a lost one, which may have finished.
+    fn begin_merge(
+        &self,
+        is_retry: bool,
+        context: Context,
+    ) -> Result<Merging<Self::Merge, Self::Outcome>>;
 
     /// Adds the next shard, and returns its receipt.
     fn append(

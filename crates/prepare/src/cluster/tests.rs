@@ -127,7 +127,9 @@ proptest! {
     }
 
     #[test]
-    fn no_order_or_loss_changes_the_packs(choices in prop::collection::vec(any::<u8>(), 60)) {
+    fn no_order_or_loss_changes_the_packs(
+        choices in prop_oneof![Just(vec![255; 60]), prop::collection::vec(any::<u8>(), 60)],
+    ) {
         let folder = tempfile::tempdir().unwrap();
         let (inputs, at) = (write_rows(folder.path(), "the end"), |name| folder.path().join(name));
         let options = |name| pack::Options {

@@ -81,7 +81,7 @@ impl<J: Job> State<J> {
         let context = self.context(progress);
         let mut merger = match earlier {
             Some(merger) => merger,
-            None => match self.job.begin_merge(context)? {
+            None => match self.job.begin_merge(!matches!(task, Task::Open), context)? {
                 Merging::Needed(merge) => self.open(merge, task)?,
                 Merging::Needless(outcome) => {
                     let cached = matches!(task, Task::Open);

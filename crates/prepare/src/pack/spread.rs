@@ -149,9 +149,14 @@ impl Job for SpreadJob {
         Ok(ShardResult { receipt, is_reused: false, num_resumed_rows: 0 })
     }
 
-    fn begin_merge(&self, context: Context) -> Result<Merging<Self::Merge, Totals>> {
+    fn begin_merge(
+        &self,
+        is_retry: bool,
+        context: Context,
+    ) -> Result<Merging<Self::Merge, Totals>> {
         let claim = Claim::new(&self.plan, context.progress)?;
-        if let Some(totals) = claim.finished_totals(&self.plan)? {
+        // A file's record does not name the skipped rows, and a first report must.
+        if let Some(totals) = claim.finished_totals(&self.plan)?.filter(|_| !is_retry) {
             return Ok(Merging::Needless(totals));
         }
         Ok(Merging::Needed((claim, Shard::default(), Scratch::beside(&self.plan.outputs.train)?)))

@@ -157,7 +157,11 @@ impl Job for SpreadJob {
         Ok(ShardResult { receipt: receipt(&records), is_reused: false, num_resumed_rows })
     }
 
-    fn begin_merge(&self, context: Context) -> Result<Merging<Self::Merge, Self::Outcome>> {
+    fn begin_merge(
+        &self,
+        _: bool,
+        context: Context,
+    ) -> Result<Merging<Self::Merge, Self::Outcome>> {
         let run = self.whole(context.progress)?;
         let claims = run.claim()?;
         let finished = if self.options.overwrite { None } else { run.finished_results(&claims)? };

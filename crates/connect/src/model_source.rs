@@ -6,6 +6,7 @@ use trainio_core::{Error, ErrorKind, Progress, Result};
 use trainio_store::{Location, hub};
 
 use crate::assets::{Assets, CONFIG};
+use crate::family::Family;
 use crate::files::read_object;
 use crate::spec::{Object, setting};
 
@@ -53,7 +54,8 @@ impl ModelSource {
         match self {
             Self::Hub(id, revision) => Ok(json!({"hub": id, "commit": revision.commit()})),
             Self::Folder(folder) => {
-                self.config(progress)?;
+                // A model that will be refused is not worth hashing.
+                Family::of(&self.config(progress)?).map_err(|it| it.at(format!("`{folder}`")))?;
                 let files = trainio_checkpoint::open(folder)?.files;
                 Ok(json!({
                     "weights": Cache::standard()?.fingerprint_files(folder, &files, progress)?,

@@ -71,8 +71,9 @@ class Backend(ABC):
         credentials: Mapping[str, RoleOptions] | StorageRoles | None = None,
     ) -> None:
         self._dataset_manager = dataset_manager
-        is_loaded = isinstance(credentials, StorageRoles)
-        self._storage = credentials if is_loaded else StorageRoles(credentials)
+        if not isinstance(credentials, StorageRoles):
+            credentials = StorageRoles(credentials)
+        self._storage = credentials
         self._cache = PreprocessingCache(self, cache_dir)
 
     @abstractmethod

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from importlib import import_module
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from trainio._extras import require
 from trainio._native import packed
 from trainio._values import Report, StrPath, as_paths, name_of
 from trainio.errors import DataError, UsageError
@@ -66,6 +66,8 @@ class PackedDataset:
     ) -> None:
         if return_tensors not in ("np", "pt"):
             raise UsageError(f"`return_tensors` is {return_tensors!r}, not 'np' or 'pt'")
+        if return_tensors == "pt":
+            _torch()
         if eos_id is None and tokenizer is not None:
             eos_id = _eos_id(tokenizer)
         if pack_metadata_file_path is not None:
@@ -135,7 +137,7 @@ class PackedDataset:
     def _converted(self, batch: dict[str, Any]) -> dict[str, Any]:
         if self._return_tensors == "np":
             return batch
-        from_numpy = import_module("torch").from_numpy
+        from_numpy = _torch().from_numpy
         for key, value in batch.items():
             batch[key] = from_numpy(value) if isinstance(value, np.ndarray) else value
         return batch | {"use_cache": False} if self.style == "hf" else batch
@@ -151,6 +153,10 @@ class PackedDataset:
 
     def __repr__(self) -> str:
         return f"<PackedDataset of {len(self):,} items, style {self.style!r}>"
+
+
+def _torch() -> Any:
+    return require("torch", needed_by='`return_tensors="pt"`', install="trainio[torch]")
 
 
 def _integers(item: Mapping[str, ArrayLike], key: str) -> NDArray[np.int64]:

@@ -7,15 +7,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
+from trainio._extras import require
 
-from trainio import checkpoint as checkpoints
-from trainio import storage
-from trainio._values import StrPath
-from trainio.checkpoint import Checkpoint, LoadReport, _load, _objects
-from trainio.checkpoint._files import logger
-from trainio.errors import DataError, NotFoundError, UsageError
+require("torch", needed_by="`trainio.compat.megatts`", install="trainio[torch]")
+
+import torch  # noqa: E402
+from torch import nn  # noqa: E402
+
+from trainio import checkpoint as checkpoints  # noqa: E402
+from trainio import storage  # noqa: E402
+from trainio._values import StrPath  # noqa: E402
+from trainio.checkpoint import Checkpoint, LoadReport, _load, _objects  # noqa: E402
+from trainio.checkpoint._files import logger  # noqa: E402
+from trainio.errors import DataError, NotFoundError, UsageError  # noqa: E402
 
 __all__ = [
     "dist_load",

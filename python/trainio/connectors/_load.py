@@ -22,8 +22,13 @@ _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _SHORT_NAMES = {None: "auto", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
-def import_transformers() -> Any:
-    return require("transformers", needed_by="building a model", install="transformers")
+def import_transformers(*, with_torch: bool = True) -> Any:
+    """transformers installs without torch, and then has tokenizers but no models."""
+    needed_by = "building a model" if with_torch else "reading a tokenizer"
+    transformers = require("transformers", needed_by=needed_by, install="trainio[transformers]")
+    if with_torch:
+        require("torch", needed_by=needed_by, install="trainio[transformers]")
+    return transformers
 
 
 def load(

@@ -135,7 +135,8 @@ def _default_class(transformers: Any, config: Any) -> Any:
 
 
 def _read_tokenizer(folder: StrPath) -> Any:
-    read = partial(import_transformers().AutoTokenizer.from_pretrained, trust_remote_code=False)
+    transformers = import_transformers(with_torch=False)
+    read = partial(transformers.AutoTokenizer.from_pretrained, trust_remote_code=False)
     if isinstance(folder, Path):
         return read(folder)
     with tempfile.TemporaryDirectory() as copy:

@@ -191,7 +191,7 @@ def test_nemos_names_with_a_model_of_transformers(base, expected, tmp_path):
         importer.nemo_load(path)
 
 
-def test_nemos_names_with_a_lightning_module(tmp_path):
+def test_nemos_names_with_a_lightning_module(tmp_path, bucket, monkeypatch):  # noqa: F811
     class Module(oracle("lightning").LightningModule):
         def configure_model(self):
             self.layer = torch.nn.Linear(3, 2)
@@ -204,6 +204,25 @@ def test_nemos_names_with_a_lightning_module(tmp_path):
     assert cli_report("verify", tmp_path / "out")
     loaded, _ = connector.nemo_load(tmp_path / "out", connector.nemo_setup(Module()))
     assert torch.equal(loaded.layer.weight, model.layer.weight)
+
+    class Saver(nemo.ModelConnector):
+        def apply(self, output_path):
+            self.nemo_save(output_path, trainer)
+
+    remote = storage.Path(f"{bucket.url}/out", bucket.options)
+    loaded, _ = connector.nemo_load(Saver(tmp_path / "out")(remote), connector.nemo_setup(Module()))
+    assert torch.equal(loaded.layer.weight, model.layer.weight)
+
+    monkeypatch.chdir(tmp_path / "out" / "context")
+    for save in (
+        lambda url: connector.nemo_save(url, trainer),
+        lambda url: connector.save(url, types.SimpleNamespace(save_pretrained=None)),
+        lambda url: connector.save_tokenizer(EXAMPLE_TOKENIZER, url),
+    ):
+        for url in (remote, str(remote)):
+            with pytest.raises(UsageError, match=f"cannot save to `{bucket.url}/out`: "):
+                save(url)
+    assert [file.name for file in Path().iterdir()] == ["model.yaml"]
 
 
 @pytest.mark.full("connect")

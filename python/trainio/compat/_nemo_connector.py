@@ -9,11 +9,12 @@ from typing import Any
 
 from trainio import connectors
 from trainio._extras import require
-from trainio._values import StrPath
+from trainio._values import StrPath, name_of
 from trainio.connectors._connector import Source, Target
 from trainio.connectors._load import import_transformers
-from trainio.connectors._model import without_initialising
+from trainio.connectors._model import local_output, without_initialising
 from trainio.errors import UnsupportedError, UsageError
+from trainio.storage import as_path
 
 
 class ModelConnector(connectors.ModelConnector[Source, Target]):
@@ -46,7 +47,7 @@ class ModelConnector(connectors.ModelConnector[Source, Target]):
 
         A model of transformers becomes a checkpoint that NeMo loads.
         """
-        folder, model = Path(output_path), trainer.lightning_module
+        folder, model = local_output(output_path), trainer.lightning_module
         if _is_nemos(model):
             _nemos_connector().nemo_save(folder, trainer, dump_io)
         elif inner := _transformers_model(model):
@@ -67,12 +68,14 @@ class ModelConnector(connectors.ModelConnector[Source, Target]):
         if module is None or _is_nemos(module) or _transformers_model(module):
             model = self.load(path)
             trainer = _connect(model, trainer, "cpu" if cpu else "gpu")
-        elif Path(path, "weights", "modelopt_state").exists():
-            raise UnsupportedError(f"`{path}` has ModelOpt state: it is quantised or pruned")
+        elif (as_path(path) / "weights" / "modelopt_state").exists():
+            raise UnsupportedError(
+                f"`{name_of(path)}` has ModelOpt state: it is quantised or pruned"
+            )
         else:
             model = module
             import_module("trainio.checkpoint").load_into(
-                model, Path(path, "weights"), select="module"
+                model, as_path(path) / "weights", select="module"
             )
         return model if cpu else model.cuda(), trainer
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trainio import _cache
-from trainio._values import StrPath
+from trainio._values import StrPath, name_of
 from trainio.connectors._connector import Connector, Source, Target, origin_of
 from trainio.connectors._convert import import_native
 from trainio.connectors._load import import_transformers, load
@@ -56,7 +56,7 @@ class ModelConnector(Connector[Source, Target]):
                 f"a {type(model).__name__} has no config to save\n\n"
                 "hint: give a model of transformers, or write it with `torch.save`"
             )
-        folder = Path(output_path)
+        folder = local_output(output_path)
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
             saved = Path(scratch, "hf")
@@ -93,11 +93,12 @@ class ModelConnector(Connector[Source, Target]):
 
     def save_tokenizer(self, name_or_path: StrPath, save_path: StrPath | None = None) -> Path:
         """Save a tokenizer in `save_path`, or else in a folder of its own in the cache."""
+        folder = None if save_path is None else local_output(save_path)
         origin = origin_of(name_or_path).or_hub()
         tokenizer = _read_tokenizer(origin.fetch_settings())
-        if save_path is not None:
-            tokenizer.save_pretrained(save_path)
-            return Path(save_path)
+        if folder is not None:
+            tokenizer.save_pretrained(folder)
+            return folder
         with tempfile.TemporaryDirectory() as scratch:
             tokenizer.save_pretrained(scratch)
             parts = {"files": _cache.fingerprint(scratch)}
@@ -105,6 +106,16 @@ class ModelConnector(Connector[Source, Target]):
             if not result.cached:
                 tokenizer.save_pretrained(result.aside)
         return Path(result.path)
+
+
+def local_output(path: StrPath) -> Path:
+    """A folder for another library to write in. pathlib would take a URL for a relative path."""
+    if "://" in (name := name_of(path)):
+        raise UsageError(
+            f"cannot save to `{name}`: this writes only to a local folder\n\n"
+            "hint: save to the `output_path` of `apply`, and call the connector with the URL"
+        )
+    return Path(path)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import gzip
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -110,7 +111,13 @@ def test_what_no_node_can_run_is_refused(rows, on_ray, tmp_path):
 
 @pytest.mark.full("backend")
 def test_a_cluster_of_its_own(rows, ray_environment, tmp_path):
+    sessions = Path(os.environ["RAY_TMPDIR"], "ray")
+    before = set(sessions.glob("session_2*"))
     done = cli(*TOKENIZE.arguments(rows, tmp_path / "ray"), "--ray", "local")
     assert done.returncode == 0, done.stderr
+    (session,) = set(sessions.glob("session_2*")) - before
+    logs = {file.name for file in (session / "logs").iterdir()}
+    # The process that keeps that log is the one that asks cloud metadata addresses.
+    assert "raylet.out" in logs and "dashboard.log" not in logs
     TOKENIZE.run(rows, tmp_path / "here")
     assert content(tmp_path / "ray") == content(tmp_path / "here")

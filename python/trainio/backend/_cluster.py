@@ -92,17 +92,33 @@ def _endpoints(address: str) -> set[object]:
 
 
 def _init(ray: Any, address: str) -> None:
-    options = {"include_dashboard": False} if address == "local" else {}
     try:
-        if address != "local":
+        if address == "local":
+            _start_private(ray)
+        else:
             _knock(_find_head(ray) if address == "auto" else address)
-        ray.init(address=address, logging_level=logging.ERROR, **options)
+            ray.init(address=address, logging_level=logging.ERROR)
     except (OSError, RuntimeError, ray.exceptions.RayError) as error:
         ray.shutdown()
         raise ClusterError(
             f"cannot join the Ray cluster `{address}`: {error}\n\n"
             "hint: check the address with `ray status`, and run this on one of the cluster's nodes"
         ) from error
+
+
+def _start_private(ray: Any) -> None:
+    """Starts a head without Ray's API server.
+
+    With the dashboard off, that process only gathers usage statistics, and it asks cloud metadata
+    addresses where it runs even if those are off. Ray's one way out is a file in `HOME`, which the
+    workers share with the user.
+    """
+    node = ray._private.node.Node
+    start_api_server, node.start_api_server = node.start_api_server, lambda *_, **__: None
+    try:
+        ray.init(address="local", logging_level=logging.ERROR, include_dashboard=False)
+    finally:
+        node.start_api_server = start_api_server
 
 
 def _find_head(ray: Any) -> str:

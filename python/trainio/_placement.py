@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -21,6 +22,8 @@ class Placement:
 
     def reach(self, path: StrPath) -> StrPath:
         """`path` with the backend's credentials for datasets, unless it has its own."""
+        if remote := sys.modules.get("trainio.backend._remote"):
+            path = remote.origin_of(path)
         name = os.fspath(path)
         if not self.storage_options or "://" not in name or name.startswith("hf://"):
             return path
@@ -38,7 +41,7 @@ def placement(choice: BackendLike) -> Iterator[Placement]:
     from trainio.backend._jobs import RayCluster
 
     backend = resolve_backend(choice)
-    if not backend.capabilities.distributed:
+    if not backend._sends_work:
         yield Placement(None, backend.storage.datasets)
         return
     backend.initialize()

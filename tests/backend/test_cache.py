@@ -1,14 +1,21 @@
 """The preprocessing cache: a hit exactly when the result would be the same."""
 
 import os
-from functools import partial
+import random
+import re
+import threading
+from argparse import Namespace
+from collections import namedtuple
+from dataclasses import dataclass, make_dataclass
+from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import trainio
-from support import EXAMPLE_TOKENIZER, cli
+from support import EXAMPLE_TOKENIZER, cli, oracle
 from support.corpora import write_tokenizer
 from trainio.backend import BackendCapabilities, LocalBackend, NamedFiles
 
@@ -105,6 +112,92 @@ def test_frames_tokenizers_and_named_files_are_known_by_content(get, tmp_path):
     assert result.miss.startswith("`inputs.images.files` changed") and result.value["size"][0] == 2
     other = write_tokenizer(tmp_path / "tokenizer")
     assert get(build, inputs(2, other)).miss.startswith("`inputs.tokenizer` changed")
+
+
+@dataclass
+class Box:
+    item: object
+
+
+def loop(item):
+    ring = Namespace(item=item)
+    ring.next = [ring]
+    return ring
+
+
+@pytest.mark.parametrize(
+    "hold", [lambda it: {"a": [it]}, lambda it: {it}, Box, namedtuple("Splits", "train")]
+)
+def test_a_path_is_known_by_content_wherever_it_lies_in_an_input(get, tmp_path, hold):
+    def is_hit(text):
+        (tmp_path / "a").write_text(text)
+        return get(lambda files: {}, {"files": hold(str(tmp_path / "a"))}).cached
+
+    assert [is_hit("old"), is_hit("old"), is_hit("new!")] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (make_dataclass("Head", ["n"])(1), make_dataclass("Tail", ["n"])(1)),
+        (namedtuple("Head", "n")(1), namedtuple("Tail", "n")(1)),
+        ({"labels": {"a": 1, "b": 2}}, {"labels": {"b": 2, "a": 1}}),
+        (
+            np.array([np.zeros(9999), None], object),
+            np.array([np.eye(1, 9999, 99)[0], None], object),
+        ),
+    ],
+)
+def test_settings_that_look_alike_are_told_apart(get, one, other):
+    hits = [get(lambda step: {}, {}, {"step": it}).cached for it in (one, other, one)]
+    assert hits == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: {"n": n, "dtype": np.int32, "out": Path("nowhere"), "lock": threading.Lock()},
+        lambda n: np.dtype(f"i{n}"),
+        lambda n: Path(str(n)),
+        lambda n: re.compile("a" * n),
+        lambda n: re.compile("a" * n).sub,
+        lambda n: [partial(round, ndigits=n)],
+        lambda n: {"step": cache(lambda: n)},
+        lambda n: oracle("torch").full((2,), n).bfloat16(),
+        np.int64,
+        Box,
+        loop,
+    ],
+)
+def test_whatever_a_build_names_is_in_the_key(get, make):
+    def is_hit(n):
+        names = {"CONFIG": make(n), "backend": LocalBackend(), "shuffle": random.shuffle}
+        random.random()
+        return get(eval("lambda: (CONFIG, backend, shuffle) and {}", names), {}).cached
+
+    assert [is_hit(1), is_hit(1), is_hit(2)] == [False, True, False]
+
+
+def test_what_a_build_names_and_the_key_cannot_hold_is_reported(get, caplog):
+    lock = threading.Lock()
+    get(lambda: {"is_held": lock.locked()}, {})
+    assert "`build.lock` is a lock, whose content is not in the cache key" in caplog.text
+
+
+def test_secrets_among_the_settings_are_neither_stored_nor_quoted(get, tmp_path):
+    def miss(secret):
+        names = ["connection_string", "bearer_token", "auth_token", "private_key", "apiKey"]
+        options = dict.fromkeys(names, secret) | {
+            "headers": {"Authorization": f"Bearer {secret}", "X-Own": [secret]},
+            "database": f"host=db password={secret}",
+            "unnamed": secret * 4,
+            "tokenizer": f"org/model-{len(secret)}",
+        }
+        return get(lambda options: {}, {}, {"options": options}).miss
+
+    shown = miss("SEKRET") + miss("SEKRET2")
+    shown += "".join(file.read_text() for file in tmp_path.rglob("*.json"))
+    assert "options.apiKey` changed" in shown and "org/model-7" in shown and "SEKRET" not in shown
 
 
 def test_an_entry_that_lost_a_split_is_built_again(get, inputs):

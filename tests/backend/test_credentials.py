@@ -1,10 +1,13 @@
 """Credentials by role, against a real S3 server. No variable or file gives any others."""
 
+import gc
+import gzip
 import json
 import logging
 import os
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -66,7 +69,7 @@ def test_each_kind_of_data_has_its_own_role(make_backend, bucket, caplog):
     with pytest.raises(trainio.StorageError):
         engine.read_predictions(f"{bucket.url}/out")
     shown = "".join(traceback.format_exception(failure.value)) + caplog.text + repr(vars(writer))
-    assert WRONG not in shown and bucket.server.secret not in shown
+    assert WRONG not in shown and bucket.server.secret not in shown and "+options=" not in shown
 
 
 def test_workers_get_the_credentials_of_the_drivers_variables(backend, bucket, monkeypatch):
@@ -106,4 +109,26 @@ def test_a_cache_in_object_storage_is_shared_and_holds_no_secret(bucket, tmp_pat
     assert get_on("second").miss.startswith("`inputs.source` changed")
     stored = [bucket.get(key) for key in bucket.keys("cache")]
     stored += [file.read_bytes() for file in tmp_path.rglob("*.json")]
-    assert not any(it.encode() in b"".join(stored) for it in (WRONG, bucket.server.secret))
+    for secret in (WRONG, bucket.server.secret, "+options="):
+        assert secret.encode() not in b"".join(stored)
+
+
+def test_a_build_reads_urls_with_any_library_and_is_not_told_the_keys(bucket, tmp_path):
+    backend = LocalBackend(cache_dir=tmp_path, credentials={"datasets": bucket.options})
+    bucket.put("in/a.csv.gz", gzip.compress(b"x\n1\n2\n3\n"))
+    bucket.put("parts/deep/a.parquet", FRAME.to_parquet())
+    copies = []
+
+    def build(files):
+        copies.append(os.fspath(files["parts"]))
+        frames = [pd.read_csv(files["text"] / "a.csv.gz"), pd.read_parquet(files["parts"])]
+        return pd.concat([*frames, backend.df_engine.read_parquet(files["parts"])])
+
+    inputs = {"files": {"text": f"{bucket.url}/in", "parts": f"{bucket.url}/parts"}}
+    assert backend.cache.get_or_build(build, inputs).value["x"].tolist() == [1, 2, 3] * 3
+    gc.collect()
+    assert not Path(copies[0]).exists()
+    with pytest.raises(ValueError, match="Parquet") as failure:
+        backend.cache.get_or_build(lambda it: pd.read_parquet(it), {"it": f"{bucket.url}/in"})
+    shown = "".join(traceback.format_exception(failure.value)) + copies[0]
+    assert bucket.server.secret not in shown and "+options=" not in shown

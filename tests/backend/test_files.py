@@ -79,6 +79,19 @@ def test_arrow_columns_give_arrow_columns(backend, files):
     assert backend.read_binary_files(column[:2], int) == pa.array([None, 1])
 
 
+@pytest.mark.parametrize("order", [[None, 0, 0, 0], ["", 0, 0, 0], [0, 0, "", None]])
+def test_arrays_keep_their_type_beside_nulls_and_failures(backend, files, order):
+    image, engine = np.eye(2, dtype=np.uint8), backend.df_engine
+    column = pa.array([{0: files[0], "": files[0] + "x"}.get(it) for it in order])
+    if engine.partitioned:
+        column = engine.parallelize(column)
+    read = backend.read_binary_files(column, lambda _: image, on_error="report")
+    frame = engine.compute(read if engine.partitioned else pa.Table.from_struct_array(read))
+    assert frame["error"].notna().tolist() == [it == "" for it in order]
+    for cell, kind in zip(frame["value"], order, strict=True):
+        np.testing.assert_array_equal(cell, image if kind == 0 else None, strict=True)
+
+
 def test_local_names_are_not_urls(backend, tmp_path, monkeypatch):
     names = ["x", "x#1", "x?1", "p q", "p%20q", "x[1]", "x1"]
     for name in names:

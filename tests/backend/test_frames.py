@@ -109,6 +109,7 @@ def test_the_engine_cuts_and_joins_exactly(backend):
     assert list(map(engine.num_rows, parts)) == [16, 0, 7]
     joined = engine.remove_empty_partitions(engine.repartition(engine.concat(parts[::-1]), 3))
     assert column(engine, engine.reset_index(joined)) == [*range(16, 23), *range(16)]
+    assert column(engine, engine.concat([FRAME[9:], FRAME[:9]])) == [*range(9, 23), *range(9)]
     with pytest.raises(trainio.UsageError, match="add up to 1"):
         engine.split(FRAME, [0.5, 0.4])
 
@@ -134,6 +135,60 @@ def test_predictions_keep_their_shape_through_parquet(backend, tmp_path):
         engine.to_parquet(FRAME, tmp_path / "out[1]")
     with pytest.raises(FileNotFoundError):
         engine.read_parquet(tmp_path / "out1")
+
+
+IMAGE = np.arange(24, dtype=np.uint8).reshape(2, 3, 4)
+AWKWARD = {
+    "transposed": [(IMAGE + n).transpose(2, 0, 1) for n in range(6)],
+    "gaps": [None, None, IMAGE, None, IMAGE + 1, IMAGE + 2],
+    "masks": [IMAGE > 3, None, IMAGE > 9, IMAGE > 1, None, None],
+    "by_batch": [IMAGE, IMAGE, IMAGE.T, IMAGE.T, IMAGE[:1], IMAGE[:1]],
+    "ragged": [IMAGE, IMAGE, IMAGE[:0], IMAGE.T, None, IMAGE],
+}
+IDS = [2**53 + 1, 2**62 + 1, None, 1234567890123456789, None, None]
+
+
+def assert_awkward(frame):
+    assert [None if it is pd.NA else it for it in frame["id"]] == IDS
+    for name, cells in AWKWARD.items():
+        for cell, expected in zip(frame[name], cells, strict=True):
+            np.testing.assert_array_equal(cell, expected, strict=True, err_msg=name)
+
+
+@slow_on_ray
+def test_arrays_and_large_integers_are_exact_beside_nulls(make_backend, tmp_path):
+    backend = make_backend(cache_dir=tmp_path / "cache")
+    engine, frame = backend.df_engine, pd.DataFrame(AWKWARD | {"id": pd.array(IDS, "Int64")})
+    engine.to_parquet(frame, tmp_path / "out")
+    assert_awkward(engine.compute(engine.read_parquet(tmp_path / "out")))
+    built = backend.cache.get_or_build(lambda it: it, {"it": frame})
+    assert_awkward(engine.compute(built.value))
+
+    # Each pair of rows gets its own Arrow types, which must then be joined.
+    pairs = [frame[start : start + 2] for start in (0, 2, 4)]
+    table = LocalBackend().batch_transform(
+        pa.table({"n": range(3)}), 1, lambda: lambda it: pairs[it["n"][0].as_py()]
+    )
+    assert_awkward(engine.compute(table))
+    mapped = engine.map_partitions(engine.concat(pairs), lambda part: part)
+    joined = engine.persist(engine.repartition(mapped, 1))
+    assert_awkward(engine.compute(joined))
+    assert next(backend.dataset_manager.create(joined).batches(6))["id"].tolist() == IDS
+    assert column(engine, engine.map_objects(frame["id"], lambda it: it), "id") == IDS
+    assert column(engine, engine.apply_objects(joined, lambda row: row["id"]), "value") == IDS
+
+
+def test_subfolders_are_read_and_nothing_is_left_out_silently(tmp_path, caplog):
+    engine = LocalBackend().df_engine
+    for number, name in enumerate(["a.parquet", "b/c/d.parquet", "e.parquet/f.parquet", "g.pq"]):
+        engine.to_parquet(pd.DataFrame({"x": [number]}), tmp_path / name)
+    assert column(engine, engine.read_parquet(tmp_path)) == [0, 1, 2] and "g.pq" in caplog.text
+    engine.to_parquet(FRAME, tmp_path / "year=2020" / "a.parquet")
+    with pytest.raises(trainio.UnsupportedError, match="year=2020"):
+        engine.read_parquet(tmp_path)
+    (tmp_path / "b" / "_UNFINISHED").touch()
+    with pytest.raises(trainio.DataError, match="not written to the end"):
+        engine.read_parquet(tmp_path)
 
 
 @pytest.mark.full("backend")

@@ -3,10 +3,12 @@
 import os
 import signal
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import trainio
-from support import oracle
+from support import EXAMPLE_TOKENIZER, oracle
 from support.runs import SEQ_LENGTH, gpt
 from trainio import checkpoint
 from trainio.backend import BatchSizeEvaluator, LocalBackend, Trainer, register_trainer
@@ -75,7 +77,7 @@ def fit(backend, model, *args, train_fn=train, max_steps=NUM_STEPS, **options):
         return trainer.train(*args)
 
 
-def look_around(worker):
+def look_around(worker, rows, folder):
     """What the backend says inside a worker."""
     backend, rank = worker.backend, worker.rank
 
@@ -91,7 +93,14 @@ def look_around(worker):
     backend.sync_model(own)
     with pytest.raises(Exception, match="division by zero"):
         backend.broadcast_return(lambda: 1 / 0)
+    # The workers hold every CPU of the cluster, so a task of theirs would never start.
+    (text := folder / f"{rank}.jsonl").write_text('{"text": "hello"}\n')
+    trainio.tokenize(text, folder / f"{rank}", tokenizer=EXAMPLE_TOKENIZER, backend=backend)
+    pids = backend.df_engine.map_objects([0], lambda _: os.getpid())
     return {
+        "tokenized": (folder / f"{rank}_text_document.idx").exists(),
+        "mapped_here": pids.tolist() == [os.getpid()],
+        "shuffled": next(rows.batches(4, shuffle=True, seed=7))["x"].tolist(),
         "place": (rank, backend.is_coordinator(), backend.num_training_workers),
         "from_first": backend.broadcast_return(lambda: rank + 100),
         "synced": (own.running_mean.item(), own.weight.item()),
@@ -100,14 +109,19 @@ def look_around(worker):
     }
 
 
-def test_workers_end_with_the_weights_of_one_process(backend, dataset, expected, tmp_path):
+def test_workers_end_with_the_weights_of_one_process(
+    backend, dataset, expected, tmp_path, tmp_path_factory
+):
+    rows = backend.dataset_manager.create(pd.DataFrame({"x": range(4)}))
+    folder = tmp_path_factory.mktemp("in_workers")
+
     class Model(torch.nn.Sequential):
         pass
 
     @register_trainer(Model)
     class Registered(Trainer):
         def run(self, worker, dataset):
-            return train(worker, dataset) | look_around(worker)
+            return train(worker, dataset) | look_around(worker, rows, folder)
 
     model, size = Model(new_model()), backend.num_training_workers
     options = {"checkpoint_dir": tmp_path, "save_every": 3, "run_options": {"keep_last": 2}}
@@ -119,6 +133,9 @@ def test_workers_end_with_the_weights_of_one_process(backend, dataset, expected,
         assert value == {
             "steps": list(range(NUM_STEPS)),
             "place": (rank, rank == 0, size),
+            "tokenized": True,
+            "mapped_here": True,
+            "shuffled": np.random.RandomState(7).permutation(4).argsort().tolist(),
             "from_first": 100,
             "synced": (5, 1),
             "batch_size": (12, 7)[size - 1],

@@ -128,7 +128,7 @@ class Backend(ABC):
         executor = hyperopt_config.get("executor") or {}
         asked = {kind: executor.get(f"{kind[:3]}_resources_per_trial") for kind in ("cpus", "gpus")}
         asked = {kind: amount for kind, amount in asked.items() if amount is not None}
-        trial = {"count": 1, "cpus": 1, "gpus": 0} | asked
+        trial: dict[str, Any] = {"count": 1, "cpus": 1, "gpus": 0} | asked
         if self.capabilities.hyperopt:
             workers = self._workers()
             trial = workers | {kind: amount / workers["count"] for kind, amount in asked.items()}
@@ -275,6 +275,10 @@ class Backend(ABC):
         return f"{type(self).__name__}()"
 
     # A backend that runs elsewhere overrides the rest.
+
+    @property
+    def _sends_work(self) -> bool:
+        return self.capabilities.distributed
 
     def _nodes(self) -> list[dict[str, float]]:
         return [{"cpus": native.usable_cpus(), "gpus": _devices.num_gpus()}]

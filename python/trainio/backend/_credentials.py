@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from trainio import storage
 from trainio._values import StrPath
+from trainio.backend._remote import origin_of
 from trainio.errors import NotFoundError, UsageError
 
 ROLES = ("defaults", "artifacts", "datasets", "cache")
@@ -23,7 +24,7 @@ class Credentials(Mapping[str, Any]):
 
     def path(self, path: StrPath) -> Any:
         """`path` with these options, for any function of trainio. A local one is made absolute."""
-        return storage.as_path(storage.Path(path, self._options or None))
+        return storage.as_path(storage.Path(origin_of(path), self._options or None))
 
     def __getitem__(self, name: str) -> Any:
         return deepcopy(self._options[name])

@@ -60,6 +60,9 @@ def as_arrays(frame: Frame) -> dict[str, Any]:
     arrays = {}
     for name, column in frame.items():
         array = column.to_numpy(copy=True)
+        if column.dtype.kind in "iu" and array.dtype.kind == "f" and (abs(array) >= 2**53).any():
+            # A null has made them floats, which cannot hold these.
+            array = column.to_numpy(dtype=object, na_value=None)
         if array.dtype == object and all(isinstance(it, np.ndarray | list) for it in array):
             cells = [np.asarray(cell) for cell in array]
             array = np.stack(cells) if len({cell.shape for cell in cells}) == 1 else array

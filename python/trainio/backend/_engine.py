@@ -134,14 +134,14 @@ class FrameEngine(ABC):
         """The frame on the Ray cluster that this process has joined."""
         from trainio.backend._ray import RayBackend
 
-        return RayBackend().df_engine.parallelize(frame)
+        return RayBackend().df_engine.to_ray_dataset(frame)
 
     def to_parquet(self, frame: Frame, path: StrPath) -> None:
         """Writes the columns to a name that is free, with the `datasets` credentials."""
         self._write(frame, self._roles.datasets.path(path))
 
     def read_parquet(self, path: StrPath) -> Frame:
-        """Reads a Parquet file, or a folder of them by name, with the `datasets` credentials."""
+        """Reads a Parquet file, or all below a folder by name, with the `datasets` credentials."""
         return self._read(_parquet.files_at(self._roles.datasets.path(path)))
 
     def write_predictions(self, frame: Frame, path: StrPath) -> None:
@@ -198,15 +198,16 @@ def as_series(column: Column) -> Column:
     if _frames.is_series(column):
         return column
     if isinstance(column, list):
-        return _frames.object_series(column, name="value").infer_objects()
+        return _frames.inferred(_frames.object_series(column, name="value"))
     table = _frames.to_arrow(column)
     return _frames.to_pandas(table)[_frames.only_column(table)]
 
 
 def map_cells(series: Column, map_fn: Callable[[Any], Any]) -> Column:
-    return _frames.column_like(series, list(map(map_fn, _frames.values_of(series)))).infer_objects()
+    values = list(map(map_fn, _frames.values_of(series)))
+    return _frames.inferred(_frames.column_like(series, values))
 
 
 def map_rows(frame: Frame, apply_fn: Callable[[dict[str, Any]], Any]) -> Column:
     values = list(map(apply_fn, frame.to_dict("records")))
-    return _frames.object_series(values, index=frame.index, name="value").infer_objects()
+    return _frames.inferred(_frames.object_series(values, index=frame.index, name="value"))

@@ -51,7 +51,7 @@ class FileReader:
         pool = ThreadPoolExecutor(num_threads, "trainio-map")
         try:
             while chunk := next_chunk(contents, _CHUNK_ROWS, _CHUNK_BYTES):
-                running.append(pool.submit(list, self._map(chunk)))
+                running.append(pool.submit(lambda rows: list(self._map(rows)), chunk))
                 if len(running) > 2 * num_threads:
                     yield from running.popleft().result()
             while running:

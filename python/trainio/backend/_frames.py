@@ -1,7 +1,8 @@
 """Telling pandas, Arrow and Ray Data apart without importing them, and converting between them."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import import_module
 from typing import Any, TypeAlias
 
 from trainio._extras import require
@@ -19,6 +20,10 @@ def pandas() -> Any:
 
 def arrow(module: str = "pyarrow") -> Any:
     return require(module, needed_by="working on frames", install="trainio[pandas]")
+
+
+def tensors() -> Any:
+    return import_module("trainio.backend._tensors")
 
 
 def _is_a(value: object, module: str, *names: str) -> bool:
@@ -46,6 +51,14 @@ def is_ray(value: object) -> bool:
     return _is_a(value, "ray.data", "Dataset")
 
 
+def is_numpy(value: object) -> bool:
+    return _is_a(value, "numpy", "ndarray", "generic")
+
+
+def is_torch(value: object) -> bool:
+    return _is_a(value, "torch", "Tensor")
+
+
 def is_frame(value: object) -> bool:
     return is_pandas(value) or is_table(value) or is_ray(value)
 
@@ -68,7 +81,8 @@ def ordered(dataset: Frame) -> Frame:
 
 def blocks_of(dataset: Frame) -> Iterator[Frame]:
     """The parts of a Ray dataset as Arrow tables, in order and one at a time."""
-    return iter(ordered(dataset).iter_batches(batch_size=None, batch_format="pyarrow"))
+    blocks: Iterable[Frame] = ordered(dataset).iter_batches(batch_size=None, batch_format="pyarrow")
+    return iter(blocks)
 
 
 def object_series(values: Sequence[Any], **labels: Any) -> Column:
@@ -85,14 +99,39 @@ def to_pandas(frame: Frame) -> Frame:
     if is_series(frame):
         return frame.to_frame()
     table, converted = to_arrow(frame), {}
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        if isinstance(column.type, arrow().FixedShapeTensorType) and len(column):
-            converted[name] = list(column.combine_chunks().to_numpy_ndarray())
     pandas()
-    result = table.to_pandas()
-    for name, cells in converted.items():
-        result[name] = object_series(cells, index=result.index)
+    index = (table.schema.pandas_metadata or {}).get("index_columns", [])
+    places = [place for place, name in enumerate(table.column_names) if name not in index]
+    for number, place in enumerate(places):
+        if (cells := _exact_cells(table.column(place))) is not None:
+            converted[number] = cells
+            stand_in = arrow().repeat(False, len(table))
+            table = table.set_column(place, table.field(place).name, stand_in)
+    result = table.to_pandas(integer_object_nulls=True)
+    for number, cells in converted.items():
+        result.isetitem(number, cells.set_axis(result.index))
     return result
+
+
+def _exact_cells(column: Column) -> Column | None:
+    """A Series, where Arrow's own would flatten arrays or make floats of integers beside a null."""
+    if arrow().types.is_integer(column.type) and column.null_count:
+        arrays = column.fill_null(0).to_numpy(), column.is_null().to_numpy()
+        return pandas().Series(pandas().arrays.IntegerArray(*arrays, copy=True))
+    cells = tensors().cells_of(column)
+    return None if cells is None else object_series(cells)
+
+
+def inferred(series: Column) -> Column:
+    """A Series of objects with the type that its cells have. Integers stay so beside a null."""
+    is_null = series.isna().to_numpy()
+    if not is_null.any() or pandas().api.types.infer_dtype(series[~is_null]) != "integer":
+        return series.infer_objects()
+    filled = object_series([0 if gap else it for it, gap in zip(series, is_null, strict=True)])
+    if (numbers := filled.infer_objects().to_numpy()).dtype.kind not in "iu":
+        return series
+    cells = pandas().arrays.IntegerArray(numbers, is_null, copy=True)
+    return pandas().Series(cells, index=series.index, name=series.name)
 
 
 def to_arrow(frame: Frame) -> Frame:
@@ -116,19 +155,16 @@ def to_arrow(frame: Frame) -> Frame:
 
 
 def arrow_column(values: Column) -> Column:
-    first = next(iter(values), None)
-    if getattr(first, "ndim", 0) > 1:
-        import numpy as np
-
-        if all(getattr(cell, "shape", None) == first.shape for cell in values):
-            return arrow().FixedShapeTensorArray.from_numpy_ndarray(np.stack(list(values)))
-        values = [cell.tolist() if hasattr(cell, "tolist") else cell for cell in values]
+    if not is_series(values) or values.dtype == object:
+        cells = list(map(none_if_null, values))
+        if any(getattr(cell, "ndim", 0) > 1 for cell in cells):
+            return tensors().column_of(cells)
     return arrow().array(values)
 
 
 def concat_tables(tables: Sequence[Frame]) -> Frame:
     # A part in which a column is all null has no type for it.
-    return arrow().concat_tables(tables, promote_options="permissive")
+    return arrow().concat_tables(tensors().alike(tables), promote_options="permissive")
 
 
 def values_of(column: Column) -> list[Any]:

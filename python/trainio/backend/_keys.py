@@ -1,12 +1,15 @@
 """What a preprocessed result depends on, as the parts of a cache key."""
 
+import copyreg
 import dataclasses
 import enum
 import inspect
+import logging
 import math
 import os
 import pickle
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,13 +22,15 @@ from trainio._values import StrPath
 from trainio.backend import _batches, _frames
 from trainio.backend._credentials import Credentials
 from trainio.backend._frames import Column, Frame
-from trainio.errors import UsageError
+from trainio.errors import TrainioError, UsageError
+
+logger = logging.getLogger("trainio")
 
 _ROWS_PER_HASH = 1 << 16
-# A key is stored and quoted, so what is under such a name goes in as its hash.
-_SECRET = re.compile(
-    r"secret|password|credential|(^|(api|access|account|hf|sas|session)_)(key|token)$"
-)
+# A key is stored and quoted, so text goes in as its hash unless both it and its name look harmless.
+_SECRET_NAME = re.compile(r"secret|passw|passphrase|pwd|credential|(\b|_)(pass|pin)(\b|_)")
+_SECRET_TEXT_NAME = re.compile(r"key|token(?!iz)|auth|bearer|cookie|header|sig|sas|conn|dsn|jwt")
+_HARMLESS_TEXT = re.compile(r"(?!.*[A-Za-z0-9]{16})[\w .,/|<>{}\[\]-]{0,64}")
 
 
 @dataclass(frozen=True)
@@ -43,82 +48,207 @@ class Describer:
     hash_files: Callable[[Column], Iterable[str | None]]
 
     def input(self, name: str, value: Any) -> Any:
-        """As `setting`, but text is a path."""
-        if isinstance(value, str):
-            return self.hash_path(value)
-        if isinstance(value, list | tuple):
-            return {str(at): self.input(name, item) for at, item in enumerate(value)}
-        return self.setting(name, value)
+        """As `setting`, but text is a path, however deep it lies."""
+        return _Inputs(self).describe(name, value)
 
     def setting(self, name: str, value: Any) -> Any:
-        if isinstance(value, str) and _SECRET.search(name.rpartition(".")[2].lower()):
-            return _hash_of(value)
+        """A value that the caller gave. One whose content is unknown is refused."""
+        return _Settings(self).describe(name, value)
+
+    def function(self, name: str, function: Any) -> Any:
+        """Its code, the values that it names, and likewise the functions of its module."""
+        if not (_is_function(function) or inspect.ismethod(function)):
+            raise UsageError(f"`{name}` must be a function, not a {type(function).__name__}")
+        return self.setting(name, function)
+
+
+class _Settings:
+    def __init__(self, describer: Describer) -> None:
+        self._describer = describer
+
+    def describe(self, name: str, value: Any) -> Any:
         if isinstance(value, enum.Enum):
-            return f"{type(value).__qualname__}.{value.name}"
+            content = _Named(self._describer, None).describe(name, value.value)
+            return f"{type(value).__qualname__}.{value.name} {_hash_of(content)}"
         if isinstance(value, str):
-            return _hash_of(value) if "://" in value and re.search("[@?]|=.*://", value) else value
+            return self._text(name, value)
         if value is None or isinstance(value, bool):
             return value
         if isinstance(value, int | float):
+            if _SECRET_NAME.search(name.lower()):
+                return _hash_of(value)
             is_exact_in_json = abs(value) < 2**63 and math.isfinite(value)
             return value if is_exact_in_json else {"number": repr(value)}
+        return self._compound(name, value)
+
+    def _text(self, name: str, text: str) -> Any:
+        is_secret = _SECRET_NAME.search(name.lower()) or _SECRET_TEXT_NAME.search(name.lower())
+        return (
+            text
+            if _HARMLESS_TEXT.fullmatch(text) and not is_secret
+            else _hash_of(str.__str__(text))
+        )
+
+    def _path(self, path: Any) -> Any:
+        return self._describer.hash_path(path)
+
+    def _compound(self, name: str, value: Any) -> Any:
         if isinstance(value, Credentials):
             return "credentials"
         if isinstance(value, Mapping):
-            keys = (key if isinstance(key, str) else f"<{key!r}>" for key in value)
-            items = zip(keys, value.values(), strict=True)
-            return {key: self.setting(f"{name}.{key}", item) for key, item in items}
+            parts = self._parts(name, {self._label(key): item for key, item in value.items()})
+            # The order of a key's parts does not count, and that of a label map does.
+            return parts | {"<order>": _hash_of(list(parts))}
+        if isinstance(value, tuple) and hasattr(value, "_asdict"):
+            return self._parts(name, value._asdict()) | {"<type>": _name_of(type(value))}
         if isinstance(value, list | tuple):
-            return [self.setting(name, item) for item in value]
+            return self._sequence(name, value)
         if isinstance(value, set | frozenset):
-            return {"set": sorted((self.setting(name, item) for item in value), key=repr)}
-        return self._content(name, value)
-
-    def _content(self, name: str, value: Any) -> Any:
+            return {"set": sorted((self.describe(name, item) for item in value), key=repr)}
         if isinstance(value, os.PathLike):
-            return self.hash_path(value)
-        if isinstance(value, bytes):
-            return fingerprint(value)
+            return self._path(value)
+        if isinstance(value, bytes | bytearray):
+            return fingerprint(bytes(value))
         if isinstance(value, NamedFiles):
-            files = _hash_of(list(self.hash_files(value.column)))
+            files = _hash_of(list(self._describer.hash_files(value.column)))
             return {"files": files, "names": _hash_names(value.column)}
         if _frames.is_frame(value) or _frames.is_column(value):
             return _hash_frame(value)
         if isinstance(value, Tokenizer):
             return _hash_of((value.fingerprint, value.special_tokens, value.chat_templates))
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            fields = {it.name: getattr(value, it.name) for it in dataclasses.fields(value)}
-            return self.setting(name, fields)
-        if type(value).__module__ == "numpy":
-            plain = value.tolist()
-            return _hash_of((str(value.dtype), plain)) if value.ndim else self.setting(name, plain)
-        if inspect.isfunction(value) or isinstance(value, partial):
-            return self.function(name, value)
+            fields = {it.name: getattr(value, it.name, None) for it in dataclasses.fields(value)}
+            return self._parts(name, fields) | {"<type>": _name_of(type(value))}
+        if _frames.is_numpy(value):
+            return self._array(name, value)
+        if isinstance(value, partial):
+            bound = _Settings(self._describer) if isinstance(self, _Inputs) else self
+            arguments = bound._parts(name, {"<arguments>": value.args, **value.keywords})
+            return {"<function>": self.describe(name, value.func)} | arguments
+        if inspect.ismethod(value):
+            return self._parts(name, {"<function>": value.__func__, "self": value.__self__})
+        return self._other(name, value)
+
+    def _other(self, name: str, value: Any) -> Any:
+        if inspect.isfunction(value):
+            return _Named(self._describer, value.__module__).function(name, value)
         raise UsageError(
             f"`{name}` is a {type(value).__name__}, whose content cannot go into a cache key\n\n"
             "hint: give plain values, paths, frames or a trainio.Tokenizer, and build it from those"
         )
 
-    def function(self, name: str, function: Any, seen: tuple[Any, ...] = ()) -> dict[str, Any]:
-        """Its code, the plain values that it names, and likewise the functions of its module."""
-        if isinstance(function, partial):
-            bound = {"arguments": function.args, "keywords": function.keywords}
-            return self.function(name, function.func, seen) | self.setting(name, bound)
-        if inspect.ismethod(function):
-            owner = {"self": self.setting(f"{name}.self", function.__self__)}
-            return self.function(name, function.__func__, seen) | owner
-        if not inspect.isfunction(function):
-            raise UsageError(f"`{name}` must be a function, not a {type(function).__name__}")
-        parts: dict[str, Any] = {"<code>": _hash_of(_code_parts(function.__code__))}
-        for label, value in _named_by(function).items():
-            if inspect.isfunction(value) and value.__module__ == function.__module__:
-                if value not in (*seen, function):
-                    parts[label] = self.function(label, value, (*seen, function))
-            elif _is_data(value):
-                # Nobody chose these to be stored, so no text of theirs is.
-                plain = self.setting(label, value)
-                parts[label] = plain if isinstance(plain, int | float) else _hash_of(plain)
-        return parts
+    def _label(self, key: Any) -> str:
+        if isinstance(key, str):
+            return _hash_of(key) if "://" in key else str.__str__(key)
+        if key is None or isinstance(key, int | float):
+            return f"<{key!r}>"
+        return f"<{_hash_of(_Named(self._describer, None).describe('key', key))}>"
+
+    def _parts(self, name: str, parts: Mapping[str, Any]) -> dict[str, Any]:
+        return {label: self.describe(f"{name}.{label}", item) for label, item in parts.items()}
+
+    def _sequence(self, name: str, items: Any) -> Any:
+        return [self.describe(name, item) for item in items]
+
+    def _array(self, name: str, array: Any) -> Any:
+        if array.dtype.hasobject or hasattr(array, "mask"):
+            content = self.describe(name, array.tolist())
+        elif array.ndim == 0 and array.dtype.kind in "biuf" and array.dtype.itemsize <= 8:
+            return self.describe(name, array.item())
+        else:
+            content = fingerprint(array.tobytes())
+        return _hash_of((str(array.dtype), array.shape, content))
+
+
+class _Inputs(_Settings):
+    def _text(self, name: str, text: str) -> Any:
+        return self._path(text)
+
+    def _sequence(self, name: str, items: Any) -> Any:
+        return self._parts(name, {str(place): item for place, item in enumerate(items)})
+
+
+class _Named(_Settings):
+    """What a function merely names. None of it is refused, and only numbers are stored as such."""
+
+    def __init__(self, describer: Describer, module: str | None) -> None:
+        super().__init__(describer)
+        self._module = module
+        # The value is held so that no other takes its `id`.
+        self._seen: dict[int, tuple[Any, Any]] = {}
+
+    def function(self, name: str, function: Any) -> dict[str, Any]:
+        self._seen[id(function)] = function, _name_of(function)
+        parts = self._parts(name, _named_by(function))
+        hidden = {
+            label: part if isinstance(part, int | float) else _hash_of(part)
+            for label, part in parts.items()
+        }
+        return {"<code>": _hash_of(_code_parts(function.__code__))} | hidden
+
+    def _text(self, name: str, text: str) -> Any:
+        return str.__str__(text)
+
+    def _path(self, path: Any) -> Any:
+        # It may be where the function writes, so it stands for itself.
+        return {"path": str(path)}
+
+    def _compound(self, name: str, value: Any) -> Any:
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value, f"<an enclosing {type(value).__qualname__}>"
+            is_exported = inspect.isroutine(value) and _is_bound_and_exported(value)
+            parts = value.__qualname__ if is_exported else super()._compound(name, value)
+            self._seen[id(value)] = value, _hash_of(parts)
+        return self._seen[id(value)][1]
+
+    def _other(self, name: str, value: Any) -> Any:
+        if inspect.ismodule(value) or isinstance(value, type):
+            return _name_of(value)
+        if inspect.isfunction(value):
+            # One that was made by another function has no name to be known by.
+            is_followed = value.__module__ == self._module or "<" in value.__qualname__
+            return self.function(name, value) if is_followed else _name_of(value)
+        if type(value).__module__.startswith("trainio.backend") or hasattr(value, "_sends_work"):
+            return "a backend"
+        if inspect.isfunction(wrapped := inspect.getattr_static(value, "__wrapped__", None)):
+            return self.describe(name, wrapped)
+        try:
+            return self._sequence(name, _contents(value))
+        except (TrainioError, OSError):
+            raise
+        except Exception:
+            # An object that pickle refuses may raise anything.
+            kind = type(value).__name__
+            logger.warning("`%s` is a %s, whose content is not in the cache key", name, kind)
+            return _name_of(type(value))
+
+
+def _contents(value: Any) -> list[Any]:
+    """What pickle would store: a maker, its arguments, a state and items."""
+    if _frames.is_torch(value):
+        # Its pickle holds an address.
+        flat = value.detach().cpu().to_dense().contiguous().flatten()
+        content = flat.view(sys.modules["torch"].uint8).numpy()
+        return [str(value.dtype), list(value.shape), content]
+    reduce = copyreg.dispatch_table.get(type(value))
+    recipe = reduce(value) if reduce else value.__reduce_ex__(4)
+    if isinstance(recipe, str):
+        return [getattr(value, "__module__", None), recipe]
+    return [*recipe[:3], *(list(items or ()) for items in recipe[3:5])]
+
+
+def _is_function(value: Any) -> bool:
+    return inspect.isfunction(value) or isinstance(value, partial)
+
+
+def _is_bound_and_exported(method: Any) -> bool:
+    """As `random.shuffle` is, whose owner's state is not the caller's."""
+    owner = getattr(method, "__self__", None)
+    return getattr(sys.modules.get(type(owner).__module__), method.__name__, None) is method
+
+
+def _name_of(value: Any) -> str:
+    return value.__name__ if inspect.ismodule(value) else f"{value.__module__}.{value.__qualname__}"
 
 
 def _hash_names(column: Column) -> str:
@@ -149,21 +279,11 @@ def _global_names(code: Any) -> set[str]:
 
 def _named_by(function: Any) -> dict[str, Any]:
     names = _global_names(function.__code__) & function.__globals__.keys()
-    named = {name: function.__globals__[name] for name in names}
+    named = {name: function.__globals__[name] for name in sorted(names)}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):
             named[name] = cell.cell_contents
     return named | {"<defaults>": [function.__defaults__, function.__kwdefaults__]}
-
-
-def _is_data(value: Any) -> bool:
-    """Whether a value that a function merely names is data. A path may be where it writes."""
-    if isinstance(value, dict | list | tuple | set | frozenset):
-        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
-    is_plain = value is None or isinstance(value, str | bytes | int | float | enum.Enum)
-    is_content = _frames.is_frame(value) or _frames.is_column(value)
-    is_known = isinstance(value, Tokenizer) or type(value).__name__ == "ndarray"
-    return is_plain or is_content or is_known
 
 
 def _hash_frame(frame: Frame) -> str:

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.plugins import CheckpointIO, TorchCheckpointIO
 
-from trainio._values import StrPath
 from trainio.backend import _ranks
 from trainio.backend._trainer import Trainer
 from trainio.backend._worker import Worker
@@ -93,19 +93,19 @@ class _RunFiles(CheckpointIO):
         return True
 
     def save_checkpoint(
-        self, checkpoint: dict[str, Any], path: StrPath, storage_options: Any = None
+        self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
         if str(path) != _IN_THE_RUN:
             return self._others.save_checkpoint(checkpoint, path, storage_options)
         return self._run.save(self.step, {"lightning": checkpoint, "random": self.random_states})
 
-    def load_checkpoint(self, path: StrPath, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
         if str(path) != _IN_THE_RUN:
             return self._others.load_checkpoint(path, *args, **kwargs)
         restored, self._restored = self._restored, {}
         return restored
 
-    def remove_checkpoint(self, path: StrPath) -> None:
+    def remove_checkpoint(self, path: str | Path) -> None:
         self._others.remove_checkpoint(path)
 
     def teardown(self) -> None:

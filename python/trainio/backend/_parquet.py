@@ -1,12 +1,16 @@
 """Parquet through trainio's storage, which carries credentials and publishes whole files."""
 
+import logging
+from collections.abc import Iterator
 from typing import Any
 
 from trainio import storage
 from trainio._values import StrPath
 from trainio.backend import _frames
 from trainio.backend._frames import Frame
-from trainio.errors import DataError, ExistsError, NotFoundError, StorageError
+from trainio.errors import DataError, ExistsError, NotFoundError, StorageError, UnsupportedError
+
+logger = logging.getLogger("trainio")
 
 # Is in a folder of parts until all are written. Other readers pass over names like it.
 _UNFINISHED = "_UNFINISHED"
@@ -14,7 +18,7 @@ _UNFINISHED = "_UNFINISHED"
 
 def write_table(table: Frame, path: StrPath) -> None:
     sink = _frames.arrow().BufferOutputStream()
-    _frames.arrow("pyarrow.parquet").write_table(table, sink)
+    _frames.arrow("pyarrow.parquet").write_table(_frames.tensors().for_parquet(table), sink)
     storage.Path(path).write_bytes(sink.getvalue().to_pybytes())
 
 
@@ -28,18 +32,37 @@ def read_table(path: StrPath) -> Frame:
 
 
 def files_at(path: Any) -> list[Any]:
-    """A file, or the Parquet files of a folder by name."""
+    """A file, or the Parquet files of a folder and its subfolders by name."""
     if not path.is_dir():
         if not path.exists():
             raise NotFoundError(f"`{path}` does not exist")
         return [path]
-    entries = {entry.name: entry for entry in path.iterdir()}
-    if _UNFINISHED in entries:
-        raise DataError(f"`{path}` was not written to the end\n\nhint: write it again")
-    names = [name for name in sorted(entries) if name.endswith(".parquet") and name[0] not in "._"]
-    if not names:
+    files = list(_files_below(path))
+    others = [file for file in files if not file.name.endswith(".parquet")]
+    if len(others) == len(files):
         raise NotFoundError(f"`{path}` holds no Parquet file")
-    return [entries[name] for name in names]
+    if others:
+        logger.warning("passed over %d not named *.parquet, such as `%s`", len(others), others[0])
+    return [file for file in files if file.name.endswith(".parquet")]
+
+
+def _files_below(folder: Any) -> Iterator[Any]:
+    entries = {entry.name: entry for entry in folder.iterdir()}
+    if _UNFINISHED in entries:
+        raise DataError(f"`{folder}` was not written to the end\n\nhint: write it again")
+    for name, entry in sorted(entries.items()):
+        if name[0] in "._":
+            continue
+        # Asking about each part would cost a request in object storage.
+        if (name.startswith("part-") and name.endswith(".parquet")) or not entry.is_dir():
+            yield entry
+        elif "=" in name:
+            raise UnsupportedError(
+                f"`{entry}` has a column's value in its name, which would be lost\n\n"
+                "hint: read each such folder by itself, and add the column"
+            )
+        else:
+            yield from _files_below(entry)
 
 
 def refuse_existing(path: Any) -> None:

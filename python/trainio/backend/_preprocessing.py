@@ -7,7 +7,7 @@ import json
 import logging
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ from trainio._values import StrPath, to_json
 from trainio.backend import _frames, _parquet
 from trainio.backend._frames import Frame
 from trainio.backend._keys import Describer, NamedFiles
+from trainio.backend._remote import RemoteInput, origin_of
 from trainio.errors import UsageError
 
 if TYPE_CHECKING:
@@ -68,17 +69,18 @@ class PreprocessingCache:
 
         Args:
             build: It is given only the settings that it names, and only those are in the key.
-            inputs: Paths of files or folders, frames, tokenizers, `NamedFiles`, or lists of those.
-                A URL reaches `build` with the `datasets` credentials.
+            inputs: Paths of files or folders, frames, tokenizers, `NamedFiles`, or lists and dicts
+                of those. A URL is read with the `datasets` credentials: `build` gets a path that
+                has `read_bytes` and the like, and that is a local copy to any other library.
             settings: Any configuration. Those left out count with their defaults.
             name: What a miss is compared with. The default is the function's.
         """
-        inputs = {label: self._with_credentials(value) for label, value in inputs.items()}
+        inputs = {label: _each(value, self._with_credentials) for label, value in inputs.items()}
         used, unused = _resolve(build, inputs, settings or {})
-        columns = {label: it.column for label, it in inputs.items() if isinstance(it, NamedFiles)}
 
         def run_build() -> dict[str | None, Any]:
-            return _as_dict(build(**inputs | columns, **used))
+            given = {label: _each(value, _for_build) for label, value in inputs.items()}
+            return _as_dict(build(**given, **used))
 
         if not self._backend.capabilities.cache_preprocessing:
             entries = {label: self._without_index(it) for label, it in run_build().items()}
@@ -93,8 +95,7 @@ class PreprocessingCache:
             return Preprocessed(self._load(entry), cached, miss, unused, entry.path)
 
     def _with_credentials(self, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return type(value)(map(self._with_credentials, value))
+        value = origin_of(value)
         is_remote = isinstance(value, str | storage.Path) and not storage.Path(value).is_local
         return self._backend.storage.datasets.path(value) if is_remote else value
 
@@ -152,6 +153,32 @@ class PreprocessingCache:
 
     def _without_index(self, value: Any) -> Any:
         return self._backend.df_engine.reset_index(value) if _frames.is_frame(value) else value
+
+
+def _each(value: Any, change: Callable[[Any], Any]) -> Any:
+    """`change` applied to an input, or to all that it holds. What is not changed is not copied."""
+    if isinstance(value, Mapping):
+        old = dict(value)
+    elif isinstance(value, list | tuple | set | frozenset):
+        old = dict(enumerate(value))
+    elif is_dataclass(value) and not isinstance(value, type | NamedFiles):
+        old = {field.name: getattr(value, field.name) for field in fields(value) if field.init}
+    else:
+        return change(value)
+    new = {key: _each(item, change) for key, item in old.items()}
+    if all(new[key] is old[key] for key in old):
+        return value
+    if isinstance(value, Mapping):
+        return new
+    if isinstance(value, list | tuple | set | frozenset):
+        return getattr(value, "_make", type(value))(new.values())
+    return replace(value, **new)
+
+
+def _for_build(value: Any) -> Any:
+    if isinstance(value, storage.Path) and not value.is_local:
+        return RemoteInput(value)
+    return value.column if isinstance(value, NamedFiles) else value
 
 
 def _hash_content(content: bytes) -> str:

@@ -123,6 +123,8 @@ class RayBackend(Backend):
     def _read_dataset(
         self, column: Column, reader: _files.FileReader, size: int | None, on_error: OnError
     ) -> Column:
+        if not self._sends_work:
+            return super()._read_dataset(column, reader, size, on_error)
         self.initialize()
         return _ray_tasks.read_dataset(column, reader, size, on_error)
 

@@ -19,6 +19,7 @@ class RayDataEngine(FrameEngine):
     """Frames on a cluster. They have no index, and a column is a dataset of one column.
 
     Parquet is written as a folder with a file for each part, which the workers must see.
+    Inside a worker, this is the pandas engine.
 
     Args:
         join: Joins the cluster, and gives its number of CPUs.
@@ -31,11 +32,22 @@ class RayDataEngine(FrameEngine):
         super().__init__(roles)
         self._join = join
 
+    def __getattribute__(self, name: str) -> Any:
+        # A worker that waited for tasks could hold the very CPUs that they need. An engine also
+        # reaches workers inside datasets and closures, so it is the one to decide.
+        if _ray_tasks.is_worker() and name[0] != "_" and name != "to_ray_dataset":
+            return getattr(_engine.PandasEngine(self._roles), name)
+        return super().__getattribute__(name)
+
     def parallelize(self, data: Frame) -> Frame:
+        return self.to_ray_dataset(data)
+
+    def to_ray_dataset(self, frame: Frame) -> Frame:
         num_cpus = self._join()
-        if _frames.is_ray(data):
-            return ordered(data)
-        table = _frames.to_arrow(_engine.as_series(data) if isinstance(data, list) else data)
+        if _frames.is_ray(frame):
+            return ordered(frame)
+        table = _frames.to_arrow(_engine.as_series(frame) if isinstance(frame, list) else frame)
+        table = _frames.tensors().for_ray(table)
         num_blocks = max(num_cpus, -(-table.nbytes // _BLOCK_BYTES))
         blocks = list(_batches.slices(table, max(-(-len(table) // num_blocks), 1)))
         return ordered(_ray_data().from_arrow(blocks or [table]))
@@ -59,7 +71,11 @@ class RayDataEngine(FrameEngine):
 
     def concat(self, frames: Sequence[Frame]) -> Frame:
         first, *others = map(self.parallelize, frames)
-        return ordered(first.union(*others)) if others else first
+        if not others:
+            return first
+        # Ray's `union` takes a block from each dataset in turn.
+        blocks = [block for it in (first, *others) for block, _ in _filled_blocks(self.persist(it))]
+        return ordered(_ray_data().from_arrow_refs(blocks)) if blocks else first
 
     def num_rows(self, frame: Frame) -> int:
         return int(self.parallelize(frame).count()) if _frames.is_ray(frame) else len(frame)
@@ -74,9 +90,6 @@ class RayDataEngine(FrameEngine):
     def remove_empty_partitions(self, frame: Frame) -> Frame:
         blocks = [block for block, _ in _filled_blocks(self.persist(frame))]
         return ordered(_ray_data().from_arrow_refs(blocks)) if blocks else self.parallelize(frame)
-
-    def to_ray_dataset(self, frame: Frame) -> Frame:
-        return self.parallelize(frame)
 
     def _map(self, frame: Frame, change: Callable[[Frame], Frame]) -> Frame:
         def map_block(table: Frame) -> Frame:

@@ -126,7 +126,8 @@ def read_dataset(
             if on_error == "raise":
                 yield as_block(_frames.object_series(part, name=name).to_frame())
             else:
-                yield _frames.arrow().table(list(_files.values_and_errors(part)), [name, "error"])
+                columns = list(_files.values_and_errors(part))
+                yield as_block(_frames.arrow().table(columns, [name, "error"]))
 
     options = {"batch_size": _rows_per_task(file_size or 1), "batch_format": "pyarrow"}
     return _frames.ordered(_frames.ordered(column).map_batches(read_files, **options))
@@ -135,7 +136,7 @@ def read_dataset(
 def as_block(frame: Frame) -> Frame:
     """Arrow, unless there are cells that only pickling can carry."""
     try:
-        return _frames.to_arrow(frame)
+        return _frames.tensors().for_ray(_frames.to_arrow(frame))
     except _frames.arrow().ArrowException:
         return frame
 
@@ -194,7 +195,9 @@ class Pool:
         shared = ray.put(self)
         actors = [start(shared) for _ in range(min(self.size, num_batches))]
         # An actor gets rows only once it is up, since a busy cluster may never start them all.
-        running = {actor.apply.remote(None): (actor, None) for actor in actors}
+        running: dict[Any, tuple[Any, int | None]] = {
+            actor.apply.remote(None): (actor, None) for actor in actors
+        }
         results: dict[int, list[Frame]] = {}
         try:
             while len(results) < -(-len(frame) // part_size):

@@ -57,7 +57,7 @@ class Worker:
         """A `Loader` of this rank's share of each global batch, as tensors."""
         from trainio._loader import Loader
 
-        place = {"dp_rank": self.rank, "dp_size": self.world_size, "tensors": True}
+        place: dict[str, Any] = {"dp_rank": self.rank, "dp_size": self.world_size, "tensors": True}
         return Loader(dataset, **place | options)
 
     @cached_property

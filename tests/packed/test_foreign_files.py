@@ -181,9 +181,13 @@ def test_a_large_file_is_not_loaded(tmp_path, write):
     rows = [{"input_ids": ids[:], "loss_mask": mask[:], "seq_start_id": [0]} for _ in range(1500)]
     path = write(tmp_path / "a", rows)
     script = """
-import re, sys, trainio
+import ctypes, re, sys, trainio
 peak = lambda: int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
 open_dataset = trainio.PackedDataset
+# How much of the extension's own code gets mapped depends on the page cache, so map it all first.
+for start, end in re.findall(r"(\\w+)-(\\w+) r.*trainio/_native", open("/proc/self/maps").read()):
+    for page in range(int(start, 16), int(end, 16), 4096):
+        ctypes.string_at(page, 1)
 before = peak()
 assert sum(len(item["input_ids"]) for item in open_dataset(sys.argv[1], style="hf")) == 1500 * 4096
 print(peak() - before)

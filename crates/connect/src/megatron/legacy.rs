@@ -54,7 +54,7 @@ pub(super) fn read(opened: &Checkpoint, remarks: &mut Remarks) -> Result<Stored>
     let is_bert = files.iter().any(|(_, file)| has_key(file, "lm_head."));
 
     // A virtual stage goes through all pipeline ranks before the next begins.
-    let mut stages: BTreeMap<(u64, u64), Vec<(u64, Vec<(String, Tensor)>)>> = BTreeMap::new();
+    let mut stages: BTreeMap<(u64, u64), Vec<(u64, Vec<_>)>> = BTreeMap::new();
     let (mut training, mut fp8) = (Vec::new(), Vec::new());
     for (&(pipeline, expert, _), file) in &ranks {
         for (key, node) in file.children() {

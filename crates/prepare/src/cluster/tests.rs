@@ -70,7 +70,7 @@ impl Cluster for Unruly {
 
 fn write_rows(folder: &Path, word: &str) -> Vec<String> {
     let row = |n: usize| match n {
-        _ if n % 97 == 0 => json!({"unknown": n}),
+        _ if n.is_multiple_of(97) => json!({"unknown": n}),
         ..590 => json!({"text": format!("row {n} {}", "yes ".repeat(n % 30)), "title": "a title"}),
         _ => json!({"text": word, "title": ""}),
     };

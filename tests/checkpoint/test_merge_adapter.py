@@ -59,6 +59,7 @@ CASES = {
     "all biases": (LLAMA, BIASED, {"bias": "all"}, False),
     "own biases": (LLAMA, BIASED, {"bias": "lora_only", "lora_bias": True}, False),
     "conv1d": (GPT2, {}, CONV1D | {"fan_in_fan_out": True}, True),
+    "not tied by that name": (GPT2, {}, CONV1D | {"modules_to_save": ["wte"]} | KEPT_TIED, False),
     "conv1d, dora": (GPT2, {}, CONV1D | {"use_dora": True}, True),
     "conv1d and linear": (GPT2, {}, {"target_modules": ["c_proj", "lm_head", "wpe"]}, False),
     "bert": (BERT, {}, {"target_modules": ["query", "dense"], "bias": "all"}, True),
@@ -243,11 +244,14 @@ def test_quantised_weights_are_refused(pair):
         merge(pair)
 
 
-def test_a_tie_that_cannot_be_undone_is_refused(tmp_path):
+@pytest.mark.parametrize("lora", [{}, KEPT_TIED])
+def test_a_tie_that_cannot_be_undone_is_refused(lora, tmp_path):
     base = save_model(tmp_path / "base", BERT)
-    save_adapter(tmp_path / "adapter", base, BERT, target_modules=["word_embeddings"])
+    save_adapter(tmp_path / "adapter", base, BERT, target_modules=["word_embeddings"], **lora)
     with pytest.raises(UnsupportedError, match="head that is tied to it"):
         merge(tmp_path)
+    edit_json(tmp_path / "adapter/adapter_config.json", task_type="FEATURE_EXTRACTION")
+    assert "changes with it" in str(merge(tmp_path).notes)
 
 
 def test_incomplete_adapters_are_refused(pair):

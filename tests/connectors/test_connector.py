@@ -202,6 +202,14 @@ def test_constructor_arguments_and_the_content_of_path_options_are_in_the_key(so
         place((1,), hook=lambda: None)
 
 
+def test_a_first_argument_that_is_not_the_source_is_in_the_key(source):
+    class Typed(OneFile):
+        def __init__(self, dtype, path):
+            super().__init__(path)
+
+    assert len({Typed(it, source / "text").local_path() for it in ("bf16", "fp16", "bf16")}) == 2
+
+
 def test_a_hub_model_is_known_by_its_commit(monkeypatch, tmp_path):
     class Copy(Connector):
         def apply(self, output_path):

@@ -136,6 +136,12 @@ def test_no_name_leads_out_of_the_cache(hub):
         native.download("hf://org/model", ["../up"])
 
 
+def test_a_file_may_have_any_visible_name(hub):
+    files = {name: name.encode() for name in ("a b.txt", "c+é/#1?", "100%25")}
+    hub.add("org/model", files)
+    assert fetch() == files
+
+
 def test_offline_mode_asks_nothing(hub, monkeypatch):
     native.download("hf://org/model", ["config.json"])
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

@@ -59,6 +59,13 @@ def imported(original, tmp_path):
         ("llama", {"intermediate_size": 40}, "[40, 32], which is [48, 32]"),
         ("llama", {"tie_word_embeddings": True}, "ties `lm_head.weight`"),
         ("llama", {"rope_parameters": LLAMA3 | {"high_freq_factor": 2}}, "`rope_scaling`"),
+        ("llama", {"is_causal": False}, "`is_causal`"),
+        ("llama", {"transformers_weights": "tuned.safetensors"}, "`transformers_weights`"),
+        ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}, "`per_layer_config`"),
+        ("llama", {"rms_norm_eps": -0.5}, "epsilon"),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "`layer_types`"),
+        ("gpt2", {"num_attention_heads": 2}, "`num_attention_heads`"),
+        ("mixtral", {"num_experts_per_tok": 5}, "there are 4 experts"),
         ("mixtral", {"num_experts_per_tok": 1}, "`num_experts_per_tok`"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "`scale_attn_by_inverse_layer_idx`"),
         ("gpt2", {"activation_function": "relu"}, "`activation`"),
@@ -93,6 +100,34 @@ def test_a_file_that_is_cut_off(copy, file):
     source = copy("llama")
     (source / file).write_bytes((source / file).read_bytes()[:-20])
     assert "cut off" in refusal("import", source)
+
+
+def test_an_adapter_beside_a_model(copy):
+    source = copy("llama")
+    (source / "adapter_config.json").write_text("{}")
+    assert "--merge-adapter" in refusal("import", source)
+
+
+def test_a_config_whose_vocabulary_would_cut_trained_rows(copy, imported):
+    config = copy("llama") / "config.json"
+    edit_json(config, vocab_size=1000)
+    assert "more than padding" in refusal(
+        "export", imported("llama", "megatron"), "--config", config
+    )
+
+
+def test_overwrite_replaces_no_input(original, copy, imported):
+    model, run = copy("llama"), imported("llama", "megatron")
+    earlier = shutil.copytree(run / "release", run / "iter_0000005")
+    before = content(model) | content(run)
+    for command in [
+        ["export", run, "-o", earlier],
+        ["export", run, "--config", model, "-o", model],
+        ["export", run, "--chat-template", model / "config.json", "-o", model],
+        ["import", original("llama"), "--tokenizer", model, "-o", model],
+    ]:
+        assert "would replace" in cli(*command, "--overwrite").stderr
+    assert content(model) | content(run) == before
 
 
 def test_each_command_points_to_the_other(copy, imported):

@@ -14,6 +14,7 @@ from support.models import (
     edit_json,
     load_model,
     logits_of,
+    save_model,
     tensors_in,
 )
 from trainio.connectors import export_checkpoint, import_checkpoint
@@ -26,6 +27,7 @@ REFUSED = {
     ("bert", "bridge"): "normalises after each residual",
     ("bert", "megatron"): "normalises after each residual",
     ("qwen2-windowed", "nemo"): "`window_layers`",
+    ("qwen3_moe-mixed", "nemo"): "all layers alike",
 }
 
 
@@ -163,6 +165,81 @@ def test_keys_that_do_not_shape_the_model_come_back(original, tmp_path):
     config = json.loads((round_trip(source, tmp_path, "megatron") / "config.json").read_text())
     assert (config["model_type"], config["eos_token_id"]) == ("mistral", [2, 5])
     assert config["own_remark"] == "kept"
+
+
+def trained_in_megatron(source, folder, **args):
+    """Megatron's saves hold no tokenizer or config, and `args` names the tokenizer."""
+    start = import_checkpoint(source, folder / "start", to="megatron").path / "release"
+    step = folder / "run/iter_0000010"
+    shutil.copytree(start, step, ignore=shutil.ignore_patterns("tokenizer"))
+    common = torch.load(step / "common.pt", weights_only=False)
+    vars(common["args"]).update({"tokenizer_model": str(start / "tokenizer")} | args)
+    torch.save(common, step / "common.pt")
+    return step.parent
+
+
+def test_the_configs_beside_a_named_tokenizer_come_back(original, tmp_path):
+    source = shutil.copytree(original("llama-tied-padded"), tmp_path / "source")
+    edit_json(source / "generation_config.json", eos_token_id=[2, 5], do_sample=True, top_k=7)
+    (source / "tokenizer.model").write_bytes(b"for other programs")
+    out = export_checkpoint(trained_in_megatron(source, tmp_path, vocab_size=None)).path
+    assert_same_tensors(out, source)
+    for name in ("generation_config.json", "tokenizer.model"):
+        assert (out / name).read_bytes() == (source / name).read_bytes()
+
+
+def test_the_configs_of_another_model_are_not_taken(original, tmp_path):
+    other = shutil.copytree(original("llama"), tmp_path / "other")
+    edit_json(other / "config.json", hidden_size=64, own_remark="not ours")
+    lengths = {"seq_length": 8192, "max_position_embeddings": 8192}
+    run = trained_in_megatron(original("llama-3"), tmp_path, tokenizer_model=str(other), **lengths)
+    report = export_checkpoint(run)
+    assert not hasattr(load_model(report.path).config, "own_remark")
+    assert "no generation config" in str(report.notes)
+
+
+def test_a_small_tokenizer_cuts_no_trained_rows(tmp_path):
+    source = save_model("llama", tmp_path / "source", vocab_size=1600)
+    args = {"tokenizer_model": str(EXAMPLE_TOKENIZER), "vocab_size": None}
+    assert_same_tensors(
+        export_checkpoint(trained_in_megatron(source, tmp_path, **args)).path, source
+    )
+
+
+def test_dropped_tokens_at_full_experts_are_noted(original, tmp_path):
+    run = trained_in_megatron(original("mixtral"), tmp_path, moe_expert_capacity_factor=0.5)
+    assert "`moe_expert_capacity_factor`" in str(export_checkpoint(run).notes)
+
+
+def test_the_end_token_follows_a_given_tokenizer(original, tmp_path):
+    tokenizer = shutil.copytree(EXAMPLE_TOKENIZER, tmp_path / "tokenizer")
+    last = json.loads((tokenizer / "tokenizer.json").read_text())["added_tokens"][-1]
+    edit_json(tokenizer / "tokenizer_config.json", eos_token=last["content"])
+    for out in (
+        export_checkpoint(import_checkpoint(original("llama")), tokenizer=tokenizer).path,
+        round_trip(original("llama"), tmp_path, tokenizer=tokenizer),
+    ):
+        for name in ("config.json", "generation_config.json"):
+            assert json.loads((out / name).read_text())["eos_token_id"] == last["id"]
+
+
+def test_a_copy_or_an_export_named_like_a_step_is_no_step(original, tmp_path):
+    run = trained_in_megatron(original("llama"), tmp_path)
+    other = import_checkpoint(original("qwen2"), to="megatron").path / "release"
+    shutil.copytree(other, run / "iter_0000010.old")
+    for name in ("iter_0000010_hf", "step=10", "again"):
+        assert export_checkpoint(run, run / name).family == "llama"
+
+
+def test_a_hub_snapshot_that_gains_its_tokenizer_is_imported_again(original, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    snapshot = tmp_path / "models--org--model/snapshots" / ("a" * 40)
+    shutil.copytree(original("llama"), snapshot, ignore=shutil.ignore_patterns("tokenizer*"))
+    uri = f"hf://org/model@{snapshot.name}"
+    assert "no tokenizer" in str(import_checkpoint(uri).notes)
+    shutil.copytree(EXAMPLE_TOKENIZER, snapshot, dirs_exist_ok=True)
+    assert (import_checkpoint(uri).path / "context/nemo_tokenizer/tokenizer.json").exists()
 
 
 def test_a_step_is_chosen_by_the_tracker_or_by_number(original, tmp_path):

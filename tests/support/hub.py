@@ -86,6 +86,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send_file(hub.blobs[parts[1]], *fault)
         is_info = parts[0] == "api"
         org, name, _, revision, *file = parts[2:] if is_info else parts
+        file = [*map(unquote, file)]
         if (model := hub.models.get(f"{org}/{name}")) is None:
             return self.answer(
                 404 if "Authorization" in self.headers else 401, error="RepoNotFound"

@@ -17,6 +17,8 @@ pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const TEMPLATE: &str = "chat_template.jinja";
 const TEMPLATE_FOLDER: &str = "additional_chat_templates/";
+/// Beside a `tokenizer.json` only other programs read these, such as converters to GGUF.
+const SLOW_VOCABULARIES: [&str; 4] = ["tokenizer.model", "vocab.json", "merges.txt", "vocab.txt"];
 pub(crate) const TOKEN_IDS: [&str; 3] = ["bos_token_id", "eos_token_id", "pad_token_id"];
 
 #[derive(Clone, Default)]
@@ -48,9 +50,37 @@ impl Assets {
     pub fn use_tokenizer(&mut self, name: &str) -> Result<()> {
         let mut contents = Files::read(name)?.contents;
         contents.remove(CONFIG);
+        if let Some(folder) = Location::parse(name).ok().filter(Location::is_folder) {
+            for name in SLOW_VOCABULARIES.into_iter().filter(|it| folder.join(it).exists()) {
+                contents.insert(name.into(), folder.join(name).read()?);
+            }
+        }
         self.files.0.retain(|name, _| [CONFIG, GENERATION_CONFIG].contains(&name.as_str()));
         self.files.0.extend(contents);
         self.has_tokenizer = true;
+        Ok(())
+    }
+
+    /// [`Self::use_tokenizer`], and the configs follow any special token that it changes.
+    pub fn replace_tokenizer(&mut self, name: &str, remarks: &mut Remarks) -> Result<()> {
+        let ids =
+            |assets: &Self| Self::token_ids(assets.tokenizer(&mut Remarks::default()).as_ref());
+        let before = ids(self);
+        self.use_tokenizer(name)?;
+        for (key, id) in
+            ids(self).into_iter().filter(|(key, id)| !id.is_null() && before[key] != *id)
+        {
+            for file in [CONFIG, GENERATION_CONFIG] {
+                let mut config = self.files.object(file).unwrap_or_default();
+                let has_it =
+                    |old: &Value| *old == id || old.as_array().is_some_and(|it| it.contains(&id));
+                if given(&config, &key).is_some_and(|old| !has_it(old)) {
+                    remarks.note(format!("`{key}` is now {id}, as in the given tokenizer"));
+                    config.insert(key.clone(), id.clone());
+                    self.files.add_json(file, config);
+                }
+            }
+        }
         Ok(())
     }
 

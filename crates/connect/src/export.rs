@@ -9,8 +9,8 @@ use trainio_store::{Fingerprint, Location};
 
 use crate::assets::{Assets, CONFIG, GENERATION_CONFIG, TOKEN_IDS};
 use crate::family::{FAMILIES, Family};
-use crate::files::SmallFiles;
-use crate::identify::{GivenConfig, identify, size_vocabulary};
+use crate::files::{SmallFiles, existing};
+use crate::identify::{GivenConfig, configs_beside, identify, size_vocabulary};
 use crate::megatron::stored::Stored;
 use crate::nemo::adapter::{self, Updates};
 use crate::report::{Content, Layout, Remarks, Report, main_dtype, parse_dtype};
@@ -73,9 +73,12 @@ pub fn export(
     let Plan { tensors, stem, files, content, remarks, sources, settings } =
         Plan::new(source, options, progress)?;
 
-    let mut cache_options = Options::default();
-    cache_options.overwrite = options.overwrite;
-    cache_options.sources = sources.iter().map(|(folder, _)| folder.clone()).collect();
+    let inputs = (sources.iter().map(|(folder, _)| folder).chain([source]))
+        .chain(options.chat_template.iter().chain(&options.base))
+        .cloned()
+        .chain(existing([&options.config, &options.tokenizer]));
+    let cache_options =
+        Options { overwrite: options.overwrite, sources: inputs.collect(), ..Options::default() };
     let (name, config) = (source.absolute()?.file_name(), files.fingerprint());
     let key = |progress: &dyn Progress| {
         let weights = sources.iter().map(|(_, stored)| stored.fingerprint(progress));
@@ -121,7 +124,13 @@ impl Plan {
             options.config.as_deref().map(|it| GivenConfig::read(it, progress)).transpose()?;
         let saved = Saved::open(source, options.step, &mut remarks)?;
         let base = open_base(&saved, options, &mut remarks)?;
-        let assets = choose_assets(&saved, base.as_ref(), given.as_ref(), options, &mut remarks)?;
+        let assets = choose_assets(
+            &saved,
+            base.as_ref(),
+            given.as_ref(),
+            options,
+            (&mut remarks, progress),
+        )?;
         let place = format!("`{}`", saved.folder);
         Self::with_sources((saved, base), given.as_ref(), assets, (options, dtype), remarks)
             .map_err(|error| error.at(place))
@@ -138,8 +147,12 @@ impl Plan {
         let whole = &base.as_ref().unwrap_or(&saved).stored;
         let (mut spec, conventions) = identify(&saved, whole, given, &mut remarks)?;
         let num_tokens = tokenizer.as_ref().map(|it| it.vocab_size().into());
-        let num_rows =
-            size_vocabulary(&mut spec, whole, (original.as_ref(), num_tokens), &mut remarks)?;
+        let num_rows = size_vocabulary(
+            &mut spec,
+            (&saved, whole),
+            (original.as_ref(), num_tokens),
+            &mut remarks,
+        )?;
         let hinted = original.as_ref().and_then(|it| it.get("model_type")?.as_str());
         let hinted = hinted.or_else(|| saved.context.as_ref()?.family_name());
         let preferred = FAMILIES.into_iter().find(|family| Some(family.name) == hinted);
@@ -180,6 +193,10 @@ impl Plan {
                     .iter()
                     .filter_map(|&key| Some((key.into(), spec::given(&config, key)?.clone())));
                 files.add_json(GENERATION_CONFIG, ids.collect::<Object>());
+                remarks.note(
+                    "the source has no generation config, so the new one has only token ids; \
+                     --config takes one from a model",
+                );
             }
             files.add_json(CONFIG, config);
             (hugging_face::name_weights(&weights, (family, &spec))?, "model", Layout::HuggingFace)
@@ -232,7 +249,7 @@ fn choose_assets(
     base: Option<&Saved>,
     given: Option<&GivenConfig>,
     options: &ExportOptions,
-    remarks: &mut Remarks,
+    (remarks, progress): (&mut Remarks, &dyn Progress),
 ) -> Result<Assets> {
     let mut assets = saved.own_assets()?;
     let of_base = base.map(Saved::own_assets).transpose()?;
@@ -243,9 +260,12 @@ fn choose_assets(
         assets.files.add(CONFIG, config.clone());
     }
     if let Some(name) = &options.tokenizer {
-        assets.use_tokenizer(name)?;
-    } else if !assets.has_tokenizer && !saved.add_named_tokenizer(&mut assets)? {
-        remarks.note("the source has no tokenizer; pass --tokenizer to add one");
+        assets.replace_tokenizer(name, remarks)?;
+    } else if !assets.has_tokenizer {
+        match saved.add_named_tokenizer(&mut assets)? {
+            Some(name) => assets.fill_from(&configs_beside(&name, saved, progress)?),
+            None => remarks.note("the source has no tokenizer; pass --tokenizer to add one"),
+        }
     }
     options.chat_template.iter().try_for_each(|file| assets.use_chat_template(file))?;
     Ok(assets)

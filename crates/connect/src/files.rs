@@ -87,3 +87,9 @@ impl SmallFiles {
         })
     }
 }
+
+/// Those of the options' values that are paths, and not Hub names.
+pub(crate) fn existing<const N: usize>(names: [&Option<String>; N]) -> Vec<Location> {
+    let paths = names.into_iter().flatten().filter_map(|name| Location::parse(name).ok());
+    paths.filter(Location::exists).collect()
+}

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use trainio_core::display::{grouped, names};
-use trainio_core::{Error, Progress, Result};
+use trainio_core::{Error, ErrorKind, Progress, Result};
 use trainio_store::{Location, hub};
 
 use crate::assets::{Assets, CONFIG};
@@ -14,7 +14,7 @@ use crate::megatron::stored::Stored;
 use crate::model_source::ModelSource;
 use crate::report::Remarks;
 use crate::saved::Saved;
-use crate::spec::{Object, Positions, Spec, Stack, given, setting};
+use crate::spec::{Object, Positions, RopeScaling, Spec, Stack, given, setting};
 
 const EMBEDDING: &str = "embedding.word_embeddings.weight";
 /// What NeMo's config classes set in code, so that `io.json` has it only if the caller repeated it.
@@ -72,6 +72,25 @@ impl GivenConfig {
     }
 }
 
+/// The configs that lie beside the tokenizer `name`, if they are those of a model of `saved`'s sizes.
+///
+/// Megatron's saves keep no files of the model that training began with, and only name its tokenizer.
+pub(crate) fn configs_beside(name: &str, saved: &Saved, progress: &dyn Progress) -> Result<Assets> {
+    if Location::parse(name).is_ok_and(|it| it.exists() && !it.is_folder()) {
+        return Ok(Assets::default());
+    }
+    let has_sizes = |spec: &Spec| {
+        saved.number("hidden_size") == Some(spec.hidden_size)
+            && saved.number("num_layers") == Some(spec.num_layers)
+    };
+    match GivenConfig::read(name, progress) {
+        Ok(beside) if has_sizes(&beside.spec) => Ok(beside.assets),
+        Err(error) if error.kind() == ErrorKind::Cancelled => Err(error),
+        // A tokenizer need not come with a model, or with one of a known family.
+        _ => Ok(Assets::default()),
+    }
+}
+
 /// The model in a checkpoint. Its `vocab_size` is what a config says, or 0.
 pub(crate) fn identify(
     saved: &Saved,
@@ -99,6 +118,12 @@ pub(crate) fn identify(
         }
     };
     observe(&mut spec, stored);
+    let capacity = saved.config.as_ref().and_then(|it| it.get("moe_expert_capacity_factor"));
+    if spec.num_moe_experts > 0 && capacity.is_some_and(|it| !it.is_null()) {
+        remarks.note(
+            "`moe_expert_capacity_factor` drops tokens at full experts, and transformers drops none",
+        );
+    }
     let Some(given) = given else { return Ok((spec, conventions)) };
 
     let mut expected = given.spec.clone();
@@ -113,6 +138,12 @@ pub(crate) fn identify(
         .collect();
     if given.conventions.is_some_and(|it| it != conventions) {
         conflicts.push("`rotary_interleaved` or `layernorm_zero_centered_gamma` differs".into());
+    }
+    let asked = given.spec.vocab_size;
+    if asked > 0 && asked != spec.vocab_size && would_cut_tokens(asked, (saved, stored))? {
+        conflicts.push(format!(
+            "`vocab_size` is {asked} in --config, and the rows after those are more than padding"
+        ));
     }
     if !conflicts.is_empty() {
         return Err(Error::bad_input(format!(
@@ -161,13 +192,24 @@ fn observe(spec: &mut Spec, stored: &Stored) {
         stored.num_rows("embedding.tokentype_embeddings.weight", false).unwrap_or(0);
 }
 
+/// Whether the embedding's rows past `size` are neither zeros nor as many as Megatron pads with.
+fn would_cut_tokens(size: u64, (saved, stored): (&Saved, &Stored)) -> Result<bool> {
+    const LARGEST_POWER: u32 = 13; // 128 rows for each of 64 ranks.
+    let num_rows = stored.num_rows(EMBEDDING, true).unwrap_or(0);
+    let own = ["make_vocab_size_divisible_by", "tensor_model_parallel_size"]
+        .map(|key| saved.number(key).unwrap_or(1));
+    let mut multiples = (0..=LARGEST_POWER).map(|it| 1 << it).chain(own[0].checked_mul(own[1]));
+    let is_padded = multiples.any(|it| size.checked_next_multiple_of(it) == Some(num_rows));
+    Ok(size < num_rows && !is_padded && !stored.are_rows_zero(EMBEDDING, size..num_rows)?)
+}
+
 /// Sets the true size of the vocabulary, and gives the stored one.
 ///
 /// Megatron's configs often have only the padded size, or none. `original` is the Hugging Face
 /// config that an import left beside the tokenizer, and counts as long as it explains the rows.
 pub(crate) fn size_vocabulary(
     spec: &mut Spec,
-    stored: &Stored,
+    (saved, stored): (&Saved, &Stored),
     (original, num_tokens): (Option<&Object>, Option<u64>),
     remarks: &mut Remarks,
 ) -> Result<u64> {
@@ -184,7 +226,20 @@ pub(crate) fn size_vocabulary(
         // Training on shorter sequences does not shorten what the model can take.
         spec.seq_length = spec.seq_length.max(number("max_position_embeddings").unwrap_or(0));
     }
-    spec.vocab_size = match first.or(stated).or(num_tokens.filter(|it| *it <= num_rows)) {
+    if let Some(RopeScaling::Llama3 { factor, original_max_position_embeddings: short, .. }) =
+        spec.rope_scaling
+        && spec.seq_length <= short
+        && original.is_none()
+    {
+        // transformers warns of a length that its scaling does not extend.
+        spec.seq_length = (factor * short as f64) as u64;
+        remarks.note(format!("the length is {}, what RoPE is scaled to", grouped(spec.seq_length)));
+    }
+    let of_tokenizer = match num_tokens {
+        Some(size) if size <= num_rows && !would_cut_tokens(size, (saved, stored))? => Some(size),
+        _ => None,
+    };
+    spec.vocab_size = match first.or(stated).or(of_tokenizer) {
         Some(size) if size > num_rows => {
             return Err(Error::bad_input(format!(
                 "the config disagrees with the weights: it has {size} tokens, and `{EMBEDDING}` {num_rows} rows"

@@ -9,7 +9,7 @@ use trainio_store::Location;
 
 use crate::assets::{Assets, CONFIG};
 use crate::family::Family;
-use crate::files::SmallFiles;
+use crate::files::{SmallFiles, existing};
 use crate::megatron::{TRACKER, args, torch_dist};
 use crate::model_source::ModelSource;
 use crate::parts::Weights;
@@ -78,6 +78,7 @@ pub fn import(
 ) -> Result<Report> {
     let dtype = parse_dtype(options.dtype.as_deref())?;
     let source = &ModelSource::find(source, progress)?;
+    source.check_no_adapter()?;
     let mut tokenizer = Assets::default();
     options.tokenizer.iter().try_for_each(|name| tokenizer.use_tokenizer(name))?;
     let settings = json!({
@@ -90,11 +91,11 @@ pub fn import(
         Ok(key.with("options", settings).with("converter", CONVERTER_VERSION))
     };
     let build = |aside: &Location| convert(source, aside, options, dtype, progress);
-    let mut cache_options = Options::default();
-    cache_options.overwrite = options.overwrite;
+    let mut sources = existing([&options.tokenizer]);
     if let ModelSource::Folder(folder) = source {
-        cache_options.sources.push(folder.clone());
+        sources.push(folder.clone());
     }
+    let cache_options = Options { overwrite: options.overwrite, sources, ..Options::default() };
     Report::of(&match output {
         Some(output) => trainio_cache::build_folder(output, key, &cache_options, progress, build)?,
         None => {
@@ -112,7 +113,10 @@ fn convert(
 ) -> Result<Value> {
     let (mut remarks, name) = (Remarks::default(), format!("`{}`", source.name()?));
     let mut model = read(source, dtype, &mut remarks, progress)?;
-    options.tokenizer.iter().try_for_each(|name| model.assets.use_tokenizer(name))?;
+    options
+        .tokenizer
+        .iter()
+        .try_for_each(|name| model.assets.replace_tokenizer(name, &mut remarks))?;
     model.assets.suit_older_readers();
     if !model.assets.has_tokenizer {
         remarks.note("the source has no tokenizer; pass --tokenizer to add one");

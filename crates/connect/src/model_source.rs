@@ -17,6 +17,7 @@ const WEIGHTS: [&str; 4] = [
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 ];
+const ADAPTER_CONFIG: &str = "adapter_config.json";
 const ASSETS: [&str; 6] = [".json", ".jinja", ".model", "merges.txt", "vocab.txt", ".tiktoken"];
 
 pub(crate) enum ModelSource {
@@ -49,20 +50,36 @@ impl ModelSource {
         })
     }
 
-    /// The Hub commit, or a hash of every file that an import reads.
+    /// A hash of every file that an import reads, with the commit standing for a Hub model's weights.
     pub fn identity(&self, progress: &dyn Progress) -> Result<Value> {
-        match self {
-            Self::Hub(id, revision) => Ok(json!({"hub": id, "commit": revision.commit()})),
-            Self::Folder(folder) => {
-                // A model that will be refused is not worth hashing.
-                Family::of(&self.config(progress)?).map_err(|it| it.at(format!("`{folder}`")))?;
-                let files = trainio_checkpoint::open(folder)?.files;
-                Ok(json!({
-                    "weights": Cache::standard()?.fingerprint_files(folder, &files, progress)?,
-                    "config_and_tokenizer": Assets::in_folder(folder)?.files.fingerprint(),
-                }))
+        // A model that will be refused is not worth hashing.
+        let name = self.name()?;
+        Family::of(&self.config(progress)?).map_err(|it| it.at(format!("`{name}`")))?;
+        // Offline, a commit's snapshot may lack files that it has later.
+        let assets = Assets::in_folder(&self.fetch_assets(progress)?)?.files.fingerprint();
+        Ok(match self {
+            Self::Hub(id, revision) => {
+                json!({"hub": id, "commit": revision.commit(), "config_and_tokenizer": assets})
             }
+            Self::Folder(folder) => {
+                let files = trainio_checkpoint::open(folder)?.files;
+                let weights = Cache::standard()?.fingerprint_files(folder, &files, progress)?;
+                json!({"weights": weights, "config_and_tokenizer": assets})
+            }
+        })
+    }
+
+    /// `from_pretrained` applies an adapter that lies beside a model, so the weights are not all.
+    pub fn check_no_adapter(&self) -> Result<()> {
+        let has_adapter = match self {
+            Self::Hub(_, revision) => revision.files().iter().any(|it| it == ADAPTER_CONFIG),
+            Self::Folder(folder) => folder.join(ADAPTER_CONFIG).exists(),
+        };
+        if has_adapter {
+            return Err(Error::bad_input(format!("`{}` holds an adapter", self.name()?))
+                .with_hint("merge it first with `trainio convert --merge-adapter`"));
         }
+        Ok(())
     }
 
     pub fn config(&self, progress: &dyn Progress) -> Result<Object> {
@@ -70,15 +87,9 @@ impl ModelSource {
         if folder.join(CONFIG).exists() {
             return read_object(&folder.join(CONFIG));
         }
-        let is_adapter = match self {
-            Self::Hub(_, revision) => revision.files().iter().any(|it| it == "adapter_config.json"),
-            Self::Folder(_) => folder.join("adapter_config.json").exists(),
-        };
-        let hint = match is_adapter {
-            true => "it is an adapter; merge it first with `trainio convert --merge-adapter`",
-            false => "`import` takes a Hugging Face model, and `export` makes one",
-        };
-        Err(Error::bad_input(format!("`{name}` has no `{CONFIG}`")).with_hint(hint))
+        self.check_no_adapter()?;
+        Err(Error::bad_input(format!("`{name}` has no `{CONFIG}`"))
+            .with_hint("`import` takes a Hugging Face model, and `export` makes one"))
     }
 
     /// A folder with the config and the tokenizer.

@@ -47,7 +47,7 @@ impl Saved {
                 "it is an unfinished save: NeMo's `-unfinished` marker is beside it",
             )
             .with_hint("wait for the save to end, or use an earlier one"));
-        } else if folder.join("config.json").exists() && !folder.join(".metadata").exists() {
+        } else if is_hugging_face(folder) {
             return Err(Error::bad_input("it is a Hugging Face model already")
                 .with_hint("`trainio import` converts it for NeMo, Bridge or Megatron"));
         }
@@ -89,8 +89,8 @@ impl Saved {
         folders.find(Location::is_folder).map_or(Ok(Assets::default()), |it| Assets::in_folder(&it))
     }
 
-    /// Fetches the tokenizer that the checkpoint only names. False if it names none.
-    pub fn add_named_tokenizer(&self, assets: &mut Assets) -> Result<bool> {
+    /// Fetches the tokenizer that the checkpoint only names. Gives that name, if there is one.
+    pub fn add_named_tokenizer(&self, assets: &mut Assets) -> Result<Option<String>> {
         let args = self.stored.args.clone().unwrap_or_default();
         let of_nemo = self.context.as_ref().map(|it| it.tokenizer.clone()).unwrap_or_default();
         let text =
@@ -100,7 +100,7 @@ impl Saved {
             .or_else(|| Some(self.context.as_ref()?.tokenizer_name()?.into()))
             .or_else(|| bridge::tokenizer_name(self.run_config.as_ref()?))
             .or_else(|| text(&args, "tokenizer_model").or(text(&args, "vocab_file")));
-        let Some(named) = named else { return Ok(false) };
+        let Some(named) = named else { return Ok(None) };
         assets.use_tokenizer(&named).map_err(|error| {
             error.at("the tokenizer that the checkpoint names").with_hint("pass --tokenizer")
         })?;
@@ -111,8 +111,17 @@ impl Saved {
             Some("GPT2BPETokenizer") => assets.configure_tokenizer(json!({"tokenizer_class": "GPT2Tokenizer"})),
             _ => {}
         }
-        Ok(true)
+        Ok(Some(named))
     }
+
+    /// A whole number in its config.
+    pub fn number(&self, key: &str) -> Option<u64> {
+        given(self.config.as_ref()?, key)?.as_u64()
+    }
+}
+
+fn is_hugging_face(folder: &Location) -> bool {
+    folder.join("config.json").exists() && !folder.join(".metadata").exists()
 }
 
 fn is_unfinished(folder: &Location) -> bool {
@@ -123,7 +132,10 @@ fn is_unfinished(folder: &Location) -> bool {
 
 /// The step in a name that Megatron or NeMo gave a folder.
 fn step_in_name(name: &str) -> Option<u64> {
-    let rest = name.strip_prefix("iter_").or_else(|| Some(name.rsplit_once("step=")?.1))?;
+    if let Some(digits) = name.strip_prefix("iter_") {
+        return digits.parse().ok();
+    }
+    let rest = name.rsplit_once("step=").filter(|_| !name.starts_with('.'))?.1;
     rest.split(|it: char| !it.is_ascii_digit()).next()?.parse().ok()
 }
 
@@ -148,6 +160,8 @@ fn find_step(
     let listed = source.list()?.into_iter().filter(|it| it.is_folder());
     let mut steps: Vec<_> =
         listed.filter_map(|it| Some((step_in_name(&it.file_name())?, it))).collect();
+    // An export is often named after its step, and put beside it.
+    steps.retain(|(_, folder)| !is_hugging_face(folder));
     steps.sort();
     let has_tracker = [TRACKER, LATEST_STATE].iter().any(|name| source.join(name).exists());
     if steps.is_empty() && !has_tracker {

@@ -206,6 +206,11 @@ impl Spec {
             return Err(Error::bad_input(message));
         }
 
+        if self.layernorm_epsilon < 0.0 {
+            let message = format!("the norms' epsilon is {}, below 0", self.layernorm_epsilon);
+            return Err(Error::bad_input(message));
+        }
+
         let or = |size: u64, default: u64| if size == 0 { default } else { size };
         let heads = self.num_attention_heads;
         self.ffn_hidden_size = or(self.ffn_hidden_size, 4 * self.hidden_size);

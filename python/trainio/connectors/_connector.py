@@ -81,7 +81,11 @@ class Connector(Generic[Source, Target]):
 
     def __init__(self, path: StrPath | None = None) -> None:
         if path is not None:
-            self._origin = origin_of(path)
+            origin, first = origin_of(path), vars(self).get("_origin")
+            if first not in (None, origin):
+                # A subclass's first argument was taken for the source, and is a setting.
+                self._arguments["0"] = str(first)
+            self._origin = origin
         elif "_origin" not in vars(self):
             raise UsageError(f"`{type(self).__name__}` needs a path, or a `default_path`")
 

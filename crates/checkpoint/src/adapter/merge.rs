@@ -64,19 +64,23 @@ pub(crate) fn merge(adapter: &Peft, base: &Base) -> Result<Merged> {
 
     // An embedding that the adapter touches, and that the head is tied to.
     let mut tied = embedding.filter(|it| changes.contains_key(it) || changes.contains_key(HEAD));
+    // PEFT ties only modules that have these two names.
+    let is_kept_tied = adapter.config.ensure_weight_tying
+        && (changes.contains_key(HEAD)
+            || tied.as_ref().is_some_and(|it| it.ends_with("embed_tokens.weight")));
+    let mut notes = Vec::new();
     if let Some(embedding) = &tied {
         let has_other_head =
-            is_architecture(base.config, &["MaskedLM", "PreTraining", "Generation", "LMHead"])
-                && matches!(task, None | Some("CAUSAL_LM" | "SEQ_2_SEQ_LM"))
-                && prefixes.of_base.is_empty();
+            is_architecture(base.config, &["MaskedLM", "PreTraining", "Generation", "LMHead"]);
+        let is_head_in_use = matches!(task, None | Some("CAUSAL_LM" | "SEQ_2_SEQ_LM"))
+            && prefixes.of_base.is_empty();
         let is_parted =
             changes.get(embedding).is_some_and(|it| it.copy.is_some() || it.update.is_some());
-        if may_be_tied
-            && !is_causal
-            && has_other_head
-            && is_parted
-            && !adapter.config.ensure_weight_tying
-        {
+        let moves_head = may_be_tied && !is_causal && has_other_head && is_parted && !is_kept_tied;
+        if moves_head && !is_head_in_use {
+            notes.push(format!("the head is tied to `{embedding}`, and so changes with it"));
+        }
+        if moves_head && is_head_in_use {
             return Err(Error::unsupported(format!(
                 "it changes `{embedding}` but not the head that is tied to it, and only causal \
                  language models can be untied"
@@ -88,7 +92,7 @@ pub(crate) fn merge(adapter: &Peft, base: &Base) -> Result<Merged> {
         }
     }
     if let Some(embedding) = &tied {
-        share(&mut changes, embedding, adapter.config.ensure_weight_tying);
+        share(&mut changes, embedding, is_kept_tied);
     }
     let mut new = HashMap::new();
     for (name, change) in &changes {
@@ -96,7 +100,7 @@ pub(crate) fn merge(adapter: &Peft, base: &Base) -> Result<Merged> {
         new.insert(name.clone(), tensor.map_err(|it| it.at(format!("`{name}`")))?);
     }
 
-    let (mut config, mut notes) = (base.config.clone(), Vec::new());
+    let mut config = base.config.clone();
     if let Some((before, after)) = vocabulary::resized(&old, &new)? {
         vocabulary::set(&mut config, "vocab_size", after);
         notes.push(format!("`vocab_size` goes from {} to {}", grouped(before), grouped(after)));

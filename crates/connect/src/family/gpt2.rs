@@ -3,6 +3,7 @@
 use super::Family;
 use super::Field::{self, Only, Same};
 use crate::parts::Part::*;
+use crate::spec::require;
 
 pub(super) const GPT2: Family = Family {
     name: "gpt2",
@@ -23,6 +24,15 @@ pub(super) const GPT2: Family = Family {
         Only("scale_attn_weights", "true"),
         Only("scale_attn_by_inverse_layer_idx", "false"),
         Only("add_cross_attention", "false"),
+        Only("is_causal", "true"),
+        // transformers prefers this second name. Those of the other sizes show in the shapes.
+        Field::Coded(super::Coded {
+            keys: &["num_attention_heads"],
+            read: |config, spec| {
+                require(config, "num_attention_heads", &spec.num_attention_heads.into())
+            },
+            write: |_| serde_json::json!({}),
+        }),
         // Megatron drops out embeddings at the rate of the residuals.
         Field::Coded(super::Coded {
             keys: &["embd_pdrop"],

@@ -1,6 +1,6 @@
 //! Llama, and what the other rotary decoders share with it.
 
-use super::Field::{self, Always, Same};
+use super::Field::{self, Always, Only, Same};
 use super::settings::{BIASES, ROPE};
 use super::{Family, Names};
 use crate::parts::Part::*;
@@ -15,6 +15,7 @@ pub(super) const DECODER_CONFIG: &[Field] = &[
     Always("add_bias_linear", "false"),
     Always("position_embedding_type", "rope"),
     Always("hidden_dropout", "0"),
+    Only("is_causal", "true"),
     ROPE,
 ];
 

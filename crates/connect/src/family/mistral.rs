@@ -4,6 +4,7 @@ use super::Family;
 use super::Field::{self, Always, Same};
 use super::llama::{DECODER_CONFIG, DECODER_TENSORS, LLAMA, SIZES};
 use crate::parts::Part::*;
+use crate::spec::require;
 
 const CONFIG: &[Field] = &[
     Same("vocab_size", "vocab_size", "32000"),
@@ -23,6 +24,7 @@ pub(super) const MISTRAL: Family = Family {
         &[
             Same("rms_norm_eps", "layernorm_epsilon", "1e-6"),
             Same("sliding_window", "sliding_window", "4096"),
+            LAYER_TYPES,
         ],
     ],
     nemo: ["gpt.model.mistral", "MistralModel", "MistralConfig7B"],
@@ -65,6 +67,16 @@ pub(super) const MIXTRAL: Family = Family {
     nemo: ["gpt.model.mixtral", "MixtralModel", "MixtralConfig"],
     ..LLAMA
 };
+
+/// With this key transformers loads another class, Ministral, whose layers may differ.
+const LAYER_TYPES: Field = Field::Coded(super::Coded {
+    keys: &["layer_types"],
+    read: |config, spec| {
+        let kind = spec.sliding_window.map_or("full_attention", |_| "sliding_attention");
+        require(config, "layer_types", &vec![kind; spec.num_layers as usize].into())
+    },
+    write: |_| serde_json::json!({}),
+});
 
 /// Mixtral has no dense layer, so its one width is the experts'.
 const EXPERT_WIDTH: Field = Field::Coded(super::Coded {

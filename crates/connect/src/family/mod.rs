@@ -82,7 +82,13 @@ impl Family {
                  is never run"
             ))
             .with_hint("if transformers' own class is right, take `auto_map` out of the config"));
+        } else if given(config, "transformers_weights").is_some() {
+            return Err(Error::unsupported(
+                "`transformers_weights` names a file of its own choice",
+            )
+            .with_hint("rename that file `model.safetensors`, and take the key out"));
         }
+        require(config, "per_layer_config", &json!({}))?;
         Ok(family)
     }
 
@@ -123,6 +129,12 @@ impl Family {
             if let Field::Coded(coded) = field {
                 (coded.read)(config, &mut spec)?;
             }
+        }
+        let (chosen, all) = (spec.moe_router_topk, spec.num_moe_experts);
+        if all > 0 && !(1..=all).contains(&chosen) {
+            return Err(Error::bad_input(format!(
+                "`num_experts_per_tok` is {chosen}, and there are {all} experts"
+            )));
         }
         spec.completed()
     }

@@ -23,6 +23,12 @@ const TOKENIZER: &str =
 
 pub(crate) fn wrap(model: &mut Model, remarks: &mut Remarks) -> Result<Wrapping> {
     let Model { family, spec, weights, assets, .. } = model;
+    if spec.moe_layers.is_some() {
+        return Err(Error::unsupported(
+            "NeMo builds all layers alike, and this model has dense ones among the sparse",
+        )
+        .with_hint("import it with --to bridge or --to megatron"));
+    }
     let ([module, model_class, mut config_class], dtype) = (family.nemo, main_dtype(weights));
     let mut fields = config::write(spec, dtype, "nemo.collections.llm.fn.activation.openai_gelu");
     fields["vocab_size"] = spec.padded_vocab_size().into();

@@ -53,7 +53,9 @@ pub fn files(client: &Client, commit: &str, names: &[&String]) -> Result<()> {
 }
 
 fn describe<'a>(client: &Client, commit: &str, name: &'a str) -> Result<Remote<'a>> {
-    let path = format!("{}/resolve/{commit}/{name}", client.model.id);
+    // The URL parser escapes the rest.
+    let escaped = name.replace('%', "%25").replace('?', "%3F").replace('#', "%23");
+    let path = format!("{}/resolve/{commit}/{escaped}", client.model.id);
     let ask = || client.send(Method::HEAD, &path, 0, settings::question_timeout());
     let response = client.retry(NUM_TRIES, ask)?;
     let either = |linked, plain| header(&response, linked).or_else(|| header(&response, plain));

@@ -120,7 +120,7 @@ impl Model {
         let info = serde_json::from_slice::<Info>(&answer).ok().filter(|it| is_plain_name(&it.sha));
         let info = info.ok_or_else(|| client.unreachable("its answer names no commit"))?;
         let names = info.siblings.into_iter().map(|file| file.rfilename);
-        let files = names.filter(|name| is_plain_path(name)).collect();
+        let files = names.filter(|name| is_file_path(name)).collect();
         Ok(Revision { model: self.clone(), commit: info.sha, files, is_local: false })
     }
 
@@ -170,7 +170,7 @@ impl Revision {
         let Self { model, commit, .. } = self;
         let folder = model.cache_folder();
         let snapshot = folder.join("snapshots").join(commit);
-        if let Some(name) = names.iter().find(|name| !is_plain_path(name)) {
+        if let Some(name) = names.iter().find(|name| !is_file_path(name)) {
             let message = format!("the Hub model `{model}` names the file `{name}`");
             return Err(Error::bad_input(message + ", which could lead outside its folder"));
         }
@@ -213,11 +213,17 @@ fn files_in(folder: &Path) -> Vec<String> {
             names.push(name);
         }
     }
-    names.retain(|name| is_plain_path(name));
+    names.retain(|name| is_file_path(name));
     names
 }
 
-/// Whether `path` stays inside any folder that it is joined to.
+/// Whether `path` is not hidden, and stays inside any folder that it is joined to.
+fn is_file_path(path: &str) -> bool {
+    let is_visible = |name: &str| !name.is_empty() && !name.starts_with('.');
+    path.split('/').all(is_visible) && !path.contains(|c: char| c.is_control() || c == '\\')
+}
+
+/// The same, in the few characters of a model's name.
 fn is_plain_path(path: &str) -> bool {
     path.split('/').all(is_plain_name)
 }

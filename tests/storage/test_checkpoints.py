@@ -130,6 +130,19 @@ def test_a_failed_save_leaves_the_run_as_it_was(bucket, root, proxy):
         assert bucket.keys() == before
 
 
+def test_a_step_survives_a_second_save_of_it_that_fails(root, proxy):
+    save(checkpoint.Run(root), 1)
+
+    def fail_once(request):
+        is_manifest = request.path.endswith("1/trainio.json") and "superseded" not in request.path
+        return "503" if request.method == "PUT" and is_manifest and not proxy.faults else None
+
+    proxy.fault = fail_once
+    with pytest.raises(trainio.StorageError, match="503"):
+        save(checkpoint.Run(proxy.root(retries=0), keep_last=1), 1, seed=7)
+    assert restored_seed(checkpoint.Run(root)) == (1, 1)
+
+
 SAVER = """
 import sys
 from trainio._native import checkpoint as native

@@ -50,6 +50,27 @@ def test_with_no_credentials_nothing_is_asked_of_anyone(cloud, scheme, variable)
     assert cloud.requests == []
 
 
+def test_an_anonymous_write_to_google_asks_for_no_token(cloud):
+    with pytest.raises(trainio.errors.TrainioError):
+        storage.Path("gs://bucket/a", {"anonymous": True, "retries": 0}).write_bytes(b"a")
+    paths = [path for path, _ in cloud.requests]
+    assert paths and all(path.startswith("/bucket") for path in paths)
+
+
+@pytest.mark.parametrize(
+    ("url", "options"),
+    [
+        ("s3a://user:SECRET@bucket/a", {}),
+        ("abfss://container/a?sig=SECRET", {}),
+        ("gs://bucket/a", {"service_account": '{"private_key": "SECRET"}'}),
+    ],
+)
+def test_a_mistake_is_named_without_its_secret(cloud, url, options):
+    with pytest.raises(trainio.errors.TrainioError) as caught:
+        storage.Path(url, options).read_bytes()
+    assert "SECRET" not in str(caught.value)
+
+
 def test_an_instance_role_is_used_when_asked_for(cloud, bucket, monkeypatch):
     role = {"AccessKeyId": bucket.server.key, "SecretAccessKey": bucket.server.secret}
     role |= {"Token": "", "Expiration": "2999-01-01T00:00:00Z"}

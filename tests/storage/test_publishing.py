@@ -100,6 +100,26 @@ def test_half_a_set_is_taken_back(bucket, proxy, corpora):
     assert content(bucket) == {}
 
 
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("fault", ["503", "lose"])
+def test_a_failed_replacement_puts_the_old_set_back(bucket, root, proxy, corpora, name, fault):
+    (first, old), (second, new) = corpora
+    trainio.merge([first], root / "web")
+
+    def is_commit(request):
+        is_write = request.method == "PUT" or is_completion(request)
+        return is_write and not is_part(request) and request.path.split("?")[0].endswith(f"/{name}")
+
+    proxy.fault = once(fault, is_commit)
+    try:
+        trainio.merge([second], proxy.root(retries=0) / "web", overwrite=True)
+    except trainio.StorageError:
+        assert content(bucket) == old
+    else:
+        assert (fault, content(bucket)) == ("lose", new)
+    assert proxy.faults == [fault]
+
+
 def test_a_reader_never_finds_an_index_with_other_tokens(bucket, root, proxy, corpora):
     (first, old), (second, new) = corpora
     trainio.merge([first], root / "web")

@@ -13,6 +13,7 @@ import pytest
 
 import trainio
 from support.s3 import FaultProxy
+from support.web import WebServer
 from trainio.storage import iter_files, read_files
 
 ODD_NAMES = ["x", "x#1", "x?1", "p q", "p%20q", "a[1]", "a1", "*", "é+&=", "empty"]
@@ -136,6 +137,17 @@ def test_redirects_chunks_and_cut_answers(web):
     assert "broke" in str(found[1])
     assert "redirects" in str(found[2])
     assert not any("referer" in headers for _, headers in web.requests)
+
+
+def test_headers_and_passwords_stay_with_the_server_that_was_named(web):
+    with WebServer() as other:
+        elsewhere = other.add("/last", b"found")
+        second = web.add("/second", lambda it: it.answer(b"", 302, {"location": elsewhere}))
+        first = web.add("/first", lambda it: it.answer(b"", 307, {"location": second}))
+        options = {"headers": {"X-Api-Key": "key"}}
+        assert read_files([first.replace("://", "://user:word@")], options=options) == [b"found"]
+    sent = [("x-api-key" in it, "authorization" in it) for _, it in web.requests + other.requests]
+    assert sent == [(True, True), (True, True), (False, False)]
 
 
 def test_one_bad_url_costs_only_its_own_row(web):

@@ -169,7 +169,7 @@ impl Cache {
 
     fn memo_path(&self, file: &Location, status: &Status) -> Option<PathBuf> {
         (status.is_settled && status.num_bytes >= MIN_REMEMBERED_BYTES).then_some(())?;
-        let name = Fingerprint::of(file.absolute().ok()?.to_string().as_bytes());
+        let name = Fingerprint::of(file.absolute().ok()?.identity().as_bytes());
         self.area(Path::new(AREA).join(format!("{name}.json"))).ok()
     }
 

@@ -11,6 +11,8 @@ use crate::remote::{Link, Status, delete, wait};
 use crate::{Location, Staged, publish};
 
 const NUM_DELETIONS_AT_ONCE: usize = 32;
+/// S3 copies no more in one request.
+pub(crate) const MAX_COPY_BYTES: u64 = 5 << 30;
 
 /// A file or folder, as a listing describes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -157,8 +159,6 @@ impl Location {
 
     /// Makes `target` a copy of this file, whole or not at all. Within a bucket the store does it.
     pub fn copy_to(&self, target: &Self) -> Result<()> {
-        /// S3 copies no more in one request.
-        const MAX_COPY_BYTES: u64 = 5 << 30;
         let source = self.open()?;
         let is_one_bucket = self.remote().zip(target.remote()).is_some_and(|(a, b)| a.0 == b.0);
         if is_one_bucket && source.num_bytes() <= MAX_COPY_BYTES {

@@ -210,7 +210,7 @@ impl Location {
     }
 
     /// Stands for one object, whatever credentials reach it. It is only for hashing.
-    pub(crate) fn identity(&self) -> String {
+    pub fn identity(&self) -> String {
         let address = self.address.as_ref().map(|address| address.identity()).unwrap_or_default();
         format!("{address} {}", self.path.display())
     }

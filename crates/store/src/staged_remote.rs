@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use trainio_core::{Error, Result};
 
+use crate::listing::MAX_COPY_BYTES;
 use crate::remote::{Link, spool_folder, wait};
 use crate::staged::{hidden_sibling, not_a_file, partial_files};
 use crate::{Fingerprint, Location, Staged};
@@ -105,39 +106,95 @@ pub(crate) fn publish(mut files: Vec<Staged>, entries: Vec<Staged>) -> Result<()
     let num_others = files.len();
     files.extend(entries);
     files.iter_mut().try_for_each(Staged::prepare)?;
-    let is_set = files.len() > 1;
-    let had_old = files.iter().map(|file| Ok(is_set && is_file(file.target())?));
-    let had_old = had_old.collect::<Result<Vec<_>>>()?;
-    let entries: Vec<_> = files[num_others..].iter().map(|file| file.target().clone()).collect();
-    let old_entries =
-        || entries.iter().zip(&had_old[num_others..]).filter(|it| *it.1).map(|it| it.0);
-    let aside = |entry| hidden_sibling(entry, "previous");
-    let ready = old_entries().try_for_each(|entry| entry.copy_to(&aside(entry))).and_then(|()| {
+    // One object replaces another in one request, and needs no way back.
+    let members = files.iter().enumerate().filter(|_| files.len() > 1);
+    let olds = members.map(|(number, file)| Old::find(file.target(), number >= num_others));
+    let olds = olds.collect::<Result<Vec<_>>>()?;
+    let ready = olds.iter().try_for_each(Old::set_aside).and_then(|()| {
         files.iter().flat_map(|file| &file.upload).try_for_each(|upload| upload.confirm())
     });
-    ready.inspect_err(|_| drop(old_entries().try_for_each(|it| remove_file(&aside(it)))))?;
+    ready.inspect_err(|_| drop(olds.iter().try_for_each(Old::forget)))?;
 
     let committing = Committing::begin();
-    old_entries().rev().try_for_each(remove_file)?;
-    for number in 0..files.len() {
-        if let Err(error) = files[number].commit() {
-            // Half of a new set is of no use. The file that failed may have arrived unannounced.
-            let new =
-                files[..=number].iter().zip(&had_old).filter(|(_, had_old)| is_set && !**had_old);
-            let _ = new.rev().try_for_each(|(file, _)| remove_file(file.target()));
-            return Err(error);
-        }
-    }
+    let mut old_entries = olds.iter().rev().filter(|old| old.is_entry && old.existed);
+    let committed = (old_entries.try_for_each(|old| remove_file(&old.target)))
+        .and_then(|()| files.iter_mut().try_for_each(Staged::commit));
+    // If the way back fails too, there is no entry, and the copies stay for the user.
+    committed.inspect_err(|_| drop(take_back(&olds)))?;
     drop(committing);
     files.iter_mut().filter(|file| file.upload.is_some()).for_each(|file| file.set_kept(false));
-    entries.iter().filter(|_| is_set).try_for_each(|entry| remove_file(&aside(entry)))
+    olds.iter().try_for_each(Old::forget)
 }
 
-fn is_file(location: &Location) -> Result<bool> {
-    match location.is_local() {
-        true => Ok(location.exists()),
-        false => Ok(wait(Link::new(location)?.status())?.is_some()),
+/// What a member of a set replaces.
+struct Old {
+    target: Location,
+    is_entry: bool,
+    existed: bool,
+    version: Option<String>,
+    has_copy: bool,
+}
+
+impl Old {
+    fn find(target: &Location, is_entry: bool) -> Result<Self> {
+        let (num_bytes, version) = match target.is_local() {
+            true if target.exists() => (Some(target.open()?.num_bytes()), None),
+            true => (None, None),
+            false => {
+                let status = wait(Link::new(target)?.status())?;
+                (status.as_ref().map(|it| it.num_bytes), status.and_then(|it| it.version))
+            }
+        };
+        // A larger copy would pass through this machine.
+        let has_copy = num_bytes.is_some_and(|it| is_entry || it <= MAX_COPY_BYTES);
+        Ok(Self {
+            target: target.clone(),
+            is_entry,
+            existed: num_bytes.is_some(),
+            version,
+            has_copy,
+        })
     }
+
+    fn aside(&self) -> Location {
+        hidden_sibling(&self.target, "previous")
+    }
+
+    fn set_aside(&self) -> Result<()> {
+        if self.has_copy { self.target.copy_to(&self.aside()) } else { Ok(()) }
+    }
+
+    /// A killed job may have left a copy, even where this one made none.
+    fn forget(&self) -> Result<()> {
+        remove_file(&self.aside())
+    }
+
+    /// A write that failed may still have arrived, so the store is asked.
+    fn is_in_place(&self) -> Result<bool> {
+        let now = Self::find(&self.target, self.is_entry)?;
+        Ok(match self.existed {
+            true => self.version.is_some() && self.version == now.version,
+            false => !now.existed,
+        })
+    }
+}
+
+/// Puts the old set back, with its entries last. It stops at a file that has no copy.
+fn take_back(olds: &[Old]) -> Result<()> {
+    let mut changed = Vec::new();
+    for old in olds {
+        if !old.is_in_place()? {
+            changed.push(old);
+        }
+    }
+    let mut new = changed.iter().rev().filter(|old| old.is_entry || !old.existed);
+    new.try_for_each(|old| remove_file(&old.target))?;
+    let mut replaced = changed.iter().filter(|old| old.existed);
+    if replaced.clone().any(|old| !old.has_copy) {
+        return Ok(());
+    }
+    replaced.try_for_each(|old| old.aside().copy_to(&old.target))?;
+    olds.iter().try_for_each(Old::forget)
 }
 
 fn remove_file(file: &Location) -> Result<()> {

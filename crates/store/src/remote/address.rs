@@ -63,11 +63,14 @@ impl Address {
         }
         let known = Scheme::ALL.into_iter().find(|it| it.name().eq_ignore_ascii_case(scheme));
         let scheme = known.ok_or_else(|| {
-            Error::unsupported(format!("`{name}` is a URL of a kind that trainio does not read"))
-                .with_hint("give a local path, or an s3, gs, az, http or https URL")
+            Error::unsupported(format!(
+                "`{scheme}://` is a URL of a kind that trainio does not read"
+            ))
+            .with_hint("give a local path, or an s3, gs, az, http or https URL")
         })?;
-        let mut options = decode(options)
-            .ok_or_else(|| Error::usage(format!("the options of `{name}` are cut off")))?;
+        let mut options = decode(options).ok_or_else(|| {
+            Error::usage(format!("the options of a `{}://` URL are cut off", scheme.name()))
+        })?;
         let (host, path) = match scheme.is_web() {
             true => split_web_url(scheme, rest, &mut options)?,
             false => split_key(scheme, rest)?,

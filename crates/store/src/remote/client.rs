@@ -16,7 +16,7 @@ use super::address::Scheme;
 use super::failure::{Attempt, Failure};
 use super::options::TIMEOUT;
 use super::process::{Process, lock, random};
-use super::settings::Settings;
+use super::settings::{Settings, is_on};
 use super::web;
 
 /// A column of URLs may name millions of hosts.
@@ -117,9 +117,14 @@ fn build(settings: &Settings) -> object_store::Result<Box<dyn Store>> {
     }
     let bucket = &settings.host;
     Ok(match settings.scheme {
-        Scheme::Google => Box::new(
-            configured!(GoogleCloudStorageBuilder::new()).with_bucket_name(bucket).build()?,
-        ),
+        Scheme::Google => {
+            let mut builder = configured!(GoogleCloudStorageBuilder::new());
+            // object_store signs writes even so, and would ask the metadata service for a token.
+            if is_on(&settings.values, "google_skip_signature") {
+                builder = builder.with_bearer_token("");
+            }
+            Box::new(builder.with_bucket_name(bucket).build()?)
+        }
         Scheme::Azure => {
             Box::new(configured!(MicrosoftAzureBuilder::new()).with_container_name(bucket).build()?)
         }

@@ -93,7 +93,7 @@ fn has_proof(values: &Values) -> bool {
         || SWITCHES.iter().any(|name| is_on(values, name))
 }
 
-fn is_on(values: &Values, name: &str) -> bool {
+pub(super) fn is_on(values: &Values, name: &str) -> bool {
     let is_true = |it: &String| ["1", "true", "yes", "on"].contains(&&*it.to_ascii_lowercase());
     values.get(name).is_some_and(is_true)
 }
@@ -139,7 +139,9 @@ impl Settings {
     /// `text` from another program, less any secret of ours that it quotes.
     pub fn scrubbed(&self, text: &str) -> String {
         let is_secret = |name: &str| {
-            ["key", "secret", "token", "credentials", "proxy"].iter().any(|it| name.contains(it))
+            ["key", "secret", "token", "credentials", "proxy", "service_account"]
+                .iter()
+                .any(|it| name.contains(it))
         };
         let secrets = self.values.iter().filter(|(name, value)| is_secret(name) && value.len() > 5);
         secrets.fold(text.to_owned(), |text, (_, secret)| text.replace(secret, "***"))

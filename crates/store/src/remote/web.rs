@@ -4,8 +4,9 @@ use std::ops::Range;
 use std::path::Path;
 
 use futures::{StreamExt, TryStreamExt};
-use reqwest::header::{CONTENT_RANGE, ETAG, LAST_MODIFIED, RANGE};
-use reqwest::{Client, Url};
+use reqwest::header::{CONTENT_RANGE, ETAG, LAST_MODIFIED, LOCATION, RANGE};
+use reqwest::redirect::Policy;
+use reqwest::{Client, Response, Url};
 use trainio_core::{Error, ErrorKind, Result, VERSION};
 
 use super::Address;
@@ -13,35 +14,62 @@ use super::failure::{Attempt, Failure};
 use super::link::Answer;
 use super::options::{HEADER, PASSWORD, QUERY, USER};
 
+const MAX_REDIRECTS: usize = 10;
+
 pub(super) fn client() -> Result<Client> {
-    // A referer would tell the next server the signed query.
-    let client = Client::builder().user_agent(format!("trainio/{VERSION}")).referer(false).build();
-    client.map_err(|cause| Error::new(ErrorKind::Io, format!("cannot set up HTTP: {cause}")))
+    // reqwest would take a header such as `X-Api-Key` along to whichever server is named next.
+    let client =
+        Client::builder().user_agent(format!("trainio/{VERSION}")).redirect(Policy::none());
+    client
+        .build()
+        .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot set up HTTP: {cause}")))
 }
 
-pub(super) async fn get(
+/// Follows redirects. The user's password and headers go only to the server that the user named.
+async fn send(
     client: &Client,
     (address, path): (&Address, &Path),
-    range: Option<Range<u64>>,
-) -> Attempt<Answer> {
+    range: Option<&Range<u64>>,
+) -> Attempt<Response> {
     let option = |name| address.options.get(name).map(String::as_str);
     let mut url =
         Url::parse(&address.shown(path)).map_err(|it| Failure::Refused(it.to_string()))?;
     url.set_query(option(QUERY));
-    // Both fail only for a URL without a host.
-    let _ =
-        (url.set_username(option(USER).unwrap_or_default()), url.set_password(option(PASSWORD)));
-    let mut request = client.get(url);
-    for (name, value) in &address.options {
-        if let Some(name) = name.strip_prefix(HEADER) {
-            request = request.header(name, value);
+    let named = url.origin();
+    for _ in 0..=MAX_REDIRECTS {
+        let mut target = url.clone();
+        let is_named = url.origin() == named;
+        if is_named {
+            // Both fail only for a URL without a host.
+            let _ = target.set_username(option(USER).unwrap_or_default());
+            let _ = target.set_password(option(PASSWORD));
+        }
+        let mut request = client.get(target);
+        for (name, value) in address.options.iter().filter(|_| is_named) {
+            if let Some(name) = name.strip_prefix(HEADER) {
+                request = request.header(name, value);
+            }
+        }
+        if let Some(Range { start, end }) = range {
+            request = request.header(RANGE, format!("bytes={start}-{}", end - 1));
+        }
+        let response = request.send().await?;
+        let next =
+            response.headers().get(LOCATION).map(|it| String::from_utf8_lossy(it.as_bytes()));
+        match (response.status().as_u16(), next.and_then(|it| url.join(&it).ok())) {
+            (301..=303 | 307 | 308, Some(next)) => url = next,
+            _ => return Ok(response),
         }
     }
-    if let Some(Range { start, end }) = range {
-        request = request.header(RANGE, format!("bytes={start}-{}", end - 1));
-    }
-    let response = request.send().await?;
+    Err(Failure::Refused("too many redirects".into()))
+}
 
+pub(super) async fn get(
+    client: &Client,
+    place: (&Address, &Path),
+    range: Option<Range<u64>>,
+) -> Attempt<Answer> {
+    let response = send(client, place, range.as_ref()).await?;
     let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
     let (num_bytes, range) = match (response.status().as_u16(), range) {
         (200 | 203, _) => (response.content_length(), None),

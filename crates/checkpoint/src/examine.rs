@@ -10,7 +10,7 @@ use trainio_store::Location;
 use crate::formats::safetensors::Metadata;
 use crate::run::is_damage;
 use crate::tree::ties;
-use crate::{Dtype, Format, Node, Tensor, numbers, open};
+use crate::{Checkpoint, Dtype, Format, Node, Tensor, numbers, open};
 
 /// One tensor of an [`Inspection`].
 #[derive(Clone, Debug, Serialize)]
@@ -56,7 +56,10 @@ pub struct Inspection {
 
 /// Lists a checkpoint without reading tensor data.
 pub fn inspect(location: &Location) -> Result<Inspection> {
-    let checkpoint = open(location)?;
+    Ok(list(&open(location)?))
+}
+
+pub(crate) fn list(checkpoint: &Checkpoint) -> Inspection {
     let (readable, others) = split(&checkpoint.root);
     let (mut num_elements, mut bytes_by_dtype) = (0, BTreeMap::new());
     let describe_tensor = |((name, tensor), tie): (&(String, Tensor), Option<&str>)| {
@@ -69,7 +72,7 @@ pub fn inspect(location: &Location) -> Result<Inspection> {
         TensorInfo { name: name.clone(), dtype, shape, num_bytes, tied_to: tie.map(Into::into) }
     };
     let tensors: Vec<_> = readable.iter().zip(ties(&readable)).map(describe_tensor).collect();
-    Ok(Inspection {
+    Inspection {
         format: checkpoint.format,
         step: checkpoint.step(),
         num_tensors: tensors.len(),
@@ -81,13 +84,13 @@ pub fn inspect(location: &Location) -> Result<Inspection> {
         metadata: checkpoint.metadata.clone(),
         files: checkpoint.files.clone(),
         notes: checkpoint.notes.clone(),
-    })
+    }
 }
 
 type Named<T> = Vec<(String, T)>;
 
 /// The tensors that can be read, and all else.
-fn split(root: &Node) -> (Named<Tensor>, Named<&Node>) {
+pub(crate) fn split(root: &Node) -> (Named<Tensor>, Named<&Node>) {
     let (mut tensors, mut others) = (Vec::new(), Vec::new());
     for (name, leaf) in root.leaves() {
         match leaf {

@@ -3,18 +3,22 @@
 use std::borrow::Cow;
 use std::fmt::Display;
 
-/// Escapes what could move the cursor, recolour or reorder a terminal. Newlines and tabs stay.
+/// Whether `c` could move the cursor, recolour or reorder a terminal. Newlines and tabs do not count.
+pub fn is_unprintable(c: char) -> bool {
+    let is_direction_mark = matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}');
+    // Line and paragraph separators, then embeddings, overrides and isolates.
+    let is_layout = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    (c.is_control() && c != '\n' && c != '\t') || is_direction_mark || is_layout
+}
+
+/// Escapes all that [`is_unprintable`].
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let is_unsafe = |c: char| {
-        (c.is_control() && c != '\n' && c != '\t')
-            || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
-    if !text.contains(is_unsafe) {
+    if !text.contains(is_unprintable) {
         return Cow::Borrowed(text);
     }
     let mut escaped = String::with_capacity(text.len() + 8);
     for c in text.chars() {
-        if is_unsafe(c) {
+        if is_unprintable(c) {
             escaped.extend(c.escape_default());
         } else {
             escaped.push(c);
@@ -102,6 +106,7 @@ mod tests {
     #[test]
     fn control_codes_and_direction_overrides_are_escaped() {
         assert_eq!(printable("a\n\té\r\x07\u{9b}\u{202e}"), "a\n\té\\r\\u{7}\\u{9b}\\u{202e}");
+        assert_eq!(printable("\u{200f}\u{2028}\u{200d}"), "\\u{200f}\\u{2028}\u{200d}");
     }
 
     #[test]

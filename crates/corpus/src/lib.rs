@@ -4,5 +4,8 @@
 //! and the two kinds of Parquet, for fine-tuning. Both stream when writing and read by index
 //! without loading the file.
 
+mod histogram;
 pub mod indexed;
 pub mod packed;
+
+pub use histogram::{Histogram, Lengths};

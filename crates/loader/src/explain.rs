@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use serde::Serialize;
-use trainio_core::display::{counted, grouped};
+use trainio_core::display::{counted, grouped, redacted};
 use trainio_core::{Error, ErrorKind, Progress, Result, Unit};
 use trainio_corpus::packed::PackedDataset;
 use trainio_datasets::{Dataset, build_datasets};
@@ -72,7 +72,8 @@ pub fn explain(run: &RunFile, step: u64, progress: &dyn Progress) -> Result<Expl
         }
         Data::Packed(options) => {
             let [train, ..] = options.open()?;
-            let (train, source) = (training_split(train)?, options.paths[0].join(", "));
+            let train = training_split(train)?;
+            let source = redacted(&options.paths[0].join(", ")).into_owned();
             let origin = |at| pack_origin(&train, &source, at);
             let recorded = || Some(train.file().record()?.tokenizer_name.clone());
             let tokenizer = options.tokenizer.clone().or_else(recorded).filter(|it| !it.is_empty());

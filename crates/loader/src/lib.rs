@@ -19,6 +19,7 @@
 //! # Ok(()) }
 //! ```
 
+mod course;
 mod explain;
 pub mod fork;
 mod keys;
@@ -34,11 +35,12 @@ mod state;
 #[cfg(test)]
 mod tests;
 
+pub use course::{Course, Milestone};
 pub use explain::{Explanation, Passage, SampleOrigin, explain};
 pub use keys::read_keys;
 pub use loader::{Loader, MicroBatch, Next};
 pub use options::{BatchSizes, Options, SamplerKind};
-pub use plan::{Plan, PlannedPhase, SplitPlan, plan};
+pub use plan::{Plan, PlannedPhase, SplitPlan, plan, plan_with_course};
 pub use run_file::{Data, PackedOptions, RunFile};
 pub use sampler::{Cursor, Sampler, Samples};
 pub use schedule::{Phase, Schedule};

@@ -1,13 +1,13 @@
 //! What a run will read, worked out without reading it.
 
 use serde::Serialize;
-use trainio_core::display::counted;
+use trainio_core::display::{counted, redacted};
 use trainio_core::{Progress, Result};
 use trainio_corpus::packed::PackedDataset;
-use trainio_datasets::{SourceSummary, build_datasets};
+use trainio_datasets::{Dataset, SourceSummary, build_datasets};
 
 use crate::run_file::{SPLITS, training_split};
-use crate::{Data, Options, Phase, RunFile, Sampler, Source};
+use crate::{Course, Data, Options, Phase, RunFile, Sampler, Source};
 
 /// The steps of a run, or of its first epoch if it has no end, and what they read.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -51,6 +51,18 @@ pub struct SplitPlan {
 
 /// Opens the datasets of a run, which builds and caches their indexes, and says what it reads.
 pub fn plan(run: &RunFile, progress: &dyn Progress) -> Result<Plan> {
+    Ok(plan_with_blend(run, progress)?.0)
+}
+
+/// [`plan`], and how far each source has been read at steps along the way.
+pub fn plan_with_course(run: &RunFile, progress: &dyn Progress) -> Result<(Plan, Course)> {
+    let (plan, blend) = plan_with_blend(run, progress)?;
+    let course = Course::new(run, &plan, blend.as_ref(), progress)?;
+    Ok((plan, course))
+}
+
+/// The plan, and the training split unless that is packs.
+fn plan_with_blend(run: &RunFile, progress: &dyn Progress) -> Result<(Plan, Option<Dataset>)> {
     match &run.data {
         Data::Pretraining(options) => {
             let datasets = build_datasets(options, progress)?;
@@ -61,11 +73,16 @@ pub fn plan(run: &RunFile, progress: &dyn Progress) -> Result<Plan> {
                     plan.notes.push(note);
                 }
             }
-            Ok(plan)
+            let [train, ..] = datasets;
+            Ok((plan, train))
         }
-        Data::Packed(options) => Plan::new(&options.open()?, &run.loader, |split, packs, count| {
-            Ok(vec![summarize_packs(options.paths[split].join(", "), packs, count, progress)?])
-        }),
+        Data::Packed(options) => {
+            let plan = Plan::new(&options.open()?, &run.loader, |split, packs, count| {
+                let path = redacted(&options.paths[split].join(", ")).into_owned();
+                Ok(vec![summarize_packs(path, packs, count, progress)?])
+            })?;
+            Ok((plan, None))
+        }
     }
 }
 

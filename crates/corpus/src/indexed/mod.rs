@@ -40,6 +40,8 @@ pub use layout::Counts;
 pub use names::{FileNames, find_prefixes};
 pub use reader::{IndexArrays, TokenFile};
 pub use record::{TokenRecord, TokenizerRecord, spaced_blocks};
-pub use survey::{Lengths, Survey, Verdict, survey, verify};
+pub use survey::{Survey, Verdict, survey, verify};
 pub use tokens::{TokenType, Tokens};
 pub use writer::{SavedWriter, StagedTokenFile, TokenWriter, WriterClaim};
+
+pub use crate::Lengths;

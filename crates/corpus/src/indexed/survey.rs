@@ -9,6 +9,7 @@ use trainio_store::Hasher;
 
 use super::writer::{check_checksum, for_each_block};
 use super::{Counts, TokenFile, TokenType, Tokens};
+use crate::{Histogram, Lengths};
 
 /// What the index of a token file says.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -28,63 +29,12 @@ pub struct Survey {
     pub sequence_lengths: Option<Lengths>,
     /// The number of sequences of each modality, if the file has any.
     pub modes: BTreeMap<i8, u64>,
-}
-
-/// An exact distribution of lengths. A percentile is the least length that so many reach up to.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[allow(missing_docs)]
-pub struct Lengths {
-    pub min: u64,
-    pub p10: u64,
-    pub median: u64,
-    pub p90: u64,
-    pub p99: u64,
-    pub max: u64,
-    pub mean: f64,
-}
-
-/// How often each length occurs. Few lengths are both distinct and long, so this stays small.
-struct Histogram {
-    short: Vec<u64>,
-    long: BTreeMap<u64, u64>,
-}
-
-impl Histogram {
-    fn new() -> Self {
-        Self { short: vec![0; 1 << 16], long: BTreeMap::new() }
-    }
-
-    fn add(&mut self, length: u64) {
-        match self.short.get_mut(length as usize) {
-            Some(count) => *count += 1,
-            None => *self.long.entry(length).or_default() += 1,
-        }
-    }
-
-    fn lengths(self, count: u64, num_tokens: u64) -> Option<Lengths> {
-        let mut seen = 0;
-        let ranks: Vec<(u64, u64)> = ((0..).zip(self.short).chain(self.long))
-            .map(|(length, times)| {
-                (length, {
-                    seen += times;
-                    seen
-                })
-            })
-            .collect();
-        let percentile = |percent: u64| {
-            let rank = (count * percent).div_ceil(100).max(1);
-            ranks.iter().find(|(_, reached)| *reached >= rank).map(|(length, _)| *length)
-        };
-        Some(Lengths {
-            min: percentile(0)?,
-            p10: percentile(10)?,
-            median: percentile(50)?,
-            p90: percentile(90)?,
-            p99: percentile(99)?,
-            max: percentile(100)?,
-            mean: num_tokens as f64 / count as f64,
-        })
-    }
+    /// How often each length of a document occurs.
+    #[serde(skip)]
+    pub documents: Histogram,
+    /// How often each length of a sequence occurs.
+    #[serde(skip)]
+    pub sequences: Histogram,
 }
 
 /// Walks the whole index, and fails at its first damaged entry.
@@ -92,7 +42,7 @@ pub fn survey(file: &TokenFile, progress: &dyn Progress) -> Result<Survey> {
     const STRIDE: u64 = 1 << 14;
     let counts = file.counts();
     progress.begin("reading the index", Some(counts.num_documents), Unit::Items);
-    let (mut documents, mut sequences) = (Histogram::new(), Histogram::new());
+    let (mut documents, mut sequences) = (Histogram::default(), Histogram::default());
     let mut num_one_sequence_documents = 0;
     for document in 0..counts.num_documents {
         let range = file.document(document)?;
@@ -115,11 +65,13 @@ pub fn survey(file: &TokenFile, progress: &dyn Progress) -> Result<Survey> {
     Ok(Survey {
         dtype: file.token_type(),
         counts,
-        num_empty_documents: documents.short[0],
+        num_empty_documents: documents.count_of(0),
         num_one_sequence_documents,
-        document_lengths: documents.lengths(counts.num_documents, counts.num_tokens),
-        sequence_lengths: sequences.lengths(counts.num_sequences, counts.num_tokens),
+        document_lengths: documents.lengths(),
+        sequence_lengths: sequences.lengths(),
         modes,
+        documents,
+        sequences,
     })
 }
 

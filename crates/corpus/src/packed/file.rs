@@ -97,6 +97,11 @@ impl PackedFile {
         self.0.record.as_ref()
     }
 
+    /// The record of each file that has one.
+    pub fn records(&self) -> impl Iterator<Item = &PackedRecord> {
+        self.0.parts.iter().filter_map(|part| part.record.as_ref())
+    }
+
     /// The files in order, by names that do not depend on the working folder.
     pub fn files(&self) -> impl ExactSizeIterator<Item = &Location> {
         self.0.parts.iter().map(|part| &part.absolute)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from trainio import storage as storage
     from trainio._chat import ChatTemplate, EncodedChat
     from trainio._datasets import Dataset, build_datasets
+    from trainio._html import write_html
     from trainio._loader import Loader
     from trainio._pack import PackReport, pack
     from trainio._packed import PackedDataset
@@ -39,6 +40,7 @@ else:
     _HOMES = {
         "_chat": ["ChatTemplate", "EncodedChat"],
         "_datasets": ["Dataset", "build_datasets"],
+        "_html": ["write_html"],
         "_loader": ["Loader"],
         "_pack": ["PackReport", "pack"],
         "_packed": ["PackedDataset"],
@@ -90,4 +92,5 @@ __all__ = [
     "pack",
     "plan_packs",
     "tokenize",
+    "write_html",
 ]

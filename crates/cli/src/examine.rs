@@ -1,17 +1,24 @@
 //! `inspect`, `show` and `verify`: find out what kind of data a path holds, and hand it on.
 
-use trainio_checkpoint::looks_like_checkpoint;
 use trainio_core::{Error, Progress, Result};
+use trainio_report::Subject;
 use trainio_store::Location;
 
 use crate::outcome::Outcome;
-use crate::{checkpoint, packed_file, token_file};
+use crate::{checkpoint, html, packed_file, plan, token_file};
 
-/// Describe a packed file, a token file or a checkpoint
+/// Describe a packed file, a token file, a run file or a checkpoint
 #[derive(clap::Args)]
 pub struct InspectArgs {
-    /// A checkpoint, a packed .npy or Parquet file, or a .bin/.idx pair by either name or their prefix
+    /// A checkpoint, a packed .npy or Parquet file, RUN.toml, or a .bin/.idx pair by either name or their prefix
     pub path: String,
+
+    #[command(flatten)]
+    page: html::Args,
+
+    /// Decode the page's samples with this [default: the one recorded with the data]
+    #[arg(long, requires = "html")]
+    tokenizer: Option<String>,
 }
 
 /// Print one pack or document as text, with trained tokens marked
@@ -44,66 +51,43 @@ pub struct VerifyArgs {
     pub allow_non_finite: bool,
 }
 
-pub fn inspect(args: &InspectArgs, progress: &dyn Progress) -> Result<Outcome> {
-    match Kind::of(&args.path)? {
-        Kind::Tokens => token_file::inspect(args, progress),
-        Kind::Packs => packed_file::inspect(args, progress),
-        Kind::Checkpoint(location) => checkpoint::inspect(&location),
-    }
+pub fn inspect(args: &InspectArgs, as_json: bool, progress: &dyn Progress) -> Result<Outcome> {
+    let (path, subject) = (&args.path, &Subject::of(&args.path)?);
+    let request = html::Request { path, subject, tokenizer: args.tokenizer.clone(), as_json };
+    args.page.run(request, progress, || match subject {
+        Subject::Tokens => token_file::inspect(args, progress),
+        Subject::Packs => packed_file::inspect(args, progress),
+        Subject::Checkpoint(location) => checkpoint::inspect(location),
+        Subject::Run(location) => plan::describe_run(location, progress),
+    })
 }
 
 pub fn show(args: &ShowArgs) -> Result<Outcome> {
-    match Kind::of(&args.path)? {
-        Kind::Tokens => token_file::show(args),
-        Kind::Packs => packed_file::show(args),
-        Kind::Checkpoint(location) => {
+    match Subject::of(&args.path)? {
+        Subject::Tokens => token_file::show(args),
+        Subject::Packs => packed_file::show(args),
+        Subject::Checkpoint(location) => {
             trainio_checkpoint::open(&location)?;
             Err(Error::usage(format!("`{location}` is a checkpoint, which has no text to show"))
                 .with_hint("use `trainio inspect`"))
+        }
+        Subject::Run(location) => {
+            Err(not_data(&location, "`trainio explain` shows what a step reads"))
         }
     }
 }
 
 pub fn verify(args: &VerifyArgs, progress: &dyn Progress) -> Result<Outcome> {
-    match Kind::of(&args.path)? {
-        Kind::Tokens => token_file::verify(args, progress),
-        Kind::Packs => packed_file::verify(args, progress),
-        Kind::Checkpoint(location) => {
+    match Subject::of(&args.path)? {
+        Subject::Tokens => token_file::verify(args, progress),
+        Subject::Packs => packed_file::verify(args, progress),
+        Subject::Checkpoint(location) => {
             checkpoint::verify(&location, args.allow_non_finite, progress)
         }
+        Subject::Run(location) => Err(not_data(&location, "`trainio plan` checks it")),
     }
 }
 
-enum Kind {
-    Tokens,
-    Packs,
-    Checkpoint(Location),
-}
-
-impl Kind {
-    fn of(path: &str) -> Result<Self> {
-        let location = Location::parse(path)?;
-        // A store that cannot be asked is reported once, and not after every guess.
-        location.try_exists()?;
-        let is_prefix = [".idx", ".bin"].iter().any(|suffix| location.with_suffix(suffix).exists());
-        let extension = location.extension().unwrap_or_default();
-        let has_index = || {
-            let name = location.file_name();
-            let stem = name.rsplit_once('.').and_then(|(_, ending)| location.strip_suffix(ending));
-            stem.is_some_and(|stem| stem.with_suffix("idx").exists())
-        };
-        // Transformers also names its weights `.bin`.
-        let is_weights = location.file_name().contains("model");
-        Ok(match extension.as_str() {
-            "idx" => Self::Tokens,
-            "bin" if has_index() => Self::Tokens,
-            "npy" | "parquet" if !is_prefix => Self::Packs,
-            _ if is_prefix && !location.exists() => Self::Tokens,
-            _ if looks_like_checkpoint(&location) => Self::Checkpoint(location),
-            "bin" if is_weights => Self::Checkpoint(location),
-            // What is not there is most likely half a prefix, and that error lists the whole ones.
-            _ if extension == "bin" || is_prefix || !location.exists() => Self::Tokens,
-            _ => Self::Packs,
-        })
-    }
+fn not_data(run: &Location, hint: &str) -> Error {
+    Error::usage(format!("`{run}` is a run file, which holds no data")).with_hint(hint)
 }

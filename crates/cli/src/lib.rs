@@ -6,9 +6,11 @@
 mod cache;
 mod checkpoint;
 mod choice;
+mod completions;
 mod connect;
 mod examine;
 mod explain;
+mod html;
 mod merge;
 mod outcome;
 mod pack;
@@ -16,6 +18,8 @@ mod packed_file;
 mod plan;
 mod progress;
 mod ray;
+#[cfg(test)]
+mod reference;
 mod token_file;
 mod tokenize;
 
@@ -23,7 +27,7 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 
 use clap::{Parser, Subcommand};
-use trainio_core::display::printable;
+use trainio_core::display::{is_unprintable, printable};
 use trainio_core::{Error, ErrorKind, Progress, Result};
 
 use crate::outcome::Outcome;
@@ -61,24 +65,26 @@ enum Command {
     Import(connect::ImportArgs),
     Export(connect::ExportArgs),
     Cache(cache::Args),
+    Completions(completions::Args),
 }
 
 impl Command {
-    fn run(self, ray: &dyn Ray, progress: &dyn Progress) -> Result<Outcome> {
+    fn run(self, as_json: bool, ray: &dyn Ray, progress: &dyn Progress) -> Result<Outcome> {
         match self {
             Self::Pack(args) => pack::run(*args, ray, progress),
             Self::Tokenize(args) => tokenize::run(*args, ray, progress),
             Self::Merge(args) => merge::run(args, progress),
-            Self::Inspect(args) => examine::inspect(&args, progress),
+            Self::Inspect(args) => examine::inspect(&args, as_json, progress),
             Self::Show(args) => examine::show(&args),
             Self::Verify(args) => examine::verify(&args, progress),
-            Self::Plan(args) => plan::run(args, progress),
+            Self::Plan(args) => plan::run(&args, as_json, progress),
             Self::Explain(args) => explain::run(args, progress),
             Self::Convert(args) => checkpoint::convert(args, progress),
             Self::Diff(args) => checkpoint::diff(args, progress),
             Self::Import(args) => connect::import(args, progress),
             Self::Export(args) => connect::export(args, progress),
             Self::Cache(args) => cache::run(args),
+            Self::Completions(args) => completions::run(&args),
         }
     }
 }
@@ -103,7 +109,7 @@ pub fn run_with_ray(args: impl IntoIterator<Item = OsString>, ray: &dyn Ray) -> 
             trainio_store::discard_staged_files(|| std::process::exit(INTERRUPTED.into()));
         }
     });
-    let outcome = cli.command.run(ray, &TerminalProgress::new());
+    let outcome = cli.command.run(cli.json, ray, &TerminalProgress::new());
     match outcome.and_then(|outcome| report(&outcome, cli.json)) {
         Ok(code) => code,
         Err(error) => fail(&error, cli.json),
@@ -112,7 +118,7 @@ pub fn run_with_ray(args: impl IntoIterator<Item = OsString>, ray: &dyn Ray) -> 
 
 fn report(outcome: &Outcome, as_json: bool) -> Result<u8> {
     if as_json {
-        print(&outcome.json.to_string())?;
+        print(&printable_json(&outcome.json))?;
     } else {
         print(printable(&outcome.text).trim_end_matches('\n'))?;
     }
@@ -122,13 +128,25 @@ fn report(outcome: &Outcome, as_json: bool) -> Result<u8> {
 fn fail(error: &Error, as_json: bool) -> u8 {
     let _ = writeln!(io::stderr(), "error: {error}");
     if as_json {
-        let _ = print(&serde_json::json!({ "error": error }).to_string());
+        let _ = print(&printable_json(&serde_json::json!({ "error": error })));
     }
     match error.kind() {
         ErrorKind::Usage => WRONG_USAGE,
         ErrorKind::Cancelled => INTERRUPTED,
         _ => FAILURE,
     }
+}
+
+/// JSON lets a string hold some control codes and all direction overrides as they are.
+fn printable_json(value: &serde_json::Value) -> String {
+    let mut text = String::new();
+    for c in value.to_string().chars() {
+        match is_unprintable(c) {
+            true => text += &format!("\\u{:04x}", u32::from(c)),
+            false => text.push(c),
+        }
+    }
+    text
 }
 
 fn print(text: &str) -> Result<()> {

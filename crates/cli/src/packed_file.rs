@@ -8,6 +8,7 @@ use serde_json::json;
 use trainio_core::display::{counted, excerpt, grouped, percent, redacted};
 use trainio_core::{Error, Progress, Result};
 use trainio_corpus::packed::{Format, Pack, PackCounts, PackedFile, PackedRecord, Verification};
+use trainio_report::{Decoder, tokenizer_mismatch};
 use trainio_store::Fingerprint;
 use trainio_tokenizer::Tokenizer;
 
@@ -92,7 +93,7 @@ struct Span<'a> {
 pub fn show(args: &ShowArgs) -> Result<Outcome> {
     let file = PackedFile::open(&args.path)?;
     let pack = file.pack(args.index)?;
-    let (tokenizer, note) = tokenizer_to_show(args.tokenizer.as_deref(), file.record())?;
+    let decoder = Decoder::for_packs(args.tokenizer.as_deref(), file.record())?;
     let describe = |places: Range<usize>| {
         let num_trained = pack.trained()[places.clone()].iter().filter(|&&is| is).count() as u64;
         format!("{}, {} trained", counted(places.len() as u64, "token"), grouped(num_trained))
@@ -104,7 +105,7 @@ pub fn show(args: &ShowArgs) -> Result<Outcome> {
     let mut samples = Vec::new();
     for (number, sample) in pack.samples().enumerate() {
         let _ = writeln!(text, "\nsample {number}: {}", describe(sample.clone()));
-        let spans = spans(&pack, sample, tokenizer.as_ref())?;
+        let spans = spans(&pack, sample, &decoder)?;
         // Every line is labelled and quoted, so no text can pass for a label or end a span early.
         for span in &spans {
             let label = if span.trained { "TRAINED" } else { "context" };
@@ -116,7 +117,7 @@ pub fn show(args: &ShowArgs) -> Result<Outcome> {
         }
         samples.push(json!({ "spans": spans }));
     }
-    if let Some(note) = &note {
+    if let Some(note) = decoder.note() {
         let _ = writeln!(text, "\n{note}");
     }
     let report = json!({
@@ -126,59 +127,17 @@ pub fn show(args: &ShowArgs) -> Result<Outcome> {
         "labels": pack.labels().collect::<Vec<_>>(),
         "seq_lengths": pack.sample_lengths().collect::<Vec<_>>(),
         "samples": samples,
-        "note": note,
+        "note": decoder.note(),
     });
     Outcome::new(&report, text)
 }
 
-/// The tokenizer to decode with, and anything that the reader should know about it.
-fn tokenizer_to_show(
-    given: Option<&str>,
-    record: Option<&PackedRecord>,
-) -> Result<(Option<Tokenizer>, Option<String>)> {
-    let without = |cause: &str| {
-        Ok((None, Some(format!("Ids are shown: {cause}. Pass --tokenizer for text."))))
-    };
-    let tokenizer = match (given, record) {
-        (Some(name), _) => Tokenizer::load(name)?,
-        (None, Some(record)) => match Tokenizer::load(&record.tokenizer_name) {
-            Ok(tokenizer) => tokenizer,
-            Err(error) => return without(error.message()),
-        },
-        (None, None) => return without("no tokenizer is recorded with these packs"),
-    };
-    let note = mismatch(&tokenizer, record).map(|cause| format!("The text may be wrong: {cause}."));
-    Ok((Some(tokenizer), note))
-}
-
-fn mismatch(tokenizer: &Tokenizer, record: Option<&PackedRecord>) -> Option<String> {
-    let record = record.filter(|record| record.tokenizer_fingerprint != tokenizer.fingerprint())?;
-    let (name, recorded) = (tokenizer.name(), &record.tokenizer_name);
-    Some(format!("`{name}` differs from `{recorded}` as it was when these packs were made"))
-}
-
-fn spans<'a>(
-    pack: &'a Pack,
-    sample: Range<usize>,
-    tokenizer: Option<&Tokenizer>,
-) -> Result<Vec<Span<'a>>> {
-    const CONTEXT_TOKENS: usize = 8;
-    let ids = &pack.ids()[sample.clone()];
-    // Some decoders drop a space at the start of their input, so a span is decoded in context.
-    let decode = |tokenizer: &Tokenizer, span: Range<usize>| {
-        let from = span.start.saturating_sub(CONTEXT_TOKENS);
-        let before = tokenizer.decode(&ids[from..span.start])?;
-        match tokenizer.decode(&ids[from..span.end])?.strip_prefix(&before) {
-            Some(text) => Ok(text.to_owned()),
-            None => tokenizer.decode(&ids[span]),
-        }
-    };
-    let mut start = 0;
+fn spans<'a>(pack: &'a Pack, sample: Range<usize>, decoder: &Decoder) -> Result<Vec<Span<'a>>> {
+    let (ids, mut start) = (&pack.ids()[sample.clone()], 0);
     let runs = pack.trained()[sample].chunk_by(PartialEq::eq).map(|run| {
         let span = start..start + run.len();
         start = span.end;
-        let text = tokenizer.map(|tokenizer| decode(tokenizer, span.clone())).transpose()?;
-        Ok(Span { trained: run[0], ids: &ids[span], text })
+        Ok(Span { trained: run[0], text: decoder.decode(ids, span.clone())?, ids: &ids[span] })
     });
     runs.collect()
 }
@@ -189,7 +148,8 @@ pub fn verify(args: &VerifyArgs, progress: &dyn Progress) -> Result<Outcome> {
     match PackedFile::open_with_progress(&[&args.path], progress) {
         Ok(file) => {
             found = file.verify(tokenizer.as_ref().map(Tokenizer::vocab_size), progress)?;
-            if let Some(cause) = tokenizer.and_then(|tokenizer| mismatch(&tokenizer, file.record()))
+            if let Some(cause) =
+                tokenizer.and_then(|tokenizer| tokenizer_mismatch(&tokenizer, file.record()))
             {
                 found.add_fault(cause);
             }

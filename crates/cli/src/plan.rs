@@ -3,8 +3,10 @@
 use trainio_core::display::{counted, grouped, percent};
 use trainio_core::{Progress, Result};
 use trainio_loader::{Plan, PlannedPhase, RunFile, SplitPlan};
+use trainio_report::Subject;
 use trainio_store::Location;
 
+use crate::html;
 use crate::outcome::{Outcome, Summary};
 
 /// Say what a training run will read, and build its indexes
@@ -13,10 +15,19 @@ pub struct Args {
     /// The arguments of `build_datasets` and `Loader`, as TOML
     #[arg(value_name = "RUN.toml")]
     run: Location,
+
+    #[command(flatten)]
+    page: html::Args,
 }
 
-pub fn run(args: Args, progress: &dyn Progress) -> Result<Outcome> {
-    let plan = trainio_loader::plan(&RunFile::read(&args.run)?, progress)?;
+pub fn run(args: &Args, as_json: bool, progress: &dyn Progress) -> Result<Outcome> {
+    let (path, subject) = (&args.run.to_string(), &Subject::Run(args.run.clone()));
+    let request = html::Request { path, subject, tokenizer: None, as_json };
+    args.page.run(request, progress, || describe_run(&args.run, progress))
+}
+
+pub fn describe_run(run: &Location, progress: &dyn Progress) -> Result<Outcome> {
+    let plan = trainio_loader::plan(&RunFile::read(run)?, progress)?;
     Outcome::new(&plan, describe(&plan))
 }
 

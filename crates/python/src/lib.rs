@@ -16,6 +16,7 @@ mod loader;
 mod pack;
 mod packed;
 mod packing;
+mod report;
 mod storage;
 mod token_file;
 mod tokenize;
@@ -43,6 +44,7 @@ const SUBMODULES: &[(&str, Register)] = &[
     ("pack", pack::register),
     ("packed", packed::register),
     ("packing", packing::register),
+    ("report", report::register),
     ("storage", storage::register),
     ("token_file", token_file::register),
     ("tokenize", tokenize::register),

@@ -1,0 +1,90 @@
+//! What a path holds, and the page of each kind.
+
+mod checkpoint;
+mod losses;
+mod packs;
+mod run;
+mod tokens;
+
+use serde_json::Value;
+use trainio_checkpoint::looks_like_checkpoint;
+use trainio_core::{Error, Progress, Result};
+use trainio_store::Location;
+
+use crate::page::Page;
+
+/// A kind of thing that can be inspected.
+#[derive(Clone, Debug)]
+pub enum Subject {
+    /// A `.bin` and its `.idx`.
+    Tokens,
+    /// One or more packed files.
+    Packs,
+    /// A run file.
+    Run(Location),
+    /// A checkpoint.
+    Checkpoint(Location),
+}
+
+impl Subject {
+    /// What `path` holds, or most likely should: opening it as that gives the best error.
+    pub fn of(path: &str) -> Result<Self> {
+        let location = Location::parse(path)?;
+        // A store that cannot be asked is reported once, and not after every guess.
+        location.try_exists()?;
+        let is_prefix = [".idx", ".bin"].iter().any(|suffix| location.with_suffix(suffix).exists());
+        let extension = location.extension().unwrap_or_default();
+        let has_index = || {
+            let name = location.file_name();
+            let stem = name.rsplit_once('.').and_then(|(_, ending)| location.strip_suffix(ending));
+            stem.is_some_and(|stem| stem.with_suffix("idx").exists())
+        };
+        // Transformers also names its weights `.bin`.
+        let is_weights = location.file_name().contains("model");
+        Ok(match extension.as_str() {
+            "idx" => Self::Tokens,
+            "bin" if has_index() => Self::Tokens,
+            "npy" | "parquet" if !is_prefix => Self::Packs,
+            _ if is_prefix && !location.exists() => Self::Tokens,
+            _ if looks_like_checkpoint(&location) => Self::Checkpoint(location),
+            "toml" => Self::Run(location),
+            "bin" if is_weights => Self::Checkpoint(location),
+            // What is not there is most likely half a prefix, and that error lists the whole ones.
+            _ if extension == "bin" || is_prefix || !location.exists() => Self::Tokens,
+            _ => Self::Packs,
+        })
+    }
+
+    pub(crate) fn page(
+        &self,
+        path: &str,
+        tokenizer: Option<&str>,
+        progress: &dyn Progress,
+    ) -> Result<Page> {
+        let page = match self {
+            Self::Tokens => tokens::page(path, tokenizer, progress),
+            Self::Packs => packs::page(path, tokenizer, progress),
+            Self::Run(location) | Self::Checkpoint(location) if tokenizer.is_some() => {
+                Err(Error::usage(format!("the page of `{location}` has no samples to decode"))
+                    .with_hint("leave out --tokenizer"))
+            }
+            Self::Run(location) => run::page(location, progress),
+            Self::Checkpoint(location) => checkpoint::page(location, progress),
+        };
+        page.map(Page::finished)
+    }
+}
+
+/// The entries of a JSON object that say something, with nested ones under dotted names.
+fn settings(object: &Value) -> Vec<(String, String)> {
+    let flatten = |(name, value): (&String, &Value)| match value {
+        Value::Null => Vec::new(),
+        Value::Object(_) => {
+            let prefixed = |(inner, text)| (format!("{name}.{inner}"), text);
+            settings(value).into_iter().map(prefixed).collect()
+        }
+        Value::String(text) => vec![(name.clone(), text.clone())],
+        other => vec![(name.clone(), other.to_string())],
+    };
+    object.as_object().into_iter().flatten().flat_map(flatten).collect()
+}

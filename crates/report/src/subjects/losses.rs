@@ -75,7 +75,7 @@ impl Losses {
         section.table(Table::new(["What", "Why", "Samples"], 2, rows));
         if counts.num_too_long + counts.num_lost_tokens + counts.num_lost_trained_tokens > 0 {
             section.text(format!(
-                "Lost: {}, {} trained. Before any cut, the longest sample had {}.",
+                "Lost: {}, {} trained. The longest had {} uncut.",
                 counted(counts.num_lost_tokens, "token"),
                 grouped(counts.num_lost_trained_tokens),
                 counted(counts.longest_sample, "token"),

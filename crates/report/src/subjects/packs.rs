@@ -183,7 +183,7 @@ fn samples(file: &PackedFile, survey: &Survey, decoder: &Decoder) -> Result<Vec<
         let (ids, trained) = (&pack.ids()[span.clone()], &pack.trained()[span.clone()]);
         let mut title = format!("Pack {number}, sample {sample}");
         if !titles.is_empty() {
-            title += &format!(": the {}", titles.join(" and "));
+            title += &format!(": the {}", titles.join(", the "));
         }
         let (num_tokens, num_trained) = (ids.len() as u64, num_trained(&pack, span) as u64);
         let detail = format!("{}, {} trained", counted(num_tokens, "token"), grouped(num_trained));

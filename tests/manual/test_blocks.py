@@ -2,6 +2,7 @@
 
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from manual import inputs, pages, reader, special
@@ -31,11 +32,12 @@ def test_every_special_case_names_a_block_or_a_page():
     assert {*special.NEED_SERVICES, *special.START_FROM_RAW, *special.SCALED_DOWN} <= {*pages.PAGES}
 
 
-def test_the_first_command_of_the_readme_packs(follow, small_hub):
+def test_the_readmes_first_command_packs_and_its_page_shows_the_chats(follow, small_hub):
     block = special.find("README.md", "scripts/test")
     arguments = block.code.splitlines()[0].removeprefix("cargo run --release -- ")
-    follow([replace(block, code=f"trainio {arguments}")], small_hub)
-    assert len(trainio.PackedDataset("out/chats.parquet")) > 0
+    [inspect] = (it for it in pages.code_spans(pages.text_of("README.md")) if "--html" in it)
+    follow([replace(block, code=f"trainio {arguments}\n{inspect}")], small_hub)
+    assert "What is a loss mask?" in Path("out/chats.html").read_text()
 
 
 @pytest.mark.parametrize(

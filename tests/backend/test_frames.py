@@ -192,12 +192,11 @@ def test_subfolders_are_read_and_nothing_is_left_out_silently(tmp_path, caplog):
 
 
 @pytest.mark.full("backend")
-def test_parquet_that_was_cut_short_is_refused_and_can_be_written_again(make_ray_backend, tmp_path):
+def test_parquet_that_was_cut_short_is_absent_and_can_be_written_again(make_ray_backend, tmp_path):
     engine = make_ray_backend().df_engine
     with pytest.raises(Exception, match="ZeroDivisionError"):
         engine.to_parquet(engine.map_objects(FRAME["x"], lambda x: 1 // (x - 22)), tmp_path / "a")
-    with pytest.raises(trainio.DataError, match="not written to the end"):
-        engine.read_parquet(tmp_path / "a")
+    assert not (tmp_path / "a").exists()
     engine.to_parquet(FRAME, tmp_path / "a")
     assert pd.read_parquet(tmp_path / "a")["x"].tolist() == list(range(23))
 

@@ -1,7 +1,11 @@
 """Parquet through trainio's storage, which carries credentials and publishes whole files."""
 
 import logging
+import shutil
+import uuid
 from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from trainio import storage
@@ -70,18 +74,33 @@ def refuse_existing(path: Any) -> None:
         raise ExistsError(f"`{path}` exists\n\nhint: remove it, or write somewhere else")
 
 
-def claim_folder(folder: storage.Path) -> None:
-    """Marks a free name as being written. What a failed attempt left there is removed."""
-    if folder.is_dir() and (folder / _UNFINISHED).exists():
-        for entry in folder.iterdir():
+@contextmanager
+def new_folder(target: storage.Path) -> Iterator[storage.Path]:
+    """Where to write the parts of `target`, which counts as whole only after the block."""
+    if isinstance(local := storage.as_path(target), Path):
+        refuse_existing(local)
+        aside = local.with_name(f".{local.name}.{uuid.uuid4().hex}.partial")
+        aside.mkdir(parents=True)
+        try:
+            yield storage.Path(aside)
+            refuse_existing(local)
+            aside.rename(local)
+        finally:
+            shutil.rmtree(aside, ignore_errors=True)
+        return
+    # Object storage has no rename. What a failed attempt left there is removed.
+    if target.is_dir() and (target / _UNFINISHED).exists():
+        for entry in target.iterdir():
             if entry.name.startswith("part-"):
                 entry.remove()
     else:
-        refuse_existing(folder)
-    (folder / _UNFINISHED).write_bytes(b"")
+        refuse_existing(target)
+    (target / _UNFINISHED).write_bytes(b"")
+    yield target
+    (target / _UNFINISHED).remove()
 
 
-def finish_folder(folder: storage.Path, parts: list[str]) -> None:
+def check_parts(folder: storage.Path, parts: list[str]) -> None:
     if not parts:
         write_table(_frames.arrow().table({}), folder / "part-000000.parquet")
     if missing := set(parts) - {entry.name for entry in folder.iterdir()}:
@@ -89,4 +108,3 @@ def finish_folder(folder: storage.Path, parts: list[str]) -> None:
             f"a worker wrote `{min(missing)}`, and it is not in `{folder}` here\n\n"
             "hint: write to a shared file system or to object storage"
         )
-    (folder / _UNFINISHED).remove()

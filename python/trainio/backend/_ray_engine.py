@@ -113,18 +113,16 @@ class RayDataEngine(FrameEngine):
         return self._map(keyed.sort(_SORT_KEY), lambda table: table.drop_columns(_SORT_KEY))
 
     def _write(self, frame: Frame, path: Any) -> None:
-        folder, dataset = storage.Path(path).portable(), self.parallelize(frame)
-        _parquet.claim_folder(folder)
-        ray = _cluster.import_ray()
+        dataset, ray = self.parallelize(frame), _cluster.import_ray()
         write = ray.remote(lambda block, file: _parquet.write_table(_frames.to_arrow(block), file))
-        blocks = (block for it in dataset.iter_internal_ref_bundles() for block in it.block_refs)
-        parts = {}
-        for number, block in enumerate(blocks):
-            name = f"part-{number:06d}.parquet"
-            parts[name] = write.remote(block, folder / name)
-        with _ray_tasks.plain_errors():
-            ray.get(list(parts.values()))
-        _parquet.finish_folder(folder, list(parts))
+        with _parquet.new_folder(storage.Path(path).portable()) as folder:
+            bundles, parts = dataset.iter_internal_ref_bundles(), {}
+            for number, block in enumerate(block for it in bundles for block in it.block_refs):
+                name = f"part-{number:06d}.parquet"
+                parts[name] = write.remote(block, folder / name)
+            with _ray_tasks.plain_errors():
+                ray.get(list(parts.values()))
+            _parquet.check_parts(folder, list(parts))
 
     def _read(self, files: list[Any]) -> Frame:
         self._join()

@@ -8,7 +8,6 @@ import logging
 import math
 import os
 import pickle
-import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -17,6 +16,7 @@ from functools import partial
 from typing import Any
 
 from trainio._native.backend import fingerprint
+from trainio._secrets import may_be_secret
 from trainio._tokenizer import Tokenizer
 from trainio._values import StrPath
 from trainio.backend import _batches, _frames
@@ -27,10 +27,6 @@ from trainio.errors import TrainioError, UsageError
 logger = logging.getLogger("trainio")
 
 _ROWS_PER_HASH = 1 << 16
-# A key is stored and quoted, so text goes in as its hash unless both it and its name look harmless.
-_SECRET_NAME = re.compile(r"secret|passw|passphrase|pwd|credential|(\b|_)(pass|pin)(\b|_)")
-_SECRET_TEXT_NAME = re.compile(r"key|token(?!iz)|auth|bearer|cookie|header|sig|sas|conn|dsn|jwt")
-_HARMLESS_TEXT = re.compile(r"(?!.*[A-Za-z0-9]{16})[\w .,/|<>{}\[\]-]{0,64}")
 
 
 @dataclass(frozen=True)
@@ -75,19 +71,14 @@ class _Settings:
         if value is None or isinstance(value, bool):
             return value
         if isinstance(value, int | float):
-            if _SECRET_NAME.search(name.lower()):
+            if may_be_secret(name, value):
                 return _hash_of(value)
             is_exact_in_json = abs(value) < 2**63 and math.isfinite(value)
             return value if is_exact_in_json else {"number": repr(value)}
         return self._compound(name, value)
 
     def _text(self, name: str, text: str) -> Any:
-        is_secret = _SECRET_NAME.search(name.lower()) or _SECRET_TEXT_NAME.search(name.lower())
-        return (
-            text
-            if _HARMLESS_TEXT.fullmatch(text) and not is_secret
-            else _hash_of(str.__str__(text))
-        )
+        return _hash_of(str.__str__(text)) if may_be_secret(name, text) else text
 
     def _path(self, path: Any) -> Any:
         return self._describer.hash_path(path)

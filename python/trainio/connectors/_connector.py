@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from trainio import _cache
+from trainio._native.backend import fingerprint
+from trainio._secrets import may_be_secret
 from trainio._values import Report, StrPath, name_of
 from trainio.connectors._origin import Origin
 from trainio.errors import UsageError
@@ -258,13 +260,15 @@ def _plain(name: str, value: Any) -> object:
         return str(value)
     if isinstance(value, float) and not math.isfinite(value):
         return repr(value)
+    if isinstance(value, str | int | float) and may_be_secret(name, value):
+        return fingerprint(repr(value).encode())
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, os.PathLike):
         return _cache.fingerprint(value) if as_path(value).exists() else str(name_of(value))
     if isinstance(value, Mapping):
         return {
-            key if isinstance(key, str) else repr(key): _plain(name, it)
+            key if isinstance(key, str) else repr(key): _plain(f"{name}.{key}", it)
             for key, it in value.items()
         }
     if isinstance(value, list | tuple):

@@ -5,6 +5,7 @@ import os
 import shutil
 import statistics
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from bench_merge import write_inputs
@@ -32,7 +33,7 @@ def measure(folder: Path, gigabytes: float, repeats: int) -> list[list[object]]:
         return harness.run(command, env={"TRAINIO_CACHE": str(cache)})
 
     fresh(source, TRAINIO, "import", source, "-o", imported)
-    contenders = {
+    contenders: dict[str, Callable[[], harness.Run]] = {
         "`cp` + `sync`": lambda: fresh(source, *COPY, source, output),
         "`import -o`": lambda: fresh(source, TRAINIO, "import", source, "-o", output),
         "`import` into the cache": lambda: fresh(source, TRAINIO, "import", source),

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -68,8 +67,7 @@ def main() -> None:
     loader = trainio.Loader(trainio.PackedDataset(report.output), micro_batch_size=1, tensors=True)
 
     torch.manual_seed(0)
-    base_folder = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
-    base = AutoModelForCausalLM.from_pretrained(base_folder, dtype=torch.float32)
+    base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     adapted = get_peft_model(base, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
     losses = train(adapted, loader)
     adapted.save_pretrained(OUT / "adapter")
@@ -77,7 +75,7 @@ def main() -> None:
 
     # The base is stored in bfloat16, which would round away part of the update.
     trainio.checkpoint.convert(
-        base_folder, OUT / "merged", merge_adapter=OUT / "adapter", dtype="fp32", overwrite=True
+        f"hf://{MODEL}", OUT / "merged", merge_adapter=OUT / "adapter", dtype="fp32", overwrite=True
     )
     merged = AutoModelForCausalLM.from_pretrained(OUT / "merged", dtype="auto")
     with torch.no_grad():

@@ -85,15 +85,17 @@ def test_eight_processes_convert_once(to_output, source, start, tmp_path):
     assert num_runs(source) == 1
 
 
-def test_a_caller_that_times_out_leaves_the_lock_to_its_holder(source, start, cache):
+def test_a_caller_that_times_out_leaves_the_lock_to_its_holder(source, start, cache, caplog):
     """https://github.com/tox-dev/filelock/issues/574"""
     wait_for_run(source, 1, holder := start())
     (lock,) = cache.glob("*/.*-lock")
     inode, impatient = lock.stat().st_ino, Upper(source)
     impatient.LOCK_TIMEOUT = 0.1
+    caplog.set_level("INFO", "trainio")
     for _ in range(2):
         with pytest.raises(StorageError, match=r"timed out after 0\.1 s waiting for another job"):
             impatient()
+    assert "waiting for another job" in caplog.text
     release(source)
     assert holder.wait() == 0
     assert (text(impatient()), num_runs(source)) == ("ONE", 1)
@@ -208,6 +210,20 @@ def test_a_first_argument_that_is_not_the_source_is_in_the_key(source):
             super().__init__(path)
 
     assert len({Typed(it, source / "text").local_path() for it in ("bf16", "fp16", "bf16")}) == 2
+
+
+def test_secrets_count_in_the_key_and_are_not_stored(source, cache):
+    class Signed(OneFile):
+        def apply(self, output_path, **options):
+            output_path.write_text("done")
+
+    def convert(word):
+        options = {"hf_token": word, "more": {"api_key": word, "url": f"https://u:{word}@host"}}
+        return Signed(source / "text").convert(**options)
+
+    assert [convert(word).cached for word in ("hush1", "hush1")] == [False, True]
+    assert "hush" not in convert("hush2").cache_miss
+    assert not any(b"hush" in file.read_bytes() for file in cache.rglob("*") if file.is_file())
 
 
 def test_a_hub_model_is_known_by_its_commit(monkeypatch, tmp_path):

@@ -239,7 +239,14 @@ def test_a_hub_snapshot_that_gains_its_tokenizer_is_imported_again(original, tmp
     uri = f"hf://org/model@{snapshot.name}"
     assert "no tokenizer" in str(import_checkpoint(uri).notes)
     shutil.copytree(EXAMPLE_TOKENIZER, snapshot, dirs_exist_ok=True)
-    assert (import_checkpoint(uri).path / "context/nemo_tokenizer/tokenizer.json").exists()
+    report = import_checkpoint(uri)
+    assert (report.path / "context/nemo_tokenizer/tokenizer.json").exists()
+    assert "the cached commit" in str(report.notes)
+
+    trainio.checkpoint.convert(uri, tmp_path / "by python")
+    cli_report("convert", uri, tmp_path / "by command")
+    for name in ("by python", "by command"):
+        assert_same_tensors(tmp_path / name, original("llama"))
 
 
 def test_a_step_is_chosen_by_the_tracker_or_by_number(original, tmp_path):

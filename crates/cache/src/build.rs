@@ -6,11 +6,10 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::Value;
 use trainio_core::{Error, Progress, Result, Unit};
-use trainio_store::{Location, Staged, publish};
+use trainio_store::{LOCK_TIMEOUT, Location, Lock, LockMode, Staged, Waiting, publish};
 
 use crate::Key;
 use crate::files::{self, LOCK, WORK, sibling};
-use crate::lock::{Lock, Mode};
 use crate::record::{Record, file_of};
 
 /// How a result is obtained.
@@ -26,7 +25,7 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { overwrite: false, sources: Vec::new(), lock_timeout: Duration::from_secs(1200) }
+        Self { overwrite: false, sources: Vec::new(), lock_timeout: LOCK_TIMEOUT }
     }
 }
 
@@ -82,7 +81,11 @@ impl Build {
     ) -> Result<Self> {
         Location::from(place.as_path()).parent().create_folder()?;
         let lock = sibling(&place, LOCK);
-        let lock = Lock::take((&lock, Mode::Alone), &place, options.lock_timeout, progress)?;
+        let lock = Lock::take(
+            &lock,
+            LockMode::Alone,
+            &mut Waiting::new(&place.display(), options.lock_timeout, progress),
+        )?;
         let lease =
             || Staged::create_with_progress(&output.with_suffix(&format!(".{LOCK}")), progress);
         let _lease = (!output.is_local()).then(lease).transpose()?;

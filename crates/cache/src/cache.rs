@@ -4,10 +4,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use trainio_core::{Error, ErrorKind, Progress, Result};
-use trainio_store::{Location, cache_folder};
+use trainio_store::{Location, Lock, LockMode, Waiting, cache_folder};
 
 use crate::files::{USERS, resolved, sibling};
-use crate::lock::{Lock, Mode};
 use crate::record::{Found, Record, look};
 use crate::{Build, Claim, Entry, Key, Options};
 
@@ -67,7 +66,11 @@ impl Cache {
         // Taken before the look, so that a prune comes wholly before it or not at all.
         let in_use = entry.parent().create_folder().and_then(|()| {
             let users = sibling(&place, USERS);
-            Lock::take((&users, Mode::Shared), &place, options.lock_timeout, progress)
+            Lock::take(
+                &users,
+                LockMode::Shared,
+                &mut Waiting::new(&place.display(), options.lock_timeout, progress),
+            )
         });
         in_use.iter().for_each(Lock::touch);
         let hit = |report, in_use| Ok(Claim::Done(Entry { in_use, ..Entry::hit(&entry, report) }));
@@ -107,7 +110,12 @@ impl Cache {
             return Ok(None);
         };
         let (users, timeout) = (sibling(place, USERS), Options::default().lock_timeout);
-        let in_use = Lock::take((&users, Mode::Shared), place, timeout, progress).ok();
+        let in_use = Lock::take(
+            &users,
+            LockMode::Shared,
+            &mut Waiting::new(&place.display(), timeout, progress),
+        )
+        .ok();
         in_use.iter().for_each(Lock::touch);
         let entry = Location::from(place);
         let record = Record::read(&entry).ok();

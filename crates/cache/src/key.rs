@@ -1,10 +1,8 @@
 //! What a result is built from.
 
-use std::collections::BTreeSet;
-
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use trainio_core::display::excerpt;
+use trainio_core::changes;
 use trainio_store::Fingerprint;
 
 const MAX_SLUG_CHARS: usize = 80;
@@ -62,30 +60,6 @@ impl Key {
 
     /// Each part that differs from the one in `old`, in words.
     pub(crate) fn changes_from(&self, old: &Self) -> Vec<String> {
-        let mut changes = Vec::new();
-        compare("", &old.parts, &self.parts, &mut changes);
-        changes
-    }
-}
-
-fn compare(
-    above: &str,
-    old: &Map<String, Value>,
-    new: &Map<String, Value>,
-    found: &mut Vec<String>,
-) {
-    let show = |value: &Value| excerpt(&value.to_string());
-    for name in old.keys().chain(new.keys()).collect::<BTreeSet<_>>() {
-        match (old.get(name), new.get(name)) {
-            (old, new) if old == new => {}
-            (Some(Value::Object(old)), Some(Value::Object(new))) => {
-                compare(&format!("{above}{name}."), old, new, found);
-            }
-            (Some(old), Some(new)) => {
-                found.push(format!("`{above}{name}` changed from {} to {}", show(old), show(new)));
-            }
-            (_, Some(new)) => found.push(format!("`{above}{name}` is new ({})", show(new))),
-            (_, None) => found.push(format!("`{above}{name}` is gone")),
-        }
+        changes(&old.parts, &self.parts)
     }
 }

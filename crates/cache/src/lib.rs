@@ -26,7 +26,6 @@ mod cache;
 mod files;
 mod identity;
 mod key;
-mod lock;
 mod output;
 mod record;
 mod survey;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, panic, thread};
 
 use serde_json::Value;
-use trainio_core::{Error, ErrorKind, Progress, Result};
+use trainio_core::{Error, Progress, Result};
 use trainio_store::{Fingerprint, Location, cache_folder};
 
 use crate::files::{is_content, resolved, walk};
@@ -72,9 +72,7 @@ pub fn claim_output(
     match look(output, key)? {
         Found::Whole(report) if !options.overwrite => Ok(Claim::Done(Entry::hit(output, report))),
         Found::Other(how) if !options.overwrite => {
-            let message = format!("`{output}` exists, and is not the result of this job: {how}");
-            Err(Error::new(ErrorKind::Exists, message)
-                .with_hint("pass --overwrite to replace it, or choose another output"))
+            Err(Error::exists(output, format!("is not the result of this job: {how}")))
         }
         _ => Ok(Claim::Build(turn)),
     }

@@ -12,10 +12,9 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 use trainio_core::display::names;
 use trainio_core::{Error, ErrorKind, Result};
-use trainio_store::Location;
+use trainio_store::{Location, Lock, LockMode};
 
 use crate::files::{LOCK, USERS, WORK, sibling};
-use crate::lock::{Lock, Mode};
 use crate::record::Record;
 use crate::{Cache, identity};
 
@@ -178,7 +177,7 @@ impl Cache {
 fn item(kind: ItemKind, place: PathBuf, locks: impl Into<Vec<PathBuf>>) -> Item {
     let (locks, (num_bytes, last_used)) = (locks.into(), measure(&place));
     let is_held =
-        |lock: &PathBuf| lock.exists() && matches!(Lock::try_take(lock, Mode::Alone), Ok(None));
+        |lock: &PathBuf| lock.exists() && matches!(Lock::try_take(lock, LockMode::Alone), Ok(None));
     let (name, path, in_use) =
         (file_name(&place), place.as_path().into(), locks.iter().any(is_held));
     Item { kind, name, path, num_bytes, last_used, in_use, key: None, place, locks }
@@ -188,7 +187,7 @@ fn item(kind: ItemKind, place: PathBuf, locks: impl Into<Vec<PathBuf>>) -> Item 
 fn remove(item: &Item) -> Result<bool> {
     let mut held = Vec::new();
     for path in &item.locks {
-        let Some(lock) = Lock::try_take(path, Mode::Alone)?.filter(|it| it.is_on(path)) else {
+        let Some(lock) = Lock::try_take(path, LockMode::Alone)?.filter(|it| it.is_on(path)) else {
             return Ok(false);
         };
         held.push(lock);

@@ -134,8 +134,7 @@ fn run(job: &Job, options: &ConvertOptions, progress: &dyn Progress) -> Result<C
                 Ok(ConvertReport { cached: true, ..job.report(old.files, simplified) })
             }
             Err(error) if error.kind() == ErrorKind::Exists => {
-                Err(Error::new(ErrorKind::Exists, format!("`{output}` exists, with other content"))
-                    .with_hint("pass --overwrite to replace it"))
+                Err(Error::exists(output, "has other content"))
             }
             Err(error) => Err(error),
         };

@@ -14,9 +14,9 @@ const MAX_LINES: usize = 40;
 /// Write a checkpoint in another format, type or number of shards
 #[derive(clap::Args)]
 pub struct ConvertArgs {
-    /// A checkpoint file or folder of any format
+    /// A checkpoint file or folder of any format, or hf://org/name
     #[arg(value_name = "SRC")]
-    source: Location,
+    source: String,
 
     /// NAME.safetensors, NAME.pt (or .pth, .bin, .ckpt), or a folder
     #[arg(value_name = "DST")]
@@ -96,6 +96,7 @@ pub fn convert(args: ConvertArgs, progress: &dyn Progress) -> Result<Outcome> {
     } = args;
     let options =
         ConvertOptions { to, select, strip_prefix, rename, dtype, max_shard_size, overwrite };
+    let source = trainio_connect::locate(&source, progress)?;
     let Some(adapter) = merge_adapter else {
         let report = checkpoint::convert(&source, &output, &options, progress)?;
         return Outcome::new(&report, summarise(&report));

@@ -96,12 +96,14 @@ pub fn import(
         sources.push(folder.clone());
     }
     let cache_options = Options { overwrite: options.overwrite, sources, ..Options::default() };
-    Report::of(&match output {
+    let mut report = Report::of(&match output {
         Some(output) => trainio_cache::build_folder(output, key, &cache_options, progress, build)?,
         None => {
             Cache::standard()?.get_or_build(&key(progress)?, &cache_options, progress, build)?
         }
-    })
+    })?;
+    report.content.notes.extend(source.staleness());
+    Ok(report)
 }
 
 fn convert(

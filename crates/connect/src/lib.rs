@@ -37,6 +37,7 @@ pub use export::{AdapterOutput, ExportOptions, export};
 pub use import::{Framework, ImportOptions, import};
 pub use report::{Content, Layout, Report};
 use trainio_core::{Progress, Result};
+use trainio_store::Location;
 
 use crate::model_source::ModelSource;
 
@@ -46,6 +47,14 @@ const CONVERTER_VERSION: u32 = 1;
 /// The names of the model families, which are transformers' `model_type`.
 pub fn families() -> Vec<&'static str> {
     family::FAMILIES.iter().map(|family| family.name).collect()
+}
+
+/// Where `source` is. A Hub model, written `hf://org/name[@revision]`, is downloaded first.
+pub fn locate(source: &str, progress: &dyn Progress) -> Result<Location> {
+    match source.starts_with("hf://") {
+        true => ModelSource::find(source, progress)?.fetch_all(progress),
+        false => Location::parse(source),
+    }
 }
 
 /// The `model_type` of a Hugging Face model, known or not, or the family of a checkpoint.

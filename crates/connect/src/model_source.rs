@@ -69,6 +69,15 @@ impl ModelSource {
         })
     }
 
+    /// A note, if the Hub may have a later commit than the one that was taken.
+    pub fn staleness(&self) -> Option<String> {
+        let Self::Hub(_, revision) = self else { return None };
+        let commit = revision.commit();
+        let note =
+            format!("the Hub is offline or out of reach, so this is the cached commit {commit}");
+        revision.is_from_cache().then_some(note)
+    }
+
     /// `from_pretrained` applies an adapter that lies beside a model, so the weights are not all.
     pub fn check_no_adapter(&self) -> Result<()> {
         let has_adapter = match self {

@@ -78,6 +78,12 @@ impl Error {
         Self::new(ErrorKind::Unsupported, message)
     }
 
+    /// An output that is there already. `reason` goes on from "exists, and".
+    pub fn exists(output: impl fmt::Display, reason: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Exists, format!("`{output}` exists, and {reason}"))
+            .with_hint("replace it with --overwrite, or choose another output")
+    }
+
     /// "cannot `action` `target`: cause", with the kind and hint that the cause implies.
     pub fn io(action: &str, target: impl fmt::Display, cause: io::Error) -> Self {
         let cause = match cause.downcast::<Self>() {

@@ -1,14 +1,18 @@
 //! What every trainio crate shares: one [`Error`], one way to report [`Progress`], one way to
 //! spread [`parallel`] work without changing its order, and safe [`display`] of users' text.
 
+mod changes;
 pub mod choice;
 pub mod display;
 mod error;
 pub mod interrupt;
+mod panics;
 pub mod parallel;
 mod progress;
 
+pub use changes::changes;
 pub use error::{Error, ErrorKind, Result};
+pub use panics::catch_quietly;
 pub use progress::{Progress, Silent, Unit};
 
 /// The version of trainio, recorded in the files that it writes.

@@ -1,6 +1,7 @@
 //! Work spread over threads, with results in input order.
 //!
 //! Threads live only as long as the call, so a process that forks later inherits no pool.
+//! Results stream out in order and in bounded memory, which rayon's iterators do not offer.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;

@@ -3,9 +3,9 @@
 
 use std::cell::Cell;
 use std::fmt::Display;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
 
@@ -13,7 +13,8 @@ use pyo3::prelude::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use trainio_core::{Error, ErrorKind, Progress, interrupt};
+use trainio_core::display::printable;
+use trainio_core::{Error, ErrorKind, Progress, Unit, interrupt};
 
 thread_local! {
     /// What a signal handler raised while this thread waited in the library.
@@ -88,11 +89,31 @@ pub fn to_python<'py>(py: Python<'py>, value: &impl Serialize) -> PyResult<Bound
 }
 
 #[derive(Default)]
-struct Interrupt(AtomicBool);
+struct Watcher {
+    is_interrupted: AtomicBool,
+    /// The stage that is running, until it has been logged.
+    stage: Mutex<Option<String>>,
+}
 
-impl Progress for Interrupt {
+impl Progress for Watcher {
+    fn begin(&self, stage: &str, _: Option<u64>, _: Unit) {
+        *self.stage.lock().unwrap_or_else(PoisonError::into_inner) = Some(stage.into());
+    }
+
     fn is_cancelled(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
+        self.is_interrupted.load(Ordering::Relaxed)
+    }
+}
+
+impl Watcher {
+    /// Logs a stage that lasts long enough to be seen, and raises on Ctrl-C.
+    fn look(&self, py: Python<'_>) -> PyResult<()> {
+        let stage = self.stage.lock().unwrap_or_else(PoisonError::into_inner).take();
+        if let Some(stage) = stage {
+            let logger = py.import("logging")?.call_method1("getLogger", ("trainio",))?;
+            logger.call_method1("info", ("%s", printable(&stage)))?;
+        }
+        py.check_signals()
     }
 }
 
@@ -103,20 +124,20 @@ pub fn run_job<T: Send>(
     job: impl FnOnce(&dyn Progress) -> trainio_core::Result<T> + Send,
 ) -> PyResult<T> {
     const POLL: Duration = Duration::from_millis(50);
-    let interrupt = &Arc::new(Interrupt::default());
+    let watcher = &Arc::new(Watcher::default());
     py.detach(|| {
         thread::scope(|scope| {
             let (running, finished) = mpsc::channel::<()>();
             let worker =
                 thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, move || {
                     let _running = running;
-                    let watched = interrupt.clone();
+                    let watched = watcher.clone();
                     interrupt::watch(Some(Arc::new(move || watched.is_cancelled())));
-                    job(&**interrupt)
+                    job(&**watcher)
                 })?;
             while finished.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
-                Python::attach(|py| py.check_signals())
-                    .inspect_err(|_| interrupt.0.store(true, Ordering::Relaxed))?;
+                Python::attach(|py| watcher.look(py))
+                    .inspect_err(|_| watcher.is_interrupted.store(true, Ordering::Relaxed))?;
             }
             worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).or_raise()
         })

@@ -39,28 +39,13 @@ impl Location {
     }
 }
 
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_vendor = "apple"))]
 fn exchange(a: &Location, b: &Location) -> io::Result<()> {
-    use std::ffi::CString;
-    use std::os::unix::ffi::OsStrExt;
-
-    let [a, b] = [a, b].map(|it| CString::new(it.path().as_os_str().as_bytes()));
-    let (a, b, here) = (a?, b?, libc::AT_FDCWD);
-    // SAFETY: both pointers are to strings that end in a zero byte and outlive the call.
-    let status = unsafe {
-        libc::syscall(
-            libc::SYS_renameat2,
-            here,
-            a.as_ptr(),
-            here,
-            b.as_ptr(),
-            libc::RENAME_EXCHANGE,
-        )
-    };
-    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    use rustix::fs::{CWD, RenameFlags, renameat_with};
+    Ok(renameat_with(CWD, a.path(), CWD, b.path(), RenameFlags::EXCHANGE)?)
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(not(any(target_os = "linux", target_vendor = "apple")))]
 fn exchange(_: &Location, _: &Location) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }

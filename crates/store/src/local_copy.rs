@@ -4,25 +4,22 @@
 //! `copier`. Locks end with their process, so a copy whose `users` is free can always be deleted.
 //! Copies are made and deleted under a lock on the folder that holds them all.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
-use std::mem::MaybeUninit;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::thread;
 use std::time::Duration;
 
 use trainio_core::display::grouped;
-use trainio_core::{Error, ErrorKind, Progress, Result, Unit, parallel};
+use trainio_core::{Error, ErrorKind, Progress, Result, Silent, Unit, parallel};
 
-use crate::{Entry, Fingerprint, Hasher, Location};
+use crate::{Entry, Fingerprint, Hasher, LOCK_TIMEOUT, Location, Lock, LockMode, Waiting};
 
 /// A share in a local copy. The last one to be dropped deletes it.
 pub struct LocalCopy {
     location: Location,
     /// The folder that was asked for and the lock, unless the source was there already.
-    share: Option<(Location, File)>,
+    share: Option<(Location, Lock)>,
 }
 
 impl LocalCopy {
@@ -69,29 +66,25 @@ impl LocalCopy {
         progress: &dyn Progress,
     ) -> Result<Self> {
         let failed = |cause| Error::io("stage", source, cause);
-        let (root, guard) = lock_root(folder).map_err(|it| Error::io("stage in", folder, it))?;
+        // A copy may take longer than any timeout, and its lock ends with the process that makes it.
+        let waiting = &mut Waiting::new(source, Duration::MAX, progress);
+        let (root, guard) = lock_root(folder, waiting)?;
         sweep(&root);
         let entry = root.join(key);
         fs::create_dir_all(&entry).map_err(failed)?;
-        let users = File::create(entry.join("users")).map_err(failed)?;
-        users.lock_shared().map_err(failed)?;
+        let users = Lock::take(&entry.join("users"), LockMode::Shared, waiting)?;
         drop(guard);
         let location = entry.join("whole").join(name).into();
         let copy = Self { location, share: Some((folder.clone(), users)) };
 
-        let copier = File::create(entry.join("copier")).map_err(failed)?;
-        while !is_taken(&copier).map_err(failed)? {
-            progress.advance(0)?;
-            thread::sleep(Duration::from_millis(10));
-        }
+        let _copier = Lock::take(&entry.join("copier"), LockMode::Alone, waiting)?;
         if !copy.location.exists() {
             let partial = entry.join("partial");
             Location::from(partial.as_path()).remove()?;
-            check_space(&copier, source, folder, num_bytes, progress)?;
+            check_space(source, folder, num_bytes, progress)?;
             make(&partial.join(name))?;
             fs::rename(partial, entry.join("whole")).map_err(failed)?;
         }
-        copier.unlock().map_err(failed)?;
         Ok(copy)
     }
 
@@ -104,8 +97,7 @@ impl LocalCopy {
 impl Drop for LocalCopy {
     fn drop(&mut self) {
         if let Some((folder, users)) = self.share.take() {
-            // A forked child would keep a lock that is only closed.
-            let _ = users.unlock();
+            drop(users);
             sweep_local_copies(&folder);
         }
     }
@@ -114,24 +106,20 @@ impl Drop for LocalCopy {
 /// Deletes the copies in `folder` that no process uses.
 pub fn sweep_local_copies(folder: &Location) {
     if folder.is_local()
-        && let Ok((root, _guard)) = lock_root(folder)
+        && let Ok((root, _guard)) =
+            lock_root(folder, &mut Waiting::new(folder, LOCK_TIMEOUT, &Silent))
     {
         sweep(&root);
     }
 }
 
-/// Unlocks when dropped, even if the process has forked since.
-struct Guard(File);
-
-impl Drop for Guard {
-    fn drop(&mut self) {
-        let _ = self.0.unlock();
-    }
+fn lock_root(folder: &Location, waiting: &mut Waiting<'_>) -> Result<(PathBuf, Lock)> {
+    let root = own_root(folder).map_err(|cause| Error::io("stage in", folder, cause))?;
+    Lock::take(&root.join("lock"), LockMode::Alone, waiting).map(|lock| (root, lock))
 }
 
-fn lock_root(folder: &Location) -> io::Result<(PathBuf, Guard)> {
-    // SAFETY: the call takes nothing and cannot fail.
-    let user = unsafe { libc::geteuid() };
+fn own_root(folder: &Location) -> io::Result<PathBuf> {
+    let user = rustix::process::geteuid().as_raw();
     let root = std::path::absolute(folder.path())?.join(format!("trainio-staged-v1-{user}"));
     fs::create_dir_all(folder.path())?;
     DirBuilder::new().recursive(true).mode(0o700).create(&root)?;
@@ -139,26 +127,15 @@ fn lock_root(folder: &Location) -> io::Result<(PathBuf, Guard)> {
     if !status.is_dir() || status.uid() != user {
         return Err(io::Error::other(format!("`{}` is not this user's folder", root.display())));
     }
-    let guard = File::create(root.join("lock"))?;
-    guard.lock()?;
-    Ok((root, Guard(guard)))
+    Ok(root)
 }
 
 fn sweep(root: &Path) {
     let entries = fs::read_dir(root).into_iter().flatten().flatten().map(|entry| entry.path());
     for entry in entries.filter(|entry| entry.is_dir()) {
-        if File::create(entry.join("users")).map_or(true, |it| is_taken(&it).unwrap_or(false)) {
+        if matches!(Lock::try_take(&entry.join("users"), LockMode::Alone), Ok(Some(_))) {
             let _ = fs::remove_dir_all(entry);
         }
-    }
-}
-
-/// Takes the lock for this process alone, if no other has it.
-fn is_taken(lock: &File) -> io::Result<bool> {
-    match lock.try_lock() {
-        Ok(()) => Ok(true),
-        Err(TryLockError::WouldBlock) => Ok(false),
-        Err(TryLockError::Error(cause)) => Err(cause),
     }
 }
 
@@ -201,19 +178,13 @@ fn key(real: &Path, name: &str, files: &Listing) -> String {
 }
 
 fn check_space(
-    on_disk: &File,
     source: &Location,
     folder: &Location,
     needed: u64,
     progress: &dyn Progress,
 ) -> Result<()> {
     progress.begin("staging", Some(needed), Unit::Bytes);
-    let mut status = MaybeUninit::<libc::statvfs>::uninit();
-    // SAFETY: the descriptor is open, and `status` is read only if the call has filled it.
-    let status = unsafe {
-        (libc::fstatvfs(on_disk.as_raw_fd(), status.as_mut_ptr()) == 0)
-            .then(|| status.assume_init())
-    };
+    let status = rustix::fs::statvfs(folder.path());
     let free = status.map_or(u128::MAX, |it| u128::from(it.f_bavail) * u128::from(it.f_frsize));
     if free >= needed.into() {
         return Ok(());

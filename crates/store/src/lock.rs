@@ -1,24 +1,31 @@
-//! Locks on files that are never deleted.
+//! Locks on files, and the one way to wait for another job.
 //!
-//! Deleting one would let a second caller lock a new file of that name while the first still holds
-//! the old. The system frees a lock when its process ends, so a file that is left means nothing.
+//! The system frees a lock when its process ends, so a file that is left means nothing. Deleting
+//! one would let a second caller lock a new file of that name while the first still holds the old.
 
+use std::fmt::Display;
 use std::fs::{File, TryLockError};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 use std::{io, process, thread};
 
-use trainio_core::{Error, ErrorKind, Progress, Result, Unit};
+use trainio_core::{Error, ErrorKind, Progress, Result, Unit, interrupt};
 
+/// How long a job waits for another that is making the same result, unless it is told otherwise.
+pub const LOCK_TIMEOUT: Duration = Duration::from_secs(1200);
 const POLL: Duration = Duration::from_millis(10);
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Mode {
+/// Who else may hold a lock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LockMode {
+    /// No one.
     Alone,
+    /// Any number of others that share it.
     Shared,
 }
 
+/// A lock on a file, which ends when this is dropped.
 #[derive(Debug)]
 pub struct Lock {
     file: File,
@@ -26,51 +33,22 @@ pub struct Lock {
 }
 
 impl Lock {
-    /// The lock, unless someone else has it.
-    pub fn try_take(path: &Path, mode: Mode) -> Result<Option<Self>> {
+    /// The lock, unless someone else has it. The file is made if it is missing.
+    pub fn try_take(path: &Path, mode: LockMode) -> Result<Option<Self>> {
         let failed = |cause| Error::io("lock", path.display(), cause);
         let opened = File::options().read(true).write(true).create(true).truncate(false).open(path);
         // Another user's file, or one on a read-only disk, can still be locked.
         let file = opened.or_else(|cause| File::open(path).map_err(|_| cause)).map_err(failed)?;
-        match if mode == Mode::Alone { file.try_lock() } else { file.try_lock_shared() } {
-            Ok(()) => Ok(Some(Self { file, owner: process::id() })),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(cause)) => {
-                Err(failed(io::Error::other(format!("its file system has no locks ({cause})"))))
-            }
-        }
+        let is_taken = try_lock(&file, mode).map_err(failed)?;
+        Ok(is_taken.then(|| Self { file, owner: process::id() }))
     }
 
-    /// Waits for the lock that guards `target`.
-    pub fn take(
-        (path, mode): (&Path, Mode),
-        target: &Path,
-        timeout: Duration,
-        progress: &dyn Progress,
-    ) -> Result<Self> {
-        let (started, target) = (Instant::now(), target.display());
-        let mut is_announced = false;
-        loop {
-            if let Some(lock) = Self::try_take(path, mode)? {
-                return Ok(lock);
-            } else if started.elapsed() >= timeout {
-                let seconds = timeout.as_secs_f64();
-                let message = format!(
-                    "timed out after {seconds} s waiting for another job to build `{target}`"
-                );
-                return Err(Error::new(ErrorKind::Io, message).with_hint(
-                    "run again when that job has ended, or stop it; its lock ends with it, \
-                     so there is no file to delete",
-                ));
-            } else if !std::mem::replace(&mut is_announced, true) {
-                progress.begin(&format!("waiting for another job on {target}"), None, Unit::Items);
-            }
-            progress.advance(0)?;
-            thread::sleep(POLL);
-        }
+    /// Waits for the lock.
+    pub fn take(path: &Path, mode: LockMode, waiting: &mut Waiting<'_>) -> Result<Self> {
+        waiting.until(|| Self::try_take(path, mode))
     }
 
-    /// Dates the lock file, which is how an entry remembers its last use.
+    /// Dates the file, which is how an entry of a cache remembers its last use.
     pub fn touch(&self) {
         let _ = self.file.set_modified(SystemTime::now());
     }
@@ -94,5 +72,66 @@ impl Drop for Lock {
         if self.is_mine() {
             let _ = self.file.unlock();
         }
+    }
+}
+
+/// Locks an open file. False if someone else has it.
+pub(crate) fn try_lock(file: &File, mode: LockMode) -> io::Result<bool> {
+    match if mode == LockMode::Alone { file.try_lock() } else { file.try_lock_shared() } {
+        Ok(()) => Ok(true),
+        Err(TryLockError::WouldBlock) => Ok(false),
+        Err(TryLockError::Error(cause)) => {
+            Err(io::Error::other(format!("its file system has no locks ({cause})")))
+        }
+    }
+}
+
+/// The wait for another job, which shows as a stage and ends on Ctrl-C.
+pub struct Waiting<'a> {
+    target: &'a dyn Display,
+    timeout: Duration,
+    progress: &'a dyn Progress,
+    since: Option<Instant>,
+}
+
+impl<'a> Waiting<'a> {
+    /// For a job that works on `target`. With `Duration::MAX` it is waited for as long as it lives.
+    pub fn new(target: &'a dyn Display, timeout: Duration, progress: &'a dyn Progress) -> Self {
+        Self { target, timeout, progress, since: None }
+    }
+
+    /// Whether anything had to be waited for, so that the stage before it must begin again.
+    pub(crate) fn has_begun(&self) -> bool {
+        self.since.is_some()
+    }
+
+    /// Repeats `attempt` until it gives something.
+    pub(crate) fn until<T>(&mut self, attempt: impl Fn() -> Result<Option<T>>) -> Result<T> {
+        loop {
+            if let Some(found) = attempt()? {
+                return Ok(found);
+            }
+            self.go_on()?;
+            thread::sleep(POLL);
+        }
+    }
+
+    /// Shows the wait, and fails when it should end.
+    pub(crate) fn go_on(&mut self) -> Result<()> {
+        let Self { target, timeout, progress, since } = self;
+        let since = since.get_or_insert_with(|| {
+            progress.begin(&format!("waiting for another job on {target}"), None, Unit::Items);
+            Instant::now()
+        });
+        if since.elapsed() >= *timeout {
+            let seconds = timeout.as_secs_f64();
+            let message =
+                format!("timed out after {seconds} s waiting for another job on `{target}`");
+            return Err(Error::new(ErrorKind::Io, message).with_hint(
+                "run again when that job has ended, or stop it; its lock ends with it, so there \
+                 is no file to delete",
+            ));
+        }
+        progress.advance(0).and_then(|()| interrupt::check())
     }
 }

@@ -4,20 +4,17 @@
 //! writer waits for the first, and a rerun reuses whatever a killed one left, so nothing piles up.
 //! A remote target has such a file too, in the cache: see `staged_remote`.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::thread;
-use std::time::{Duration, Instant};
 
-use trainio_core::{Error, Progress, Result, Silent, Unit, interrupt};
+use trainio_core::{Error, Progress, Result, Silent};
 
+use crate::lock::{LOCK_TIMEOUT, LockMode, Waiting, try_lock};
 use crate::remote::{self, Link, Upload};
 use crate::{Fingerprint, Hasher, Location, Source, staged_remote};
 
-const LOCK_TIMEOUT: Duration = Duration::from_secs(1200);
-const LOCK_POLL: Duration = Duration::from_millis(20);
 /// The disk is set to work after this many bytes, so that the final sync finds little left to do.
 const WRITE_BACK_BYTES: u64 = 2 << 20;
 
@@ -64,8 +61,9 @@ impl Staged {
             None if target.is_folder() || target.is_stream() => return Err(not_a_file(target)),
             None => target.parent().create_folder().map(|()| hidden_sibling(target, "partial"))?,
         };
-        let waiting = &mut Waiting { target, progress, since: None };
-        let file = wait_for_lock(&partial, waiting)?;
+        let waiting = &mut Waiting::new(target, LOCK_TIMEOUT, progress);
+        let file =
+            waiting.until(|| try_claim(&partial).map_err(|it| Error::io("write", target, it)))?;
         let mut staged = Self {
             target: target.clone(),
             partial,
@@ -258,43 +256,8 @@ pub(crate) fn sync_folder(file: &Location) {
     let _ = File::open(file.parent().path()).and_then(|folder| folder.sync_all());
 }
 
-/// The wait for another writer of `target`.
-pub(crate) struct Waiting<'a> {
-    target: &'a Location,
-    progress: &'a dyn Progress,
-    since: Option<Instant>,
-}
-
-impl Waiting<'_> {
-    /// Shows the wait, and fails when it should end.
-    pub fn go_on(&mut self) -> Result<()> {
-        let Self { target, progress, since } = self;
-        let since = since.get_or_insert_with(|| {
-            progress.begin(&format!("waiting for another job writing {target}"), None, Unit::Items);
-            Instant::now()
-        });
-        if since.elapsed() > LOCK_TIMEOUT {
-            let cause = io::Error::other("another job is still writing it");
-            return Err(Error::io("write", target, cause)
-                .with_hint("wait for that job to end, or choose another output"));
-        }
-        progress.advance(0).and_then(|()| interrupt::check())
-    }
-}
-
-fn wait_for_lock(partial: &Location, waiting: &mut Waiting<'_>) -> Result<File> {
-    let target = waiting.target;
-    loop {
-        if let Some(file) = try_lock(partial).map_err(|cause| Error::io("write", target, cause))? {
-            return Ok(file);
-        }
-        waiting.go_on()?;
-        thread::sleep(LOCK_POLL);
-    }
-}
-
 /// The file at `partial`, unless another writer holds it.
-fn try_lock(partial: &Location) -> io::Result<Option<File>> {
+fn try_claim(partial: &Location) -> io::Result<Option<File>> {
     // A link in a shared folder must not lead the output into someone's other file.
     if partial.path().is_symlink() {
         fs::remove_file(partial.path())?;
@@ -302,13 +265,8 @@ fn try_lock(partial: &Location) -> io::Result<Option<File>> {
     let mut options = File::options();
     options.read(true).write(true).create(true).truncate(false).custom_flags(libc::O_NOFOLLOW);
     let file = options.open(partial.path())?;
-    match file.try_lock() {
-        Ok(()) => {}
-        Err(TryLockError::WouldBlock) => return Ok(None),
-        Err(TryLockError::Error(cause)) => {
-            let message = format!("its file system does not lock files ({cause})");
-            return Err(io::Error::new(cause.kind(), message));
-        }
+    if !try_lock(&file, LockMode::Alone)? {
+        return Ok(None);
     }
     // The last holder may have published this very file between our opening and our locking.
     let locked = file.metadata()?;

@@ -114,7 +114,8 @@ def convert(
 ) -> Report:
     """Write a checkpoint in another format, as `trainio convert` does, and log what did not fit.
 
-    `merge_adapter` is a LoRA, rsLoRA or DoRA adapter of PEFT's: a folder or `hf://org/name`.
+    `merge_adapter` is a LoRA, rsLoRA or DoRA adapter of PEFT's. It and `source` may also be on
+    the Hub, as `hf://org/name`.
     """
     options = {
         "to": to,

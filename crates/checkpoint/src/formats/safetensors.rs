@@ -1,4 +1,6 @@
 //! safetensors: the length of a JSON header, the header, then the tensors with no gaps.
+//!
+//! The safetensors crate wants whole files and tensors as slices, and ours are ranges of any store.
 
 use std::cmp::Reverse;
 

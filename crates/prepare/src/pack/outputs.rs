@@ -1,9 +1,7 @@
 //! The files that a job writes, and what to do when they exist.
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
-use trainio_core::display::names;
-use trainio_core::{Error, ErrorKind, Progress, Result};
+use trainio_core::{Error, ErrorKind, Progress, Result, changes};
 use trainio_corpus::packed::{Format, NemoMetadata, PackedRecord};
 use trainio_rows::Input;
 use trainio_store::{Location, Staged, publish};
@@ -146,14 +144,12 @@ fn own_record(plan: &Plan, output: &Location, is_valid: bool) -> Result<PackedRe
         }
         Ok(None) | Err(_) => "is damaged or was not written by this version of trainio".to_owned(),
     };
-    Err(Error::new(ErrorKind::Exists, format!("`{output}` exists, and {reason}"))
-        .with_hint("replace it with --overwrite, or choose another output"))
+    Err(Error::exists(output, reason))
 }
 
 fn differences(record: &PackedRecord, plan: &Plan) -> String {
-    let options = plan.recorded_options();
-    let is_changed = |(name, value): &(&String, &Value)| record.options.get(name) != Some(value);
-    let changed: Vec<_> = options.iter().filter(is_changed).map(|(name, _)| name).collect();
+    let recorded = record.options.as_object().cloned().unwrap_or_default();
+    let changed = changes(&recorded, &plan.recorded_options());
     if plan.input_fingerprints.is_none() {
         "a stream cannot be compared with its input".to_owned()
     } else if record.inputs != plan.recorded_inputs() {
@@ -161,7 +157,7 @@ fn differences(record: &PackedRecord, plan: &Plan) -> String {
     } else if record.tokenizer_fingerprint != plan.tokenizer_fingerprint {
         "was made with another tokenizer".to_owned()
     } else if !changed.is_empty() {
-        format!("was made with other settings for {}", names(changed))
+        format!("was made with other settings: {}", changed.join("; "))
     } else {
         "holds the other side of the validation split".to_owned()
     }

@@ -1,7 +1,5 @@
 //! What to do about files that are already under an output's prefix.
 
-use std::fmt::Display;
-
 use trainio_core::{Error, ErrorKind, Progress, Result, Unit};
 use trainio_corpus::indexed::{FileNames, TokenFile, TokenRecord, WriterClaim};
 use trainio_store::Location;
@@ -19,24 +17,20 @@ pub(super) fn finished_result(
     if !names.idx.try_exists()? {
         // A kill between two renames leaves a lone `.bin`. Any other may be someone's data.
         let is_foreign = names.bin.try_exists()? && !claim.has_leftovers();
-        return if is_foreign { Err(exists(&names.bin, "has no index")) } else { Ok(None) };
+        return if is_foreign { Err(Error::exists(&names.bin, "has no index")) } else { Ok(None) };
     }
     let damaged = |error: Error| match error.kind() {
         ErrorKind::Cancelled | ErrorKind::Io => error,
-        _ => exists(&names.idx, format_args!("is not intact: {}", error.message())),
+        _ => Error::exists(&names.idx, format_args!("is not intact: {}", error.message())),
     };
     let file = TokenFile::open(prefix).map_err(damaged)?;
-    let record = file.record().ok_or_else(|| exists(&names.idx, "is from another program"))?;
+    let record =
+        file.record().ok_or_else(|| Error::exists(&names.idx, "is from another program"))?;
     if let Some(difference) = difference(record)? {
-        return Err(exists(&names.idx, difference));
+        return Err(Error::exists(&names.idx, difference));
     }
     let num_bytes = record.bin.num_bytes + record.idx.num_bytes;
     progress.begin("checking the existing output", Some(num_bytes), Unit::Bytes);
     file.check_checksums(progress).map_err(damaged)?;
     Ok(Some(record.clone()))
-}
-
-fn exists(file: &Location, reason: impl Display) -> Error {
-    Error::new(ErrorKind::Exists, format!("`{file}` exists and {reason}"))
-        .with_hint("choose another output, or replace it with `--overwrite`")
 }

@@ -200,8 +200,8 @@ fn join_shards(sources: &mut [Source]) -> Result<Option<JobRecord>> {
         let (Some(job), Some(shard)) = (&source.job, source.shard()) else {
             return Err(mismatch("only the second is a shard"));
         };
-        if let Some(setting) = job.options.difference(&model.options) {
-            return Err(mismatch(&format!("they differ in `{setting}`")));
+        if let Some(changed) = model.options.difference(&job.options) {
+            return Err(mismatch(&format!("they differ in their settings: {changed}")));
         } else if job.key != model.key {
             return Err(mismatch("they hold different keys"));
         } else if shard.place.count() != set.place.count() {
@@ -238,8 +238,8 @@ fn shared_tokenizer(sources: &[Source]) -> (Option<TokenizerRecord>, Vec<String>
     let mut jobs = sources.iter().filter_map(|source| Some((&source.prefix, source.job.as_ref()?)));
     if let Some((a, first)) = jobs.next() {
         notes.extend(jobs.find_map(|(b, job)| {
-            let setting = first.options.difference(&job.options)?;
-            Some(format!("`{a}` and `{b}` differ in `{setting}`"))
+            let changed = first.options.difference(&job.options)?;
+            Some(format!("`{a}` and `{b}` differ in their settings: {changed}"))
         }));
     }
     let all: Option<Vec<_>> = sources.iter().map(|source| source.tokenizer.as_ref()).collect();

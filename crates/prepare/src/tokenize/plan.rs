@@ -58,11 +58,11 @@ impl Recipe {
         Self { on_bad_row, ..self.clone() } == *other
     }
 
-    /// The name of the first setting in which `other` differs.
+    /// The settings in which `other` differs, with both values.
     pub(super) fn difference(&self, other: &Self) -> Option<String> {
         let [ours, theirs] = [self, other].map(|recipe| serde_json::json!(recipe));
-        let mut settings = ours.as_object()?.iter();
-        settings.find(|(name, value)| theirs[name] != **value).map(|(name, _)| name.clone())
+        let changed = trainio_core::changes(ours.as_object()?, theirs.as_object()?);
+        (!changed.is_empty()).then(|| changed.join("; "))
     }
 }
 

@@ -174,8 +174,8 @@ impl Run<'_> {
                 return Ok(Some("is from another kind of job".to_owned()));
             };
             let place = |shard: Option<ShardRecord>| shard.map(|shard| shard.place);
-            if let Some(setting) = job.options.difference(&self.plan.recipe) {
-                return Ok(Some(format!("was made with another `{setting}`")));
+            if let Some(changed) = job.options.difference(&self.plan.recipe) {
+                return Ok(Some(format!("was made with other settings: {changed}")));
             } else if place(job.shard) != place(self.shard) {
                 let what =
                     place(job.shard).map_or("a whole corpus".into(), |s| format!("shard {s}"));

@@ -12,6 +12,8 @@ use trainio_core::Silent;
 use trainio_store::LocalCopy;
 
 use self::tree::{PyTensor, to_node, to_object};
+use trainio_connect::locate;
+
 use crate::bridge::{OrRaise, from_python, run_job, to_python};
 
 #[pyclass(name = "Checkpoint", module = "trainio._native.checkpoint", frozen)]
@@ -101,7 +103,9 @@ fn convert<'py>(
     let (py, options) = (options.py(), from_python(options)?);
     to_python(
         py,
-        &run_job(py, |it| checkpoint::convert(&source.parse()?, &output.parse()?, &options, it))?,
+        &run_job(py, |it| {
+            checkpoint::convert(&locate(source, it)?, &output.parse()?, &options, it)
+        })?,
     )
 }
 
@@ -114,7 +118,13 @@ fn convert_merged<'py>(
 ) -> PyResult<Bound<'py, PyAny>> {
     let (py, options) = (options.py(), from_python(options)?);
     let report = run_job(py, |progress| {
-        checkpoint::convert_merged(&source.parse()?, adapter, &output.parse()?, &options, progress)
+        checkpoint::convert_merged(
+            &locate(source, progress)?,
+            adapter,
+            &output.parse()?,
+            &options,
+            progress,
+        )
     })?;
     to_python(py, &report)
 }

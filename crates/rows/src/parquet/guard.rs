@@ -1,15 +1,12 @@
 //! The border with the parquet crate: our bytes go in, and only our errors come out.
 
-use std::cell::Cell;
 use std::fmt::Display;
 use std::io::BufReader;
-use std::panic::{self, AssertUnwindSafe};
-use std::sync::Once;
 
 use bytes::Bytes;
 use parquet::errors::ParquetError;
 use parquet::file::reader::{ChunkReader, Length};
-use trainio_core::{Error, Result};
+use trainio_core::{Error, Result, catch_quietly};
 use trainio_store::{Location, Source};
 
 /// A [`Source`], as the parquet crate reads it: a page at a time.
@@ -40,29 +37,13 @@ pub(super) fn unreadable(location: &Location, cause: impl Display) -> Error {
         .with_hint("if the file is damaged, copy or download it again")
 }
 
-thread_local! {
-    static IS_GUARDED: Cell<bool> = const { Cell::new(false) };
-}
-
 /// Runs `read`, which panics on some damaged files. The caller must drop its reader on an error.
 pub(super) fn guarded<T, E: Display>(
     location: &Location,
     read: impl FnOnce() -> Result<T, E>,
 ) -> Result<T> {
-    static QUIET_HOOK: Once = Once::new();
-    QUIET_HOOK.call_once(|| {
-        let report = panic::take_hook();
-        panic::set_hook(Box::new(move |info| {
-            if !IS_GUARDED.get() {
-                report(info);
-            }
-        }));
-    });
-    let was_guarded = IS_GUARDED.replace(true);
-    let outcome = panic::catch_unwind(AssertUnwindSafe(read));
-    IS_GUARDED.set(was_guarded);
-    match outcome {
-        Ok(result) => result.map_err(|cause| unreadable(location, cause)),
-        Err(_) => Err(unreadable(location, "its parts contradict each other")),
+    match catch_quietly(read) {
+        Some(result) => result.map_err(|cause| unreadable(location, cause)),
+        None => Err(unreadable(location, "its parts contradict each other")),
     }
 }

@@ -1,6 +1,6 @@
 //! Downloads into the Hub's cache: `blobs/<tag>`, with a link to it in `snapshots/<commit>/`.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -11,7 +11,7 @@ use trainio_core::{Error, ErrorKind, Result, Unit};
 
 use super::client::{Client, header};
 use super::{is_plain_name, settings};
-use crate::Location;
+use crate::{Location, Lock, LockMode, Waiting};
 
 /// A download is given up after this many tries in a row that bring it no further.
 const NUM_TRIES: u32 = 6;
@@ -29,12 +29,20 @@ pub fn files(client: &Client, commit: &str, names: &[&String]) -> Result<()> {
     let files = names.iter().map(|name| describe(client, commit, name));
     let files = files.collect::<Result<Vec<_>>>()?;
     let total = files.iter().map(|file| file.num_bytes).sum();
-    client.progress.begin(&format!("downloading {}", client.model), total, Unit::Bytes);
+    let begin =
+        || client.progress.begin(&format!("downloading {}", client.model), total, Unit::Bytes);
+    begin();
     let folder = client.model.cache_folder();
-    for file in &files {
+    for (number, file) in files.iter().enumerate() {
         let blob = folder.join("blobs").join(&file.tag);
         let link = folder.join("snapshots").join(commit).join(file.name);
-        let _lock = lock(client, &folder, &file.tag)?;
+        // Its holder has time limits of its own.
+        let waiting = &mut Waiting::new(&file.name, Duration::MAX, client.progress);
+        let _lock = lock(&folder, &file.tag, waiting)?;
+        if waiting.has_begun() {
+            begin();
+            client.progress.add(files[..number].iter().filter_map(|it| it.num_bytes).sum());
+        }
         match blob.exists() {
             true => client.progress.advance(file.num_bytes.unwrap_or(0))?,
             false => Transfer::open(client, file, &blob)?.finish(&blob)?,
@@ -69,20 +77,12 @@ fn describe<'a>(client: &Client, commit: &str, name: &'a str) -> Result<Remote<'
     Ok(Remote { name, path, tag: tag.to_owned(), num_bytes, is_checksum })
 }
 
-/// The lock that `huggingface_hub` takes for the same file. Its holder has time limits of its own.
-fn lock(client: &Client, model_folder: &Path, tag: &str) -> Result<File> {
+/// The lock that `huggingface_hub` takes for the same file.
+fn lock(model_folder: &Path, tag: &str, waiting: &mut Waiting<'_>) -> Result<Lock> {
     let locks = model_folder.with_file_name(".locks");
     let path = locks.join(model_folder.file_name().unwrap_or_default()).join(format!("{tag}.lock"));
-    let failed = |cause| Error::io("lock", path.display(), cause);
     create_parent(&path)?;
-    let file = File::options().append(true).create(true).open(&path).map_err(failed)?;
-    loop {
-        match file.try_lock() {
-            Ok(()) => return Ok(file),
-            Err(TryLockError::WouldBlock) => client.pause(Duration::from_millis(20))?,
-            Err(TryLockError::Error(cause)) => return Err(failed(cause)),
-        }
-    }
+    Lock::take(&path, LockMode::Alone, waiting)
 }
 
 fn create_parent(path: &Path) -> Result<()> {

@@ -3,6 +3,9 @@
 //! `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`, `HF_TOKEN_PATH`, `HF_ENDPOINT`, `HF_HUB_OFFLINE` and the
 //! two `HF_HUB_*_TIMEOUT` variables mean what they mean to `huggingface_hub`. A timeout limits one
 //! silence, never a whole transfer, and a transfer that is cut off continues where it stopped.
+//!
+//! The hf-hub crate would bring the whole Xet client along, about a hundred crates, for two kinds
+//! of request.
 
 mod client;
 mod download;

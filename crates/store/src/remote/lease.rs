@@ -19,7 +19,8 @@ use trainio_core::{Error, ErrorKind, Result};
 use super::Link;
 use super::failure::{Attempt, Failure};
 use super::process::{Process, Task, lock, random, wait};
-use crate::staged::{Waiting, hidden_sibling};
+use crate::lock::Waiting;
+use crate::staged::hidden_sibling;
 use crate::{Fingerprint, Location, Versioned};
 
 const POLL: Duration = Duration::from_millis(200);

@@ -13,7 +13,7 @@ use super::Link;
 use super::cache::private_folder;
 use super::lease::Lease;
 use super::process::{Task, wait};
-use crate::staged::Waiting;
+use crate::lock::Waiting;
 use crate::{Fingerprint, Location};
 
 const FIRST_PART_BYTES: u64 = 8 << 20;

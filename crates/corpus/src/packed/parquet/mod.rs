@@ -9,14 +9,11 @@ mod page;
 mod read;
 mod write;
 
-use std::cell::Cell;
 use std::ops::Range;
-use std::panic::{self, AssertUnwindSafe};
-use std::sync::Once;
 
 use parquet::errors::ParquetError;
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
-use trainio_core::{Error, Result};
+use trainio_core::{Error, Result, catch_quietly};
 use trainio_store::{Fingerprint, Source, Versioned};
 
 use super::PackedRecord;
@@ -93,23 +90,9 @@ fn damaged(cause: impl std::fmt::Display) -> Error {
 
 /// Runs the Parquet library on bytes that may be damaged, where it sometimes panics.
 fn guarded<T>(read: impl FnOnce() -> Result<T, ParquetError>) -> Result<T> {
-    thread_local!(static IS_GUARDED: Cell<bool> = const { Cell::new(false) });
-    static QUIET_HOOK: Once = Once::new();
-    QUIET_HOOK.call_once(|| {
-        let report = panic::take_hook();
-        panic::set_hook(Box::new(move |info| {
-            if !IS_GUARDED.get() {
-                report(info);
-            }
-        }));
-    });
-    IS_GUARDED.set(true);
-    let outcome = panic::catch_unwind(AssertUnwindSafe(read));
-    IS_GUARDED.set(false);
-    match outcome {
-        Ok(result) => result.map_err(|cause| ours(cause).unwrap_or_else(damaged)),
-        Err(_) => Err(damaged("its contents contradict each other")),
-    }
+    let result =
+        catch_quietly(read).ok_or_else(|| damaged("its contents contradict each other"))?;
+    result.map_err(|cause| ours(cause).unwrap_or_else(damaged))
 }
 
 /// The error of ours that passed through the library, if that is what `cause` is.

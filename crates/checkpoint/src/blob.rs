@@ -19,6 +19,8 @@ pub(crate) struct Blob {
     backing: Arc<Backing>,
     start: u64,
     pub len: u64,
+    /// The size of the file that it lies in, or was expanded from.
+    origin_len: u64,
     checksum: Option<Arc<Checksum>>,
 }
 
@@ -40,7 +42,14 @@ pub(crate) enum Codec {
 
 impl Blob {
     fn new(name: &str, len: u64, backing: Backing) -> Self {
-        Self { name: name.into(), backing: backing.into(), start: 0, len, checksum: None }
+        let (name, backing) = (name.into(), backing.into());
+        Self { name, backing, start: 0, len, origin_len: len, checksum: None }
+    }
+
+    /// The stored bytes that stand for it. Limits grow with these, and not with `len`, which
+    /// compression can make thousands of times larger.
+    pub fn num_stored(&self) -> u64 {
+        self.len.min(self.origin_len)
     }
 
     pub fn open(location: &Location) -> Result<Self> {
@@ -62,12 +71,17 @@ impl Blob {
         Self::new("memory", bytes.len() as u64, Backing::Memory(bytes))
     }
 
-    pub fn deflated(self, len: u64) -> Self {
-        Self::new(&self.name.clone(), len, Backing::Deflated(self, len, OnceLock::new()))
+    /// What this expands to, as a member of `archive`.
+    pub fn deflated(self, len: u64, archive: &Self) -> Self {
+        let blob =
+            Self::new(&self.name.clone(), len, Backing::Deflated(self, len, OnceLock::new()));
+        Self { origin_len: archive.num_stored(), ..blob }
     }
 
     pub fn named(self, name: &str) -> Self {
-        Self { name: name.into(), ..self }
+        // Every member of an archive repeats the archive's name, which a file may have chosen.
+        const MAX_BYTES: usize = 4 << 10;
+        Self { name: name[..name.floor_char_boundary(MAX_BYTES)].into(), ..self }
     }
 
     /// Makes the read that completes the blob fail, unless it has this CRC-32.
@@ -138,10 +152,15 @@ impl Blob {
     /// All of a header or an index.
     pub fn read_all(&self) -> Result<Vec<u8>> {
         const MAX_BYTES: u64 = 2 << 30;
-        if self.len > MAX_BYTES {
+        // Its values take many times its size in memory, and no real one compresses so well.
+        let max_expanded = self.num_stored().saturating_mul(64).saturating_add(8 << 20);
+        let limit = MAX_BYTES.min(max_expanded);
+        if self.len > limit {
             let Self { name, len, .. } = self;
-            let message = format!("`{name}` has a header of {len} bytes; the limit is {MAX_BYTES}");
-            return Err(Error::unsupported(message));
+            let message = format!("`{name}` has a header of {len} bytes; the limit is {limit}");
+            let error = Error::unsupported(message);
+            let hint = "if you trust it, store it without compression";
+            return Err(if *len <= MAX_BYTES { error.with_hint(hint) } else { error });
         }
         self.head(self.len)
     }
@@ -189,7 +208,7 @@ impl Blob {
         if expanded.len > limit {
             return Err(damaged(&self.name, format!("it expands to more than {limit} bytes")));
         }
-        Ok(expanded.named(&self.name))
+        Ok(Self { origin_len: self.num_stored(), ..expanded.named(&self.name) })
     }
 }
 

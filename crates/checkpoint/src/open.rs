@@ -131,7 +131,7 @@ pub fn open(location: &Location) -> Result<Checkpoint> {
 
 /// Opens one file that is no archive of others.
 pub(crate) fn open_weights(blob: &Blob) -> Result<Checkpoint> {
-    let budget = &mut Budget::new(blob.len);
+    let budget = &mut Budget::new(blob.num_stored());
     let checkpoint = match Signature::of(blob)? {
         Some(Signature::Zip) => Checkpoint::new(Format::Torch, torch::read_zip(blob, budget)?),
         Some(Signature::Legacy) => {

@@ -8,6 +8,8 @@ use trainio_core::{Error, Result};
 
 /// No real batch is larger, and the limit keeps all arithmetic on positions far from overflow.
 pub(crate) const MAX_BATCH_SIZE: u64 = 1 << 24;
+/// Checks and plans go through every size of a ramp.
+const MAX_INCREMENTS: u64 = 1 << 16;
 
 /// How many samples each optimiser step takes.
 #[derive(Clone, Debug, PartialEq)]
@@ -65,6 +67,9 @@ impl Schedule {
         }
         if start == last || span == 0 {
             return Self::constant(last);
+        }
+        if (last - start) / increment > MAX_INCREMENTS {
+            return Err(wrong(format!("takes over {MAX_INCREMENTS} increments to reach {last}")));
         }
         Ok(Self(Shape::Ramp { start, increment, span: span.min(u64::MAX / 2), last }))
     }
@@ -169,7 +174,9 @@ impl Schedule {
 
     fn next_change(&self, consumed: u64) -> Option<u64> {
         match self.0 {
-            Shape::Steps(ref steps) => steps.iter().map(|step| step.0).find(|&at| at > consumed),
+            Shape::Steps(ref steps) => {
+                steps.get(steps.partition_point(|step| step.0 <= consumed)).map(|step| step.0)
+            }
             Shape::Ramp { span, last, .. } => {
                 let size = self.size_at(consumed);
                 if size == last {

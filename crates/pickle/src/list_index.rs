@@ -4,7 +4,7 @@
 //! range of bytes, and what it shares with earlier items is found again through the memo numbers,
 //! which Python gives out in order.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::Read;
 use std::ops::Range;
 
@@ -80,7 +80,7 @@ impl ListIndex {
             return Err(Error::new(ErrorKind::OutOfRange, format!("there is no item {number}")));
         }
         let mut heap = Heap::default();
-        let mut loader = Loader { index: self, read, loaded: Vec::new() };
+        let mut loader = Loader { index: self, read, loaded: HashSet::new() };
         let root = loader.run(&mut heap, Some(number), 0)?.only_value()?;
         Ok(heap.into_pickle(root))
     }
@@ -89,7 +89,7 @@ impl ListIndex {
 struct Loader<'a> {
     index: &'a ListIndex,
     read: &'a dyn Fn(Range<u64>) -> Result<Vec<u8>>,
-    loaded: Vec<Option<usize>>,
+    loaded: HashSet<Option<usize>>,
 }
 
 impl Loader<'_> {
@@ -100,7 +100,7 @@ impl Loader<'_> {
                 "the pickle's items refer to each other more than {MAX_CHAIN} deep"
             )));
         }
-        self.loaded.push(item);
+        self.loaded.insert(item);
         let ListIndex { items, strings } = self.index;
         let opening = Fragment { bytes: 0..items[0].bytes.start, num_memos: 0 };
         let fragment = item.map_or(opening, |number| items[number].clone());

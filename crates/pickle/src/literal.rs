@@ -29,16 +29,19 @@ pub fn decimal_to_binary(text: &[u8]) -> Result<Vec<u8>> {
     if digits.is_empty() || !digits.iter().all(u8::is_ascii_digit) {
         return Err(damaged("an integer is not made of digits"));
     }
-    let mut bytes = vec![0u8; digits.len() / 2 + 1];
-    for digit in digits {
-        let mut carry = sign * i32::from(digit - b'0');
-        for byte in &mut bytes {
-            carry += i32::from(*byte) * 10;
-            *byte = carry as u8;
-            carry >>= 8;
+    // The work is quadratic, so it takes as many digits and bits at once as fit.
+    let num_bytes = digits.len() / 2 + 1;
+    let mut words = vec![0_u64; num_bytes.div_ceil(8)];
+    for group in digits.chunks(18) {
+        let value = group.iter().fold(0, |value, digit| value * 10 + i128::from(digit - b'0'));
+        let (mut carry, scale) = (sign * value, 10_i128.pow(group.len() as u32));
+        for word in &mut words {
+            carry += i128::from(*word) * scale;
+            *word = carry as u64;
+            carry >>= 64;
         }
     }
-    Ok(bytes)
+    Ok(words.iter().flat_map(|word| word.to_le_bytes()).take(num_bytes).collect())
 }
 
 /// Python's `raw-unicode-escape`: Latin-1, in which only `\u` and `\U` are escapes.

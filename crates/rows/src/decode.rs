@@ -169,16 +169,22 @@ impl Read for Utf16 {
             self.is_finished = stored.is_empty();
             let decoded = self.decoded.get_mut();
             decoded.resize(2 * stored.len() + 16, 0);
-            let (result, num_read, num_written) =
-                self.decoder.decode_to_utf8_without_replacement(stored, decoded, self.is_finished);
-            decoded.truncate(num_written);
-            if let DecoderResult::Malformed(..) = result {
+            let (mut num_read, mut num_written) = (0, 0);
+            loop {
+                let (from, to) = (&stored[num_read..], &mut decoded[num_written..]);
+                let (result, read, written) =
+                    self.decoder.decode_to_utf8_without_replacement(from, to, self.is_finished);
+                (num_read, num_written) = (num_read + read, num_written + written);
+                let DecoderResult::Malformed(..) = result else { break };
                 if self.is_finished {
+                    decoded.clear();
                     return Err(cut_off("a UTF-16 character").at(&self.location).into());
                 }
                 // Never valid in UTF-8, so a lone surrogate spoils its own row and no other.
-                decoded.push(0xff);
+                decoded[num_written] = 0xff;
+                num_written += 1;
             }
+            decoded.truncate(num_written);
             self.stored.consume(num_read);
             self.decoded.set_position(0);
         }

@@ -10,6 +10,8 @@ use crate::tensor::dense_strides;
 use crate::{Dict, Dtype, Node, Tensor, expansion_limit};
 
 const MAX_DEPTH: usize = 128;
+/// A storage's key is a number. It is copied wherever the storage is used.
+const MAX_ID_BYTES: usize = 256;
 
 /// A storage that a pickle refers to.
 pub(crate) struct StorageId {
@@ -29,9 +31,10 @@ impl StorageId {
                     _ => None,
                 }
             }
-            (_, Some(text)) => Self::fields_of_text(text),
+            (_, Some(text)) if text.len() <= MAX_ID_BYTES => Self::fields_of_text(text),
             _ => None,
         };
+        let fields = fields.filter(|(_, key, _)| key.len() <= MAX_ID_BYTES);
         let (class, key, count) = fields.ok_or_else(|| malformed("storage"))?;
         let plain = Dtype::all().find(|it| it.storage_class() == Some(class));
         // The other classes are untyped, or belong to quantised tensors, which are never read.
@@ -60,13 +63,15 @@ impl StorageId {
 pub(crate) struct Budget {
     tree_bytes: u64,
     tensor_bytes: u64,
+    expanded_bytes: u64,
     /// The NumPy arrays that have become tensors.
     pub num_arrays: u64,
 }
 
 impl Budget {
     pub fn new(num_stored: u64) -> Self {
-        Self { tree_bytes: 64 << 20, tensor_bytes: expansion_limit(num_stored), num_arrays: 0 }
+        let limit = expansion_limit(num_stored);
+        Self { tree_bytes: 64 << 20, tensor_bytes: limit, expanded_bytes: limit, num_arrays: 0 }
     }
 
     fn spend(allowance: &mut u64, amount: u64, what: &str) -> Result<()> {
@@ -78,6 +83,10 @@ impl Budget {
 
     pub fn spend_on_tensor(&mut self, tensor: &Tensor) -> Result<()> {
         Self::spend(&mut self.tensor_bytes, tensor.num_bytes(), "tensor data")
+    }
+
+    pub fn spend_on_expanding(&mut self, blob: &Blob) -> Result<()> {
+        Self::spend(&mut self.expanded_bytes, blob.len, "bytes")
     }
 }
 
@@ -172,7 +181,7 @@ impl<'a> Builder<'a> {
     }
 
     fn object(&mut self, value: Value, object: &'a Object) -> Result<Node> {
-        let class = self.name_of(object.callable);
+        let class = self.name_of(object.callable)?;
         if let Some(node) = self.rebuilt(&class, &object.arguments, 4)? {
             return Ok(node);
         } else if let Some(bytes) = self.pickle.raw_bytes(value) {
@@ -225,11 +234,12 @@ impl<'a> Builder<'a> {
         Ok(Node::Record(class, content(dict, others).into()))
     }
 
-    fn name_of(&self, callable: Value) -> String {
-        match self.pickle.node(callable) {
+    fn name_of(&mut self, callable: Value) -> Result<String> {
+        let name = match self.pickle.node(callable) {
             Some(Pickled::Global(module, name)) => full_name(module, name),
             _ => "object".into(),
-        }
+        };
+        self.spend(name.len()).map(|()| name)
     }
 
     /// The tensor that one of torch's functions would make.
@@ -251,9 +261,12 @@ impl<'a> Builder<'a> {
             }
             ("from_type" | "from_type_v2", &[inner, _, arguments, ..]) if depth > 0 => {
                 let arguments = self.pickle.items(arguments).unwrap_or_default();
-                self.rebuilt(&self.name_of(inner), arguments, depth - 1)
+                let inner = self.name_of(inner)?;
+                self.rebuilt(&inner, arguments, depth - 1)
             }
-            ("wrapper_subclass", &[class, ..]) => unreadable(&format!("`{}`", self.name_of(class))),
+            ("wrapper_subclass", &[class, ..]) => {
+                unreadable(&format!("`{}`", self.name_of(class)?))
+            }
             ("qtensor", _) => unreadable("quantised"),
             _ => unreadable(name.split("_tensor").next().unwrap_or(name)),
         }
@@ -267,7 +280,7 @@ impl<'a> Builder<'a> {
             return Ok(Node::Unreadable("separately pickled".into()));
         };
         let id = StorageId::parse(self.pickle, *id)?;
-        let named = self.name_of(rest.get(2).copied().unwrap_or(Value::None));
+        let named = self.name_of(rest.get(2).copied().unwrap_or(Value::None))?;
         let dtype = if names_dtype {
             named.strip_prefix("torch.").and_then(Dtype::named)
         } else {
@@ -275,6 +288,7 @@ impl<'a> Builder<'a> {
         };
         let Some(dtype) = dtype else { return Ok(Node::Unreadable(format!("`{named}`"))) };
         let flags = rest.get(2 + usize::from(names_dtype)).and_then(|&it| self.pickle.entries(it));
+        self.spend(flags.map_or(0, <[_]>::len))?;
         if flags.is_some_and(|flags| flags.iter().any(|flag| flag.1 == Value::Bool(true))) {
             return Ok(Node::Unreadable("lazily conjugated or negated".into()));
         }

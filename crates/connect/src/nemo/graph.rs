@@ -12,7 +12,9 @@ use crate::spec::Object;
 const FIDDLE: &str = "fiddle._src.config";
 const MAX_DEPTH: usize = 48;
 /// Objects can be shared, so a small graph could otherwise unfold without end.
-const MAX_NODES: usize = 1 << 19;
+const MAX_UNFOLDED_BYTES: usize = 64 << 20;
+/// About what a value takes in memory, apart from its text.
+const VALUE_BYTES: usize = 128;
 
 pub(crate) fn encode(root: &Value) -> Value {
     let mut objects = Object::new();
@@ -76,7 +78,7 @@ fn encode_node(value: &Value, path: &str, objects: &mut Object) -> Value {
 /// The model that a context holds. The trainer, the data and all else beside it are not looked at.
 pub(crate) fn decode_model(graph: &Object) -> Result<Value> {
     let objects = graph.get("objects").unwrap_or(&Value::Null);
-    let mut decoder = Decoder { objects, num_nodes: 0 };
+    let mut decoder = Decoder { objects, num_bytes: 0 };
     let root = decoder.resolve(graph.get("root").unwrap_or(&Value::Null))?;
     let (_, arguments) = decoder.call(root, 0)?.ok_or_else(|| damaged("its root is no object"))?;
     let model = arguments.into_iter().find(|(name, _)| name == "model");
@@ -92,29 +94,50 @@ type Call<'a> = (String, Vec<(String, &'a Value)>);
 
 struct Decoder<'a> {
     objects: &'a Value,
-    num_nodes: usize,
+    num_bytes: usize,
 }
 
 impl<'a> Decoder<'a> {
-    fn resolve(&self, node: &'a Value) -> Result<&'a Value> {
+    fn spend(&mut self, num_bytes: usize) -> Result<()> {
+        self.num_bytes += num_bytes;
+        match self.num_bytes > MAX_UNFOLDED_BYTES {
+            true => Err(damaged(&format!("its model unfolds to over {MAX_UNFOLDED_BYTES} bytes"))),
+            false => Ok(()),
+        }
+    }
+
+    fn copy(&mut self, value: &Value) -> Result<Value> {
+        self.spend(size_of_tree(value)).map(|()| value.clone())
+    }
+
+    fn name_of(&mut self, pyref: &Value) -> Result<String> {
+        let name =
+            ["module", "name"].map(|part| pyref[part].as_str().unwrap_or_default()).join(".");
+        self.spend(VALUE_BYTES + name.len()).map(|()| name)
+    }
+
+    fn resolve(&mut self, node: &'a Value) -> Result<&'a Value> {
         match node["key"].as_str().filter(|_| node["type"] == "ref") {
-            Some(key) => self.objects.get(key).ok_or_else(|| damaged("an object is missing")),
+            Some(key) => {
+                self.spend(key.len())?;
+                self.objects.get(key).ok_or_else(|| damaged("an object is missing"))
+            }
             None => Ok(node),
         }
     }
 
     fn node(&mut self, node: &'a Value, depth: usize) -> Result<Value> {
-        self.num_nodes += 1;
-        if depth > MAX_DEPTH || self.num_nodes > MAX_NODES {
-            return Err(damaged("its objects lead in a circle, or are too many"));
+        if depth > MAX_DEPTH {
+            let cause = format!("its objects lead in a circle, or nest over {MAX_DEPTH} deep");
+            return Err(damaged(&cause));
         }
         let node = self.resolve(node)?;
         if !node.is_object() {
-            return Ok(node.clone());
+            return self.copy(node);
         } else if node["type"] == "leaf" {
-            return Ok(node["value"].clone());
+            return self.copy(&node["value"]);
         } else if node["type"] == "pyref" {
-            return Ok(reference(&name_of(node)));
+            return Ok(reference(&self.name_of(node)?));
         } else if let Some((class, arguments)) = self.call(node, depth)? {
             let mut fields = Object::from_iter([("_target_".into(), class.into())]);
             for (name, argument) in arguments {
@@ -122,7 +145,7 @@ impl<'a> Decoder<'a> {
             }
             return Ok(fields.into());
         }
-        match name_of(&node["type"]).as_str() {
+        match self.name_of(&node["type"])?.as_str() {
             "builtins.list" | "builtins.tuple" => {
                 items(node).map(|it| self.node(it, depth + 1)).collect()
             }
@@ -133,7 +156,7 @@ impl<'a> Decoder<'a> {
 
     /// What a configured object would call. Values pair with names by position.
     fn call(&mut self, node: &'a Value, depth: usize) -> Result<Option<Call<'a>>> {
-        let kind = name_of(&node["type"]);
+        let kind = self.name_of(&node["type"])?;
         if !kind.ends_with(".Config") && !kind.ends_with(".Partial") {
             return Ok(None);
         }
@@ -144,7 +167,8 @@ impl<'a> Decoder<'a> {
         if names.len() != items(node).count() {
             return Err(damaged("an object has more or fewer values than names"));
         }
-        Ok(Some((name_of(self.resolve(class)?), names.into_iter().zip(items(node)).collect())))
+        let class = self.resolve(class)?;
+        Ok(Some((self.name_of(class)?, names.into_iter().zip(items(node)).collect())))
     }
 }
 
@@ -152,8 +176,15 @@ fn items(node: &Value) -> impl Iterator<Item = &Value> {
     node["items"].as_array().into_iter().flatten().map(|pair| &pair[1])
 }
 
-fn name_of(pyref: &Value) -> String {
-    ["module", "name"].map(|part| pyref[part].as_str().unwrap_or_default()).join(".")
+/// The parser has bounded the depth.
+fn size_of_tree(value: &Value) -> usize {
+    let within = match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(size_of_tree).sum(),
+        Value::Object(fields) => fields.iter().map(|(key, it)| key.len() + size_of_tree(it)).sum(),
+        _ => 0,
+    };
+    VALUE_BYTES + within
 }
 
 #[cfg(test)]

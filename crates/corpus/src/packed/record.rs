@@ -166,10 +166,12 @@ impl PackCounts {
             *self = *other;
         } else if other.num_packs > 0 {
             let widen = |a: [u32; 2], b: [u32; 2]| [a[0].min(b[0]), a[1].max(b[1])];
-            self.num_packs += other.num_packs;
-            self.num_samples += other.num_samples;
-            self.num_tokens += other.num_tokens;
-            self.num_trained_tokens += other.num_trained_tokens;
+            // A stored record may hold any numbers.
+            self.num_packs = self.num_packs.saturating_add(other.num_packs);
+            self.num_samples = self.num_samples.saturating_add(other.num_samples);
+            self.num_tokens = self.num_tokens.saturating_add(other.num_tokens);
+            self.num_trained_tokens =
+                self.num_trained_tokens.saturating_add(other.num_trained_tokens);
             self.max_sample_tokens = self.max_sample_tokens.max(other.max_sample_tokens);
             self.max_samples_per_pack = self.max_samples_per_pack.max(other.max_samples_per_pack);
             self.pack_tokens = widen(self.pack_tokens, other.pack_tokens);

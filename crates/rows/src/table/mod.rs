@@ -11,7 +11,7 @@ use trainio_core::{Error, Result, display};
 pub(crate) use dialect::{Dialect, guess};
 use record::{Cell, Ending};
 
-use crate::limits::cut_off;
+use crate::limits::{MAX_COLUMNS, MAX_NAME_BYTES, cut_off};
 use crate::reader::Found;
 use crate::{Row, lines};
 
@@ -23,6 +23,8 @@ const QUOTING: &str = "put such a cell in quotes, and double each quote in it";
 pub(crate) struct Header {
     dialect: Dialect,
     names: Vec<String>,
+    /// The columns up to the last that has a name.
+    num_required: usize,
     /// The header's own line, to know it again in joined files.
     line: Vec<u8>,
     /// CRLF or CR, if the file's lines end so. Whatever wrote them did the same inside cells.
@@ -35,10 +37,17 @@ impl Header {
             |error: Error| Error::bad_input(format!("in the header, {}", error.message()));
         lines::utf8(line).map_err(|error| as_input(error).with_hint("save the file as UTF-8"))?;
         let mut names = Vec::new();
-        if let Ending::StrayQuote(_) =
-            record::scan(line, true, &dialect, |cell| names.push(cell.name()))
-        {
+        let keep = |cell: Cell<'_>| names.extend((names.len() <= MAX_COLUMNS).then(|| cell.name()));
+        if let Ending::StrayQuote(_) = record::scan(line, true, &dialect, keep) {
             return Err(as_input(Error::bad_row(STRAY_QUOTE)).with_hint(QUOTING));
+        }
+        if names.len() > MAX_COLUMNS || names.iter().any(|name| name.len() > MAX_NAME_BYTES) {
+            let [columns, bytes] =
+                [MAX_COLUMNS, MAX_NAME_BYTES].map(|it| display::grouped(it as u64));
+            return Err(Error::bad_input(format!(
+                "the header is beyond the limits of {columns} columns and {bytes} bytes in a name"
+            ))
+            .with_hint("check that the first line names the columns, and that it ends"));
         }
         let mut seen = HashSet::new();
         if let Some(name) = names.iter().find(|name| !name.is_empty() && !seen.insert(*name)) {
@@ -46,7 +55,9 @@ impl Header {
             return Err(Error::bad_input(message).with_hint("rename one of them"));
         }
         let foreign_line_end = ["\r\n", "\r"].into_iter().find(|end| end.as_bytes() == line_end);
-        Ok(Self { dialect, names, line: lines::strip_bom(line).to_vec(), foreign_line_end })
+        let num_required = names.iter().rposition(|name| !name.is_empty()).map_or(0, |at| at + 1);
+        let line = lines::strip_bom(line).to_vec();
+        Ok(Self { dialect, names, num_required, line, foreign_line_end })
     }
 
     /// Whether a record has several lines, each with the header's number of separators.
@@ -65,10 +76,14 @@ impl Header {
         if lacks_line_end && lines::ends_inside_character(bytes) {
             return Err(cut_off("its last row"));
         }
-        let mut cells = Vec::with_capacity(self.names.len());
-        if let Ending::StrayQuote(_) =
-            record::scan(bytes, true, &self.dialect, |cell| cells.push(cell))
-        {
+        let mut cells = Vec::with_capacity(self.num_required.min(bytes.len()));
+        let (mut num_cells, mut is_long) = (0, false);
+        let ending = record::scan(bytes, true, &self.dialect, |cell| {
+            is_long |= num_cells >= self.names.len() && !cell.is_empty();
+            cells.extend((num_cells < self.num_required).then_some(cell));
+            num_cells += 1;
+        });
+        if let Ending::StrayQuote(_) = ending {
             return Err(Error::bad_row(STRAY_QUOTE).with_hint(QUOTING));
         }
         if self.dialect.has_bare_quotes && self.could_be_rows(bytes) {
@@ -78,12 +93,12 @@ impl Header {
                 ));
         }
         // Empty cells past the header, and unnamed columns at its end, are a spreadsheet's padding.
-        let is_short = self.names.iter().skip(cells.len()).any(|name| !name.is_empty());
+        let is_short = num_cells < self.num_required;
         if is_short && lacks_line_end {
             return Err(cut_off("its last row"));
         }
-        if is_short || cells.iter().skip(self.names.len()).any(|cell| !cell.is_empty()) {
-            let found = display::counted(cells.len() as u64, "cell");
+        if is_short || is_long {
+            let found = display::counted(num_cells as u64, "cell");
             let message = format!("the row has {found}, but the header has {}", self.names.len());
             return Err(Error::bad_row(message));
         }

@@ -41,12 +41,13 @@ pub(crate) struct Index {
 impl Index {
     pub fn read(blob: &Blob) -> Result<Self> {
         crate::formats::refuse_stand_in(blob)?;
-        let parsed = Pickle::load(&blob.read_all()?).and_then(|it| Self::parse(&it, blob.len));
+        let parsed = Pickle::load(&blob.read_all()?);
+        let parsed = parsed.and_then(|it| Self::parse(&it, blob.num_stored()));
         parsed.map_err(|error| error.at(format!("`{}`", blob.name)))
     }
 
     fn parse(pickle: &Pickle, num_bytes: u64) -> Result<Self> {
-        let field = |object, name| pickle.get(pickle.object(object)?.2.state?, name);
+        let field = |object, name| attribute(pickle, pickle.object(object)?.2.state?, name);
         let need = |object, name| field(object, name).ok_or_else(|| malformed(name));
         let table =
             |name| pickle.entries(need(pickle.root(), name)?).ok_or_else(|| malformed(name));
@@ -193,11 +194,20 @@ impl Index {
     }
 }
 
+/// An entry of an object's state. Objects can share one, so a long state is not searched.
+fn attribute(pickle: &Pickle, state: Value, name: &str) -> Option<Value> {
+    const MAX_ATTRIBUTES: usize = 64;
+    pickle.entries(state).filter(|entries| entries.len() <= MAX_ATTRIBUTES)?;
+    pickle.get(state, name)
+}
+
 /// The properties are a tuple that starts with the type, or in old files a dict.
 fn dtype(pickle: &Pickle, properties: Value) -> Result<Dtype> {
     let state = pickle.object(properties).and_then(|it| it.2.state).unwrap_or(Value::None);
-    let dtype =
-        pickle.items(state).and_then(|it| it.first().copied()).or(pickle.get(state, "dtype"));
+    let dtype = pickle
+        .items(state)
+        .and_then(|it| it.first().copied())
+        .or(attribute(pickle, state, "dtype"));
     match dtype.and_then(|it| pickle.node(it)) {
         Some(Pickled::Global(_, name)) => Dtype::named(name)
             .ok_or_else(|| Error::unsupported(format!("trainio does not read the type `{name}`"))),

@@ -1,5 +1,6 @@
 //! A distributed checkpoint as a tree. A chunk's zip is opened when the chunk is first needed.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::OnceLock;
 
@@ -14,6 +15,9 @@ use crate::formats::{Signature, not_read, torch};
 use crate::tensor::Elements;
 use crate::tree::name_clash;
 use crate::{Checkpoint, Dict, Dtype, Format, Node, Region, Tensor, damaged, expansion_limit};
+
+/// How often the data files' bytes may be listed as chunks of tensors that are not tied.
+const MAX_USES: u64 = 64;
 
 /// The one index, or else each rank's. Empty if the folder is no distributed checkpoint.
 pub(crate) fn index_names(folder: &Folder) -> Result<Vec<String>> {
@@ -45,9 +49,15 @@ pub(crate) fn read_some(
             }
         }
     }
-    let mut budget = Budget::new(files.values().map(|file| file.len).sum());
-    let stored = |name: &str, place: &Place| {
+    let mut budget = Budget::new(files.values().map(Blob::num_stored).sum());
+    // Each use of a place parses it anew, so an index could otherwise repeat one without end.
+    let allowance =
+        Cell::new(files.values().map(|it| u128::from(it.len) * u128::from(MAX_USES)).sum::<u128>());
+    let stored = |name: &str, place: &Place, num_uses: u64| {
         let blob = files[&place.file].slice(place.offset, place.length)?;
+        let left = allowance.get().checked_sub(u128::from(blob.len) * u128::from(num_uses));
+        allowance
+            .set(left.ok_or_else(|| damaged(&folder.name(), "its index repeats the same data"))?);
         let is_compressed = match &place.transforms[..] {
             [] => false,
             [only] if only == "stream.zstd/1" => true,
@@ -61,12 +71,17 @@ pub(crate) fn read_some(
     let mut leaves = Vec::new();
     for (name, entry) in &index.entries {
         let leaf = match entry {
-            Entry::Value(place) => stored(name, place)?.open(&mut budget)?,
+            // A value stays in memory, and no writer shares one.
+            Entry::Value(place) => {
+                let blob = stored(name, place, MAX_USES)?.expand(u64::MAX)?;
+                budget.spend_on_expanding(&blob).map_err(here)?;
+                read_saved(&blob, &mut budget)?
+            }
             Entry::Tensor { dtype, shape, chunks } => {
                 let chunk = |(region, place): &(Region, Place)| {
                     let (dtype, shape) = (*dtype, region.sizes.clone());
                     let chunk = Chunk {
-                        stored: stored(name, place)?,
+                        stored: stored(name, place, 1)?,
                         dtype,
                         shape,
                         opened: OnceLock::new(),
@@ -112,19 +127,21 @@ struct Stored {
 }
 
 impl Stored {
-    fn open(&self, budget: &mut Budget) -> Result<Node> {
-        let blob = match self.is_compressed {
-            true => self.blob.expand(Codec::Zstd, expansion_limit(self.blob.len))?,
-            false => self.blob.clone(),
-        };
-        match Signature::of(&blob)? {
-            Some(Signature::Zip) => torch::read_zip(&blob, budget),
-            Some(Signature::Legacy) => torch::read_legacy(&blob, budget),
-            Some(Signature::Safetensors) => {
-                Err(not_read(&blob.name, "a chunk in safetensors form"))
-            }
-            _ => Err(damaged(&blob.name, "it is not what `torch.save` writes")),
+    /// The bytes, of which there should be at most `limit`.
+    fn expand(&self, limit: u64) -> Result<Blob> {
+        match self.is_compressed {
+            true => self.blob.expand(Codec::Zstd, expansion_limit(self.blob.len).min(limit)),
+            false => Ok(self.blob.clone()),
         }
+    }
+}
+
+fn read_saved(blob: &Blob, budget: &mut Budget) -> Result<Node> {
+    match Signature::of(blob)? {
+        Some(Signature::Zip) => torch::read_zip(blob, budget),
+        Some(Signature::Legacy) => torch::read_legacy(blob, budget),
+        Some(Signature::Safetensors) => Err(not_read(&blob.name, "a chunk in safetensors form")),
+        _ => Err(damaged(&blob.name, "it is not what `torch.save` writes")),
     }
 }
 
@@ -138,7 +155,11 @@ struct Chunk {
 impl Chunk {
     fn tensor(&self) -> Result<Tensor> {
         let Self { stored, dtype, shape, opened } = self;
-        let open = || match stored.open(&mut Budget::new(stored.blob.len))? {
+        // The index has paid for the elements. All else in the zip must be paid for by its size.
+        let limit = Region::whole(shape).volume() * dtype.size();
+        let limit = limit.saturating_add(stored.blob.len.saturating_mul(1 << 11));
+        let budget = &mut Budget::new(stored.blob.num_stored());
+        let open = || match read_saved(&stored.expand(limit)?, budget)? {
             Node::Tensor(tensor) if (tensor.dtype(), tensor.shape()) == (*dtype, shape) => {
                 Ok(tensor)
             }

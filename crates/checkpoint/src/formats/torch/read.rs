@@ -15,6 +15,9 @@ use crate::{Node, damaged};
 
 pub(crate) fn read_zip(blob: &Blob, budget: &mut Budget) -> Result<Node> {
     let members = members(blob)?;
+    // Members may overlap, so that one stored run stands for any number of them.
+    let expanded = members.values().try_for_each(|member| budget.spend_on_expanding(member));
+    expanded.map_err(|error| error.at(format!("`{}`", blob.name)))?;
     if members.contains_key("constants.pkl") {
         return Err(not_read(&blob.name, "a TorchScript archive"));
     }
@@ -24,7 +27,7 @@ pub(crate) fn read_zip(blob: &Blob, budget: &mut Budget) -> Result<Node> {
     if members.get("byteorder").map(|it| it.head(3)).transpose()?.is_some_and(|it| it == b"big") {
         return Err(not_read(&blob.name, "from a big-endian machine"));
     }
-    let (bytes, stored_len) = (pickle.read_all()?, pickle.len.min(blob.len));
+    let (bytes, stored_len) = (pickle.read_all()?, pickle.num_stored());
     let storage = |id: &StorageId| match members.get(&format!("data/{}", id.key)) {
         Some(member) if member.len == id.num_bytes => Ok(member.clone()),
         Some(member) => Err(wrong_size(id, member.len)),
@@ -68,7 +71,7 @@ fn members(blob: &Blob) -> Result<HashMap<String, Blob>> {
             CompressionMethod::STORE => stored,
             // Deflate cannot shrink anything more than 1,032 times.
             CompressionMethod::DEFLATE if entry.size() / 1032 <= stored.len => {
-                stored.deflated(entry.size())
+                stored.deflated(entry.size(), blob)
             }
             CompressionMethod::DEFLATE => return Err(damaged(&stored.name, "its size is false")),
             _ => return Err(not_read(&blob.name, "a zip archive with an unusual compression")),
@@ -115,7 +118,8 @@ pub(crate) fn read_legacy(blob: &Blob, budget: &mut Budget) -> Result<Node> {
             Some(storage) if storage.len == id.num_bytes => Ok(storage.clone()),
             found => Err(wrong_size(id, found.map_or(0, |storage| storage.len))),
         };
-        pickled::tree_of((&content, ops.offset()), content.root(), &storage, budget)
+        let stored_len = ops.offset().min(blob.num_stored());
+        pickled::tree_of((&content, stored_len), content.root(), &storage, budget)
     };
     read(budget).map_err(|error| match error.kind() {
         ErrorKind::Io => error,

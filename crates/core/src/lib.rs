@@ -8,6 +8,7 @@ mod error;
 pub mod interrupt;
 mod panics;
 pub mod parallel;
+pub mod parquet_schema;
 mod progress;
 
 pub use changes::changes;

@@ -12,8 +12,7 @@ use parquet::basic::{ConvertedType, Type as PhysicalType};
 use parquet::errors::{ParquetError, Result};
 use parquet::file::metadata::{ParquetMetaDataReader, ParquetStatisticsPolicy};
 use parquet::schema::types::{SchemaDescriptor, Type, TypePtr};
-
-use crate::MAX_DEPTH;
+use trainio_core::parquet_schema::check_depth;
 
 /// Views point into the page, so text is never copied.
 pub(super) const TEXT: DataType = DataType::BinaryView;
@@ -22,9 +21,10 @@ pub(super) const BYTES: DataType = DataType::Binary;
 
 /// The metadata in `footer`, set up to decode to the types above.
 pub(super) fn read_metadata(footer: &[u8]) -> Result<ArrowReaderMetadata> {
+    check_depth(footer).map_err(ParquetError::General)?;
     let mut leaves = Vec::new();
     let written = ParquetMetaDataReader::decode_schema(footer)?;
-    let root = without_string_types(&written.root_schema_ptr(), 0, &mut leaves)?;
+    let root = without_string_types(&written.root_schema_ptr(), &mut leaves)?;
     let options = ArrowReaderOptions::new()
         .with_skip_arrow_metadata(true)
         .with_column_stats_policy(ParquetStatisticsPolicy::SkipAll)
@@ -41,18 +41,10 @@ pub(super) fn read_metadata(footer: &[u8]) -> Result<ArrowReaderMetadata> {
 }
 
 /// `node` with its strings declared as bytes. `leaves` gets the type for each column of bytes.
-fn without_string_types(
-    node: &TypePtr,
-    depth: usize,
-    leaves: &mut Vec<DataType>,
-) -> Result<TypePtr> {
-    if depth > MAX_DEPTH {
-        let message = format!("the schema is nested deeper than the limit of {MAX_DEPTH} levels");
-        return Err(ParquetError::General(message));
-    }
+fn without_string_types(node: &TypePtr, leaves: &mut Vec<DataType>) -> Result<TypePtr> {
     let info = node.get_basic_info();
     if node.is_group() {
-        let fields = node.get_fields().iter().map(|it| without_string_types(it, depth + 1, leaves));
+        let fields = node.get_fields().iter().map(|it| without_string_types(it, leaves));
         let fields = fields.collect::<Result<_>>()?;
         return Ok(Arc::new(Type::GroupType { basic_info: info.clone(), fields }));
     }

@@ -12,7 +12,7 @@ mod write;
 use std::ops::Range;
 
 use parquet::errors::ParquetError;
-use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
+use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataOptions, ParquetMetaDataReader};
 use trainio_core::{Error, Result, catch_quietly};
 use trainio_store::{Fingerprint, Source, Versioned};
 
@@ -51,7 +51,13 @@ impl Footer {
         let start = start.ok_or_else(|| damaged("its footer is longer than the file"))?;
         let mut bytes = source.read_range(start..source.num_bytes())?;
         let encoded = &bytes[..length as usize];
-        let metadata = guarded(|| ParquetMetaDataReader::decode_metadata(encoded))?;
+        trainio_core::parquet_schema::check_depth(encoded).map_err(damaged)?;
+        let metadata = guarded(|| {
+            // Given the schema that was checked, the library passes over any second one.
+            let schema = ParquetMetaDataReader::decode_schema(encoded)?;
+            let options = ParquetMetaDataOptions::new().with_schema(schema);
+            ParquetMetaDataReader::decode_metadata_with_options(encoded, Some(&options))
+        })?;
 
         let about = metadata.file_metadata();
         let value = |key| {

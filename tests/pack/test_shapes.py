@@ -5,7 +5,7 @@ import json
 import pytest
 
 import trainio
-from support import EXAMPLE_TOKENIZER, hub_folder, oracle
+from support import EXAMPLE_TOKENIZER, hub_folder, oracle, write_jsonl
 from support.packs import chat, example_tokenizer, marked
 
 EXCHANGE = "<|im_start|>user\nAdd\n2+2<|im_end|>\n<|im_start|>assistant\n«4<|im_end|>»\n"
@@ -174,6 +174,13 @@ def test_a_bad_row_stops_the_job_or_is_counted(pack, tmp_path, row, cause):
     report, samples = pack(rows, on_bad_row="skip")
     assert (report.num_skipped_rows, len(samples)) == (1, 2)
     assert "rows.jsonl:2" in report.notes[0]
+
+
+def test_a_rerun_still_says_that_rows_were_skipped(tmp_path):
+    source = write_jsonl(tmp_path / "rows.jsonl", [chat("a", "b"), {}])
+    options = {"tokenizer": EXAMPLE_TOKENIZER, "pack_size": 64, "on_bad_row": "skip"}
+    _, again = (trainio.pack(source, tmp_path / "a.npy", **options) for _ in range(2))
+    assert again.cached and "skipped 1 bad row" in again.notes
 
 
 def test_skipping_every_row_is_an_error_that_gives_the_cause(pack):

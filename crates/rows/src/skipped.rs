@@ -55,8 +55,13 @@ impl SkippedRows {
 
     /// One sentence for a report, if any row was skipped.
     pub fn note(&self) -> Option<String> {
-        let SkippedRow { place, cause } = self.first.first()?;
         let count = display::counted(self.num_rows, "bad row");
-        Some(format!("skipped {count}; the first is {place}: {cause}"))
+        match self.first.first() {
+            Some(SkippedRow { place, cause }) => {
+                Some(format!("skipped {count}; the first is {place}: {cause}"))
+            }
+            // A packed file's record keeps no paths.
+            None => (self.num_rows > 0).then(|| format!("skipped {count}")),
+        }
     }
 }

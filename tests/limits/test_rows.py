@@ -36,16 +36,11 @@ def test_the_size_of_a_row():
     cap.refuses(job(64 << 30), "limit of 536,870,912 bytes")
 
 
-@tries("Values in a JSON row")
 @pytest.mark.full("tokenize")
-def test_the_values_in_a_row():
-    def job(count):
-        start = b'{"text": "a", "other": ['
-        return [*TOKENIZE, compressed("a.jsonl.gz", start, b"0,", count - 3, b"0]}\n")]
-
-    Cap(cpu_seconds=60).accepts(job(1 << 24))
-    for count in ((1 << 24) + 1, 100 << 20):
-        Cap(megabytes=3500, cpu_seconds=120).refuses(job(count), "limit of 16,777,216")
+def test_values_that_are_not_wanted_take_no_memory():
+    start = b'{"text": "a", "other": ['
+    row = compressed("a.jsonl.gz", start, b"0,", 100 << 20, b"0]}\n")
+    Cap(megabytes=3000, cpu_seconds=120).accepts([*TOKENIZE, row])
 
 
 @tries("Lists and objects inside one another")

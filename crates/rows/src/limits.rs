@@ -6,8 +6,6 @@ use trainio_core::{Error, display};
 pub const MAX_ROW_BYTES: usize = 512 << 20;
 /// The most lists and objects inside one another, the row itself included.
 pub const MAX_DEPTH: usize = 128;
-/// The most items and entries in one JSON row. In memory each takes far more than its text does.
-pub(crate) const MAX_ROW_VALUES: usize = 1 << 24;
 /// The most columns in a table.
 pub(crate) const MAX_COLUMNS: usize = 1 << 20;
 /// The longest name of a column, which every row repeats.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Cause, Fault};
-use crate::limits::{MAX_DEPTH, MAX_ROW_VALUES};
+use crate::MAX_DEPTH;
 
 pub(super) type Step<T> = Result<T, Fault>;
 
@@ -21,12 +21,11 @@ pub(super) struct Cursor<'a> {
     pub text: &'a str,
     pub at: usize,
     depth: usize,
-    num_values: usize,
 }
 
 impl<'a> Cursor<'a> {
     pub fn new(text: &'a str) -> Self {
-        Self { text, at: 0, depth: 0, num_values: 0 }
+        Self { text, at: 0, depth: 0 }
     }
 
     pub fn fault<T>(&self, cause: Cause) -> Step<T> {
@@ -71,10 +70,6 @@ impl<'a> Cursor<'a> {
         self.at += 1;
         if self.peek() != Some(close) {
             loop {
-                self.num_values += 1;
-                if self.num_values > MAX_ROW_VALUES {
-                    return self.fault(Cause::TooManyValues);
-                }
                 item(self)?;
                 self.peek();
                 if !self.eat(b',') {

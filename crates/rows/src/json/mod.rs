@@ -16,8 +16,7 @@ pub(crate) use tree::{is_valid_start, parse_row, parse_value};
 
 use trainio_core::{Error, ErrorKind, display};
 
-use crate::limits::{MAX_DEPTH, MAX_ROW_VALUES};
-use crate::lines;
+use crate::{MAX_DEPTH, lines};
 
 /// What is wrong with some JSON text, and at which byte.
 #[derive(Debug)]
@@ -33,7 +32,6 @@ enum Cause {
     LoneSurrogate,
     DuplicateKey(Box<str>),
     TooDeep,
-    TooManyValues,
 }
 
 /// How the ends of a row were found, which decides how far a syntax error reaches.
@@ -68,10 +66,6 @@ impl Fault {
                 return Error::bad_row(format!("duplicate key `{key}` with different values"));
             }
             Cause::TooDeep => format!("JSON is nested deeper than the limit of {MAX_DEPTH} levels"),
-            Cause::TooManyValues => {
-                let limit = display::grouped(MAX_ROW_VALUES as u64);
-                format!("the row has more values than the limit of {limit}")
-            }
             Cause::ControlCode => {
                 let code = rest.chars().next().unwrap_or_default().escape_default();
                 format!("invalid JSON at {position}: a string holds an unescaped `{code}`")

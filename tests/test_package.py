@@ -1,4 +1,5 @@
 import importlib.util
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,20 @@ def modules_after(code):
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return set(done.stdout.split())
+
+
+@pytest.mark.parametrize("kind", trainio.errors.TrainioError.__subclasses__())
+def test_an_error_has_its_message_and_hint_apart(kind):
+    error = pickle.loads(pickle.dumps(kind("it broke", hint="mend it")))
+    assert (str(error), error.message) == ("it broke\n\nhint: mend it", "it broke")
+    assert (error.hint, kind("it broke").hint) == ("mend it", None)
+
+
+def test_the_librarys_errors_have_them_too(tmp_path):
+    with pytest.raises(FileNotFoundError) as caught:
+        trainio.checkpoint.convert(tmp_path / "absent", tmp_path / "a.pt")
+    assert "absent" in caught.value.message and "hint" not in caught.value.message
+    assert trainio.errors.StorageError(2, "gone").errno == 2
 
 
 def test_the_command_starts_without_numpy():

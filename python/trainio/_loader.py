@@ -216,8 +216,8 @@ def _data_parallel_place(dp_rank: int | None, dp_size: int | None) -> tuple[int,
     if (world_size := _world_size()) > 1:
         raise UsageError(
             f"`dp_rank` and `dp_size` are required: this is one of {world_size} processes, and "
-            "Megatron's groups are not set up\n\n"
-            "hint: with plain data parallelism, give the global rank and the world size"
+            "Megatron's groups are not set up",
+            hint="with plain data parallelism, give the global rank and the world size",
         )
     return 0, 1
 

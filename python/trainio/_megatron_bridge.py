@@ -34,8 +34,8 @@ class BridgeDatasetProvider(_Base):  # type: ignore[misc]
         """The three datasets, of the sizes that Bridge has worked out."""
         if self.options.get("inter_document_masking"):
             raise UsageError(
-                "Bridge's GPT step takes `inter_document_masking` only from its own datasets\n\n"
-                "hint: use `reset_attention_mask` with `create_attention_mask`"
+                "Bridge's GPT step takes `inter_document_masking` only from its own datasets",
+                hint="use `reset_attention_mask` with `create_attention_mask`",
             )
         provider = DatasetProvider(
             self.kind, self.paths, seq_length=self.seq_length, **self.options

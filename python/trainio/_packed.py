@@ -162,8 +162,8 @@ def _torch() -> Any:
 def _integers(item: Mapping[str, ArrayLike], key: str) -> NDArray[np.int64]:
     if key not in item:
         raise UsageError(
-            f"an item has no `{key}`\n\n"
-            "hint: with a transformers `Trainer`, set `remove_unused_columns=False`"
+            f"an item has no `{key}`",
+            hint="with a transformers `Trainer`, set `remove_unused_columns=False`",
         )
     given = np.asarray(item[key])
     values = np.ascontiguousarray(given, np.int64)
@@ -178,5 +178,5 @@ def _eos_id(tokenizer: object) -> int:
     else:
         found = getattr(tokenizer, "eos_id", getattr(tokenizer, "eos_token_id", None))
     if found is None:
-        raise UsageError("the tokenizer names no EOS token\n\nhint: pass `eos_id`")
+        raise UsageError("the tokenizer names no EOS token", hint="pass `eos_id`")
     return found

@@ -52,7 +52,8 @@ class RunFile:
         if planned_size not in (None, loader.dp_size):
             raise UsageError(
                 f"`dp_size` is {planned_size} for `{self.path}`, but the data-parallel group has "
-                f"{loader.dp_size}\n\nhint: give `dp_rank`, or change `dp_size`"
+                f"{loader.dp_size}",
+                hint="give `dp_rank`, or change `dp_size`",
             )
         return loader
 
@@ -63,5 +64,6 @@ class RunFile:
             found = f"the data-parallel group has {place[1]}" if place else None
             raise UsageError(
                 f"`dp_size` is {dp_size} for `{self.path}`, but "
-                f"{found or f'there are {num_processes} processes'}\n\nhint: change `dp_size`"
+                f"{found or f'there are {num_processes} processes'}",
+                hint="change `dp_size`",
             )

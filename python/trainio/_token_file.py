@@ -45,8 +45,8 @@ class TokenFile:
         """All tokens of a local file, back to back."""
         if len(self._tokens) < self.num_tokens:
             raise UnsupportedError(
-                f"`{self.prefix}` is remote, so its tokens are not one array\n\n"
-                "hint: read sequences or documents, or copy the files to this machine"
+                f"`{self.prefix}` is remote, so its tokens are not one array",
+                hint="read sequences or documents, or copy the files to this machine",
             )
         return self._tokens
 

@@ -139,8 +139,8 @@ def _files_of(tokenizer: Any) -> tuple[str, dict[str, bytes]]:
         inner = getattr(found, "tokenizer", None)
         found = getattr(found, "_tokenizer", None) if inner is None else inner
     raise UsageError(
-        f"this `{name}` cannot be used as a tokenizer\n\n"
-        "hint: give a Hub name, a path, or a tokenizer of transformers that has `is_fast` set"
+        f"this `{name}` cannot be used as a tokenizer",
+        hint="give a Hub name, a path, or a tokenizer of transformers that has `is_fast` set",
     )
 
 

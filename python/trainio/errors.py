@@ -1,8 +1,23 @@
 """The exceptions of trainio. Each is also the built-in exception that a caller would expect."""
 
+_BEFORE_HINT = "\n\nhint: "
+
 
 class TrainioError(Exception):
     """Any failure. The text gives the cause, then a hint where there is a remedy."""
+
+    def __init__(self, *args: object, hint: str | None = None) -> None:
+        super().__init__(*(args if hint is None else (f"{args[0]}{_BEFORE_HINT}{hint}",)))
+
+    @property
+    def message(self) -> str:
+        """What failed, and where."""
+        return str(self).partition(_BEFORE_HINT)[0]
+
+    @property
+    def hint(self) -> str | None:
+        """What to do about it."""
+        return str(self).partition(_BEFORE_HINT)[2] or None
 
 
 class UsageError(TrainioError, ValueError):

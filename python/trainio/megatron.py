@@ -71,7 +71,8 @@ def _mask_option(options: dict[str, Any]) -> dict[str, bool]:
     if given != wanted:
         raise UsageError(
             f"`create_attention_mask` is {given}, but Megatron's "
-            f"`create_attention_mask_in_dataloader` is {wanted}\n\nhint: make them agree"
+            f"`create_attention_mask_in_dataloader` is {wanted}",
+            hint="make them agree",
         )
     return {"create_attention_mask": wanted}
 

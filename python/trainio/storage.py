@@ -134,7 +134,7 @@ def iter_files(
     if on_error not in ("raise", "report"):
         raise UsageError(f"`on_error` is {on_error!r}, not 'raise' or 'report'")
     if isinstance(paths, str | bytes | os.PathLike):
-        raise UsageError("`paths` is one path\n\nhint: put it in a list")
+        raise UsageError("`paths` is one path", hint="put it in a list")
     limits = concurrency, timeout, retries, max_buffered_bytes
     return native.Files(paths, options, on_error == "raise", limits)
 

@@ -211,8 +211,8 @@ class Backend(ABC):
             signature(transform_fn).bind()
         except TypeError:
             raise UsageError(
-                "`transform_fn` is a factory, and is called without arguments\n\n"
-                "hint: give `lambda: transform`"
+                "`transform_fn` is a factory, and is called without arguments",
+                hint="give `lambda: transform`",
             ) from None
         except ValueError:
             pass  # A built-in has no signature to check.
@@ -267,7 +267,7 @@ class Backend(ABC):
             preserve: Models and optimizers that the steps change. They are put back afterwards.
         """
         if not self.supports_batch_size_tuning():
-            raise UsageError(f"{type(self).__name__} cannot tune the batch size\n\nhint: set one")
+            raise UsageError(f"{type(self).__name__} cannot tune the batch size", hint="set one")
         limits = dataset_len, max_batch_size, max_trials
         return self._on_a_worker(partial(_tuning.tune, evaluator_cls, *limits, preserve))
 
@@ -328,6 +328,6 @@ class Backend(ABC):
 
 def _needs_ray() -> UsageError:
     return UsageError(
-        "this backend works in one process, and was given a Ray dataset\n\n"
-        "hint: use a `RayBackend`, or bring the rows here with `df_engine.compute`"
+        "this backend works in one process, and was given a Ray dataset",
+        hint="use a `RayBackend`, or bring the rows here with `df_engine.compute`",
     )

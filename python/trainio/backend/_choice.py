@@ -27,8 +27,8 @@ def resolve_backend(choice: Backend | str | Mapping[str, Any] | None = None) -> 
     name = options.pop("type", "local")
     if not isinstance(name, str) or name not in _BACKENDS:
         raise UsageError(
-            f"there is no backend {name!r}\n\n"
-            'hint: use "local", or {"type": "ray", "address": "HOST:6379"}'
+            f"there is no backend {name!r}",
+            hint='use "local", or {"type": "ray", "address": "HOST:6379"}',
         )
     known = signature(_BACKENDS[name]).parameters
     for option in sorted(options.keys() - known.keys()):

@@ -12,7 +12,7 @@ from trainio.errors import ClusterError, UsageError
 
 CONNECT_SECONDS = 5.0
 WORKER_START_SECONDS = 120.0
-INSTALL_HINT = f"hint: run `pip install 'trainio[ray]=={__version__}'` on every node"
+INSTALL_HINT = f"run `pip install 'trainio[ray]=={__version__}'` on every node"
 
 # The address that was asked for, by the address of the head that it led to.
 _asked_for: dict[str, str] = {}
@@ -41,9 +41,9 @@ def connect(address: str | None) -> None:
         _check_is_joined(ray, address)
     elif address is None:
         raise UsageError(
-            "no Ray cluster is named, and this process has joined none\n\n"
-            'hint: give its address, as in {"type": "ray", "address": "HOST:6379"}, '
-            'or "local" to start one on this machine'
+            "no Ray cluster is named, and this process has joined none",
+            hint='give its address, as in {"type": "ray", "address": "HOST:6379"}, '
+            'or "local" to start one on this machine',
         )
     else:
         _init(ray, address)
@@ -66,8 +66,8 @@ def _check_is_joined(ray: Any, address: str | None) -> None:
     if address != "local" and _endpoints(address) & _endpoints(head):
         return
     raise UsageError(
-        f"cannot join the Ray cluster `{address}`: this process is connected to `{head}`\n\n"
-        "hint: leave out the address to use that one, or call `ray.shutdown()` first"
+        f"cannot join the Ray cluster `{address}`: this process is connected to `{head}`",
+        hint="leave out the address to use that one, or call `ray.shutdown()` first",
     )
 
 
@@ -79,8 +79,8 @@ def _host_and_port(address: str) -> tuple[str, int]:
     except ValueError:
         pass
     raise UsageError(
-        f"{address!r} is not the address of a Ray cluster\n\n"
-        "hint: give HOST:PORT as `ray start --head` prints it, ray://HOST:PORT, auto or local"
+        f"{address!r} is not the address of a Ray cluster",
+        hint="give HOST:PORT as `ray start --head` prints it, ray://HOST:PORT, auto or local",
     )
 
 
@@ -101,8 +101,8 @@ def _init(ray: Any, address: str) -> None:
     except (OSError, RuntimeError, ray.exceptions.RayError) as error:
         ray.shutdown()
         raise ClusterError(
-            f"cannot join the Ray cluster `{address}`: {error}\n\n"
-            "hint: check the address with `ray status`, and run this on one of the cluster's nodes"
+            f"cannot join the Ray cluster `{address}`: {error}",
+            hint="check the address with `ray status`, and run this on one of the cluster's nodes",
         ) from error
 
 
@@ -177,5 +177,6 @@ def check_versions() -> None:
     if faults:
         others = f", like {len(faults) - 1} more" if len(faults) > 1 else ""
         raise ClusterError(
-            f"this is trainio {__version__}, but the Ray node {faults[0]}{others}\n\n{INSTALL_HINT}"
+            f"this is trainio {__version__}, but the Ray node {faults[0]}{others}",
+            hint=INSTALL_HINT,
         )

@@ -53,8 +53,8 @@ class StorageRoles:
         roles = {} if roles is None else roles
         if not isinstance(roles, Mapping) or not set(roles) <= set(ROLES):
             raise UsageError(
-                f"`credentials` is a dict by role: {', '.join(ROLES)}\n\n"
-                'hint: for one set of options, give {"defaults": options}'
+                f"`credentials` is a dict by role: {', '.join(ROLES)}",
+                hint='for one set of options, give {"defaults": options}',
             )
         given = {name: _load(name, value) for name, value in roles.items() if value is not None}
         self.defaults = given.get("defaults", Credentials({}))

@@ -89,7 +89,7 @@ def _show_only(torch: Any, gpus: tuple[int, ...]) -> None:
         return
     if torch.cuda.is_initialized():
         raise UsageError(
-            "`gpus` cannot change once CUDA has started\n\nhint: call `initialize_pytorch` first"
+            "`gpus` cannot change once CUDA has started", hint="call `initialize_pytorch` first"
         )
     # The numbers count the devices that are visible now, so a scheduler's choice is never widened.
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")

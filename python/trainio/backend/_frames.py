@@ -202,7 +202,7 @@ def column_like(column: Column, values: list[Any]) -> Column:
 def only_column(table: Frame) -> str:
     if table.num_columns != 1:
         raise UsageError(
-            f"a column on Ray is a dataset of one column, and this has {table.column_names}\n\n"
-            "hint: give `dataset.select_columns([name])`"
+            f"a column on Ray is a dataset of one column, and this has {table.column_names}",
+            hint="give `dataset.select_columns([name])`",
         )
     return str(table.column_names[0])

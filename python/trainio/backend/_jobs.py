@@ -72,7 +72,8 @@ class RayCluster:
         if max(sizes) < num_cpus and not self._autoscaling:
             raise ClusterError(
                 f"each task needs {num_cpus} of a node's CPUs, and the largest Ray node has "
-                f"{max(sizes)}\n\nhint: {'lower `--workers`, or ' * (num_cpus > 1)}add a node"
+                f"{max(sizes)}",
+                hint=f"{'lower `--workers`, or ' * (num_cpus > 1)}add a node",
             )
         return max(1, sum(size // num_cpus for size in sizes))
 
@@ -134,9 +135,9 @@ def _explained(error: Exception) -> ClusterError:
     if isinstance(cause, TrainioError):
         return ClusterError(str(cause))
     if "No module named 'trainio" in str(error):
-        return ClusterError(f"a Ray node that has just joined lacks this trainio\n\n{INSTALL_HINT}")
+        return ClusterError("a Ray node that has just joined lacks this trainio", hint=INSTALL_HINT)
     return ClusterError(
-        f"Ray has given up on a task: {cause}\n\nhint: look for the cause in the workers' logs"
+        f"Ray has given up on a task: {cause}", hint="look for the cause in the workers' logs"
     )
 
 

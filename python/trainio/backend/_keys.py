@@ -124,8 +124,8 @@ class _Settings:
         if inspect.isfunction(value):
             return _Named(self._describer, value.__module__).function(name, value)
         raise UsageError(
-            f"`{name}` is a {type(value).__name__}, whose content cannot go into a cache key\n\n"
-            "hint: give plain values, paths, frames or a trainio.Tokenizer, and build it from those"
+            f"`{name}` is a {type(value).__name__}, whose content cannot go into a cache key",
+            hint="give plain values, paths, frames or a trainio.Tokenizer, and build it from those",
         )
 
     def _label(self, key: Any) -> str:

@@ -26,8 +26,8 @@ class LightningTrainer(Trainer):
         super().__init__(backend, dict(config or {}), model, **options)
         for name in filter(self.config.__contains__, _PLACEMENT):
             raise UsageError(
-                f"`{name}` is for the backend to set\n\n"
-                "hint: leave it out, and give `num_workers` to a `RayBackend`"
+                f"`{name}` is for the backend to set",
+                hint="leave it out, and give `num_workers` to a `RayBackend`",
             )
 
     def run(self, worker: Worker, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -66,7 +66,8 @@ def _placement(worker: Worker) -> dict[str, Any]:
     if worker.world_size > 1:
         raise UsageError(
             "the local backend fits a Lightning module in one process, and this is one of "
-            f"{worker.world_size}\n\nhint: use Lightning's own Trainer here, or a `RayBackend`"
+            f"{worker.world_size}",
+            hint="use Lightning's own Trainer here, or a `RayBackend`",
         )
     devices = [worker.device.index] if accelerator == "cuda" else 1
     return {"accelerator": accelerator, "devices": devices}

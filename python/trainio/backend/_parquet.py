@@ -53,7 +53,7 @@ def files_at(path: Any) -> list[Any]:
 def _files_below(folder: Any) -> Iterator[Any]:
     entries = {entry.name: entry for entry in folder.iterdir()}
     if _UNFINISHED in entries:
-        raise DataError(f"`{folder}` was not written to the end\n\nhint: write it again")
+        raise DataError(f"`{folder}` was not written to the end", hint="write it again")
     for name, entry in sorted(entries.items()):
         if name[0] in "._":
             continue
@@ -62,8 +62,8 @@ def _files_below(folder: Any) -> Iterator[Any]:
             yield entry
         elif "=" in name:
             raise UnsupportedError(
-                f"`{entry}` has a column's value in its name, which would be lost\n\n"
-                "hint: read each such folder by itself, and add the column"
+                f"`{entry}` has a column's value in its name, which would be lost",
+                hint="read each such folder by itself, and add the column",
             )
         else:
             yield from _files_below(entry)
@@ -71,7 +71,7 @@ def _files_below(folder: Any) -> Iterator[Any]:
 
 def refuse_existing(path: Any) -> None:
     if path.exists():
-        raise ExistsError(f"`{path}` exists\n\nhint: remove it, or write somewhere else")
+        raise ExistsError(f"`{path}` exists", hint="remove it, or write somewhere else")
 
 
 @contextmanager
@@ -105,6 +105,6 @@ def check_parts(folder: storage.Path, parts: list[str]) -> None:
         write_table(_frames.arrow().table({}), folder / "part-000000.parquet")
     if missing := set(parts) - {entry.name for entry in folder.iterdir()}:
         raise StorageError(
-            f"a worker wrote `{min(missing)}`, and it is not in `{folder}` here\n\n"
-            "hint: write to a shared file system or to object storage"
+            f"a worker wrote `{min(missing)}`, and it is not in `{folder}` here",
+            hint="write to a shared file system or to object storage",
         )

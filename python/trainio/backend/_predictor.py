@@ -100,8 +100,8 @@ def _as_column(name: str, output: Any, num_rows: int) -> Any:
     is_rows = isinstance(output, list) or getattr(output, "ndim", 0) > 0
     if not is_rows or len(output) != num_rows:
         raise DataError(
-            f"the model's `{name}` does not have one entry for each of the {num_rows} rows\n\n"
-            "hint: give a `predict_fn` that returns only such outputs"
+            f"the model's `{name}` does not have one entry for each of the {num_rows} rows",
+            hint="give a `predict_fn` that returns only such outputs",
         )
     return output if getattr(output, "ndim", 0) == 1 else _frames.object_series(list(output))
 

@@ -109,7 +109,7 @@ class RayBackend(Backend):
         if not self._sends_work:
             return super()._set_up_torch(settings)
         if settings.gpus is not None:
-            raise UsageError("Ray chooses each worker's `gpus`\n\nhint: set `gpus_per_worker`")
+            raise UsageError("Ray chooses each worker's `gpus`", hint="set `gpus_per_worker`")
         self._torch_settings = settings
         return None
 

@@ -47,8 +47,8 @@ def plain_errors() -> Iterator[None]:
         raise error.cause from error
     except (errors.RayActorError, errors.WorkerCrashedError, errors.ObjectLostError) as error:
         raise ClusterError(
-            f"a Ray worker was lost {_MAX_RETRIES + 1} times over the same work\n\n"
-            "hint: it may be running out of memory; use smaller batches, or give `file_size`"
+            f"a Ray worker was lost {_MAX_RETRIES + 1} times over the same work",
+            hint="it may be running out of memory; use smaller batches, or give `file_size`",
         ) from error
 
 

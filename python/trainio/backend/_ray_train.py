@@ -60,8 +60,8 @@ def train(job: Job, plan: Callable[[], Mapping[str, Any]], max_restarts: int) ->
                 raise next(it for it in failures if not _is_broken_group(it)) from error
             if num_restarts == max_restarts or not failures:
                 raise ClusterError(
-                    f"training failed after {num_restarts} restarts: {error}\n\n"
-                    "hint: see the workers' logs; running it again resumes from `checkpoint_dir`"
+                    f"training failed after {num_restarts} restarts: {error}",
+                    hint="see the workers' logs; running it again resumes from `checkpoint_dir`",
                 ) from error
         start = "the last checkpoint" if job.trainer.checkpoint_dir else "the start"
         logger.warning("a training worker was lost; going on from %s", start)

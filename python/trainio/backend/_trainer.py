@@ -131,6 +131,6 @@ def make_trainer(backend: Backend, config: Any, model: Any, options: dict[str, A
     if callable(model) and not hasattr(model, "parameters"):
         return Trainer(backend, config, None, **options | {"train_fn": model})
     raise UsageError(
-        f"there is no trainer for a {type(model).__name__}\n\n"
-        "hint: give `train_fn=`, use a Lightning module, or add one with `register_trainer`"
+        f"there is no trainer for a {type(model).__name__}",
+        hint="give `train_fn=`, use a Lightning module, or add one with `register_trainer`",
     )

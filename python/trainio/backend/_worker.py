@@ -41,8 +41,8 @@ class Worker:
         """The model that `create_trainer` was given, as `prepare` makes it."""
         if not hasattr(self._trainer.model, "parameters"):
             raise UsageError(
-                "`create_trainer` was given no torch module\n\n"
-                "hint: build one in the function, and give it to `worker.prepare`"
+                "`create_trainer` was given no torch module",
+                hint="build one in the function, and give it to `worker.prepare`",
             )
         return self.prepare(self._trainer.model)
 
@@ -98,8 +98,8 @@ class Worker:
             self.run.save(self.step, state)
             self.run.wait()
         raise UsageError(
-            f"the data ends after {self.step} of {max_steps} steps\n\n"
-            "hint: build the dataset with a larger `num_samples`, or lower `max_steps`"
+            f"the data ends after {self.step} of {max_steps} steps",
+            hint="build the dataset with a larger `num_samples`, or lower `max_steps`",
         )
 
     def _on_device(self, batch: dict[str, Any]) -> dict[str, Any]:

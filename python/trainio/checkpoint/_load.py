@@ -124,8 +124,8 @@ def review(plans: Iterable["Plan"], *, strict: bool) -> LoadReport:
         total.reasons |= {plan.prefix + name: why for name, why in plan.report.reasons.items()}
     if total.faults and strict:
         raise DataError(
-            f"the checkpoint does not fit the model, which is unchanged: {total.faults}\n\n"
-            "hint: pass `strict=False` to load what fits"
+            f"the checkpoint does not fit the model, which is unchanged: {total.faults}",
+            hint="pass `strict=False` to load what fits",
         )
     if total.faults:
         logger.warning("loaded %d entries; %s", len(total.loaded), total.faults)
@@ -260,7 +260,8 @@ class Plan:
         hint = f"its names are found under `{prefix}`: add that to `select`"
         raise DataError(
             f"nothing in the checkpoint fits the model{self.prefix and f' `{self.prefix[:-1]}`'}: "
-            f"{self.report.faults}\n\nhint: {hint if prefix else 'see `trainio inspect`'}"
+            f"{self.report.faults}",
+            hint=f"{hint if prefix else 'see `trainio inspect`'}",
         )
 
     def apply(self, device: Any) -> list[str]:

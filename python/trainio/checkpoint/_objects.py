@@ -51,8 +51,8 @@ def refuse_megatron(name: str, thing: Any) -> None:
         if hasattr(part, "sharded_state_dict"):
             raise UnsupportedError(
                 f"`{name}` holds a `{type(part).__name__}`, which has Megatron's "
-                "`sharded_state_dict()`: its shards cannot be placed from `state_dict()`\n\n"
-                "hint: save it with `megatron.core.dist_checkpointing`, which trainio can read"
+                "`sharded_state_dict()`: its shards cannot be placed from `state_dict()`",
+                hint="save it with `megatron.core.dist_checkpointing`, which trainio can read",
             )
 
 

@@ -69,8 +69,8 @@ def assign_writers(
     for rank, held in enumerate(pieces):
         if odd := sorted(held.keys() ^ pieces[0].keys()):
             raise DataError(
-                f"ranks 0 and {rank} do not save the same names: only one has `{odd[0]}`\n\n"
-                "hint: give each pipeline stage a run of its own, with its `group`"
+                f"ranks 0 and {rank} do not save the same names: only one has `{odd[0]}`",
+                hint="give each pipeline stage a run of its own, with its `group`",
             )
     writers: list[set[str]] = [set() for _ in pieces]
     loads, differing = [0] * len(pieces), set()
@@ -85,8 +85,9 @@ def assign_writers(
             if other is not None and (key not in may_differ or piece.place is not None):
                 raise DataError(
                     f"`{key}` differs between ranks {ranks[0]} and {other}, so one copy cannot "
-                    "stand for both\n\nhint: tensor-parallel shards must be DTensors; state that "
-                    "differs by design goes in `per_rank`; otherwise the ranks have drifted apart"
+                    "stand for both",
+                    hint="tensor-parallel shards must be DTensors; state that "
+                    "differs by design goes in `per_rank`; otherwise the ranks have drifted apart",
                 )
             if other is not None:
                 differing.add(key)

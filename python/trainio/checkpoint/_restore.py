@@ -30,8 +30,8 @@ class Restore:
             is_generator = _objects.is_generator(thing)
             if name in per_rank and self._saved_size != self._ranks.size and not is_generator:
                 raise DataError(
-                    f"`{name}` is kept per rank, and {resize}, not {self._ranks.size}\n\n"
-                    "hint: leave it out of this restore"
+                    f"`{name}` is kept per rank, and {resize}, not {self._ranks.size}",
+                    hint="leave it out of this restore",
                 )
             if name in per_rank and name not in own["state"]:
                 logger.warning("%s, so rank %d keeps its `%s` as it is", resize, rank, name)

@@ -210,8 +210,8 @@ class Run:
             raise DataError(f"`{self.folder}` has no whole step to restore: {causes}")
         if (aside := self.folder / "superseded").is_dir() and any(aside.iterdir()):
             raise DataError(
-                f"`{self.folder}` has steps only in `superseded`\n\n"
-                "hint: move one back to resume from it, or delete them to start over"
+                f"`{self.folder}` has steps only in `superseded`",
+                hint="move one back to resume from it, or delete them to start over",
             )
         return None
 
@@ -220,7 +220,7 @@ class Run:
         try:
             opened.append(native.open_step(os.fspath(self.folder), step, ranks.rank, ranks.size))
         except (DataError, NotFoundError) as error:
-            return str(error).partition("\n")[0]
+            return error.message
         return None
 
     def __enter__(self) -> Self:

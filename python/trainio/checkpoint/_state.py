@@ -66,7 +66,8 @@ def plain(value: Any, name: str, *, for_run: bool = False) -> Any:
         return {_TUPLE: items} if for_run and holds_tensors(items) else tuple(items)
     raise UnsupportedError(
         f"`{name}` is a `{kind.__module__}.{kind.__qualname__}`, which could be restored only by "
-        "running code from the checkpoint\n\nhint: store it as numbers, strings, lists and dicts"
+        "running code from the checkpoint",
+        hint="store it as numbers, strings, lists and dicts",
     )
 
 

@@ -85,7 +85,7 @@ def _passing_over(faults: list[str]) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        faults.append(str(error).partition("\n")[0])
+        faults.append(error.message)
         logger.warning("passed over a checkpoint: %s", faults[-1])
 
 

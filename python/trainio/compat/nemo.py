@@ -119,8 +119,8 @@ def _kwargs(dataset_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
 def _spec(tokenizer: TokenizerLike) -> str:
     if getattr(tokenizer, "include_special_tokens", False):
         raise UnsupportedError(
-            "`include_special_tokens` would put special tokens around every piece of a sample\n\n"
-            "hint: turn it off, and set `add_bos` and `add_eos` in `dataset_kwargs`"
+            "`include_special_tokens` would put special tokens around every piece of a sample",
+            hint="turn it off, and set `add_bos` and `add_eos` in `dataset_kwargs`",
         )
     return tokenizer_spec(tokenizer)
 

@@ -206,8 +206,8 @@ class Connector(Generic[Source, Target]):
         if not (made.absolute().is_relative_to(path) and made.exists()):
             did = "wrote nothing at" if made == path else f"returned `{made}`, which is not in"
             raise UsageError(
-                f"`{type(self).__name__}.apply` {did} its `output_path`\n\n"
-                "hint: make a file or a folder at exactly that path"
+                f"`{type(self).__name__}.apply` {did} its `output_path`",
+                hint="make a file or a folder at exactly that path",
             )
         return {"returned": made.absolute().relative_to(path).parts}
 
@@ -284,6 +284,6 @@ def _plain(name: str, value: Any) -> object:
         if type(value).__name__.lower().endswith(("dtype", "device")):
             return str(value)
     raise UsageError(
-        f"`{name}` is a {type(value).__name__}, which cannot be part of the cache's key\n\n"
-        "hint: give plain values, paths, types of torch or dataclasses, and build it in `apply`"
+        f"`{name}` is a {type(value).__name__}, which cannot be part of the cache's key",
+        hint="give plain values, paths, types of torch or dataclasses, and build it in `apply`",
     )

@@ -67,8 +67,8 @@ def load(
         )
     if missing := sorted(found["missing_keys"]):
         raise DataError(
-            f"`{source}` lacks {len(missing)} of the model's weights: {', '.join(missing[:5])}\n\n"
-            "hint: check that its config and its weights are of the same model"
+            f"`{source}` lacks {len(missing)} of the model's weights: {', '.join(missing[:5])}",
+            hint="check that its config and its weights are of the same model",
         )
     if unused := sorted(found["unexpected_keys"]):
         logger.warning("%s: the model does not use %s", source, ", ".join(unused))
@@ -109,7 +109,7 @@ def _open(
 def _base_of(adapter: StrPath) -> str:
     config = _read_json(as_path(adapter) / _ADAPTER_CONFIG)
     if not (name := config.get("base_model_name_or_path")):
-        raise UsageError(f"the adapter `{adapter}` does not name its base\n\nhint: pass `base`")
+        raise UsageError(f"the adapter `{adapter}` does not name its base", hint="pass `base`")
     is_pinned = config.get("revision") and origin_of(name).or_hub().is_on_hub
     return f"{name}@{config['revision']}" if is_pinned else str(name)
 
@@ -138,8 +138,8 @@ def _model_class(transformers: Any, folder: StrPath) -> Any:
             key == "quantization_config" or ("_implementation" in key and "/" in str(value))
         ):
             raise UnsupportedError(
-                f"`{folder}` sets `{key}`, which may run code from the Hub\n\n"
-                "hint: load a model that you trust with transformers itself"
+                f"`{folder}` sets `{key}`, which may run code from the Hub",
+                hint="load a model that you trust with transformers itself",
             )
     name = next(iter(config.get("architectures") or []), None)
     kind = getattr(transformers, str(name), None) if name else transformers.AutoModel
@@ -147,8 +147,8 @@ def _model_class(transformers: Any, folder: StrPath) -> Any:
     if config.get("model_type") not in transformers.CONFIG_MAPPING or (name and not is_model):
         raise UnsupportedError(
             f"transformers has no model `{name or config.get('model_type')}`, and the code that "
-            f"comes with `{folder}` is never run\n\n"
-            "hint: upgrade transformers, or load a model that you trust with transformers itself"
+            f"comes with `{folder}` is never run",
+            hint="upgrade transformers, or load a model that you trust with transformers itself",
         )
     return kind
 

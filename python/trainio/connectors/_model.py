@@ -53,8 +53,8 @@ class ModelConnector(Connector[Source, Target]):
         """Write a model of transformers, its config and this connector's tokenizer to a folder."""
         if not hasattr(model, "save_pretrained"):
             raise UsageError(
-                f"a {type(model).__name__} has no config to save\n\n"
-                "hint: give a model of transformers, or write it with `torch.save`"
+                f"a {type(model).__name__} has no config to save",
+                hint="give a model of transformers, or write it with `torch.save`",
             )
         folder = local_output(output_path)
         folder.mkdir(parents=True, exist_ok=True)
@@ -112,8 +112,8 @@ def local_output(path: StrPath) -> Path:
     """A folder for another library to write in. pathlib would take a URL for a relative path."""
     if "://" in (name := name_of(path)):
         raise UsageError(
-            f"cannot save to `{name}`: this writes only to a local folder\n\n"
-            "hint: save to the `output_path` of `apply`, and call the connector with the URL"
+            f"cannot save to `{name}`: this writes only to a local folder",
+            hint="save to the `output_path` of `apply`, and call the connector with the URL",
         )
     return Path(path)
 
@@ -140,8 +140,8 @@ def _default_class(transformers: Any, config: Any) -> Any:
         if type(config) in classes:
             return classes[type(config)]
     raise UsageError(
-        f"transformers has no model for a {type(config).__name__}\n\n"
-        "hint: give a function that makes the model"
+        f"transformers has no model for a {type(config).__name__}",
+        hint="give a function that makes the model",
     )
 
 

@@ -71,8 +71,8 @@ class Origin:
             return Path(hub.download(self.spelled, list(choose(names))))
         if not as_path(self.location).exists():
             raise NotFoundError(
-                f"there is no file or folder `{self.location}`\n\n"
-                "hint: for a model on the Hub, write hf://org/name"
+                f"there is no file or folder `{self.location}`",
+                hint="for a model on the Hub, write hf://org/name",
             )
         return as_path(self.location)
 

@@ -106,8 +106,8 @@ def _run_own(
 def _registrar(table: _Table, scheme: str, family: str | None) -> Callable[[_Kind], _Kind]:
     if not isinstance(scheme, str) or Origin.parse(f"{scheme}://name").scheme != scheme:
         raise UsageError(
-            f"{scheme!r} cannot be a connector's scheme\n\n"
-            "hint: give a word such as 'ngc'; paths and the URLs of storage belong to 'hf'"
+            f"{scheme!r} cannot be a connector's scheme",
+            hint="give a word such as 'ngc'; paths and the URLs of storage belong to 'hf'",
         )
 
     def register(kind: _Kind) -> _Kind:
@@ -136,7 +136,8 @@ def _find(
     if families:
         raise UsageError(
             f"no connector for `{scheme}` takes `{origin}`, whose family is {family or 'not known'}"
-            f"\n\nhint: pass `family`, as one of {', '.join(families)}"
+            f"",
+            hint=f"pass `family`, as one of {', '.join(families)}",
         )
     schemes = ", ".join(sorted({HUB, *(known for known, _ in table)}))
-    raise UsageError(f"no connector is registered for `{scheme}`\n\nhint: there is {schemes}")
+    raise UsageError(f"no connector is registered for `{scheme}`", hint=f"there is {schemes}")

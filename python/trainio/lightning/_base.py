@@ -59,8 +59,8 @@ class _LooseBatches(Batches):
 
     def state_dict(self) -> NoReturn:
         raise UsageError(
-            "a fit on these batches cannot keep its position or its global batch size\n\n"
-            "hint: call `trainer.fit(model, datamodule=module)`"
+            "a fit on these batches cannot keep its position or its global batch size",
+            hint="call `trainer.fit(model, datamodule=module)`",
         )
 
     def load_state_dict(self, state: object) -> NoReturn:
@@ -225,8 +225,8 @@ class DataModule(pl.LightningDataModule):
         dataset, trainer = self._evaluation_dataset(mode), self.trainer
         if dataset is None:
             raise UsageError(
-                f"there is no {mode} data\n\n"
-                f"hint: give it a path or a share of `split`, and a `{LIMITS[mode]}` above 0"
+                f"there is no {mode} data",
+                hint=f"give it a path or a share of `split`, and a `{LIMITS[mode]}` above 0",
             )
         # Only a step that pulls a whole global batch needs fillers up to the end of one.
         in_steps = trainer is not None and (
@@ -267,8 +267,8 @@ class DataModule(pl.LightningDataModule):
             raise UsageError("`reconfigure_limit_batches` needs the data module's trainer")
         if not isinstance(self.data_sampler, DataSampler):
             raise UsageError(
-                "the strategy has a `data_sampler` of its own, which would keep a second position"
-                "\n\nhint: remove it, and give the batch sizes to the data module"
+                "the strategy has a `data_sampler` of its own, which would keep a second position",
+                hint="remove it, and give the batch sizes to the data module",
             )
         coupling = Coupling.of(trainer)
         coupling.limits_count_steps = True

@@ -46,7 +46,7 @@ class CheckpointIO(plugins.CheckpointIO):
         live: list[torch.Tensor] = []
         _state.map_tensors(tree, live.append)
         if any(map(_memory.is_dtensor, live)):
-            raise UnsupportedError("one file cannot hold DTensors\n\nhint: use `checkpoint.Run`")
+            raise UnsupportedError("one file cannot hold DTensors", hint="use `checkpoint.Run`")
         copies = iter(self._snapshots.take(live))
         snapshot = _state.map_tensors(tree, lambda _: next(copies))
         # The working folder may change before the background thread uses the path.

@@ -40,8 +40,8 @@ class PackedFineTuningDataModule(DataModule):
     ) -> None:
         if "max_num_samples" in options:
             raise UsageError(
-                "the data module makes its own epochs, so it takes no `max_num_samples`\n\n"
-                "hint: set the trainer's `max_steps` or `max_epochs`"
+                "the data module makes its own epochs, so it takes no `max_num_samples`",
+                hint="set the trainer's `max_steps` or `max_epochs`",
             )
         self._train = PackedDataset(train, tokenizer=tokenizer, **options)
         self._held_out = {

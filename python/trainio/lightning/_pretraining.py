@@ -51,8 +51,8 @@ class PreTrainingDataModule(DataModule):
         super().__init__(**batching)
         if taken := {"num_samples", "full_validation", "cache_dir"} & set(options):
             raise UsageError(
-                f"the data module sets `{min(taken)}` itself\n\n"
-                "hint: use the trainer's `max_steps` and limits, and `index_mapping_dir`"
+                f"the data module sets `{min(taken)}` itself",
+                hint="use the trainer's `max_steps` and limits, and `index_mapping_dir`",
             )
         self.kind = kind
         self.paths = paths
@@ -100,8 +100,8 @@ class PreTrainingDataModule(DataModule):
                 and self.trainer.max_epochs != 1
             ):
                 raise UsageError(
-                    "Megatron's order needs the length of the run\n\n"
-                    "hint: set `max_steps`, or `max_epochs=1`"
+                    "Megatron's order needs the length of the run",
+                    hint="set `max_steps`, or `max_epochs=1`",
                 )
             # The request decides every sample, so it is NeMo's, which takes no account of ramp-up.
             request = self.num_train_samples or (max_steps and max_steps * self.global_batch_size)
@@ -172,8 +172,8 @@ class BERTPreTrainingDataModule(PreTrainingDataModule):
         if reset_position_ids or reset_attention_mask or eod_mask_loss:
             raise UsageError(
                 "`reset_position_ids`, `reset_attention_mask` and `eod_mask_loss` cannot apply to "
-                "BERT, whose samples never span documents\n\n"
-                "hint: leave them out; NeMo ignores them"
+                "BERT, whose samples never span documents",
+                hint="leave them out; NeMo ignores them",
             )
         recipe = {
             "classification_head": True,

@@ -109,7 +109,8 @@ class Coupling(pl.Callback):
         if given not in (1, needed):
             raise UsageError(
                 f"`accumulate_grad_batches` is {given}, but `global_batch_size` takes {needed} "
-                "micro batches on each rank\n\nhint: leave it unset, and the data module sets it"
+                "micro batches on each rank",
+                hint="leave it unset, and the data module sets it",
             )
         self.override(trainer, "accumulate_grad_batches", needed)
 
@@ -162,7 +163,8 @@ class Coupling(pl.Callback):
         ):
             raise UsageError(
                 f"{type(trainer.strategy).__name__} accumulates by itself, so the global batch "
-                "size cannot change\n\nhint: remove the batch size schedule"
+                "size cannot change",
+                hint="remove the batch size schedule",
             )
         if batch_idx % count:
             count = _Accumulation(count)

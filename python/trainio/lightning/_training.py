@@ -181,8 +181,8 @@ class Training:
             for _ in range(min(len(loader), (end - loader.consumed_samples) // self._round_size)):
                 if step is not self.step or loader is not self.loader:
                     raise UsageError(
-                        "the training batches were iterated or restored in the middle of a step"
-                        "\n\nhint: look at them before an epoch, or after its first batch"
+                        "the training batches were iterated or restored in the middle of a step",
+                        hint="look at them before an epoch, or after its first batch",
                     )
                 if step and not loader.at_step_boundary:
                     step.is_new = False
@@ -199,8 +199,8 @@ class Training:
         elif is_checked and step.number != last.number + 1:
             raise UsageError(
                 f"the trainer took {step.number - last.number} optimiser steps on one global batch "
-                f"of {last.num_micro_batches} micro batches, so the position cannot be kept\n\n"
-                "hint: let the data module alone decide gradient accumulation"
+                f"of {last.num_micro_batches} micro batches, so the position cannot be kept",
+                hint="let the data module alone decide gradient accumulation",
             )
         return step
 
@@ -213,8 +213,8 @@ class Training:
         if is_required and len(longer.dataset) < num_samples:
             raise DataError(
                 f"the run needs {num_samples:,} samples, but Megatron's order gives "
-                f"{len(longer.dataset):,}\n\n"
-                "hint: lower `max_steps`, or weight the sources, so that they repeat"
+                f"{len(longer.dataset):,}",
+                hint="lower `max_steps`, or weight the sources, so that they repeat",
             )
         longer.load_state_dict(state or self.loader.state_dict())
         self.loader = longer
@@ -265,7 +265,7 @@ def _state_of_another_class(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
     if len(states) != 1:
         raise DataError(
             f"cannot resume: the checkpoint is at step {checkpoint['global_step']}, but has no "
-            "position in the data\n\n"
-            "hint: load only the weights, or call the data module's `load_state_dict` first"
+            "position in the data",
+            hint="load only the weights, or call the data module's `load_state_dict` first",
         )
     return states[0]

@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("corpus", type=Path, help="JSON lines with a `text` key")
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     parser.add_argument("--seconds", type=float, default=32, help="the least local time")
-    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     download_tokenizers(args.tokenizer)
 

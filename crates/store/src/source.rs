@@ -65,6 +65,14 @@ impl Source {
         self.object()?.status.version.as_deref()
     }
 
+    /// Tells the system that the file will not be read again, so that its memory can be reused.
+    pub fn release_memory(&self) {
+        #[cfg(target_os = "linux")]
+        if let Backing::File(file) = &self.backing {
+            let _ = rustix::fs::fadvise(&**file, 0, None, rustix::fs::Advice::DontNeed);
+        }
+    }
+
     fn object(&self) -> Option<&Object> {
         if let Backing::Object(object) = &self.backing { Some(object) } else { None }
     }

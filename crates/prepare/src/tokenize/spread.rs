@@ -187,6 +187,10 @@ impl Job for SpreadJob {
             let job = file.record().and_then(JobRecord::of);
             let job = job.ok_or_else(|| Error::bad_input("its sidecar is missing").at(&prefix))?;
             writer.append_file(&file, context.progress)?;
+            // The shard stays until the job ends, and would double what it takes of the page cache.
+            if prefix.is_local() {
+                file.names().bin.open()?.release_memory();
+            }
             job.add_to(whole);
             records.extend(file.record().cloned());
         }

@@ -177,7 +177,7 @@ def test_sources_of_one_name_do_not_collide(tmp_path):
 def test_the_key_has_the_source_the_options_and_the_converter(source, monkeypatch):
     first = Upper(source)()
     assert Upper(source)(suffix="") == first
-    assert Upper(source).convert(suffix="!").cache_miss == '`options.suffix` changed from "" to "!"'
+    assert Upper(source).convert(suffix=".").cache_miss == '`options.suffix` changed from "" to "."'
     monkeypatch.setattr(Upper, "VERSION", 2)
     assert Upper(source).convert().cache_miss == "`converter.version` changed from 1 to 2"
     assert Upper(make_source(source, "two")).convert().cache_miss.startswith("`source` changed")

@@ -199,7 +199,7 @@ def test_the_configs_of_another_model_are_not_taken(original, tmp_path):
 
 
 def test_a_small_tokenizer_cuts_no_trained_rows(tmp_path):
-    source = save_model("llama", tmp_path / "source", vocab_size=1600)
+    source = save_model("llama", tmp_path / "source", vocab_size=1840)
     args = {"tokenizer_model": str(EXAMPLE_TOKENIZER), "vocab_size": None}
     assert_same_tensors(
         export_checkpoint(trained_in_megatron(source, tmp_path, **args)).path, source

@@ -192,7 +192,7 @@ def test_a_finished_job_is_a_quick_success_and_any_other_needs_overwrite(tmp_pat
     source.write_bytes(jsonl(TEXTS).replace(b"statement", b"STATEMENT", 1))
     with pytest.raises(trainio.ExistsError, match="made from other input"):
         run()
-    with pytest.raises(trainio.ExistsError, match="another `eod_id`"):
+    with pytest.raises(trainio.ExistsError, match="`eod_id` changed from null to 2"):
         run(moved, append_eod=True)
     assert folder_content(out) == before
 

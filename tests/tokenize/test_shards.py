@@ -94,7 +94,7 @@ def test_merge_refuses_what_does_not_belong_together(tokenize, sources, tmp_path
         ([first, second, second, third], "given twice"),
         ([first, second, other(shard="1/3"), third], "both are shard 1/3"),
         ([first, other(shard="1/2")], "shards 0/3 and 1/2"),
-        ([first, second, other(shard="2/3", append_eod=True)], "`eod_id` changed from null to"),
+        ([first, second, other(shard="2/3", append_eod=True)], "`eod_id` changed from 2 to null"),
         ([first, second, other(sources / "d.txt", shard="2/3")], "different inputs"),
         ([whole, first, second, third], "only the second is a shard"),
         ([whole, other(dtype="int32")], "`uint16` and `int32`"),

@@ -196,10 +196,13 @@ fn observe(spec: &mut Spec, stored: &Stored) {
 fn would_cut_tokens(size: u64, (saved, stored): (&Saved, &Stored)) -> Result<bool> {
     const LARGEST_POWER: u32 = 13; // 128 rows for each of 64 ranks.
     let num_rows = stored.num_rows(EMBEDDING, true).unwrap_or(0);
-    let own = ["make_vocab_size_divisible_by", "tensor_model_parallel_size"]
+    let [divisor, num_ranks] = ["make_vocab_size_divisible_by", "tensor_model_parallel_size"]
         .map(|key| saved.number(key).unwrap_or(1));
-    let mut multiples = (0..=LARGEST_POWER).map(|it| 1 << it).chain(own[0].checked_mul(own[1]));
-    let is_padded = multiples.any(|it| size.checked_next_multiple_of(it) == Some(num_rows));
+    let is_next_multiple =
+        |power: u32| size.checked_next_multiple_of(1_u64 << power) == Some(num_rows);
+    // Megatron's tokenizers may add a few ids of their own first, which can cost a whole block.
+    let is_padded = num_rows.saturating_sub(size) <= divisor.max(128).saturating_mul(num_ranks)
+        || (0..=LARGEST_POWER).any(is_next_multiple);
     Ok(size < num_rows && !is_padded && !stored.are_rows_zero(EMBEDDING, size..num_rows)?)
 }
 

@@ -130,12 +130,14 @@ def blank(tree):
         return torch.zeros(tree.shape, dtype=tree.dtype)
     if isinstance(tree, dict):
         return {key: blank(value) for key, value in tree.items()}
-    is_branch = isinstance(tree, list) and ("tensor(" in repr(tree) or "{" in repr(tree))
-    return list(map(blank, tree)) if is_branch else None
+    items = list(map(blank, tree)) if isinstance(tree, list) else []
+    # DCP takes a list apart only if a tensor or a dict lies somewhere in it.
+    return items if any(item is not None for item in items) else None
 
 
 @examples
 @hypothesis.given(tree=trees(CLASSIC, st.integers() | st.floats(), NAMES, tuples=False))
+@hypothesis.example(tree={"rest": [[collections.OrderedDict(a=1.0)], 2, [3]]})
 def test_dcp_both_ways(tree, dcp, scratch):
     folder = scratch()
     dcp.save(tree, checkpoint_id=folder / "theirs")

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from trainio import storage as storage
     from trainio._chat import ChatTemplate, EncodedChat
     from trainio._datasets import Dataset, build_datasets
-    from trainio._html import write_html
+    from trainio._examine import Description, inspect, show, verify, write_html
     from trainio._loader import Loader
     from trainio._pack import PackReport, pack
     from trainio._packed import PackedDataset
@@ -40,7 +40,7 @@ else:
     _HOMES = {
         "_chat": ["ChatTemplate", "EncodedChat"],
         "_datasets": ["Dataset", "build_datasets"],
-        "_html": ["write_html"],
+        "_examine": ["Description", "inspect", "show", "verify", "write_html"],
         "_loader": ["Loader"],
         "_pack": ["PackReport", "pack"],
         "_packed": ["PackedDataset"],
@@ -69,6 +69,7 @@ __all__ = [
     "ClusterError",
     "DataError",
     "Dataset",
+    "Description",
     "EncodedChat",
     "ExistsError",
     "Loader",
@@ -88,9 +89,12 @@ __all__ = [
     "UsageError",
     "__version__",
     "build_datasets",
+    "inspect",
     "merge",
     "pack",
     "plan_packs",
+    "show",
     "tokenize",
+    "verify",
     "write_html",
 ]

@@ -3,10 +3,10 @@
 use clap::CommandFactory;
 use clap_complete::Shell;
 use serde_json::json;
+use trainio_report::{Outcome};
 use trainio_core::Result;
 
 use crate::Cli;
-use crate::outcome::Outcome;
 
 /// Print a script that makes a shell complete trainio's commands and flags
 ///

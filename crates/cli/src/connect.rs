@@ -1,12 +1,12 @@
 //! `import` and `export`.
 
+use trainio_report::{Outcome, Summary};
 use trainio_connect::{AdapterOutput, ExportOptions, Framework, ImportOptions, Report};
 use trainio_core::display::grouped;
 use trainio_core::{Progress, Result};
 use trainio_store::Location;
 
 use crate::choice::choice;
-use crate::outcome::{Outcome, Summary};
 
 /// Convert a Hugging Face model for NeMo, Megatron-Bridge or Megatron
 #[derive(clap::Args)]

@@ -1,11 +1,9 @@
-//! `inspect`, `show` and `verify`: find out what kind of data a path holds, and hand it on.
+//! `inspect`, `show` and `verify`.
 
-use trainio_core::{Error, Progress, Result};
-use trainio_report::Subject;
-use trainio_store::Location;
+use trainio_report::{Outcome, Subject};
+use trainio_core::{Progress, Result};
 
-use crate::outcome::Outcome;
-use crate::{checkpoint, html, packed_file, plan, token_file};
+use crate::html;
 
 /// Describe a packed file, a token file, a run file or a checkpoint
 #[derive(clap::Args)]
@@ -53,41 +51,15 @@ pub struct VerifyArgs {
 
 pub fn inspect(args: &InspectArgs, as_json: bool, progress: &dyn Progress) -> Result<Outcome> {
     let (path, subject) = (&args.path, &Subject::of(&args.path)?);
-    let request = html::Request { path, subject, tokenizer: args.tokenizer.clone(), as_json };
-    args.page.run(request, progress, || match subject {
-        Subject::Tokens => token_file::inspect(args, progress),
-        Subject::Packs => packed_file::inspect(args, progress),
-        Subject::Checkpoint(location) => checkpoint::inspect(location),
-        Subject::Run(location) => plan::describe_run(location, progress),
-    })
+    let tokenizer = args.tokenizer.clone();
+    args.page.run(html::Request { path, subject, tokenizer, as_json }, progress)
 }
 
-pub fn show(args: &ShowArgs) -> Result<Outcome> {
-    match Subject::of(&args.path)? {
-        Subject::Tokens => token_file::show(args),
-        Subject::Packs => packed_file::show(args),
-        Subject::Checkpoint(location) => {
-            trainio_checkpoint::open(&location)?;
-            Err(Error::usage(format!("`{location}` is a checkpoint, which has no text to show"))
-                .with_hint("use `trainio inspect`"))
-        }
-        Subject::Run(location) => {
-            Err(not_data(&location, "`trainio explain` shows what a step reads"))
-        }
-    }
+pub fn show(ShowArgs { path, index, tokenizer }: &ShowArgs) -> Result<Outcome> {
+    Subject::of(path)?.show(path, *index, tokenizer.as_deref())
 }
 
 pub fn verify(args: &VerifyArgs, progress: &dyn Progress) -> Result<Outcome> {
-    match Subject::of(&args.path)? {
-        Subject::Tokens => token_file::verify(args, progress),
-        Subject::Packs => packed_file::verify(args, progress),
-        Subject::Checkpoint(location) => {
-            checkpoint::verify(&location, args.allow_non_finite, progress)
-        }
-        Subject::Run(location) => Err(not_data(&location, "`trainio plan` checks it")),
-    }
-}
-
-fn not_data(run: &Location, hint: &str) -> Error {
-    Error::usage(format!("`{run}` is a run file, which holds no data")).with_hint(hint)
+    let VerifyArgs { path, tokenizer, allow_non_finite } = args;
+    Subject::of(path)?.verify(path, tokenizer.as_deref(), *allow_non_finite, progress)
 }

@@ -1,11 +1,10 @@
 //! `--html`, which `inspect` and `plan` share.
 
 use indicatif::DecimalBytes;
+use trainio_report::{Outcome, Summary, Options, Subject};
 use trainio_core::{Progress, Result};
-use trainio_report::{Options, Subject};
 use trainio_store::Location;
 
-use crate::outcome::{Outcome, Summary};
 
 #[derive(clap::Args)]
 #[group(id = "page")]
@@ -28,15 +27,14 @@ pub struct Request<'a> {
 }
 
 impl Args {
-    /// Writes the page if one is wanted. It takes the place of the text that `describe` gives, and
+    /// Writes the page if one is wanted. It takes the place of the text of `inspect`, and
     /// adds the key `html` to the JSON.
     pub fn run(
         &self,
         Request { path, subject, tokenizer, as_json }: Request<'_>,
         progress: &dyn Progress,
-        describe: impl FnOnce() -> Result<Outcome>,
     ) -> Result<Outcome> {
-        let Some(output) = &self.html else { return describe() };
+        let Some(output) = &self.html else { return subject.inspect(path, progress) };
         let options = Options { tokenizer, overwrite: self.overwrite };
         let page = subject.write_html(path, output, &options, progress)?;
 
@@ -51,7 +49,7 @@ impl Args {
         let mut outcome = Outcome::new(&page, summary)?;
         outcome.is_success = page.faults.is_empty();
         if as_json {
-            let html = std::mem::replace(&mut outcome.json, describe()?.json);
+            let html = std::mem::replace(&mut outcome.json, subject.inspect(path, progress)?.json);
             outcome.json["html"] = html;
         }
         Ok(outcome)

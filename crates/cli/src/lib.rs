@@ -12,25 +12,22 @@ mod examine;
 mod explain;
 mod html;
 mod merge;
-mod outcome;
 mod pack;
-mod packed_file;
 mod plan;
 mod progress;
 mod ray;
 #[cfg(test)]
 mod reference;
-mod token_file;
 mod tokenize;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
 
 use clap::{Parser, Subcommand};
+use trainio_report::{Outcome};
 use trainio_core::display::{is_unprintable, printable};
 use trainio_core::{Error, ErrorKind, Progress, Result};
 
-use crate::outcome::Outcome;
 use crate::progress::TerminalProgress;
 pub use crate::ray::Ray;
 

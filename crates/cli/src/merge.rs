@@ -1,11 +1,11 @@
 //! `trainio merge`.
 
+use trainio_report::{Outcome, Summary};
 use trainio_core::display::{counted, grouped};
 use trainio_core::{Progress, Result};
 use trainio_prepare::tokenize::merge;
 use trainio_store::Location;
 
-use crate::outcome::{Outcome, Summary};
 
 /// Join token files: the shards of one job, or any that share a tokenizer
 #[derive(clap::Args)]

@@ -1,6 +1,7 @@
 //! `trainio pack`.
 
 use serde_json::{Map, Value};
+use trainio_report::{Outcome, Summary};
 use trainio_chat::TrainOn;
 use trainio_core::display::{counted, grouped, percent};
 use trainio_core::{Progress, Result};
@@ -12,7 +13,6 @@ use trainio_store::Location;
 use trainio_text::Shape;
 
 use crate::choice::choice;
-use crate::outcome::{Outcome, Summary};
 use crate::ray::{Ray, run_on};
 
 /// Tokenize fine-tuning data and pack it into sequences of one length

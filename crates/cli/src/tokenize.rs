@@ -2,6 +2,7 @@
 
 mod megatron;
 
+use trainio_report::{Outcome, Summary};
 use trainio_core::display::{counted, grouped};
 use trainio_core::{Progress, Result};
 use trainio_corpus::indexed::TokenType;
@@ -12,7 +13,6 @@ use trainio_rows::{Format, OnBadRow, TextRows};
 use trainio_store::Location;
 
 use crate::choice::choice;
-use crate::outcome::{Outcome, Summary};
 use crate::ray::{Ray, run_on};
 
 /// Tokenize pretraining text into Megatron's .bin and .idx files

@@ -1,9 +1,44 @@
 //! `trainio._native.report`.
 
 use pyo3::prelude::*;
-use trainio_report::{Options, Subject};
+use trainio_core::display::printable;
+use trainio_core::{Progress, Result};
+use trainio_report::{Options, Outcome, Subject};
 
-use crate::bridge::{run_job, to_python};
+use crate::bridge::{from_python, run_job, to_python};
+
+/// A report as plain values, and as text.
+type Described<'py> = PyResult<(Bound<'py, PyAny>, String)>;
+
+fn describe<'py>(
+    py: Python<'py>,
+    path: &str,
+    job: impl FnOnce(Subject, &dyn Progress) -> Result<Outcome> + Send,
+) -> Described<'py> {
+    let Outcome { json, text, .. } = run_job(py, |progress| job(Subject::of(path)?, progress))?;
+    Ok((to_python(py, &json)?, printable(&text).trim_end_matches('\n').into()))
+}
+
+#[pyfunction]
+fn inspect<'py>(py: Python<'py>, path: &str) -> Described<'py> {
+    describe(py, path, |subject, progress| subject.inspect(path, progress))
+}
+
+#[pyfunction]
+fn show<'py>(path: &str, index: &Bound<'py, PyAny>, tokenizer: Option<&str>) -> Described<'py> {
+    let (py, index) = (index.py(), from_python(index)?);
+    describe(py, path, |subject, _| subject.show(path, index, tokenizer))
+}
+
+#[pyfunction]
+fn verify<'py>(
+    py: Python<'py>,
+    path: &str,
+    tokenizer: Option<&str>,
+    allow_non_finite: bool,
+) -> Described<'py> {
+    describe(py, path, |subject, progress| subject.verify(path, tokenizer, allow_non_finite, progress))
+}
 
 #[pyfunction]
 fn write_html<'py>(
@@ -21,5 +56,8 @@ fn write_html<'py>(
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(inspect, module)?)?;
+    module.add_function(wrap_pyfunction!(show, module)?)?;
+    module.add_function(wrap_pyfunction!(verify, module)?)?;
     module.add_function(wrap_pyfunction!(write_html, module)?)
 }

@@ -1,7 +1,12 @@
 from typing import Any
 
-__all__ = ["write_html"]
+__all__ = ["inspect", "show", "verify", "write_html"]
 
+def inspect(path: str) -> tuple[dict[str, Any], str]: ...
+def show(path: str, index: int, tokenizer: str | None) -> tuple[dict[str, Any], str]: ...
+def verify(
+    path: str, tokenizer: str | None, allow_non_finite: bool
+) -> tuple[dict[str, Any], str]: ...
 def write_html(
     path: str, output: str, tokenizer: str | None, overwrite: bool
 ) -> dict[str, Any]: ...

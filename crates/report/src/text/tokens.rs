@@ -8,8 +8,7 @@ use trainio_corpus::indexed::{self, Lengths, Survey, TokenFile, TokenRecord, Tok
 use trainio_prepare::tokenize::{JobRecord, TokenizerOptions, Vocabulary};
 use trainio_store::Location;
 
-use crate::examine::{InspectArgs, ShowArgs, VerifyArgs};
-use crate::outcome::{Outcome, Summary};
+use crate::{Outcome, Summary};
 
 #[derive(Serialize)]
 struct Inspection<'a> {
@@ -20,8 +19,8 @@ struct Inspection<'a> {
     faults: &'a [Error],
 }
 
-pub fn inspect(args: &InspectArgs, progress: &dyn Progress) -> Result<Outcome> {
-    let (file, faults) = TokenFile::open_damaged(&Location::parse(&args.path)?)?;
+pub fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
+    let (file, faults) = TokenFile::open_damaged(&Location::parse(path)?)?;
     let survey = indexed::survey(&file, progress)?;
     let (prefix, counts) = (&file.names().prefix, survey.counts);
 
@@ -61,14 +60,14 @@ pub fn inspect(args: &InspectArgs, progress: &dyn Progress) -> Result<Outcome> {
     with_faults(&report, summary, &faults)
 }
 
-pub fn show(args: &ShowArgs) -> Result<Outcome> {
-    let file = TokenFile::open(&Location::parse(&args.path)?)?;
+pub fn show(path: &str, index: u64, tokenizer: Option<&str>) -> Result<Outcome> {
+    let file = TokenFile::open(&Location::parse(path)?)?;
     let sequences = file
-        .document(args.index)?
+        .document(index)?
         .map(|sequence| file.with_tokens(file.token_range(sequence)?, |it| it.to_ids())?);
     let sequences = sequences.collect::<Result<Vec<_>>>()?;
     let recorded = recorded_tokenizer(&file);
-    let vocabulary = match (&args.tokenizer, recorded) {
+    let vocabulary = match (tokenizer, recorded) {
         (Some(name), _) => Some(Vocabulary::load(name, &TokenizerOptions::default())?),
         (None, Some(record)) => Some(Vocabulary::from_record(record).map_err(|error| {
             error.with_hint("say where the tokenizer is now with `--tokenizer`")
@@ -79,7 +78,7 @@ pub fn show(args: &ShowArgs) -> Result<Outcome> {
     let ids = sequences.concat();
 
     let (tokens, count) = (counted(ids.len() as u64, "token"), sequences.len() as u64);
-    let headline = format!("document {}: {tokens} in {}", args.index, counted(count, "sequence"));
+    let headline = format!("document {index}: {tokens} in {}", counted(count, "sequence"));
     let mut summary = Summary::new(headline);
     if vocabulary.is_none() {
         summary.field("note", "no tokenizer is recorded; `--tokenizer` shows the text");
@@ -93,15 +92,15 @@ pub fn show(args: &ShowArgs) -> Result<Outcome> {
         summary.paragraph(if count > 1 { format!("[{number}] {text}") } else { text.clone() });
         shown.push(json!({ "ids": ids, "text": text }));
     }
-    let report = json!({ "index": args.index, "text": decode(&ids)?, "sequences": shown });
+    let report = json!({ "index": index, "text": decode(&ids)?, "sequences": shown });
     Outcome::new(&report, summary)
 }
 
-pub fn verify(args: &VerifyArgs, progress: &dyn Progress) -> Result<Outcome> {
-    let (file, mut faults) = TokenFile::open_damaged(&Location::parse(&args.path)?)?;
+pub fn verify(path: &str, tokenizer: Option<&str>, progress: &dyn Progress) -> Result<Outcome> {
+    let (file, mut faults) = TokenFile::open_damaged(&Location::parse(path)?)?;
     let recorded = recorded_tokenizer(&file);
     let mut vocab_size = recorded.map(|record| record.vocab_size);
-    if let Some(name) = &args.tokenizer {
+    if let Some(name) = tokenizer {
         let vocabulary = Vocabulary::load(name, &TokenizerOptions::default())?;
         faults.extend(other_tokenizer(recorded, &vocabulary));
         vocab_size = Some(vocabulary.size());

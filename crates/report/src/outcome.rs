@@ -5,15 +5,21 @@ use std::fmt::{Display, Write};
 use serde::Serialize;
 use trainio_core::{Error, Result};
 
-/// A finished command's report. Control codes in the text are escaped when it is printed.
+/// Lists in a text report stop here. The JSON report has them whole.
+const MAX_LINES: usize = 40;
+
+/// A finished command's report.
 pub struct Outcome {
+    /// For programs.
     pub json: serde_json::Value,
+    /// For people. It holds users' text, so print it through [`trainio_core::display::printable`].
     pub text: String,
     /// False for a check that ran and found faults.
     pub is_success: bool,
 }
 
 impl Outcome {
+    /// A success.
     pub fn new(report: &impl Serialize, text: impl Into<String>) -> Result<Self> {
         let json = serde_json::to_value(report)
             .map_err(|cause| Error::bad_input(format!("cannot write the report: {cause}")))?;
@@ -25,12 +31,25 @@ impl Outcome {
 pub struct Summary(String);
 
 impl Summary {
+    /// A report with only its first line.
     pub fn new(headline: impl Display) -> Self {
         Self(format!("{headline}\n"))
     }
 
+    /// Adds one line.
     pub fn field(&mut self, label: &str, value: impl Display) -> &mut Self {
         let _ = writeln!(self.0, "  {label:<13} {value}");
+        self
+    }
+
+    /// Adds the first few of `lines` under one label, and counts the rest.
+    pub fn list(&mut self, label: &str, lines: &[String]) -> &mut Self {
+        for line in lines.iter().take(MAX_LINES) {
+            self.field(label, line);
+        }
+        if lines.len() > MAX_LINES {
+            self.field(label, format!("{} more; --json has them all", lines.len() - MAX_LINES));
+        }
         self
     }
 

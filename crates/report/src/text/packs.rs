@@ -8,12 +8,10 @@ use serde_json::json;
 use trainio_core::display::{counted, excerpt, grouped, percent, redacted};
 use trainio_core::{Error, Progress, Result};
 use trainio_corpus::packed::{Format, Pack, PackCounts, PackedFile, PackedRecord, Verification};
-use trainio_report::{Decoder, tokenizer_mismatch};
 use trainio_store::Fingerprint;
 use trainio_tokenizer::Tokenizer;
 
-use crate::examine::{InspectArgs, ShowArgs, VerifyArgs};
-use crate::outcome::{Outcome, Summary};
+use crate::{Decoder, Outcome, Summary, tokenizer_mismatch};
 
 #[derive(Serialize)]
 struct Inspection<'a> {
@@ -28,8 +26,8 @@ struct Inspection<'a> {
     record: Option<&'a PackedRecord>,
 }
 
-pub fn inspect(args: &InspectArgs, progress: &dyn Progress) -> Result<Outcome> {
-    let file = PackedFile::open_with_progress(&[&args.path], progress)?;
+pub fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
+    let file = PackedFile::open_with_progress(&[path], progress)?;
     let (format, record, counts) = (file.layout(), file.record(), file.counts(progress)?);
     let report = Inspection {
         kind: "packed",
@@ -44,7 +42,7 @@ pub fn inspect(args: &InspectArgs, progress: &dyn Progress) -> Result<Outcome> {
 
     let packs = counted(counts.num_packs, "pack");
     let mut text =
-        Summary::new(format!("{}: {packs} in the {format} format", redacted(&args.path)));
+        Summary::new(format!("{}: {packs} in the {format} format", redacted(path)));
     let number = |value: u32| grouped(value.into());
     let (samples, most) = (grouped(counts.num_samples), number(counts.max_samples_per_pack));
     let (tokens, longest) = (grouped(counts.num_tokens), number(counts.max_sample_tokens));
@@ -90,10 +88,10 @@ struct Span<'a> {
     text: Option<String>,
 }
 
-pub fn show(args: &ShowArgs) -> Result<Outcome> {
-    let file = PackedFile::open(&args.path)?;
-    let pack = file.pack(args.index)?;
-    let decoder = Decoder::for_packs(args.tokenizer.as_deref(), file.record())?;
+pub fn show(path: &str, index: u64, tokenizer: Option<&str>) -> Result<Outcome> {
+    let file = PackedFile::open(path)?;
+    let pack = file.pack(index)?;
+    let decoder = Decoder::for_packs(tokenizer, file.record())?;
     let describe = |places: Range<usize>| {
         let num_trained = pack.trained()[places.clone()].iter().filter(|&&is| is).count() as u64;
         format!("{}, {} trained", counted(places.len() as u64, "token"), grouped(num_trained))
@@ -101,7 +99,7 @@ pub fn show(args: &ShowArgs) -> Result<Outcome> {
     let (num_samples, whole) =
         (counted(pack.num_samples() as u64, "sample"), describe(0..pack.ids().len()));
     let mut text =
-        format!("pack {} of {}: {num_samples}, {whole}\n", args.index, grouped(file.num_packs()));
+        format!("pack {index} of {}: {num_samples}, {whole}\n", grouped(file.num_packs()));
     let mut samples = Vec::new();
     for (number, sample) in pack.samples().enumerate() {
         let _ = writeln!(text, "\nsample {number}: {}", describe(sample.clone()));
@@ -121,7 +119,7 @@ pub fn show(args: &ShowArgs) -> Result<Outcome> {
         let _ = writeln!(text, "\n{note}");
     }
     let report = json!({
-        "index": args.index,
+        "index": index,
         "num_packs": file.num_packs(),
         "input_ids": pack.ids(),
         "labels": pack.labels().collect::<Vec<_>>(),
@@ -142,10 +140,10 @@ fn spans<'a>(pack: &'a Pack, sample: Range<usize>, decoder: &Decoder) -> Result<
     runs.collect()
 }
 
-pub fn verify(args: &VerifyArgs, progress: &dyn Progress) -> Result<Outcome> {
-    let tokenizer = args.tokenizer.as_deref().map(Tokenizer::load).transpose()?;
+pub fn verify(path: &str, tokenizer: Option<&str>, progress: &dyn Progress) -> Result<Outcome> {
+    let tokenizer = tokenizer.map(Tokenizer::load).transpose()?;
     let mut found = Verification::default();
-    match PackedFile::open_with_progress(&[&args.path], progress) {
+    match PackedFile::open_with_progress(&[path], progress) {
         Ok(file) => {
             found = file.verify(tokenizer.as_ref().map(Tokenizer::vocab_size), progress)?;
             if let Some(cause) =
@@ -159,7 +157,7 @@ pub fn verify(args: &VerifyArgs, progress: &dyn Progress) -> Result<Outcome> {
 
     let is_success = found.num_faults == 0;
     let verdict = if is_success { "ok".to_owned() } else { counted(found.num_faults, "fault") };
-    let mut text = Summary::new(format!("{}: {verdict}", redacted(&args.path)));
+    let mut text = Summary::new(format!("{}: {verdict}", redacted(path)));
     if is_success {
         let PackCounts { num_packs, num_samples, num_tokens, .. } = found.counts;
         let read = [(num_packs, "pack"), (num_samples, "sample"), (num_tokens, "token")];

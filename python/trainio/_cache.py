@@ -10,7 +10,7 @@ from trainio._native import cache as native
 from trainio._values import StrPath
 from trainio.storage import as_path
 
-LOCK_TIMEOUT = 1200.0
+LOCK_TIMEOUT = native.LOCK_TIMEOUT
 RECORD = ".trainio-result.json"
 
 

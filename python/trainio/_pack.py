@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 from trainio._native import pack as native
 from trainio._placement import BackendLike, placement
 from trainio._tokenizer import TokenizerLike, tokenizer_spec
-from trainio._values import Report, StrPath, as_paths
+from trainio._values import Report, StrPath, as_paths, log_notes
 
 Algorithm: TypeAlias = Literal["tight", "first_fit_shuffle", "first_fit_decreasing"]
 Overflow: TypeAlias = Literal["error", "truncate", "drop", "split"]
@@ -69,7 +69,7 @@ def pack(
     """Tokenize fine-tuning rows and pack them into sequences of `pack_size` tokens.
 
     The options are those of `trainio pack --help`. `tokenizer` may also be a transformers
-    tokenizer, and `tools` a list. The report's `notes` say what was cut or left out.
+    tokenizer, and `tools` a list. What was cut or left out is logged, and in the report's `notes`.
 
     `backend` is a `Backend`, its name or its dict. On Ray the output is the same, and `workers` is
     the number of threads in each task.
@@ -80,4 +80,6 @@ def pack(
         options["inputs"] = as_paths(map(place.reach, as_paths(inputs)))
         for name in options.keys() & {"output", "valid_output", "metadata", "tokenizer"}:
             options[name] = place.reach(options[name])
-        return PackReport(native.pack(options, place.cluster))
+        report = PackReport(native.pack(options, place.cluster))
+    log_notes(output, report.notes)
+    return report

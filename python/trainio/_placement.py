@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from trainio._values import StrPath
+from trainio._values import StrPath, is_url
 
 if TYPE_CHECKING:
     from trainio.backend import Backend
@@ -25,7 +25,7 @@ class Placement:
         if remote := sys.modules.get("trainio.backend._remote"):
             path = remote.origin_of(path)
         name = os.fspath(path)
-        if not self.storage_options or "://" not in name or name.startswith("hf://"):
+        if not self.storage_options or not is_url(name) or name.startswith("hf://"):
             return path
         from trainio import storage
 

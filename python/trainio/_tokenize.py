@@ -7,7 +7,7 @@ from typing import Any, Literal
 from trainio._native import tokenize as native
 from trainio._placement import BackendLike, placement
 from trainio._tokenizer import TokenizerLike, tokenizer_spec
-from trainio._values import Report, StrPath, as_paths
+from trainio._values import Report, StrPath, as_paths, log_notes
 
 
 class TokenizeReport(Report):
@@ -89,7 +89,9 @@ def tokenize(
     with placement(backend) as place:
         options["tokenizer"] = place.reach(tokenizer_spec(tokenizer))
         paths, prefix = as_paths(map(place.reach, as_paths(inputs))), os.fspath(place.reach(output))
-        return TokenizeReport(native.tokenize(paths, prefix, options, run_options, place.cluster))
+        report = TokenizeReport(native.tokenize(paths, prefix, options, run_options, place.cluster))
+    log_notes(output, report.notes)
+    return report
 
 
 def merge(

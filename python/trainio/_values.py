@@ -1,11 +1,12 @@
 """Plain values on their way to and from the extension."""
 
 import json
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Self, TypeAlias
 
-from trainio._native.storage import redacted
+from trainio._native.storage import printable, redacted
 from trainio.errors import UsageError
 
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -28,10 +29,14 @@ class PrivateName(str):
         return format(str(self), spec)
 
 
+def is_url(path: StrPath) -> bool:
+    return "://" in os.fspath(path)
+
+
 def name_of(path: StrPath) -> str:
     """`os.fspath`, for a name that is kept or logged."""
     name = os.fspath(path)
-    return PrivateName(name) if "://" in name else name
+    return PrivateName(name) if is_url(name) else name
 
 
 class Report(dict[str, Any]):
@@ -46,6 +51,12 @@ class Report(dict[str, Any]):
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self]
+
+
+def log_notes(output: StrPath, notes: Iterable[str]) -> None:
+    """Warn of what a job cut or left out, for a caller who does not read its report."""
+    for note in notes:
+        logging.getLogger("trainio").warning("%s", printable(f"{name_of(output)}: {note}"))
 
 
 def as_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:

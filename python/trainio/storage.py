@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, Self, TypeAlias
 
 from trainio._native import storage as native
-from trainio._values import PrivateName, StrPath
+from trainio._values import PrivateName, StrPath, is_url
 from trainio.errors import TrainioError, UsageError
 
 __all__ = ["Path", "as_path", "iter_files", "portable_options", "read_files"]
@@ -100,7 +100,7 @@ class Path(os.PathLike[str]):
 
 def as_path(path: StrPath) -> pathlib.Path | Path:
     """An absolute `pathlib.Path` if local, and a `Path` for a URL, which pathlib would mangle."""
-    if "://" in os.fspath(path) and not (url := Path(path)).is_local:
+    if is_url(path) and not (url := Path(path)).is_local:
         return url
     return pathlib.Path(path).absolute()
 

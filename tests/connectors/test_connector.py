@@ -243,6 +243,25 @@ def test_a_hub_model_is_known_by_its_commit(monkeypatch, tmp_path):
     assert "other" not in hub.downloaded()
 
 
+def test_a_result_from_part_of_a_commit_is_not_kept_for_the_whole(monkeypatch, tmp_path, caplog):
+    class Listing(Connector):
+        def apply(self, output_path):
+            output_path.write_text(" ".join(sorted(it.name for it in self.fetch().iterdir())))
+
+    with Hub(monkeypatch, tmp_path) as hub:
+        hub.add("org/model", {"a": b"one", "b": b"two"})
+        listing, own = Listing("hf://org/model"), tmp_path / "own"
+        listing.fetch("a")
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        assert listing().read_text() == listing(own).read_text() == "a"
+        assert listing.convert().cached
+        monkeypatch.delenv("HF_HUB_OFFLINE")
+        again = listing.convert()
+        assert (again.path.read_text(), again.cached) == ("a b", False)
+        assert "made offline" in again.cache_miss and listing.convert().cached
+        assert listing(own).read_text() == "a" and "made offline" in caplog.text
+
+
 def test_no_source_leads_out_of_the_cache_or_is_changed(source, cache, monkeypatch):
     monkeypatch.chdir(source)
     for name in (source, "../source", f"hf://{source}", f"mine://{source}", "mine://../../nowhere"):

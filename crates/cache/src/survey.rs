@@ -12,6 +12,7 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 use trainio_core::display::names;
 use trainio_core::{Error, ErrorKind, Result};
+use trainio_store::cache_area::{INDEXES, OBJECTS, TOKENIZERS, UPLOADS};
 use trainio_store::{Location, Lock, LockMode};
 
 use crate::files::{LOCK, USERS, WORK, sibling};
@@ -111,7 +112,7 @@ impl Cache {
             }
         }
         let mapped = mapped_files();
-        for place in children(&self.area("indexes")?)? {
+        for place in children(&self.area(INDEXES)?)? {
             if file_name(&place).ends_with(".index.partial") {
                 // A staged file is its own lock.
                 items.push(item(ItemKind::Unfinished, place.clone(), [place]));
@@ -123,12 +124,12 @@ impl Cache {
             }
         }
         for (area, kind) in
-            [("objects-v1", ItemKind::Objects), ("uploads-v1", ItemKind::Unfinished)]
+            [(OBJECTS, ItemKind::Objects), (UPLOADS, ItemKind::Unfinished)]
         {
             let files = children(&self.area(area)?)?.into_iter().filter(|place| place.is_file());
             items.extend(files.map(|place| item(kind, place.clone(), [place])));
         }
-        for place in children(&self.area("tokenizers-v1")?)? {
+        for place in children(&self.area(TOKENIZERS)?)? {
             items.push(item(ItemKind::Tokenizer, place, []));
         }
         let memos = Some(self.area(identity::AREA)?).filter(|it| it.exists());

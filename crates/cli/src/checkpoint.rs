@@ -93,12 +93,14 @@ pub fn convert(args: ConvertArgs, progress: &dyn Progress) -> Result<Outcome> {
     } = args;
     let options =
         ConvertOptions { to, select, strip_prefix, rename, dtype, max_shard_size, overwrite };
-    let source = trainio_connect::locate(&source, progress)?;
+    let (source, note) = trainio_connect::locate_with_note(&source, progress)?;
     let Some(adapter) = merge_adapter else {
-        let report = checkpoint::convert(&source, &output, &options, progress)?;
+        let mut report = checkpoint::convert(&source, &output, &options, progress)?;
+report.notes.extend(note);
         return Outcome::new(&report, summarise(&report));
     };
-    let report = checkpoint::convert_merged(&source, &adapter, &output, &options, progress)?;
+    let mut report = checkpoint::convert_merged(&source, &adapter, &output, &options, progress)?;
+report.converted.notes.extend(note);
     let mut summary = summarise(&report.converted);
     summary.field("merged", counted(report.num_merged as u64, "weight"));
     if report.num_replaced > 0 {

@@ -238,11 +238,11 @@ pub(crate) fn size_vocabulary(
         spec.seq_length = (factor * short as f64) as u64;
         remarks.note(format!("the length is {}, what RoPE is scaled to", grouped(spec.seq_length)));
     }
-    let of_tokenizer = match num_tokens {
-        Some(size) if size <= num_rows && !would_cut_tokens(size, (saved, stored))? => Some(size),
-        _ => None,
+    let size = match (first.or(stated), num_tokens) {
+        (None, Some(size)) if size <= num_rows && !would_cut_tokens(size, (saved, stored))? => Some(size),
+        (of_config, _) => of_config,
     };
-    spec.vocab_size = match first.or(stated).or(of_tokenizer) {
+    spec.vocab_size = match size {
         Some(size) if size > num_rows => {
             return Err(Error::bad_input(format!(
                 "the config disagrees with the weights: it has {size} tokens, and `{EMBEDDING}` {num_rows} rows"

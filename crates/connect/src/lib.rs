@@ -51,10 +51,16 @@ pub fn families() -> Vec<&'static str> {
 
 /// Where `source` is. A Hub model, written `hf://org/name[@revision]`, is downloaded first.
 pub fn locate(source: &str, progress: &dyn Progress) -> Result<Location> {
-    match source.starts_with("hf://") {
-        true => ModelSource::find(source, progress)?.fetch_all(progress),
-        false => Location::parse(source),
+    locate_with_note(source, progress).map(|(location, _)| location)
+}
+
+/// [`locate`], with a note if the Hub may have a later commit than the one that was taken.
+pub fn locate_with_note(source: &str, progress: &dyn Progress) -> Result<(Location, Option<String>)> {
+    if !source.starts_with("hf://") {
+        return Ok((Location::parse(source)?, None));
     }
+    let model = ModelSource::find(source, progress)?;
+    Ok((model.fetch_all(progress)?, model.staleness()))
 }
 
 /// The `model_type` of a Hugging Face model, known or not, or the family of a checkpoint.

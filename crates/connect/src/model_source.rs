@@ -8,17 +8,9 @@ use trainio_store::{Location, hub};
 use crate::assets::{Assets, CONFIG};
 use crate::family::Family;
 use crate::files::read_object;
-use crate::spec::{Object, setting};
+use crate::spec::Object;
 
-/// Weights in the order that transformers looks for them.
-const WEIGHTS: [&str; 4] = [
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-];
 const ADAPTER_CONFIG: &str = "adapter_config.json";
-const ASSETS: [&str; 6] = [".json", ".jinja", ".model", "merges.txt", "vocab.txt", ".tiktoken"];
 
 pub(crate) enum ModelSource {
     Hub(String, hub::Revision),
@@ -72,10 +64,7 @@ impl ModelSource {
     /// A note, if the Hub may have a later commit than the one that was taken.
     pub fn staleness(&self) -> Option<String> {
         let Self::Hub(_, revision) = self else { return None };
-        let commit = revision.commit();
-        let note =
-            format!("the Hub is offline or out of reach, so this is the cached commit {commit}");
-        revision.is_from_cache().then_some(note)
+        revision.staleness()
     }
 
     /// `from_pretrained` applies an adapter that lies beside a model, so the weights are not all.
@@ -103,36 +92,24 @@ impl ModelSource {
 
     /// A folder with the config and the tokenizer.
     pub fn fetch_assets(&self, progress: &dyn Progress) -> Result<Location> {
-        let is_asset = |name: &str| {
-            let is_within_reach = !name.contains('/') || name.ends_with(".jinja");
-            is_within_reach && ASSETS.iter().any(|suffix| name.ends_with(suffix))
-        };
-        self.fetch(is_asset, progress)
+        self.fetch(hub::is_asset, progress)
     }
 
     /// A folder with those and the weights, in one format only.
     pub fn fetch_all(&self, progress: &dyn Progress) -> Result<Location> {
         let folder = self.fetch_assets(progress)?;
-        let Self::Hub(id, revision) = self else { return Ok(folder) };
-        let entry = WEIGHTS.into_iter().find(|name| revision.files().iter().any(|it| it == name));
-        let entry = entry.ok_or_else(|| {
-            Error::unsupported(format!("`{id}` has no weights as safetensors or in torch's format"))
-        })?;
-        let mut shards = vec![Value::from(entry)];
-        if entry.ends_with(".json") {
-            let homes: Option<Object> = setting(&read_object(&folder.join(entry))?, "weight_map")?;
-            shards.extend(homes.unwrap_or_default().into_values());
+        match self {
+            Self::Hub(id, revision) if !revision.download_weights(&hub::WEIGHTS, progress)? => {
+                Err(Error::unsupported(format!("`{id}` has no weights as safetensors or in torch's format")))
+            }
+            _ => Ok(folder),
         }
-        self.fetch(|name| shards.iter().any(|shard| shard == name), progress)
     }
 
     fn fetch(&self, is_wanted: impl Fn(&str) -> bool, progress: &dyn Progress) -> Result<Location> {
         match self {
             Self::Folder(folder) => Ok(folder.clone()),
-            Self::Hub(_, revision) => {
-                let names = revision.files().iter().filter(|name| is_wanted(name));
-                revision.download(&names.cloned().collect::<Vec<_>>(), progress)
-            }
+            Self::Hub(_, revision) => revision.download_if(is_wanted, progress),
         }
     }
 }

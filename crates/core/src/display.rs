@@ -68,7 +68,18 @@ pub fn counted(number: u64, noun: &str) -> String {
 
 /// `part` of `whole` as `12.34%`.
 pub fn percent(part: u64, whole: u64) -> String {
-    format!("{:.2}%", 100.0 * part as f64 / whole.max(1) as f64)
+    percent_with(2, part, whole)
+}
+
+/// The same with so many decimals. A part is never rounded to nothing, nor to the whole.
+pub fn percent_with(num_decimals: u8, part: u64, whole: u64) -> String {
+    let (places, step) = (usize::from(num_decimals), 0.1_f64.powi(num_decimals.into()));
+    let written = |value: f64| format!("{value:.places$}%");
+    match written(100.0 * part as f64 / whole.max(1) as f64) {
+        text if part > 0 && text == written(0.0) => format!("<{}", written(step)),
+        text if part < whole && text == written(100.0) => format!(">{}", written(100.0 - step)),
+        text => text,
+    }
 }
 
 /// What stands between a URL's scheme and its storage options.
@@ -121,6 +132,12 @@ mod tests {
     fn numbers_are_grouped_and_nouns_agree() {
         assert_eq!([0, 999, 1000, 1234567].map(grouped), ["0", "999", "1,000", "1,234,567"]);
         assert_eq!([counted(1, "row"), counted(2, "row")], ["1 row", "2 rows"]);
+    }
+
+    #[test]
+    fn a_share_is_never_rounded_to_all_or_nothing() {
+        let shares = [0, 1, 123_456, 999_999, 1_000_000].map(|part| percent(part, 1_000_000));
+        assert_eq!(shares, ["0.00%", "<0.01%", "12.35%", ">99.99%", "100.00%"]);
     }
 
     #[test]

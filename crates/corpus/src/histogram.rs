@@ -16,7 +16,7 @@ pub struct Histogram {
 
 /// An exact distribution of lengths. A percentile is the least length that so many reach up to.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-#[allow(missing_docs)]
+#[expect(missing_docs, reason = "the names are those of the statistics")]
 pub struct Lengths {
     pub min: u64,
     pub p10: u64,

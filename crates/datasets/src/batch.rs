@@ -31,7 +31,7 @@ pub struct Array {
 
 /// The elements of an [`Array`].
 #[derive(Clone, Debug, PartialEq)]
-#[allow(missing_docs)]
+#[expect(missing_docs, reason = "the names are those of the types")]
 pub enum Values {
     Bool(Vec<bool>),
     I16(Vec<i16>),

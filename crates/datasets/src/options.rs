@@ -46,7 +46,7 @@ pub struct Stage {
 /// Ids that replace the tokenizer's, or stand in for a tokenizer.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[allow(missing_docs)]
+#[expect(missing_docs, reason = "the manual explains each under its name")]
 pub struct SpecialIds {
     pub eod: Option<u32>,
     pub pad: Option<u32>,

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use trainio_core::parallel::{for_each_ordered, num_workers};
 use trainio_core::{Error, Progress, Result, Unit};
 use trainio_corpus::indexed::TokenFile;
-use trainio_store::{Location, cache_folder};
+use trainio_store::{Location, cache_area, cache_folder};
 
 use crate::assemble::assemble;
 use crate::corpus::Corpus;
@@ -65,7 +65,7 @@ pub fn build_datasets(options: &Options, progress: &dyn Progress) -> Result<[Opt
         Some(name) => {
             Location::parse(name).map(|own| base_folder.map_or(own, |at| at.join(name)))?
         }
-        None => cache_folder()?.join("indexes"),
+        None => cache_folder()?.join(cache_area::INDEXES),
     };
 
     let mut datasets = [None, None, None];

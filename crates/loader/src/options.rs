@@ -53,7 +53,7 @@ pub struct Options {
 /// The options that make a [`Schedule`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[allow(missing_docs)]
+#[expect(missing_docs, reason = "the manual explains each under its name")]
 pub struct BatchSizes {
     pub global_batch_size: Option<u64>,
     pub rampup_batch_size: Option<[u64; 3]>,

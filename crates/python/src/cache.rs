@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use serde_json::Value;
 use trainio_cache::{Cache, Claim, Key, Options, claim_output};
 use trainio_core::{Error, Result};
-use trainio_store::Location;
+use trainio_store::{LOCK_TIMEOUT, Location};
 
 use crate::bridge::{OrRaise, from_python, run_job, to_python};
 
@@ -107,6 +107,7 @@ fn fingerprint(
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("LOCK_TIMEOUT", LOCK_TIMEOUT.as_secs_f64())?;
     module.add_class::<PyClaim>()?;
     module.add_function(wrap_pyfunction!(hold, module)?)?;
     module.add_function(wrap_pyfunction!(locate, module)?)?;

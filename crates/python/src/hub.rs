@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 use trainio_core::{Error, Progress, Result};
-use trainio_store::hub::{Model, Revision};
+use trainio_store::hub::{self, ADAPTER_WEIGHTS, Model, Revision, WEIGHTS};
 
 use crate::bridge::run_job;
 
@@ -11,11 +11,29 @@ fn revision(uri: &str, progress: &dyn Progress) -> Result<Revision> {
     Model::from_uri(uri)?.ok_or_else(not_hub)?.resolve_with_progress(progress)
 }
 
-/// The commit and the names of its files.
+/// The commit, the names of its files, and whether those are only what the cache has.
 #[pyfunction]
-fn resolve(py: Python<'_>, uri: &str) -> PyResult<(String, Vec<String>)> {
+fn resolve(py: Python<'_>, uri: &str) -> PyResult<(String, Vec<String>, bool)> {
     let revision = run_job(py, |progress| revision(uri, progress))?;
-    Ok((revision.commit().to_owned(), revision.files().to_vec()))
+    Ok((revision.commit().to_owned(), revision.files().to_vec(), revision.is_from_cache()))
+}
+
+/// A folder with the config and the tokenizer, and perhaps an adapter's or a model's weights.
+#[pyfunction]
+fn download_model(py: Python<'_>, uri: &str, with_weights: bool) -> PyResult<String> {
+    run_job(py, |progress| {
+        let revision = revision(uri, progress)?;
+        let folder = revision.download_if(hub::is_asset, progress)?;
+        if with_weights && !revision.download_weights(&ADAPTER_WEIGHTS, progress)? {
+            revision.download_weights(&WEIGHTS, progress)?;
+        }
+        Ok(folder.to_string())
+    })
+}
+
+#[pyfunction]
+fn is_asset(name: &str) -> bool {
+    hub::is_asset(name)
 }
 
 #[pyfunction]
@@ -25,5 +43,7 @@ fn download(py: Python<'_>, uri: &str, names: Vec<String>) -> PyResult<String> {
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(resolve, module)?)?;
+    module.add_function(wrap_pyfunction!(download_model, module)?)?;
+    module.add_function(wrap_pyfunction!(is_asset, module)?)?;
     module.add_function(wrap_pyfunction!(download, module)?)
 }

@@ -73,6 +73,10 @@ impl PyLocation {
         py.detach(|| self.0.write(content)).or_raise()
     }
 
+    fn rename(&self, py: Python<'_>, target: &Self) -> PyResult<()> {
+        py.detach(|| self.0.rename(&target.0)).or_raise()
+    }
+
     fn remove(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| self.0.remove()).or_raise()
     }
@@ -213,9 +217,15 @@ fn redacted(text: &str) -> String {
     trainio_core::display::redacted(text).into_owned()
 }
 
+#[pyfunction]
+fn printable(text: &str) -> String {
+    trainio_core::display::printable(text).into_owned()
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Files>()?;
     module.add_class::<PyLocation>()?;
     module.add_function(wrap_pyfunction!(portable_options, module)?)?;
+    module.add_function(wrap_pyfunction!(printable, module)?)?;
     module.add_function(wrap_pyfunction!(redacted, module)?)
 }

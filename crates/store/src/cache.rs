@@ -7,6 +7,18 @@ use trainio_core::{Error, Result};
 
 use crate::Location;
 
+/// The cache's folders that are filled from outside the crate that lists and prunes them.
+pub mod cache_area {
+    /// Indexes of datasets.
+    pub const INDEXES: &str = "indexes";
+    /// Blocks and whole files that were read from object storage.
+    pub const OBJECTS: &str = "objects-v1";
+    /// Files on their way to object storage.
+    pub const UPLOADS: &str = "uploads-v1";
+    /// Tokenizers that were given as objects.
+    pub const TOKENIZERS: &str = "tokenizers-v1";
+}
+
 /// `TRAINIO_CACHE`, else `trainio` in the platform's cache folder.
 pub fn cache_folder() -> Result<Location> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);

@@ -24,6 +24,7 @@ mod expand;
 mod file_reader;
 mod fingerprint;
 mod folders;
+mod http;
 pub mod hub;
 mod listing;
 mod local_copy;
@@ -38,7 +39,7 @@ mod staged;
 mod staged_remote;
 mod versioned;
 
-pub use cache::cache_folder;
+pub use cache::{cache_area, cache_folder};
 pub use expand::{expand, expand_location};
 pub use file_reader::{FileReader, ReadOptions};
 pub use fingerprint::{Fingerprint, Hasher};

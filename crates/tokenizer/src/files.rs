@@ -5,7 +5,7 @@ use std::io::Write;
 
 use serde_json::{Map, Value};
 use trainio_core::{Error, ErrorKind, Result, display};
-use trainio_store::{Hasher, Location, Staged, cache_folder, hub, publish};
+use trainio_store::{Hasher, Location, Staged, cache_area, cache_folder, hub, publish};
 
 pub const TOKENIZER_JSON: &str = "tokenizer.json";
 pub const VOCAB_JSON: &str = "vocab.json";
@@ -62,7 +62,7 @@ impl Files {
             hasher.update(content);
         }
         let folder =
-            cache_folder()?.absolute()?.join("tokenizers-v1").join(hasher.finish().to_string());
+            cache_folder()?.absolute()?.join(cache_area::TOKENIZERS).join(hasher.finish().to_string());
         for name in choose(self.contents.keys().cloned().collect()) {
             let (file, content) = (folder.join(&name), &self.contents[&name]);
             if !file.read().is_ok_and(|found| found == *content) {

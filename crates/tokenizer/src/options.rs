@@ -8,7 +8,7 @@ use crate::{TiktokenOptions, Tokenizer};
 
 /// Megatron's names for the kinds of tokenizer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs)]
+#[expect(missing_docs, reason = "the manual explains each under its name")]
 pub enum TokenizerType {
     HuggingFaceTokenizer,
     GPT2BPETokenizer,

@@ -1,7 +1,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, final
 
-__all__ = ["Claim", "fingerprint", "hold", "locate"]
+__all__ = ["LOCK_TIMEOUT", "Claim", "fingerprint", "hold", "locate"]
+
+LOCK_TIMEOUT: float
 
 @final
 class Claim:

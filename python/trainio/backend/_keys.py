@@ -18,7 +18,7 @@ from typing import Any
 from trainio._native.backend import fingerprint
 from trainio._secrets import may_be_secret
 from trainio._tokenizer import Tokenizer
-from trainio._values import StrPath
+from trainio._values import StrPath, is_url
 from trainio.backend import _batches, _frames
 from trainio.backend._credentials import Credentials
 from trainio.backend._frames import Column, Frame
@@ -130,7 +130,7 @@ class _Settings:
 
     def _label(self, key: Any) -> str:
         if isinstance(key, str):
-            return _hash_of(key) if "://" in key else str.__str__(key)
+            return _hash_of(key) if is_url(key) else str.__str__(key)
         if key is None or isinstance(key, int | float):
             return f"<{key!r}>"
         return f"<{_hash_of(_Named(self._describer, None).describe('key', key))}>"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainio import storage
+from trainio._native.storage import Location
 from trainio._values import StrPath
 from trainio.backend import _frames
 from trainio.backend._frames import Frame
@@ -84,7 +85,7 @@ def new_folder(target: storage.Path) -> Iterator[storage.Path]:
         try:
             yield storage.Path(aside)
             refuse_existing(local)
-            aside.rename(local)
+            Location(str(aside), None).rename(Location(str(local), None))
         finally:
             shutil.rmtree(aside, ignore_errors=True)
         return

@@ -1,6 +1,5 @@
 """Checkpoints on disk: open, inspect, verify, compare and convert."""
 
-import logging
 import os
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -9,10 +8,8 @@ from typing import Any, Literal
 
 from trainio._extras import require
 from trainio._native import checkpoint as native
-from trainio._values import Report, StrPath, name_of
+from trainio._values import Report, StrPath, log_notes
 from trainio.checkpoint._values import Tensor
-
-logger = logging.getLogger("trainio")
 
 
 class Checkpoint(Mapping[str, Tensor]):
@@ -70,8 +67,7 @@ def open(path: StrPath, *, select: str | None = None) -> Checkpoint:
     A folder of several steps gives the newest that is whole, and logs those that it passes over.
     """
     checkpoint = Checkpoint(native.Checkpoint(os.fspath(path)))
-    for note in checkpoint.notes:
-        logger.warning("%s: %s", name_of(path), note)
+    log_notes(path, checkpoint.notes)
     return checkpoint.select(select) if select else checkpoint
 
 
@@ -131,6 +127,5 @@ def convert(
         report = Report(native.convert(source, output, options))
     else:
         report = Report(native.convert_merged(source, os.fspath(merge_adapter), output, options))
-    for note in report.notes:
-        logger.warning("%s: %s", name_of(output), note)
+    log_notes(output, report.notes)
     return report

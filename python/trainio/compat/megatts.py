@@ -16,7 +16,7 @@ from torch import nn  # noqa: E402
 
 from trainio import checkpoint as checkpoints  # noqa: E402
 from trainio import storage  # noqa: E402
-from trainio._values import StrPath  # noqa: E402
+from trainio._values import StrPath  # noqa: E402, is_url
 from trainio.checkpoint import Checkpoint, LoadReport, _load, _objects  # noqa: E402
 from trainio.checkpoint._files import logger  # noqa: E402
 from trainio.errors import DataError, NotFoundError, UsageError  # noqa: E402
@@ -164,7 +164,7 @@ def _candidates(base: StrPath, steps: int | None, *, wants_optimizers: bool) -> 
 
 
 def _path(name: StrPath) -> Path | storage.Path:
-    return storage.Path(name) if "://" in os.fspath(name) else Path(name)
+    return storage.Path(name) if is_url(name) else Path(name)
 
 
 def _is_file(path: Path | storage.Path) -> bool:

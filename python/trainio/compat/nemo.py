@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from trainio._native import pack as native
 from trainio._pack import Algorithm, Overflow
 from trainio._tokenizer import TokenizerLike, tokenizer_spec
-from trainio._values import StrPath
+from trainio._values import StrPath, is_url
 from trainio.compat._nemo_connector import ModelConnector
 from trainio.connectors import Connector
 from trainio.errors import NotFoundError, UnsupportedError, UsageError
@@ -103,7 +103,7 @@ class PackedSequenceSpecs:
 def _existing_npy(name: StrPath | None) -> StrPath | None:
     if name is None:
         return None
-    path = as_path(name) if "://" in os.fspath(name) else Path(name)
+    path = as_path(name) if is_url(name) else Path(name)
     if not path.name.endswith(".npy"):
         raise UsageError(f"the packed file `{path}` must end in .npy")
     if not path.exists():

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import inspect
+import logging
 import math
 import os
 import sys
@@ -14,18 +15,22 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from trainio import _cache
+from trainio._native import hub
 from trainio._native.backend import fingerprint
 from trainio._secrets import may_be_secret
-from trainio._values import Report, StrPath, name_of
+from trainio._values import Report, StrPath, name_of, is_url
 from trainio.connectors._origin import Origin
 from trainio.errors import UsageError
 from trainio.storage import as_path
+
+logger = logging.getLogger("trainio")
 
 Source = TypeVar("Source")
 Target = TypeVar("Target")
 
 # An entry of the cache is a folder, and this is what `apply` makes in it: a file or a folder.
 _OUTPUT = "output"
+_MADE_OFFLINE = "it was made offline, without some files of its commit"
 # What a connector answers for its path. Nothing here changes the source.
 _OF_PATH = {
     *("name", "stem", "suffix", "suffixes", "parent", "parents", "parts", "as_posix", "absolute"),
@@ -136,6 +141,11 @@ class Connector(Generic[Source, Target]):
                 within = () if output else (_OUTPUT,)
                 if not result.cached:
                     result.report = self._apply(result.aside.joinpath(*within), options)
+        if result.cached and self._has_more_files_than(result.report.get("offline_files")):
+            if output is None:
+                again = Connector.convert(self, output_path, True, **options)
+                return Conversion(again, cache_miss=_MADE_OFFLINE)
+            logger.warning("%s: %s; `overwrite=True` makes it again", output, _MADE_OFFLINE)
         path = result.path
         for part in (*within, *result.report["returned"]):
             path /= part
@@ -209,7 +219,14 @@ class Connector(Generic[Source, Target]):
                 f"`{type(self).__name__}.apply` {did} its `output_path`",
                 hint="make a file or a folder at exactly that path",
             )
-        return {"returned": made.absolute().relative_to(path).parts}
+        offline_files = self._pinned.offline_files if self._pinned else None
+        return {"returned": made.absolute().relative_to(path).parts, "offline_files": offline_files}
+
+    def _has_more_files_than(self, offline_files: list[str] | None) -> bool:
+        """Offline, a commit has only the files that the Hub's cache holds of it."""
+        if offline_files is None or self._pinned is None:
+            return False
+        return not set(hub.resolve(self._pinned.spelled)[1]) <= set(offline_files)
 
     def __fspath__(self) -> str:
         return self._origin.location
@@ -230,7 +247,7 @@ class Connector(Generic[Source, Target]):
         return object.__getattribute__(self, name)
 
     def _as_path(self) -> Any:
-        return as_path(self._origin.location) if "://" in str(self) else Path(str(self))
+        return as_path(self._origin.location) if is_url(self) else Path(str(self))
 
 
 def origin_of(source: StrPath) -> Origin:

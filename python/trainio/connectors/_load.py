@@ -10,7 +10,7 @@ from typing import Any
 from trainio import _cache
 from trainio._extras import require
 from trainio._native import __version__
-from trainio._values import StrPath
+from trainio._values import StrPath, log_notes
 from trainio.checkpoint import convert
 from trainio.connectors._connector import origin_of
 from trainio.connectors._convert import export_native
@@ -96,8 +96,7 @@ def _open(
     if not (folder / _CONFIG).exists():
         report = export_native(folder, None, dtype=dtype, **options)
         held.enter_context(_cache.hold(report["path"]))
-        for note in report["notes"]:
-            logger.warning("%s: %s", source, note)
+        log_notes(source, report["notes"])
         return Path(report["path"])
     if options:
         raise UsageError(

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trainio import _cache
-from trainio._values import StrPath, name_of
+from trainio._values import StrPath, name_of, is_url
 from trainio.connectors._connector import Connector, Source, Target, origin_of
 from trainio.connectors._convert import import_native
 from trainio.connectors._load import import_transformers, load
-from trainio.connectors._origin import small_files
+from trainio._native.hub import is_asset
 from trainio.errors import UsageError
 from trainio.storage import as_path
 
@@ -110,7 +110,7 @@ class ModelConnector(Connector[Source, Target]):
 
 def local_output(path: StrPath) -> Path:
     """A folder for another library to write in. pathlib would take a URL for a relative path."""
-    if "://" in (name := name_of(path)):
+    if is_url(name := name_of(path)):
         raise UsageError(
             f"cannot save to `{name}`: this writes only to a local folder",
             hint="save to the `output_path` of `apply`, and call the connector with the URL",
@@ -151,6 +151,6 @@ def _read_tokenizer(folder: StrPath) -> Any:
     if isinstance(folder, Path):
         return read(folder)
     with tempfile.TemporaryDirectory() as copy:
-        for name in small_files([file.name for file in as_path(folder).iterdir()]):
+        for name in filter(is_asset, [file.name for file in as_path(folder).iterdir()]):
             Path(copy, name).write_bytes((as_path(folder) / name).read_bytes())
         return read(copy)

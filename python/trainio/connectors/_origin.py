@@ -1,9 +1,8 @@
 """What a connector is made from: a path, a Hub model, or a name under a scheme of the user's."""
 
-import json
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainio._native import hub
@@ -14,16 +13,6 @@ from trainio.storage import as_path
 HUB = "hf"
 _URI = re.compile(r"([A-Za-z][A-Za-z0-9_-]*)://(.*)", re.DOTALL)
 _STORAGE_SCHEMES = {"s3", "gs", "az", "http", "https"}
-_SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
-# In the order in which loaders look for them.
-_WEIGHTS = (
-    "adapter_model.safetensors",
-    "adapter_model.bin",
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 
 
 @dataclass(frozen=True)
@@ -32,6 +21,8 @@ class Origin:
 
     scheme: str | None
     location: str
+    # Of a Hub model that was pinned without the Hub: the files that the cache had then.
+    offline_files: list[str] | None = field(default=None, compare=False)
 
     @classmethod
     def parse(cls, source: StrPath) -> "Origin":
@@ -62,7 +53,9 @@ class Origin:
         """A Hub model at the commit that it has now."""
         if not self.is_on_hub:
             return self
-        return Origin(HUB, f"{self.location.partition('@')[0]}@{hub.resolve(self.spelled)[0]}")
+        commit, names, is_offline = hub.resolve(self.spelled)
+        location = f"{self.location.partition('@')[0]}@{commit}"
+        return Origin(HUB, location, names if is_offline else None)
 
     def fetch(self, choose: Callable[[list[str]], Iterable[str]]) -> StrPath:
         """The path itself, or a folder with the chosen files of a Hub model."""
@@ -78,27 +71,11 @@ class Origin:
 
     def fetch_settings(self) -> StrPath:
         """With a Hub model's config and tokenizer only."""
-        return self.fetch(small_files)
+        return Path(hub.download_model(self.spelled, False)) if self.is_on_hub else self.fetch(list)
 
     def fetch_model(self) -> StrPath:
         """With a Hub model's config, tokenizer, and weights in one format."""
-        folder = self.fetch(lambda names: [*small_files(names), *_first_weights(names)])
-        if self.is_on_hub:
-            present = [file.name for file in Path(folder).iterdir()]
-            for index in _first_weights(present):
-                if index.endswith(".json"):
-                    homes = json.loads(Path(folder, index).read_bytes())["weight_map"]
-                    hub.download(self.spelled, sorted(set(homes.values())))
-        return folder
+        return Path(hub.download_model(self.spelled, True)) if self.is_on_hub else self.fetch(list)
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.location}" if self.scheme else str(self.location)
-
-
-def small_files(names: list[str]) -> list[str]:
-    near = (it for it in names if "/" not in it or it.startswith("additional_chat_templates/"))
-    return [name for name in near if name.endswith(_SMALL_FILES)]
-
-
-def _first_weights(names: list[str]) -> list[str]:
-    return [name for name in _WEIGHTS if name in names][:1]

@@ -1,10 +1,9 @@
 """Which connector converts what: one that the user has registered, or else trainio's own."""
 
-import logging
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-from trainio._values import Report, StrPath
+from trainio._values import Report, StrPath, log_notes
 from trainio.connectors._connector import Connector, Conversion, origin_of
 from trainio.connectors._convert import export_native, family_of, import_native
 from trainio.connectors._model import ModelConnector
@@ -12,7 +11,6 @@ from trainio.connectors._origin import HUB, Origin
 from trainio.errors import TrainioError, UsageError
 from trainio.storage import as_path
 
-logger = logging.getLogger("trainio")
 _Kind = TypeVar("_Kind", bound=type[Connector[Any, Any]])
 _Table: TypeAlias = dict[tuple[str, str | None], type[Connector[Any, Any]]]
 
@@ -97,8 +95,7 @@ def _run_own(
     if options.get("dtype") is not None:
         options["dtype"] = str(options["dtype"])
     report = convert(origin.spelled, output, **options)
-    for note in report["notes"]:
-        logger.warning("%s: %s", report["path"], note)
+    log_notes(report["path"], report["notes"])
     # The report's own name of a URL lacks the options that reach it.
     return Conversion(report, path=as_path(output or report["path"]))
 

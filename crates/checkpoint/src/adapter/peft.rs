@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use trainio_core::{Error, ErrorKind, Progress, Result};
 use trainio_store::Location;
-use trainio_store::hub::Model;
+use trainio_store::hub::{ADAPTER_WEIGHTS as WEIGHTS, Model};
 
 use super::LowRank;
 use super::config::Config;
@@ -14,7 +14,6 @@ use crate::folder::Folder;
 use crate::formats::hugging_face::{self, Companion};
 
 const CONFIG: &str = "adapter_config.json";
-const WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 const TOKENIZER_FILES: [&str; 11] = [
     "added_tokens.json",
     "chat_template.jinja",

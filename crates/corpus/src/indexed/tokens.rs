@@ -10,7 +10,7 @@ use trainio_core::{Error, Result, display};
 /// How one token is stored. The discriminants are the codes in the `.idx`; the names are NumPy's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-#[allow(missing_docs)]
+#[expect(missing_docs, reason = "the names are those of the types")]
 pub enum TokenType {
     U8 = 1,
     I8 = 2,
@@ -132,8 +132,7 @@ pub struct Tokens<'a> {
     bytes: &'a [u8],
 }
 
-// The casts are written once for all eight types, so for one of them they change nothing.
-#[allow(clippy::unnecessary_cast)]
+#[allow(clippy::unnecessary_cast, reason = "each cast is written once for all eight types")]
 impl<'a> Tokens<'a> {
     /// The whole tokens in `bytes`.
     #[inline]

@@ -5,7 +5,7 @@ use trainio_shuffle::{NumpyRandom, StableRandom};
 use super::masking::SpanLengths;
 
 // One lives on the stack for one sample; a box would only add an allocation.
-#[allow(clippy::large_enum_variant)]
+#[expect(clippy::large_enum_variant, reason = "there is one at a time, on the stack")]
 pub enum Draws {
     /// NumPy's stream, and ours for what Megatron draws from NumPy's unseeded global one.
     Megatron(NumpyRandom, StableRandom),

@@ -8,12 +8,11 @@ use std::sync::Mutex;
 use pyo3::prelude::*;
 use serde_json::json;
 use trainio_checkpoint::{self as checkpoint, Checkpoint, Node};
+use trainio_connect::locate_with_note;
 use trainio_core::Silent;
 use trainio_store::LocalCopy;
 
 use self::tree::{PyTensor, to_node, to_object};
-use trainio_connect::locate;
-
 use crate::bridge::{OrRaise, from_python, run_job, to_python};
 
 #[pyclass(name = "Checkpoint", module = "trainio._native.checkpoint", frozen)]
@@ -101,12 +100,13 @@ fn convert<'py>(
     options: &Bound<'py, PyAny>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let (py, options) = (options.py(), from_python(options)?);
-    to_python(
-        py,
-        &run_job(py, |it| {
-            checkpoint::convert(&locate(source, it)?, &output.parse()?, &options, it)
-        })?,
-    )
+    let report = run_job(py, |progress| {
+        let (source, note) = locate_with_note(source, progress)?;
+        let mut report = checkpoint::convert(&source, &output.parse()?, &options, progress)?;
+        report.notes.extend(note);
+        Ok(report)
+    })?;
+    to_python(py, &report)
 }
 
 #[pyfunction]
@@ -118,13 +118,10 @@ fn convert_merged<'py>(
 ) -> PyResult<Bound<'py, PyAny>> {
     let (py, options) = (options.py(), from_python(options)?);
     let report = run_job(py, |progress| {
-        checkpoint::convert_merged(
-            &locate(source, progress)?,
-            adapter,
-            &output.parse()?,
-            &options,
-            progress,
-        )
+        let ((source, note), output) = (locate_with_note(source, progress)?, output.parse()?);
+        let mut report = checkpoint::convert_merged(&source, adapter, &output, &options, progress)?;
+        report.converted.notes.extend(note);
+        Ok(report)
     })?;
     to_python(py, &report)
 }

@@ -1,16 +1,10 @@
 //! Numbers, short enough for an axis or a narrow column.
 
-use trainio_core::display::grouped;
+use trainio_core::display::{grouped, percent_with};
 
 /// `12.3%`. Only nothing is `0%`, and only the whole is `100%`.
 pub fn share(part: u64, whole: u64) -> String {
-    match 100.0 * part as f64 / whole.max(1) as f64 {
-        _ if part == 0 => "0%".into(),
-        _ if part == whole => "100%".into(),
-        ..0.05 => "<0.1%".into(),
-        99.95..=100.0 => ">99.9%".into(),
-        percent => format!("{percent:.1}%"),
-    }
+    percent_with(if part == 0 || part == whole { 0 } else { 1 }, part, whole)
 }
 
 /// `9,999`, `12.3K` or `1.5B`.

@@ -4,15 +4,15 @@ use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use reqwest::header::{ACCEPT_ENCODING, LOCATION, RANGE};
-use reqwest::{Method, Response, StatusCode, Url, redirect};
+use reqwest::header::{ACCEPT_ENCODING, RANGE};
+use reqwest::{Method, Response, StatusCode, Url};
 use tokio::runtime::{self, Runtime};
 use trainio_core::{Error, ErrorKind, Progress, Result};
 
 use super::{Model, settings};
+use crate::http::{self, MAX_REDIRECTS, header};
 
 const POLL: Duration = Duration::from_millis(50);
-const MAX_REDIRECTS: usize = 10;
 
 /// Failures of the network, which are worth another try, have the kind [`ErrorKind::Io`].
 pub struct Client<'a> {
@@ -31,10 +31,7 @@ impl<'a> Client<'a> {
             .map_err(|cause| Error::usage(format!("HF_ENDPOINT is not a URL: {cause}")))?;
         let runtime = runtime::Builder::new_current_thread().enable_all().build();
         let runtime = Some(runtime.map_err(|cause| Error::io("fetch", model, cause))?);
-        let http = reqwest::Client::builder()
-            .user_agent(format!("trainio/{}", trainio_core::VERSION))
-            .redirect(redirect::Policy::none())
-            .build()
+        let http = http::client()
             .map_err(|cause| Error::io("fetch", model, std::io::Error::other(describe(cause))))?;
         Ok(Self { model, progress, endpoint, token: settings::token(), http, runtime })
     }
@@ -94,12 +91,10 @@ impl<'a> Client<'a> {
             let response = self.wait(async { request.send().await }, timeout)?;
             let is_described =
                 method == Method::HEAD && header(&response, "x-linked-size").is_some();
-            match header(&response, LOCATION.as_str()).and_then(|next| url.join(next).ok()) {
+            match http::redirection(&url, &response) {
                 _ if response.status().is_success() => return Ok(response),
-                Some(_) if response.status().is_redirection() && is_described => {
-                    return Ok(response);
-                }
-                Some(next) if response.status().is_redirection() => url = next,
+                Some(_) if is_described => return Ok(response),
+                Some(next) => url = next,
                 _ if is_hub => return Err(self.refusal(&response, path)),
                 _ => {
                     return Err(
@@ -183,13 +178,6 @@ impl Drop for Client<'_> {
     }
 }
 
-pub fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
-    response.headers().get(name)?.to_str().ok()
-}
-
-/// The deepest cause. The URL is left out, because it may be signed.
 fn describe(error: reqwest::Error) -> String {
-    let error = error.without_url();
-    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
-    causes.last().map(ToString::to_string).unwrap_or_default()
+    http::innermost(&error.without_url())
 }

@@ -9,7 +9,8 @@ use aws_lc_rs::digest;
 use reqwest::{Method, StatusCode};
 use trainio_core::{Error, ErrorKind, Result, Unit};
 
-use super::client::{Client, header};
+use super::client::Client;
+use crate::http::header;
 use super::{is_plain_name, settings};
 use crate::{Location, Lock, LockMode, Waiting};
 

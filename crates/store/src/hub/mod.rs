@@ -9,6 +9,7 @@
 
 mod client;
 mod download;
+mod model_files;
 mod settings;
 
 use std::path::{Path, PathBuf};
@@ -18,6 +19,7 @@ use serde::Deserialize;
 use trainio_core::{Error, ErrorKind, Progress, Result, Silent};
 
 use self::client::Client;
+pub use self::model_files::{ADAPTER_WEIGHTS, WEIGHTS, is_asset};
 use crate::Location;
 
 /// A model at one revision, written `[hf://]org/name[@revision]`.
@@ -166,6 +168,12 @@ impl Revision {
     /// Whether the Hub was not asked or did not answer, so that [`Revision::files`] may be a part.
     pub fn is_from_cache(&self) -> bool {
         self.is_local
+    }
+
+    /// A note, if the Hub may have a later commit than this one.
+    pub fn staleness(&self) -> Option<String> {
+        let cause = "the Hub is offline or out of reach";
+        self.is_local.then(|| format!("{cause}, so this is the cached commit {}", self.commit))
     }
 
     /// The commit's local folder, once the named files are in it.

@@ -15,7 +15,7 @@ use trainio_core::{Error, Result};
 
 use super::Object;
 use super::process::Process;
-use crate::{Fingerprint, Hasher, Location, Staged, cache_folder, publish};
+use crate::{Fingerprint, Hasher, Location, Staged, cache_area, cache_folder, publish};
 
 pub(super) const BLOCK_BYTES: u64 = 64 << 10;
 const SEAL_BYTES: usize = 16;
@@ -54,7 +54,7 @@ impl BlockCache {
     fn open() -> Result<Self> {
         let slot_bytes = BLOCK_BYTES + SEAL_BYTES as u64;
         let num_slots = (half_of_limit()? / slot_bytes).max(1);
-        let shared = private_folder("objects-v1").ok().and_then(|folder| {
+        let shared = private_folder(cache_area::OBJECTS).ok().and_then(|folder| {
             let mut options = File::options();
             options.read(true).write(true).create(true).open(folder.join("blocks")).ok()
         });
@@ -98,7 +98,7 @@ fn seal(object: Fingerprint, block: u64, content: &[u8]) -> [u8; SEAL_BYTES] {
 /// A copy of all of `object`. One process makes it while the others wait.
 pub(super) fn whole_file(object: &Arc<Object>) -> Result<File> {
     const PIECE_BYTES: u64 = 1 << 20;
-    let (folder, num_bytes) = (private_folder("objects-v1")?, object.status.num_bytes);
+    let (folder, num_bytes) = (private_folder(cache_area::OBJECTS)?, object.status.num_bytes);
     let path = folder.join(format!("{}.whole", object.id));
     loop {
         if let Ok(file) = use_copy(&path, num_bytes) {

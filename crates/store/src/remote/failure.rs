@@ -3,9 +3,6 @@
 //! The libraries' own messages quote URLs and whole error pages, which may hold secrets. Only a
 //! status, an error code and the innermost cause get through.
 
-use std::error::Error as StdError;
-use std::iter;
-
 use object_store::client::{HttpError, HttpErrorKind};
 use reqwest::StatusCode;
 use trainio_core::display::excerpt;
@@ -13,6 +10,7 @@ use trainio_core::{Error, ErrorKind};
 
 use super::settings::Settings;
 use crate::Location;
+use crate::http::{causes, innermost};
 
 /// The outcome of a request.
 pub(crate) type Attempt<T> = Result<T, Failure>;
@@ -114,16 +112,6 @@ impl Failure {
     }
 }
 
-fn causes<'a>(
-    error: &'a (dyn StdError + 'static),
-) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
-    iter::successors(Some(error), |&error| error.source())
-}
-
-fn innermost(error: &(dyn StdError + 'static)) -> String {
-    causes(error).last().unwrap_or(error).to_string()
-}
-
 impl From<object_store::Error> for Failure {
     fn from(error: object_store::Error) -> Self {
         use object_store::Error::{AlreadyExists, NotFound, Precondition};
@@ -156,7 +144,7 @@ impl From<reqwest::Error> for Failure {
         let error = error.without_url();
         let cause = innermost(&error);
         match () {
-            () if error.is_builder() || error.is_redirect() => Self::Refused(cause),
+            () if error.is_builder() => Self::Refused(cause),
             () if error.is_connect() => Self::Unreachable(cause),
             () => Self::Broken(cause),
         }

@@ -23,7 +23,7 @@ const MAX_BYTES_IN_FLIGHT: u64 = 64 << 20;
 
 /// Where the bytes of remote files wait on this machine.
 pub(crate) fn spool_folder() -> Result<Location> {
-    private_folder("uploads-v1").map(Location::from)
+    private_folder(crate::cache_area::UPLOADS).map(Location::from)
 }
 
 pub(crate) struct Upload {

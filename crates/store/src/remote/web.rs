@@ -4,25 +4,18 @@ use std::ops::Range;
 use std::path::Path;
 
 use futures::{StreamExt, TryStreamExt};
-use reqwest::header::{CONTENT_RANGE, ETAG, LAST_MODIFIED, LOCATION, RANGE};
-use reqwest::redirect::Policy;
+use reqwest::header::{CONTENT_RANGE, ETAG, LAST_MODIFIED, RANGE};
 use reqwest::{Client, Response, Url};
-use trainio_core::{Error, ErrorKind, Result, VERSION};
+use trainio_core::{Error, ErrorKind, Result};
 
 use super::Address;
 use super::failure::{Attempt, Failure};
 use super::link::Answer;
 use super::options::{HEADER, PASSWORD, QUERY, USER};
-
-const MAX_REDIRECTS: usize = 10;
+use crate::http::{self, MAX_REDIRECTS};
 
 pub(super) fn client() -> Result<Client> {
-    // reqwest would take a header such as `X-Api-Key` along to whichever server is named next.
-    let client =
-        Client::builder().user_agent(format!("trainio/{VERSION}")).redirect(Policy::none());
-    client
-        .build()
-        .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot set up HTTP: {cause}")))
+    http::client().map_err(|it| Error::new(ErrorKind::Io, format!("cannot set up HTTP: {it}")))
 }
 
 /// Follows redirects. The user's password and headers go only to the server that the user named.
@@ -54,12 +47,8 @@ async fn send(
             request = request.header(RANGE, format!("bytes={start}-{}", end - 1));
         }
         let response = request.send().await?;
-        let next =
-            response.headers().get(LOCATION).map(|it| String::from_utf8_lossy(it.as_bytes()));
-        match (response.status().as_u16(), next.and_then(|it| url.join(&it).ok())) {
-            (301..=303 | 307 | 308, Some(next)) => url = next,
-            _ => return Ok(response),
-        }
+        let Some(next) = http::redirection(&url, &response) else { return Ok(response) };
+        url = next;
     }
     Err(Failure::Refused("too many redirects".into()))
 }

@@ -1,0 +1,251 @@
+//! One conversion: the transformed tree, how it is written, and what did not fit.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use trainio_core::display::{counted, excerpt, names};
+use trainio_core::{Error, Progress, Result};
+use trainio_store::Location;
+
+use super::{ConvertOptions, ConvertReport, Target, parse_size};
+use crate::adapter::{self, Base, Peft};
+use crate::blob::Blob;
+use crate::formats::{dcp, hugging_face, safetensors, torch};
+use crate::output::Output;
+use crate::tree::ties;
+use crate::{Checkpoint, Dtype, Node, Tensor, open};
+
+const DEFAULT_SHARD_BYTES: u64 = 5_000_000_000;
+
+pub(super) struct Job<'a> {
+    pub source: Checkpoint,
+    pub output: &'a Location,
+    target: Target,
+    pub is_folder: bool,
+    max_shard_bytes: u64,
+    /// The tree to write, and its tensors.
+    pub root: Node,
+    pub tensors: Vec<(String, Tensor)>,
+    pub companions: Vec<(String, Blob)>,
+    pub is_flattened: bool,
+    num_cast: usize,
+    num_overflows: Arc<AtomicU64>,
+    notes: Vec<String>,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(
+        source: &Location,
+        adapter: Option<&Peft>,
+        output: &'a Location,
+        options: &ConvertOptions,
+    ) -> Result<Self> {
+        let (target, is_folder) = kind_of_output(output, options)?;
+        let max_shard_bytes = options.max_shard_size.as_deref().map(parse_size).transpose()?;
+        let dtype = options.dtype.as_deref().map(str::parse::<Dtype>).transpose()?;
+        if let Some(dtype) = dtype.filter(|dtype| !dtype.is_wide_float()) {
+            return Err(Error::usage(format!("cannot cast to {dtype}, which would need scales"))
+                .with_hint("choose bf16, fp16, fp32 or fp64"));
+        }
+        let stripped = options.strip_prefix.iter().map(|prefix| Ok((prefix.as_str(), "")));
+        let renamed = options.rename.iter().map(|pair| {
+            pair.split_once('=')
+                .ok_or_else(|| Error::usage(format!("`{}` is not OLD=NEW", excerpt(pair))))
+        });
+        let renames = stripped.chain(renamed).collect::<Result<Vec<_>>>()?;
+        let source_name = format!("`{source}`");
+        let source = open(source)?;
+        let in_source = |error: Error| error.at(&source_name);
+        let mut root =
+            source.root.select(options.select.as_deref().unwrap_or("")).map_err(in_source)?;
+        let is_nested =
+            root.children().iter().any(|it| !it.1.children().is_empty() && it.1.has_tensors());
+        for (old, new) in &renames {
+            root = root.rename_prefix(old, new).map_err(in_source)?;
+        }
+        let (mut notes, num_overflows) = (source.notes.clone(), Arc::<AtomicU64>::default());
+        let before = root.tensors().map_err(in_source)?;
+        if before.is_empty() {
+            return Err(in_source(Error::bad_input("there is no tensor to convert")));
+        }
+        let is_flattened = is_nested && (!renames.is_empty() || adapter.is_some());
+        if is_flattened && target != Target::Safetensors {
+            let step = if renames.is_empty() { "merging" } else { "renaming" };
+            notes.push(format!("{step} made the tree one dict of dotted names"));
+        }
+        if source.num_arrays > 0 && options.select.is_none() {
+            notes.push(format!("{} became tensors", counted(source.num_arrays, "NumPy array")));
+        }
+        let mut new_config = None;
+        if let Some(adapter) = adapter {
+            let config = &hugging_face::config(&source)?;
+            let base = Base { root: &root, config, dtype, num_overflows: &num_overflows };
+            let place = format!("merging `{}` into {source_name}", adapter.folder);
+            let merged = adapter::merge(adapter, &base).map_err(|it| it.at(place))?;
+            (root, new_config) = (merged.root, Some(merged.config).filter(|it| it != config));
+            notes.extend(merged.notes);
+        }
+        let mut num_cast = 0;
+        if let Some(dtype) = dtype {
+            let types = || before.iter().map(|(_, tensor)| tensor.dtype());
+            num_cast = types().filter(|it| it.is_wide_float() && *it != dtype).count();
+            let narrow = types().filter(|it| !it.is_wide_float() && it.name().starts_with("float"));
+            if let count @ 1.. = narrow.count() as u64 {
+                notes.push(format!(
+                    "{} of 8 bits or fewer kept their type",
+                    counted(count, "float tensor")
+                ));
+            }
+            root.map_tensors(|it| match it.dtype().is_wide_float() {
+                true => it.cast(dtype, &num_overflows),
+                false => Ok(it.clone()),
+            })?;
+        }
+
+        let mut companions = Vec::new();
+        if is_folder && target != Target::Dcp {
+            let passed_over;
+            (companions, passed_over) = hugging_face::companions(&source, dtype)?;
+            let is_in_place = source.files.iter().any(|it| it.parent().is_same_file(output));
+            if is_in_place {
+                companions.retain(|(name, _)| dtype.is_some() && name == "config.json");
+            } else if !passed_over.is_empty() {
+                notes.push(format!("not copied from the source's folder: {}", names(passed_over)));
+            }
+            if let Some(config) = new_config {
+                hugging_face::replace_config(&mut companions, config, dtype);
+            }
+            if let Some(adapter) = adapter {
+                notes.extend(adapter.adjust_companions(&mut companions)?);
+            }
+        }
+        if target == Target::Dcp && !matches!(root, Node::Dict(_)) {
+            root = Node::dict(root.leaves().into_iter().map(|(name, leaf)| (name, leaf.clone())));
+        }
+        let (tensors, max_shard_bytes) =
+            (root.tensors()?, max_shard_bytes.unwrap_or(DEFAULT_SHARD_BYTES));
+        Ok(Self {
+            source,
+            output,
+            target,
+            is_folder,
+            max_shard_bytes,
+            root,
+            tensors,
+            companions,
+            is_flattened,
+            num_cast,
+            num_overflows,
+            notes,
+        })
+    }
+
+    pub fn write(&self, output: &mut dyn Output, progress: &dyn Progress) -> Result<torch::Changes> {
+        let (folder, metadata, mut changes) = (self.output, &self.source.metadata, Vec::new());
+        for (name, blob) in &self.companions {
+            let file = output.create(&folder.join(name))?;
+            blob.stream(&trainio_core::Silent, |block| file.append(block))?;
+        }
+        let stem = hugging_face::stem(&self.source, self.target == Target::Torch);
+        match (self.target, &self.root) {
+            (Target::Safetensors, _) if self.is_folder => {
+                let (place, max_bytes) = ((folder, stem.as_str()), self.max_shard_bytes);
+                hugging_face::write(&self.tensors, metadata, place, max_bytes, output, progress)?;
+            }
+            (Target::Safetensors, _) => {
+                safetensors::write(&self.tensors, metadata, output.create(self.output)?, progress)?;
+            }
+            (Target::Dcp, Node::Dict(root)) => {
+                let name = dcp::data_name(0);
+                let file = (name.as_str(), output.create(&folder.join(&name))?);
+                let index =
+                    dcp::write(dcp::flatten(root)?, &HashMap::new(), file, &mut changes, progress)?;
+                output.create(&folder.join(dcp::INDEX))?.append(&index.to_bytes()?)?;
+            }
+            _ => {
+                let file =
+                    if self.is_folder { &folder.join(format!("{stem}.bin")) } else { folder };
+                torch::write(&self.root, "", &mut changes, output.create(file)?, progress)?;
+            }
+        }
+        Ok(changes)
+    }
+
+    pub fn report(&self, files: Vec<(Location, u64)>, simplified: torch::Changes) -> ConvertReport {
+        let (mut left_out, mut untied, mut notes) = (Vec::new(), Vec::new(), self.notes.clone());
+        if self.target == Target::Safetensors {
+            let values = self.root.leaves().into_iter().filter(|(_, it)| !it.has_tensors());
+            left_out.extend(values.map(|(name, _)| name));
+            let pairs = self.tensors.iter().zip(ties(&self.tensors));
+            untied.extend(pairs.filter_map(|((name, _), to)| Some((name.clone(), to?.to_owned()))));
+        } else {
+            let keys = self.source.metadata.keys().filter(|key| *key != "format");
+            left_out.extend(keys.map(|key| format!("__metadata__.{key}")));
+        }
+        let num_overflows = self.num_overflows.load(Ordering::Relaxed);
+        let target = self.target;
+        if !left_out.is_empty() {
+            notes
+                .push(format!("left out, because {target} cannot hold them: {}", names(&left_out)));
+        }
+        if !untied.is_empty() {
+            let copies = names(untied.iter().map(|(name, _)| name));
+            notes.push(format!("written as copies, because {target} has no ties: {copies}"));
+        }
+        if !simplified.is_empty() {
+            let objects = names(simplified.iter().map(|(name, _)| name));
+            notes.push(format!("objects that are written as their plain content: {objects}"));
+        }
+        if num_overflows > 0 {
+            notes
+                .push(format!("the cast made {} infinite", counted(num_overflows, "finite value")));
+        }
+        ConvertReport {
+            output: self.output.clone(),
+            from: self.source.format,
+            to: target,
+            num_bytes: files.iter().map(|(_, num_bytes)| num_bytes).sum(),
+            files: files.into_iter().map(|(file, _)| file).collect(),
+            num_tensors: self.tensors.len(),
+            num_cast: self.num_cast,
+            num_overflows,
+            left_out,
+            untied,
+            simplified,
+            cached: false,
+            notes,
+        }
+    }
+
+}
+
+/// The format, and whether the output is a folder.
+fn kind_of_output(output: &Location, options: &ConvertOptions) -> Result<(Target, bool)> {
+    let by_extension = match output.extension().as_deref().filter(|_| !output.is_folder()) {
+        Some("safetensors") => Some(Target::Safetensors),
+        Some("pt" | "pth" | "bin" | "ckpt") => Some(Target::Torch),
+        Some(other @ ("nemo" | "gguf" | "onnx" | "h5" | "npz" | "npy" | "tar" | "zip" | "gz")) => {
+            return Err(Error::usage(format!("`.{other}` files are not written"))
+                .with_hint("end the name in .safetensors or .pt, or name a folder"));
+        }
+        _ => None,
+    };
+    let (target, is_folder) = match (options.to, by_extension) {
+        (Some(asked), Some(implied)) if asked != implied => {
+            return Err(Error::usage(format!(
+                "`{output}` names a {implied} file, but --to is {asked}"
+            )));
+        }
+        (asked, implied) => (asked.or(implied).unwrap_or(Target::Safetensors), implied.is_none()),
+    };
+    if is_folder && output.exists() && !output.is_folder() {
+        return Err(Error::usage(format!(
+            "`{output}` is a file, and this name stands for a folder"
+        ))
+        .with_hint("end the name of a file in .safetensors or .pt"));
+    } else if options.max_shard_size.is_some() && !(is_folder && target == Target::Safetensors) {
+        return Err(Error::usage("--max-shard-size needs a folder of safetensors as the output"));
+    }
+    Ok((target, is_folder))
+}

@@ -1,0 +1,81 @@
+//! What a conversion replaces, and when that would lose something.
+
+use trainio_core::display::{counted, names};
+use trainio_core::{Error, Result};
+use trainio_store::Location;
+
+use super::{ConvertReport, Job};
+use crate::blob::Blob;
+use crate::folder::Folder;
+use crate::formats::{dcp, hugging_face};
+use crate::{Format, open};
+
+impl Job<'_> {
+    /// The files of the checkpoints that are at the output now. Readers open the last ones first.
+    pub fn replaced_files(&self) -> Result<Vec<Location>> {
+        if !self.is_folder || !self.output.exists() {
+            return Ok(Vec::from_iter(Some(self.output.clone()).filter(Location::exists)));
+        }
+        let folder = Folder::Disk(self.output.clone());
+        let own_kind = |entry: &&str| {
+            let stems = [false, true].map(|is_torch| hugging_face::stem(&self.source, is_torch));
+            stems.iter().any(|stem| entry.split('.').next() == Some(stem))
+        };
+        let mut files = Vec::new();
+        for entry in hugging_face::entries(&folder).filter(own_kind) {
+            files.extend(
+                hugging_face::read(&folder, entry)
+                    .map_or(vec![self.output.join(entry)], |it| it.files),
+            );
+        }
+        let indexes = dcp::index_names(&folder)?;
+        if !indexes.is_empty() {
+            let listed = indexes.iter().map(|name| self.output.join(name)).collect();
+            files.extend(open(self.output).map_or(listed, |it| it.files));
+            files
+                .splice(..0, Some(self.output.join(crate::run::MANIFEST)).filter(Location::exists));
+        }
+        Ok(files)
+    }
+
+    pub fn would_replace_companions(&self) -> bool {
+        let is_other = |(name, new): &(String, Blob)| {
+            let old = self.output.join(name);
+            old.exists() && old.read().ok() != new.read_all().ok()
+        };
+        self.companions.iter().any(is_other)
+    }
+
+    /// The source is about to be replaced, so whatever the output lacks would be gone for good.
+    pub fn refuse_loss(&self, report: &ConvertReport, replaced: &[Location]) -> Result<()> {
+        let is_unread = |old: &&Location| !self.source.files.iter().any(|it| it.is_same_file(old));
+        let is_part_of_more = self.source.run_step.is_some()
+            || matches!(
+                self.source.format,
+                Format::Nemo | Format::TorchDist | Format::MegatronLegacy
+            );
+        let num_unselected =
+            self.source.root.leaves().len().saturating_sub(self.root.leaves().len());
+        let lost = if !report.left_out.is_empty() {
+            names(&report.left_out)
+        } else if !report.simplified.is_empty() {
+            format!("the classes of {}", names(report.simplified.iter().map(|(name, _)| name)))
+        } else if num_unselected > 0 {
+            format!("{} outside the selection", counted(num_unselected as u64, "value"))
+        } else if report.num_overflows > 0 {
+            format!("{} that the cast makes infinite", counted(report.num_overflows, "value"))
+        } else if is_part_of_more || !self.source.notes.is_empty() {
+            "what it holds beside these tensors".into()
+        } else if let Some(other) = replaced.iter().find(is_unread) {
+            format!("`{other}`")
+        } else if self.is_flattened {
+            "its nesting".into()
+        } else if self.source.num_arrays > 0 {
+            "the types of its NumPy arrays".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::bad_input(format!("converting `{}` onto itself would lose {lost}", self.output))
+            .with_hint("write to another name"))
+    }
+}

@@ -1,0 +1,59 @@
+//! Which of a revision's files a model needs.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use trainio_core::{Error, Progress, Result};
+
+use super::Revision;
+use crate::Location;
+
+/// The files in which weights start, in the order that transformers looks for them.
+pub const WEIGHTS: [&str; 4] = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+];
+/// The same for an adapter of PEFT's.
+pub const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
+
+/// Whether a file of a model's folder may be a config, a chat template or part of the tokenizer.
+pub fn is_asset(name: &str) -> bool {
+    const ENDINGS: [&str; 5] = [".json", ".jinja", ".model", ".txt", ".tiktoken"];
+    let is_within_reach = !name.contains('/') || name.ends_with(".jinja");
+    is_within_reach && ENDINGS.iter().any(|ending| name.ends_with(ending))
+}
+
+impl Revision {
+    /// The commit's local folder, once the files that are wanted are in it.
+    pub fn download_if(
+        &self,
+        is_wanted: impl Fn(&str) -> bool,
+        progress: &dyn Progress,
+    ) -> Result<Location> {
+        let names: Vec<_> = self.files.iter().filter(|name| is_wanted(name)).cloned().collect();
+        self.download(&names, progress)
+    }
+
+    /// Downloads the first of `entries` that there is, with the shards that it lists. False if
+    /// there is none.
+    pub fn download_weights(&self, entries: &[&str], progress: &dyn Progress) -> Result<bool> {
+        #[derive(Deserialize)]
+        struct Index {
+            #[serde(default)]
+            weight_map: BTreeMap<String, String>,
+        }
+        let Some(entry) = entries.iter().find(|name| self.files.iter().any(|it| it == *name)) else {
+            return Ok(false);
+        };
+        let file = self.download_if(|name| name == *entry, progress)?.join(entry);
+        if entry.ends_with(".json") {
+            let Index { weight_map } = serde_json::from_slice(&file.read()?).map_err(|cause| {
+                Error::bad_input(format!("`{file}` is no index of weights: {cause}"))
+            })?;
+            self.download_if(|name| weight_map.values().any(|shard| shard == name), progress)?;
+        }
+        Ok(true)
+    }
+}

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-
 from trainio._extras import require
 from trainio._native import loader as native
 from trainio.errors import UsageError
@@ -109,15 +107,10 @@ class Loader:
                 stacklevel=2,
             )
         # Unlike a generator, this iterator still works after an error or Ctrl-C.
-        batches = iter(self._loader.next, None)
-        return batches if self._torch is None else map(self._as_tensors, batches)
-
-    def _as_tensors(self, batch: dict[str, Any]) -> dict[str, Any]:
-        assert self._torch is not None
-        wrap = self._torch.from_numpy
-        batch = {key: wrap(v) if isinstance(v, np.ndarray) else v for key, v in batch.items()}
-        # With its cache on, a transformers model lets the samples of a pack see each other.
-        return batch | {"use_cache": False} if self._is_for_transformers else batch
+        if self._torch is None:
+            return iter(self._loader.next, None)
+        batches = iter(partial(self._loader.next, self._torch.from_numpy), None)
+        return map(_without_cache, batches) if self._is_for_transformers else batches
 
     def __len__(self) -> int:
         """The micro batches in a loop begun now. It is the same on every rank."""
@@ -194,6 +187,11 @@ class Loader:
             f"<Loader: rank {self.dp_rank} of {self.dp_size}, "
             f"at sample {self.consumed_samples:,} of {self.dataset!r}>"
         )
+
+
+def _without_cache(batch: dict[str, Any]) -> dict[str, Any]:
+    """With its cache on, a transformers model lets the samples of a pack see each other."""
+    return batch | {"use_cache": False}
 
 
 def megatron_place() -> tuple[int, int] | None:

@@ -123,9 +123,7 @@ impl Cache {
                 });
             }
         }
-        for (area, kind) in
-            [(OBJECTS, ItemKind::Objects), (UPLOADS, ItemKind::Unfinished)]
-        {
+        for (area, kind) in [(OBJECTS, ItemKind::Objects), (UPLOADS, ItemKind::Unfinished)] {
             let files = children(&self.area(area)?)?.into_iter().filter(|place| place.is_file());
             items.extend(files.map(|place| item(kind, place.clone(), [place])));
         }

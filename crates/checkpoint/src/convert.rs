@@ -158,4 +158,3 @@ fn lock_name(output: &Location) -> Result<Location> {
         false => output.parent().join(format!("{}.lock", output.file_name())),
     })
 }
-

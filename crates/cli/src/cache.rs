@@ -5,13 +5,12 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use indicatif::{DecimalBytes, HumanDuration};
 use serde_json::json;
-use trainio_report::{Outcome};
 use trainio_cache::{Cache, Item, PruneOptions};
 use trainio_checkpoint::parse_size;
 use trainio_core::display::{counted, excerpt};
 use trainio_core::{Error, Result};
+use trainio_report::Outcome;
 use trainio_store::Location;
-
 
 /// Show or free the space that the cache takes
 #[derive(clap::Args)]

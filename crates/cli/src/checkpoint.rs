@@ -1,9 +1,9 @@
 //! `trainio convert` and `trainio diff`.
 
-use trainio_report::{Outcome, Summary};
 use trainio_checkpoint::{self as checkpoint, ConvertOptions, ConvertReport, DiffOptions, Target};
 use trainio_core::display::{counted, grouped, names};
 use trainio_core::{Progress, Result};
+use trainio_report::{Outcome, Summary};
 use trainio_store::Location;
 
 use crate::choice::choice;
@@ -96,11 +96,11 @@ pub fn convert(args: ConvertArgs, progress: &dyn Progress) -> Result<Outcome> {
     let (source, note) = trainio_connect::locate_with_note(&source, progress)?;
     let Some(adapter) = merge_adapter else {
         let mut report = checkpoint::convert(&source, &output, &options, progress)?;
-report.notes.extend(note);
+        report.notes.extend(note);
         return Outcome::new(&report, summarise(&report));
     };
     let mut report = checkpoint::convert_merged(&source, &adapter, &output, &options, progress)?;
-report.converted.notes.extend(note);
+    report.converted.notes.extend(note);
     let mut summary = summarise(&report.converted);
     summary.field("merged", counted(report.num_merged as u64, "weight"));
     if report.num_replaced > 0 {
@@ -171,4 +171,3 @@ pub fn diff(args: DiffArgs, progress: &dyn Progress) -> Result<Outcome> {
     summary.list("note", &report.notes);
     Ok(Outcome { is_success: report.equal, ..Outcome::new(&report, summary)? })
 }
-

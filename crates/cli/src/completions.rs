@@ -3,8 +3,8 @@
 use clap::CommandFactory;
 use clap_complete::Shell;
 use serde_json::json;
-use trainio_report::{Outcome};
 use trainio_core::Result;
+use trainio_report::Outcome;
 
 use crate::Cli;
 

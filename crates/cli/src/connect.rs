@@ -1,9 +1,9 @@
 //! `import` and `export`.
 
-use trainio_report::{Outcome, Summary};
 use trainio_connect::{AdapterOutput, ExportOptions, Framework, ImportOptions, Report};
 use trainio_core::display::grouped;
 use trainio_core::{Progress, Result};
+use trainio_report::{Outcome, Summary};
 use trainio_store::Location;
 
 use crate::choice::choice;

@@ -1,7 +1,7 @@
 //! `inspect`, `show` and `verify`.
 
-use trainio_report::{Outcome, Subject};
 use trainio_core::{Progress, Result};
+use trainio_report::{Outcome, Subject};
 
 use crate::html;
 

@@ -1,11 +1,10 @@
 //! `trainio explain`.
 
-use trainio_report::{Outcome, Summary};
 use trainio_core::display::{counted, grouped};
 use trainio_core::{Progress, Result};
 use trainio_loader::{Explanation, Passage, RunFile, SampleOrigin};
+use trainio_report::{Outcome, Summary};
 use trainio_store::Location;
-
 
 /// List the documents in one step of a training run, with their text
 #[derive(clap::Args)]

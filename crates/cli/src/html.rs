@@ -1,10 +1,9 @@
 //! `--html`, which `inspect` and `plan` share.
 
 use indicatif::DecimalBytes;
-use trainio_report::{Outcome, Summary, Options, Subject};
 use trainio_core::{Progress, Result};
+use trainio_report::{Options, Outcome, Subject, Summary};
 use trainio_store::Location;
-
 
 #[derive(clap::Args)]
 #[group(id = "page")]

@@ -24,9 +24,9 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 
 use clap::{Parser, Subcommand};
-use trainio_report::{Outcome};
 use trainio_core::display::{is_unprintable, printable};
 use trainio_core::{Error, ErrorKind, Progress, Result};
+use trainio_report::Outcome;
 
 use crate::progress::TerminalProgress;
 pub use crate::ray::Ray;

@@ -1,11 +1,10 @@
 //! `trainio merge`.
 
-use trainio_report::{Outcome, Summary};
 use trainio_core::display::{counted, grouped};
 use trainio_core::{Progress, Result};
 use trainio_prepare::tokenize::merge;
+use trainio_report::{Outcome, Summary};
 use trainio_store::Location;
-
 
 /// Join token files: the shards of one job, or any that share a tokenizer
 #[derive(clap::Args)]

@@ -1,13 +1,13 @@
 //! `trainio pack`.
 
 use serde_json::{Map, Value};
-use trainio_report::{Outcome, Summary};
 use trainio_chat::TrainOn;
 use trainio_core::display::{counted, grouped, percent};
 use trainio_core::{Progress, Result};
 use trainio_corpus::packed::Format;
 use trainio_packing::Algorithm;
 use trainio_prepare::pack::{Compat, FileTotals, Options, Overflow, Report, pack, pack_on};
+use trainio_report::{Outcome, Summary};
 use trainio_rows::{OnBadRow, TextRows};
 use trainio_store::Location;
 use trainio_text::Shape;

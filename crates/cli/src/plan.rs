@@ -1,7 +1,7 @@
 //! `trainio plan`.
 
-use trainio_report::{Outcome, Subject};
 use trainio_core::{Progress, Result};
+use trainio_report::{Outcome, Subject};
 use trainio_store::Location;
 
 use crate::html;
@@ -21,4 +21,3 @@ pub fn run(args: &Args, as_json: bool, progress: &dyn Progress) -> Result<Outcom
     let (path, subject) = (&args.run.to_string(), &Subject::Run(args.run.clone()));
     args.page.run(html::Request { path, subject, tokenizer: None, as_json }, progress)
 }
-

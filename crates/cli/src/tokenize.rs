@@ -2,13 +2,13 @@
 
 mod megatron;
 
-use trainio_report::{Outcome, Summary};
 use trainio_core::display::{counted, grouped};
 use trainio_core::{Progress, Result};
 use trainio_corpus::indexed::TokenType;
 use trainio_prepare::tokenize::{
     RunOptions, Shard, TokenizeOptions, TokenizeReport, tokenize, tokenize_on,
 };
+use trainio_report::{Outcome, Summary};
 use trainio_rows::{Format, OnBadRow, TextRows};
 use trainio_store::Location;
 

@@ -239,7 +239,9 @@ pub(crate) fn size_vocabulary(
         remarks.note(format!("the length is {}, what RoPE is scaled to", grouped(spec.seq_length)));
     }
     let size = match (first.or(stated), num_tokens) {
-        (None, Some(size)) if size <= num_rows && !would_cut_tokens(size, (saved, stored))? => Some(size),
+        (None, Some(size)) if size <= num_rows && !would_cut_tokens(size, (saved, stored))? => {
+            Some(size)
+        }
         (of_config, _) => of_config,
     };
     spec.vocab_size = match size {

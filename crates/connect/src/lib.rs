@@ -55,7 +55,10 @@ pub fn locate(source: &str, progress: &dyn Progress) -> Result<Location> {
 }
 
 /// [`locate`], with a note if the Hub may have a later commit than the one that was taken.
-pub fn locate_with_note(source: &str, progress: &dyn Progress) -> Result<(Location, Option<String>)> {
+pub fn locate_with_note(
+    source: &str,
+    progress: &dyn Progress,
+) -> Result<(Location, Option<String>)> {
     if !source.starts_with("hf://") {
         return Ok((Location::parse(source)?, None));
     }

@@ -100,7 +100,9 @@ impl ModelSource {
         let folder = self.fetch_assets(progress)?;
         match self {
             Self::Hub(id, revision) if !revision.download_weights(&hub::WEIGHTS, progress)? => {
-                Err(Error::unsupported(format!("`{id}` has no weights as safetensors or in torch's format")))
+                Err(Error::unsupported(format!(
+                    "`{id}` has no weights as safetensors or in torch's format"
+                )))
             }
             _ => Ok(folder),
         }

@@ -3,6 +3,7 @@
 
 mod changes;
 pub mod choice;
+pub mod cpu;
 pub mod display;
 mod error;
 pub mod interrupt;

@@ -150,7 +150,52 @@ pub fn u64_at(table: &[u8], index: u64) -> u64 {
 }
 
 /// The last index in a rising table of `u64`, starting with 0, whose value is at most `value`.
+///
+/// These tables sum shuffled lengths, so they are close to a line. A guess from that line costs
+/// two or three cache misses, where halving a large table costs ten.
 #[inline]
 pub fn last_at_most(table: &[u8], value: u64) -> u64 {
-    table.as_chunks().0.partition_point(|entry| u64::from_le_bytes(*entry) <= value) as u64 - 1
+    let entries: &[[u8; 8]] = table.as_chunks().0;
+    let (at, last) = (|index: usize| u64::from_le_bytes(entries[index]), entries.len() - 1);
+    let slope = last as f64 / at(last).max(1) as f64;
+    let closer = |index: usize| {
+        let step = value.wrapping_sub(at(index)) as i64 as f64 * slope;
+        index.saturating_add_signed(step as isize).min(last)
+    };
+    let guess = closer(closer(0));
+    let (mut low, mut high, mut reach) = (guess, guess + 1, 1);
+    while low > 0 && at(low) > value {
+        (low, high, reach) = (low.saturating_sub(reach), low, 2 * reach);
+    }
+    while high <= last && at(high) <= value {
+        (low, high, reach) = (high, (high + reach).min(last + 1), 2 * reach);
+    }
+    let later = &entries[low + 1..high];
+    (low + later.partition_point(|entry| u64::from_le_bytes(*entry) <= value)) as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use trainio_shuffle::StableRandom;
+
+    use super::*;
+
+    #[test]
+    fn a_guess_finds_what_halving_finds_however_bent_the_table() {
+        let mut random = StableRandom::new(0);
+        for len in (1..300).chain([5000]) {
+            let (mut sums, max_bits) = (vec![0], random.below(48) + 1);
+            while sums.len() < len {
+                let bits = random.below(max_bits);
+                sums.push(sums[sums.len() - 1] + random.below(1 << bits));
+            }
+            let table: Vec<u8> = sums.iter().flat_map(|sum| sum.to_le_bytes()).collect();
+            for value in
+                sums.iter().flat_map(|&sum| [sum.saturating_sub(1), sum, sum + 1, u64::MAX])
+            {
+                let expected = sums.partition_point(|&sum| sum <= value) as u64 - 1;
+                assert_eq!(last_at_most(&table, value), expected);
+            }
+        }
+    }
 }

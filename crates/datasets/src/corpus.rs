@@ -215,6 +215,16 @@ impl Corpus {
         self.shards[shard].with_tokens(within, |tokens| tokens.append_to(ids))
     }
 
+    /// Says that some tokens of one shard will soon be [read](Corpus::read).
+    #[inline]
+    pub fn warm(&self, tokens: &Range<u64>) {
+        let (shard, start) = self.find(&self.first_tokens, tokens.start);
+        let within = start as usize..(start + (tokens.end - tokens.start)) as usize;
+        if let Some(tokens) = self.shards[shard].all_tokens().get(within) {
+            tokens.warm();
+        }
+    }
+
     /// Whether the tokens are in an object store. The shards of one source are all in one place.
     pub fn is_remote(&self) -> bool {
         self.shards.first().is_some_and(|shard| !shard.names().bin.is_local())

@@ -7,16 +7,14 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use trainio_core::display::{counted, grouped, percent};
 use trainio_core::{Error, ErrorKind, Progress, Result};
-use trainio_shuffle::NumpyRandom;
 use trainio_store::Versioned;
 use trainio_tokenizer::Tokenizer;
 
 use crate::assemble::assemble;
 use crate::blend::Blend;
-use crate::objective::{Draws, Reader, Text};
+use crate::reader::BatchReader;
 use crate::recipe::{Recipe, open_corpora};
 use crate::source::{Located, Shape, Source};
-use crate::stable::Purpose;
 use crate::vocabulary::TokenizerSpec;
 use crate::{Batch, Identity, LeftOut, Order, Origin, SourceSummary, Values};
 
@@ -71,8 +69,7 @@ impl Dataset {
     pub fn batch(&self, samples: &[Option<u64>]) -> Result<Batch> {
         let places = samples.iter().map(|sample| self.place(sample.unwrap_or(0)));
         let places = places.collect::<Result<Vec<_>>>()?;
-        self.prefetch(&places)?;
-        let mut reader = BatchReader { dataset: self, samples, places: &places, num_read: 0 };
+        let mut reader = BatchReader::new(self, samples, &places)?;
         let mut batch = self.recipe.objective.batch(&self.recipe.vocabulary, &mut reader)?;
         if self.sources.len() > 1 || self.recipe.stages[0].1.is_blend() {
             let sources = places.iter().map(|&(source, _)| source as i16).collect();
@@ -119,7 +116,7 @@ impl Dataset {
         let (number, sample_in_source) = self.place(sample)?;
         let source = &self.sources[number];
         let mut located = Located::default();
-        self.locate(source, sample_in_source, &mut located)?;
+        source.locate(sample_in_source, &mut located)?;
         if let Shape::Rows(_) = self.recipe.objective.shape(self.recipe.split) {
             // The sentences of a row are one stretch of one document.
             located.runs.dedup_by(|next, all| {
@@ -199,19 +196,6 @@ impl Dataset {
         assemble(Arc::unwrap_or_clone(recipe), &corpora, progress)?.resumed(&identity, u64::MAX)
     }
 
-    /// Fetches the remote tokens of a batch side by side, so that it waits for one round trip.
-    fn prefetch(&self, places: &[(usize, u64)]) -> Result<()> {
-        let (mut reads, mut located) = (Vec::new(), Located::default());
-        for &(number, sample) in places {
-            let source = &self.sources[number];
-            if source.corpus.is_remote() {
-                self.locate(source, sample, &mut located)?;
-                reads.extend(located.runs.iter().filter_map(|run| source.corpus.remote_bytes(run)));
-            }
-        }
-        trainio_store::Source::prefetch(reads)
-    }
-
     /// The number of a sample's source, and its number there.
     fn place(&self, sample: u64) -> Result<(usize, u64)> {
         if sample >= self.num_samples {
@@ -221,27 +205,6 @@ impl Dataset {
         }
         Ok(self.blend.locate(sample))
     }
-
-    fn locate(&self, source: &Source, sample: u64, located: &mut Located) -> Result<()> {
-        located.runs.clear();
-        source.samples.locate(&source.corpus, sample, located)
-    }
-
-    /// Checks that every id is one that the tokenizer, or any tokenizer, could have made.
-    fn check_ids(&self, source: &Source, text: &Text) -> Result<()> {
-        let largest = self.recipe.vocab_size.map_or(u32::MAX.into(), |size| i64::from(size) - 1);
-        // A sign bit survives an OR, which is quick in SIMD where a 64-bit comparison is not.
-        let signs = |id: i64| id | largest.wrapping_sub(id);
-        if text.ids.iter().fold(0, |bits, &id| bits | signs(id)) >= 0 {
-            return Ok(());
-        }
-        let id = text.ids.iter().copied().find(|&id| signs(id) < 0).unwrap_or_default();
-        let message =
-            format!("`{}` holds the id {id}, and ids go from 0 to {largest}", source.path);
-        Err(Error::bad_input(message).with_hint(
-            "give the tokenizer that made the corpus; if this is it, the file is damaged",
-        ))
-    }
 }
 
 impl fmt::Debug for Dataset {
@@ -250,39 +213,5 @@ impl fmt::Debug for Dataset {
         let samples = counted(self.num_samples, "sample");
         let sources = counted(self.sources.len() as u64, "source");
         write!(f, "<Dataset: {split} split, {samples} from {sources}, {order} order>")
-    }
-}
-
-struct BatchReader<'a> {
-    dataset: &'a Dataset,
-    samples: &'a [Option<u64>],
-    places: &'a [(usize, u64)],
-    num_read: usize,
-}
-
-impl Reader for BatchReader<'_> {
-    fn num_samples(&self) -> usize {
-        self.samples.len()
-    }
-
-    fn read(&mut self, text: &mut Text) -> Result<()> {
-        let (number, sample) = self.places[self.num_read];
-        let source = &self.dataset.sources[number];
-        text.is_filler = self.samples[self.num_read].is_none();
-        self.num_read += 1;
-        self.dataset.locate(source, sample, &mut text.located)?;
-        text.ids.clear();
-        text.located.runs.iter().try_for_each(|run| source.corpus.read(run, &mut text.ids))?;
-        self.dataset.check_ids(source, text)
-    }
-
-    fn draws(&self) -> Draws {
-        let (number, sample) = self.places[self.num_read - 1];
-        let Recipe { order, seed, .. } = *self.dataset.recipe;
-        let ours = Purpose::Masks.under(self.dataset.sources[number].key).with(sample).random();
-        match order {
-            Order::Stable => Draws::Stable(ours),
-            Order::Megatron => Draws::Megatron(NumpyRandom::new((seed + sample) as u32), ours),
-        }
     }
 }

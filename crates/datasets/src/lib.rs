@@ -31,6 +31,7 @@ mod megatron;
 mod objective;
 mod options;
 mod paths;
+mod reader;
 mod recipe;
 mod report;
 mod source;

@@ -177,3 +177,11 @@ pub struct Source {
     pub key: Key,
     pub samples: Box<dyn Samples>,
 }
+
+impl Source {
+    /// Says in `located` where a sample is.
+    pub fn locate(&self, sample: u64, located: &mut Located) -> Result<()> {
+        located.runs.clear();
+        self.samples.locate(&self.corpus, sample, located)
+    }
+}

@@ -19,6 +19,7 @@ const MAX_BYTES_AHEAD: usize = 256 << 20;
 pub(crate) struct Prefetcher<S: Source> {
     shared: Arc<Shared<S>>,
     process_id: u32,
+    has_threads: bool,
 }
 
 struct Shared<S: Source> {
@@ -60,7 +61,8 @@ impl<S: Source> Shared<S> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn build(&self, ticket: u64, samples: Samples) {
+    /// Whether the batch is the oldest, which the caller may be waiting for.
+    fn build(&self, ticket: u64, samples: Samples) -> bool {
         // A panic belongs to whoever takes this batch, who would otherwise wait for ever.
         let batch = catch_unwind(AssertUnwindSafe(|| self.source.batch(&samples)));
         let mut queue = self.lock();
@@ -69,10 +71,7 @@ impl<S: Source> Shared<S> {
         }
         let slot = (ticket - queue.num_taken) as usize;
         queue.started[slot] = Some(batch.map(|batch| (samples, batch)));
-        drop(queue);
-        if slot == 0 {
-            self.has_batch.notify_one();
-        }
+        slot == 0
     }
 
     fn work(&self) {
@@ -82,7 +81,9 @@ impl<S: Source> Shared<S> {
             let mut queue = queue.unwrap_or_else(PoisonError::into_inner);
             let Some((ticket, samples)) = queue.start() else { return };
             drop(queue);
-            fork::excluded(|| self.build(ticket, samples));
+            if fork::excluded(|| self.build(ticket, samples)) {
+                self.has_batch.notify_one();
+            }
         }
     }
 }
@@ -104,7 +105,7 @@ impl<S: Source> Prefetcher<S> {
             let _ =
                 thread::Builder::new().name("trainio-loader".into()).spawn(move || shared.work());
         }
-        Self { shared, process_id: process::id() }
+        Self { shared, process_id: process::id(), has_threads: num_threads > 0 }
     }
 
     /// Whether this is a forked copy, which has no threads and must not be used.
@@ -114,7 +115,10 @@ impl<S: Source> Prefetcher<S> {
 
     pub fn request(&self, batches: Vec<Samples>) {
         self.shared.lock().waiting.extend(batches);
-        self.shared.has_work.notify_all();
+        // Waking costs a system call even if nobody waits.
+        if self.has_threads {
+            self.shared.has_work.notify_all();
+        }
     }
 
     /// The oldest batch asked for, unless `patience` runs out first.

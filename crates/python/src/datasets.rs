@@ -1,29 +1,26 @@
 //! `trainio._native.datasets`.
 
-use numpy::{Element, PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 use trainio_datasets::{Array, Batch, Identity, Options, Values};
 
+use crate::arrays::{Wrap, adopt};
 use crate::bridge::{OrRaise, from_python, run_job, to_python};
 
 /// A batch as a dict of NumPy arrays, which take over its memory.
-pub fn batch_to_python(py: Python<'_>, batch: Batch) -> PyResult<Bound<'_, PyDict>> {
-    fn adopt<T: Element>(
-        py: Python<'_>,
-        values: Vec<T>,
-        shape: Vec<usize>,
-    ) -> PyResult<Bound<'_, PyAny>> {
-        Ok(PyArray1::from_vec(py, values).reshape(shape)?.into_any())
-    }
+pub fn batch_to_python<'py>(
+    py: Python<'py>,
+    batch: Batch,
+    wrap: Wrap<'_, 'py>,
+) -> PyResult<Bound<'py, PyDict>> {
     let arrays = PyDict::new(py);
     for Array { name, shape, values } in batch.arrays {
         let array = match values {
-            Values::Bool(values) => adopt(py, values, shape),
-            Values::I16(values) => adopt(py, values, shape),
-            Values::I32(values) => adopt(py, values, shape),
-            Values::I64(values) => adopt(py, values, shape),
-            Values::F32(values) => adopt(py, values, shape),
+            Values::Bool(values) => adopt(py, values, &shape, wrap),
+            Values::I16(values) => adopt(py, values, &shape, wrap),
+            Values::I32(values) => adopt(py, values, &shape, wrap),
+            Values::I64(values) => adopt(py, values, &shape, wrap),
+            Values::F32(values) => adopt(py, values, &shape, wrap),
         };
         arrays.set_item(PyString::intern(py, name), array?)?;
     }
@@ -44,7 +41,7 @@ impl Dataset {
         py: Python<'py>,
         samples: Vec<Option<u64>>,
     ) -> PyResult<Bound<'py, PyDict>> {
-        batch_to_python(py, py.detach(|| self.0.batch(&samples)).or_raise()?)
+        batch_to_python(py, py.detach(|| self.0.batch(&samples)).or_raise()?, None)
     }
 
     fn identity<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {

@@ -3,6 +3,7 @@
 //! A binding converts its arguments, releases the GIL, makes one library call and wraps the
 //! result. Each Rust module is one Python submodule, with a stub of the same name.
 
+mod arrays;
 mod backend;
 mod bridge;
 mod cache;

@@ -11,6 +11,7 @@ use trainio_loader::{
 };
 use trainio_store::Location;
 
+use crate::arrays::Wrap;
 use crate::bridge::{OrRaise, from_python, run_job, to_python};
 use crate::{datasets, packed};
 
@@ -172,7 +173,12 @@ impl Loader {
         self.briefly(py, |it| either!(it, loader => loader.begin_pass())).or_raise()
     }
 
-    fn next<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    #[pyo3(signature = (wrap=None))]
+    fn next<'py>(
+        &self,
+        py: Python<'py>,
+        wrap: Wrap<'_, 'py>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
         let mut next = self.briefly(py, |it| it.next(Duration::ZERO));
         loop {
             let batch = match next.or_raise()? {
@@ -185,8 +191,10 @@ impl Loader {
                 }
             };
             return Ok(Some(match batch {
-                AnyBatch::Pretraining(batch) => datasets::batch_to_python(py, batch)?.into_any(),
-                AnyBatch::Packed(batch) => packed::batch_to_dict(py, batch)?.into_any(),
+                AnyBatch::Pretraining(batch) => {
+                    datasets::batch_to_python(py, batch, wrap)?.into_any()
+                }
+                AnyBatch::Packed(batch) => packed::batch_to_dict(py, batch, wrap)?.into_any(),
             }));
         }
     }

@@ -1,12 +1,13 @@
 //! `trainio._native.packed`: packed files as items and batches.
 
-use numpy::{Element, PyArray1, PyArrayMethods, PyReadonlyArray1};
+use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use trainio_corpus::packed::{self, Array, Batch, BatchOptions, Field, Format, Pack, PackedFile};
 use trainio_tokenizer::Tokenizer;
 
+use crate::arrays::{Wrap, adopt};
 use crate::bridge::{OrRaise, from_python, run_job, to_python};
 
 type Lists<'py> = [PyReadonlyArray1<'py, i64>; 3];
@@ -70,7 +71,7 @@ impl PackedDataset {
     }
 
     fn batch<'py>(&self, py: Python<'py>, indices: Vec<i64>) -> PyResult<Bound<'py, PyDict>> {
-        batch_to_dict(py, py.detach(|| self.0.batch(&indices)).or_raise()?)
+        batch_to_dict(py, py.detach(|| self.0.batch(&indices)).or_raise()?, None)
     }
 
     fn collate<'py>(
@@ -84,7 +85,7 @@ impl PackedDataset {
             pack.map_err(|error| error.at(format!("item {number} of the batch"))).or_raise()
         };
         let packs = items.iter().enumerate().map(to_pack).collect::<PyResult<Vec<_>>>()?;
-        batch_to_dict(py, py.detach(|| self.0.collate(&packs)).or_raise()?)
+        batch_to_dict(py, py.detach(|| self.0.collate(&packs)).or_raise()?, None)
     }
 }
 
@@ -93,16 +94,17 @@ fn widen(values: impl Iterator<Item = impl Into<i64>>) -> Vec<i64> {
 }
 
 /// Hands a batch to Python. The arrays keep their memory.
-pub fn batch_to_dict(py: Python<'_>, batch: Batch) -> PyResult<Bound<'_, PyDict>> {
-    fn array<T: Element>(py: Python<'_>, array: Array<T>) -> PyResult<Bound<'_, PyAny>> {
-        Ok(PyArray1::from_vec(py, array.values).reshape(array.shape)?.into_any())
-    }
+pub fn batch_to_dict<'py>(
+    py: Python<'py>,
+    batch: Batch,
+    wrap: Wrap<'_, 'py>,
+) -> PyResult<Bound<'py, PyDict>> {
     let dict = PyDict::new(py);
     for (key, field) in batch {
         let value = match field {
-            Field::I64(values) => array(py, values),
-            Field::I32(values) => array(py, values),
-            Field::Bool(values) => array(py, values),
+            Field::I64(Array { values, shape }) => adopt(py, values, &shape, wrap),
+            Field::I32(Array { values, shape }) => adopt(py, values, &shape, wrap),
+            Field::Bool(Array { values, shape }) => adopt(py, values, &shape, wrap),
             Field::Int(value) => value.into_bound_py_any(py),
             Field::List(values) => values.into_bound_py_any(py),
             Field::Flag(value) => value.into_bound_py_any(py),

@@ -37,7 +37,9 @@ fn verify<'py>(
     tokenizer: Option<&str>,
     allow_non_finite: bool,
 ) -> Described<'py> {
-    describe(py, path, |subject, progress| subject.verify(path, tokenizer, allow_non_finite, progress))
+    describe(py, path, |subject, progress| {
+        subject.verify(path, tokenizer, allow_non_finite, progress)
+    })
 }
 
 #[pyfunction]

@@ -61,8 +61,10 @@ impl Files {
             hasher.update(format!("{name}\0{}\0", content.len()).as_bytes());
             hasher.update(content);
         }
-        let folder =
-            cache_folder()?.absolute()?.join(cache_area::TOKENIZERS).join(hasher.finish().to_string());
+        let folder = cache_folder()?
+            .absolute()?
+            .join(cache_area::TOKENIZERS)
+            .join(hasher.finish().to_string());
         for name in choose(self.contents.keys().cloned().collect()) {
             let (file, content) = (folder.join(&name), &self.contents[&name]);
             if !file.read().is_ok_and(|found| found == *content) {

@@ -141,7 +141,11 @@ impl<'a> Job<'a> {
         })
     }
 
-    pub fn write(&self, output: &mut dyn Output, progress: &dyn Progress) -> Result<torch::Changes> {
+    pub fn write(
+        &self,
+        output: &mut dyn Output,
+        progress: &dyn Progress,
+    ) -> Result<torch::Changes> {
         let (folder, metadata, mut changes) = (self.output, &self.source.metadata, Vec::new());
         for (name, blob) in &self.companions {
             let file = output.create(&folder.join(name))?;
@@ -217,7 +221,6 @@ impl<'a> Job<'a> {
             notes,
         }
     }
-
 }
 
 /// The format, and whether the output is a folder.

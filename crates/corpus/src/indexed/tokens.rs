@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use trainio_core::{Error, Result, display};
+use trainio_core::{Error, Result, cpu, display};
 
 /// How one token is stored. The discriminants are the codes in the `.idx`; the names are NumPy's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -183,8 +183,16 @@ impl<'a> Tokens<'a> {
     pub fn append_to(&self, values: &mut Vec<i64>) {
         with_value_type!(self.token_type, Value => {
             let stored = self.bytes.as_chunks().0.iter();
-            values.extend(stored.map(|bytes| Value::from_le_bytes(*bytes) as i64));
+            cpu::vectorized(|| values.extend(stored.map(|bytes| Value::from_le_bytes(*bytes) as i64)));
         });
+    }
+
+    /// Starts to bring the first of these into the processor's cache. It follows on by itself.
+    #[inline]
+    pub fn warm(&self) {
+        const LINE_BYTES: usize = 64;
+        const MAX_LINES: usize = 64;
+        self.bytes.chunks(LINE_BYTES).take(MAX_LINES).for_each(|line| cpu::prefetch(line.as_ptr()));
     }
 
     /// Fills the start of `values` with as many tokens as fit, and returns their number.

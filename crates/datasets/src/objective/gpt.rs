@@ -1,7 +1,7 @@
 //! GPT: predict the next token.
 
 use serde::{Deserialize, Serialize};
-use trainio_core::Result;
+use trainio_core::{Result, cpu};
 
 use super::{Reader, Text, extend_padded, replace_with_zero, room_for};
 use crate::source::WindowShape;
@@ -44,13 +44,15 @@ impl Gpt {
         let (mut cu_seqlens, mut max_seqlen) = (Vec::new(), Vec::new());
 
         let (mut text, mut eod_ends, mut stored_ends) = (Text::default(), Vec::new(), Vec::new());
+        text.ids = room_for(&[length + 1])?;
         for start in (0..count).map(|sample| sample * length) {
             reader.read(&mut text)?;
             let (inputs, targets) = (&text.ids[..text.ids.len().min(length)], text.ids.get(1..));
             let targets = targets.unwrap_or_default();
             extend_padded(&mut tokens, inputs, length, 0);
             extend_padded(&mut labels, targets, length, 0);
-            loss_mask.resize(start + if text.is_filler { 0 } else { targets.len() }, 1.0);
+            let num_trained = if text.is_filler { 0 } else { targets.len() };
+            cpu::vectorized(|| loss_mask.extend((0..num_trained).map(|_| 1.0)));
             loss_mask.resize(start + length, 0.0);
 
             eod_ends.clear();
@@ -81,7 +83,7 @@ impl Gpt {
                 max_seqlen.extend(segments(&stored_ends, length).map(|s| s.len() as i32).max());
             }
             for segment in segments(position_restarts, length) {
-                position_ids.extend(0..segment.len() as i64);
+                cpu::vectorized(|| position_ids.extend(0..segment.len() as i64));
             }
             if let Some(mask) = &mut attention_mask {
                 let restarts = if self.reset_attention_mask { &eod_ends[..] } else { &[] };

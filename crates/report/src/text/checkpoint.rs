@@ -84,4 +84,3 @@ pub fn verify(
     summary.list("note", &report.notes);
     Ok(Outcome { is_success: report.ok, ..Outcome::new(&report, summary)? })
 }
-

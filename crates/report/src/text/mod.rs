@@ -28,8 +28,10 @@ impl Subject {
             Self::Packs => packs::show(path, index, tokenizer),
             Self::Checkpoint(location) => {
                 trainio_checkpoint::open(location)?;
-                Err(Error::usage(format!("`{location}` is a checkpoint, which has no text to show"))
-                    .with_hint("use `trainio inspect`"))
+                Err(Error::usage(format!(
+                    "`{location}` is a checkpoint, which has no text to show"
+                ))
+                .with_hint("use `trainio inspect`"))
             }
             Self::Run(location) => {
                 Err(not_data(location, "`trainio explain` shows what a step reads"))

@@ -41,8 +41,7 @@ pub fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
     };
 
     let packs = counted(counts.num_packs, "pack");
-    let mut text =
-        Summary::new(format!("{}: {packs} in the {format} format", redacted(path)));
+    let mut text = Summary::new(format!("{}: {packs} in the {format} format", redacted(path)));
     let number = |value: u32| grouped(value.into());
     let (samples, most) = (grouped(counts.num_samples), number(counts.max_samples_per_pack));
     let (tokens, longest) = (grouped(counts.num_tokens), number(counts.max_sample_tokens));

@@ -10,8 +10,8 @@ use reqwest::{Method, StatusCode};
 use trainio_core::{Error, ErrorKind, Result, Unit};
 
 use super::client::Client;
-use crate::http::header;
 use super::{is_plain_name, settings};
+use crate::http::header;
 use crate::{Location, Lock, LockMode, Waiting};
 
 /// A download is given up after this many tries in a row that bring it no further.

@@ -44,7 +44,8 @@ impl Revision {
             #[serde(default)]
             weight_map: BTreeMap<String, String>,
         }
-        let Some(entry) = entries.iter().find(|name| self.files.iter().any(|it| it == *name)) else {
+        let Some(entry) = entries.iter().find(|name| self.files.iter().any(|it| it == *name))
+        else {
             return Ok(false);
         };
         let file = self.download_if(|name| name == *entry, progress)?.join(entry);

@@ -114,7 +114,7 @@ impl Cache {
 
     #[inline(always)]
     pub fn prefetch(&self, hash: u32) {
-        super::prefetch(self.buckets.as_ptr().wrapping_add(self.index(hash)));
+        trainio_core::cpu::prefetch(self.buckets.as_ptr().wrapping_add(self.index(hash)));
     }
 
     #[inline(always)]

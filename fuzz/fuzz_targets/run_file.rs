@@ -74,9 +74,15 @@ fn read(bytes: &[u8], progress: &dyn Progress) -> Result<()> {
     let text = String::from_utf8_lossy(bytes);
     let run: Value = toml::from_str(text.trim_start_matches('\u{feff}')).unwrap_or_default();
     // A long run has a right to its tables. One that no machine could hold must be refused.
-    let is_long = |size: &Value| size.as_u64().is_some_and(|it| (1 << 14..1 << 40).contains(&it));
+    // In Megatron's order one table grows with the tokens, as it has each document of each epoch.
+    let length = run["seq_length"].as_u64().filter(|_| run["order"] == "megatron").unwrap_or(0);
+    let is_long = |size: u64| {
+        (1 << 14..1 << 40).contains(&size)
+            || (1 << 28..1 << 40).contains(&size.saturating_mul(length))
+    };
     let sizes = run["num_samples"].as_array().into_iter().flatten();
-    let is_long = sizes.chain([&run["num_samples"], &run["max_num_samples"]]).any(is_long);
+    let sizes = sizes.chain([&run["num_samples"], &run["max_num_samples"]]);
+    let is_long = sizes.filter_map(Value::as_u64).any(is_long);
     if leads_outside(&run) || is_long || run.get("cache_dir").is_some() {
         return Ok(());
     }

@@ -12,6 +12,7 @@ from support import EXAMPLE_TOKENIZER
 
 BERT = {"kind": "bert", "tokenizer": str(EXAMPLE_TOKENIZER), "masking_do_full_word": False}
 BERT |= {f"special_tokens.{name}": id for id, name in enumerate(["cls", "sep", "mask"], 1)}
+FIRST_SAMPLE = "print(len(trainio.RunFile('run.toml').datasets[0][0]['tokens']))"
 
 
 def plan(lengths=(50,) * 8, **options):
@@ -22,15 +23,43 @@ def plan(lengths=(50,) * 8, **options):
 
 @tries("`seq_length`")
 def test_the_length_of_a_sample():
+    accepts(plan([1 << 27], seq_length=1 << 26))
     # Within the limit, and beyond the memory.
-    refuses(plan([1 << 27], seq_length=1 << 26), "no memory for a batch")
+    refuses(FIRST_SAMPLE, "no memory for a batch")
     refuses(plan(seq_length=(1 << 26) + 1), "must be from 2 to 67108864")
 
 
 @pytest.mark.full("loader")
 def test_the_longest_sample():
     cap = Cap(megabytes=4000, cpu_seconds=120)
-    assert cap.report(plan([1 << 27], seq_length=1 << 26))["num_samples"] == 1
+    plan([1 << 27], seq_length=1 << 26)
+    assert cap.accepts(FIRST_SAMPLE) == f"{1 << 26}\n"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"seq_length": (1 << 26) - 1},
+        {"seq_length": 1 << 24, "order": "megatron"},
+        {"seq_length": 1 << 17, "create_attention_mask": True},
+        {"seq_length": 1 << 26, "classification_head": False, **BERT},
+    ],
+)
+def test_a_plan_does_not_take_the_memory_of_a_sample(options):
+    assert report(plan(num_samples=4, **options))["num_steps"] >= 4
+
+
+@tries("A step that `explain` lists", "Sequences in a GPT sample that `explain` or `origin` lists")
+def test_what_explain_lists():
+    def explain(*lengths, **options):
+        return ["explain", plan(*lengths, **options)[1], "--step=0"]
+
+    refuses(explain(num_samples=1, seq_length=50 * 2**18 + 50), "about 262,145 sequences")
+    cap = Cap(megabytes=1000, cpu_seconds=30)
+    many = {"num_samples": 9, "seq_length": 1 << 17, "global_batch_size": 9}
+    cap.refuses(explain([1] * 8, **many), "over 1,048,576 documents")
+    long = {"num_samples": 129, "seq_length": 1 << 20, "global_batch_size": 129}
+    cap.refuses(explain([1 << 21], **long), "over 134,217,728 tokens")
 
 
 @tries("Tokens in a split")

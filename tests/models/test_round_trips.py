@@ -243,7 +243,7 @@ def test_a_hub_snapshot_that_gains_its_tokenizer_is_imported_again(original, tmp
     assert (report.path / "context/nemo_tokenizer/tokenizer.json").exists()
     assert "the cached commit" in str(report.notes)
 
-    trainio.checkpoint.convert(uri, tmp_path / "by python")
+    assert "the cached commit" in str(trainio.checkpoint.convert(uri, tmp_path / "by python").notes)
     cli_report("convert", uri, tmp_path / "by command")
     for name in ("by python", "by command"):
         assert_same_tensors(tmp_path / name, original("llama"))

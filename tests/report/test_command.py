@@ -33,6 +33,37 @@ def test_a_page_is_replaced_only_by_itself_or_with_overwrite(packs, tmp_path):
     assert list(page.parent.iterdir()) == [page]
 
 
+def test_python_gives_the_reports_of_the_command(packs, tokenized):
+    for path in (packs, tokenized("text", ["one", "two \x1b[31m"])):
+        for verb, flags, options in [
+            ("inspect", [], {}),
+            ("show", ["--index", 1], {"index": 1}),
+            ("verify", ["--tokenizer", EXAMPLE_TOKENIZER], {"tokenizer": EXAMPLE_TOKENIZER}),
+        ]:
+            report = getattr(trainio, verb)(path, **options)
+            assert report == cli_report(verb, path, *flags)
+            assert f"{report}\n" == cli(verb, path, *flags).stdout
+    assert "\x1b" not in str(trainio.show(path, index=1))
+    with pytest.raises(trainio.OutOfRangeError):
+        trainio.show(packs, index=99)
+    with pytest.raises(trainio.UsageError):
+        trainio.show(packs, index=-1)
+    packs.write_bytes(packs.read_bytes()[:1000])
+    assert not trainio.verify(packs).ok
+
+
+def test_python_logs_what_a_job_leaves_out(tmp_path, caplog):
+    options = {"tokenizer": EXAMPLE_TOKENIZER, "on_bad_row": "skip"}
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text('{"text": "one"}\nno JSON\n{"text": "two"}\n')
+    for report in (
+        trainio.pack(rows, tmp_path / "a.npy", pack_size=64, **options),
+        trainio.tokenize(rows, tmp_path / "b", **options),
+    ):
+        assert report.notes
+    assert caplog.text.count("skipped") == 2
+
+
 def test_a_page_never_replaces_data(packs):
     named_as_page = shutil.copy(packs, packs.with_name("packs.html"))
     for path in (packs, named_as_page):

@@ -78,6 +78,14 @@ impl Dataset {
         Ok(batch)
     }
 
+    /// A corpus that does not suit the options should fail at once, not in the first step.
+    pub(crate) fn try_first_sample(&self) -> Result<()> {
+        let Some(objective) = self.recipe.objective.for_trial() else { return Ok(()) };
+        let places = [self.place(0)?];
+        let mut reader = BatchReader::new(self, &[Some(0)], &places)?;
+        objective.batch(&self.recipe.vocabulary, &mut reader).map(drop)
+    }
+
     /// What a range of samples takes from each source. It is cut to the length of the dataset.
     pub fn summary(&self, samples: Range<u64>) -> Result<Vec<SourceSummary>> {
         let end = samples.end.min(self.num_samples);
@@ -115,9 +123,13 @@ impl Dataset {
     pub fn origin(&self, sample: u64) -> Result<Origin> {
         let (number, sample_in_source) = self.place(sample)?;
         let source = &self.sources[number];
-        let mut located = Located::default();
+        let (shape, mut located) =
+            (self.recipe.objective.shape(self.recipe.split), Located::default());
+        if let Shape::Windows(shape) = shape {
+            source.check_listable(shape)?;
+        }
         source.locate(sample_in_source, &mut located)?;
-        if let Shape::Rows(_) = self.recipe.objective.shape(self.recipe.split) {
+        if let Shape::Rows(_) = shape {
             // The sentences of a row are one stretch of one document.
             located.runs.dedup_by(|next, all| {
                 all.end = next.end;

@@ -86,8 +86,7 @@ pub fn build_datasets(options: &Options, progress: &dyn Progress) -> Result<[Opt
             notes: notes.clone(),
         };
         let dataset = assemble(recipe, &corpora, progress)?;
-        // A corpus that does not suit the options should fail now, not in the first step.
-        dataset.batch(&[Some(0)])?;
+        dataset.try_first_sample()?;
         datasets[wanted.split as usize] = Some(dataset);
     }
     Ok(datasets)

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use trainio_core::display::counted;
+use trainio_core::display::{counted, grouped};
 use trainio_core::{Error, Result};
 use trainio_shuffle::keyed::Key;
 
@@ -179,6 +179,23 @@ pub struct Source {
 }
 
 impl Source {
+    /// Refuses to list the documents of a window that holds very many.
+    pub fn check_listable(&self, shape: WindowShape) -> Result<()> {
+        const MAX_SEQUENCES: u64 = 1 << 18;
+        let num_sequences = self.extent.sequences.end - self.extent.sequences.start;
+        let scaled = u128::from(shape.seq_length) * u128::from(num_sequences);
+        match (scaled / u128::from(self.extent.num_tokens())) as u64 {
+            ..=MAX_SEQUENCES => Ok(()),
+            count => Err(Error::unsupported(format!(
+                "a sample of `{}` holds about {}, and {} at most are listed",
+                self.path,
+                counted(count, "sequence"),
+                grouped(MAX_SEQUENCES)
+            ))
+            .with_hint("check `seq_length`")),
+        }
+    }
+
     /// Says in `located` where a sample is.
     pub fn locate(&self, sample: u64, located: &mut Located) -> Result<()> {
         located.runs.clear();

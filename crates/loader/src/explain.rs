@@ -12,6 +12,10 @@ use trainio_tokenizer::Tokenizer;
 use crate::run_file::training_split;
 use crate::{Cursor, Data, Options, RunFile, Sampler, Source};
 
+/// A step is held whole, so these bound the memory. Both are beyond any published run's.
+const MAX_PASSAGES: u64 = 1 << 20;
+const MAX_TOKENS: u64 = 1 << 27;
+
 /// What one optimiser step reads.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Explanation {
@@ -115,17 +119,31 @@ fn trace(
     }
     let global_batch_size = schedule.size_at(consumed);
     progress.begin("reading samples", Some(global_batch_size), Unit::Items);
-    let mut samples = Vec::new();
+    let (mut samples, mut num_passages, mut num_tokens) = (Vec::new(), 0, 0);
     for micro_batch in 0..sampler.num_micro_batches(consumed) {
         for dp_rank in 0..sampler.dp_size() {
             let numbers = sampler.samples(Cursor { consumed, micro_batch }, dp_rank);
             for sample in numbers.into_iter().flatten() {
-                samples.push(SampleOrigin { sample, dp_rank, micro_batch, ..origin(sample)? });
+                let found = origin(sample)?;
+                num_passages += found.documents.len() as u64;
+                num_tokens += found.documents.iter().map(|it| it.ids.len() as u64).sum::<u64>();
+                check_size(step, num_passages, num_tokens)?;
+                samples.push(SampleOrigin { sample, dp_rank, micro_batch, ..found });
                 progress.advance(1)?;
             }
         }
     }
     Ok(Explanation { step, first_sample: consumed, global_batch_size, samples, notes: Vec::new() })
+}
+
+fn check_size(step: u64, num_passages: u64, num_tokens: u64) -> Result<()> {
+    let excess = match (num_passages > MAX_PASSAGES, num_tokens > MAX_TOKENS) {
+        (true, _) => counted(MAX_PASSAGES, "document"),
+        (_, true) => counted(MAX_TOKENS, "token"),
+        _ => return Ok(()),
+    };
+    Err(Error::unsupported(format!("step {} has over {excess}, too many to list", grouped(step)))
+        .with_hint("in Python, `dataset.origin(index)` gives one sample at a time"))
 }
 
 fn sample_origin(dataset: &Dataset, sample: u64) -> Result<SampleOrigin> {

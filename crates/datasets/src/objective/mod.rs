@@ -65,6 +65,17 @@ impl Objective {
         }
     }
 
+    /// One whose samples fail as these do, in little memory. There is none for very long samples.
+    pub fn for_trial(&self) -> Option<Self> {
+        const MAX_LENGTH: u32 = 1 << 20;
+        let (trial, other_length) = match self.clone() {
+            Self::Gpt(gpt) => (Self::Gpt(gpt::Gpt { create_attention_mask: false, ..gpt }), 0),
+            Self::T5(t5) => (self.clone(), t5.seq_length_decoder),
+            bert => (bert, 0),
+        };
+        (self.seq_length().max(other_length) <= MAX_LENGTH).then_some(trial)
+    }
+
     pub fn batch(&self, vocabulary: &Vocabulary, reader: &mut impl Reader) -> Result<Batch> {
         match self {
             Self::Gpt(gpt) => gpt.batch(reader),

@@ -62,7 +62,9 @@ def reply(model: Any, tokenizer: Any, question: str) -> str:
 def main() -> None:
     OUT.mkdir(parents=True, exist_ok=True)
     write_chats(OUT / "chats.jsonl")
-    report = trainio.pack(OUT / "chats.jsonl", OUT / "train.parquet", tokenizer=MODEL, pack_size=72)
+    report = trainio.pack(
+        OUT / "chats.jsonl", OUT / "train.parquet", tokenizer=MODEL, pack_size=72, overwrite=True
+    )
     print(f"packed {report.num_samples} chats into {report.num_packs} packs")
     loader = trainio.Loader(trainio.PackedDataset(report.output), micro_batch_size=1, tensors=True)
 

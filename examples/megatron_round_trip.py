@@ -74,7 +74,7 @@ def main() -> None:
     parallel_state.initialize_model_parallel()
     tokens = AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt").input_ids
 
-    import_checkpoint(f"hf://{MODEL}", OUT / "imported", to="megatron")
+    import_checkpoint(f"hf://{MODEL}", OUT / "imported", to="megatron", overwrite=True)
     start = str(OUT / "imported" / "release")
     args = dist_checkpointing.load_common_state_dict(start)["args"]
     model = build_model(args)

@@ -35,7 +35,9 @@ def make_corpus(name: str) -> str:
         for _ in range(500):
             words = [draw.choice(phrases) for _ in range(8) for phrases in CORPORA[name]]
             print(json.dumps({"text": " ".join(words)}), file=file)
-    report = trainio.tokenize(file.name, OUT / name, tokenizer=TOKENIZER, split_sentences=True)
+    report = trainio.tokenize(
+        file.name, OUT / name, tokenizer=TOKENIZER, split_sentences=True, overwrite=True
+    )
     print(f"{name}: {report.num_sequences} sentences, {report.num_tokens} tokens")
     return report.prefixes[0]
 

@@ -1,6 +1,5 @@
 """BERT, GPT and T5 datasets over token files."""
 
-import logging
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, SupportsIndex, TypeAlias
@@ -8,14 +7,13 @@ from typing import Any, Literal, SupportsIndex, TypeAlias
 from numpy.typing import NDArray
 
 from trainio._native import datasets as native
+from trainio._native.storage import printable
 from trainio._tokenizer import TokenizerLike, tokenizer_spec
-from trainio._values import Report, StrPath
+from trainio._values import Report, StrPath, logger
 from trainio.errors import OutOfRangeError, UsageError
 
 Blend: TypeAlias = StrPath | Sequence[StrPath | float]
 """One source, a list of sources, or a flat list with a weight before each source."""
-
-_logger = logging.getLogger("trainio")
 
 
 class Dataset:
@@ -143,6 +141,6 @@ def build_datasets(
     }
     built = native.build(options | objective)
     for note in dict.fromkeys(note for part in built if part for note in part.notes()):
-        _logger.warning("%s", note)
+        logger.warning("%s", printable(note))
     train, valid, test = (None if part is None else Dataset(part) for part in built)
     return train, valid, test

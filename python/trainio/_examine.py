@@ -46,7 +46,9 @@ def write_html(
     This is `trainio inspect PATH --html OUTPUT`. `tokenizer` decodes the samples, in place of the
     one recorded with the data. The report lists the page's `faults` and `warnings`.
     """
-    return Report(native.write_html(os.fspath(path), os.fspath(output), _spec(tokenizer), overwrite))
+    return Report(
+        native.write_html(os.fspath(path), os.fspath(output), _spec(tokenizer), overwrite)
+    )
 
 
 def _spec(tokenizer: TokenizerLike | None) -> str | None:

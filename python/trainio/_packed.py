@@ -13,6 +13,8 @@ from trainio._values import Report, StrPath, as_paths, name_of
 from trainio.errors import DataError, UsageError
 from trainio.storage import as_path
 
+_PICKLE_VERSION = 1
+
 
 class PackedDataset:
     """Packs from trainio, NeMo, Megatron-Bridge or TRL, read by index.
@@ -143,9 +145,12 @@ class PackedDataset:
         return batch | {"use_cache": False} if self.style == "hf" else batch
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_native": ([*map(name_of, self._native.files)], self.fingerprint)}
+        native = [*map(name_of, self._native.files)], self.fingerprint
+        return vars(self) | {"_native": native, "_version": _PICKLE_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.pop("_version", 1) > _PICKLE_VERSION:
+            raise DataError("a later trainio pickled this dataset", hint="upgrade trainio")
         files, fingerprint = state["_native"]
         vars(self).update(state, _native=packed.PackedDataset(files, state["_options"]))
         if self.fingerprint != fingerprint:

@@ -11,6 +11,8 @@ from trainio.errors import UsageError
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
+logger = logging.getLogger("trainio")
+
 
 class PrivateName(str):
     """A URL as the extension reads it, with its options. It prints without them."""
@@ -56,7 +58,7 @@ class Report(dict[str, Any]):
 def log_notes(output: StrPath, notes: Iterable[str]) -> None:
     """Warn of what a job cut or left out, for a caller who does not read its report."""
     for note in notes:
-        logging.getLogger("trainio").warning("%s", printable(f"{name_of(output)}: {note}"))
+        logger.warning("%s", printable(f"{name_of(output)}: {note}"))
 
 
 def as_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:

@@ -28,14 +28,15 @@ def pack(layout, tokenizer):
     return trainio.pack("chats.jsonl", output, tokenizer=tokenizer, pack_size=256, format=layout)
 
 
-def dataset(kind, order):
+def dataset(kind, order, **more):
     """Between them, these need every kind of index."""
     options = {"seq_length": 16, "split": "1,0,0", "num_samples": 24, "cache_dir": "indexes"}
     if kind == "gpt":
         paths = [30, TOKENS, 70, SENTENCES]
     else:
         paths, options["special_tokens"] = SENTENCES, {"cls": 1, "sep": 2, "mask": 3, "pad": 0}
-    return trainio.build_datasets(kind, paths, order=order, tokenizer="tokenizer", **options)[0]
+    options |= {"order": order, "tokenizer": "tokenizer", **more}
+    return trainio.build_datasets(kind, paths, **options)[0]
 
 
 def loaders():
@@ -48,8 +49,27 @@ def loaders():
     return {name: trainio.Loader(it, micro_batch_size=2) for name, it in sources.items()}
 
 
+def unusual_loaders():
+    """One for each option that adds to a state."""
+    gpt, ids = dataset("gpt", "stable"), {"bos": 1, "eos": 2, "pad": 0, "sentinels": [3, 4, 5, 6]}
+    settings = {
+        "ramp": (gpt, {"global_batch_size": 4, "rampup_batch_size": [2, 2, 4]}),
+        "schedule": (gpt, {"step_batch_size_schedule": "0:2 64:4"}),
+        "cyclic": (gpt, {"sampler": "cyclic"}),
+        "batch": (gpt, {"sampler": "batch"}),
+        "stages": (dataset("gpt", "stable", stages=[{"start": 1, "paths": TOKENS}]), {}),
+        "t5": (dataset("t5", "stable", special_tokens=ids, seq_length_decoder=16), {}),
+    }
+    return {
+        name: trainio.Loader(source, micro_batch_size=2, **options)
+        for name, (source, options) in settings.items()
+    }
+
+
 def ids_of(batch):
-    return next(batch[key] for key in ("tokens", "text", "input_ids") if key in batch).tolist()
+    return next(
+        batch[key] for key in ("tokens", "text", "text_enc", "input_ids") if key in batch
+    ).tolist()
 
 
 class Training:

@@ -131,6 +131,7 @@ _COMMANDS = {
     "tokenize": "bad_texts.jsonl --tokenizer tokenizer -o new/d --on-bad-row skip --shard 0/2",
     "merge": "tokens/shard0_text_document tokens/shard1_text_document -o new/e",
     "inspect (packed)": "packed/nemo.npy",
+    "inspect (page)": "packed/nemo.npy --html new/page.html",
     "inspect (tokens)": jobs.TOKENS,
     "inspect (checkpoint)": "a.safetensors",
     "show (packed)": "packed/hf.parquet --tokenizer tokenizer",

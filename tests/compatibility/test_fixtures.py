@@ -102,8 +102,8 @@ def test_loaders_resume_on_the_stored_indexes(release):
     def indexes():
         return {(file.name, file.stat().st_mtime_ns) for file in Path("indexes").iterdir()}
 
-    before, saved = indexes(), read_json("loaders.json")
-    loaders = jobs.loaders()
+    before, saved = indexes(), read_json("loaders.json") | read_json("unusual_loaders.json")
+    loaders = jobs.loaders() | jobs.unusual_loaders()
     for name, entry in saved.items():
         loaders[name].load_state_dict(entry["state"])
         assert jobs.ids_of(next(iter(loaders[name]))) == entry["next"], name
@@ -114,6 +114,26 @@ def test_loaders_resume_on_the_stored_indexes(release):
 def test_a_pickled_dataset(release):
     dataset = pickle.loads(Path("dataset.pickle").read_bytes())
     assert jobs.ids_of(dataset.batch([2, 3])) == read_json("loaders.json")["gpt stable"]["next"]
+
+
+def test_pickled_packs(release):
+    packs, opened = (
+        pickle.loads(Path("packs.pickle").read_bytes()),
+        trainio.PackedDataset("packed/hf.parquet"),
+    )
+    assert jobs.ids_of(packs.batch([0, 1])) == jobs.ids_of(opened.batch([0, 1]))
+    with pytest.raises(trainio.DataError, match="a later trainio"):
+        packs.__setstate__(opened.__getstate__() | {"_version": 2})
+
+
+@pytest.mark.parametrize("layout", ["nemo", "bridge"])
+def test_packing_again_replaces_a_stored_entry_of_the_metadata(release, layout):
+    metadata = f"packed/{layout}_metadata.jsonl"
+    [stored] = read_json(metadata)
+    options = {"tokenizer": "tokenizer", "pack_size": 300, "format": layout, "overwrite": True}
+    trainio.pack("chats.jsonl", f"packed/{jobs.PACKED[layout]}", **options)
+    [entry] = read_json(metadata)
+    assert entry != stored and entry["file"] == stored["file"]
 
 
 @opens("trainio.step")

@@ -21,7 +21,9 @@ UNLISTED = """
 @pytest.mark.parametrize("snapshot", surface.TABLES)
 def test_nothing_has_disappeared(snapshot):
     earlier = surface.read(snapshot)
-    assert earlier and surface.lost(earlier, surface.TABLES[snapshot]()) == {}
+    now = surface.TABLES[snapshot]()
+    assert earlier and surface.lost(earlier, now) == {}
+    assert now.keys() <= earlier.keys(), "add the new names: python -m compatibility.surface"
 
 
 def test_the_unlisted_flags_are_still_taken():

@@ -70,17 +70,22 @@ def write_packed_files():
         jobs.pack_on_cluster(finishes=False)
 
 
-def write_states():
-    states = {}
-    for name, loader in jobs.loaders().items():
-        batches = iter(loader)
-        next(batches)
-        states[name] = {"state": loader.state_dict(), "next": jobs.ids_of(next(batches))}
-    write_json("loaders.json", states)
-    # Protocol 0 holds no lengths, so the paths in it can be made relative.
-    pickled = pickle.dumps(jobs.dataset("gpt", "stable"), protocol=0)
-    Path("dataset.pickle").write_bytes(pickled.replace(f"{Path.cwd()}/".encode(), b""))
+def write_loaders():
+    for file, loaders in [("loaders", jobs.loaders()), ("unusual_loaders", jobs.unusual_loaders())]:
+        states = {}
+        for name, loader in loaders.items():
+            batches = iter(loader)
+            next(batches)
+            states[name] = {"state": loader.state_dict(), "next": jobs.ids_of(next(batches))}
+        write_json(f"{file}.json", states)
+    packs = trainio.PackedDataset("packed/hf.parquet")
+    for name, dataset in [("dataset", jobs.dataset("gpt", "stable")), ("packs", packs)]:
+        # Protocol 0 holds no lengths, so the paths in it can be made relative.
+        pickled = pickle.dumps(dataset, protocol=0)
+        Path(f"{name}.pickle").write_bytes(pickled.replace(f"{Path.cwd()}/".encode(), b""))
 
+
+def write_states():
     torch.manual_seed(0)
     training = jobs.Training(torch)
     training.step()
@@ -139,6 +144,7 @@ def main():
             hub.add(HUB_NAME, {it.name: it.read_bytes() for it in EXAMPLE_TOKENIZER.iterdir()})
             write_token_files()
             write_packed_files()
+        write_loaders()
         write_states()
         write_results()
         write_lease()

@@ -256,10 +256,11 @@ def test_a_result_from_part_of_a_commit_is_not_kept_for_the_whole(monkeypatch, t
         assert listing().read_text() == listing(own).read_text() == "a"
         assert listing.convert().cached
         monkeypatch.delenv("HF_HUB_OFFLINE")
-        again = listing.convert()
-        assert (again.path.read_text(), again.cached) == ("a b", False)
-        assert "made offline" in again.cache_miss and listing.convert().cached
-        assert listing(own).read_text() == "a" and "made offline" in caplog.text
+        assert "made offline" in caplog.text and not listing.is_in_cache()
+        whole = listing()
+        assert whole.read_text() == "a b"
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        assert listing() == whole
 
 
 def test_no_source_leads_out_of_the_cache_or_is_changed(source, cache, monkeypatch):

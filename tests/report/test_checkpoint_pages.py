@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support import cli, oracle
+from support import cli, cli_report, oracle
 
 SHOWN = "node.checkVisibility() && node.querySelector('bdi').title"
 FLAGS = "Array.from(node.querySelectorAll('em'), (flag) => flag.textContent)"
@@ -39,6 +39,7 @@ def test_tensors_are_flagged_for_their_values(view, save):
         "nan": (weights(np.nan, np.nan, dtype="float16"), ["2 NaN"]),
         "inf": (weights(-np.inf), ["1 infinite"]),
         "spike": (weights(50, -50), ["2 outliers"]),
+        "bad_rows": (weights(*[50] * 100), ["100 outliers"]),
         "blown_up": (weights() * 1e9, ["huge"]),
         "lora_B": (weights() * 0, ["all zeros"]),
         "bias": (np.zeros(50, "float32"), []),
@@ -48,7 +49,7 @@ def test_tensors_are_flagged_for_their_values(view, save):
     }
     page = view(save({name: values for name, (values, _) in cases.items()}))
     assert by_name(page, FLAGS) == {name: flags for name, (_, flags) in cases.items()}
-    assert [count for *_, count in page.rows("Flags")] == ["1"] * 5
+    assert [count for *_, count in page.rows("Flags")] == ["1", "1", "2", "1", "1"]
     assert page.figures()["Flagged"] == "5"
 
     rms = np.sqrt(np.mean(cases["spike"][0] ** 2))
@@ -99,3 +100,22 @@ def test_a_tie_counts_once_and_damage_is_a_fault(view, tmp_path):
     assert by_name(page, FLAGS) == {"embedding": [], "head": [], "other": ["damaged"]}
     done = cli("inspect", path, "--html", tmp_path / "page.html")
     assert done.returncode == 1 and "fault         `other`" in done.stdout
+
+
+def test_an_integer_is_shown_whole(view, save):
+    assert "123456" in by_name(view(save({"step": np.array([123_456])})), CELLS)["step"]
+
+
+def test_long_lists_and_names_are_cut_and_counted(view, tmp_path):
+    torch = oracle("torch")
+    values = {f"value{number}": "x" * 1000 for number in range(250)}
+    torch.save({"w": torch.ones(2), **values}, tmp_path / "a.pt")
+    [text] = view(tmp_path / "a.pt").each("body")
+    assert "value199" in text and "value200" not in text and "50 more" in text
+    assert "x" * 150 in text and "x" * 401 not in text
+
+
+def test_verify_claims_no_checksum_that_is_not_there_and_a_name_forges_no_line(save):
+    path = save({"empty": np.zeros(0, "float32"), "a\nfault  x": weights(np.nan)})
+    assert cli_report("verify", path, "--allow-non-finite")["num_checksummed"] == 0
+    assert "\nfault" not in cli("verify", path).stdout

@@ -64,6 +64,23 @@ def test_python_logs_what_a_job_leaves_out(tmp_path, caplog):
     assert caplog.text.count("skipped") == 2
 
 
+def test_what_cannot_be_inspected_says_what_can(tokenized, tmp_path):
+    tokenized("folder/a", ["one"])
+    for path in (tmp_path / "folder", tmp_path / "folder/*"):
+        assert "give the prefix of one: `a_text_document`" in cli("inspect", path).stderr
+    assert "trainio convert" in cli("inspect", "hf://org/name").stderr
+
+
+def test_show_gives_ids_when_the_tokenizer_has_moved(tmp_path):
+    copy = shutil.copytree(EXAMPLE_TOKENIZER, tmp_path / "tokenizer")
+    (tmp_path / "a.txt").write_text("one\n")
+    [prefix] = trainio.tokenize(tmp_path / "a.txt", tmp_path / "a", tokenizer=copy).prefixes
+    shutil.rmtree(copy)
+    report = trainio.show(prefix)
+    assert report.text.split() == [str(id) for id in trainio.TokenFile(prefix)[0]]
+    assert "`--tokenizer` shows the text" in report.note
+
+
 def test_a_page_never_replaces_data(packs):
     named_as_page = shutil.copy(packs, packs.with_name("packs.html"))
     for path in (packs, named_as_page):

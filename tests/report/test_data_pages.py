@@ -108,6 +108,42 @@ def test_a_job_counts_once_over_its_files_and_padding_fills_nothing(view, tmp_pa
     assert view(tmp_path / "*.parquet").figures()["Left out"] == "2"
 
 
+def test_padding_is_in_no_share(view, tmp_path):
+    def pack(name, **options):
+        options |= {"tokenizer": EXAMPLE_TOKENIZER, "pack_size": 512}
+        return trainio.pack([EXAMPLE_CHATS], tmp_path / name, **options)
+
+    plain, padded = pack("plain.parquet"), pack("padded.parquet", pad_multiple=128)
+    assert bars(view(padded.output), "Trained share") == bars(view(plain.output), "Trained share")
+    text = str(trainio.inspect(padded.output))
+    assert f"({plain.num_trained_tokens / plain.num_tokens:.2%})" in text
+    assert f"({padded.fill:.2%} filled)" in text
+
+
+def test_fragments_are_not_counted_against_rows_nor_packs_against_another_size(view, tmp_path):
+    source = write_jsonl(tmp_path / "rows.jsonl", [chat("a " * 300, "b")])
+    options = {"tokenizer": EXAMPLE_TOKENIZER, "overflow": "split"}
+    assert trainio.pack(source, tmp_path / "a.npy", pack_size=32, **options).num_dropped > 1
+    assert "rows or fragments, from 1 row" in view(tmp_path / "a.npy").each("body")[0]
+    trainio.pack(source, tmp_path / "b.npy", pack_size=64, **options)
+    assert "differ in pack size" in view(tmp_path / "*.npy").in_section("Pack fill", "p")[0]
+
+
+def test_foreign_ids_are_checked_against_the_given_tokenizer(view, tmp_path):
+    arrow = oracle("pyarrow")
+    row = {"input_ids": [5, 70_000], "labels": [-100, 70_000], "seq_lengths": [2]}
+    oracle("pyarrow.parquet").write_table(arrow.Table.from_pylist([row]), tmp_path / "a.parquet")
+    page = view(tmp_path / "a.parquet", tokenizer=EXAMPLE_TOKENIZER)
+    assert "The id 70000 is outside the vocabulary" in page.each(".alert")[0]
+    assert page.each(".gap") == ["no text for 1 id"]
+
+
+def test_a_cut_sample_shows_no_broken_character(view, tokenized):
+    for start in ("", "a", "a b"):
+        page = view(tokenized(f"text{len(start)}", [start + "テ" * 400 + start]))
+        assert page.each(".gap") and "\ufffd" not in page.each(".text")[0]
+
+
 def test_a_million_samples_give_a_small_page(view, tmp_path):
     page = view(write_foreign_packs(tmp_path / "big.parquet", [2] * 999 + [4], 1000))
     assert page.figures()["Samples"] == "1,000,000"

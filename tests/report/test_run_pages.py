@@ -81,3 +81,27 @@ def test_a_run_over_packs(view, packs, batch_size):
     run = packs.with_name("run.toml")
     run.write_text(f'kind = "packed"\npaths = "{packs.name}"\nmicro_batch_size = {batch_size}')
     assert view(run).figures()["Steps"] == str(cli_report("plan", run)["num_steps"])
+
+
+def test_a_stage_that_the_run_never_reaches_is_pointed_out(run_file):
+    run = run_file("""
+        paths = [3, "a_text_document", 1, "b_text_document"]
+        stages = [{ start = 4000, paths = "b_text_document" }]
+    """)
+    assert (
+        "the run ends before the stage that starts at sample 4,000"
+        in cli_report("plan", run)["notes"]
+    )
+
+
+def test_a_chart_says_when_it_joins_stages(view, run_file):
+    def texts(num_stages):
+        starts = range(1, num_stages + 1)
+        stages = (
+            f'{{ start = {20 * at}, paths = "{"ab"[at % 2]}_text_document" }}' for at in starts
+        )
+        page = view(run_file(f'paths = "a_text_document"\nstages = [{", ".join(stages)}]'))
+        return "".join(page.in_section("Blend shares", "p"))
+
+    assert "average of several" not in texts(100)
+    assert "average of several" in texts(101)

@@ -212,7 +212,8 @@ fn check(name: &str, tensor: &Tensor, progress: &dyn Progress) -> Result<(bool, 
         for blob in blobs.iter().filter(|blob| blob.awaits_check()) {
             blob.stream(&Silent, |_| progress.advance(0))?;
         }
-        Ok(blobs.iter().all(|blob| blob.has_checksum() || blob.len == 0))
+        let is_covered = blobs.iter().all(|blob| blob.has_checksum() || blob.len == 0);
+        Ok(is_covered && blobs.iter().any(|blob| blob.has_checksum()))
     };
     let has_checksum =
         read().map_err(|error: trainio_core::Error| error.at(format!("`{name}`")))?;

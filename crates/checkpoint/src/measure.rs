@@ -35,7 +35,7 @@ pub struct Statistics {
     /// The root mean square of the finite values.
     pub rms: f64,
     /// The finite values whose size is at least [`OUTLIER_FACTOR`] times the bulk: the least power
-    /// of two above 99% of the sizes that are not zero. Unlike a deviation, outliers cannot move it.
+    /// of two above 90% of the sizes that are not zero. Unlike a deviation, a few cannot move it.
     pub num_outliers: u64,
 }
 
@@ -123,7 +123,7 @@ impl Tally {
         if num_values < MIN_VALUES_FOR_OUTLIERS {
             return 0;
         }
-        let num_in_bulk = num_values - num_values.div_ceil(100);
+        let num_in_bulk = num_values - num_values.div_ceil(10);
         let bulk = sizes.iter().take_while(|&&count| {
             let is_needed = seen < num_in_bulk;
             seen += count;
@@ -160,7 +160,8 @@ mod tests {
         // The least power of two above 1.5 is 2.
         assert_eq!(of(1.5, 1000, &[255.9, 256.0, -256.0]).num_outliers, 2);
         assert_eq!(of(1.5, 1000, &[1e300; 10]).num_outliers, 10);
-        assert_eq!(of(1.5, 1000, &[1e300; 50]).num_outliers, 0);
+        assert_eq!(of(1.5, 1000, &[1e300; 100]).num_outliers, 100);
+        assert_eq!(of(1.5, 1000, &[1e300; 200]).num_outliers, 0);
         assert_eq!(of(1.5, 15, &[1e3]).num_outliers, 1);
         assert_eq!(of(1.5, 14, &[1e3]).num_outliers, 0);
         assert_eq!(of(0.0, 10_000, &[1.0; 20]).num_outliers, 0);

@@ -1,10 +1,12 @@
 //! `trainio explain`.
 
 use trainio_core::display::{counted, grouped};
-use trainio_core::{Progress, Result};
+use trainio_core::{Error, Progress, Result};
 use trainio_loader::{Explanation, Passage, RunFile, SampleOrigin};
-use trainio_report::{Outcome, Summary};
+use trainio_report::Summary;
 use trainio_store::Location;
+
+use crate::Printout;
 
 /// List the documents in one step of a training run, with their text
 #[derive(clap::Args)]
@@ -18,9 +20,16 @@ pub struct Args {
     step: u64,
 }
 
-pub fn run(args: Args, progress: &dyn Progress) -> Result<Outcome> {
+pub fn run(args: Args, as_json: bool, progress: &dyn Progress) -> Result<Printout> {
     let explanation = trainio_loader::explain(&RunFile::read(&args.run)?, args.step, progress)?;
-    Outcome::new(&explanation, describe(&explanation))
+    // An `Outcome` would hold each id as a JSON value, in twenty times the memory.
+    let text = match as_json {
+        true => {
+            serde_json::to_string(&explanation).map_err(|it| Error::bad_input(it.to_string()))?
+        }
+        false => describe(&explanation).into(),
+    };
+    Ok(Printout { text, is_success: true })
 }
 
 fn describe(explanation: &Explanation) -> Summary {

@@ -42,7 +42,7 @@ impl Args {
             Summary::new(format!("{verb} {output} ({})", DecimalBytes(page.num_bytes)));
         for (label, lines) in [("fault", &page.faults), ("warning", &page.warnings)] {
             for line in lines {
-                summary.field(label, line.replace('\n', "\\n"));
+                summary.field(label, line);
             }
         }
         let mut outcome = Outcome::new(&page, summary)?;

@@ -66,8 +66,8 @@ enum Command {
 }
 
 impl Command {
-    fn run(self, as_json: bool, ray: &dyn Ray, progress: &dyn Progress) -> Result<Outcome> {
-        match self {
+    fn run(self, as_json: bool, ray: &dyn Ray, progress: &dyn Progress) -> Result<Printout> {
+        let outcome = match self {
             Self::Pack(args) => pack::run(*args, ray, progress),
             Self::Tokenize(args) => tokenize::run(*args, ray, progress),
             Self::Merge(args) => merge::run(args, progress),
@@ -75,15 +75,23 @@ impl Command {
             Self::Show(args) => examine::show(&args),
             Self::Verify(args) => examine::verify(&args, progress),
             Self::Plan(args) => plan::run(&args, as_json, progress),
-            Self::Explain(args) => explain::run(args, progress),
+            Self::Explain(args) => return explain::run(args, as_json, progress),
             Self::Convert(args) => checkpoint::convert(args, progress),
             Self::Diff(args) => checkpoint::diff(args, progress),
             Self::Import(args) => connect::import(args, progress),
             Self::Export(args) => connect::export(args, progress),
             Self::Cache(args) => cache::run(args),
             Self::Completions(args) => completions::run(&args),
-        }
+        };
+        let Outcome { json, text, is_success } = outcome?;
+        Ok(Printout { text: if as_json { json.to_string() } else { text }, is_success })
     }
+}
+
+/// What goes to standard output: JSON if that was asked for, and else text.
+struct Printout {
+    text: String,
+    is_success: bool,
 }
 
 /// Runs a command line, program name first, and returns its exit code.
@@ -113,9 +121,9 @@ pub fn run_with_ray(args: impl IntoIterator<Item = OsString>, ray: &dyn Ray) -> 
     }
 }
 
-fn report(outcome: &Outcome, as_json: bool) -> Result<u8> {
+fn report(outcome: &Printout, as_json: bool) -> Result<u8> {
     if as_json {
-        print(&printable_json(&outcome.json))?;
+        print(&printable_json(&outcome.text))?;
     } else {
         print(printable(&outcome.text).trim_end_matches('\n'))?;
     }
@@ -125,7 +133,7 @@ fn report(outcome: &Outcome, as_json: bool) -> Result<u8> {
 fn fail(error: &Error, as_json: bool) -> u8 {
     let _ = writeln!(io::stderr(), "error: {error}");
     if as_json {
-        let _ = print(&printable_json(&serde_json::json!({ "error": error })));
+        let _ = print(&printable_json(&serde_json::json!({ "error": error }).to_string()));
     }
     match error.kind() {
         ErrorKind::Usage => WRONG_USAGE,
@@ -135,9 +143,9 @@ fn fail(error: &Error, as_json: bool) -> u8 {
 }
 
 /// JSON lets a string hold some control codes and all direction overrides as they are.
-fn printable_json(value: &serde_json::Value) -> String {
+fn printable_json(json: &str) -> String {
     let mut text = String::new();
-    for c in value.to_string().chars() {
+    for c in json.chars() {
         match is_unprintable(c) {
             true => text += &format!("\\u{:04x}", u32::from(c)),
             false => text.push(c),

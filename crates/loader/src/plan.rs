@@ -1,7 +1,7 @@
 //! What a run will read, worked out without reading it.
 
 use serde::Serialize;
-use trainio_core::display::{counted, redacted};
+use trainio_core::display::{counted, grouped, redacted};
 use trainio_core::{Progress, Result};
 use trainio_corpus::packed::PackedDataset;
 use trainio_datasets::{Dataset, SourceSummary, build_datasets};
@@ -72,6 +72,11 @@ fn plan_with_blend(run: &RunFile, progress: &dyn Progress) -> Result<(Plan, Opti
                 if !plan.notes.contains(&note) {
                     plan.notes.push(note);
                 }
+            }
+            for stage in options.stages.iter().filter(|stage| stage.start >= plan.num_samples) {
+                let start = grouped(stage.start);
+                plan.notes
+                    .push(format!("the run ends before the stage that starts at sample {start}"));
             }
             let [train, ..] = datasets;
             Ok((plan, train))

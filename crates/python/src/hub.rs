@@ -23,7 +23,7 @@ fn resolve(py: Python<'_>, uri: &str) -> PyResult<(String, Vec<String>, bool)> {
 fn download_model(py: Python<'_>, uri: &str, with_weights: bool) -> PyResult<String> {
     run_job(py, |progress| {
         let revision = revision(uri, progress)?;
-        let folder = revision.download_if(hub::is_asset, progress)?;
+        let folder = revision.download_if(hub::is_transformers_asset, progress)?;
         if with_weights && !revision.download_weights(&ADAPTER_WEIGHTS, progress)? {
             revision.download_weights(&WEIGHTS, progress)?;
         }
@@ -33,7 +33,7 @@ fn download_model(py: Python<'_>, uri: &str, with_weights: bool) -> PyResult<Str
 
 #[pyfunction]
 fn is_asset(name: &str) -> bool {
-    hub::is_asset(name)
+    hub::is_transformers_asset(name)
 }
 
 #[pyfunction]

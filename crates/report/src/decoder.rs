@@ -78,6 +78,10 @@ impl Decoder {
         }
     }
 
+    pub(crate) fn vocab_size(&self) -> Option<u32> {
+        self.tokenizer.as_ref().map(Tokenizer::vocab_size)
+    }
+
     pub(crate) fn is_special(&self, id: u32) -> bool {
         self.tokenizer.as_ref().is_some_and(|tokenizer| tokenizer.is_special(id))
     }

@@ -36,9 +36,9 @@ impl Summary {
         Self(format!("{headline}\n"))
     }
 
-    /// Adds one line.
+    /// Adds one line, whatever newlines `value` holds.
     pub fn field(&mut self, label: &str, value: impl Display) -> &mut Self {
-        let _ = writeln!(self.0, "  {label:<13} {value}");
+        let _ = writeln!(self.0, "  {label:<13} {}", value.to_string().replace('\n', "\\n"));
         self
     }
 

@@ -4,7 +4,6 @@ import copyreg
 import dataclasses
 import enum
 import inspect
-import logging
 import math
 import os
 import pickle
@@ -18,13 +17,11 @@ from typing import Any
 from trainio._native.backend import fingerprint
 from trainio._secrets import may_be_secret
 from trainio._tokenizer import Tokenizer
-from trainio._values import StrPath, is_url
+from trainio._values import StrPath, is_url, logger
 from trainio.backend import _batches, _frames
 from trainio.backend._credentials import Credentials
 from trainio.backend._frames import Column, Frame
 from trainio.errors import TrainioError, UsageError
-
-logger = logging.getLogger("trainio")
 
 _ROWS_PER_HASH = 1 << 16
 

@@ -1,6 +1,5 @@
 """Parquet through trainio's storage, which carries credentials and publishes whole files."""
 
-import logging
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -10,12 +9,10 @@ from typing import Any
 
 from trainio import storage
 from trainio._native.storage import Location
-from trainio._values import StrPath
+from trainio._values import StrPath, logger
 from trainio.backend import _frames
 from trainio.backend._frames import Frame
 from trainio.errors import DataError, ExistsError, NotFoundError, StorageError, UnsupportedError
-
-logger = logging.getLogger("trainio")
 
 # Is in a folder of parts until all are written. Other readers pass over names like it.
 _UNFINISHED = "_UNFINISHED"

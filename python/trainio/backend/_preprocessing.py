@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import json
-import logging
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from trainio import _cache, storage
 from trainio._native import __version__
 from trainio._native.backend import fingerprint
-from trainio._values import StrPath, to_json
+from trainio._values import StrPath, logger, to_json
 from trainio.backend import _frames, _parquet
 from trainio.backend._frames import Frame
 from trainio.backend._keys import Describer, NamedFiles
@@ -24,7 +23,6 @@ from trainio.errors import UsageError
 if TYPE_CHECKING:
     from trainio.backend._base import Backend
 
-logger = logging.getLogger("trainio")
 _FORMAT = {"format": "trainio.preprocessed", "version": 1, "trainio": __version__}
 
 

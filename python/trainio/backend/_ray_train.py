@@ -5,7 +5,6 @@ user's code is raised at once, and each restart is laid out for the nodes that a
 """
 
 import io
-import logging
 import signal
 import tempfile
 import threading
@@ -16,13 +15,12 @@ from itertools import count
 from typing import Any
 
 from trainio._extras import require
+from trainio._values import logger
 from trainio.backend import _cluster, _ranks, _ray_tasks
 from trainio.backend._devices import TorchSettings
 from trainio.backend._trainer import Trainer, TrainingResult, run_worker
 from trainio.backend._worker import Worker
 from trainio.errors import ClusterError
-
-logger = logging.getLogger("trainio")
 
 # What a rank raises when a peer has gone.
 _BROKEN_GROUP = ("Connection closed by peer", "Connection reset by peer", "NCCL communicator was")

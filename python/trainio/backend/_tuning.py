@@ -1,7 +1,6 @@
 """Running the batch size search: timing steps, surviving a full memory, and leaving no trace."""
 
 import gc
-import logging
 import math
 import random
 import statistics
@@ -14,10 +13,9 @@ from functools import partial
 from typing import Any
 
 from trainio._native import backend as native
+from trainio._values import logger
 from trainio.backend import _ranks
 from trainio.backend._frames import check_count
-
-logger = logging.getLogger("trainio")
 
 # Allocators other than torch's for CUDA raise a plain RuntimeError.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "_ALLOC_FAILED", "std::bad_alloc")

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from trainio._native import checkpoint as native
-from trainio._values import StrPath
+from trainio._values import StrPath, logger
 from trainio.checkpoint import _files, _memory, _state
-from trainio.checkpoint._files import Checkpoint, logger
+from trainio.checkpoint._files import Checkpoint
 from trainio.checkpoint._values import Tensor
 from trainio.errors import DataError, UnsupportedError, UsageError
 

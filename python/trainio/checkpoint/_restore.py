@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from trainio._values import logger
 from trainio.checkpoint import _load, _objects, _state
 from trainio.checkpoint._capture import OWN
-from trainio.checkpoint._files import Checkpoint, logger
+from trainio.checkpoint._files import Checkpoint
 from trainio.checkpoint._ranks import Ranks
 from trainio.checkpoint._values import Tensor
 from trainio.errors import DataError, UsageError

@@ -12,10 +12,10 @@ from typing import Any, Literal, Self
 
 from trainio import storage
 from trainio._native import checkpoint as native
-from trainio._values import StrPath
+from trainio._values import StrPath, logger
 from trainio.checkpoint import _state
 from trainio.checkpoint._capture import Capture
-from trainio.checkpoint._files import Checkpoint, logger
+from trainio.checkpoint._files import Checkpoint
 from trainio.checkpoint._ranks import Piece, Ranks, assign_writers
 from trainio.checkpoint._restore import Restore
 from trainio.errors import DataError, NotFoundError, UsageError

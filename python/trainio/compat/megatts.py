@@ -16,9 +16,8 @@ from torch import nn  # noqa: E402
 
 from trainio import checkpoint as checkpoints  # noqa: E402
 from trainio import storage  # noqa: E402
-from trainio._values import StrPath  # noqa: E402, is_url
+from trainio._values import StrPath, is_url, logger  # noqa: E402
 from trainio.checkpoint import Checkpoint, LoadReport, _load, _objects  # noqa: E402
-from trainio.checkpoint._files import logger  # noqa: E402
 from trainio.errors import DataError, NotFoundError, UsageError  # noqa: E402
 
 __all__ = [

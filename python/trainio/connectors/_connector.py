@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import inspect
-import logging
 import math
 import os
 import sys
@@ -15,22 +14,18 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from trainio import _cache
-from trainio._native import hub
 from trainio._native.backend import fingerprint
 from trainio._secrets import may_be_secret
-from trainio._values import Report, StrPath, name_of, is_url
+from trainio._values import Report, StrPath, is_url, log_notes, name_of
 from trainio.connectors._origin import Origin
 from trainio.errors import UsageError
 from trainio.storage import as_path
-
-logger = logging.getLogger("trainio")
 
 Source = TypeVar("Source")
 Target = TypeVar("Target")
 
 # An entry of the cache is a folder, and this is what `apply` makes in it: a file or a folder.
 _OUTPUT = "output"
-_MADE_OFFLINE = "it was made offline, without some files of its commit"
 # What a connector answers for its path. Nothing here changes the source.
 _OF_PATH = {
     *("name", "stem", "suffix", "suffixes", "parent", "parents", "parts", "as_posix", "absolute"),
@@ -140,12 +135,9 @@ class Connector(Generic[Source, Target]):
             ) as result:
                 within = () if output else (_OUTPUT,)
                 if not result.cached:
+                    if output and self._pinned and self._pinned.offline_files is not None:
+                        log_notes(output, ["it is made offline, from the files that are cached"])
                     result.report = self._apply(result.aside.joinpath(*within), options)
-        if result.cached and self._has_more_files_than(result.report.get("offline_files")):
-            if output is None:
-                again = Connector.convert(self, output_path, True, **options)
-                return Conversion(again, cache_miss=_MADE_OFFLINE)
-            logger.warning("%s: %s; `overwrite=True` makes it again", output, _MADE_OFFLINE)
         path = result.path
         for part in (*within, *result.report["returned"]):
             path /= part
@@ -153,11 +145,11 @@ class Connector(Generic[Source, Target]):
 
     def local_path(self, base_path: StrPath | None = None, **options: Any) -> Path:
         """Where the cache, or the one in `base_path`, keeps the result for these options."""
-        return _cache.locate(*self._key(options), folder=base_path)[0] / _OUTPUT
+        return _cache.locate(*self._key(options, folder=base_path), folder=base_path)[0] / _OUTPUT
 
     def is_in_cache(self, base_path: StrPath | None = None, **options: Any) -> bool:
         """Whether the result for these options is there, and whole."""
-        return _cache.locate(*self._key(options), folder=base_path)[1]
+        return _cache.locate(*self._key(options, folder=base_path), folder=base_path)[1]
 
     def identity(self) -> object:
         """What stands for the source's content in the key, as plain values.
@@ -194,7 +186,10 @@ class Connector(Generic[Source, Target]):
         return location if not self._origin.is_on_hub and as_path(location).exists() else None
 
     def _key(
-        self, options: Mapping[str, object], output: StrPath | None = None
+        self,
+        options: Mapping[str, object],
+        output: StrPath | None = None,
+        folder: StrPath | None = None,
     ) -> tuple[str, dict[str, object]]:
         self._output = output
         kind, settings = type(self), {}
@@ -203,12 +198,18 @@ class Connector(Generic[Source, Target]):
                 with suppress(UsageError):
                     settings[name] = _plain(name, parameter.default)
         settings |= {name: _plain(name, value) for name, value in options.items()}
-        return f"{kind.__name__} {self._origin}", {
+        title = f"{kind.__name__} {self._origin}"
+        parts: dict[str, object] = {
             "source": _plain("identity()", self.identity()),
             "options": settings,
             "arguments": {name: _plain(name, it) for name, it in self._arguments.items()},
             "converter": {"class": _class_name(kind), "version": self.VERSION},
         }
+        # Offline, a commit is only those of its files that the Hub's cache holds.
+        files = self._pinned.offline_files if self._pinned else None
+        if files is not None and not output and not _cache.locate(title, parts, folder=folder)[1]:
+            parts["offline_files"] = files
+        return title, parts
 
     def _apply(self, path: Path, options: Mapping[str, object]) -> dict[str, object]:
         returned = self.apply(path, **options)
@@ -219,14 +220,7 @@ class Connector(Generic[Source, Target]):
                 f"`{type(self).__name__}.apply` {did} its `output_path`",
                 hint="make a file or a folder at exactly that path",
             )
-        offline_files = self._pinned.offline_files if self._pinned else None
-        return {"returned": made.absolute().relative_to(path).parts, "offline_files": offline_files}
-
-    def _has_more_files_than(self, offline_files: list[str] | None) -> bool:
-        """Offline, a commit has only the files that the Hub's cache holds of it."""
-        if offline_files is None or self._pinned is None:
-            return False
-        return not set(hub.resolve(self._pinned.spelled)[1]) <= set(offline_files)
+        return {"returned": made.absolute().relative_to(path).parts}
 
     def __fspath__(self) -> str:
         return self._origin.location

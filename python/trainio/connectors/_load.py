@@ -1,7 +1,6 @@
 """A transformers model from any source, with no code of the source's run."""
 
 import json
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,14 +9,13 @@ from typing import Any
 from trainio import _cache
 from trainio._extras import require
 from trainio._native import __version__
-from trainio._values import StrPath, log_notes
+from trainio._values import StrPath, log_notes, logger
 from trainio.checkpoint import convert
 from trainio.connectors._connector import origin_of
 from trainio.connectors._convert import export_native
 from trainio.errors import DataError, UnsupportedError, UsageError
 from trainio.storage import as_path
 
-logger = logging.getLogger("trainio")
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _SHORT_NAMES = {None: "auto", "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trainio import _cache
-from trainio._values import StrPath, name_of, is_url
+from trainio._native.hub import is_asset
+from trainio._values import StrPath, is_url, name_of
 from trainio.connectors._connector import Connector, Source, Target, origin_of
 from trainio.connectors._convert import import_native
 from trainio.connectors._load import import_transformers, load
-from trainio._native.hub import is_asset
 from trainio.errors import UsageError
 from trainio.storage import as_path
 

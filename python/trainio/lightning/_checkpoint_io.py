@@ -13,9 +13,8 @@ from lightning.pytorch import plugins
 from trainio import checkpoint as checkpoints
 from trainio import storage
 from trainio._native import checkpoint as native
-from trainio._values import StrPath
+from trainio._values import StrPath, logger
 from trainio.checkpoint import _memory, _state
-from trainio.checkpoint._files import logger
 from trainio.errors import UnsupportedError, UsageError
 
 

@@ -168,3 +168,21 @@ fn prefixes_are_found_by_file_glob_and_folder() -> Result<()> {
     assert_eq!(error.kind(), ErrorKind::NotFound);
     Ok(())
 }
+
+#[test]
+fn stored_values_and_modes_are_written_as_given() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let prefix = Location::from(folder.path().join("modes"));
+    let (values, mut documents) =
+        (Tokens::new(TokenType::I8, &[255, 7]), Documents::new(TokenType::I8));
+    assert!(documents.push_tokens(Tokens::new(TokenType::U8, &[1])).is_err());
+    documents.push_tokens(values)?;
+    documents.push_mode(-3);
+    documents.end_document();
+    let mut writer = TokenWriter::create(&prefix, TokenType::I8, &Silent)?;
+    writer.append(&documents)?;
+    writer.finish(None, Value::Null, &Silent)?.publish()?;
+    let file = TokenFile::open(&prefix)?;
+    assert_eq!((file.sequence(0)?, file.mode(0)?), (values, Some(-3)));
+    Ok(())
+}

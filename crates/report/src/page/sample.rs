@@ -46,8 +46,14 @@ impl Sample {
             sample.add(read(0..num_tokens)?, 2 * END_CHARS, decoder);
         } else {
             sample.add(read(0..END_TOKENS)?, END_CHARS, decoder);
+            let gap = sample.runs.len();
             sample.add_gap(format!("{} not shown", counted(num_tokens - 2 * END_TOKENS, "token")));
             sample.add(read(num_tokens - END_TOKENS..num_tokens)?, END_CHARS, decoder);
+            // The cuts may fall inside a character, which is no fault of the data.
+            if let [.., before, _, after] = &mut sample.runs[..gap + 2] {
+                before.text = before.text.trim_end_matches(char::REPLACEMENT_CHARACTER).into();
+                after.text = after.text.trim_start_matches(char::REPLACEMENT_CHARACTER).into();
+            }
         }
         Ok(sample)
     }
@@ -60,7 +66,11 @@ impl Sample {
             let (span, (is_trained, is_special)) = (start..start + run.len(), run[0]);
             start = span.end;
             // What cannot be decoded is shown as ids, since those are what is wrong with it.
-            let text = decoder.decode(&ids, span.clone()).ok().flatten();
+            let text = decoder.decode(&ids, span.clone());
+            if text.is_err() {
+                self.add_gap(format!("no text for {}", counted(span.len() as u64, "id")));
+            }
+            let text = text.ok().flatten();
             let as_ids = || ids[span].iter().map(|id| format!("{id} ")).collect();
             let mut text = text.unwrap_or_else(as_ids);
             let cut = text.char_indices().nth(num_chars).map(|(at, _)| at);

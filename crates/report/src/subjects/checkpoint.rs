@@ -55,12 +55,22 @@ impl Flag {
             Self::Nan => ("NaN", "a value is not a number".into()),
             Self::Infinite => ("infinite", "a value is infinite".into()),
             Self::Outliers => {
-                ("outlier", format!("a value is over {OUTLIER_FACTOR} times the 99th percentile"))
+                ("outlier", format!("a value is over {OUTLIER_FACTOR} times the 90th percentile"))
             }
             Self::Huge => ("huge", "a value is too large for float16".into()),
             Self::Zeros => ("all zeros", "a matrix holds only zeros".into()),
         }
     }
+}
+
+/// Integers are exact as far as an `f64` holds them: a step of 123456 is not `1.2e5`.
+fn range_text(tensor: &TensorInfo, range: [f64; 2]) -> String {
+    let is_integer = tensor.dtype.name().contains("int");
+    let [least, greatest] = range.map(|value| match is_integer && value.abs() < 1e15 {
+        true => format!("{value:.0}"),
+        false => value_text(value),
+    });
+    if range[0] == range[1] { least } else { format!("{least} to {greatest}") }
 }
 
 pub fn page(location: &Location, progress: &dyn Progress) -> Result<Page> {
@@ -72,9 +82,8 @@ pub fn page(location: &Location, progress: &dyn Progress) -> Result<Page> {
         let mut leaf = unread_leaf(tensor);
         match found {
             Some(Ok(found)) => {
-                if let Some([least, greatest]) = found.range.map(|range| range.map(value_text)) {
-                    (leaf.range, leaf.rms) =
-                        (format!("{least} to {greatest}"), value_text(found.rms));
+                if let Some(range) = found.range {
+                    (leaf.range, leaf.rms) = (range_text(tensor, range), value_text(found.rms));
                 }
                 for (flag, count) in Flag::ALL.into_iter().zip(&mut num_with_flag) {
                     leaf.flags.extend(flag.of(tensor, &found).inspect(|_| *count += 1));

@@ -67,12 +67,16 @@ impl Losses {
         // A sample that is truncated to nothing trained is then dropped, so there is no one total.
         let num_cut = counts.num_truncated + counts.num_split;
         let num_left_out = counts.num_dropped + counts.skipped.num_rows;
-        let detail = format!("of {num_rows}; {} cut", grouped(num_cut));
+        let whole = if counts.num_split > 0 { "rows or fragments, from" } else { "of" };
+        let detail = format!("{whole} {num_rows}; {} cut", grouped(num_cut));
         page.figure("Left out", grouped(num_left_out), detail);
 
         let section = page.section(TITLE);
         let rows = rows.map(|(what, why, count)| [what.into(), why.into(), grouped(count)]);
         section.table(Table::new(["What", "Why", "Samples"], 2, rows));
+        if counts.num_split > 0 && counts.num_dropped > 0 {
+            section.text("Each fragment of a split sample counts as one that can be dropped.");
+        }
         if counts.num_too_long + counts.num_lost_tokens + counts.num_lost_trained_tokens > 0 {
             section.text(format!(
                 "Lost: {}, {} trained. The longest had {} uncut.",

@@ -8,9 +8,12 @@ mod tokens;
 
 use serde_json::Value;
 use trainio_checkpoint::looks_like_checkpoint;
+use trainio_core::display::names;
 use trainio_core::{Error, Progress, Result};
-use trainio_store::Location;
+use trainio_corpus::indexed::find_prefixes;
+use trainio_store::{Location, expand_location};
 
+pub(crate) use self::losses::Losses;
 use crate::page::Page;
 
 /// A kind of thing that can be inspected.
@@ -29,6 +32,10 @@ pub enum Subject {
 impl Subject {
     /// What `path` holds, or most likely should: opening it as that gives the best error.
     pub fn of(path: &str) -> Result<Self> {
+        if path.starts_with("hf://") {
+            return Err(Error::usage(format!("`{path}` is on the Hub, and this reads files"))
+                .with_hint("fetch it first with `trainio convert` or `trainio import`"));
+        }
         let location = Location::parse(path)?;
         // A store that cannot be asked is reported once, and not after every guess.
         location.try_exists()?;
@@ -49,6 +56,9 @@ impl Subject {
             _ if looks_like_checkpoint(&location) => Self::Checkpoint(location),
             "toml" => Self::Run(location),
             "bin" if is_weights => Self::Checkpoint(location),
+            _ if !is_prefix && let Some(error) = several_token_files(path, &location) => {
+                return Err(error);
+            }
             // What is not there is most likely half a prefix, and that error lists the whole ones.
             _ if extension == "bin" || is_prefix || !location.exists() => Self::Tokens,
             _ => Self::Packs,
@@ -73,6 +83,19 @@ impl Subject {
         };
         page.map(Page::finished)
     }
+}
+
+/// The error for a folder or a glob that holds token files and no packs.
+fn several_token_files(path: &str, location: &Location) -> Option<Error> {
+    let is_many = location.is_folder() || !location.exists() && path.contains(['*', '?']);
+    let prefixes = is_many.then(|| find_prefixes(path))?.ok()?;
+    let is_packs = |file: &Location| matches!(file.extension().as_deref(), Some("npy" | "parquet"));
+    let has_packs = expand_location(location, &mut |_| true).ok()?.iter().any(is_packs);
+    let hint =
+        format!("give the prefix of one: {}", names(prefixes.iter().map(Location::file_name)));
+    let error =
+        Error::bad_input(format!("`{location}` holds token files, and this reads one at a time"));
+    (!has_packs).then(|| error.with_hint(hint))
 }
 
 /// The entries of a JSON object that say something, with nested ones under dotted names.

@@ -45,7 +45,7 @@ struct Survey {
 }
 
 impl Survey {
-    fn of(file: &PackedFile, progress: &dyn Progress) -> Result<Self> {
+    fn of(file: &PackedFile, pad_id: Option<u32>, progress: &dyn Progress) -> Result<Self> {
         progress.begin("reading packs", Some(file.num_packs()), Unit::Items);
         let mut survey = Self::default();
         for number in 0..file.num_packs() {
@@ -54,7 +54,15 @@ impl Survey {
             survey.pack_costs.add(pack.cost(file.layout()).into());
             survey.greatest_id = pack.ids().iter().copied().fold(survey.greatest_id, u32::max);
             for (sample, span) in pack.samples().enumerate() {
-                survey.add_sample((number, sample), span.len(), num_trained(&pack, span));
+                survey.sample_lengths.add(span.len() as u64);
+                let is_padding =
+                    |&at: &usize| Some(pack.ids()[at]) == pad_id && !pack.trained()[at];
+                let num_padding = span.clone().skip(1).rev().take_while(is_padding).count();
+                survey.add_sample(
+                    (number, sample),
+                    span.len() - num_padding,
+                    num_trained(&pack, span),
+                );
             }
             progress.advance(1)?;
         }
@@ -62,7 +70,6 @@ impl Survey {
     }
 
     fn add_sample(&mut self, place: Place, num_tokens: usize, num_trained: usize) {
-        self.sample_lengths.add(num_tokens as u64);
         // A sample's first token is never trained, so the share is below 1.
         self.trained_shares[SHARE_BINS * num_trained / num_tokens] += 1;
         self.num_untrained_samples += u64::from(num_trained == 0);
@@ -82,7 +89,9 @@ fn num_trained(pack: &Pack, span: Range<usize>) -> usize {
 pub fn page(path: &str, tokenizer: Option<&str>, progress: &dyn Progress) -> Result<Page> {
     let file = PackedFile::open_with_progress(&[path], progress)?;
     let decoder = Decoder::for_packs(tokenizer, file.record())?;
-    let (survey, losses) = (Survey::of(&file, progress)?, Losses::of(&file));
+    let losses = Losses::of(&file);
+    let pad_id = file.record().and_then(|it| it.pad_id).filter(|_| losses.num_padding_tokens > 0);
+    let survey = Survey::of(&file, pad_id, progress)?;
     let counts = survey.counts;
 
     let mut page = Page::new(format!("Packed data, {} format", file.layout()), path);
@@ -105,7 +114,8 @@ pub fn page(path: &str, tokenizer: Option<&str>, progress: &dyn Progress) -> Res
     page.wide_section("Samples").add(Block::Samples { samples, has_mask: true });
     describe_origin(&mut page, &file);
 
-    let vocab_size = file.record().map_or(0, |record| record.vocab_size);
+    let vocab_size = file.record().map(|record| record.vocab_size).filter(|&size| size > 0);
+    let vocab_size = vocab_size.or(decoder.vocab_size()).unwrap_or(0);
     if (1..=survey.greatest_id).contains(&vocab_size) {
         let (id, size) = (survey.greatest_id, grouped(vocab_size.into()));
         page.faults.push(format!("The id {id} is outside the vocabulary of {size}."));
@@ -155,6 +165,12 @@ fn describe_fill(page: &mut Page, file: &PackedFile, survey: &Survey, losses: &L
     if losses.num_padding_tokens > 0 {
         let padding = share(losses.num_padding_tokens, num_places);
         section.text(format!("This table counts padding, which takes {padding} of all places."));
+    }
+    if file.records().any(|record| Some(record.pack_size) != recorded_size)
+        && recorded_size.is_some()
+    {
+        section
+            .text(format!("The files differ in pack size, and all are measured against {places}."));
     }
     if recorded_size.is_none() {
         section.text(format!("No pack size is recorded, so the longest pack stands in: {places}."));

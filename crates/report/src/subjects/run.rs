@@ -4,7 +4,9 @@ use std::cmp::Reverse;
 
 use trainio_core::display::{counted, grouped};
 use trainio_core::{Progress, Result};
-use trainio_loader::{Course, Milestone, Plan, PlannedPhase, RunFile, SplitPlan, plan_with_course};
+use trainio_loader::{
+    Course, Data, Milestone, Plan, PlannedPhase, RunFile, SplitPlan, plan_with_course,
+};
 use trainio_store::Location;
 
 use crate::page::chart::{Axis, Chart, MAX_SERIES};
@@ -44,7 +46,8 @@ impl Series {
 }
 
 pub fn page(location: &Location, progress: &dyn Progress) -> Result<Page> {
-    let (plan, course) = plan_with_course(&RunFile::read(location)?, progress)?;
+    let run = RunFile::read(location)?;
+    let (plan, course) = plan_with_course(&run, progress)?;
     let mut page = Page::new("Run plan", &location.to_string());
     page.warnings.extend(plan.notes.iter().map(|note| sentence(note)));
     add_figures(&mut page, &plan);
@@ -54,6 +57,13 @@ pub fn page(location: &Location, progress: &dyn Progress) -> Result<Page> {
     if course.is_shuffled {
         section
             .text("The cyclic sampler shuffles the blend, so these are averages over its epoch.");
+    } else if let Data::Pretraining(options) = &run.data {
+        let num_stages = options.stages.iter().filter(|it| it.start < plan.num_samples).count();
+        if num_stages > course.milestones.iter().filter(|it| it.starts_stage).count() {
+            section.text(
+                "Not every stage has a rule of its own, so a band may be the average of several.",
+            );
+        }
     }
     page.section("Epochs of each source").chart(epochs(&plan, &course, &series));
     page.section("Batch schedule").chart(batch_sizes(&plan));
@@ -88,8 +98,14 @@ fn add_figures(page: &mut Page, plan: &Plan) {
 fn over_stages(summary: &str, plan: &Plan, course: &Course, y: Axis) -> Chart {
     let mut chart = Chart::new(summary, Axis::up_to("Step", plan.num_steps), y);
     let starts: Vec<_> = course.milestones.iter().filter(|it| it.starts_stage).collect();
+    let mut first_free = 0;
     for Milestone { step, .. } in &starts {
-        let label = (starts.len() <= MAX_LABELLED_STAGES).then(|| grouped(*step));
+        let label =
+            (starts.len() <= MAX_LABELLED_STAGES && *step >= first_free).then(|| grouped(*step));
+        if label.is_some() {
+            // A label is about this wide.
+            first_free = step + plan.num_steps / 8;
+        }
         chart.rule(*step as f64, label.unwrap_or_default());
     }
     chart

@@ -51,7 +51,13 @@ impl Subject {
         match self {
             Self::Tokens => tokens::verify(path, tokenizer, progress),
             Self::Packs => packs::verify(path, tokenizer, progress),
-            Self::Checkpoint(location) => checkpoint::verify(location, allow_non_finite, progress),
+            Self::Checkpoint(location) => {
+                let mut outcome = checkpoint::verify(location, allow_non_finite, progress)?;
+                if tokenizer.is_some() {
+                    outcome.text += "\nA checkpoint holds no ids, so the tokenizer was not used.\n";
+                }
+                Ok(outcome)
+            }
             Self::Run(location) => Err(not_data(location, "`trainio plan` checks it")),
         }
     }

@@ -11,6 +11,7 @@ use trainio_corpus::packed::{Format, Pack, PackCounts, PackedFile, PackedRecord,
 use trainio_store::Fingerprint;
 use trainio_tokenizer::Tokenizer;
 
+use crate::subjects::Losses;
 use crate::{Decoder, Outcome, Summary, tokenizer_mismatch};
 
 #[derive(Serialize)]
@@ -45,7 +46,8 @@ pub fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
     let number = |value: u32| grouped(value.into());
     let (samples, most) = (grouped(counts.num_samples), number(counts.max_samples_per_pack));
     let (tokens, longest) = (grouped(counts.num_tokens), number(counts.max_sample_tokens));
-    let share = percent(counts.num_trained_tokens, counts.num_tokens);
+    let num_padding = Losses::of(&file).num_padding_tokens;
+    let share = percent(counts.num_trained_tokens, counts.num_tokens.saturating_sub(num_padding));
     let [least, greatest] = counts.pack_costs(format).map(number);
     let (files, bytes) =
         (counted(report.num_files as u64, "file"), counted(report.num_bytes, "byte"));
@@ -60,7 +62,7 @@ pub fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
         return Outcome::new(&report, text);
     };
     let filled = percent(
-        counts.total_cost(format),
+        counts.total_cost(format).saturating_sub(num_padding),
         counts.num_packs.saturating_mul(record.pack_size.into()),
     );
     let vocabulary = counted(record.vocab_size.into(), "id");
@@ -68,6 +70,7 @@ pub fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
         .field("tokenizer", format!("{} ({vocabulary})", record.tokenizer_name));
     if record.pad_multiple > 1 {
         text.field("padded to", format!("multiples of {}", record.pad_multiple));
+        text.field("padding", format!("{} of the tokens, in neither share", grouped(num_padding)));
     }
     let options = record.options.as_object().into_iter().flatten();
     for (line, (name, value)) in options.filter(|(_, value)| !value.is_null()).enumerate() {
@@ -166,7 +169,7 @@ pub fn verify(path: &str, tokenizer: Option<&str>, progress: &dyn Progress) -> R
             .field("ids", ids.as_deref().unwrap_or("not checked; pass --tokenizer"));
     }
     for fault in &found.faults {
-        text.field("fault", fault.message().replace('\n', "\\n"));
+        text.field("fault", fault.message());
     }
     if let Some(hint) = found.faults.iter().find_map(Error::hint) {
         text.field("hint", hint);

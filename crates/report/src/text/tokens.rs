@@ -67,32 +67,31 @@ pub fn show(path: &str, index: u64, tokenizer: Option<&str>) -> Result<Outcome> 
         .map(|sequence| file.with_tokens(file.token_range(sequence)?, |it| it.to_ids())?);
     let sequences = sequences.collect::<Result<Vec<_>>>()?;
     let recorded = recorded_tokenizer(&file);
-    let vocabulary = match (tokenizer, recorded) {
-        (Some(name), _) => Some(Vocabulary::load(name, &TokenizerOptions::default())?),
-        (None, Some(record)) => Some(Vocabulary::from_record(record).map_err(|error| {
-            error.with_hint("say where the tokenizer is now with `--tokenizer`")
-        })?),
-        (None, None) => None,
+    let found = match (tokenizer, recorded) {
+        (Some(name), _) => Ok(Vocabulary::load(name, &TokenizerOptions::default())?),
+        (None, Some(record)) => {
+            Vocabulary::from_record(record).map_err(|it| it.message().to_owned())
+        }
+        (None, None) => Err("no tokenizer is recorded".to_owned()),
     };
-    let decode = |ids: &[u32]| vocabulary.as_ref().unwrap_or(&Vocabulary::Numbers(0)).decode(ids);
+    let note = match &found {
+        Ok(given) => other_tokenizer(recorded, given).map(|fault| fault.message().to_owned()),
+        Err(cause) => Some(format!("{cause}; `--tokenizer` shows the text")),
+    };
+    let vocabulary = found.unwrap_or(Vocabulary::Numbers(0));
     let ids = sequences.concat();
 
     let (tokens, count) = (counted(ids.len() as u64, "token"), sequences.len() as u64);
     let headline = format!("document {index}: {tokens} in {}", counted(count, "sequence"));
     let mut summary = Summary::new(headline);
-    if vocabulary.is_none() {
-        summary.field("note", "no tokenizer is recorded; `--tokenizer` shows the text");
-    }
-    if let Some(fault) = vocabulary.as_ref().and_then(|given| other_tokenizer(recorded, given)) {
-        summary.field("note", fault.message());
-    }
+    summary.list("note", note.as_slice());
     let mut shown = Vec::new();
     for (number, ids) in sequences.iter().enumerate() {
-        let text = decode(ids)?;
+        let text = vocabulary.decode(ids)?;
         summary.paragraph(if count > 1 { format!("[{number}] {text}") } else { text.clone() });
         shown.push(json!({ "ids": ids, "text": text }));
     }
-    let report = json!({ "index": index, "text": decode(&ids)?, "sequences": shown });
+    let report = json!({ "index": index, "text": vocabulary.decode(&ids)?, "sequences": shown, "note": note });
     Outcome::new(&report, summary)
 }
 

@@ -19,7 +19,7 @@ use serde::Deserialize;
 use trainio_core::{Error, ErrorKind, Progress, Result, Silent};
 
 use self::client::Client;
-pub use self::model_files::{ADAPTER_WEIGHTS, WEIGHTS, is_asset};
+pub use self::model_files::{ADAPTER_WEIGHTS, WEIGHTS, is_asset, is_transformers_asset};
 use crate::Location;
 
 /// A model at one revision, written `[hf://]org/name[@revision]`.

@@ -1,12 +1,15 @@
 //! Which of a revision's files a model needs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 
 use serde::Deserialize;
 use trainio_core::{Error, Progress, Result};
 
 use super::Revision;
 use crate::Location;
+
+const MAX_INDEX_BYTES: u64 = 64 << 20;
 
 /// The files in which weights start, in the order that transformers looks for them.
 pub const WEIGHTS: [&str; 4] = [
@@ -20,9 +23,15 @@ pub const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_mo
 
 /// Whether a file of a model's folder may be a config, a chat template or part of the tokenizer.
 pub fn is_asset(name: &str) -> bool {
-    const ENDINGS: [&str; 5] = [".json", ".jinja", ".model", ".txt", ".tiktoken"];
+    const ENDINGS: [&str; 6] =
+        [".json", ".jinja", ".model", "merges.txt", "vocab.txt", ".tiktoken"];
     let is_within_reach = !name.contains('/') || name.ends_with(".jinja");
     is_within_reach && ENDINGS.iter().any(|ending| name.ends_with(ending))
+}
+
+/// The same for transformers, some of whose tokenizers read other text files.
+pub fn is_transformers_asset(name: &str) -> bool {
+    is_asset(name) || !name.contains('/') && name.ends_with(".txt")
 }
 
 impl Revision {
@@ -50,10 +59,16 @@ impl Revision {
         };
         let file = self.download_if(|name| name == *entry, progress)?.join(entry);
         if entry.ends_with(".json") {
-            let Index { weight_map } = serde_json::from_slice(&file.read()?).map_err(|cause| {
+            let refused = |cause: &dyn Display| {
                 Error::bad_input(format!("`{file}` is no index of weights: {cause}"))
-            })?;
-            self.download_if(|name| weight_map.values().any(|shard| shard == name), progress)?;
+            };
+            if file.open()?.num_bytes() > MAX_INDEX_BYTES {
+                return Err(refused(&"it has over 64 MiB"));
+            }
+            let Index { weight_map } =
+                serde_json::from_slice(&file.read()?).map_err(|it| refused(&it))?;
+            let shards: BTreeSet<_> = weight_map.into_values().collect();
+            self.download(&Vec::from_iter(shards), progress)?;
         }
         Ok(true)
     }

@@ -3,6 +3,7 @@
 import copy
 import gzip
 import json
+import pickle
 import struct
 import zipfile
 from pathlib import Path
@@ -46,6 +47,9 @@ def test_the_objects_of_a_pickle():
 def test_a_streamed_string():
     name = files.npy_file([b"\x8e" + struct.pack("<Q", 2**31)], size=2**32)
     refuses(["inspect", name], "the limit is 2147483648")
+    magic = pickle.dumps(0x1950A86A20F9469CFC6C, 2) + pickle.dumps(1001, 2) + pickle.dumps({}, 2)
+    old = put("old.pt", magic + b"\x80\x04\x8e" + struct.pack("<Q", 2**31), size=2**32)
+    refuses(["inspect", old], "the limit is 2147483648")
 
 
 @tries("A number or name of a pickle's text protocol")
@@ -70,6 +74,8 @@ def test_the_depth_of_a_checkpoint():
 def test_the_size_of_an_index():
     put("dcp/.metadata", b"\x80\x02", size=2**31 + 1)
     refuses(["inspect", "dcp"], "the limit is 2147483648")
+    put("model/model.safetensors.index.json", "{", size=2**31 + 1)
+    refuses(["inspect", "model"], "the limit is 2147483648")
 
 
 @tries("The same, if it is compressed")

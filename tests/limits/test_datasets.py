@@ -161,6 +161,23 @@ def test_the_ids_of_a_pack():
 
     accepts(count(2**31 - 1))
     refuses(count(2**31), "outside 0 to 2147483647")
+    far = files.pack().replace(b"](K\x00e", files.sizes([0, 2**31]))
+    refuses(["inspect", files.npy_file([far])], "outside 0 to 2147483647")
+
+
+@pytest.mark.full("pack")
+def test_millions_of_samples_pack_and_load_in_less_memory_than_their_ids():
+    """Megatron-Bridge's reports 382 and 6125, and Nemotron's 71."""
+    lines = [json.dumps({"text": " a" * length}) + "\n" for length in range(20, 100)]
+    put("a.jsonl", "".join(lines) * 25_000)
+    cap = Cap(cpu_seconds=300)
+    job = ["pack", "a.jsonl", "--tokenizer", EXAMPLE_TOKENIZER, "--pack-size", 512, "-o", "a.npy"]
+    packed = cap.report([*job, "--workers", 2])
+    assert packed["num_samples"] == 2_000_000 and 4 * packed["num_tokens"] > cap.megabytes << 20
+    script = (
+        "packs = trainio.PackedDataset('a.npy'); print(len(packs), len(packs[-1]['input_ids']) > 0)"
+    )
+    assert cap.accepts(script) == f"{packed['num_packs']} True\n"
 
 
 @tries("Packs of a foreign `.npy` that each share a value with the one before")

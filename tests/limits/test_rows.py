@@ -163,6 +163,22 @@ def test_chat_templates(name):
         refuses(job(size), cause)
 
 
+@pytest.mark.full("pack")
+def test_a_long_chat_raises_the_limits_of_a_render_only_to_their_ceilings():
+    rows = put(
+        "a.jsonl", json.dumps({"messages": [CHAT[0] | {"content": "a " * (17 << 20)}, CHAT[1]]})
+    )
+    is_long = "{% if messages and messages[0].content | length > 1000000 %}"
+    bodies = {
+        "{% for a in range(99999) %}" * 2 + "{% endfor %}" * 2: "200,000,000 steps",
+        "{% set a = 'a' * 536870913 %}": "536,870,912 bytes",
+    }
+    for body, cause in bodies.items():
+        template = put("template.jinja", is_long + body + "{% endif %}" + EXAMPLE_TEMPLATE)
+        job = [*PACK, rows, "--pack-size", 64, "--chat-template", template]
+        Cap(megabytes=2000, cpu_seconds=120).refuses(job, cause)
+
+
 @tries("Tool calls in a message")
 def test_tool_calls():
     reply = CHAT[1] | {"tool_calls": [{"name": "f"}] * 65_536}

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use trainio_core::{Error, Progress, Result};
+use trainio_core::{Error, Progress, Result, cpu};
 use trainio_corpus::indexed::{TokenFile, TokenizerRecord};
 use trainio_store::{Fingerprint, Hasher};
 
@@ -126,6 +126,24 @@ impl Corpus {
     pub fn sequence_length(&self, sequence: u64) -> u32 {
         let (shard, sequence) = self.find(&self.first_sequences, sequence);
         u32::from_le_bytes(self.shards[shard].index_arrays().lengths[sequence as usize])
+    }
+
+    /// Some sequences of one document, which [`Corpus::check`] has vouched for.
+    #[inline]
+    pub fn part_of_document(&self, sequences: Range<u64>) -> Document<'_> {
+        let (shard, start) = self.find(&self.first_sequences, sequences.start);
+        let lengths = &self.shards[shard].index_arrays().lengths[start as usize..];
+        let count = (sequences.end - sequences.start) as usize;
+        Document { first_sequence: sequences.start, lengths: &lengths[..count] }
+    }
+
+    /// Says that the lengths from a little after a sequence on may soon be read.
+    #[inline]
+    pub fn warm_lengths_after(&self, sequence: u64) {
+        const DISTANCE: usize = 512;
+        let (shard, at) = self.find(&self.first_sequences, sequence);
+        let lengths = self.shards[shard].index_arrays().lengths;
+        cpu::prefetch(lengths.as_ptr().wrapping_add(at as usize + DISTANCE));
     }
 
     /// Counts the documents of `extent` that have no token.

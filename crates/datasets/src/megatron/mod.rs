@@ -2,19 +2,22 @@
 
 mod blend;
 mod rows;
+mod targets;
 mod windows;
 
 use trainio_core::display::grouped;
-use trainio_core::{Error, Progress, Result};
+use trainio_core::{Error, Progress, Result, cpu};
 
 pub use self::blend::{Blend, normalize};
 pub use self::rows::Rows;
 pub use self::windows::Windows;
+use crate::corpus::STEPS_PER_CHECK;
 
 pub const VERSION: u32 = 1;
 
-/// Draws made ahead of their swaps, so that the swaps' cache misses overlap.
-const DRAWS_PER_BLOCK: usize = 2048;
+/// Partners are drawn and fetched a block ahead of their swaps, so that drawing hides the wait for
+/// memory. A processor has about this many fetches under way at most.
+const DRAWS_PER_BLOCK: usize = 16;
 
 /// Fisher and Yates' shuffle from the last item down. `draw` gets the place of the next item, and
 /// fills in the partners of that one and those before it.
@@ -23,16 +26,21 @@ fn shuffle<T>(
     progress: &dyn Progress,
     mut draw: impl FnMut(usize, &mut [usize]),
 ) -> Result<()> {
-    let mut partners = [0; DRAWS_PER_BLOCK];
+    let (mut blocks, mut num_drawn) = ([[0; DRAWS_PER_BLOCK]; 2], 0);
+    let [mut drawn, mut next] = blocks.each_mut();
     let mut last = items.len().saturating_sub(1);
     while last > 0 {
-        let partners = &mut partners[..last.min(DRAWS_PER_BLOCK)];
-        draw(last, partners);
-        for &partner in &*partners {
+        let num_next = (last - num_drawn).min(DRAWS_PER_BLOCK);
+        draw(last - num_drawn, &mut next[..num_next]);
+        next.iter().for_each(|&partner| cpu::prefetch(items.as_ptr().wrapping_add(partner)));
+        for &partner in &drawn[..num_drawn] {
             items.swap(last, partner);
             last -= 1;
         }
-        progress.advance(0)?;
+        (drawn, next, num_drawn) = (next, drawn, num_next);
+        if last % (STEPS_PER_CHECK as usize) < DRAWS_PER_BLOCK {
+            progress.advance(0)?;
+        }
     }
     Ok(())
 }

@@ -6,12 +6,13 @@
 use bytes::Bytes;
 use serde_json::json;
 use trainio_core::{Progress, Result};
-use trainio_shuffle::{Mt19937, Mt19937_64};
+use trainio_shuffle::Mt19937_64;
 
+use super::targets::Targets;
 use super::{shuffle, table_for, too_many};
 use crate::LeftOut;
 use crate::cache::{Cache, Index, u64_at};
-use crate::corpus::{Corpus, Document};
+use crate::corpus::{Corpus, Document, STEPS_PER_CHECK};
 use crate::source::{Epoch, Extent, Located, RowShape, Samples};
 
 /// Megatron drops a document with a longer sentence, whatever the length of a sample.
@@ -55,10 +56,16 @@ impl Rows {
 
 struct Cutter {
     shape: RowShape,
-    /// One row in so many is short; 0 for none.
-    short_period: u32,
-    random: Mt19937,
+    targets: Targets,
     rows: Vec<u64>,
+}
+
+/// A row of an epoch in which no row is short. Sentences count within the split.
+#[derive(Clone, Copy)]
+struct FullRow {
+    first: u32,
+    end: u32,
+    end_of_document: u32,
 }
 
 impl Cutter {
@@ -67,14 +74,9 @@ impl Cutter {
         u32::try_from(num_sequences).map_err(|_| too_many(num_sequences, "sentences"))?;
         let max_tokens = shape.max_tokens.into();
         u16::try_from(max_tokens).map_err(|_| too_many(max_tokens, "tokens in a row"))?;
-        let probability = shape.short_probability;
-        Ok(Self {
-            shape,
-            short_period: if probability > 0.0 { (1.0 / probability).round() as u32 } else { 0 },
-            random: Mt19937::new(seed),
-            // The last epoch overshoots the request by fewer rows than there are sentences.
-            rows: table_for(request + num_sequences, "rows")?,
-        })
+        // The last epoch overshoots the request by fewer rows than there are sentences.
+        let rows = table_for(request + num_sequences, "rows")?;
+        Ok(Self { shape, targets: Targets::new(shape, seed), rows })
     }
 
     fn cut_epoch(
@@ -86,24 +88,23 @@ impl Cutter {
         let [mut empty, mut too_short] = RowShape::unusable_documents();
         let mut too_long = LeftOut::new("documents with a sentence of over 512 tokens");
         let mut trimmed = LeftOut::new("tokens trimmed from rows that overshoot their length");
-        let num_before = self.rows.len();
         corpus.for_each_document(&extent.documents, progress, |document| {
             match document.lengths().len() {
-                0 => empty.add_document(0),
-                1 if self.shape.min_sentences > 1 => too_short.add_document(document.num_tokens()),
-                2.. if document.lengths().fold(0, u32::max) > MAX_SENTENCE_TOKENS => {
-                    too_long.add_document(document.num_tokens());
+                _ if self.is_usable(&document) => {
+                    let target = self.targets.draw();
+                    trimmed.num_tokens += self.cut(&document, extent.sequences.start, target)?;
                 }
-                _ => trimmed.num_tokens += self.cut_document(&document, extent.sequences.start)?,
+                0 => empty.add_document(0),
+                1 => too_short.add_document(document.num_tokens()),
+                _ => too_long.add_document(document.num_tokens()),
             }
             Ok(())
         })?;
-        let num_rows = (self.rows.len() - num_before) as u64;
-        Epoch::of_rows(num_rows, extent, &[empty, too_short, too_long, trimmed])
+        Epoch::of_rows(self.rows.len() as u64, extent, &[empty, too_short, too_long, trimmed])
     }
 
-    /// Goes on to `request` rows. Most rows aim for the full length, so where such a row ends is
-    /// worked out once for each sentence, instead of in every epoch.
+    /// Goes on to `request` rows. Most rows aim for the full length, so those are cut once and
+    /// copied in every epoch. Only a short row makes the rest of its document be cut again.
     fn cut_later_epochs(
         &mut self,
         corpus: &Corpus,
@@ -114,67 +115,76 @@ impl Cutter {
         if self.rows.len() as u64 >= request {
             return Ok(());
         }
-        let (shape, base) = (self.shape, extent.sequences.start);
-        // Zero for the sentences of documents that are left out.
-        let mut full_rows = vec![0_u16; (extent.sequences.end - base) as usize];
-        let mut lengths = Vec::new();
-        corpus.for_each_document(&extent.documents, progress, |document| {
-            lengths.clear();
-            lengths.extend(document.lengths());
-            let is_too_long =
-                lengths.len() > 1 && lengths.iter().any(|&it| it > MAX_SENTENCE_TOKENS);
-            if is_too_long || lengths.len() == 1 && shape.min_sentences > 1 {
-                return Ok(());
-            }
-            let slots = &mut full_rows[(document.first_sequence - base) as usize..];
-            let (mut end, mut num_tokens) = (0, 0);
-            for (first, slot) in slots[..lengths.len()].iter_mut().enumerate() {
-                let min_end = first + shape.min_sentences.max(1) as usize;
-                while end < lengths.len() && (num_tokens < shape.max_tokens || end < min_end) {
-                    (end, num_tokens) = (end + 1, num_tokens + lengths[end]);
-                }
-                let count =
-                    if lengths.len() - end > 1 { end - first } else { lengths.len() - first };
-                *slot = count.min(u16::MAX.into()) as u16;
-                num_tokens -= lengths[first];
-            }
-            Ok(())
-        })?;
-
+        let (base, full_rows) = (extent.sequences.start, self.full_rows(corpus, extent, progress)?);
         while (self.rows.len() as u64) < request {
-            corpus.for_each_document(&extent.documents, progress, |document| {
-                let (start, num_sentences) =
-                    (document.first_sequence - base, document.lengths().len());
-                if num_sentences == 0 || full_rows[start as usize] == 0 {
-                    return Ok(());
+            // Rows before this sentence are replaced by those after a short one.
+            let mut done = 0;
+            for block in full_rows.chunks(STEPS_PER_CHECK as usize) {
+                for &FullRow { first, end, end_of_document } in block {
+                    corpus.warm_lengths_after(base + u64::from(first));
+                    if first < done {
+                        continue;
+                    }
+                    let target = self.targets.draw();
+                    if target == self.shape.max_tokens {
+                        self.push_row(first.into(), (end - first) as usize, target)?;
+                        self.targets.skip_if(end == end_of_document);
+                    } else {
+                        let rest = base + u64::from(first)..base + u64::from(end_of_document);
+                        self.cut(&corpus.part_of_document(rest), base, target)?;
+                        done = end_of_document;
+                    }
                 }
-                let (mut done, mut target) = (0, self.draw_target());
-                while done < num_sentences {
-                    let first = start + done as u64;
-                    let count = match full_rows[first as usize] {
-                        count if count < u16::MAX && target == shape.max_tokens => count.into(),
-                        _ => take_row(document.lengths().skip(done), shape, target).0,
-                    };
-                    self.push_row(first, count, target)?;
-                    (done, target) = (done + count, self.draw_target());
-                }
-                Ok(())
-            })?;
+                progress.advance(0)?;
+            }
         }
         Ok(())
     }
 
-    /// Appends the rows of a document, and returns by how many tokens they overshoot.
+    fn full_rows(
+        &self,
+        corpus: &Corpus,
+        extent: &Extent,
+        progress: &dyn Progress,
+    ) -> Result<Vec<FullRow>> {
+        let mut rows = Vec::new();
+        corpus.for_each_document(&extent.documents, progress, |document| {
+            if self.is_usable(&document) {
+                let mut lengths = document.lengths();
+                let mut first = (document.first_sequence - extent.sequences.start) as u32;
+                let end_of_document = first + lengths.len() as u32;
+                while lengths.len() > 0 {
+                    let end =
+                        first + take_row(&mut lengths, self.shape, self.shape.max_tokens).0 as u32;
+                    rows.push(FullRow { first, end, end_of_document });
+                    first = end;
+                }
+            }
+            Ok(())
+        })?;
+        Ok(rows)
+    }
+
     #[inline]
-    fn cut_document(&mut self, document: &Document, first_sequence: u64) -> Result<u64> {
+    fn is_usable(&self, document: &Document) -> bool {
+        match document.lengths().len() {
+            0 => false,
+            1 => self.shape.min_sentences <= 1,
+            _ => document.lengths().fold(0, u32::max) <= MAX_SENTENCE_TOKENS,
+        }
+    }
+
+    /// Appends the rows of a document or of its rest, of which the first aims for `target`, and
+    /// returns by how many tokens they overshoot.
+    #[inline]
+    fn cut(&mut self, document: &Document, first_sequence: u64, mut target: u32) -> Result<u64> {
         let mut lengths = document.lengths();
-        let mut first = document.first_sequence - first_sequence;
-        let (mut num_trimmed, mut target) = (0, self.draw_target());
+        let (mut first, mut num_trimmed) = (document.first_sequence - first_sequence, 0);
         while lengths.len() > 0 {
             let (count, num_tokens) = take_row(&mut lengths, self.shape, target);
             self.push_row(first, count, target)?;
             num_trimmed += u64::from(num_tokens.saturating_sub(target));
-            (first, target) = (first + count as u64, self.draw_target());
+            (first, target) = (first + count as u64, self.targets.draw());
         }
         Ok(num_trimmed)
     }
@@ -185,17 +195,6 @@ impl Cutter {
         u16::try_from(count).map_err(|_| too_many(count, "sentences in a row"))?;
         self.rows.push(first << 32 | count << 16 | u64::from(target));
         Ok(())
-    }
-
-    #[inline]
-    fn draw_target(&mut self) -> u32 {
-        if self.short_period == 0 {
-            return self.shape.max_tokens;
-        }
-        match self.random.next_u32() {
-            word if word % self.short_period == 0 => 2 + word % (self.shape.max_tokens - 1),
-            _ => self.shape.max_tokens,
-        }
     }
 }
 

@@ -146,7 +146,7 @@ def test_offline_mode_asks_nothing(hub, monkeypatch):
     native.download("hf://org/model", ["config.json"])
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     hub.requests.clear()
-    assert native.resolve("hf://org/model") == (hub.commit, ["config.json"])
+    assert native.resolve("hf://org/model") == (hub.commit, ["config.json"], True)
     with pytest.raises(NotFoundError, match="`empty` of `org/model` is not in the Hub cache"):
         native.download("hf://org/model", ["empty"])
     with pytest.raises(NotFoundError, match="offline mode is on"):

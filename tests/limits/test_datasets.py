@@ -57,14 +57,14 @@ def test_what_explain_lists():
     refuses(explain(num_samples=1, seq_length=50 * 2**18 + 50), "about 262,145 sequences")
     cap = Cap(megabytes=1000, cpu_seconds=60)
     cap.accepts(explain(num_samples=1, seq_length=50 * 2**18))
-    many = {"num_samples": 9, "seq_length": 1 << 17, "global_batch_size": 9}
+    many = {"num_samples": 16, "seq_length": 1 << 17, "global_batch_size": 16}
     cap.refuses(explain([1] * 8, **many), "over 1,048,576 documents")
     long = {"num_samples": 129, "seq_length": 1 << 20, "global_batch_size": 129}
     cap.refuses(explain([1 << 21], **long), "over 134,217,728 tokens")
 
 
 @pytest.mark.full("loader")
-@pytest.mark.parametrize(("lengths", "size", "length"), [([1] * 8, 8, 17), ([1 << 21], 128, 20)])
+@pytest.mark.parametrize(("lengths", "size", "length"), [([1] * 8, 15, 17), ([1 << 21], 128, 20)])
 def test_the_largest_steps_that_explain_lists(lengths, size, length):
     run = plan(lengths, num_samples=size, seq_length=(1 << length) - 1, global_batch_size=size)[1]
     Cap(megabytes=4000, cpu_seconds=120).accepts(["explain", run, "--step=0", "--json"])

@@ -37,7 +37,9 @@ def test_tensors_share_the_memory_that_rust_filled(web):
     torch = oracle("torch")
     dataset = gpt(web)
     array = next(iter(trainio.Loader(dataset, micro_batch_size=2)))["tokens"]
-    assert not array.flags.owndata and not array.base.flags.owndata and array.flags.writeable
+    assert (
+        not array.flags.owndata and not isinstance(array.base, np.ndarray) and array.flags.writeable
+    )
     tensor = next(iter(trainio.Loader(dataset, micro_batch_size=2, tensors=True)))["tokens"]
     gc.collect()
     assert torch.equal(tensor, torch.from_numpy(array))

@@ -50,7 +50,7 @@ def test_tensors_are_flagged_for_their_values(view, save):
     page = view(save({name: values for name, (values, _) in cases.items()}))
     assert by_name(page, FLAGS) == {name: flags for name, (_, flags) in cases.items()}
     assert [count for *_, count in page.rows("Flags")] == ["1", "1", "2", "1", "1"]
-    assert page.figures()["Flagged"] == "5"
+    assert page.figures()["Flagged"] == "6"
 
     rms = np.sqrt(np.mean(cases["spike"][0] ** 2))
     assert by_name(page, CELLS)["spike"] == ["float32", "40 × 50", "-50 to 50", f"{rms:.3}", "8 kB"]
@@ -108,8 +108,8 @@ def test_an_integer_is_shown_whole(view, save):
 
 def test_long_lists_and_names_are_cut_and_counted(view, tmp_path):
     torch = oracle("torch")
-    values = {f"value{number}": "x" * 1000 for number in range(250)}
-    torch.save({"w": torch.ones(2), **values}, tmp_path / "a.pt")
+    values = {f"value{number}": number for number in range(250)}
+    torch.save({"x" * 1000: torch.ones(2), **values}, tmp_path / "a.pt")
     [text] = view(tmp_path / "a.pt").each("body")
     assert "value199" in text and "value200" not in text and "50 more" in text
     assert "x" * 150 in text and "x" * 401 not in text

@@ -163,6 +163,18 @@ def test_a_long_sample_keeps_its_two_ends(view, tmp_path):
     assert not view(path, tokenizer=EXAMPLE_TOKENIZER).each(".text")[0].startswith("100 101 ")
 
 
+def test_a_sample_of_few_tokens_and_much_text_is_cut(view, tmp_path):
+    tokenizer = oracle("tokenizers").Tokenizer.from_file(str(EXAMPLE_TOKENIZER / "tokenizer.json"))
+    tokenizer.add_tokens(["x" * 100])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    rows = write_jsonl(tmp_path / "a.jsonl", [{"text": "x" * 20_000}])
+    [prefix] = trainio.tokenize(
+        rows, tmp_path / "a", tokenizer=tmp_path / "tokenizer.json"
+    ).prefixes
+    page = view(prefix)
+    assert page.each(".text")[0] == "x" * 12_000 + "more text not shown"
+
+
 def test_a_token_file(view, tokenized):
     texts = ["One sentence. And then another.", "", "Alone."]
     page = view(tokenized("web", texts, split_sentences=True))

@@ -105,3 +105,18 @@ def test_a_chart_says_when_it_joins_stages(view, run_file):
 
     assert "average of several" not in texts(100)
     assert "average of several" in texts(101)
+
+
+def test_long_tables_and_lists_of_warnings_are_cut(view, run_file):
+    stages = (f'{{ start = {5000 + at}, paths = "b_text_document" }}' for at in range(30))
+    schedule = " ".join(f"{240 * at}:{10 + 10 * (at % 2)}" for at in range(120))
+    page = view(
+        run_file(f"""
+        paths = "a_text_document"
+        stages = [{", ".join(stages)}]
+        step_batch_size_schedule = "{schedule}"
+    """)
+    )
+    assert len(page.rows("Batch sizes")) == 100
+    *shown, rest = page.each(".alert")
+    assert len(shown) == 20 and "11 more" in rest

@@ -4,13 +4,13 @@ It is Ludwig's local backend with trainio's file reading, batch transform, batch
 resource counts. Models, trainers, frames and the preprocessing cache stay Ludwig's.
 """
 
+import logging
 import os
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any, Literal, Self
 
 from trainio._extras import require
-from trainio._values import logger
 
 require("ludwig", needed_by="`trainio.compat.ludwig`", install="ludwig>=0.17")
 
@@ -24,6 +24,7 @@ from trainio.errors import StorageError, UsageError  # noqa: E402
 
 __all__ = ["LocalBackend"]
 
+logger = logging.getLogger("trainio")
 
 # How Ludwig's trainers make the evaluators behind `batch_size: auto` and `eval_batch_size: auto`.
 _EVALUATOR_MAKERS = ("_create_batch_size_evaluator", "_create_predict_batch_size_evaluator")

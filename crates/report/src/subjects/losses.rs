@@ -74,9 +74,6 @@ impl Losses {
         let section = page.section(TITLE);
         let rows = rows.map(|(what, why, count)| [what.into(), why.into(), grouped(count)]);
         section.table(Table::new(["What", "Why", "Samples"], 2, rows));
-        if counts.num_split > 0 && counts.num_dropped > 0 {
-            section.text("Each fragment of a split sample counts as one that can be dropped.");
-        }
         if counts.num_too_long + counts.num_lost_tokens + counts.num_lost_trained_tokens > 0 {
             section.text(format!(
                 "Lost: {}, {} trained. The longest had {} uncut.",
@@ -84,6 +81,9 @@ impl Losses {
                 grouped(counts.num_lost_trained_tokens),
                 counted(counts.longest_sample, "token"),
             ));
+        }
+        if counts.num_split > 0 && counts.num_dropped > 0 {
+            section.text("Each fragment of a split sample counts as one that can be dropped.");
         }
         section.notes(counts.samples.notes());
         if self.has_validation {

@@ -55,6 +55,9 @@ def test_what_explain_lists():
         return ["explain", plan(*lengths, **options)[1], "--step=0"]
 
     refuses(explain(num_samples=1, seq_length=50 * 2**18 + 50), "about 262,145 sequences")
+    for key in ("micro_batch_size", "global_batch_size", "dp_size"):
+        huge = explain(num_samples=1 << 24, **{key: 1 << 24})
+        Cap(megabytes=200, cpu_seconds=3).refuses(huge, "over 1,048,576 documents")
     cap = Cap(megabytes=1000, cpu_seconds=60)
     cap.accepts(explain(num_samples=1, seq_length=50 * 2**18))
     many = {"num_samples": 16, "seq_length": 1 << 17, "global_batch_size": 16}

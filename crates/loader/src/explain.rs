@@ -118,6 +118,8 @@ fn trace(
         return Err(Error::new(ErrorKind::OutOfRange, message).with_hint("steps count from 0"));
     }
     let global_batch_size = schedule.size_at(consumed);
+    // Each sample has a passage, and even dealing so many would take seconds.
+    check_size(step, global_batch_size, 0)?;
     progress.begin("reading samples", Some(global_batch_size), Unit::Items);
     let (mut samples, mut num_passages, mut num_tokens) = (Vec::new(), 0, 0);
     for micro_batch in 0..sampler.num_micro_batches(consumed) {

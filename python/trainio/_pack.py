@@ -44,6 +44,7 @@ def pack(
     pad_multiple: int = 1,
     valid_fraction: float | None = None,
     valid_output: StrPath | None = None,
+    valid_key: str | None = None,
     algorithm: Algorithm | None = None,
     seed: int = 0,
     chat_template: StrPath | None = None,
@@ -53,11 +54,18 @@ def pack(
     train_on: Literal["assistant", "last", "all"] = "assistant",
     accept_omissions: bool = False,
     append_stop_token: bool = False,
+    turns: Literal["auto", "separate", "together"] = "auto",
+    special_tokens_in_text: Literal["error", "keep", "text"] = "error",
+    columns: Mapping[str, str] | None = None,
+    ignore_columns: str | Sequence[str] | None = None,
     prompt_template: str | None = None,
     label_key: str | None = None,
     shape: str | None = None,
     input_format: str | None = None,
     text_rows: Literal["line", "paragraph", "file"] | None = None,
+    split: str | None = None,
+    subset: str | None = None,
+    encoding: str | None = None,
     metadata: StrPath | None = None,
     compat: Literal["nemo"] | None = None,
     dataset_kwargs: Mapping[str, Any] | None = None,
@@ -76,6 +84,8 @@ def pack(
     """
     options = {name: value for name, value in locals().items() if value is not None}
     options["tokenizer"] = tokenizer_spec(tokenizer)
+    if isinstance(ignore_columns, str):
+        options["ignore_columns"] = [ignore_columns]
     with placement(options.pop("backend", None)) as place:
         options["inputs"] = as_paths(map(place.reach, as_paths(inputs)))
         for name in options.keys() & {"output", "valid_output", "metadata", "tokenizer"}:

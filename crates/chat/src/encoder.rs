@@ -74,6 +74,7 @@ impl ChatEncoder {
         encoder: &mut Encoder,
         ids: &mut Vec<u32>,
         trained: &mut Vec<bool>,
+        sample_ends: &mut Vec<usize>,
     ) -> Result<ChatCounts> {
         let lengths = (ids.len(), trained.len());
         let counts = self.with_rendered(chat, |replies, profile| {
@@ -82,8 +83,15 @@ impl ChatEncoder {
         if counts.is_err() {
             ids.truncate(lengths.0);
             trained.truncate(lengths.1);
+        } else {
+            sample_ends.push(ids.len());
         }
         counts
+    }
+
+    /// Whether a template names `key`, and so may read it from a message.
+    pub fn mentions(&self, key: &str) -> bool {
+        self.templates.iter().any(|template| template.renderer.words.contains(key))
     }
 
     /// Appends the ids and mask of transformers' `apply_chat_template`, with no change to the

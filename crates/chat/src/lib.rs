@@ -23,5 +23,5 @@ mod stops;
 
 pub use encoder::ChatEncoder;
 pub use json_text::parse_json;
-pub use options::{Chat, ChatOptions, DEFAULT_DATE, TrainOn};
+pub use options::{Chat, ChatOptions, DEFAULT_DATE, SpecialTokensInText, TrainOn, Turns};
 pub use report::{ChatCounts, ChatInfo, MaskMethod};

@@ -26,6 +26,36 @@ pub enum TrainOn {
 
 trainio_core::choice!(TrainOn);
 
+/// How many samples a chat with several replies gives.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Turns {
+    /// A reply gets its own sample only if the template prints it differently once the chat goes on.
+    #[default]
+    Auto,
+    /// Every trained reply gets its own sample.
+    Separate,
+    /// The chat is one sample, even if the template then hides the reasoning of earlier replies.
+    Together,
+}
+
+trainio_core::choice!(Turns);
+
+/// What a special token means when it is written in the text of a message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SpecialTokensInText {
+    /// The template's own turn and stop tokens are refused. Others are kept and counted.
+    #[default]
+    Error,
+    /// It is that token, as in transformers.
+    Keep,
+    /// It is ordinary text, and is encoded as its characters.
+    Text,
+}
+
+trainio_core::choice!(SpecialTokensInText);
+
 /// How chats become tokens.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -40,6 +70,10 @@ pub struct ChatOptions {
     pub accept_omissions: bool,
     /// Add a stop token where the template prints none after the final reply.
     pub append_stop_token: bool,
+    /// How many samples a chat with several replies gives.
+    pub turns: Turns,
+    /// What a special token in the text of a message means.
+    pub special_tokens_in_text: SpecialTokensInText,
 }
 
 impl Default for ChatOptions {
@@ -50,6 +84,8 @@ impl Default for ChatOptions {
             train_on: TrainOn::default(),
             accept_omissions: false,
             append_stop_token: false,
+            turns: Turns::default(),
+            special_tokens_in_text: SpecialTokensInText::default(),
         }
     }
 }

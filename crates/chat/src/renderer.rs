@@ -1,5 +1,7 @@
 //! One template with its variables: chats in, tracked text out.
 
+use std::collections::HashSet;
+
 use jiff::civil::Date;
 use serde_json::{Map, Value as Json};
 use trainio_core::{Error, Result};
@@ -16,6 +18,8 @@ const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 
 pub(crate) struct Renderer {
     pub program: Program,
+    /// Every name in the template's source.
+    pub words: HashSet<String>,
     /// The value given for each of the program's globals.
     variables: Vec<Option<Json>>,
     num_variable_bytes: usize,
@@ -67,7 +71,9 @@ impl Renderer {
         let variables: Vec<_> =
             program.global_names().map(|name| variables.get(name).cloned()).collect();
         let num_variable_bytes = variables.iter().flatten().map(size).sum();
-        Ok(Self { program, variables, num_variable_bytes, date })
+        let words = source.split(|c: char| !c.is_alphanumeric() && c != '_');
+        let words = words.map(str::to_owned).collect();
+        Ok(Self { program, words, variables, num_variable_bytes, date })
     }
 
     /// Renders the first `len` messages, with or without the generation prompt.

@@ -1,7 +1,7 @@
 //! `trainio pack`.
 
 use serde_json::{Map, Value};
-use trainio_chat::TrainOn;
+use trainio_chat::{SpecialTokensInText, TrainOn, Turns};
 use trainio_core::display::{counted, grouped, percent};
 use trainio_core::{Progress, Result};
 use trainio_corpus::packed::Format;
@@ -79,6 +79,11 @@ pub struct Args {
     #[arg(long, value_name = "FILE", requires = "valid_fraction", help_heading = "Packing")]
     valid_output: Option<Location>,
 
+    /// Keep rows that have the same value in this column on one side of the validation split
+    /// [default: the text of the first prompt]
+    #[arg(long, value_name = "COLUMN", requires = "valid_fraction", help_heading = "Packing")]
+    valid_key: Option<String>,
+
     /// Jinja template to use instead of the tokenizer's
     #[arg(long, value_name = "FILE", help_heading = "Chats")]
     chat_template: Option<Location>,
@@ -107,6 +112,25 @@ pub struct Args {
     #[arg(long, help_heading = "Chats")]
     append_stop_token: bool,
 
+    /// How many samples a chat gives. With auto, a reply gets its own sample if the template prints
+    /// it differently once the chat goes on, for example without its reasoning
+    #[arg(long, value_parser = choice::<Turns>(), default_value_t, help_heading = "Chats")]
+    turns: Turns,
+
+    /// What to do when a message holds one of the template's own tokens, such as <|im_end|>: stop
+    /// with an error, keep it as that token, or encode it as ordinary text
+    #[arg(long, value_parser = choice::<SpecialTokensInText>(), default_value_t, help_heading = "Chats")]
+    special_tokens_in_text: SpecialTokensInText,
+
+    /// Make a chat from these columns, as in user=problem,assistant=solution. The other parts are
+    /// system, context and reasoning
+    #[arg(long, value_name = "PART=COLUMN", value_delimiter = ',', value_parser = part_and_column, help_heading = "Rows")]
+    columns: Vec<(String, String)>,
+
+    /// Leave out these columns and message keys, even if they would change what is trained
+    #[arg(long, value_name = "NAME", num_args = 1.., help_heading = "Rows")]
+    ignore_columns: Vec<String>,
+
     /// Place any columns in one text, as in '{input} {output}'
     #[arg(long, value_name = "TEMPLATE", allow_hyphen_values = true, help_heading = "Rows")]
     prompt_template: Option<String>,
@@ -126,6 +150,18 @@ pub struct Args {
     /// What makes one row in a plain text file
     #[arg(long, value_parser = choice::<TextRows>(), default_value_t, help_heading = "Rows")]
     text_rows: TextRows,
+
+    /// The split to read from a folder that holds several, such as train
+    #[arg(long, value_name = "NAME", help_heading = "Rows")]
+    split: Option<String>,
+
+    /// The subset to read from a folder that holds several, such as main
+    #[arg(long, value_name = "NAME", help_heading = "Rows")]
+    subset: Option<String>,
+
+    /// The encoding of text files that have no byte-order mark, such as windows-1252 [default: utf-8]
+    #[arg(long, value_name = "LABEL", help_heading = "Rows")]
+    encoding: Option<String>,
 
     /// Stop at a row that cannot be used, or skip and count it
     #[arg(long, value_parser = choice::<OnBadRow>(), default_value_t, help_heading = "Rows")]
@@ -148,6 +184,11 @@ fn json_object(text: &str) -> serde_json::Result<Map<String, Value>> {
     serde_json::from_str(text)
 }
 
+fn part_and_column(text: &str) -> std::result::Result<(String, String), &'static str> {
+    let (part, column) = text.split_once('=').ok_or("write it as in `user=problem`")?;
+    Ok((part.trim().to_owned(), column.trim().to_owned()))
+}
+
 pub fn run(args: Args, ray: &dyn Ray, progress: &dyn Progress) -> Result<Outcome> {
     let options = Options {
         inputs: args.inputs,
@@ -160,6 +201,7 @@ pub fn run(args: Args, ray: &dyn Ray, progress: &dyn Progress) -> Result<Outcome
         pad_multiple: args.pad_multiple,
         valid_fraction: args.valid_fraction,
         valid_output: args.valid_output,
+        valid_key: args.valid_key,
         algorithm: args.algorithm,
         seed: args.seed,
         chat_template: args.chat_template,
@@ -169,11 +211,18 @@ pub fn run(args: Args, ray: &dyn Ray, progress: &dyn Progress) -> Result<Outcome
         train_on: args.train_on,
         accept_omissions: args.accept_omissions,
         append_stop_token: args.append_stop_token,
+        turns: args.turns,
+        special_tokens_in_text: args.special_tokens_in_text,
+        columns: args.columns.into_iter().collect(),
+        ignore_columns: args.ignore_columns,
         prompt_template: args.prompt_template,
         label_key: args.label_key,
         shape: args.shape,
         input_format: args.input_format,
         text_rows: args.text_rows,
+        split: args.split,
+        subset: args.subset,
+        encoding: args.encoding,
         metadata: args.metadata,
         compat: args.compat,
         dataset_kwargs: args.dataset_kwargs,

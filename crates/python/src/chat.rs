@@ -43,7 +43,7 @@ impl PyChatEncoder {
             self.inner.encode_as_transformers(chat, encoder, &mut ids, &mut mask)?;
             Default::default()
         } else {
-            self.inner.encode(chat, encoder, &mut ids, &mut mask)?
+            self.inner.encode(chat, encoder, &mut ids, &mut mask, &mut Vec::new())?
         };
         let mut rest = ids.as_slice();
         let stretches = mask.chunk_by(|a, b| a == b).map(|flags| {

@@ -13,6 +13,15 @@ pub struct ReadOptions {
     pub text_rows: TextRows,
     /// The only keys that the caller will look at, if it knows. Parquet then decodes no other.
     pub columns: Option<Vec<String>>,
+    /// The split to read from a folder that holds several, such as `train` (`--split`).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub split: Option<String>,
+    /// The subset to read from a folder that holds several (`--subset`).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subset: Option<String>,
+    /// The encoding of text files that have no byte-order mark (`--encoding`). By default UTF-8.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub encoding: Option<String>,
 }
 
 /// How a file holds its rows.

@@ -1,5 +1,6 @@
 //! From a row of any shape to a sample.
 
+use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
@@ -32,6 +33,12 @@ pub struct SampleOptions {
     pub prompt_template: Option<String>,
     /// The template's column from which on the text is trained.
     pub label_key: Option<String>,
+    /// The column that holds each part of a chat, such as `problem` for `user`.
+    pub columns: BTreeMap<String, String>,
+    /// Columns and message keys that may be left out.
+    pub ignore_columns: Vec<String>,
+    /// The column whose value keeps rows on one side of the validation split.
+    pub valid_key: Option<String>,
 }
 
 /// Turns rows into samples. Threads share one, and each brings its own [`Encoder`].
@@ -123,7 +130,8 @@ impl SampleEncoder {
             Content::Chat(conversation) => {
                 let chat = conversation.as_chat(self.options.tools.as_deref());
                 let Sample { ids, trained } = sample;
-                counts.chats += self.chat_encoder()?.encode(&chat, encoder, ids, trained)?;
+                counts.chats +=
+                    self.chat_encoder()?.encode(&chat, encoder, ids, trained, &mut Vec::new())?;
                 counts.num_chats += 1;
             }
             Content::Text { text, label_start } => {

@@ -1,8 +1,10 @@
 //! The options of `pack`.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use trainio_chat::TrainOn;
+use trainio_chat::{SpecialTokensInText, TrainOn, Turns};
 use trainio_corpus::packed::Format;
 use trainio_packing::Algorithm;
 use trainio_rows::{OnBadRow, TextRows};
@@ -33,6 +35,8 @@ pub struct Options {
     pub valid_fraction: Option<f64>,
     /// The packed file for validation.
     pub valid_output: Option<Location>,
+    /// The column whose value keeps rows on one side of the split. Unset, the first prompt.
+    pub valid_key: Option<String>,
     /// How samples are put in packs. Unset, `tight`, or NeMo's default under `compat`.
     pub algorithm: Option<Algorithm>,
     /// Decides the order of packs and which samples share one.
@@ -51,6 +55,14 @@ pub struct Options {
     pub accept_omissions: bool,
     /// Whether to add the stop token where a template ends a chat without one.
     pub append_stop_token: bool,
+    /// How many samples a chat with several replies gives.
+    pub turns: Turns,
+    /// What a special token in a row's text means.
+    pub special_tokens_in_text: SpecialTokensInText,
+    /// The column that holds each part of a chat, such as `problem` for `user`.
+    pub columns: BTreeMap<String, String>,
+    /// Columns and message keys that may be left out.
+    pub ignore_columns: Vec<String>,
     /// A template such as `{input} {output}`, which places any columns in one text.
     pub prompt_template: Option<String>,
     /// The template's column from which on the text is trained.
@@ -61,6 +73,12 @@ pub struct Options {
     pub input_format: Option<trainio_rows::Format>,
     /// How a plain text file is cut into rows.
     pub text_rows: TextRows,
+    /// The split to read from a folder that holds several.
+    pub split: Option<String>,
+    /// The subset to read from a folder that holds several.
+    pub subset: Option<String>,
+    /// The encoding of text files that have no byte-order mark. Unset, UTF-8.
+    pub encoding: Option<String>,
     /// NeMo's metadata file. Unset, `<output>_metadata.jsonl` for the formats whose readers use one.
     pub metadata: Option<Location>,
     /// Reproduces another program's output, defects included.

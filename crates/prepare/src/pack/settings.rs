@@ -58,6 +58,9 @@ impl Settings {
             reading: ReadOptions {
                 format: options.input_format,
                 text_rows: options.text_rows,
+                split: options.split.clone(),
+                subset: options.subset.clone(),
+                encoding: options.encoding.clone(),
                 ..ReadOptions::default()
             },
             samples: sample_options(options)?,
@@ -150,10 +153,15 @@ fn sample_options(options: &Options) -> Result<SampleOptions> {
             train_on: options.train_on,
             accept_omissions: options.accept_omissions,
             append_stop_token: options.append_stop_token,
+            turns: options.turns,
+            special_tokens_in_text: options.special_tokens_in_text,
         },
         tools: options.tools.as_ref().map(read_tools).transpose()?,
         prompt_template: options.prompt_template.clone(),
         label_key: options.label_key.clone(),
+        columns: options.columns.clone(),
+        ignore_columns: options.ignore_columns.clone(),
+        valid_key: options.valid_key.clone(),
     })
 }
 

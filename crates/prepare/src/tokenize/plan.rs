@@ -74,6 +74,7 @@ pub fn plan(inputs: &[String], options: &TokenizeOptions) -> Result<Plan> {
         format: options.input_format,
         text_rows: options.text_rows,
         columns: Some(options.json_keys.clone()),
+        ..ReadOptions::default()
     };
     let parts = Parts::new(Input::open(inputs, &read_options)?)?;
 

@@ -138,3 +138,30 @@ def test_ties_fall_as_in_the_reference_for_a_file_and_for_an_object(kind):
     pair.assert_same_ids(runs)
     pair.ours = Tokenizer.load(pair.theirs)
     pair.assert_same_ids(runs)
+
+
+def test_special_tokens_in_plain_ranges_are_ordinary_text(pair):
+    added = pair.theirs.get_added_tokens_decoder()
+    specials = {id: token.content for id, token in added.items() if token.special}
+    unknown = pair.ours.special_tokens.get("unk_token")
+    splitting = kinds.tokenizers.Tokenizer.from_str(pair.theirs.to_str())
+    splitting.encode_special_tokens = True
+    encode = pair.ours._native.encode_with_plain_ranges
+    for id, token in [it for it in specials.items() if it[1] != unknown][-5:]:
+        for before, after in [("", ""), ("Größe ", " now"), ("a.", ".b")]:
+            text, start = before + token + after, len(before.encode())
+            plain = [(start, start + len(token.encode()))]
+            ids, ends = encode(text, plain)
+            assert id not in ids
+            assert ends == sorted(ends)
+            assert len(ends) == len(ids)
+            expected = splitting.encode(text).ids
+            # The reference still gives other added tokens, and those of the model's own vocabulary.
+            if added.keys().isdisjoint(expected):
+                assert ids == expected
+            # The same token outside the range is still found.
+            whole = f"{text} {token} end"
+            assert encode(whole, plain)[0].count(id) == pair.ours.encode(f"x {token} end").count(id)
+            assert encode(f"{whole} x", [(len(whole.encode()) + 1, 10**6)]) == (
+                pair.ours.encode_with_ends(f"{whole} x")
+            )

@@ -77,6 +77,18 @@ impl PyTokenizer {
         Ok((ids, ends))
     }
 
+    fn encode_with_plain_ranges(
+        &self,
+        py: Python<'_>,
+        text: &str,
+        plain: Vec<(usize, usize)>,
+    ) -> PyResult<(Vec<u32>, Vec<u32>)> {
+        let plain: Vec<_> = plain.into_iter().map(|(start, end)| start..end).collect();
+        let (mut ids, mut ends) = (Vec::new(), Vec::new());
+        self.with_encoder(py, |it| it.encode_with_plain_ranges(text, &plain, &mut ids, &mut ends))?;
+        Ok((ids, ends))
+    }
+
     fn losses<'py>(&self, py: Python<'py>, text: &str) -> PyResult<Bound<'py, PyAny>> {
         let losses = self.with_encoder(py, |encoder| {
             encoder.take_losses();

@@ -1,12 +1,13 @@
 //! One thread's way from text to ids.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use trainio_core::Result;
 
 use crate::definition::Definition;
 use crate::reference::Reference;
-use crate::{Losses, Tokenizer, fast, guard};
+use crate::{Losses, Tokenizer, fast, guard, plain};
 
 pub(crate) enum Engine {
     Fast(Box<fast::Engine>),
@@ -46,7 +47,7 @@ impl Encoder {
 
     /// Appends the ids of `text`. Adds no special tokens, and never truncates or pads.
     pub fn encode(&mut self, text: &str, ids: &mut Vec<u32>) -> Result<()> {
-        self.run(text, ids, None)
+        self.run(text, &[], ids, None)
     }
 
     /// Also appends where each token ends, as a byte offset in `text`.
@@ -59,7 +60,34 @@ impl Encoder {
         ids: &mut Vec<u32>,
         ends: &mut Vec<u32>,
     ) -> Result<()> {
-        self.run(text, ids, Some(ends))
+        self.run(text, &[], ids, Some(ends))
+    }
+
+    /// Like [`Self::encode_with_ends`], but an added token that overlaps one of the sorted byte
+    /// ranges `plain` is encoded as ordinary text, together with the text around it.
+    ///
+    /// This is transformers' `split_special_tokens=True` for a part of the text. Unlike there, the
+    /// token's id does not appear even if the model's own vocabulary has it.
+    pub fn encode_with_plain_ranges(
+        &mut self,
+        text: &str,
+        plain: &[Range<usize>],
+        ids: &mut Vec<u32>,
+        ends: &mut Vec<u32>,
+    ) -> Result<()> {
+        let (mut new_ids, mut new_ends) = (Vec::new(), Vec::new());
+        self.run(text, plain, &mut new_ids, Some(&mut new_ends))?;
+        let definition = &self.tokenizer.0.definition;
+        let unknown = definition.unknown_id();
+        let num_unknown = |ids: &[u32]| ids.iter().filter(|&&id| Some(id) == unknown).count();
+        let (first, tokens) = (ids.len(), new_ids.iter().copied().zip(new_ends));
+        for (id, end) in plain::without_added_tokens(definition, text, plain, tokens)? {
+            ids.push(id);
+            ends.push(end);
+        }
+        self.losses.num_unknown_tokens +=
+            num_unknown(&ids[first..]).saturating_sub(num_unknown(&new_ids)) as u64;
+        Ok(())
     }
 
     /// What was lost since the last call.
@@ -67,11 +95,17 @@ impl Encoder {
         std::mem::take(&mut self.losses)
     }
 
-    fn run(&mut self, text: &str, ids: &mut Vec<u32>, ends: Option<&mut Vec<u32>>) -> Result<()> {
+    fn run(
+        &mut self,
+        text: &str,
+        plain: &[Range<usize>],
+        ids: &mut Vec<u32>,
+        ends: Option<&mut Vec<u32>>,
+    ) -> Result<()> {
         let shared = &self.tokenizer.0;
         self.losses += match &shared.engine {
-            Engine::Fast(engine) => engine.encode(&mut self.workspace, text, ids, ends),
-            Engine::Reference(engine) => engine.encode(text, ids, ends)?,
+            Engine::Fast(engine) => engine.encode(&mut self.workspace, text, plain, ids, ends),
+            Engine::Reference(engine) => engine.encode(text, plain, ids, ends)?,
         };
         self.losses.num_dropped_chars += shared.deletions.as_ref().map_or(0, |it| it.count(text));
         Ok(())

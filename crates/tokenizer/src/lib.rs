@@ -26,6 +26,7 @@ mod guard;
 mod losses;
 mod options;
 mod patterns;
+mod plain;
 mod reference;
 mod special;
 mod tokenizer;

@@ -1,19 +1,26 @@
 //! The `tokenizers` crate as an engine, for pipelines that ours does not cover.
 
 use std::cell::Cell;
+use std::ops::Range;
 
 use tokenizers::models::{bpe, unigram, wordlevel, wordpiece};
+use tokenizers::normalizer::Range::Normalized;
 use tokenizers::{
-    Model as _, ModelWrapper, NormalizedString, OffsetReferential, OffsetType, PreTokenizer,
+    Model as _, ModelWrapper, NormalizedString, Normalizer, OffsetReferential, OffsetType,
+    PreTokenizedString, PreTokenizer, Split, Token,
 };
 use trainio_core::{Error, Result};
 
 use crate::Losses;
 use crate::definition::{Definition, Model, cannot_encode};
+use crate::fast::{AddedTokens, Part};
+use crate::plain::overlaps;
 
 pub struct Reference {
     tokenizer: tokenizers::Tokenizer,
     unknown_id: Option<u32>,
+    /// The added tokens that are found before and after normalizing, for texts with plain ranges.
+    added: Option<(AddedTokens, AddedTokens)>,
 }
 
 impl Reference {
@@ -27,19 +34,24 @@ impl Reference {
             Ok(tokenizer)
         };
         let tokenizer = build().map_err(|cause| Error::bad_input(cause.to_string()))?;
-        Ok(Self { tokenizer, unknown_id: definition.unknown_id() })
+        let added = AddedTokens::new(definition, false).zip(AddedTokens::new(definition, true));
+        Ok(Self { tokenizer, unknown_id: definition.unknown_id(), added })
     }
 
     /// Runs the stages one by one, because a finished encoding does not show what was lost.
     pub fn encode(
         &self,
         text: &str,
+        plain: &[Range<usize>],
         ids: &mut Vec<u32>,
         ends: Option<&mut Vec<u32>>,
     ) -> Result<Losses> {
         let tokenizer = &self.tokenizer;
         let added = tokenizer.get_added_vocabulary();
-        let mut words = added.extract_and_normalize(tokenizer.get_normalizer(), text);
+        let mut words = match plain {
+            [] => added.extract_and_normalize(tokenizer.get_normalizer(), text),
+            _ => self.extract_outside(text, plain).map_err(cannot_encode)?,
+        };
         if let Some(pre_tokenizer) = tokenizer.get_pre_tokenizer() {
             pre_tokenizer.pre_tokenize(&mut words).map_err(cannot_encode)?;
         }
@@ -63,11 +75,27 @@ impl Reference {
         Ok(losses.get())
     }
 
+    /// The reference's `extract_and_normalize`, except that it finds no token in `plain`.
+    fn extract_outside(
+        &self,
+        text: &str,
+        plain: &[Range<usize>],
+    ) -> tokenizers::Result<PreTokenizedString> {
+        let (raw, normalized) = self.added.as_ref().ok_or("two added tokens have the same text")?;
+        let mut words = PreTokenizedString::from(text);
+        words.split(|_, part| split_at_tokens(raw, &part, plain))?;
+        words.split(|_, mut part| {
+            self.tokenizer.get_normalizer().iter().try_for_each(|it| it.normalize(&mut part))?;
+            split_at_tokens(normalized, &part, plain)
+        })?;
+        Ok(words)
+    }
+
     fn spell(
         &self,
         word: &NormalizedString,
         total: &Cell<Losses>,
-    ) -> tokenizers::Result<Vec<tokenizers::Token>> {
+    ) -> tokenizers::Result<Vec<Token>> {
         let (word, model) = (word.get(), self.tokenizer.get_model());
         let tokens = model.tokenize(word)?;
         let mut losses = total.get();
@@ -82,6 +110,29 @@ impl Reference {
         total.set(losses);
         Ok(tokens)
     }
+}
+
+fn split_at_tokens(
+    tokens: &AddedTokens,
+    text: &NormalizedString,
+    plain: &[Range<usize>],
+) -> tokenizers::Result<Vec<Split>> {
+    let offset = text.offsets_original().0;
+    let is_plain = |found| {
+        let original = text.convert_offsets(Normalized(found));
+        original.is_some_and(|it| overlaps(plain, offset + it.start..offset + it.end))
+    };
+    let (mut parts, mut done) = (Vec::new(), 0);
+    tokens.split(text.get(), is_plain, |part| {
+        let (range, id) = match part {
+            Part::Text(range) => (range, None),
+            Part::Token { id, end } => (done.min(end)..end, Some(id)),
+        };
+        done = range.end;
+        let token = id.map(|id| vec![Token::new(id, String::new(), (0, range.len()))]);
+        parts.push(text.slice(Normalized(range)).map(|slice| Split::from((slice, token))));
+    });
+    Ok(parts.into_iter().collect::<Option<_>>().ok_or("an added token splits a character")?)
 }
 
 /// The reference's model, with only the tokens that are wanted.

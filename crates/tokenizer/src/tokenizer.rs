@@ -24,10 +24,19 @@ pub(crate) struct Shared {
     name: String,
     fingerprint: Fingerprint,
     specials: SpecialTokens,
+    /// By id.
+    kinds: Vec<Kind>,
     chat_templates: Vec<(String, String)>,
     pub definition: Arc<Definition>,
     pub deletions: Option<Deletions>,
     pub engine: Engine,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Ordinary,
+    Added,
+    Special,
 }
 
 impl Tokenizer {
@@ -82,6 +91,7 @@ impl Tokenizer {
             Ok(Shared {
                 name: files.name.clone(),
                 fingerprint: fingerprint(&definition, &specials),
+                kinds: kinds(&definition, &specials),
                 specials,
                 chat_templates: config.chat_templates,
                 deletions: Deletions::of(&definition)?,
@@ -127,17 +137,15 @@ impl Tokenizer {
     }
 
     /// Whether this token is found in the text as a whole, before the model runs.
+    #[inline]
     pub fn is_added(&self, id: u32) -> bool {
-        self.0.definition.added.contains_key(&id)
+        self.0.kinds.get(id as usize).is_some_and(|&kind| kind != Kind::Ordinary)
     }
 
     /// Whether this token is marked as special, or has a role.
+    #[inline]
     pub fn is_special(&self, id: u32) -> bool {
-        let Shared { definition, specials, .. } = &*self.0;
-        definition.added.get(&id).is_some_and(|added| {
-            let mut with_role = specials.named().map(|it| it.1).chain(&specials.additional);
-            added.token.special || with_role.any(|special| special.id == id)
-        })
+        self.0.kinds.get(id as usize) == Some(&Kind::Special)
     }
 
     /// The text of `ids`, special tokens included.
@@ -191,6 +199,18 @@ impl fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Tokenizer").field(&self.name()).finish()
     }
+}
+
+fn kinds(definition: &Definition, specials: &SpecialTokens) -> Vec<Kind> {
+    let mut kinds = vec![Kind::Ordinary; definition.num_ids() as usize];
+    for (&id, added) in &definition.added {
+        kinds[id as usize] = if added.token.special { Kind::Special } else { Kind::Added };
+    }
+    let with_role = specials.named().map(|it| it.1).chain(&specials.additional);
+    for special in with_role.filter(|special| definition.added.contains_key(&special.id)) {
+        kinds[special.id as usize] = Kind::Special;
+    }
+    kinds
 }
 
 fn fingerprint(definition: &Definition, specials: &SpecialTokens) -> Fingerprint {

@@ -39,8 +39,14 @@ impl AddedTokens {
         })
     }
 
-    /// Visits the tokens, and the text between them that is not empty.
-    pub fn split(&self, text: &str, mut visit: impl FnMut(Part)) {
+    /// Visits the tokens, and the text between them that is not empty. A token for whose range
+    /// `is_plain` holds is left in the text.
+    pub fn split(
+        &self,
+        text: &str,
+        is_plain: impl Fn(Range<usize>) -> bool,
+        mut visit: impl FnMut(Part),
+    ) {
         let mut done = 0;
         for found in self.automaton.iter().flat_map(|automaton| automaton.find_iter(text)) {
             let (id, token) = &self.tokens[found.pattern()];
@@ -49,6 +55,7 @@ impl AddedTokens {
                 || text[..start].chars().next_back().into_iter().chain(text[end..].chars().next());
             if (token.special && self.skips_special)
                 || (token.single_word && neighbours().any(is_word_character))
+                || is_plain(start..end)
             {
                 continue;
             }

@@ -9,13 +9,16 @@ mod spell;
 mod split;
 mod words;
 
-use added::{AddedTokens, Part};
+use std::ops::Range;
+
+pub use added::{AddedTokens, Part};
 use rewrite::{Rewriter, Step, Steps};
 use spell::{Spell, Token};
 use split::Split;
 use words::Words;
 
 use crate::Losses;
+use crate::plain::overlaps;
 
 /// What threads share.
 pub struct Engine {
@@ -47,25 +50,56 @@ impl Engine {
         &self,
         workspace: &mut Workspace,
         text: &str,
+        plain: &[Range<usize>],
         ids: &mut Vec<u32>,
         ends: Option<&mut Vec<u32>>,
     ) -> Losses {
         let Workspace { normalized, prepared, words } = workspace;
         let mut out = Output { ids, ends, losses: Losses::default() };
-        self.raw_tokens.split(text, |part| {
-            let Some(outer) = out.take_token(part) else { return };
-            let is_first = outer.start == 0;
-            out.rewritten(normalized, &self.normalizer, text, outer, |text, out| {
-                self.normalized_tokens.split(text, |part| {
-                    let Some(inner) = out.take_token(part) else { return };
-                    let steps = &self.preparation[usize::from(!is_first || inner.start > 0)];
-                    out.rewritten(prepared, steps, text, inner, |text, out| {
-                        words.encode(&*self.split, &*self.spell, text, out);
-                    });
+        self.raw_tokens.split(
+            text,
+            |found| overlaps(plain, found),
+            |part| {
+                let Some(outer) = out.take_token(part) else { return };
+                let is_first = outer.start == 0;
+                let plain = match plain {
+                    [] => Vec::new(),
+                    _ => self.normalized_ranges(normalized, text, outer.clone(), plain),
+                };
+                out.rewritten(normalized, &self.normalizer, text, outer, |text, out| {
+                    self.normalized_tokens.split(
+                        text,
+                        |found| overlaps(&plain, found),
+                        |part| {
+                            let Some(inner) = out.take_token(part) else { return };
+                            let steps =
+                                &self.preparation[usize::from(!is_first || inner.start > 0)];
+                            out.rewritten(prepared, steps, text, inner, |text, out| {
+                                words.encode(&*self.split, &*self.spell, text, out);
+                            });
+                        },
+                    );
                 });
-            });
-        });
+            },
+        );
         out.losses
+    }
+
+    /// Where the text of `ranges` is once `text[part]` has been normalized.
+    #[cold]
+    fn normalized_ranges(
+        &self,
+        rewriter: &mut Rewriter,
+        text: &str,
+        part: Range<usize>,
+        ranges: &[Range<usize>],
+    ) -> Vec<Range<usize>> {
+        let (offset, text) = (part.start, &text[part]);
+        let len = rewriter.run(&self.normalizer, text, true).len();
+        let mut ends: Vec<u32> = (1..=len as u32).collect();
+        rewriter.restore(text, offset, &mut ends);
+        let moved = |at: usize| ends.partition_point(|&end| end as usize <= at);
+        ranges.iter().map(|range| moved(range.start)..moved(range.end)).collect()
     }
 
     /// The ids of `text` if there were no added tokens.
@@ -101,7 +135,7 @@ impl Output<'_> {
     }
 
     /// Appends a part that is a token, and hands back one that is text.
-    fn take_token(&mut self, part: Part) -> Option<std::ops::Range<usize>> {
+    fn take_token(&mut self, part: Part) -> Option<Range<usize>> {
         match part {
             Part::Text(range) => return Some(range),
             Part::Token { id, end } => self.extend(&[Token { id, end: 0 }], end, Losses::default()),
@@ -115,7 +149,7 @@ impl Output<'_> {
         rewriter: &mut Rewriter,
         steps: &[Box<dyn Step>],
         text: &str,
-        range: std::ops::Range<usize>,
+        range: Range<usize>,
         encode: impl FnOnce(&str, &mut Self),
     ) {
         let (offset, text) = (range.start, &text[range]);

@@ -50,6 +50,8 @@ class ChatTemplate:
         train_on: Literal["assistant", "last", "all"] = "assistant",
         accept_omissions: bool = False,
         append_stop_token: bool = False,
+        turns: Literal["auto", "separate", "together"] = "auto",
+        special_tokens_in_text: Literal["error", "keep", "text"] = "error",
     ) -> None:
         options = {
             "template_kwargs": template_kwargs,
@@ -57,6 +59,8 @@ class ChatTemplate:
             "train_on": train_on,
             "accept_omissions": accept_omissions,
             "append_stop_token": append_stop_token,
+            "turns": turns,
+            "special_tokens_in_text": special_tokens_in_text,
         }
         given = {name: value for name, value in options.items() if value is not None}
         self._native = ChatEncoder(Tokenizer.load(tokenizer)._native, _source(template), given)
@@ -80,20 +84,37 @@ class ChatTemplate:
         template_kwargs: Mapping[str, Any] | None = None,
         as_transformers: bool = False,
     ) -> EncodedChat:
-        """The chat's ids, its mask, and counts of what the template left out.
+        """The whole chat as one sequence, as `pack` gives it with `turns="together"`.
+
+        If the template hides the reasoning of earlier replies, it is missing here. Train on
+        `samples` instead.
 
         `as_transformers` gives what `--compat nemo` starts from: the generation tags as they
         stand, every token if there are none, and no check for omissions.
         """
         chat = {"messages": messages, "tools": tools, "template_kwargs": template_kwargs}
-        found = self._native.encode(chat, as_transformers)
-        stretches = [(text, trained) for text, trained in found["stretches"]]
-        counts = Report(found["counts"])
-        return EncodedChat(found["ids"], found["mask"], stretches, counts, found["notes"])
+        return _encoded(self._native.encode(chat, as_transformers))
+
+    def samples(
+        self,
+        messages: Objects,
+        *,
+        tools: Objects | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[EncodedChat]:
+        """The samples that `pack` makes of the chat, in order. Each has the whole chat's counts."""
+        chat = {"messages": messages, "tools": tools, "template_kwargs": template_kwargs}
+        return [_encoded(sample) for sample in self._native.samples(chat)]
 
     def describe(self) -> Report:
         """The template's `mask_method`, `stop_tokens`, `prints_date` and `warnings`."""
         return Report(self._native.describe())
+
+
+def _encoded(found: Mapping[str, Any]) -> EncodedChat:
+    stretches = [(text, trained) for text, trained in found["stretches"]]
+    counts = Report(found["counts"])
+    return EncodedChat(found["ids"], found["mask"], stretches, counts, found["notes"])
 
 
 def _source(template: str | os.PathLike[str] | None) -> str | None:

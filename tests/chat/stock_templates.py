@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import itertools
 import json
 import re
 from pathlib import Path
@@ -143,6 +144,16 @@ CHATS = {
         user("Uuu two"),
         reply("Rrr two"),
     ],
+    "agent": [
+        user("Uuu one"),
+        reply("", reasoning_content="Rrr plan", tool_calls=[call(1, ARGUMENTS)]),
+        result(1, "Ttt sunny"),
+        reply("", reasoning_content="Rrr again", tool_calls=[call(2, {"city": "Rrr Oslo"})]),
+        result(2, "Ttt rain"),
+        reply("Rrr one", reasoning_content="Rrr hmm"),
+        user("Uuu two"),
+        reply("Rrr two", reasoning_content="Rrr well"),
+    ],
     "tool-text": [user("Uuu one"), reply(None, tool_calls=[call(1, json.dumps(ARGUMENTS))])],
     "parts": [user(parts("Uuu one", "Uuu two")), reply(parts("Rrr one", "Rrr two"))],
     "user-last": [user("Uuu one"), reply("Rrr one"), user("Uuu two")],
@@ -153,11 +164,12 @@ CHATS = {
 
 
 def tools_of(kind):
-    return TOOLS if kind.startswith("tool") else None
+    return TOOLS if kind.startswith(("tool", "agent")) else None
 
 
 def forms_of(messages):
-    """The chat with its content as text or as parts, and its arguments as objects or as text."""
+    """The chat with its content as text or as parts, its arguments as objects or as text, and its
+    reasoning wherever templates read it."""
 
     def as_text(content):
         return content if isinstance(content, str) else "".join(p["text"] for p in content or [])
@@ -170,11 +182,20 @@ def forms_of(messages):
             arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         )
 
-    for content in (lambda content: content, as_text, lambda content: parts(as_text(content))):
+    contents = (lambda content: content, as_text, lambda content: parts(as_text(content)))
+    for reasoning_key, content in itertools.product((None, "reasoning", "part"), contents):
+        if reasoning_key and not any("reasoning_content" in message for message in messages):
+            break
         for arguments in (lambda arguments: arguments, as_object, as_json):
             form = json.loads(json.dumps(messages))
             for message in form:
                 message["content"] = content(message["content"])
+                thought = message.get("reasoning_content")
+                if thought and reasoning_key == "reasoning":
+                    message["reasoning"] = thought
+                elif thought and reasoning_key:
+                    text = parts(as_text(message["content"]))
+                    message["content"] = [{"type": "thinking", "thinking": thought}, *text]
                 for function in (call["function"] for call in message.get("tool_calls", [])):
                     function["arguments"] = arguments(function["arguments"])
             yield form

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from chat.stock_templates import BOS, CHATS, EOS, SOURCES, call, reply, user
+from chat.stock_templates import BOS, CHATS, EOS, SOURCES, call, reply, result, user
 
 import support
 import trainio
@@ -99,7 +99,9 @@ def test_tool_calls_are_trained_and_never_dropped_in_silence(byte_level, tmp_pat
     job = (tmp_path, rows, byte_level.folder, SOURCES["llama3"], "lossy.parquet")
     with pytest.raises(trainio.UnsupportedError, match=r"leaves out tool calls \(1\)"):
         packed(*job)
-    report, _ = packed(*job, accept_omissions=True)
+    rows[0]["messages"] += [result(1, "Sunny"), reply("Clear")]
+    report, [sample] = packed(*job, accept_omissions=True)
+    assert sample.count("«") == 1 and "«Clear" in sample
     assert "the chat template left out 1 tool call" in report.notes
 
 

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from chat import oracle
 from chat import stock_templates as stock
 from chat.stock_templates import CHATS, SOURCES, STOCK, reply, tools_of, user
 
@@ -12,12 +13,13 @@ import trainio
 # Every template can show these, so none may refuse them or lose any of their text.
 PLAIN = ["single", "multi-turn", "non-ascii", "padded", "echoed", "markers", "parts", "user-last"]
 LOSSES = ("num_omitted", "num_hidden", "num_shortened")
+LENIENT = {"accept_omissions": True, "special_tokens_in_text": "keep"}
 each_template = pytest.mark.parametrize("name", STOCK)
 
 
 def accepted(pair, name):
     """Each chat that is accepted. For a refusal there must be a cause in the template."""
-    template = pair.template(SOURCES[name], accept_omissions=True)
+    template = pair.template(SOURCES[name], **LENIENT)
     for kind, chat in CHATS.items():
         try:
             encoded = template.encode(chat, tools=tools_of(kind))
@@ -44,10 +46,14 @@ def test_text_and_ids_are_transformers_and_only_replies_are_trained(name, tokeni
         if encoded.counts.num_reshaped:
             chat = stock.same_text(pair, SOURCES[name], chat, tools_of(kind), text)
         assert text == pair.apply(SOURCES[name], chat, tools_of(kind), tokenize=False), kind
-        assert encoded.ids == pair.apply(SOURCES[name], chat, tools_of(kind))["input_ids"], kind
+        # GLM stops on the next role's marker, so its template prints none after the final reply.
+        num_appended = int(name.startswith("glm") and chat[-1]["role"] == "assistant")
+        assert encoded.counts.num_appended_stop_tokens == num_appended, kind
+        ids = pair.apply(SOURCES[name], chat, tools_of(kind))["input_ids"]
+        assert encoded.ids[: len(encoded.ids) - num_appended] == ids, kind
 
         offsets = pair.theirs(text, add_special_tokens=False, return_offsets_mapping=True)
-        spans = zip(offsets["offset_mapping"], encoded.mask, strict=True)
+        spans = zip(offsets["offset_mapping"], encoded.mask[: len(ids)], strict=True)
         is_trained = {at: flag for (start, end), flag in spans for at in range(start, end)}
         for word in re.finditer("Rrr|Uuu|Sss|Ttt|Ddd", text):
             assert {is_trained[at] for at in range(*word.span())} == {word[0] == "Rrr"}, kind
@@ -82,33 +88,29 @@ def test_what_is_missing_from_the_text_is_counted(name, byte_level):
                 byte_level.template(SOURCES[name]).encode(chat, tools=tools_of(kind))
 
 
-@each_template
-def test_training_starts_where_the_generation_prompt_ends(name, byte_level):
-    """Where the text bears the prompt out. This needs no twin."""
-    template = byte_level.template(SOURCES[name], accept_omissions=True, train_on="last")
-    for kind, chat, text, _ in accepted(byte_level, name):
-        if kind not in ("single", "multi-turn", "system", "echoed", "tool", "reasoning"):
+@pytest.mark.parametrize("name", SOURCES)
+def test_each_reply_is_trained_once_as_transformers_renders_its_prefix(name, byte_level):
+    """TRL's own edited templates are tried too."""
+    template = byte_level.template(SOURCES[name], **LENIENT)
+    for kind in [*PLAIN, "system", "reasoning", "inline-think", "tool", "tool-last", "agent"]:
+        chat, tools = CHATS[kind], tools_of(kind)
+        try:
+            samples = template.samples(chat, tools=tools)
+        except trainio.DataError:
+            with pytest.raises((TypeError, support.oracle("jinja2").TemplateError)):
+                byte_level.apply(SOURCES[name], chat, tools)
             continue
-        form = stock.same_text(byte_level, SOURCES[name], chat, tools_of(kind), text)
-        options = {"tokenize": False, "add_generation_prompt": True}
-        prompt = byte_level.apply(SOURCES[name], form[:-1], tools_of(kind), **options)
-        before = template.encode(chat, tools=tools_of(kind)).stretches[0][0]
-        if text.startswith(prompt):
-            # A token may hold the prompt's last space together with the start of the reply.
-            before, prompt = before.rstrip(), prompt.rstrip()
-            if (name, kind) == ("diffusion_gemma", "tool"):
-                # It prints a header after a tool result, which its prompt lacks.
-                assert before == f"{prompt}<|turn>model"
-            elif stock.has_tags(name) and before != prompt:
-                # The tags decide, and they take in the prompt's think tag.
-                assert prompt == f"{before}\n<think>", kind
-            else:
-                assert before == prompt, kind
+        if samples[0].counts.num_untagged_replies:
+            # Their generation tags leave the reasoning out on purpose.
+            assert name in ("qwen3_5_nothink_training", "laguna_training", "laguna_v2_training")
+            continue
+        stops = template.describe().stop_tokens
+        oracle.check(byte_level, SOURCES[name], chat, tools, samples, stops)
 
 
 @each_template
 def test_each_reply_is_trained_through_one_stop_token(name, byte_level):
-    template = byte_level.template(SOURCES[name], append_stop_token=True)
+    template = byte_level.template(SOURCES[name])
     encoded = template.encode(CHATS["multi-turn"])
     first, second = (text.rstrip() for text, is_trained in encoded.stretches if is_trained)
     stops = tuple(template.describe().stop_tokens)
@@ -144,3 +146,5 @@ def test_a_long_chat_is_within_the_limits(name, byte_level):
     chat = [user("U"), reply("R")] * 100
     encoded = byte_level.template(SOURCES[name]).encode(chat)
     assert sum(is_trained for _, is_trained in encoded.stretches) == 100
+    samples = byte_level.template(SOURCES[name]).samples(chat[:60])
+    assert len(list(oracle.spans(samples))) == 30

@@ -12,7 +12,7 @@ import trainio
 
 TWINS = {name: SOURCES[f"{name}_training"] for name in STOCK if f"{name}_training" in SOURCES}
 
-# Each kind in docs/chat-masks.md: who alone trains the text, that text, and in which templates.
+# Each kind in docs/migrating.md: who alone trains the text, that text, and in which templates.
 DIFFERENCES = {
     "a line break after the stop token": ("twin", r"\n", ""),
     "a second stop token": ("twin", r"\n?<\|eos\|>", "phi"),
@@ -23,8 +23,13 @@ DIFFERENCES = {
     ),
     "the reply's reasoning": (
         "ours",
-        r"(<think>\n)?Rrr (hmm|well)\n</think>\n*",
+        r"(<think>\n)?Rrr (hmm|well|plan|again)\n</think>\n*",
         "laguna|qwen3_5_nothink",
+    ),
+    "what the generation prompt lacks": (
+        "ours",
+        r"</think>|<\|turn>model\n",
+        "deepseekv4|diffusion_gemma",
     ),
     "a token that spans the start": ("ours", r"\n\n", "qwen3_(5_think|6|8|thinking_2507)$"),
     "a think tag in the reply's text": ("ours", r"<think>\n?", "olmo3_think|nemotron"),
@@ -33,17 +38,22 @@ DIFFERENCES = {
 
 def differences(pair, name, source):
     """For each chat that `source` and the twin print alike, the stretches that only one trains."""
-    template = pair.template(source, accept_omissions=True)
+    template = pair.template(source, accept_omissions=True, special_tokens_in_text="keep")
     for kind, chat in CHATS.items():
         try:
             ours = template.encode(chat, tools=tools_of(kind))
         except trainio.TrainioError:
+            continue
+        if ours.counts.num_emptied_replies:
             continue
         text = template.render(chat, tools=tools_of(kind))
         form = stock.same_text(pair, TWINS[name], chat, tools_of(kind), text)
         if form is None:
             continue
         twin = pair.apply(TWINS[name], form, tools_of(kind), return_assistant_tokens_mask=True)
+        # Where the template lacks the final stop token, we add it.
+        if ours.counts.num_appended_stop_tokens:
+            del ours.ids[-1], ours.mask[-1]
         assert ours.ids == twin["input_ids"]
         tokens = zip(ours.ids, ours.mask, map(bool, twin["assistant_masks"]), strict=True)
         runs = [
@@ -76,7 +86,7 @@ def test_masks_differ_only_in_the_documented_ways(subject, byte_level):
     }
     found = {name: list(differences(byte_level, name, sources[name])) for name in TWINS}
     kinds = collections.Counter(kind for chats in found.values() for chat in chats for kind in chat)
-    assert set(kinds) - set(DIFFERENCES) == set()
+    assert not set(kinds) - set(DIFFERENCES), "\n".join(sorted(kinds))
     assert not is_original or set(kinds) == set(DIFFERENCES)
     assert len(TWINS) >= 90
     assert sum(map(len, found.values())) > (1000 if is_original else 1500)

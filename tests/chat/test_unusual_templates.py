@@ -14,7 +14,6 @@ CHATML = "{% for m in messages %}{{ " + TURN + " }}{% endfor %}" + PROMPT
 @pytest.mark.parametrize(
     "source",
     [
-        CHATML,
         CHATML.removesuffix(PROMPT),
         "{% for i in range(messages|length) %}{% set m = messages[i] %}{{ TURN }}{% endfor %}",
         "{% macro turn(m) %}{{ TURN }}{% endmacro %}"
@@ -28,7 +27,7 @@ CHATML = "{% for m in messages %}{{ " + TURN + " }}{% endfor %}" + PROMPT
     ],
 )
 def test_the_mask_does_not_depend_on_how_a_template_is_built(source, byte_level):
-    assert byte_level.marked(source.replace("TURN", TURN), CHAT) == (
+    assert byte_level.marked(source.replace("TURN", TURN) + PROMPT, CHAT) == (
         "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n⟦b<|im_end|>⟧\n"
         "<|im_start|>user\nc<|im_end|>\n<|im_start|>assistant\n⟦d<|im_end|>⟧\n"
     )
@@ -65,14 +64,20 @@ def test_the_close_of_tool_results_is_not_trained(byte_level):
     assert "<｜tool▁outputs▁end｜>⟦Rrr one" in text
 
 
-def test_a_missing_stop_token_is_counted_or_appended(byte_level):
+def test_a_stop_token_that_the_template_prints_only_between_turns_is_appended(byte_level):
     template = byte_level.template(SOURCES["glm4moe"])
+    assert template.encode(CHAT).counts.num_appended_stop_tokens == 1
+    assert byte_level.marked("glm4moe", CHAT).endswith("d<|user|>⟧")
+    text = byte_level.marked("glm4moe", CHATS["tool-last"], TOOLS)
+    assert text.endswith("</tool_call><|observation|>⟧")
+
+
+def test_a_template_with_no_stop_token_is_counted_or_gets_the_eos(byte_level):
+    plain = "{% for m in messages %}\n{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    plain += "{{ 'assistant:' if add_generation_prompt }}"
+    template = byte_level.template(plain)
     assert "--append-stop-token" in template.describe().warnings[0]
     assert template.encode(CHAT).counts.num_without_stop_token == 1
-    assert byte_level.marked("glm4moe", CHAT, append_stop_token=True).endswith("d<|user|>⟧")
-    text = byte_level.marked("glm4moe", CHATS["tool-last"], TOOLS, append_stop_token=True)
-    assert text.endswith("</tool_call><|observation|>⟧")
-    plain = "{% for m in messages %}\n{{ m.role }}: {{ m.content }}\n{% endfor %}"
     assert byte_level.marked(plain, CHAT, append_stop_token=True).endswith(f":⟦ d\n{EOS}⟧")
 
 

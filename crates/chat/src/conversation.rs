@@ -1,16 +1,19 @@
 //! A chat whose messages have been checked.
 
+use std::ops::Range;
+
+use serde::Deserialize;
 use serde_json::{Map, Value as Json};
 use trainio_core::display::{excerpt, names};
 use trainio_core::{Error, Result};
 
 use crate::Chat;
+use crate::omissions::{has_text, is_blank};
 
 /// The keys that reasoning comes under, in the order that transformers prefers them.
 pub(crate) const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
-/// The keys with which trainers say whether a message is trained, and the value that means yes.
-const TRAINING_FLAGS: [(&str, bool); 5] =
-    [("weight", true), ("train", true), ("training", true), ("loss", true), ("masked", false)];
+/// The key of a message that lists the byte ranges of its text that are not trained.
+pub(crate) const UNTRAINED_RANGES: &str = "untrained_ranges";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -51,6 +54,8 @@ pub(crate) struct Message<'a> {
     pub calls: &'a [Json],
     /// False if its `weight` is 0.
     pub has_weight: bool,
+    /// The bytes of its text that are not trained.
+    pub untrained: Vec<Range<usize>>,
 }
 
 pub(crate) struct Conversation<'a> {
@@ -76,10 +81,29 @@ impl<'a> Conversation<'a> {
         Ok(Self { chat: *chat, messages, num_bytes })
     }
 
-    /// Refuses what renders without complaint, but would not train what its author meant.
-    pub fn check_meaning(&self) -> Result<()> {
-        let mut messages = self.messages.iter().enumerate();
-        messages.try_for_each(|(i, it)| it.check_meaning().map_err(|e| e.at(place_of_message(i))))
+    pub fn variable(&self, name: &str) -> Option<&'a Json> {
+        self.chat.template_kwargs?.get(name).filter(|value| !value.is_null())
+    }
+
+    pub fn has_untrained_ranges(&self) -> bool {
+        self.messages.iter().any(|message| !message.untrained.is_empty())
+    }
+
+    /// Whether the user and the assistant take turns with nothing but text, perhaps after a system
+    /// message.
+    pub fn is_plain(&self) -> bool {
+        let has_system = self.messages[0].role == Role::System;
+        let turns = self.messages[usize::from(has_system)..].iter();
+        self.chat.tools.is_none()
+            && self.variable("documents").is_none()
+            && turns.zip([Role::User, Role::Assistant].iter().cycle()).all(|(message, &role)| {
+                let has_no_thinking = |text| split_thinking(text).0.is_empty();
+                message.role == role
+                    && message.calls.is_empty()
+                    && message.reasoning.is_none()
+                    && message.has_text()
+                    && message.content.texts().all(has_no_thinking)
+            })
     }
 
     pub fn last_reply(&self) -> Option<usize> {
@@ -127,18 +151,12 @@ impl<'a> Message<'a> {
             return Err(Error::bad_row("it has a `function_call`, which templates do not read")
                 .with_hint(r#"write it as `"tool_calls": [{"function": {...}}]`"#));
         }
-        let mut has_weight = true;
-        for (key, value) in fields.iter().filter(|(_, value)| !value.is_null()) {
-            let flag = TRAINING_FLAGS.iter().find(|(name, _)| key.eq_ignore_ascii_case(name));
-            let Some(&(_, trains_if)) = flag else { continue };
-            let is_set = match value {
-                Json::Bool(flag) => *flag,
-                _ if value.as_f64() == Some(0.0) => false,
-                _ if value.as_f64() == Some(1.0) => true,
-                _ => return Err(is_not(&format!("`{key}`"), "0 or 1", value)),
-            };
-            has_weight &= is_set == trains_if;
-        }
+        let has_weight = match field("weight") {
+            None => true,
+            Some(Json::Bool(flag)) => *flag,
+            Some(weight) if let Some(weight @ (0.0 | 1.0)) = weight.as_f64() => weight == 1.0,
+            Some(other) => return Err(is_not("`weight`", "0 or 1", other)),
+        };
         let mut reasonings = REASONING_KEYS.into_iter().filter_map(field);
         let reasoning = reasonings.clone().find(|it| **it != "").or_else(|| reasonings.next());
         let content = check_content(field("content"), role)?;
@@ -148,46 +166,34 @@ impl<'a> Message<'a> {
             let keys = names(fields.keys());
             return Err(Error::bad_row(format!("it has no `content`; its keys are {keys}")));
         }
-        Ok(Self { fields, role, content, reasoning, calls, has_weight })
+        let untrained = field(UNTRAINED_RANGES).map_or(Ok(Vec::new()), |it| ranges(it, content))?;
+        Ok(Self { fields, role, content, reasoning, calls, has_weight, untrained })
     }
 
-    fn check_meaning(&self) -> Result<()> {
-        if self.role == Role::Other {
-            let role = self.fields["role"].as_str().unwrap_or_default();
-            let usual = match role.trim().to_lowercase().as_str() {
-                "system" | "developer" => Some("`system`"),
-                "user" | "human" => Some("`user`"),
-                "assistant" | "gpt" | "chatgpt" | "model" | "bot" | "ai" => Some("`assistant`"),
-                "tool" | "tool_response" | "function_response" => Some("`tool`"),
-                "tool_call" | "function_call" => Some("`assistant`, with `tool_calls`"),
-                _ => None,
-            };
-            if let Some(usual) = usual {
-                return Err(Error::bad_row(format!("templates do not know the role `{role}`"))
-                    .with_hint(format!("write it as {usual}")));
-            }
-        }
-        let is_unread = |(key, value): &(&String, &Json)| {
-            matches!(key.as_str(), "refusal" | "tool_call") && !value.is_null() && **value != ""
-        };
-        if let Some((key, _)) = self.fields.iter().find(is_unread) {
-            return Err(Error::bad_row(format!("it has a `{key}`, which templates do not read"))
-                .with_hint("put text in `content`, and calls in `tool_calls`"));
-        }
-        for function in self.calls.iter().map(function_of).filter(|it| it["arguments"].is_null()) {
-            let others = ["parameters", "args", "input"];
-            if let Some(key) = others.iter().find(|key| !function[key].is_null()) {
-                return Err(Error::bad_row(format!("a tool call has `{key}` and no `arguments`"))
-                    .with_hint("rename it: templates read only `arguments`"));
-            }
-        }
-        match self.content {
-            Content::Absent if self.calls.is_empty() && self.reasoning.is_none() => {
-                Err(Error::bad_row("its `content` is null"))
-            }
-            _ => Ok(()),
-        }
+    /// Whether it has text besides its reasoning.
+    pub fn has_text(&self) -> bool {
+        let is_reply = self.role == Role::Assistant;
+        let mut texts = self.content.texts();
+        texts.any(|text| !is_blank(if is_reply { split_thinking(text).1 } else { text }))
     }
+
+    /// Whether it has reasoning, in a field or in a think block.
+    pub fn has_reasoning(&self) -> bool {
+        self.reasoning.is_some_and(has_text)
+            || self.content.texts().any(|text| has_thought(split_thinking(text).0))
+    }
+}
+
+/// Reads `untrained_ranges`.
+fn ranges(json: &Json, content: Content) -> Result<Vec<Range<usize>>> {
+    let text: String = content.texts().collect();
+    let bounds = Vec::<[usize; 2]>::deserialize(json).ok().filter(|bounds| {
+        let all = bounds.as_flattened();
+        all.is_sorted() && all.iter().all(|&bound| text.is_char_boundary(bound))
+    });
+    let expected = "sorted byte ranges of the message's text";
+    let bounds = bounds.ok_or_else(|| is_not("`untrained_ranges`", expected, json))?;
+    Ok(bounds.into_iter().map(|[start, end]| start..end).collect())
 }
 
 fn check_content(content: Option<&Json>, role: Role) -> Result<Content<'_>> {
@@ -240,6 +246,11 @@ pub(crate) fn split_thinking(text: &str) -> (&str, &str) {
     let mut candidates = memchr::memchr_iter(b'<', text.as_bytes());
     let found = candidates.find(|&at| text[at..].starts_with(CLOSE));
     text.split_at(found.map_or(0, |at| at + CLOSE.len()))
+}
+
+/// Whether there is more in a think block than its tags.
+pub(crate) fn has_thought(block: &str) -> bool {
+    !is_blank(block.trim_start().trim_start_matches("<think>").trim_end_matches("</think>"))
 }
 
 fn is_not(what: &str, expected: &str, found: &Json) -> Error {

@@ -3,19 +3,18 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use serde_json::Value as Json;
+use serde_json::{Map, Value as Json};
 use trainio_core::display::{excerpt, names};
 use trainio_core::{Error, Result};
 use trainio_tokenizer::{Encoder, Tokenizer};
 
 use crate::conversation::Conversation;
 use crate::input::Form;
-use crate::mask::Masker;
 use crate::profile::Profile;
-use crate::renderer::{Rendered, Renderer, render_error, reserved_variable};
-use crate::segment::{Replies, segments};
-use crate::stops::Tokens;
-use crate::{Chat, ChatCounts, ChatInfo, ChatOptions, MaskMethod, TrainOn};
+use crate::renderer::{Renderer, render_error, reserved_variable};
+use crate::samples::{Output, Rules, Sampler};
+use crate::tokens::Tokens;
+use crate::{Chat, ChatCounts, ChatInfo, ChatOptions, MaskMethod, Turns};
 
 /// How many different sets of per-chat variables keep their profile.
 const MAX_CACHED_PROFILES: usize = 256;
@@ -62,12 +61,16 @@ impl ChatEncoder {
         Ok(Self { tokenizer: tokenizer.clone(), options: options.clone(), templates })
     }
 
-    /// The text that [`Self::encode`] tokenizes.
+    /// The text of the whole chat.
     pub fn render(&self, chat: &Chat) -> Result<String> {
-        self.with_rendered(chat, |replies, _| Ok(replies.rendered.text.as_str().into()))
+        self.with_template(chat, |renderer, profile, chat| {
+            let rendered = renderer.render_best(chat, chat.messages.len(), profile.habits);
+            Ok(rendered.map_err(render_error)?.text.as_str().into())
+        })
     }
 
-    /// Appends the chat's ids, and for each whether it is a target. On an error it appends nothing.
+    /// Appends the chat's samples, the one that ends latest first: their ids, whether each id is a
+    /// target, and the length of `ids` at the end of each sample. On an error it appends nothing.
     pub fn encode(
         &self,
         chat: &Chat,
@@ -76,15 +79,31 @@ impl ChatEncoder {
         trained: &mut Vec<bool>,
         sample_ends: &mut Vec<usize>,
     ) -> Result<ChatCounts> {
-        let lengths = (ids.len(), trained.len());
-        let counts = self.with_rendered(chat, |replies, profile| {
-            self.encode_rendered(replies, profile, encoder, ids, trained)
+        self.encode_turns(chat, self.options.turns, Output { encoder, ids, trained, sample_ends })
+    }
+
+    /// Appends the whole chat as one sample, whatever [`ChatOptions::turns`] says.
+    pub fn encode_together(
+        &self,
+        chat: &Chat,
+        encoder: &mut Encoder,
+        ids: &mut Vec<u32>,
+        trained: &mut Vec<bool>,
+    ) -> Result<ChatCounts> {
+        let out = Output { encoder, ids, trained, sample_ends: &mut Vec::new() };
+        self.encode_turns(chat, Turns::Together, out)
+    }
+
+    fn encode_turns(&self, chat: &Chat, turns: Turns, mut out: Output) -> Result<ChatCounts> {
+        let lengths = (out.ids.len(), out.trained.len(), out.sample_ends.len());
+        let Self { tokenizer, options, .. } = self;
+        let counts = self.with_template(chat, |renderer, profile, chat| {
+            Sampler::run(Rules { renderer, profile, tokenizer, options, turns }, chat, &mut out)
         });
         if counts.is_err() {
-            ids.truncate(lengths.0);
-            trained.truncate(lengths.1);
-        } else {
-            sample_ends.push(ids.len());
+            out.ids.truncate(lengths.0);
+            out.trained.truncate(lengths.1);
+            out.sample_ends.truncate(lengths.2);
         }
         counts
     }
@@ -125,24 +144,28 @@ impl ChatEncoder {
     pub fn describe(&self) -> ChatInfo {
         let Template { renderer, profile, .. } = &self.templates[0];
         let mut warnings = Vec::new();
-        if profile.header.is_some() && !profile.ends_with_stop && !self.options.append_stop_token {
+        let has_tags = renderer.program.has_generation_tags;
+        let has_no_stop = profile.stops.are_known && profile.stops.all().next().is_none();
+        if has_no_stop && !self.options.append_stop_token {
             warnings.push(
-                "the chat template prints no stop token after the final reply; \
-                 `--append-stop-token` adds one"
+                "the chat template ends a reply with no special token of this tokenizer; \
+                 `--append-stop-token` adds the tokenizer's EOS after the final reply"
                     .into(),
             );
         }
+        warnings.extend(profile.fault.clone());
         let is_read = |name: &str| self.templates.iter().any(|t| t.renderer.program.mentions(name));
         let unread = self.options.template_kwargs.keys().filter(|name| !is_read(name));
         warnings.extend(
             unread.map(|name| format!("the chat template never reads `{}`", excerpt(name))),
         );
         ChatInfo {
-            mask_method: match renderer.program.has_generation_tags {
+            mask_method: match has_tags {
                 true => MaskMethod::GenerationTags,
                 false => MaskMethod::Tracked,
             },
             stop_tokens: profile.stops.all().filter_map(|id| self.tokenizer.token(id)).collect(),
+            keeps_reasoning_with: profile.reasoning_switch(renderer, &self.tokenizer),
             prints_date: is_read("strftime_now"),
             warnings,
         }
@@ -157,77 +180,15 @@ impl ChatEncoder {
         fitting.next_back().ok_or_else(|| no_default_template(&self.tokenizer))
     }
 
-    fn with_rendered<T>(
+    fn with_template<T>(
         &self,
         chat: &Chat,
-        work: impl FnOnce(Replies, &Profile) -> Result<T>,
+        work: impl FnOnce(&Renderer, &Profile, &Conversation) -> Result<T>,
     ) -> Result<T> {
         let template = self.template_for(chat)?;
         let own_profile = template.profile_for(chat, &self.tokenizer)?;
         let profile = own_profile.as_deref().unwrap_or(&template.profile);
-        let (renderer, chat) = (&template.renderer, &Conversation::check(chat)?);
-        chat.check_meaning()?;
-        let rendered = &renderer.render_best(chat, profile.habits).map_err(render_error)?;
-        work(Replies { renderer, chat, rendered }, profile)
-    }
-
-    fn encode_rendered(
-        &self,
-        replies: Replies,
-        profile: &Profile,
-        encoder: &mut Encoder,
-        ids: &mut Vec<u32>,
-        trained: &mut Vec<bool>,
-    ) -> Result<ChatCounts> {
-        let (Rendered { text, counts, .. }, chat) = (replies.rendered, replies.chat);
-        let mut counts = *counts;
-        if counts.num_omissions() > 0 && !self.options.accept_omissions {
-            return Err(counts.omission_error());
-        }
-        let (first_id, first_flag) = (ids.len(), trained.len());
-        let mut ends = Vec::with_capacity(text.as_str().len() / 2);
-        encoder.encode_with_ends(text.as_str(), ids, &mut ends)?;
-        trained.resize(first_flag + ends.len(), false);
-        let mask = &mut trained[first_flag..];
-        let masker = Masker {
-            replies,
-            segments: &segments(text, chat.messages.len()),
-            tokens: Tokens { text, ids: &ids[first_id..], ends: &ends, tokenizer: &self.tokenizer },
-            profile,
-            train_on: self.options.train_on,
-            last_reply: chat.last_reply(),
-            known_starts: Default::default(),
-        };
-        if self.options.train_on == TrainOn::All {
-            masker.all(mask);
-        } else if replies.renderer.program.has_generation_tags {
-            counts.num_corrected_tags = masker.tagged(mask)?.into();
-            counts.num_untagged_replies = masker.count_untrained_replies(mask);
-        } else {
-            masker.tracked(mask)?;
-        }
-        if !masker.lacks_final_stop() {
-            return Ok(counts);
-        }
-        if self.options.append_stop_token {
-            let after_call = chat.messages.last().is_some_and(|message| !message.calls.is_empty());
-            ids.push(self.stop_to_append(profile, after_call)?);
-            trained.push(true);
-            counts.num_appended_stop_tokens = 1;
-        } else {
-            counts.num_without_stop_token = 1;
-        }
-        Ok(counts)
-    }
-
-    fn stop_to_append(&self, profile: &Profile, after_call: bool) -> Result<u32> {
-        let eos = self.tokenizer.special_tokens().eos.as_ref().map(|eos| eos.id);
-        profile.stops.to_append(after_call).or(eos).ok_or_else(|| {
-            Error::unsupported(
-                "neither the chat template nor the tokenizer has a stop token to append",
-            )
-            .with_hint("set `eos_token` in the tokenizer's `tokenizer_config.json`")
-        })
+        work(&template.renderer, profile, &Conversation::check(chat)?)
     }
 }
 
@@ -235,18 +196,19 @@ impl Template {
     /// The profile for a chat's own variables, if the template reads any of them.
     fn profile_for(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Option<Arc<Profile>>> {
         let variables = chat.template_kwargs.into_iter().flatten();
-        let read: Vec<_> =
-            variables.filter(|(name, _)| self.renderer.program.mentions(name)).collect();
+        // Documents differ from chat to chat, and are said like a message.
+        let is_read = |name: &str| name != "documents" && self.renderer.program.mentions(name);
+        let read = variables.filter(|(name, _)| is_read(name));
+        let read: Map<_, _> = read.map(|(name, value)| (name.clone(), value.clone())).collect();
         if read.is_empty() {
             return Ok(None);
         }
-        let key = Json::from_iter(read.into_iter().map(|(name, x)| (name.clone(), x.clone())))
-            .to_string();
+        let key = Json::from(read.clone()).to_string();
         let cache = || self.profiles_by_variables.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(profile) = cache().get(&key) {
             return Ok(Some(profile.clone()));
         }
-        let profile = Profile::learn(&self.renderer, chat.template_kwargs, tokenizer);
+        let profile = Profile::learn(&self.renderer, Some(&read), tokenizer);
         let profile = Arc::new(profile.map_err(|e| e.with_kind(trainio_core::ErrorKind::BadRow))?);
         let mut cache = cache();
         if cache.len() == MAX_CACHED_PROFILES {
@@ -288,5 +250,6 @@ fn no_default_template(tokenizer: &Tokenizer) -> Error {
             format!("the tokenizer `{name}` has no default chat template, only {known}")
         }
     };
-    Error::usage(message).with_hint("give one with `--chat-template FILE`")
+    Error::usage(message)
+        .with_hint("give one with `--chat-template`: a file, a model's folder or a Hub name")
 }

@@ -1,11 +1,15 @@
 //! A chat as the values that a template sees, each string labelled with its place in the chat.
 
+use std::ops::Range;
+
 use serde_json::{Map, Value as Json};
 use trainio_core::display::excerpt;
 
-use crate::conversation::{Content, Message, REASONING_KEYS, Role, function_of, split_thinking};
+use crate::conversation::{
+    Content, Message, REASONING_KEYS, Role, UNTRAINED_RANGES, function_of, split_thinking,
+};
 use crate::jinja::{Budget, Fault, JsonStyle, Outcome, Value, to_json};
-use crate::origin::{Part, Source, Text};
+use crate::origin::{Part, Source, Text, Tracked};
 
 /// The `call` number that tells an inline think block from a reasoning field.
 pub(crate) const INLINE: u16 = 1;
@@ -15,6 +19,7 @@ pub(crate) const INLINE: u16 = 1;
 pub(crate) struct Form {
     pub content: ContentForm,
     pub arguments: ArgumentsForm,
+    pub reasoning: ReasoningForm,
     /// Put tools and calls inside `{"type": "function", "function": ...}` where they are not.
     pub wraps_functions: bool,
 }
@@ -37,6 +42,17 @@ pub(crate) enum ArgumentsForm {
     Text,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum ReasoningForm {
+    /// Under `reasoning_content` and `thinking`, as transformers gives it.
+    #[default]
+    Usual,
+    /// Also under this key of the message.
+    Key(&'static str),
+    /// Also as a first content part, which has this name as its type and as its key.
+    Part(&'static str),
+}
+
 type Entries<'a> = Vec<(Value<'a>, Value<'a>)>;
 
 /// Builds the values of one chat in one form.
@@ -48,13 +64,14 @@ pub(crate) struct Input<'b> {
 impl Input<'_> {
     /// Like transformers, drops null fields and gives reasoning under both of its usual names.
     pub fn message<'a>(&self, index: usize, message: &Message<'a>) -> Outcome<Value<'a>> {
-        let is_reply = message.role == Role::Assistant;
-        let source = Source { index: index as u32, call: 0, part: Part::Field, is_reply };
+        let marks = if message.role == Role::Assistant { Source::REPLY } else { 0 };
+        let source = Source { index: index as u32, call: 0, part: Part::Field, marks };
         let reasoning = source.with_part(Part::Reasoning);
         let mut entries = Vec::with_capacity(message.fields.len());
         for (key, json) in message.fields.iter().filter(|(_, json)| !json.is_null()) {
             let value = match key.as_str() {
-                "content" => self.content(message.content, json, source)?,
+                "content" => self.content(message, source)?,
+                UNTRAINED_RANGES => continue,
                 "tool_calls" => {
                     let call = |(i, call)| self.call(call, Source { call: i as u16, ..source });
                     Value::list(
@@ -70,9 +87,10 @@ impl Input<'_> {
                 entries.push((key.as_str().into(), value));
             }
         }
-        if matches!(message.content, Content::Absent) && self.form.content != ContentForm::AsWritten
-        {
-            entries.push(("content".into(), self.content(Content::Absent, &Json::Null, source)?));
+        let needs_content =
+            self.form.content != ContentForm::AsWritten || self.reasoning_part(message).is_some();
+        if matches!(message.content, Content::Absent) && needs_content {
+            entries.push(("content".into(), self.content(message, source)?));
         }
         if let Some(json) = message.reasoning {
             let value = Value::from_json(json, reasoning)?;
@@ -81,36 +99,58 @@ impl Input<'_> {
             };
             let thinking = position(&entries, "thinking").map(|i| entries.remove(i));
             entries.insert(0, thinking.unwrap_or(("thinking".into(), value.clone())));
-            if position(&entries, "reasoning_content").is_none() {
-                entries.push(("reasoning_content".into(), value));
+            let own_key = match self.form.reasoning {
+                ReasoningForm::Key(key) => Some(key),
+                _ => None,
+            };
+            for key in ["reasoning_content"].into_iter().chain(own_key) {
+                if position(&entries, key).is_none() {
+                    entries.push((key.into(), value.clone()));
+                }
             }
         }
         Value::dict(entries, Some(source))
     }
 
-    fn content<'a>(&self, content: Content<'a>, json: &'a Json, at: Source) -> Outcome<Value<'a>> {
-        let source = at.with_part(Part::Content);
-        let mut texts = content.texts().enumerate().map(|(i, text)| labelled(text, i, source));
-        let text = match (content, self.form.content) {
-            (Content::Parts(parts), ContentForm::AsWritten) => {
+    /// The name of the content part that holds the message's reasoning, and that reasoning.
+    fn reasoning_part<'a>(&self, message: &Message<'a>) -> Option<(&'static str, &'a Json)> {
+        let ReasoningForm::Part(name) = self.form.reasoning else { return None };
+        Some((name, message.reasoning.filter(|reasoning| **reasoning != "")?))
+    }
+
+    fn content<'a>(&self, message: &Message<'a>, at: Source) -> Outcome<Value<'a>> {
+        let (source, reasoning) = (at.with_part(Part::Content), self.reasoning_part(message));
+        let mut offset = 0;
+        let mut texts = message.content.texts().enumerate().map(|(i, text)| {
+            offset += text.len();
+            without_ranges(labelled(text, i, source), offset - text.len(), &message.untrained)
+        });
+        let text = match (message.content, self.form.content) {
+            (Content::Parts(parts), ContentForm::AsWritten) if reasoning.is_none() => {
                 let parts = parts.iter().zip(texts).map(|(part, text)| match part {
                     Json::Object(fields) => text_part(fields, text, at),
                     _ => Ok(text.into()),
                 });
                 return Value::list(parts.collect::<Outcome<_>>()?);
             }
-            (Content::Data(_), ContentForm::AsWritten) => return Value::from_json(json, source),
-            (Content::Data(_), _) => self.json_text(json, source)?,
+            (Content::Data(json), ContentForm::AsWritten) => return Value::from_json(json, source),
+            (Content::Data(json), _) => self.json_text(json, source)?,
             _ => {
                 let first = texts.next().unwrap_or(Text::Borrowed("", source));
                 texts.fold(first, |all, text| all.joined(&text))
             }
         };
-        if self.form.content != ContentForm::Parts {
+        if self.form.content != ContentForm::Parts && reasoning.is_none() {
             return Ok(text.into());
         }
-        let part = vec![("type".into(), "text".into()), (part_key("text", at), text.into())];
-        Value::list(vec![Value::dict(part, None)?])
+        let part = |name: &'a str, value| {
+            Value::dict(vec![("type".into(), name.into()), (part_key(name, at), value)], None)
+        };
+        let reasoning = reasoning
+            .map(|(name, json)| part(name, Value::from_json(json, at.with_part(Part::Reasoning))?));
+        Value::list(
+            reasoning.into_iter().chain([part("text", text.into())]).collect::<Outcome<_>>()?,
+        )
     }
 
     /// JSON text that belongs to `source` from its first byte to its last.
@@ -169,6 +209,19 @@ impl Input<'_> {
         }
     }
 
+    pub fn documents<'a>(&self, documents: &'a Json) -> Outcome<Value<'a>> {
+        let document = |(i, json): (usize, &'a Json)| {
+            let source = Source { index: i as u32, part: Part::Document, ..Source::default() };
+            Value::from_json(json, source)
+        };
+        match documents {
+            Json::Array(all) => {
+                Value::list(all.iter().enumerate().map(document).collect::<Outcome<_>>()?)
+            }
+            one => document((0, one)),
+        }
+    }
+
     pub fn tools<'a>(&self, tools: &'a [Json]) -> Outcome<Value<'a>> {
         let tool = |(i, json): (usize, &'a Json)| {
             let source =
@@ -186,13 +239,36 @@ impl Input<'_> {
 /// The text of one content part. In a reply, an inline think block counts as reasoning.
 fn labelled(text: &str, part: usize, source: Source) -> Text<'_> {
     let source = Source { call: part as u16, ..source };
-    match source.is_reply.then(|| split_thinking(text)) {
+    match source.is_reply().then(|| split_thinking(text)) {
         Some((thinking, rest)) if !thinking.is_empty() => {
             let inline = Source { call: INLINE, part: Part::Reasoning, ..source };
             Text::Borrowed(thinking, inline).joined(&Text::Borrowed(rest, source))
         }
         _ => Text::Borrowed(text, source),
     }
+}
+
+/// `text`, which starts at `offset` in its message, with the bytes in `ranges` marked as untrained.
+fn without_ranges<'a>(text: Text<'a>, mut offset: usize, ranges: &[Range<usize>]) -> Text<'a> {
+    if ranges.is_empty() {
+        return text;
+    }
+    let mut marked = Tracked::default();
+    text.visit(|piece, origin| {
+        let mut untrained = origin;
+        untrained.source.marks |= Source::UNTRAINED;
+        let (first, mut done) = (ranges.partition_point(|range| range.end <= offset), 0);
+        for range in ranges[first..].iter().take_while(|range| range.start < offset + piece.len()) {
+            let start = range.start.saturating_sub(offset);
+            let end = piece.len().min(range.end - offset);
+            marked.push(&piece[done..start], origin);
+            marked.push(&piece[start..end], untrained);
+            done = end;
+        }
+        marked.push(&piece[done..], origin);
+        offset += piece.len();
+    });
+    marked.into()
 }
 
 fn part_key(key: &str, message: Source) -> Value<'_> {

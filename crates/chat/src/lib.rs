@@ -1,10 +1,12 @@
 //! Chat templates rendered as transformers renders them, with assistant masks.
 //!
-//! A [`ChatEncoder`] renders a whole [`Chat`] once. Its Jinja evaluator records, beside the text,
-//! which message each byte was copied from and which message the template's loop was at when it
-//! printed it. The replies, their headers and stop tokens, and everything that the template left
-//! out are read from that record, so no text is searched for and no message can fool the mask.
-//! Where the record leaves doubt, the chat is refused.
+//! A [`ChatEncoder`] turns a [`Chat`] into samples. Each reply is trained from the end of the
+//! generation prompt through the token on which generation stops, in the text that the template
+//! prints when that reply ends the chat.
+//!
+//! The Jinja evaluator records, beside the text, which message each byte was copied from. Replies,
+//! and everything that the template left out, are read from that record, so a message that quotes
+//! a header cannot move the mask. Where the record leaves doubt, the chat is refused.
 
 mod conversation;
 mod encoder;
@@ -16,10 +18,15 @@ mod omissions;
 mod options;
 mod origin;
 mod profile;
+mod prompt;
 mod renderer;
+mod reply;
 mod report;
-mod segment;
+mod samples;
+mod special;
 mod stops;
+mod tokens;
+mod trials;
 
 pub use encoder::ChatEncoder;
 pub use json_text::parse_json;

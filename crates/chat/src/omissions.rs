@@ -1,10 +1,9 @@
 //! What a template left out of a chat.
 
 use serde_json::Value as Json;
-use trainio_core::Error;
 
 use crate::ChatCounts;
-use crate::conversation::{Content, Conversation, Role, function_of, split_thinking};
+use crate::conversation::{Content, Conversation, Role, function_of, has_thought, split_thinking};
 use crate::input::INLINE;
 use crate::jinja::is_space;
 use crate::origin::{Part, Source, Tracked};
@@ -73,7 +72,7 @@ pub(crate) fn is_blank(text: &str) -> bool {
 }
 
 /// Whether there is any text in `json` to look for in the output.
-fn has_text(json: &Json) -> bool {
+pub(crate) fn has_text(json: &Json) -> bool {
     match json {
         Json::String(text) => !is_blank(text),
         Json::Array(items) => items.iter().any(has_text),
@@ -89,18 +88,40 @@ fn has_arguments(call: &Json) -> bool {
     }
 }
 
-pub(crate) fn count(chat: &Conversation, printed: &Printed, shown: ShownReasoning) -> ChatCounts {
-    let mut counts = ChatCounts::default();
+/// What one render lacks.
+#[derive(Default)]
+pub(crate) struct Losses {
+    pub counts: ChatCounts,
+    /// The earlier replies whose reasoning the template hides by design, in order.
+    pub hidden: Vec<usize>,
+    /// The first message that is not printed whole.
+    pub first_incomplete: Option<usize>,
+}
+
+/// Compares the first `len` messages of `chat` with what was printed of them.
+pub(crate) fn find(
+    chat: &Conversation,
+    len: usize,
+    printed: &Printed,
+    shown: ShownReasoning,
+) -> Losses {
+    let Losses { mut counts, mut hidden, mut first_incomplete } = Losses::default();
+    let documents = chat.variable("documents").map_or([].as_slice(), |documents| {
+        documents.as_array().map_or(std::slice::from_ref(documents), Vec::as_slice)
+    });
+    let is_lost = |&(i, x): &(usize, &Json)| has_text(x) && !printed.has(Part::Document, i, 0);
+    counts.num_omitted_documents = documents.iter().enumerate().filter(is_lost).count() as u64;
     let tools = chat.chat.tools.unwrap_or_default().iter().enumerate();
     let lost = tools.filter(|&(i, x)| has_text(x) && !printed.has(Part::ToolDefinition, i, 0));
     counts.num_omitted_tool_definitions = lost.count() as u64;
-    for (i, message) in chat.messages.iter().enumerate() {
-        let is_earlier = i + 1 < chat.messages.len();
+    for (i, message) in chat.messages[..len].iter().enumerate() {
+        let is_earlier = i + 1 < len;
         let says_nothing = message.content.texts().all(is_blank)
             && message.calls.is_empty()
             && !message.reasoning.is_some_and(has_text);
         let is_trained = message.role == Role::Assistant && message.has_weight;
         counts.num_empty_replies += u64::from(is_trained && says_nothing);
+        counts.num_empty_prompts += u64::from(message.role == Role::User && says_nothing);
         counts.num_unknown_roles += u64::from(message.role == Role::Other);
         let lost_calls = message.calls.iter().enumerate().filter(|&(k, call)| {
             has_text(&function_of(call)["name"]) && !printed.has(Part::CallName, i, k)
@@ -115,7 +136,6 @@ pub(crate) fn count(chat: &Conversation, printed: &Printed, shown: ShownReasonin
         for (k, text) in message.content.texts().enumerate() {
             let is_reply = message.role == Role::Assistant;
             let (thinking, rest) = if is_reply { split_thinking(text) } else { ("", text) };
-            let thought = thinking.trim_start().trim_start_matches("<think>");
             lost_text |= !is_blank(rest) && lacks(Part::Content, k);
             is_shortened |= printed.is_shortened(rest, i, k);
             if !thinking.is_empty()
@@ -124,8 +144,7 @@ pub(crate) fn count(chat: &Conversation, printed: &Printed, shown: ShownReasonin
                 let mut pieces = printed.pieces(Part::Reasoning, i, INLINE.into());
                 is_shortened |= !intro.is_empty() && !pieces.any(|piece| piece.contains(intro));
             }
-            lost_inline |= !is_blank(thought.trim_end_matches("</think>"))
-                && lacks(Part::Reasoning, INLINE.into());
+            lost_inline |= has_thought(thinking) && lacks(Part::Reasoning, INLINE.into());
         }
         counts.num_shortened_texts += u64::from(is_shortened && !lost_text);
         let lost_field = message.reasoning.is_some_and(has_text) && lacks(Part::Reasoning, 0);
@@ -140,37 +159,47 @@ pub(crate) fn count(chat: &Conversation, printed: &Printed, shown: ShownReasonin
         }
         if lost_field || lost_inline || hid_preamble {
             let can_show = (shown.field || !lost_field) && (shown.inline || !lost_inline);
-            *match is_earlier && message.role == Role::Assistant && can_show {
-                true => &mut counts.num_hidden_earlier_reasoning,
-                false => &mut counts.num_omitted_reasoning,
-            } += 1;
+            match is_earlier && message.role == Role::Assistant && can_show {
+                true => hidden.push(i),
+                false => counts.num_omitted_reasoning += 1,
+            }
+        }
+        if lost_text || lost_field || lost_inline || is_shortened || num_lost_calls > 0 {
+            first_incomplete.get_or_insert(i);
         }
     }
-    counts
+    counts.num_hidden_earlier_reasoning = hidden.len() as u64;
+    Losses { counts, hidden, first_incomplete }
 }
 
 impl ChatCounts {
-    fn omissions(&self) -> [(u64, &'static str); 6] {
+    fn omissions(&mut self) -> [(&mut u64, &'static str); 8] {
         [
-            (self.num_omitted_tool_calls, "tool calls"),
-            (self.num_omitted_tool_definitions, "tool definitions"),
-            (self.num_omitted_tool_results, "tool results"),
-            (self.num_omitted_system_messages, "system messages"),
-            (self.num_omitted_texts, "message texts"),
-            (self.num_omitted_reasoning, "reasoning"),
+            (&mut self.num_omitted_tool_calls, "tool calls"),
+            (&mut self.num_omitted_tool_definitions, "tool definitions"),
+            (&mut self.num_omitted_tool_results, "tool results"),
+            (&mut self.num_omitted_system_messages, "system messages"),
+            (&mut self.num_omitted_texts, "message texts"),
+            (&mut self.num_omitted_reasoning, "reasoning"),
+            (&mut self.num_omitted_documents, "documents"),
+            (&mut self.num_omitted_thinking_switches, "`enable_thinking`"),
         ]
     }
 
-    pub(crate) fn num_omissions(&self) -> u64 {
-        self.omissions().iter().map(|(count, _)| count).sum()
+    pub(crate) fn num_omissions(mut self) -> u64 {
+        self.omissions().into_iter().map(|(count, _)| *count).sum()
     }
 
-    pub(crate) fn omission_error(&self) -> Error {
-        let lost = self.omissions().into_iter().filter(|&(count, _)| count > 0);
-        let lost: Vec<_> = lost.map(|(count, what)| format!("{what} ({count})")).collect();
-        Error::unsupported(format!("the chat template leaves out {}", lost.join(", "))).with_hint(
-            "give a template that prints them with `--chat-template`, or pass \
-             `--accept-omissions` to train without them",
-        )
+    /// Takes in the omissions of another render of the same chat, without counting any twice.
+    pub(crate) fn raise_omissions(&mut self, mut other: Self) {
+        for ((count, _), (other, _)) in self.omissions().into_iter().zip(other.omissions()) {
+            *count = (*count).max(*other);
+        }
+    }
+
+    /// What is left out, as in `tool calls (2), reasoning (1)`.
+    pub(crate) fn describe_omissions(mut self) -> String {
+        let lost = self.omissions().into_iter().filter(|(count, _)| **count > 0);
+        lost.map(|(count, what)| format!("{what} ({count})")).collect::<Vec<_>>().join(", ")
     }
 }

@@ -68,7 +68,7 @@ pub struct ChatOptions {
     pub train_on: TrainOn,
     /// Count what the template leaves out of a chat, instead of failing.
     pub accept_omissions: bool,
-    /// Add a stop token where the template prints none after the final reply.
+    /// Add the tokenizer's EOS after the final reply if the template has no stop token at all.
     pub append_stop_token: bool,
     /// How many samples a chat with several replies gives.
     pub turns: Turns,
@@ -105,10 +105,12 @@ impl ChatOptions {
     }
 }
 
-/// One conversation, in OpenAI's shape.
+/// One conversation, in OpenAI's layout. `trainio_text::Conversation` reads other layouts into it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Chat<'a> {
-    /// Objects with `role` and `content`, and perhaps `tool_calls`, reasoning and `weight`.
+    /// Objects with `role` and `content`, and perhaps `tool_calls` and `reasoning_content`.
+    /// A `weight` of 0 switches a message's training off. `untrained_ranges`, as in `[[0, 9]]`,
+    /// switches it off for those bytes of the message's text.
     pub messages: &'a [Value],
     /// The definitions of the tools that the assistant may call.
     pub tools: Option<&'a [Value]>,

@@ -21,23 +21,37 @@ pub(crate) enum Part {
     CallName,
     CallArguments,
     ToolDefinition,
-    /// Documents, and tool results stored inside a reply.
+    /// Tool results that are stored inside a reply.
     Context,
+    Document,
 }
 
 /// The place in the chat that some text was copied from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Source {
-    /// The number of the message, or of the tool definition.
+    /// The number of the message, tool definition or document.
     pub index: u32,
-    /// The number of the tool call within the message.
+    /// The number of the tool call or content part within the message.
     pub call: u16,
     pub part: Part,
-    /// Whether the assistant wrote it.
-    pub is_reply: bool,
+    /// [`Self::REPLY`] and [`Self::UNTRAINED`]. As bits, they keep a template's values small.
+    pub marks: u8,
 }
 
 impl Source {
+    /// The assistant wrote it.
+    pub const REPLY: u8 = 1;
+    /// The message's `untrained_ranges` hold it.
+    pub const UNTRAINED: u8 = 2;
+
+    pub fn is_reply(self) -> bool {
+        self.marks & Self::REPLY != 0
+    }
+
+    pub fn is_untrained(self) -> bool {
+        self.marks & Self::UNTRAINED != 0
+    }
+
     pub fn with_part(self, part: Part) -> Self {
         Self { part, ..self }
     }
@@ -55,7 +69,7 @@ pub(crate) struct Turn {
     /// Which of the template's outermost loops it was.
     pub pass: u16,
     pub is_reply: bool,
-    /// The text was only put by in a namespace, so the turn that prints it takes it over.
+    /// The text was only stored in a namespace, so the turn that prints it takes it over.
     pub is_stored: bool,
 }
 
@@ -153,7 +167,7 @@ impl Tracked {
         self.runs.iter_mut().for_each(|run| run.origin.is_tagged = true);
     }
 
-    /// Notes the turn in which text is put by, for templates that print everything at the end.
+    /// Notes the turn in which text is stored, for templates that print everything at the end.
     pub fn store_in(&mut self, turn: Turn) {
         for run in &mut self.runs {
             let kept = run.origin.turn.filter(|old| old.pass == turn.pass);

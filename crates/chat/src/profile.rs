@@ -1,53 +1,51 @@
-//! What a few trial chats show about a template: its header, its stop tokens and its habits.
+//! What trial chats show about a template when it is loaded: its generation prompt, its stop
+//! tokens, the form in which it reads a chat, and whether its replies can be trained correctly.
 
 use serde_json::{Map, Value as Json, json};
-use trainio_core::Result;
+use trainio_core::display::excerpt;
+use trainio_core::{ErrorKind, Result};
 use trainio_tokenizer::{Encoder, Tokenizer};
 
-use crate::Chat;
 use crate::conversation::Conversation;
-use crate::input::{ArgumentsForm, INLINE};
-use crate::jinja::{FaultKind, Outcome};
-use crate::omissions::{Printed, is_blank};
+use crate::input::{ArgumentsForm, INLINE, ReasoningForm};
+use crate::jinja::FaultKind;
+use crate::omissions::{Printed, ShownReasoning, is_blank};
 use crate::origin::Part;
+use crate::prompt::{GenerationPrompt, after_last_said, agreement, speaks_of_thinking};
 use crate::renderer::{Habits, Rendered, Renderer, render_error};
-use crate::segment::{Header, Replies, Segment, segments, shared_prefix};
-use crate::stops::{Stops, Tokens};
+use crate::reply::{Replies, Reply};
+use crate::samples::{Output, Rules, Sampler};
+use crate::stops::Stops;
+use crate::tokens::Tokens;
+use crate::trials::{Needs, Trials, call, reasoned, result, say};
+use crate::{ChatOptions, Turns};
 
 #[derive(Clone, Default)]
 pub(crate) struct Profile {
     pub habits: Habits,
-    /// None if no plain trial chat showed one.
-    pub header: Option<Header>,
+    needs: Needs,
+    pub prompt: GenerationPrompt,
+    /// The text between a user's message and a plain reply, if it is exactly what the model is given.
+    pub plain_head: Option<String>,
     pub stops: Stops,
-    /// Whether a stop token follows a chat's final reply.
-    pub ends_with_stop: bool,
+    /// The tokens that open and close turns.
+    pub turn_tokens: Vec<u32>,
+    /// Plain chats are printed the same when more turns follow, so they need only one render.
+    pub extends_plain_chats: bool,
+    /// Why the start of a reply cannot be found with this template.
+    pub fault: Option<String>,
 }
 
 const ARGUMENTS: &str = r#"{"city": "Oslo"}"#;
-
-fn say(role: &str, content: &str) -> Json {
-    json!({"role": role, "content": content})
-}
-
-fn call(content: &str, arguments: Json) -> Json {
-    let function = json!({"name": "forecast", "arguments": arguments});
-    let calls = [json!({"id": "call00001", "type": "function", "function": function})];
-    json!({"role": "assistant", "content": content, "tool_calls": calls})
-}
-
-/// Runs trial chats with the variables of the real ones.
-struct Trials<'t> {
-    renderer: &'t Renderer,
-    variables: Option<&'t Map<String, Json>>,
-    tokenizer: &'t Tokenizer,
-    encoder: Encoder,
-    /// A system message, for templates that insist on one.
-    opening: Vec<Json>,
-    tools: [Json; 1],
-    needs_tools: bool,
-    profile: Profile,
-}
+/// The ways in which templates read reasoning.
+const REASONING_FORMS: [ReasoningForm; 6] = [
+    ReasoningForm::Usual,
+    ReasoningForm::Key("reasoning"),
+    ReasoningForm::Key("thought"),
+    ReasoningForm::Part("thinking"),
+    ReasoningForm::Part("reasoning"),
+    ReasoningForm::Part("think"),
+];
 
 impl Profile {
     pub fn learn(
@@ -55,186 +53,241 @@ impl Profile {
         variables: Option<&Map<String, Json>>,
         tokenizer: &Tokenizer,
     ) -> Result<Self> {
-        let city = json!({"city": {"type": "string", "description": "Where."}});
-        let parameters = json!({"type": "object", "properties": city, "required": ["city"]});
-        let function = json!({"name": "forecast", "description": "Sky.", "parameters": parameters});
-        let mut trials = Trials {
-            renderer,
-            variables,
-            tokenizer,
-            encoder: tokenizer.encoder(),
-            opening: Vec::new(),
-            tools: [json!({"type": "function", "function": function})],
-            needs_tools: false,
-            profile: Self::default(),
-        };
+        let (mut profile, encoder) = (Self::default(), &mut tokenizer.encoder());
         let chat = ["user", "assistant", "user", "assistant"].map(|role| say(role, "Hello"));
-        let ways = [(false, false), (true, false), (false, true), (true, true)];
-        for (len, (system, tools)) in [4, 2].into_iter().flat_map(|len| ways.map(|way| (len, way)))
+        for (len, needs) in [4, 2].into_iter().flat_map(|len| Needs::all().map(move |it| (len, it)))
         {
-            trials.opening = if system { vec![say("system", "Hello")] } else { Vec::new() };
-            trials.needs_tools = tools;
-            match trials.run(&chat[..len], Trials::learn_from_text) {
+            let habits = Habits::default();
+            let mut trials = Trials { renderer, variables, tokenizer, needs, habits };
+            let learn = |chat: &Conversation, rendered: &Rendered| {
+                profile.learn_prompt(renderer, chat, rendered);
+                profile.learn_tokens(&trials, encoder, chat, rendered, Stops::learn_from_text)
+            };
+            match trials.run(&chat[..len], learn) {
                 Ok(learned) => {
                     learned?;
-                    trials.learn_calls()?;
-                    trials.learn_reasoning();
+                    learn_call_habits(&mut trials);
+                    learn_reasoning_habits(&mut trials);
+                    (profile.needs, profile.habits) = (needs, trials.habits);
+                    profile.learn_other_turns(&trials, encoder)?;
+                    profile.extends_plain_chats = profile.extends(&trials, encoder);
                     break;
                 }
                 // No chat can be rendered by a template that runs away on so small a one.
                 Err(fault) if fault.kind() == FaultKind::Limit => {
-                    return Err(render_error(fault).with_kind(trainio_core::ErrorKind::Unsupported));
+                    return Err(render_error(fault).with_kind(ErrorKind::Unsupported));
                 }
                 Err(_) => {}
             }
         }
-        Ok(trials.profile)
-    }
-}
-
-impl Trials<'_> {
-    fn run<T>(&mut self, turns: &[Json], look: impl FnOnce(&mut Self, Replies) -> T) -> Outcome<T> {
-        let (messages, tools) = ([&self.opening, turns].concat(), self.tools.clone());
-        let has_calls = turns.iter().any(|turn| turn["tool_calls"].get(0).is_some());
-        let tools = (self.needs_tools || has_calls).then_some(tools.as_slice());
-        let chat = Chat { messages: &messages, tools, template_kwargs: self.variables };
-        let chat =
-            Conversation::check(&chat).map_err(|e| crate::jinja::Fault::failed(e.message()))?;
-        let renderer = self.renderer;
-        let rendered = renderer.render_best(&chat, self.profile.habits)?;
-        Ok(look(self, Replies { renderer, chat: &chat, rendered: &rendered }))
+        Ok(profile)
     }
 
-    /// The rendered text of a user's message and this reply.
-    fn text_of(&mut self, reply: Json) -> Option<String> {
-        let text = |_: &mut Self, replies: Replies| {
-            let Rendered { text, counts, .. } = replies.rendered;
-            (counts.num_omitted_tool_calls == 0).then(|| text.as_str().into())
+    /// A variable with which earlier replies would keep their reasoning, as JSON.
+    pub fn reasoning_switch(&self, renderer: &Renderer, tokenizer: &Tokenizer) -> Option<String> {
+        let Self { needs, habits, .. } = *self;
+        let trials = Trials { renderer, variables: None, tokenizer, needs, habits };
+        let chat = [say("user", "Hello"), reasoned("Hi"), say("user", "Bye"), reasoned("Bye")];
+        trials.run(&chat, |chat, it| renderer.reasoning_switch(chat, it, habits)).ok().flatten()
+    }
+
+    /// Compares the final reply of a plain chat with the generation prompt, and checks that the
+    /// one goes on from the other.
+    fn learn_prompt(&mut self, renderer: &Renderer, chat: &Conversation, rendered: &Rendered) {
+        let (last, replies) = (rendered.len - 1, Replies::locate(&rendered.text, &chat.messages));
+        let Some(reply) = replies.of(last).filter(|reply| !reply.body.is_empty()) else { return };
+        let before = |has_prompt| {
+            let text = renderer.render(chat, rendered.form, last, has_prompt).ok()?;
+            after_last_said(&text, reply.follows).map(str::to_owned)
         };
-        self.run(&[say("user", "Hello"), reply], text).ok().flatten()
-    }
+        let head = &rendered.text.as_str()[reply.head.clone()];
+        let Some(prompted) = before(true) else {
+            self.fault = Some("the template cannot print a chat that waits for its reply".into());
+            return;
+        };
+        let added = before(false).map_or(0, |without| agreement(&without, &prompted).prompt);
+        let prompt = &prompted[added..];
+        let agreed = agreement(head, &prompted);
+        let found = head.rfind(prompt.trim()).filter(|_| !is_blank(prompt));
+        let header = match found {
+            Some(_) => prompt,
+            None => prompted.get(added..agreed.prompt).unwrap_or_default(),
+        };
+        // An earlier reply may lack the think tag that the prompt opens.
+        let mut markers = header.match_indices(['<', '[']).map(|(at, _)| at);
+        let tag = markers
+            .find(|&at| header[at + 1..].split(['<', '[']).next().is_some_and(speaks_of_thinking));
+        let header = header[..tag.unwrap_or(header.len())].trim();
+        self.prompt = GenerationPrompt { text: prompt.into(), header: header.into() };
+        self.plain_head = (prompted == head).then_some(prompted.clone());
 
-    /// Shows `learn` each reply that has text of its own, and whether it ends the chat.
-    fn each_reply(
-        &mut self,
-        replies: Replies,
-        mut learn: impl FnMut(&mut Profile, &Tokens, &Segment, bool),
-    ) -> Result<()> {
-        let (text, len) = (&replies.rendered.text, replies.chat.messages.len());
-        let (mut ids, mut ends) = (Vec::new(), Vec::new());
-        self.encoder.encode_with_ends(text.as_str(), &mut ids, &mut ends)?;
-        let tokens = Tokens { text, ids: &ids, ends: &ends, tokenizer: self.tokenizer };
-        for segment in segments(text, len).iter().filter(|s| s.is_first && s.own_end.is_some()) {
-            learn(&mut self.profile, &tokens, segment, segment.message + 1 == len);
+        let (prompt_rest, head_rest) = (&prompted[agreed.prompt..], &head[agreed.text..]);
+        let differs_in_thinking = speaks_of_thinking(prompt_rest) || speaks_of_thinking(head_rest);
+        let fits = is_blank(prompt_rest)
+            || found.is_some()
+            || is_blank(head_rest) && (is_blank(prompt) || differs_in_thinking)
+            || !header.is_empty() && (is_blank(head_rest) || differs_in_thinking);
+        if !fits {
+            self.fault = Some(format!(
+                "the template's generation prompt ends in `{}`, but before a reply it prints `{}`",
+                excerpt(&prompted),
+                excerpt(head)
+            ));
+        } else if !reply.later_pieces.is_empty()
+            || !replies.iter().all(|it| stands_alone(it, rendered))
+        {
+            self.fault = Some("the template does not print each reply in a turn of its own".into());
         }
-        Ok(())
     }
 
-    fn learn_from_text(&mut self, replies: Replies) -> Result<()> {
-        self.each_reply(replies, |profile, tokens, segment, is_final| {
-            let found = header_of(replies, segment);
-            profile.header = Some(match profile.header.take() {
-                Some(known) => Header {
-                    text: shared_prefix(&known.text, &found.text).into(),
-                    follows_prompt: known.follows_prompt && found.follows_prompt,
-                    prompt: found.prompt,
-                },
-                None => found,
-            });
-            profile.stops.learn_from_text(tokens, segment, is_final);
-            profile.ends_with_stop =
-                profile.stops.end_of(tokens, segment, segment.head.end).has_stop;
+    /// Learns stop tokens from each reply, and turn tokens from what stands between the messages.
+    fn learn_tokens(
+        &mut self,
+        trials: &Trials,
+        encoder: &mut Encoder,
+        chat: &Conversation,
+        rendered: &Rendered,
+        learn_stop: fn(&mut Stops, &Tokens, &Reply, bool),
+    ) -> Result<()> {
+        let replies = Replies::locate(&rendered.text, &chat.messages);
+        trials.tokenize(encoder, &rendered.text, |tokens| {
+            for reply in replies.iter().filter(|reply| !reply.body.is_empty()) {
+                learn_stop(&mut self.stops, tokens, reply, reply.messages.end == rendered.len);
+                if chat.messages[reply.messages.start].calls.is_empty() {
+                    self.add_turn_tokens(tokens, reply.head.clone());
+                    self.add_turn_tokens(tokens, reply.body.end..reply.next_said);
+                }
+            }
         })
     }
 
-    fn learn_calls(&mut self) -> Result<()> {
-        let mut no_calls = say("assistant", "Hello");
-        let plain = self.text_of(no_calls.clone());
-        no_calls["tool_calls"] = json!([]);
-        self.profile.habits.misreads_empty_calls = self.text_of(no_calls) != plain;
-
-        let object = call("", json!({"city": "Oslo"}));
-        let (from_object, from_text) =
-            (self.text_of(object.clone()), self.text_of(call("", ARGUMENTS.into())));
-        self.profile.habits.arguments = match (from_object, from_text) {
-            (None, None) => return Ok(()),
-            (None, Some(_)) => ArgumentsForm::Text,
-            (Some(object), Some(text)) if object == text => ArgumentsForm::AsWritten,
-            // It prints whatever it gets, so an object would come out in Python's notation.
-            (Some(object), Some(text))
-                if object.contains("{'city'") && text.contains(ARGUMENTS) =>
-            {
-                ArgumentsForm::Text
+    fn add_turn_tokens(&mut self, tokens: &Tokens, span: std::ops::Range<usize>) {
+        for token in tokens.overlapping(span).filter(|&token| tokens.is_marker(token)) {
+            let text = tokens.text.as_str().get(tokens.bytes(token)).unwrap_or_default();
+            // Replies hold these tags by design, and so do the results of tools.
+            if !speaks_of_thinking(text) && !text.contains("tool_") {
+                self.turn_tokens.push(tokens.ids[token]);
             }
-            (Some(_), _) => ArgumentsForm::Object,
+        }
+    }
+
+    /// Learns the tokens of tool calls, tool results and system messages.
+    fn learn_other_turns(&mut self, trials: &Trials, encoder: &mut Encoder) -> Result<()> {
+        let (ask, one) = (say("user", "Hello"), call("", json!({"city": "Oslo"})));
+        let twice = |mut reply: Json| {
+            reply["tool_calls"] = json!([reply["tool_calls"][0], reply["tool_calls"][0]]);
+            vec![reply]
         };
-        let mut result = say("tool", "Hello");
-        (result["tool_call_id"], result["name"]) = ("call00001".into(), "forecast".into());
-        let chat = [say("user", "Hello"), object, result];
-        for len in [2, 3] {
-            let learned = self.run(&chat[..len], |trials, replies| {
-                trials.each_reply(replies, |profile, tokens, segment, is_final| {
-                    profile.stops.learn_from_call(tokens, segment, is_final);
-                })
+        // Some templates print the calls of a message only if it has no content at all.
+        let mut bare = call("", ARGUMENTS.into());
+        bare["content"] = Json::Null;
+        for turns in [twice(one.clone()), twice(bare), vec![one.clone()], vec![one, result()]] {
+            let learned = trials.run(&[vec![ask.clone()], turns].concat(), |chat, rendered| {
+                if rendered.losses.counts.num_omitted_tool_calls > 0 {
+                    return Ok(());
+                }
+                self.learn_tokens(trials, encoder, chat, rendered, Stops::learn_from_call)
             });
             learned.unwrap_or(Ok(()))?;
         }
+        let chat = [say("system", "Be kind"), say("user", "Hello"), say("assistant", "Hello")];
+        let learned = trials.run(&chat, |_, Rendered { text, .. }| {
+            // The header of the system message is the last marker before its text.
+            let said = text.runs().iter().find(|run| run.origin.source.part == Part::Content);
+            trials.tokenize(encoder, text, |tokens| {
+                let before = tokens.overlapping(0..said.map_or(0, |run| run.range().start));
+                if let Some(header) = before.rev().take(4).find(|&i| tokens.is_marker(i)) {
+                    self.add_turn_tokens(tokens, tokens.bytes(header));
+                }
+            })
+        });
+        learned.unwrap_or(Ok(()))?;
+        let eos = trials.tokenizer.special_tokens().eos.as_ref().map(|eos| eos.id);
+        self.turn_tokens.extend(self.stops.all().chain(eos));
+        self.turn_tokens.sort_unstable();
+        self.turn_tokens.dedup();
         Ok(())
     }
 
-    fn learn_reasoning(&mut self) {
-        let mut prints = |reply: Json, part, call| {
-            let printed = |_: &mut Self, replies: Replies| {
-                Printed::in_text(&replies.rendered.text).has(
-                    part,
-                    replies.chat.messages.len() - 1,
-                    call,
-                )
-            };
-            self.run(&[say("user", "Hello"), reply], printed).unwrap_or(false)
+    /// Whether plain chats, with and without a system message, come out as one sample.
+    fn extends(&self, trials: &Trials, encoder: &mut Encoder) -> bool {
+        let texts = ["One", "Two", " Three\n", "\n Four \n", "Five", "Six", "Seven", "Eight"];
+        let roles = ["user", "assistant"].into_iter().cycle();
+        let turns = roles.zip(texts).map(|(role, text)| say(role, text));
+        let chat: Vec<_> = [say("system", "Be kind")].into_iter().chain(turns).collect();
+        let options = &ChatOptions { accept_omissions: true, ..ChatOptions::default() };
+        let Trials { renderer, tokenizer, .. } = *trials;
+        let rules = Rules { renderer, profile: self, tokenizer, options, turns: Turns::Auto };
+        let mut is_one_sample = |turns: &[Json]| {
+            trials.run(turns, |chat, _| {
+                let (ids, trained) = (&mut Vec::new(), &mut Vec::new());
+                let mut out = Output { encoder, ids, trained, sample_ends: &mut Vec::new() };
+                Sampler::run(rules, chat, &mut out).is_ok() && out.sample_ends.len() == 1
+            })
         };
-        let mut reasoned = say("assistant", "Hello");
-        reasoned["reasoning_content"] = "Well".into();
-        let inline = say("assistant", "<think>\nWell\n</think>\n\nHello");
-        self.profile.habits.reasoning = crate::omissions::ShownReasoning {
-            field: prints(reasoned, Part::Reasoning, 0),
-            inline: prints(inline, Part::Reasoning, INLINE.into()),
-            beside_call: prints(call("Well", json!({"city": "Oslo"})), Part::Content, 0),
-        };
+        // A template that rejects system messages is never given a chat with one.
+        is_one_sample(&chat[1..]).unwrap_or(false) && is_one_sample(&chat).unwrap_or(true)
     }
 }
 
-/// The header of a plain reply. Without a generation prompt that fits the text, all that stands
-/// before the reply is header, up to any think block.
-fn header_of(replies: Replies, segment: &Segment) -> Header {
-    let (text, head) = (replies.rendered.text.as_str(), segment.head.clone());
-    let before = |prompt| {
-        let text =
-            replies.renderer.render(replies.chat, replies.rendered.form, segment.message, prompt);
-        text.ok().map(|text| text.as_str().to_owned())
+/// Whether a reply is printed in its own turn, or at least apart from the other messages, as a
+/// final reply is after the loop.
+fn stands_alone(reply: &Reply, rendered: &Rendered) -> bool {
+    let has_turn = reply.own_runs(&rendered.text).all(|run| run.origin.turn.is_some());
+    let has_any_turn = || rendered.text.runs().iter().any(|run| run.origin.turn.is_some());
+    reply.later_pieces.is_empty() && (has_turn || has_any_turn())
+}
+
+/// Finds the form in which the template reads a call's arguments.
+fn learn_call_habits(trials: &mut Trials) {
+    let text_of = |trials: &Trials, reply| {
+        let text = |Rendered { text, losses, .. }: &Rendered| {
+            (losses.counts.num_omitted_tool_calls == 0).then(|| text.as_str().to_owned())
+        };
+        trials.exchange(reply, text).flatten()
     };
-    let is_thinking = |text: &str| text.contains("think") || text.contains("thought");
-    let prompted = replies.prompted(segment).filter(|prompted| {
-        let rest = &text[prompted.end..head.end];
-        let differs_in_thinking =
-            is_thinking(&prompted.unshared) || is_thinking(&text[head.clone()]);
-        before(true) != before(false)
-            && (is_blank(&prompted.unshared) || is_blank(rest) || differs_in_thinking)
+    let mut no_calls = say("assistant", "Hello");
+    let plain = text_of(trials, no_calls.clone());
+    no_calls["tool_calls"] = json!([]);
+    trials.habits.misreads_empty_calls = text_of(trials, no_calls) != plain;
+
+    let mut silent = call("", json!({"city": "Oslo"}));
+    let from_object = text_of(trials, silent.clone());
+    silent["content"] = Json::Null;
+    let both = text_of(trials, silent).zip(from_object.as_deref());
+    trials.habits.needs_content_to_close = both
+        .is_some_and(|(null, empty)| empty.strip_prefix(&null).is_some_and(|rest| !is_blank(rest)));
+
+    trials.habits.arguments = match (from_object, text_of(trials, call("", ARGUMENTS.into()))) {
+        (None, None) => ArgumentsForm::AsWritten,
+        (None, Some(_)) => ArgumentsForm::Text,
+        (Some(object), Some(text)) if object == text => ArgumentsForm::AsWritten,
+        // It prints whatever it gets, so an object would come out in Python's notation.
+        (Some(object), Some(text)) if object.contains("{'city'") && text.contains(ARGUMENTS) => {
+            ArgumentsForm::Text
+        }
+        (Some(_), _) => ArgumentsForm::Object,
+    };
+}
+
+/// Finds which kinds of reasoning the template prints in a final reply, and where it reads them.
+fn learn_reasoning_habits(trials: &mut Trials) {
+    let prints = |trials: &Trials, reply, part, call| {
+        let is_printed = |rendered: &Rendered| {
+            let printed = Printed::in_text(&rendered.text);
+            printed.has(part, rendered.len - 1, call) && !printed.has_any(Part::Wrapper)
+        };
+        trials.exchange(reply, is_printed).unwrap_or(false)
+    };
+    let form = REASONING_FORMS.into_iter().find(|&reasoning| {
+        let trials = Trials { habits: Habits { reasoning, ..trials.habits }, ..*trials };
+        prints(&trials, reasoned("Hello"), Part::Reasoning, 0)
     });
-    let mut header = &text[head.start..prompted.as_ref().map_or(head.end, |p| p.end)];
-    for marker in ["<think", "</think"] {
-        header = header.split(marker).next().unwrap_or(header);
-    }
-    // The model writes the space before its first word, and whole markers.
-    header = match header.rsplit_once('<') {
-        Some((before, open)) if prompted.is_some() && !open.contains('>') => before,
-        _ if prompted.is_some() => header,
-        _ => header.trim_end_matches(' '),
+    let inline = say("assistant", "<think>\nWell\n</think>\n\nHello");
+    trials.habits.reasoning = form.unwrap_or_default();
+    trials.habits.shown = ShownReasoning {
+        field: form.is_some(),
+        inline: prints(trials, inline, Part::Reasoning, INLINE.into()),
+        beside_call: prints(trials, call("Well", json!({"city": "Oslo"})), Part::Content, 0),
     };
-    let prompt = prompted.as_ref().map(|p| [&text[head.start..p.end], &p.unshared].concat());
-    Header {
-        text: header.into(),
-        follows_prompt: prompt.is_some(),
-        prompt: prompt.unwrap_or_default(),
-    }
 }

@@ -1,75 +1,19 @@
-//! Where replies end: the template's own stop tokens.
+//! Where a reply ends: at the token on which generation stops.
 
 use std::ops::Range;
 
-use trainio_tokenizer::Tokenizer;
-
 use crate::omissions::is_blank;
-use crate::origin::Tracked;
-use crate::segment::Segment;
+use crate::reply::Reply;
+use crate::tokens::Tokens;
 
-/// A rendered chat and its tokens.
+/// The end of what is trained in a reply.
 #[derive(Clone, Copy)]
-pub(crate) struct Tokens<'t> {
-    pub text: &'t Tracked,
-    pub ids: &'t [u32],
-    pub ends: &'t [u32],
-    pub tokenizer: &'t Tokenizer,
-}
-
-impl Tokens<'_> {
-    pub fn bytes(&self, token: usize) -> Range<usize> {
-        token.checked_sub(1).map_or(0, |i| self.ends[i] as usize)..self.ends[token] as usize
-    }
-
-    /// The tokens that share a byte with `span`. One that covers no byte of its own is a piece of
-    /// the character before it.
-    pub fn overlapping(&self, span: Range<usize>) -> Range<usize> {
-        let first = self.ends.partition_point(|&end| end as usize <= span.start);
-        let last = self.ends.partition_point(|&end| (end as usize) < span.end);
-        match self.ends.get(last).or(self.ends.last()) {
-            Some(&end) if !span.is_empty() => {
-                first..self.ends.partition_point(|&e| e <= end).max(first)
-            }
-            _ => first..first,
-        }
-    }
-
-    pub fn is_blank(&self, token: usize) -> bool {
-        self.text.as_str().get(self.bytes(token)).is_some_and(is_blank)
-    }
-
-    /// Tokenizers also add plain runs of spaces and line breaks, which mark nothing.
-    fn is_marker(&self, token: usize) -> bool {
-        self.tokenizer.is_added(self.ids[token]) && !self.is_blank(token)
-    }
-
-    /// The tokens of a segment after the reply's own text, which begins no earlier than `start`.
-    fn tail(&self, segment: &Segment, start: usize) -> Range<usize> {
-        self.overlapping(segment.own_end.unwrap_or(start)..segment.bytes.end)
-    }
-
-    /// The marker that the template prints right after a segment, unless it opens another reply.
-    fn next_marker(&self, segment: &Segment) -> Option<usize> {
-        let first = self.ends.partition_point(|&end| end as usize <= segment.bytes.end);
-        let token = (first..self.ids.len()).find(|&i| !self.is_blank(i))?;
-        let bytes = self.bytes(token);
-        let runs = self.text.runs()[segment.runs.end..].iter();
-        let mut inside = runs.take_while(|run| run.range().start < bytes.end).filter(|run| {
-            let text = self.text.as_str().get(run.range().start..run.range().end.min(bytes.end));
-            !text.is_some_and(is_blank)
-        });
-        let is_frame = inside.all(|run| !run.origin.source.is_data());
-        (is_frame && self.is_marker(token)).then_some(token)
-    }
-}
-
-/// The end of what is trained in a segment.
 pub(crate) struct End {
     pub byte: usize,
     pub has_stop: bool,
 }
 
+/// A template's stop tokens, as trial chats show them.
 #[derive(Clone, Default)]
 pub(crate) struct Stops {
     /// Tokens that close a reply's turn.
@@ -78,6 +22,10 @@ pub(crate) struct Stops {
     pub next_after_text: Option<u32>,
     /// The same, after a tool call.
     pub next_after_call: Option<u32>,
+    /// Tokens that close a tool call, but not the reply.
+    after_calls: Vec<u32>,
+    /// A trial chat had a reply, so the fields above are all the stop tokens of plain text.
+    pub are_known: bool,
 }
 
 impl Stops {
@@ -85,83 +33,141 @@ impl Stops {
         self.own.iter().copied().chain(self.next_after_text).chain(self.next_after_call)
     }
 
-    /// What to put after a final reply that has no stop token.
+    /// The token that would follow a final reply if the chat went on.
     pub fn to_append(&self, after_call: bool) -> Option<u32> {
         let marker = self.next_after_call.filter(|_| after_call).or(self.next_after_text);
         marker.or(self.own.last().copied())
     }
 
-    pub fn end_of(&self, tokens: &Tokens, segment: &Segment, start: usize) -> End {
+    /// The end of the reply that starts at the byte `start`.
+    pub fn end_of(&self, tokens: &Tokens, reply: &Reply, start: usize) -> End {
         let stop_at = |token| End { byte: tokens.bytes(token).end, has_stop: true };
         let is_stop = |token: &usize| self.own.contains(&tokens.ids[*token]);
-        let backwards = tokens.tail(segment, start).rev().filter(|&i| !tokens.is_blank(i));
-        // Of several stop tokens in a row, the model gets to say only the first.
-        if let Some(stop) = backwards.clone().skip_while(|i| !is_stop(i)).take_while(is_stop).last()
-        {
-            return stop_at(stop);
+        let is_visible = |token: &usize| !tokens.is_blank(*token);
+        let tail = tail(tokens, reply, start);
+        if let Some(last) = tail.clone().rfind(is_stop) {
+            // Of several stop tokens in a row, the model gets to write only the first.
+            let before = (tokens.overlapping(start..reply.turn_end).start..last).rev();
+            return stop_at(before.filter(is_visible).take_while(is_stop).last().unwrap_or(last));
         }
         let runs_to_marker = self.next_after_text.is_some();
-        let opens_reply = |token: usize| {
-            let runs = &tokens.text.runs()[segment.runs.end..];
-            let run = runs.iter().find(|run| run.range().end >= tokens.bytes(token).end);
-            run.and_then(|run| run.origin.turn).is_some_and(|turn| turn.is_reply)
-        };
-        let next = tokens.next_marker(segment);
-        if let Some(next) = next.filter(|i| is_stop(i) || runs_to_marker && !opens_reply(*i)) {
-            return stop_at(next);
+        let next = next_marker(tokens, reply).filter(|&i| runs_to_marker && !tokens.opens_reply(i));
+        if let Some(stop) = next.or_else(|| after_turn(tokens, reply).find(is_stop)) {
+            return stop_at(stop);
         }
-        match backwards.clone().next() {
-            Some(last) => End {
-                byte: tokens.bytes(last).end.min(segment.bytes.end),
-                has_stop: !runs_to_marker && !self.own.is_empty() && tokens.is_marker(last),
-            },
-            // Whitespace is all that tells such a model where a reply ends.
-            None => End { byte: segment.bytes.end, has_stop: false },
+        // The space that ends a turn may share a token with the header of the next.
+        let in_turn = tail
+            .rev()
+            .filter(|&i| tokens.is_blank(i) || tokens.visible_bytes(i).start < reply.turn_end);
+        match in_turn.clone().find(is_visible) {
+            Some(last) => {
+                // A reply of a kind that no trial chat had may end in a token of its own.
+                let can_stop = !runs_to_marker && (!self.own.is_empty() || !self.are_known);
+                End {
+                    byte: tokens.bytes(last).end.min(reply.turn_end),
+                    has_stop: can_stop
+                        && tokens.is_marker(last)
+                        && !self.after_calls.contains(&tokens.ids[last]),
+                }
+            }
+            // White space is all that tells such a model where a reply ends.
+            None => {
+                let last = in_turn.map(|i| tokens.bytes(i).end).find(|&end| end <= reply.turn_end);
+                End { byte: last.unwrap_or(reply.body.end), has_stop: false }
+            }
         }
     }
 
+    /// The end of the stop token that directly follows the byte `at`, or else `at`.
+    pub fn through_next_stop(&self, tokens: &Tokens, at: usize) -> usize {
+        let next =
+            tokens.overlapping(at..tokens.text.as_str().len()).find(|&i| !tokens.is_blank(i));
+        next.filter(|&i| self.own.contains(&tokens.ids[i])).map_or(at, |i| tokens.bytes(i).end)
+    }
+
     /// Learns from a plain reply in a trial chat.
-    pub fn learn_from_text(&mut self, tokens: &Tokens, segment: &Segment, is_final: bool) {
-        let eos = tokens.tokenizer.special_tokens().eos.as_ref().map(|eos| eos.id);
-        let tail = tokens.tail(segment, segment.head.end);
-        let Some(first) = tail.clone().find(|&i| tokens.is_marker(i)) else {
-            match tokens.next_marker(segment).map(|i| tokens.ids[i]) {
-                Some(id) if is_final || Some(id) == eos => self.add(id),
+    pub fn learn_from_text(&mut self, tokens: &Tokens, reply: &Reply, is_final: bool) {
+        self.are_known = true;
+        let special = tokens.tokenizer.special_tokens();
+        let [bos, eos] = [&special.bos, &special.eos].map(|it| it.as_ref().map(|token| token.id));
+        let is_marker = |token: &usize| tokens.is_marker(*token);
+        let mut closer = tail(tokens, reply, reply.body.end);
+        if is_final && !closer.clone().any(|i| is_marker(&i)) {
+            closer = after_turn(tokens, reply);
+        }
+        let Some(first) = closer.clone().find(is_marker) else {
+            match next_marker(tokens, reply).map(|i| tokens.ids[i]) {
+                Some(id) if Some(id) == eos => self.add(id),
                 Some(id) => self.next_after_text = Some(id),
                 None => {}
             }
             return;
         };
-        // `<|END_RESPONSE|><|END_OF_TURN|>` ends with its stop token; `</s><s>[INST]` starts with it.
-        let bos = tokens.tokenizer.special_tokens().bos.as_ref().map(|bos| bos.id);
-        let closes = |&i: &usize| tokens.is_marker(i) && Some(tokens.ids[i]) != bos;
-        let markers = first..(first + 1..tail.end).find(|i| !closes(i)).unwrap_or(tail.end);
-        let closes_turn =
-            (markers.end..tail.end).all(|i| tokens.is_blank(i) || tokens.is_marker(i));
-        let stop = markers.clone().find(|&i| Some(tokens.ids[i]) == eos);
-        self.add(tokens.ids[stop.unwrap_or(if closes_turn { markers.end - 1 } else { first })]);
+        // In `</s><s>[INST]`, the next turn starts at the BOS token.
+        let opens = |&i: &usize| Some(tokens.ids[i]) == bos && bos != eos;
+        let closer = first..(first + 1..closer.end).find(opens).unwrap_or(closer.end);
+        if let Some(stop) = closer.clone().find(|&i| Some(tokens.ids[i]) == eos) {
+            return self.add(tokens.ids[stop]);
+        }
+        if closer.clone().any(|i| self.own.contains(&tokens.ids[i])) {
+            return;
+        }
+        // `<|close|>turn<|sep|><|stop|>` ends with its stop token. But if the next turn prints no
+        // header, the closer holds that header, as in `<|end|><|start|>user<|sep|>`.
+        let holds_header =
+            !is_final && is_blank(&tokens.text.as_str()[reply.turn_end..reply.next_said]);
+        let last = closer.rev().find(|&i| !tokens.is_blank(i)).filter(is_marker);
+        self.add(tokens.ids[last.filter(|_| !holds_header).unwrap_or(first)]);
     }
 
     /// Learns from a tool call in a trial chat, which may have a stop token of its own.
-    pub fn learn_from_call(&mut self, tokens: &Tokens, segment: &Segment, is_final: bool) {
-        let mut tail = tokens.tail(segment, segment.head.end);
+    pub fn learn_from_call(&mut self, tokens: &Tokens, reply: &Reply, is_final: bool) {
+        // What stands between two calls of one reply does not stop it.
+        let between = tokens.overlapping(reply.body.clone()).filter(|&i| tokens.is_marker(i));
+        self.after_calls.extend(between.map(|i| tokens.ids[i]));
+        let mut tail = tail(tokens, reply, reply.body.end);
+        let is_stop = |token: usize| self.own.contains(&tokens.ids[token]);
         if self.next_after_text.is_some() {
-            let next = tokens.next_marker(segment).filter(|_| !is_final);
+            let next = next_marker(tokens, reply).filter(|_| !is_final);
             self.next_after_call = next.map(|i| tokens.ids[i]).or(self.next_after_call);
         } else if is_final
             && !self.own.is_empty()
-            && !tail.clone().any(|i| self.own.contains(&tokens.ids[i]))
-            && !tokens.next_marker(segment).is_some_and(|i| self.own.contains(&tokens.ids[i]))
+            && !tail.clone().chain(after_turn(tokens, reply)).any(is_stop)
             && let Some(last) = tail.rfind(|&i| !tokens.is_blank(i))
             && tokens.is_marker(last)
+            && !self.after_calls.contains(&tokens.ids[last])
         {
             self.own.insert(0, tokens.ids[last]);
         }
+        let closers = self::tail(tokens, reply, reply.body.end).map(|i| tokens.ids[i]);
+        self.after_calls.extend(closers.filter(|id| !self.own.contains(id)));
     }
 
     fn add(&mut self, id: u32) {
+        // What follows an earlier reply is no stop token if the final reply has one of its own.
+        self.next_after_text = None;
         if !self.own.contains(&id) {
             self.own.push(id);
         }
     }
+}
+
+/// The tokens of a reply's turn after its own text. If it has none, those after `start`.
+fn tail(tokens: &Tokens, reply: &Reply, start: usize) -> Range<usize> {
+    let from = if reply.body.is_empty() { start } else { reply.body.end };
+    tokens.overlapping(from..reply.turn_end)
+}
+
+/// The template's tokens between a reply's turn and the next thing said.
+fn after_turn(tokens: &Tokens, reply: &Reply) -> Range<usize> {
+    let count_up_to = |byte| tokens.ends.partition_point(|&end| end as usize <= byte);
+    let (first, last) = (count_up_to(reply.turn_end), count_up_to(reply.next_said));
+    // A marker may take in the white space that the next message starts with.
+    let reaches_over = last < tokens.ids.len() && tokens.visible_bytes(last).end <= reply.next_said;
+    first..last + usize::from(reaches_over)
+}
+
+/// The marker that the template prints right after a reply's turn.
+fn next_marker(tokens: &Tokens, reply: &Reply) -> Option<usize> {
+    after_turn(tokens, reply).find(|&i| !tokens.is_blank(i)).filter(|&i| tokens.is_marker(i))
 }

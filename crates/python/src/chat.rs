@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
-use trainio_chat::{Chat, ChatEncoder, parse_json};
+use trainio_chat::{Chat, ChatCounts, ChatEncoder, parse_json};
 use trainio_core::{Error, Result};
 
 use crate::bridge::{OrRaise, from_json_text, from_python, json_text, to_python};
@@ -37,15 +37,27 @@ struct PyChatEncoder {
 }
 
 impl PyChatEncoder {
-    fn encode_chat(&self, chat: &Chat, as_transformers: bool) -> Result<Value> {
+    fn encode_whole(&self, chat: &Chat, as_transformers: bool) -> Result<Value> {
         let (encoder, mut ids, mut mask) = (&mut self.tokenizer.encoder(), Vec::new(), Vec::new());
         let counts = if as_transformers {
             self.inner.encode_as_transformers(chat, encoder, &mut ids, &mut mask)?;
-            Default::default()
+            ChatCounts::default()
         } else {
-            self.inner.encode(chat, encoder, &mut ids, &mut mask, &mut Vec::new())?
+            self.inner.encode_together(chat, encoder, &mut ids, &mut mask)?
         };
-        let mut rest = ids.as_slice();
+        self.describe_sample(&ids, &mask, counts)
+    }
+
+    fn encode_samples(&self, chat: &Chat) -> Result<Vec<Value>> {
+        let (mut ids, mut mask, mut bounds) = (Vec::new(), Vec::new(), vec![0]);
+        let encoder = &mut self.tokenizer.encoder();
+        let counts = self.inner.encode(chat, encoder, &mut ids, &mut mask, &mut bounds)?;
+        let samples = bounds.windows(2).rev().map(|bounds| bounds[0]..bounds[1]);
+        samples.map(|at| self.describe_sample(&ids[at.clone()], &mask[at], counts)).collect()
+    }
+
+    fn describe_sample(&self, ids: &[u32], mask: &[bool], counts: ChatCounts) -> Result<Value> {
+        let mut rest = ids;
         let stretches = mask.chunk_by(|a, b| a == b).map(|flags| {
             let stretch = rest.split_off(..flags.len()).unwrap_or_default();
             Ok((self.tokenizer.decode(stretch)?, flags[0]))
@@ -86,8 +98,17 @@ impl PyChatEncoder {
         let chat = OwnedChat::new(chat)?;
         to_python(
             py,
-            &py.detach(|| self.encode_chat(&chat.borrowed(), as_transformers)).or_raise()?,
+            &py.detach(|| self.encode_whole(&chat.borrowed(), as_transformers)).or_raise()?,
         )
+    }
+
+    fn samples<'py>(
+        &self,
+        py: Python<'py>,
+        chat: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let chat = OwnedChat::new(chat)?;
+        to_python(py, &py.detach(|| self.encode_samples(&chat.borrowed())).or_raise()?)
     }
 
     fn describe<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {

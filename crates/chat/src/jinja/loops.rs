@@ -96,8 +96,8 @@ impl<'a> Machine<'a, '_> {
             && let Some(message) = dict.message
         {
             self.place.counter = None;
-            if self.place.turn.is_none() || !message.is_reply {
-                let (message, is_reply) = (message.index, message.is_reply);
+            if self.place.turn.is_none() || !message.is_reply() {
+                let (message, is_reply) = (message.index, message.is_reply());
                 self.place.turn =
                     Some(Turn { message, pass: self.pass, is_reply, is_stored: false });
             }

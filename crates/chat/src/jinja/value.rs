@@ -154,7 +154,10 @@ impl<'a> Value<'a> {
                 let mut found = None;
                 self.as_text()?.visit(|_, origin| {
                     let part = origin.source.part;
-                    if !matches!(part, Part::Template | Part::ToolDefinition | Part::Context) {
+                    if !matches!(
+                        part,
+                        Part::Template | Part::ToolDefinition | Part::Context | Part::Document
+                    ) {
                         found.get_or_insert(origin.source);
                     }
                 });

@@ -1,0 +1,419 @@
+//! One chat to its samples.
+//!
+//! A reply must be trained as the template prints it when it ends the chat, because that is what
+//! the model has to write. Many templates print it differently once the chat goes on: they hide its
+//! reasoning, or close it with another token. So the replies are taken from the last to the first.
+//! Each joins the current sample if the chat through that reply is a prefix of it, and otherwise
+//! starts a sample of its own.
+
+use std::cell::{Cell, RefCell};
+use std::ops::Range;
+
+use trainio_core::{Error, Result};
+use trainio_tokenizer::{Encoder, Tokenizer};
+
+use crate::conversation::{Conversation, Role, place_of_message};
+use crate::mask::Mask;
+use crate::omissions::is_blank;
+use crate::origin::Part;
+use crate::profile::Profile;
+use crate::prompt::{after_last_said, speaks_of_thinking};
+use crate::renderer::{Rendered, Renderer, render_error};
+use crate::reply::{Replies, Reply, uncertain};
+use crate::special;
+use crate::tokens::Tokens;
+use crate::{ChatCounts, ChatOptions, SpecialTokensInText, TrainOn, Turns};
+
+/// The messages and bytes that all further renders of one chat may have together.
+const MAX_MESSAGES_RENDERED_AGAIN: usize = 1 << 20;
+const MAX_BYTES_RENDERED_AGAIN: usize = 512 << 20;
+
+/// Where samples are appended.
+pub(crate) struct Output<'o> {
+    pub encoder: &'o mut Encoder,
+    pub ids: &'o mut Vec<u32>,
+    pub trained: &'o mut Vec<bool>,
+    pub sample_ends: &'o mut Vec<usize>,
+}
+
+/// A template, and the rules by which it is applied.
+#[derive(Clone, Copy)]
+pub(crate) struct Rules<'r> {
+    pub renderer: &'r Renderer,
+    pub profile: &'r Profile,
+    pub tokenizer: &'r Tokenizer,
+    pub options: &'r ChatOptions,
+    pub turns: Turns,
+}
+
+pub(crate) struct Sampler<'s> {
+    rules: Rules<'s>,
+    chat: &'s Conversation<'s>,
+    counts: ChatCounts,
+    /// The chat is of the kind that the template was seen to extend without changing it.
+    is_plain: bool,
+    /// The replies that are yet to be trained, in order.
+    pending: Vec<usize>,
+    /// The replies whose reasoning a render of the whole chat hides.
+    hidden: Vec<usize>,
+    /// The generation prompt for each previous role and head, which spares a render for each reply.
+    prompts: RefCell<Vec<KnownPrompt>>,
+    /// The messages and bytes of the further renders so far.
+    spent: Cell<(usize, usize)>,
+}
+
+/// The role before a reply, the reply's head, and the same stretch as it is rendered for inference.
+type KnownPrompt = (Option<Role>, String, Option<String>);
+
+/// A render on its way to being a sample.
+struct Draft<'d> {
+    rendered: &'d Rendered,
+    replies: &'d Replies,
+    mask: Mask<'d>,
+    has_reply: bool,
+    lacks_final_stop: bool,
+    /// The kinds of reply that proved to be printed here as they are when they end the chat.
+    prefixes: Vec<Kind<'d>>,
+}
+
+/// All that templates are known to look at when they decide how to print a reply.
+#[derive(PartialEq)]
+struct Kind<'k> {
+    neighbours: [Option<Role>; 2],
+    has_text_calls_reasoning: [bool; 3],
+    head: &'k str,
+    tail: &'k str,
+}
+
+impl<'s> Sampler<'s> {
+    /// Appends the samples of `chat`, the one that ends latest first.
+    pub fn run(rules: Rules<'s>, chat: &'s Conversation, out: &mut Output) -> Result<ChatCounts> {
+        let whole = rules.renderer.render_best(chat, chat.messages.len(), rules.profile.habits);
+        let whole = whole.map_err(render_error)?;
+        let is_selected = |&i: &usize| {
+            let message = &chat.messages[i];
+            message.role == Role::Assistant
+                && message.has_weight
+                && (rules.options.train_on != TrainOn::Last || chat.last_reply() == Some(i))
+        };
+        let mut sampler = Self {
+            rules,
+            chat,
+            counts: whole.losses.counts,
+            is_plain: rules.profile.extends_plain_chats
+                && chat.messages.len() > 3
+                && chat.is_plain(),
+            pending: (0..chat.messages.len()).filter(is_selected).collect(),
+            hidden: whole.losses.hidden.clone(),
+            prompts: RefCell::default(),
+            spent: Cell::default(),
+        };
+        let (num_samples, mut next) = (out.sample_ends.len(), Some(whole));
+        while let Some(rendered) = next {
+            next = sampler.add_sample(&rendered, out)?;
+        }
+        sampler.counts.num_separated_chats = u64::from(out.sample_ends.len() > num_samples + 1);
+        Ok(sampler.counts)
+    }
+
+    /// Appends `rendered` with the pending replies that belong in it. Returns the next render.
+    fn add_sample(&mut self, rendered: &Rendered, out: &mut Output) -> Result<Option<Rendered>> {
+        let Rules { renderer, profile, tokenizer, options, .. } = self.rules;
+        if rendered.losses.counts.num_omissions() > 0 && !options.accept_omissions {
+            return Err(renderer.omission_error(self.chat, rendered, profile.habits));
+        }
+        self.counts.raise_omissions(rendered.losses.counts);
+        let (first_id, first_flag) = (out.ids.len(), out.trained.len());
+        let (ends, written) = self.tokenize(rendered, out)?;
+        out.trained.resize(first_flag + ends.len(), false);
+        let text = &rendered.text;
+        let tokens = Tokens { text, ids: &out.ids[first_id..], ends: &ends, tokenizer };
+        let mut draft = Draft {
+            rendered,
+            replies: &Replies::locate(text, &self.chat.messages[..rendered.len]),
+            mask: Mask { tokens, trained: &mut out.trained[first_flag..] },
+            has_reply: false,
+            lacks_final_stop: false,
+            prefixes: Vec::new(),
+        };
+        let next = self.train_replies(&mut draft)?;
+        let first_new = next.as_ref().map_or(0, |next| next.len);
+        if options.train_on == TrainOn::All {
+            let earlier = first_new.checked_sub(1).and_then(|last| draft.replies.of(last));
+            let end = |reply: &Reply| profile.stops.end_of(&tokens, reply, reply.head.start).byte;
+            draft.mask.train_all(earlier.map_or(0, end), &self.chat.messages);
+        } else if self.chat.has_untrained_ranges() {
+            draft.mask.untrain_ranges();
+        }
+        let Draft { has_reply, lacks_final_stop, .. } = draft;
+        if !has_reply && next.is_some() && options.train_on != TrainOn::All {
+            out.ids.truncate(first_id);
+            out.trained.truncate(first_flag);
+            return Ok(next);
+        }
+        let is_new = |it: &&special::Written| match it.source.part {
+            Part::ToolDefinition | Part::Document => first_new == 0,
+            _ => it.source.index as usize >= first_new,
+        };
+        self.counts.num_special_tokens_in_text += written.iter().filter(is_new).count() as u64;
+        if lacks_final_stop {
+            self.append_stop(rendered.len - 1, out)?;
+        }
+        out.sample_ends.push(out.ids.len());
+        Ok(next)
+    }
+
+    /// Appends the ids. Returns where each ends, and the special tokens that were kept in text.
+    fn tokenize(
+        &self,
+        rendered: &Rendered,
+        out: &mut Output,
+    ) -> Result<(Vec<u32>, Vec<special::Written>)> {
+        let Rules { profile, tokenizer, options, .. } = self.rules;
+        let (text, first_id) = (&rendered.text, out.ids.len());
+        let mut ends = Vec::with_capacity(text.as_str().len() / 2);
+        out.encoder.encode_with_ends(text.as_str(), out.ids, &mut ends)?;
+        let tokens = Tokens { text, ids: &out.ids[first_id..], ends: &ends, tokenizer };
+        let mut written = special::written(&tokens, &profile.turn_tokens);
+        match options.special_tokens_in_text {
+            SpecialTokensInText::Error => {
+                if let Some(found) = written.iter().find(|it| it.is_turn_token) {
+                    return Err(found.error(text.as_str()));
+                }
+            }
+            SpecialTokensInText::Text if !written.is_empty() => {
+                let plain: Vec<_> = written.drain(..).map(|it| it.bytes).collect();
+                out.ids.truncate(first_id);
+                ends.clear();
+                out.encoder.encode_with_plain_ranges(text.as_str(), &plain, out.ids, &mut ends)?;
+            }
+            SpecialTokensInText::Keep | SpecialTokensInText::Text => {}
+        }
+        Ok((ends, written))
+    }
+
+    /// Trains pending replies until one needs another render, and returns that render.
+    fn train_replies(&mut self, draft: &mut Draft) -> Result<Option<Rendered>> {
+        while let Some(&message) = self.pending.last() {
+            let reply = draft.replies.of(message);
+            let last = reply.map_or(message, Reply::last_message);
+            if self.is_untagged(reply, draft.rendered) {
+                self.counts.num_untagged_replies += 1;
+            } else if let Some(alone) = self.render_apart(last, draft)? {
+                let replies = Replies::locate(&alone.text, &self.chat.messages[..alone.len]);
+                if !self.is_emptied(last, replies.of(last), &alone) {
+                    return Ok(Some(alone));
+                }
+                self.counts.num_emptied_replies += 1;
+            } else if self.is_emptied(message, reply, draft.rendered) {
+                self.counts.num_emptied_replies += 1;
+            } else {
+                self.train(message, draft).map_err(|error| error.at(place_of_message(message)))?;
+            }
+            let first = reply.map_or(message, |reply| reply.messages.start);
+            while self.pending.pop_if(|pending| *pending >= first).is_some() {}
+        }
+        Ok(None)
+    }
+
+    /// The chat through the reply `last`, if that reply cannot be trained in `draft`.
+    fn render_apart(&self, last: usize, draft: &mut Draft) -> Result<Option<Rendered>> {
+        let Rules { renderer, profile, turns, .. } = self.rules;
+        let rendered = draft.rendered;
+        if last + 1 == rendered.len || turns == Turns::Together {
+            return Ok(None);
+        }
+        let may_join = turns == Turns::Auto || !draft.has_reply;
+        let reply = draft.replies.of(last).filter(|it| may_join && it.later_pieces.is_empty());
+        let text = rendered.text.as_str();
+        let kind =
+            reply.filter(|_| rendered.is_whole_through(last)).map(|reply| self.kind(reply, text));
+        if let Some(kind) = &kind
+            && (self.is_plain || draft.prefixes.contains(kind))
+        {
+            return Ok(None);
+        }
+        self.pay_for_render(last + 1, reply.map_or(text.len(), |reply| reply.turn_end))?;
+        let alone = match renderer.render_best(self.chat, last + 1, profile.habits) {
+            Ok(alone) => alone,
+            // Some templates refuse a chat that ends at this reply, as when a call has no result.
+            Err(_) if kind.is_some() => return Ok(None),
+            Err(fault) => return Err(render_error(fault).at(place_of_message(last))),
+        };
+        let is_prefix = reply.is_some_and(|reply| {
+            // What a template prints after the stop token, such as a closing EOS, does not count.
+            let end = profile.stops.end_of(&draft.mask.tokens, reply, reply.head.start);
+            let through_stop = text.get(..end.byte).filter(|_| end.has_stop);
+            text.starts_with(alone.text.as_str().trim_end())
+                || through_stop.is_some_and(|it| alone.text.as_str().starts_with(it.trim_end()))
+        });
+        draft.prefixes.extend(kind.filter(|_| is_prefix));
+        Ok((!is_prefix).then_some(alone))
+    }
+
+    fn kind<'k>(&self, reply: &Reply, text: &'k str) -> Kind<'k> {
+        let message = &self.chat.messages[reply.last_message()];
+        let next = self.chat.messages.get(reply.messages.end).map(|next| next.role);
+        Kind {
+            neighbours: [self.role_before(reply), next],
+            has_text_calls_reasoning: [
+                message.has_text(),
+                !message.calls.is_empty(),
+                message.has_reasoning(),
+            ],
+            head: &text[reply.head.clone()],
+            tail: &text[reply.body.end..reply.turn_end],
+        }
+    }
+
+    fn role_before(&self, reply: &Reply) -> Option<Role> {
+        reply.messages.start.checked_sub(1).map(|before| self.chat.messages[before].role)
+    }
+
+    fn pay_for_render(&self, num_messages: usize, num_bytes: usize) -> Result<()> {
+        let spent = (self.spent.get().0 + num_messages, self.spent.get().1 + num_bytes);
+        self.spent.set(spent);
+        if spent.0 <= MAX_MESSAGES_RENDERED_AGAIN && spent.1 <= MAX_BYTES_RENDERED_AGAIN {
+            return Ok(());
+        }
+        Err(Error::bad_row("the chat is too long to be rendered again for each of its replies")
+            .with_hint("cut it into shorter chats, or pass `--turns together`"))
+    }
+
+    /// Whether the template's generation tags enclose nothing of a reply that it prints.
+    fn is_untagged(&self, reply: Option<&Reply>, rendered: &Rendered) -> bool {
+        self.rules.renderer.program.has_generation_tags
+            && self.rules.options.train_on != TrainOn::All
+            && reply.is_some_and(|reply| {
+                let mut tags = reply.own_runs(&rendered.text).map(|run| run.origin.is_tagged);
+                tags.next() == Some(false) && !tags.any(|is_tagged| is_tagged)
+            })
+    }
+
+    /// Whether the template left out all that the reply says or does. Training what remains would
+    /// teach the model to stop at once.
+    fn is_emptied(&self, message: usize, reply: Option<&Reply>, rendered: &Rendered) -> bool {
+        if rendered.is_whole_through(message) {
+            return false;
+        }
+        let message = &self.chat.messages[message];
+        let own = reply.into_iter().flat_map(|reply| reply.own_runs(&rendered.text));
+        let mut parts = own.map(|run| run.origin.source.part);
+        match message.has_text() || !message.calls.is_empty() {
+            true => parts.all(|part| part == Part::Reasoning),
+            false => message.has_reasoning() && parts.next().is_none(),
+        }
+    }
+
+    fn train(&mut self, message: usize, draft: &mut Draft) -> Result<()> {
+        let Rules { renderer, profile, options, turns, .. } = self.rules;
+        let (tokens, is_final) = (draft.mask.tokens, message + 1 == draft.rendered.len);
+        draft.has_reply = true;
+        if turns != Turns::Together && self.hidden.binary_search(&message).is_ok() {
+            self.counts.num_hidden_earlier_reasoning -= 1;
+        }
+        if options.train_on == TrainOn::All {
+            let end = |reply: &Reply| profile.stops.end_of(&tokens, reply, reply.head.start);
+            draft.lacks_final_stop |=
+                is_final && draft.replies.of(message).is_some_and(|reply| !end(reply).has_stop);
+            return Ok(());
+        }
+        let reply = draft.replies.require(message)?;
+        if !reply.messages.clone().all(|it| self.pending.binary_search(&it).is_ok()) {
+            return Err(uncertain("the template joins this reply with one that is not trained"));
+        }
+        if is_final && !reply.later_pieces.is_empty() {
+            return Err(uncertain("another message is printed inside this reply"));
+        }
+        let start = self.start_of(reply, draft.rendered)?;
+        let end = profile.stops.end_of(&tokens, reply, start);
+        draft.lacks_final_stop |= is_final && !end.has_stop;
+        draft.mask.train_reply(reply, start..end.byte);
+        for piece in &reply.later_pieces {
+            draft.mask.set(piece.start..profile.stops.through_next_stop(&tokens, piece.end), true);
+        }
+        if renderer.program.has_generation_tags {
+            let is_narrower = draft.mask.follow_tags(reply, start..end.byte);
+            self.counts.num_untagged_replies += u64::from(is_narrower);
+            let is_corrected = draft.mask.differs_from_tags(reply, start..end.byte);
+            self.counts.num_corrected_tags |= u64::from(is_corrected);
+        }
+        let is_empty_block = self.trains_empty_think_block(reply, draft, start..end.byte);
+        self.counts.num_empty_think_blocks += u64::from(is_empty_block);
+        Ok(())
+    }
+
+    /// The byte at which the generation prompt for `reply` ends.
+    fn start_of(&self, reply: &Reply, rendered: &Rendered) -> Result<usize> {
+        let Rules { renderer, profile, .. } = self.rules;
+        let text = &rendered.text.as_str()[reply.head.start..reply.turn_end];
+        let (head, before) = (&text[..reply.head.len()], self.role_before(reply));
+        if before == Some(Role::User) && profile.plain_head.as_deref() == Some(head) {
+            return Ok(reply.head.end);
+        }
+        let first_tagged = || {
+            let runs = rendered.text.runs()[..reply.runs.start].iter().rev();
+            let tagged =
+                runs.take_while(|run| run.origin.is_tagged && !run.origin.source.is_data());
+            let start = tagged.last().map_or(reply.head.end, |run| run.range().start);
+            renderer.program.has_generation_tags.then_some(start)
+        };
+        if let Some(why) = &profile.fault {
+            return first_tagged().ok_or_else(|| uncertain(why));
+        }
+        let mut prompts = self.prompts.borrow_mut();
+        let known = prompts.iter().position(|it| (it.0, it.1.as_str()) == (before, head));
+        if known.is_none() {
+            self.pay_for_render(reply.messages.start, reply.head.end)?;
+            let prompted = renderer.render(self.chat, rendered.form, reply.messages.start, true);
+            // A chat of no messages lacks what templates print in the first turn.
+            let prompted = prompted.ok().filter(|_| before.is_some());
+            let prompt = prompted.as_ref().and_then(|it| after_last_said(it, reply.follows));
+            prompts.push((before, head.to_owned(), prompt.map(str::to_owned)));
+        }
+        let prompt = prompts[known.unwrap_or(prompts.len() - 1)].2.as_deref();
+        let start = profile.prompt.start(text, head.len(), prompt).map(|at| reply.head.start + at);
+        // A template without headers, such as Mistral's, prints a reply that opens the chat bare.
+        let bare = || {
+            let runs = rendered.text.runs()[..reply.runs.start].iter().rev();
+            let in_turn =
+                runs.take_while(|run| run.origin.message_in_turn() == Some(reply.messages.start));
+            let start = in_turn.last().map_or(reply.head.end, |run| run.range().start);
+            let is_bare = is_blank(&rendered.text.as_str()[start..reply.head.end]);
+            is_bare.then_some(start)
+        };
+        start.or_else(bare).or_else(first_tagged).ok_or_else(|| {
+            uncertain(
+                "the template gives no generation prompt for this reply, and it has no header",
+            )
+        })
+    }
+
+    fn trains_empty_think_block(&self, reply: &Reply, draft: &Draft, span: Range<usize>) -> bool {
+        let text = &draft.rendered.text;
+        let answer = reply.own_runs(text).find(|run| run.origin.source.part != Part::Reasoning);
+        let opening = text.as_str().get(span.start..answer.map_or(span.end, |it| it.range().start));
+        opening.is_some_and(|opening| !opening.is_empty() && speaks_of_thinking(opening))
+            && !self.chat.messages[reply.messages.start].has_reasoning()
+    }
+
+    /// Closes a sample whose template printed no stop token after its final reply.
+    fn append_stop(&mut self, reply: usize, out: &mut Output) -> Result<()> {
+        let Rules { profile, tokenizer, options, .. } = self.rules;
+        let known = profile.stops.to_append(!self.chat.messages[reply].calls.is_empty());
+        if known.is_none() && !options.append_stop_token {
+            self.counts.num_without_stop_token = 1;
+            return Ok(());
+        }
+        let eos = tokenizer.special_tokens().eos.as_ref().map(|eos| eos.id);
+        out.ids.push(known.or(eos).ok_or_else(|| {
+            Error::unsupported(
+                "neither the chat template nor the tokenizer has a stop token to append",
+            )
+            .with_hint("set `eos_token` in the tokenizer's `tokenizer_config.json`")
+        })?);
+        out.trained.push(true);
+        self.counts.num_appended_stop_tokens = 1;
+        Ok(())
+    }
+}

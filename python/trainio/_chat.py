@@ -6,11 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from trainio._native.chat import ChatEncoder
+from trainio._native.chat import ChatEncoder, read_template
 from trainio._tokenizer import Tokenizer, TokenizerLike
-from trainio._values import Report, name_of
-from trainio.errors import NotFoundError
-from trainio.storage import as_path
+from trainio._values import Report, as_paths
 
 Objects: TypeAlias = Sequence[Mapping[str, Any]]
 
@@ -36,8 +34,9 @@ class EncodedChat:
 class ChatTemplate:
     """A chat template bound to a tokenizer.
 
-    `template` is Jinja source, the path of a file, or the name of one of the tokenizer's
-    templates; by default the tokenizer's own is used. The options are those of `trainio.pack`.
+    `template` is Jinja source, a file, a model's folder, a Hub name, or the name of one of the
+    tokenizer's templates. By default the tokenizer's own is used. The options are those of
+    `trainio.pack`.
     """
 
     def __init__(
@@ -107,7 +106,7 @@ class ChatTemplate:
         return [_encoded(sample) for sample in self._native.samples(chat)]
 
     def describe(self) -> Report:
-        """The template's `mask_method`, `stop_tokens`, `prints_date` and `warnings`."""
+        """The template's `stop_tokens` and `warnings`, and the other facts that `pack` reports."""
         return Report(self._native.describe())
 
 
@@ -118,14 +117,12 @@ def _encoded(found: Mapping[str, Any]) -> EncodedChat:
 
 
 def _source(template: str | os.PathLike[str] | None) -> str | None:
-    if template is None or (isinstance(template, str) and not _is_file(template)):
+    if template is None or (isinstance(template, str) and not _is_place(template)):
         return template
-    try:
-        return as_path(template).read_text("utf-8-sig")
-    except FileNotFoundError:
-        raise NotFoundError(f"there is no chat template at `{name_of(template)}`") from None
+    return read_template(as_paths(template)[0])
 
 
-def _is_file(text: str) -> bool:
-    # `Path.is_file` raises on text that is too long for a path.
-    return bool(re.fullmatch(r"[\w+=-]+://[^\s{]+", text)) or os.path.isfile(text)  # noqa: PTH113
+def _is_place(text: str) -> bool:
+    """Whether this names a file, a folder, a URL or a Hub model, and so is no Jinja source."""
+    # `Path.exists` raises on text that is too long for a path.
+    return bool(re.fullmatch(r"[^\s{]*/[^\s{]*", text)) or os.path.exists(text)  # noqa: PTH110

@@ -106,6 +106,10 @@ impl<'a> Conversation<'a> {
             })
     }
 
+    pub fn role_before(&self, message: usize) -> Option<Role> {
+        message.checked_sub(1).map(|before| self.messages[before].role)
+    }
+
     pub fn last_reply(&self) -> Option<usize> {
         self.messages.iter().rposition(|message| message.role == Role::Assistant)
     }

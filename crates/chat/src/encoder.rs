@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use serde_json::{Map, Value as Json};
-use trainio_core::display::{excerpt, names};
+use trainio_core::display::excerpt;
 use trainio_core::{Error, Result};
 use trainio_tokenizer::{Encoder, Tokenizer};
 
@@ -13,6 +13,7 @@ use crate::input::Form;
 use crate::profile::Profile;
 use crate::renderer::{Renderer, render_error, reserved_variable};
 use crate::samples::{Output, Rules, Sampler};
+use crate::sources;
 use crate::tokens::Tokens;
 use crate::{Chat, ChatCounts, ChatInfo, ChatOptions, MaskMethod, Turns};
 
@@ -46,18 +47,15 @@ impl ChatEncoder {
         options.check()?;
         let mut variables = tokenizer.template_variables().clone();
         variables.extend(options.template_kwargs.clone());
-        let compile = |(name, source): (&str, &str)| {
-            let renderer = Renderer::new(source, &variables, options.today()?)?;
+        let compile = |(name, source): (String, String)| {
+            let renderer = Renderer::new(&source, &variables, options.today()?)?;
             let profile = Profile::learn(&renderer, None, tokenizer)?;
-            Ok(Template {
-                name: name.into(),
-                renderer,
-                profile,
-                profiles_by_variables: Mutex::default(),
-            })
+            Ok(Template { name, renderer, profile, profiles_by_variables: Mutex::default() })
         };
-        let templates =
-            sources(tokenizer, template)?.into_iter().map(compile).collect::<Result<_>>()?;
+        let templates = sources::choose(tokenizer, template)?
+            .into_iter()
+            .map(compile)
+            .collect::<Result<_>>()?;
         Ok(Self { tokenizer: tokenizer.clone(), options: options.clone(), templates })
     }
 
@@ -177,7 +175,9 @@ impl ChatEncoder {
         }
         let mut fitting =
             self.templates.iter().filter(|t| t.name == "default" || chat.tools.is_some());
-        fitting.next_back().ok_or_else(|| no_default_template(&self.tokenizer))
+        fitting
+            .next_back()
+            .ok_or_else(|| sources::no_default(self.templates.iter().map(|it| &it.name)))
     }
 
     fn with_template<T>(
@@ -217,39 +217,4 @@ impl Template {
         cache.insert(key, profile.clone());
         Ok(Some(profile))
     }
-}
-
-/// The names and sources of the templates that chats can get. `given` may name one of the
-/// tokenizer's.
-fn sources<'t>(
-    tokenizer: &'t Tokenizer,
-    given: Option<&'t str>,
-) -> Result<Vec<(&'t str, &'t str)>> {
-    let named = |wanted: &str| {
-        let found = tokenizer.chat_templates().iter().find(|(name, _)| name == wanted);
-        found.map(|(name, source)| (name.as_str(), source.as_str()))
-    };
-    if let Some(given) = given {
-        let source = named(given).map_or(given, |(_, source)| source);
-        if !source.contains("{{") {
-            return Err(Error::usage(format!("`{}` is not a chat template", excerpt(source)))
-                .with_hint("a template is Jinja text that prints `messages` with `{{ ... }}`"));
-        }
-        return Ok(vec![("default", source)]);
-    }
-    let sources: Vec<_> = ["default", "tool_use"].into_iter().filter_map(named).collect();
-    if sources.is_empty() { Err(no_default_template(tokenizer)) } else { Ok(sources) }
-}
-
-fn no_default_template(tokenizer: &Tokenizer) -> Error {
-    let (name, templates) = (tokenizer.name(), tokenizer.chat_templates());
-    let message = match templates {
-        [] => format!("the tokenizer `{name}` has no chat template"),
-        _ => {
-            let known = names(templates.iter().map(|(name, _)| name));
-            format!("the tokenizer `{name}` has no default chat template, only {known}")
-        }
-    };
-    Error::usage(message)
-        .with_hint("give one with `--chat-template`: a file, a model's folder or a Hub name")
 }

@@ -6,7 +6,6 @@
 //! Each joins the current sample if the chat through that reply is a prefix of it, and otherwise
 //! starts a sample of its own.
 
-use std::cell::{Cell, RefCell};
 use std::ops::Range;
 
 use trainio_core::{Error, Result};
@@ -14,19 +13,15 @@ use trainio_tokenizer::{Encoder, Tokenizer};
 
 use crate::conversation::{Conversation, Role, place_of_message};
 use crate::mask::Mask;
-use crate::omissions::is_blank;
 use crate::origin::Part;
 use crate::profile::Profile;
-use crate::prompt::{after_last_said, speaks_of_thinking};
+use crate::prompt::speaks_of_thinking;
 use crate::renderer::{Rendered, Renderer, render_error};
 use crate::reply::{Replies, Reply, uncertain};
+use crate::rerenders::Rerenders;
 use crate::special;
 use crate::tokens::Tokens;
 use crate::{ChatCounts, ChatOptions, SpecialTokensInText, TrainOn, Turns};
-
-/// The messages and bytes that all further renders of one chat may have together.
-const MAX_MESSAGES_RENDERED_AGAIN: usize = 1 << 20;
-const MAX_BYTES_RENDERED_AGAIN: usize = 512 << 20;
 
 /// Where samples are appended.
 pub(crate) struct Output<'o> {
@@ -56,14 +51,8 @@ pub(crate) struct Sampler<'s> {
     pending: Vec<usize>,
     /// The replies whose reasoning a render of the whole chat hides.
     hidden: Vec<usize>,
-    /// The generation prompt for each previous role and head, which spares a render for each reply.
-    prompts: RefCell<Vec<KnownPrompt>>,
-    /// The messages and bytes of the further renders so far.
-    spent: Cell<(usize, usize)>,
+    rerenders: Rerenders<'s>,
 }
-
-/// The role before a reply, the reply's head, and the same stretch as it is rendered for inference.
-type KnownPrompt = (Option<Role>, String, Option<String>);
 
 /// A render on its way to being a sample.
 struct Draft<'d> {
@@ -105,8 +94,7 @@ impl<'s> Sampler<'s> {
                 && chat.is_plain(),
             pending: (0..chat.messages.len()).filter(is_selected).collect(),
             hidden: whole.losses.hidden.clone(),
-            prompts: RefCell::default(),
-            spent: Cell::default(),
+            rerenders: Rerenders::new(rules.renderer, rules.profile, chat),
         };
         let (num_samples, mut next) = (out.sample_ends.len(), Some(whole));
         while let Some(rendered) = next {
@@ -233,7 +221,7 @@ impl<'s> Sampler<'s> {
         {
             return Ok(None);
         }
-        self.pay_for_render(last + 1, reply.map_or(text.len(), |reply| reply.turn_end))?;
+        self.rerenders.pay(last + 1, reply.map_or(text.len(), |reply| reply.turn_end))?;
         let alone = match renderer.render_best(self.chat, last + 1, profile.habits) {
             Ok(alone) => alone,
             // Some templates refuse a chat that ends at this reply, as when a call has no result.
@@ -255,7 +243,7 @@ impl<'s> Sampler<'s> {
         let message = &self.chat.messages[reply.last_message()];
         let next = self.chat.messages.get(reply.messages.end).map(|next| next.role);
         Kind {
-            neighbours: [self.role_before(reply), next],
+            neighbours: [self.chat.role_before(reply.messages.start), next],
             has_text_calls_reasoning: [
                 message.has_text(),
                 !message.calls.is_empty(),
@@ -264,20 +252,6 @@ impl<'s> Sampler<'s> {
             head: &text[reply.head.clone()],
             tail: &text[reply.body.end..reply.turn_end],
         }
-    }
-
-    fn role_before(&self, reply: &Reply) -> Option<Role> {
-        reply.messages.start.checked_sub(1).map(|before| self.chat.messages[before].role)
-    }
-
-    fn pay_for_render(&self, num_messages: usize, num_bytes: usize) -> Result<()> {
-        let spent = (self.spent.get().0 + num_messages, self.spent.get().1 + num_bytes);
-        self.spent.set(spent);
-        if spent.0 <= MAX_MESSAGES_RENDERED_AGAIN && spent.1 <= MAX_BYTES_RENDERED_AGAIN {
-            return Ok(());
-        }
-        Err(Error::bad_row("the chat is too long to be rendered again for each of its replies")
-            .with_hint("cut it into shorter chats, or pass `--turns together`"))
     }
 
     /// Whether the template's generation tags enclose nothing of a reply that it prints.
@@ -325,7 +299,7 @@ impl<'s> Sampler<'s> {
         if is_final && !reply.later_pieces.is_empty() {
             return Err(uncertain("another message is printed inside this reply"));
         }
-        let start = self.start_of(reply, draft.rendered)?;
+        let start = self.rerenders.start_of(reply, draft.rendered)?;
         let end = profile.stops.end_of(&tokens, reply, start);
         draft.lacks_final_stop |= is_final && !end.has_stop;
         draft.mask.train_reply(reply, start..end.byte);
@@ -341,52 +315,6 @@ impl<'s> Sampler<'s> {
         let is_empty_block = self.trains_empty_think_block(reply, draft, start..end.byte);
         self.counts.num_empty_think_blocks += u64::from(is_empty_block);
         Ok(())
-    }
-
-    /// The byte at which the generation prompt for `reply` ends.
-    fn start_of(&self, reply: &Reply, rendered: &Rendered) -> Result<usize> {
-        let Rules { renderer, profile, .. } = self.rules;
-        let text = &rendered.text.as_str()[reply.head.start..reply.turn_end];
-        let (head, before) = (&text[..reply.head.len()], self.role_before(reply));
-        if before == Some(Role::User) && profile.plain_head.as_deref() == Some(head) {
-            return Ok(reply.head.end);
-        }
-        let first_tagged = || {
-            let runs = rendered.text.runs()[..reply.runs.start].iter().rev();
-            let tagged =
-                runs.take_while(|run| run.origin.is_tagged && !run.origin.source.is_data());
-            let start = tagged.last().map_or(reply.head.end, |run| run.range().start);
-            renderer.program.has_generation_tags.then_some(start)
-        };
-        if let Some(why) = &profile.fault {
-            return first_tagged().ok_or_else(|| uncertain(why));
-        }
-        let mut prompts = self.prompts.borrow_mut();
-        let known = prompts.iter().position(|it| (it.0, it.1.as_str()) == (before, head));
-        if known.is_none() {
-            self.pay_for_render(reply.messages.start, reply.head.end)?;
-            let prompted = renderer.render(self.chat, rendered.form, reply.messages.start, true);
-            // A chat of no messages lacks what templates print in the first turn.
-            let prompted = prompted.ok().filter(|_| before.is_some());
-            let prompt = prompted.as_ref().and_then(|it| after_last_said(it, reply.follows));
-            prompts.push((before, head.to_owned(), prompt.map(str::to_owned)));
-        }
-        let prompt = prompts[known.unwrap_or(prompts.len() - 1)].2.as_deref();
-        let start = profile.prompt.start(text, head.len(), prompt).map(|at| reply.head.start + at);
-        // A template without headers, such as Mistral's, prints a reply that opens the chat bare.
-        let bare = || {
-            let runs = rendered.text.runs()[..reply.runs.start].iter().rev();
-            let in_turn =
-                runs.take_while(|run| run.origin.message_in_turn() == Some(reply.messages.start));
-            let start = in_turn.last().map_or(reply.head.end, |run| run.range().start);
-            let is_bare = is_blank(&rendered.text.as_str()[start..reply.head.end]);
-            is_bare.then_some(start)
-        };
-        start.or_else(bare).or_else(first_tagged).ok_or_else(|| {
-            uncertain(
-                "the template gives no generation prompt for this reply, and it has no header",
-            )
-        })
     }
 
     fn trains_empty_think_block(&self, reply: &Reply, draft: &Draft, span: Range<usize>) -> bool {

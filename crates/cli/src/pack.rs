@@ -15,18 +15,32 @@ use trainio_text::Shape;
 use crate::choice::choice;
 use crate::ray::{Ray, run_on};
 
+const EXAMPLES: &str = "\
+Examples:
+  # Pack chats for transformers or TRL
+  trainio pack chats.jsonl --tokenizer Qwen/Qwen3-8B --pack-size 4096 -o train.parquet
+
+  # Pack the training split of a data set, and name its columns
+  trainio pack math/ --split train --columns user=problem,assistant=solution \\
+      --tokenizer Qwen/Qwen3-8B --pack-size 4096 -o train.parquet
+
+  # Teach a base model to chat, with the template of its chat model
+  trainio pack chats.jsonl --tokenizer Qwen/Qwen3-8B-Base --chat-template Qwen/Qwen3-8B \\
+      --pack-size 4096 -o train.parquet";
+
 /// Tokenize fine-tuning data and pack it into sequences of one length
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// Files, globs or folders of JSON, Parquet, CSV or text rows; - for standard input
+    /// Files, globs or folders of JSON, Parquet, CSV or text rows. Use - for standard input
     #[arg(required = true, value_name = "INPUT")]
     inputs: Vec<String>,
 
-    /// Hub name, folder or file
+    /// The model's tokenizer: a Hub name, a folder or a file
     #[arg(long)]
     tokenizer: String,
 
-    /// The most tokens that the model sees in one pack
+    /// The length of a pack in tokens, such as 4096
     #[arg(long, value_name = "P")]
     pack_size: u32,
 
@@ -38,16 +52,16 @@ pub struct Args {
     #[arg(long)]
     overwrite: bool,
 
-    /// Threads to use; the output does not depend on it [default: one per core]
+    /// The number of threads. It does not change the output [default: one per core]
     #[arg(long, value_name = "N")]
     workers: Option<usize>,
 
-    /// Run on the Ray cluster at HOST:PORT, or `auto` for this node's, or `local` for a new one;
-    /// --workers is then the threads of each task [default there: 1]
+    /// Run on Ray: HOST:PORT for a cluster, `auto` for the one on this node, or `local` to start one.
+    /// Each task then uses --workers threads, by default 1
     #[arg(long, value_name = "ADDRESS")]
     ray: Option<String>,
 
-    /// Layout of the output [default: nemo for .npy, hf for .parquet]
+    /// The trainer that will read the output [default: nemo for .npy, hf for .parquet]
     #[arg(long, value_parser = choice::<Format>(), help_heading = "Packing")]
     format: Option<Format>,
 
@@ -55,7 +69,7 @@ pub struct Args {
     #[arg(long, value_name = "S", help_heading = "Packing")]
     max_length: Option<u32>,
 
-    /// What becomes of a longer sample
+    /// What to do with a sample that is too long
     #[arg(long, value_parser = choice::<Overflow>(), default_value_t, help_heading = "Packing")]
     overflow: Overflow,
 
@@ -67,11 +81,12 @@ pub struct Args {
     #[arg(long, value_parser = choice::<Algorithm>(), help_heading = "Packing")]
     algorithm: Option<Algorithm>,
 
-    /// Decides the order of packs and which samples share one
+    /// The seed for the order of the packs, and for which samples share a pack
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Packing")]
     seed: u64,
 
-    /// Share of samples for validation, chosen by content so that duplicates stay together
+    /// The share of rows to hold out for validation, such as 0.01. Rows with the same first prompt
+    /// stay on one side
     #[arg(long, value_name = "F", requires = "valid_output", help_heading = "Packing")]
     valid_fraction: Option<f64>,
 
@@ -84,9 +99,9 @@ pub struct Args {
     #[arg(long, value_name = "COLUMN", requires = "valid_fraction", help_heading = "Packing")]
     valid_key: Option<String>,
 
-    /// Jinja template to use instead of the tokenizer's
-    #[arg(long, value_name = "FILE", help_heading = "Chats")]
-    chat_template: Option<Location>,
+    /// Use this chat template instead of the tokenizer's: a Jinja file, a model's folder or a Hub name
+    #[arg(long, value_name = "SOURCE", help_heading = "Chats")]
+    chat_template: Option<String>,
 
     /// Variables for the template, such as '{"enable_thinking": false}'
     #[arg(long, value_name = "JSON", value_parser = json_object, help_heading = "Chats")]
@@ -96,7 +111,7 @@ pub struct Args {
     #[arg(long, value_name = "YYYY-MM-DD", help_heading = "Chats")]
     date: Option<String>,
 
-    /// JSON list of tools for the chats that bring none
+    /// A JSON file with a list of tools, for chats that define no tools of their own
     #[arg(long, value_name = "FILE", help_heading = "Chats")]
     tools: Option<String>,
 
@@ -104,11 +119,11 @@ pub struct Args {
     #[arg(long, value_parser = choice::<TrainOn>(), default_value_t, help_heading = "Chats")]
     train_on: TrainOn,
 
-    /// Go on when the template leaves out tool calls, system messages or reasoning
+    /// Go on if the template leaves out part of a chat, such as tool calls or reasoning
     #[arg(long, help_heading = "Chats")]
     accept_omissions: bool,
 
-    /// Add the stop token where the template ends a chat without one
+    /// Add the tokenizer's EOS after the final reply if the template has no stop token
     #[arg(long, help_heading = "Chats")]
     append_stop_token: bool,
 
@@ -131,23 +146,23 @@ pub struct Args {
     #[arg(long, value_name = "NAME", num_args = 1.., help_heading = "Rows")]
     ignore_columns: Vec<String>,
 
-    /// Place any columns in one text, as in '{input} {output}'
+    /// Join columns into plain text instead of a chat, as in 'Q: {title}\nA: {body}'
     #[arg(long, value_name = "TEMPLATE", allow_hyphen_values = true, help_heading = "Rows")]
     prompt_template: Option<String>,
 
-    /// The column from which on that text is trained [default: output, else the last]
+    /// The column of --prompt-template where training starts [default: output, or else the last]
     #[arg(long, value_name = "COLUMN", help_heading = "Rows")]
     label_key: Option<String>,
 
-    /// The shape of every row [default: detected]
+    /// Read every row in this layout [default: found from each row's columns]
     #[arg(long, value_parser = choice::<Shape>(), help_heading = "Rows")]
     shape: Option<Shape>,
 
-    /// The format of every input file [default: detected]
+    /// Read every input file in this format [default: found from its content]
     #[arg(long, value_parser = choice::<trainio_rows::Format>(), help_heading = "Rows")]
     input_format: Option<trainio_rows::Format>,
 
-    /// What makes one row in a plain text file
+    /// Whether a row of a plain text file is a line, a paragraph or the whole file
     #[arg(long, value_parser = choice::<TextRows>(), default_value_t, help_heading = "Rows")]
     text_rows: TextRows,
 
@@ -175,7 +190,7 @@ pub struct Args {
     #[arg(long, value_parser = choice::<Compat>(), help_heading = "NeMo")]
     compat: Option<Compat>,
 
-    /// Make samples in NeMo's way, with these of its dataset options
+    /// Make samples as NeMo does, with its dataset options, such as '{"add_bos": true}'
     #[arg(long, value_name = "JSON", value_parser = json_object, help_heading = "NeMo")]
     dataset_kwargs: Option<Map<String, Value>>,
 }

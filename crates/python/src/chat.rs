@@ -116,6 +116,12 @@ impl PyChatEncoder {
     }
 }
 
+#[pyfunction]
+fn read_template(py: Python<'_>, spec: &str) -> PyResult<String> {
+    py.detach(|| trainio_chat::read_template(spec)).or_raise()
+}
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(read_template, module)?)?;
     module.add_class::<PyChatEncoder>()
 }

@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 use tokenizers::AddedToken;
 use trainio_core::{Error, Result};
 
+use crate::chat_templates;
 use crate::definition::Definition;
 use crate::files::{self, Files};
 use crate::special::{Family, ROLES, Special, SpecialTokens, USUAL_SPELLINGS};
@@ -41,7 +42,7 @@ impl Config {
         ];
         let class = class.into_iter().flatten().find_map(Value::as_str).map(str::to_owned);
         let family = class.as_deref().and_then(Family::named);
-        let chat_templates = chat_templates(files, &settings)?;
+        let chat_templates = chat_templates::among(files, &settings)?;
         Ok(Self { settings, old_added, class, family, chat_templates })
     }
 
@@ -178,41 +179,5 @@ fn added_token(value: &Value, is_special: bool) -> Option<AddedToken> {
         rstrip: flag("rstrip").unwrap_or(false),
         normalized: flag("normalized").unwrap_or(!special),
         special,
-    })
-}
-
-/// Template files come first, as in transformers; a processor's `chat_template.json` comes last.
-fn chat_templates(files: &Files, settings: &Map<String, Value>) -> Result<Vec<(String, String)>> {
-    let mut templates = Vec::new();
-    for file in files.contents.keys() {
-        if let Some(name) = files::template_name(file) {
-            // Python reads these files with universal newlines.
-            let source = files.text(file)?.replace("\r\n", "\n").replace('\r', "\n");
-            templates.push((name.to_owned(), source));
-        }
-    }
-    templates.sort_by_key(|(name, _)| name != "default");
-    if templates.is_empty() {
-        templates = listed_templates(settings).map_err(|error| error.at(files::CONFIG))?;
-    }
-    if templates.is_empty() {
-        let settings = files.object(files::TEMPLATE_JSON)?;
-        templates = listed_templates(&settings).map_err(|error| error.at(files::TEMPLATE_JSON))?;
-    }
-    Ok(templates)
-}
-
-fn listed_templates(settings: &Map<String, Value>) -> Result<Vec<(String, String)>> {
-    let pair = |name: Option<&str>, source: &Value| Some((name?.into(), source.as_str()?.into()));
-    let templates = match settings.get("chat_template").unwrap_or(&Value::Null) {
-        Value::Null => Some(Vec::new()),
-        Value::Array(list) => {
-            list.iter().map(|entry| pair(entry["name"].as_str(), &entry["template"])).collect()
-        }
-        Value::Object(map) => map.iter().map(|(name, source)| pair(Some(name), source)).collect(),
-        source => pair(Some("default"), source).map(|template| vec![template]),
-    };
-    templates.ok_or_else(|| {
-        Error::bad_input("`chat_template` is neither a string nor a list of named templates")
     })
 }

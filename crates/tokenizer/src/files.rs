@@ -45,12 +45,19 @@ impl Files {
     /// Reads the files of a Hub model, of a folder, or of one file. A local name comes first.
     pub fn read(spec: &str) -> Result<Self> {
         let mut files = Self { name: display::redacted(spec).into_owned(), ..Self::default() };
-        let local = if spec.starts_with("hf://") { None } else { Some(Location::parse(spec)?) };
-        match local.filter(Location::exists) {
+        match local(spec)? {
             Some(folder) if folder.try_is_folder()? => files.add_folder(&folder)?,
             Some(file) => files.add_single(&file)?,
             None => files.add_folder(&fetch(spec)?)?,
         }
+        Ok(files)
+    }
+
+    /// Reads the settings and chat templates of a Hub model or a folder, but no vocabulary.
+    pub(crate) fn read_settings(spec: &str) -> Result<Self> {
+        let mut files = Self { name: display::redacted(spec).into_owned(), ..Self::default() };
+        let folder = local(spec)?.map_or_else(|| fetch(spec), Ok)?;
+        files.add_all(&folder, list(&folder)?.into_iter().filter(|it| is_setting(it)).collect())?;
         Ok(files)
     }
 
@@ -162,6 +169,12 @@ impl Files {
         serde_json::from_str(self.text(name)?)
             .map_err(|cause| damaged(format!("`{name}` is not a JSON object: {cause}")))
     }
+}
+
+/// The file or folder that `spec` names, if there is one.
+pub(crate) fn local(spec: &str) -> Result<Option<Location>> {
+    let location = (!spec.starts_with("hf://")).then(|| Location::parse(spec)).transpose()?;
+    Ok(location.filter(Location::exists))
 }
 
 /// The error for a file that is not what its name says.

@@ -16,6 +16,7 @@
 
 mod char_table;
 mod charsmap;
+mod chat_templates;
 mod config;
 mod definition;
 mod encoder;
@@ -32,6 +33,7 @@ mod special;
 mod tokenizer;
 mod vocabulary;
 
+pub use chat_templates::read_chat_templates;
 pub use encoder::Encoder;
 pub use files::Files;
 pub use formats::tiktoken::TiktokenOptions;

@@ -3,7 +3,9 @@ from typing import Any, Self, final
 
 from trainio._native.tokenizer import Tokenizer
 
-__all__ = ["ChatEncoder"]
+__all__ = ["ChatEncoder", "read_template"]
+
+def read_template(spec: str) -> str: ...
 
 @final
 class ChatEncoder:

@@ -41,8 +41,8 @@ pub struct Options {
     pub algorithm: Option<Algorithm>,
     /// Decides the order of packs and which samples share one.
     pub seed: u64,
-    /// A file with a chat template to use instead of the tokenizer's.
-    pub chat_template: Option<Location>,
+    /// A file, folder or Hub model with a chat template to use instead of the tokenizer's.
+    pub chat_template: Option<String>,
     /// Variables for the chat template. A row's own `chat_template_kwargs` win.
     pub template_kwargs: Map<String, Value>,
     /// Today's date as `YYYY-MM-DD`, for templates that print it. Unset, a fixed day.
@@ -53,7 +53,7 @@ pub struct Options {
     pub train_on: TrainOn,
     /// Whether a chat may lose what its template cannot show, such as tool calls.
     pub accept_omissions: bool,
-    /// Whether to add the stop token where a template ends a chat without one.
+    /// Whether to add the tokenizer's EOS after the final reply if the template has no stop token.
     pub append_stop_token: bool,
     /// How many samples a chat with several replies gives.
     pub turns: Turns,
@@ -65,7 +65,7 @@ pub struct Options {
     pub ignore_columns: Vec<String>,
     /// A template such as `{input} {output}`, which places any columns in one text.
     pub prompt_template: Option<String>,
-    /// The template's column from which on the text is trained.
+    /// The template's column where training starts.
     pub label_key: Option<String>,
     /// The shape of every row, instead of detecting each one's.
     pub shape: Option<Shape>,

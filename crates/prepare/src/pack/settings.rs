@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use trainio_chat::ChatOptions;
+use trainio_chat::{ChatOptions, read_template};
 use trainio_core::{Error, Result};
 use trainio_corpus::packed::Format;
 use trainio_packing::Algorithm;
@@ -146,7 +146,7 @@ fn sample_options(options: &Options) -> Result<SampleOptions> {
     let defaults = ChatOptions::default();
     Ok(SampleOptions {
         shape: options.shape,
-        chat_template: options.chat_template.as_ref().map(read_chat_template).transpose()?,
+        chat_template: options.chat_template.as_deref().map(read_template).transpose()?,
         chat: ChatOptions {
             template_kwargs: options.template_kwargs.clone(),
             date: options.date.clone().unwrap_or(defaults.date),
@@ -163,19 +163,6 @@ fn sample_options(options: &Options) -> Result<SampleOptions> {
         ignore_columns: options.ignore_columns.clone(),
         valid_key: options.valid_key.clone(),
     })
-}
-
-/// A Jinja file, or a JSON file such as `tokenizer_config.json` with one under `chat_template`.
-fn read_chat_template(file: &Location) -> Result<String> {
-    let text = file.read_text()?;
-    match serde_json::from_str::<serde_json::Map<String, Value>>(&text) {
-        Ok(config) => {
-            config.get("chat_template").and_then(Value::as_str).map(str::to_owned).ok_or_else(
-                || Error::bad_input(format!("`{file}` is JSON with no text under `chat_template`")),
-            )
-        }
-        Err(_) => Ok(text),
-    }
 }
 
 fn read_tools(tools: &Value) -> Result<Vec<Value>> {

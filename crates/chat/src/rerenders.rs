@@ -1,0 +1,101 @@
+//! Further renders of one chat, which show where its replies start, and the limit on them.
+
+use std::cell::{Cell, RefCell};
+
+use trainio_core::{Error, Result};
+
+use crate::conversation::{Conversation, Role};
+use crate::omissions::is_blank;
+use crate::origin::Run;
+use crate::profile::Profile;
+use crate::prompt::after_last_said;
+use crate::renderer::{Rendered, Renderer};
+use crate::reply::{Reply, uncertain};
+
+/// The messages and bytes that all further renders of one chat may have together.
+const MAX_MESSAGES: usize = 1 << 20;
+const MAX_BYTES: usize = 512 << 20;
+
+pub(crate) struct Rerenders<'r> {
+    renderer: &'r Renderer,
+    profile: &'r Profile,
+    chat: &'r Conversation<'r>,
+    /// Replies with the same head after the same role have the same prompt, so one render serves all.
+    prompts: RefCell<Vec<KnownPrompt>>,
+    /// The messages and bytes rendered so far.
+    spent: Cell<(usize, usize)>,
+}
+
+struct KnownPrompt {
+    role_before: Option<Role>,
+    head: String,
+    /// The same stretch of the chat as `head`, as it is rendered for inference.
+    prompt: Option<String>,
+}
+
+impl<'r> Rerenders<'r> {
+    pub fn new(renderer: &'r Renderer, profile: &'r Profile, chat: &'r Conversation) -> Self {
+        Self { renderer, profile, chat, prompts: RefCell::default(), spent: Cell::default() }
+    }
+
+    /// Counts one more render of about this size.
+    pub fn pay(&self, num_messages: usize, num_bytes: usize) -> Result<()> {
+        let spent = (self.spent.get().0 + num_messages, self.spent.get().1 + num_bytes);
+        self.spent.set(spent);
+        if spent.0 <= MAX_MESSAGES && spent.1 <= MAX_BYTES {
+            return Ok(());
+        }
+        Err(Error::bad_row("the chat is too long to be rendered again for each of its replies")
+            .with_hint("cut it into shorter chats, or pass `--turns together`"))
+    }
+
+    /// The byte of `rendered` at which the generation prompt for `reply` ends.
+    pub fn start_of(&self, reply: &Reply, rendered: &Rendered) -> Result<usize> {
+        let (profile, message) = (self.profile, reply.messages.start);
+        let text = &rendered.text.as_str()[reply.head.start..reply.turn_end];
+        let (head, role_before) = (&text[..reply.head.len()], self.chat.role_before(message));
+        if role_before == Some(Role::User) && profile.plain_head.as_deref() == Some(head) {
+            return Ok(reply.head.end);
+        }
+        let back_over = |belongs: &dyn Fn(&Run) -> bool| {
+            let runs = rendered.text.runs()[..reply.runs.start].iter().rev();
+            let runs = runs.take_while(|run| !run.origin.source.is_data() && belongs(run));
+            runs.last().map_or(reply.head.end, |run| run.range().start)
+        };
+        let at_tag = || {
+            let has_tags = self.renderer.program.has_generation_tags;
+            has_tags.then(|| back_over(&|run| run.origin.is_tagged))
+        };
+        if let Some(why) = &profile.fault {
+            return at_tag().ok_or_else(|| uncertain(why));
+        }
+        // Mistral's templates print no header before a reply that opens the chat.
+        let at_bare_turn = || {
+            let start = back_over(&|run| run.origin.message_in_turn() == Some(message));
+            is_blank(&rendered.text.as_str()[start..reply.head.end]).then_some(start)
+        };
+
+        let mut prompts = self.prompts.borrow_mut();
+        let known = prompts.iter().position(|it| it.role_before == role_before && it.head == head);
+        if known.is_none() {
+            let prompt = self.prompt_for(reply, rendered)?;
+            prompts.push(KnownPrompt { role_before, head: head.to_owned(), prompt });
+        }
+        let prompt = prompts[known.unwrap_or(prompts.len() - 1)].prompt.as_deref();
+        let start = profile.prompt.start(text, head.len(), prompt).map(|at| reply.head.start + at);
+        start.or_else(at_bare_turn).or_else(at_tag).ok_or_else(|| {
+            uncertain(
+                "the template gives no generation prompt for this reply, and it has no header",
+            )
+        })
+    }
+
+    /// Renders the chat before `reply` for inference. A reply that opens the chat has no prompt.
+    fn prompt_for(&self, reply: &Reply, rendered: &Rendered) -> Result<Option<String>> {
+        let len = reply.messages.start;
+        self.pay(len, reply.head.end)?;
+        let prompted = (len > 0).then(|| self.renderer.render(self.chat, rendered.form, len, true));
+        let prompted = prompted.and_then(Result::ok);
+        Ok(prompted.and_then(|text| after_last_said(&text, reply.follows).map(str::to_owned)))
+    }
+}

@@ -12,7 +12,7 @@ from trainio._tokenizer import TokenizerLike, tokenizer_spec
 from trainio._values import Report, StrPath, logger
 from trainio.errors import OutOfRangeError, UsageError
 
-Blend: TypeAlias = StrPath | Sequence[StrPath | float]
+Blend: TypeAlias = StrPath | Sequence[StrPath | float | Sequence[StrPath]]
 """One source, a list of sources, or a flat list with a weight before each source."""
 
 
@@ -106,7 +106,8 @@ def build_datasets(
         kind: The objective.
         paths: A source, a list, a flat weighted list such as `[30, "web", 70, "books"]`, or a dict
             of those under `train`, `validation` and `test`. A source is the prefix of a token
-            file, or a glob or folder of shards.
+            file, a glob or folder of shards, or an inner list of those. A glob or folder is
+            refused if it repeats data, lacks shards, or mixes training and validation files.
         seq_length: The number of positions in a sample.
         tokenizer: A name, a path or a tokenizer object. The default is the corpus's own.
         split: The shares of the three splits. The default is `"900,50,50"`.

@@ -29,7 +29,8 @@ class Loader:
     """Serves a dataset of `build_datasets`, or a `PackedDataset`, in micro batches.
 
     A `for` loop goes on from the current position to the end of the dataset, or of the epoch for
-    packs. Over a validation or test split, every loop starts over and gives each sample once.
+    packs. Over a validation or test split, or a validation file that `pack` wrote, every loop
+    starts over and gives each sample once.
 
     Args:
         dataset: What to serve.
@@ -43,7 +44,8 @@ class Loader:
         step_batch_size_schedule: `TOKENS:GLOBAL_BATCH_SIZE` pairs, such as `"0:768 250B:1536"`.
         sampler: How a step is dealt to the ranks; Megatron's `dataloader_type`.
         evaluation: Whether every loop gives each sample once, padding the last step with fillers
-            that have no loss. The default is true for validation and test splits.
+            that have no loss. The default is true for validation and test splits, and for a
+            validation file that `pack` wrote.
         shuffle: Whether packs are reshuffled each epoch. The default is true in training.
         seed: Of that shuffle, or of the cyclic sampler.
         tensors: Gives torch tensors over the same memory, instead of NumPy arrays.
@@ -162,6 +164,7 @@ class Loader:
         A state of another stream of samples is refused, with the field that differs.
         """
         self._loader.restore(state)
+        self._schedule = self._loader.schedule
         # The state may bring stages that the given dataset does not list.
         resumed = getattr(self._given_dataset, "resumed", None)
         if resumed and "dataset" in state:

@@ -23,7 +23,9 @@ class PackedDataset:
     forked or spawned workers of a torch `DataLoader`: pass `collate_fn=dataset.collate_fn`.
 
     Args:
-        path: A `.npy` or Parquet file, a glob, a folder of Parquet, or a list of those.
+        path: A `.npy` or Parquet file, a glob, a folder of Parquet, or a list of those. A glob or
+            folder is refused if it repeats data, lacks shards, or mixes training and validation
+            files. Files that are named one by one are always read.
         style: Whose keys items and batches have. By default, those of the file's own format.
         pack_size: The most places that a pack may take; a larger one is an error. By default,
             that in the file's record or the metadata file.

@@ -1,9 +1,10 @@
 """Plain values on their way to and from the extension."""
 
+import io
 import json
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, MappingView, Set
 from typing import Any, Self, TypeAlias
 
 from trainio._native.storage import printable, redacted
@@ -62,10 +63,38 @@ def log_notes(output: StrPath, notes: Iterable[str]) -> None:
 
 
 def as_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
-    """One path or several, as a list of strings."""
+    """One path or several, as a list of strings. Any other object is an error."""
     if isinstance(paths, str | os.PathLike):
-        return [os.fspath(paths)]
-    return [os.fspath(path) for path in paths]
+        paths = [paths]
+    check_path_list(paths)
+    names = []
+    for path in paths:
+        name = os.fspath(path) if isinstance(path, os.PathLike) else path
+        if not isinstance(name, str):
+            raise UsageError(
+                f"the list of paths holds a value of type `{type(name).__name__}`",
+                hint="give each path as a `str` or a `pathlib.Path`; this takes no weights or rows",
+            )
+        names.append(name)
+    return names
+
+
+def check_path_list(paths: object) -> None:
+    """Refuses what a loop would misread as paths, such as a dict's keys or a table's columns."""
+    if isinstance(paths, Mapping):
+        hint = "give a list of paths; the values of a dict, such as weights, would be ignored"
+    elif isinstance(paths, Set) and not isinstance(paths, MappingView):
+        hint = "a set has another order in each process, so give `sorted(paths)`"
+    elif isinstance(paths, bytes | bytearray | memoryview):
+        hint = "give the path as a `str`, with `os.fsdecode`"
+    elif hasattr(paths, "columns") or hasattr(paths, "column_names"):
+        hint = "write the rows to a Parquet or JSON Lines file, and give its path"
+    elif isinstance(paths, io.IOBase) or not isinstance(paths, Iterable):
+        hint = "give each path as a `str` or a `pathlib.Path`"
+    else:
+        return
+    kind = type(paths).__name__
+    raise UsageError(f"expected a path or a list of paths, found a `{kind}`", hint=hint)
 
 
 def to_json(value: object) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, Self, TypeAlias
 
 from trainio._native import storage as native
-from trainio._values import PrivateName, StrPath, is_url
+from trainio._values import PrivateName, StrPath, check_path_list, is_url
 from trainio.errors import TrainioError, UsageError
 
 __all__ = ["Path", "as_path", "iter_files", "portable_options", "read_files"]
@@ -135,6 +135,7 @@ def iter_files(
         raise UsageError(f"`on_error` is {on_error!r}, not 'raise' or 'report'")
     if isinstance(paths, str | bytes | os.PathLike):
         raise UsageError("`paths` is one path", hint="put it in a list")
+    check_path_list(paths)
     limits = concurrency, timeout, retries, max_buffered_bytes
     return native.Files(paths, options, on_error == "raise", limits)
 

@@ -1,43 +1,14 @@
 """Packed batches in torch, transformers and TRL, against the same samples run one by one."""
 
-from functools import partial
-from itertools import accumulate, pairwise
-
 import pytest
 from packed.files import hf_row, plain, random_packs, write_parquet
+from packed.training import one_by_one, paste, tiny_llama
 
 import trainio
 from support import EXAMPLE_TOKENIZER, SMOLLM2, hub_folder, oracle
 
 torch = oracle("torch")
 transformers = oracle("transformers")
-
-
-def tiny_llama(vocab_size):
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=vocab_size,
-        hidden_size=16,
-        intermediate_size=32,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        max_position_embeddings=4096,
-        initializer_range=0.3,
-    )
-    return transformers.LlamaForCausalLM(config)
-
-
-@torch.no_grad()
-def one_by_one(model, items):
-    """The logits of every sample, the mean loss over all targets, and their number."""
-    logits, total, count = [], 0.0, 0
-    for item in items:
-        for start, end in pairwise(accumulate(item["seq_lengths"], initial=0)):
-            logits.append(model(torch.tensor(item["input_ids"][start:end])[None]).logits[0])
-            targets = torch.tensor(item["labels"][start + 1 : end])
-            total += torch.nn.functional.cross_entropy(logits[-1][:-1], targets, reduction="sum")
-            count += int((targets != -100).sum())
-    return torch.cat(logits), float(total / count), count
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
@@ -122,7 +93,7 @@ def test_data_loader_workers(pack, format, start):
 def test_trl_trains_on_every_token_with_the_printed_settings(
     pack, tmp_path, monkeypatch, batch_size
 ):
-    trl, datasets = oracle("trl"), oracle("datasets")
+    trl = oracle("trl")
     report = pack("hf", pack_size=4096)
     items = list(trainio.PackedDataset(report.output))
     assert min(len(items), max(len(item["input_ids"]) for item in items) // 2000) >= 2
@@ -131,27 +102,19 @@ def test_trl_trains_on_every_token_with_the_printed_settings(
     _, loss, num_targets = one_by_one(model, items)
     assert num_targets == report.num_trained_tokens
 
-    # What a user would add to the printed calls: none of it bears on the data.
-    config = partial(
-        trl.SFTConfig,
-        output_dir=tmp_path / "run",
-        per_device_train_batch_size=batch_size,
-        gradient_accumulation_steps=-(-len(items) // batch_size),
-        max_steps=1,
-        learning_rate=0.0,
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        report_to="none",
-        save_strategy="no",
-    )
-    pasted = {}
-    with monkeypatch.context() as patch:
-        patch.setattr(trl, "SFTConfig", config)
-        load = partial(datasets.load_dataset, cache_dir=str(tmp_path / "cache"))
-        patch.setattr(datasets, "load_dataset", load)
-        patch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
-        exec(report.trainer_settings.text, pasted)
+    config = {
+        "output_dir": tmp_path / "run",
+        "per_device_train_batch_size": batch_size,
+        "gradient_accumulation_steps": -(-len(items) // batch_size),
+        "max_steps": 1,
+        "learning_rate": 0.0,
+        "use_cpu": True,
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "report_to": "none",
+        "save_strategy": "no",
+    }
+    pasted = paste(report, tmp_path, monkeypatch, **config)
     train = pasted["data"]["train"]
     trainer = trl.SFTTrainer(model, pasted["args"], train_dataset=train, processing_class=tokenizer)
     batches, states = [], []
@@ -178,7 +141,9 @@ def test_trl_trains_on_every_token_with_the_printed_settings(
     assert not items
 
     # The settings matter: TRL's defaults train on a fraction of the same file.
-    cut = trl.SFTTrainer(model, config(), train_dataset=train, processing_class=tokenizer)
+    cut = trl.SFTTrainer(
+        model, trl.SFTConfig(**config), train_dataset=train, processing_class=tokenizer
+    )
     assert (
         sum(label != -100 for row in cut.train_dataset for label in row["labels"]) < num_targets / 2
     )

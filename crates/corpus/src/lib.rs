@@ -7,5 +7,6 @@
 mod histogram;
 pub mod indexed;
 pub mod packed;
+mod source_check;
 
 pub use histogram::{Histogram, Lengths};

@@ -57,6 +57,10 @@ impl Corpus {
         }
     }
 
+    pub fn shards(&self) -> &[TokenFile] {
+        &self.shards
+    }
+
     pub fn fingerprint(&self) -> Fingerprint {
         self.fingerprint
     }

@@ -1,5 +1,7 @@
 //! The forms that `paths` may take, and finding the shards of a source.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use trainio_core::display::excerpt;
@@ -17,10 +19,15 @@ pub const MAX_SOURCES: usize = i16::MAX as usize;
 pub struct Mix {
     pub paths: Vec<String>,
     pub weights: Option<Vec<f64>>,
+    /// The files of each source that was given as a list, under its name in `paths`. A stored
+    /// recipe has its files found already.
+    #[serde(skip)]
+    lists: BTreeMap<String, Vec<String>>,
 }
 
 impl Mix {
-    /// Reads one path, a list of paths, or a list of weight, path, weight, path.
+    /// Reads one path, a list of paths, or a list of weight, path, weight, path. In a list, an
+    /// inner list of paths is one source.
     pub fn parse(value: &Value) -> Result<Self> {
         let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
         if items.is_empty() || value.is_null() {
@@ -31,8 +38,16 @@ impl Mix {
             _ => None,
         };
         let (first, step) = if weights.is_some() { (1, 2) } else { (0, 1) };
+        let mut lists = BTreeMap::new();
+        let as_path = |item: &Value| item.as_str().map(|path| path.trim().to_owned());
         let paths = items[first..].iter().step_by(step).map(|item| {
-            item.as_str().map(|path| path.trim().to_owned()).ok_or_else(|| {
+            let list = item.as_array().and_then(|list| list.iter().map(as_path).collect());
+            if let Some(list) = list.filter(|list: &Vec<_>| !list.is_empty()) {
+                let name = list.join(" + ");
+                lists.insert(name.clone(), list);
+                return Ok(name);
+            }
+            as_path(item).ok_or_else(|| {
                 let item = excerpt(&item.to_string());
                 Error::usage(format!("`paths` has `{item}` where a path should be"))
                     .with_hint(FORMS)
@@ -45,7 +60,14 @@ impl Mix {
                     .with_hint("give it a positive weight, or leave the source out"));
             }
         }
-        Ok(Self { paths, weights })
+        Ok(Self { paths, weights, lists })
+    }
+
+    /// The name of each source, with the prefixes, globs or folders that it is made of.
+    pub fn sources(&self) -> impl Iterator<Item = (&String, &[String])> {
+        let patterns =
+            |path| self.lists.get(path).map_or(std::slice::from_ref(path), Vec::as_slice);
+        self.paths.iter().map(move |path| (path, patterns(path)))
     }
 
     /// Whether samples say which source they are from.
@@ -80,7 +102,10 @@ pub fn parse_splits(paths: &Value, split: Option<&str>) -> Result<[Option<(Mix, 
             "test" => 2,
             _ => {
                 return Err(Error::usage(format!("`paths` has the key `{}`", excerpt(key)))
-                    .with_hint("its keys are `train`, `validation` and `test`"));
+                    .with_hint(
+                        "its keys are `train`, `validation` and `test`; give weights in a flat \
+                         list, as in `[30, \"web\", 70, \"books\"]`",
+                    ));
             }
         };
         let mut mix = Mix::parse(value).map_err(|error| error.at(key))?;
@@ -94,10 +119,10 @@ pub fn parse_splits(paths: &Value, split: Option<&str>) -> Result<[Option<(Mix, 
     }
 }
 
-/// The absolute prefixes of the shards of one source, sorted.
-pub fn find_shards(path: &str, base_folder: Option<&Location>) -> Result<Vec<Location>> {
+/// `path` as seen from `base_folder`, whose own name is never a glob.
+pub fn within(base_folder: Option<&Location>, path: &str) -> Result<String> {
     let is_relative = Location::parse(path)?.is_local();
-    let pattern = match base_folder.filter(|_| is_relative) {
+    Ok(match base_folder.filter(|_| is_relative) {
         Some(folder) if path.contains(['*', '?', '[']) => match folder.join(path) {
             literal if FileNames::around(&literal).exists() => literal.spelled(),
             _ => {
@@ -107,10 +132,15 @@ pub fn find_shards(path: &str, base_folder: Option<&Location>) -> Result<Vec<Loc
         },
         Some(folder) => folder.join(path).spelled(),
         None => path.to_owned(),
-    };
-    let prefixes = find_prefixes(&pattern).map_err(|error| match error.kind() {
-        ErrorKind::NotFound if path.parse::<f64>().is_ok() => error.with_hint(FORMS),
-        _ => error,
-    })?;
+    })
+}
+
+/// The absolute prefixes of the shards that one path stands for, sorted.
+pub fn find_shards(path: &str, base_folder: Option<&Location>) -> Result<Vec<Location>> {
+    let prefixes =
+        find_prefixes(&within(base_folder, path)?).map_err(|error| match error.kind() {
+            ErrorKind::NotFound if path.parse::<f64>().is_ok() => error.with_hint(FORMS),
+            _ => error,
+        })?;
     prefixes.iter().map(Location::absolute).collect()
 }

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use trainio_core::parallel::{for_each_ordered, num_workers};
 use trainio_core::{Error, Progress, Result, Unit};
-use trainio_corpus::indexed::TokenFile;
+use trainio_corpus::indexed::{TokenFile, check_source};
 use trainio_store::{Location, cache_area, cache_folder};
 
 use crate::assemble::assemble;
 use crate::corpus::Corpus;
 use crate::objective::{Objective, check_options};
-use crate::paths::{Mix, find_shards, parse_splits};
+use crate::paths::{Mix, find_shards, parse_splits, within};
 use crate::split::{Share, Split};
 use crate::vocabulary::{TokenizerSpec, Tokenizers, Vocabulary};
 use crate::{Dataset, Kind, Options, Order};
@@ -50,13 +50,19 @@ pub fn build_datasets(options: &Options, progress: &dyn Progress) -> Result<[Opt
     check_numbers(options)?;
     let wanted = wanted_splits(options)?;
     let base_folder = options.base_folder.as_ref();
+    let mixes = wanted.iter().flat_map(|wanted| &wanted.stages);
+    let sources: BTreeMap<_, _> = mixes.flat_map(|(_, mix)| mix.sources()).collect();
     let mut shards = Shards::new();
-    for path in wanted.iter().flat_map(Wanted::paths) {
-        if !shards.contains_key(path) {
-            shards.insert(path.clone(), find_shards(path, base_folder)?);
+    for (&name, &paths) in &sources {
+        for path in paths {
+            shards.entry(name.clone()).or_default().extend(find_shards(path, base_folder)?);
         }
     }
     let corpora = open_corpora(&shards, progress)?;
+    for (name, paths) in sources {
+        let patterns = paths.iter().map(|path| within(base_folder, path));
+        check_source(&patterns.collect::<Result<Vec<_>>>()?, corpora[name].shards())?;
+    }
     let mut tokenizers = Tokenizers::new(options, corpora.values())?;
     let mut notes = Vec::new();
     let (objective, vocabulary) = Objective::new(options, &mut tokenizers, &mut notes)?;

@@ -47,6 +47,7 @@ pub struct Loader<S: Source> {
     /// As it was given, so that restoring one state leaves no trace for the next.
     original: S,
     source: S,
+    options: Options,
     sampler: Sampler,
     dp_rank: u64,
     num_workers: usize,
@@ -72,6 +73,7 @@ impl<S: Source> Loader<S> {
         Ok(Self {
             original: source.clone(),
             source,
+            options: options.clone(),
             sampler,
             dp_rank,
             num_workers,
@@ -202,15 +204,16 @@ impl<S: Source> Loader<S> {
     /// Goes on from a saved state. One that belongs to another stream is refused, and changes
     /// nothing.
     pub fn restore(&mut self, saved: &Value) -> Result<()> {
-        let (source, consumed) = match Saved::read(saved)? {
+        let (source, sampler, consumed) = match Saved::read(saved)? {
             Saved::Ours(state) => {
                 let source = self.original.resumed(&state.dataset, state.consumed_samples)?;
-                check_same(&state.sampler, &self.sampler.identity())?;
+                let sampler = self.sampler_for(&state)?;
+                check_same(&state.sampler, &sampler.identity())?;
                 state.check_intact()?;
-                (source, state.consumed_samples)
+                (source, sampler, state.consumed_samples)
             }
             Saved::Count(consumed) if self.original.has_megatron_order() => {
-                (self.original.clone(), consumed)
+                (self.original.clone(), self.sampler.clone(), consumed)
             }
             Saved::Count(_) => {
                 return Err(Error::bad_input(
@@ -223,9 +226,21 @@ impl<S: Source> Loader<S> {
                 ));
             }
         };
-        self.seek(consumed)?;
+        let before = std::mem::replace(&mut self.sampler, sampler);
+        self.seek(consumed).inspect_err(|_| self.sampler = before)?;
         self.source = source;
         self.rest();
         Ok(())
+    }
+
+    /// The sampler with which to go on from `state`. Unless `evaluation` was given, a validation
+    /// file that was being read in epochs goes on in epochs.
+    fn sampler_for(&self, state: &State) -> Result<Sampler> {
+        if !(self.original.is_one_epoch() && self.original.is_for_evaluation()) {
+            return Ok(self.sampler.clone());
+        }
+        let was_training = state.sampler.get("sampler").is_some_and(|kind| kind != "evaluation");
+        let evaluation = self.options.evaluation.or(was_training.then_some(false));
+        Sampler::new(&self.original, &Options { evaluation, ..self.options.clone() })
     }
 }

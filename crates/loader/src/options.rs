@@ -38,7 +38,8 @@ pub struct Options {
     pub dp_size: Option<u64>,
     /// How samples are dealt to the ranks.
     pub sampler: SamplerKind,
-    /// Every pass gives every sample once. The default is true for validation and test splits.
+    /// Every pass gives every sample once. The default is true for validation and test splits,
+    /// and for the validation file of a packing job.
     pub evaluation: Option<bool>,
     /// Whether packs are reshuffled each epoch. The default is true in training.
     pub shuffle: Option<bool>,

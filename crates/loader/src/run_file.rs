@@ -68,6 +68,8 @@ impl RunFile {
             loader.extend(table.shift_remove_entry(key));
         }
         let data = if is_packed {
+            // The training split is read in epochs even if it is the validation file of its job.
+            loader.entry("evaluation").or_insert(false.into());
             Data::Packed(PackedOptions::parse(table, folder)?)
         } else {
             // TOML has no null, so the later splits are left off instead.

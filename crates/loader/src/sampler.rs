@@ -76,8 +76,11 @@ impl Sampler {
     }
 
     fn stream(source: &impl Source, options: &Options) -> Result<Stream> {
-        let is_evaluation = options.evaluation.unwrap_or_else(|| source.is_for_evaluation());
         let is_cyclic = options.sampler == SamplerKind::Cyclic;
+        // Asking to shuffle a file of packs says that it is training data, whichever file it is.
+        let shuffles_packs = source.is_one_epoch() && (is_cyclic || options.shuffle == Some(true));
+        let is_evaluation =
+            options.evaluation.unwrap_or_else(|| !shuffles_packs && source.is_for_evaluation());
         let refuse = |message: &str, hint: &str| Err(Error::usage(message).with_hint(hint));
         if is_evaluation {
             if is_cyclic || options.shuffle == Some(true) {

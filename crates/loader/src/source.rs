@@ -111,6 +111,11 @@ impl Source for PackedDataset {
         self.shuffle_seed().is_none()
     }
 
+    /// With `max_num_samples`, the user has asked for epochs.
+    fn is_for_evaluation(&self) -> bool {
+        self.is_one_epoch() && self.file().is_validation()
+    }
+
     fn batch(&self, samples: &[Option<u64>]) -> Result<Self::Batch> {
         const FILLER: i64 = -1;
         let index = |sample: &Option<u64>| sample.map_or(FILLER, |number| number as i64);

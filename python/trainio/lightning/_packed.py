@@ -65,7 +65,11 @@ class PackedFineTuningDataModule(DataModule):
 
     def _open_training(self) -> Training:
         loader = self._loader(
-            self._train, shuffle=self.shuffle, seed=self.seed, **self._batch_sizes()
+            self._train,
+            evaluation=False,
+            shuffle=self.shuffle,
+            seed=self.seed,
+            **self._batch_sizes(),
         )
         return Training(loader, len(self._train), None)
 

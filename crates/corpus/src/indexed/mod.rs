@@ -29,6 +29,7 @@ mod layout;
 mod names;
 mod reader;
 mod record;
+mod source;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -40,6 +41,7 @@ pub use layout::Counts;
 pub use names::{FileNames, find_prefixes};
 pub use reader::{IndexArrays, TokenFile};
 pub use record::{TokenRecord, TokenizerRecord, spaced_blocks};
+pub use source::check_source;
 pub use survey::{Survey, Verdict, survey, verify};
 pub use tokens::{TokenType, Tokens};
 pub use writer::{SavedWriter, StagedTokenFile, TokenWriter, WriterClaim};

@@ -8,7 +8,7 @@ use trainio_core::{Error, ErrorKind, Progress, Result, Silent};
 use trainio_store::{Fingerprint, Hasher, Location, Source, expand};
 
 use super::npy::{self, NpyReader};
-use super::parquet::{self, Cursors, ParquetReader};
+use super::parquet::{self, Cursors, ParquetReader, Positions};
 use super::{Checksum, Format, Pack, PackedRecord};
 
 /// Files beyond these are opened for each read, to stay under the limit on descriptors.
@@ -33,10 +33,12 @@ pub(super) struct Part {
     pub record: Option<PackedRecord>,
     pub checksum: Option<Checksum>,
     pub num_packs: u64,
+    pub fingerprint: Fingerprint,
+    /// Whether the user named this very file, rather than a folder or glob that holds it.
+    pub is_named: bool,
     absolute: Location,
     source: Option<Source>,
     num_bytes: u64,
-    fingerprint: Fingerprint,
     reader: Reader,
 }
 
@@ -52,6 +54,9 @@ impl PackedFile {
     }
 
     /// Opens what each of `patterns` stands for, in order.
+    ///
+    /// A folder or glob is refused if its files repeat data, lack shards, or mix training with
+    /// validation data. Files that are named one by one are taken as meant.
     pub fn open_all(patterns: &[impl AsRef<str>]) -> Result<Self> {
         Self::open_with_progress(patterns, &Silent)
     }
@@ -61,10 +66,19 @@ impl PackedFile {
         patterns: &[impl AsRef<str>],
         progress: &dyn Progress,
     ) -> Result<Self> {
+        let file = Self::open_to_inspect(patterns, progress)?;
+        file.check_source(progress).map(|()| file)
+    }
+
+    /// Opens all that `patterns` stand for, even files that should not be trained on together.
+    pub fn open_to_inspect(patterns: &[impl AsRef<str>], progress: &dyn Progress) -> Result<Self> {
         let mut parts: Vec<Part> = Vec::new();
         for pattern in patterns {
+            let literal = Location::parse(pattern.as_ref())?;
             for location in find_files(pattern.as_ref())? {
-                parts.push(Part::open(location, parts.len() < MAX_OPEN_FILES, progress)?);
+                let is_named = location == literal;
+                let part = Part::open(location, parts.len() < MAX_OPEN_FILES, progress)?;
+                parts.push(Part { is_named, ..part });
             }
         }
         let first = parts.first().ok_or_else(|| Error::usage("no packed file was named"))?;
@@ -102,6 +116,12 @@ impl PackedFile {
         self.0.parts.iter().filter_map(|part| part.record.as_ref())
     }
 
+    /// Whether every file is the validation file of a packing job.
+    pub fn is_validation(&self) -> bool {
+        let side = |part: &Part| part.record.as_ref()?.validation_side();
+        self.0.parts.iter().all(|part| side(part) == Some(true))
+    }
+
     /// The files in order, by names that do not depend on the working folder.
     pub fn files(&self) -> impl ExactSizeIterator<Item = &Location> {
         self.0.parts.iter().map(|part| &part.absolute)
@@ -121,14 +141,18 @@ impl PackedFile {
 
     /// Pack `number`, counted from 0.
     pub fn pack(&self, number: u64) -> Result<Pack> {
-        let Shared { parts, part_ends, cursors, .. } = &*self.0;
+        let Shared { parts, part_ends, .. } = &*self.0;
         let part_number = part_ends.partition_point(|&end| end <= number);
         let Some(part) = parts.get(part_number) else {
             let packs = counted(self.num_packs(), "pack");
             let message = format!("there is no pack {number} among {packs}, counted from 0");
             return Err(Error::new(ErrorKind::OutOfRange, message));
         };
-        let row = number - (part_ends[part_number] - part.num_packs);
+        self.pack_of_part(part_number, number - (part_ends[part_number] - part.num_packs))
+    }
+
+    pub(super) fn pack_of_part(&self, part_number: usize, row: u64) -> Result<Pack> {
+        let (part, cursors) = (&self.0.parts[part_number], &self.0.cursors);
         let source = part.source()?;
         let pack = match &part.reader {
             Reader::Npy(reader) => reader.pack(&source, row),
@@ -169,6 +193,7 @@ impl Part {
             record,
             checksum,
             num_packs,
+            is_named: false,
             absolute,
             source,
             num_bytes,
@@ -189,6 +214,14 @@ impl Part {
             )));
         }
         Ok(Cow::Owned(source))
+    }
+
+    /// A reader of the `position_ids` column, if the file has one.
+    pub fn positions(&self) -> Option<Positions<'_>> {
+        match &self.reader {
+            Reader::Npy(_) => None,
+            Reader::Parquet(reader) => reader.positions(),
+        }
     }
 
     pub fn layout(&self) -> Format {

@@ -11,7 +11,7 @@ pub enum Format {
     Nemo,
     /// Megatron-Bridge: Parquet with NeMo's three lists as columns.
     Bridge,
-    /// Hugging Face and TRL: Parquet with `input_ids`, `labels` and `seq_lengths`.
+    /// Hugging Face and TRL: Parquet with `input_ids`, `labels`, `seq_lengths` and `position_ids`.
     Hf,
 }
 

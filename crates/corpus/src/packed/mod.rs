@@ -32,6 +32,7 @@ mod pack;
 mod parquet;
 mod record;
 mod settings;
+mod source;
 #[cfg(test)]
 mod tests;
 mod verify;

@@ -147,6 +147,11 @@ impl Pack {
         self.boundaries.windows(2).map(|pair| pair[1] - pair[0])
     }
 
+    /// The position of each token within its sample.
+    pub fn positions(&self) -> impl Iterator<Item = u32> + '_ {
+        self.sample_lengths().flat_map(|length| 0..length)
+    }
+
     /// The places that this takes in a batch of the given style.
     pub fn cost(&self, style: Format) -> u32 {
         (self.ids.len() - if style.is_shifted() { self.num_samples() } else { 0 }) as u32

@@ -3,7 +3,7 @@
 use std::io;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 use trainio_core::{Error, ErrorKind, Progress, Result, Silent};
 use trainio_store::{Fingerprint, Hasher, Location, Source, Staged, Versioned};
 
@@ -34,6 +34,10 @@ pub struct PackedRecord {
     pub inputs: Value,
     /// The report of the job.
     pub report: Value,
+    /// Whether this is the validation file or the training file of a job that wrote both.
+    /// Older files lack it, so ask [`PackedRecord::validation_side`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub is_validation: Option<bool>,
     /// Totals and extremes of the packs. The writer fills them in.
     pub counts: PackCounts,
     /// The hash of the stored packs. The writer fills it in.
@@ -54,6 +58,7 @@ impl Default for PackedRecord {
             options: Value::Null,
             inputs: Value::Null,
             report: Value::Null,
+            is_validation: None,
             counts: PackCounts::default(),
             checksum: Checksum { num_bytes: 0, fingerprint: Fingerprint(0) },
         }
@@ -69,6 +74,37 @@ impl PackedRecord {
     /// Where the record of a `.npy` is kept.
     pub fn sidecar(file: &Location) -> Location {
         file.with_suffix(".trainio.json")
+    }
+
+    /// True for the validation file of a job, and false for its training file. `None` if the job
+    /// made no validation split.
+    pub fn validation_side(&self) -> Option<bool> {
+        if self.is_validation.is_some() {
+            return self.is_validation;
+        }
+        // An older file has the totals of both sides, and its own counts match one of them.
+        let valid = self.report.get("valid").filter(|valid| valid.is_object())?;
+        let PackCounts { num_samples, num_packs, num_trained_tokens, .. } = self.counts;
+        let is_own = |totals: &Value| {
+            totals["num_samples"] == num_samples
+                && totals["num_packs"] == num_packs
+                && totals["num_trained_tokens"] == num_trained_tokens
+        };
+        if is_own(valid) != is_own(&self.report) {
+            return Some(is_own(valid));
+        }
+        // If they match both, the side is still a part of the job's fingerprint.
+        let inputs: Vec<_> = self.inputs.as_array()?.iter().map(|it| &it["fingerprint"]).collect();
+        [false, true].into_iter().find(|side| {
+            let job = json!([inputs, self.tokenizer_fingerprint, self.options, side]);
+            Fingerprint::of_json(&job) == self.job
+        })
+    }
+
+    /// The content hash of each input file that is not empty. A pipe has none.
+    pub(super) fn input_fingerprints(&self) -> impl Iterator<Item = &str> {
+        let inputs = self.inputs.as_array().into_iter().flatten();
+        inputs.filter(|it| it["num_bytes"] != 0).filter_map(|it| it["fingerprint"].as_str())
     }
 
     /// The record of a file that we wrote and that still matches its checksum. `None` for a file

@@ -26,6 +26,8 @@ pub struct Verification {
     pub vocab_size: Option<u32>,
     /// Packs without a target, on which a loss is 0 or not a number. They are not faults.
     pub num_untrained_packs: u64,
+    /// Whether every file has the `position_ids` column that transformers' `Trainer` needs.
+    pub has_position_ids: bool,
 }
 
 impl Verification {
@@ -90,12 +92,13 @@ impl PackedFile {
         Ok(counts)
     }
 
-    /// Checks checksums, the structure of every pack, the record's counts, and that ids are below
+    /// Checks checksums, the structure and positions of every pack, the record's counts, and that ids are below
     /// `vocab_size`, which defaults to the record's.
     pub fn verify(&self, vocab_size: Option<u32>, progress: &dyn Progress) -> Result<Verification> {
         let recorded = self.record().map(|record| record.vocab_size).filter(|&size| size > 0);
         let mut found = Verification {
             has_checksums: self.parts().iter().all(|part| part.checksum.is_some()),
+            has_position_ids: self.parts().iter().all(|part| part.positions().is_some()),
             vocab_size: vocab_size.or(recorded),
             ..Verification::default()
         };
@@ -110,7 +113,7 @@ impl PackedFile {
         progress.begin("reading packs", Some(self.num_packs()), Unit::Items);
         let mut numbers = 0..;
         for part in self.parts() {
-            let mut counts = PackCounts::default();
+            let (mut counts, mut positions) = (PackCounts::default(), part.positions());
             for (row, number) in (0..part.num_packs).zip(&mut numbers) {
                 if found.num_faults >= MAX_FAULTS {
                     break;
@@ -119,6 +122,12 @@ impl PackedFile {
                     Ok(pack) => {
                         counts.add(&pack);
                         found.check_pack(part, row, &pack);
+                        if let Some(positions) = &mut positions
+                            && let Err(error) = positions.check(&*part.source()?, row, &pack)
+                        {
+                            found
+                                .add_error(error.at(format!("`{}`, pack {row}", part.location)))?;
+                        }
                     }
                     Err(error) => found.add_error(error)?,
                 }

@@ -46,6 +46,7 @@ pub fn merge(
         options: plan.recorded_options().into(),
         inputs: plan.recorded_inputs(),
         report: json!(totals.without_paths()),
+        is_validation: totals.valid.is_some().then_some(is_valid),
         ..PackedRecord::default()
     };
     let valid_files = valid_writer.map_or(Ok(Vec::new()), |writer| writer.finish(record(true)))?;

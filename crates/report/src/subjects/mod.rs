@@ -59,6 +59,7 @@ impl Subject {
             _ if !is_prefix && let Some(error) = several_token_files(path, &location) => {
                 return Err(error);
             }
+            _ if !is_prefix && has_packs(&location) => Self::Packs,
             // What is not there is most likely half a prefix, and that error lists the whole ones.
             _ if extension == "bin" || is_prefix || !location.exists() => Self::Tokens,
             _ => Self::Packs,
@@ -89,13 +90,17 @@ impl Subject {
 fn several_token_files(path: &str, location: &Location) -> Option<Error> {
     let is_many = location.is_folder() || !location.exists() && path.contains(['*', '?']);
     let prefixes = is_many.then(|| find_prefixes(path))?.ok()?;
-    let is_packs = |file: &Location| matches!(file.extension().as_deref(), Some("npy" | "parquet"));
-    let has_packs = expand_location(location, &mut |_| true).ok()?.iter().any(is_packs);
     let hint =
         format!("give the prefix of one: {}", names(prefixes.iter().map(Location::file_name)));
     let error =
         Error::bad_input(format!("`{location}` holds token files, and this reads one at a time"));
-    (!has_packs).then(|| error.with_hint(hint))
+    (!has_packs(location)).then(|| error.with_hint(hint))
+}
+
+/// Whether a folder or a glob holds a packed file.
+fn has_packs(location: &Location) -> bool {
+    let is_packs = |file: &Location| matches!(file.extension().as_deref(), Some("npy" | "parquet"));
+    expand_location(location, &mut |_| true).is_ok_and(|files| files.iter().any(is_packs))
 }
 
 /// The entries of a JSON object that say something, with nested ones under dotted names.

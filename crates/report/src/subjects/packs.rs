@@ -87,7 +87,7 @@ fn num_trained(pack: &Pack, span: Range<usize>) -> usize {
 }
 
 pub fn page(path: &str, tokenizer: Option<&str>, progress: &dyn Progress) -> Result<Page> {
-    let file = PackedFile::open_with_progress(&[path], progress)?;
+    let file = PackedFile::open_to_inspect(&[path], progress)?;
     let decoder = Decoder::for_packs(tokenizer, file.record())?;
     let losses = Losses::of(&file);
     let pad_id = file.record().and_then(|it| it.pad_id).filter(|_| losses.num_padding_tokens > 0);

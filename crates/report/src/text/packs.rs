@@ -28,7 +28,7 @@ struct Inspection<'a> {
 }
 
 pub fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
-    let file = PackedFile::open_with_progress(&[path], progress)?;
+    let file = PackedFile::open_to_inspect(&[path], progress)?;
     let (format, record, counts) = (file.layout(), file.record(), file.counts(progress)?);
     let report = Inspection {
         kind: "packed",
@@ -91,7 +91,7 @@ struct Span<'a> {
 }
 
 pub fn show(path: &str, index: u64, tokenizer: Option<&str>) -> Result<Outcome> {
-    let file = PackedFile::open(path)?;
+    let file = PackedFile::open_to_inspect(&[path], &trainio_core::Silent)?;
     let pack = file.pack(index)?;
     let decoder = Decoder::for_packs(tokenizer, file.record())?;
     let describe = |places: Range<usize>| {
@@ -144,10 +144,11 @@ fn spans<'a>(pack: &'a Pack, sample: Range<usize>, decoder: &Decoder) -> Result<
 
 pub fn verify(path: &str, tokenizer: Option<&str>, progress: &dyn Progress) -> Result<Outcome> {
     let tokenizer = tokenizer.map(Tokenizer::load).transpose()?;
-    let mut found = Verification::default();
-    match PackedFile::open_with_progress(&[path], progress) {
+    let (mut found, mut lacks_positions) = (Verification::default(), false);
+    match PackedFile::open_to_inspect(&[path], progress) {
         Ok(file) => {
             found = file.verify(tokenizer.as_ref().map(Tokenizer::vocab_size), progress)?;
+            lacks_positions = file.layout() == Format::Hf && !found.has_position_ids;
             if let Some(cause) =
                 tokenizer.and_then(|tokenizer| tokenizer_mismatch(&tokenizer, file.record()))
             {
@@ -173,6 +174,13 @@ pub fn verify(path: &str, tokenizer: Option<&str>, progress: &dyn Progress) -> R
     }
     if let Some(hint) = found.faults.iter().find_map(Error::hint) {
         text.field("hint", hint);
+    }
+    if lacks_positions {
+        text.field(
+            "note",
+            "there is no `position_ids` column, so give transformers' Trainer a PackedDataset, \
+             not `load_dataset`",
+        );
     }
     if found.num_untrained_packs > 0 {
         text.field(

@@ -1,4 +1,4 @@
-//! Packed Parquet: one row for each pack, with three columns of integer lists.
+//! Packed Parquet: one row for each pack, with columns of integer lists.
 //!
 //! The footer of ours holds the record, whose checksum covers all that comes before the footer,
 //! and a seal: the hash of the footer itself, taken with zeros in the seal's place. Each page has
@@ -6,6 +6,7 @@
 
 mod column;
 mod page;
+mod positions;
 mod read;
 mod write;
 
@@ -18,10 +19,11 @@ use trainio_store::{Fingerprint, Source, Versioned};
 
 use super::PackedRecord;
 
-pub(super) use read::{Cursors, ParquetReader};
+pub(super) use read::{Cursors, ParquetReader, Positions};
 pub(super) use write::ParquetWriter;
 
 pub(super) const MAGIC: &[u8] = b"PAR1";
+const POSITIONS: &str = "position_ids";
 const CREATED_BY: &str = "trainio";
 const RECORD_KEY: &str = "trainio";
 const SEAL_KEY: &str = "trainio.footer_checksum";

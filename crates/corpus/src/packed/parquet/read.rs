@@ -9,7 +9,7 @@ use trainio_core::{Error, Result};
 use trainio_store::{Fingerprint, Source};
 
 use super::column::ListColumn;
-use super::{Footer, damaged, guarded};
+use super::{Footer, POSITIONS, damaged, guarded};
 use crate::packed::pack::{as_counts, as_flags};
 use crate::packed::{Format, Pack, PackedRecord};
 
@@ -103,8 +103,7 @@ impl ParquetReader {
         file_number: usize,
         cursors: &Cursors,
     ) -> Result<Pack> {
-        let group = self.group_ends.partition_point(|&end| end <= number);
-        let first_row = group.checked_sub(1).map_or(0, |before| self.group_ends[before]);
+        let (group, first_row) = self.group_of(number);
         let (cursor, rows) = guarded(|| {
             let mut cursor = match cursors.take((file_number, group), number) {
                 Some(cursor) => cursor,
@@ -132,6 +131,20 @@ impl ParquetReader {
         self.assemble(&lists.collect::<Result<Vec<_>>>()?)
     }
 
+    /// The row group that holds a row, and that group's first row.
+    fn group_of(&self, row: u64) -> (usize, u64) {
+        let group = self.group_ends.partition_point(|&end| end <= row);
+        (group, group.checked_sub(1).map_or(0, |before| self.group_ends[before]))
+    }
+
+    /// A reader of `position_ids`, if the file has them. Reading a pack does not need them.
+    pub fn positions(&self) -> Option<Positions<'_>> {
+        let schema = self.metadata.file_metadata().schema_descr();
+        let is_wanted = |&leaf: &usize| schema.get_column_root(leaf).name() == POSITIONS;
+        let leaf = (0..schema.num_columns()).find(is_wanted)?;
+        (self.layout == Format::Hf).then_some(Positions { file: self, leaf, next: None })
+    }
+
     fn assemble(&self, lists: &[(&str, Vec<i64>)]) -> Result<Pack> {
         let [ids, samples] = [0, 1].map(|at| as_counts(&lists[at].1, lists[at].0));
         let (ids, samples) = (ids?, samples?);
@@ -152,6 +165,39 @@ impl ParquetReader {
                 Pack::new(ids, trained, &samples)
             }
         }
+    }
+}
+
+/// The `position_ids` of one file.
+pub struct Positions<'a> {
+    file: &'a ParquetReader,
+    leaf: usize,
+    /// The row after the last one read, and the column left there.
+    next: Option<(u64, ListColumn)>,
+}
+
+impl Positions<'_> {
+    /// Checks that the stored positions of `row` are those of `pack`.
+    pub fn check(&mut self, source: &Source, row: u64, pack: &Pack) -> Result<()> {
+        let (group, first_row) = self.file.group_of(row);
+        let stored = guarded(|| {
+            let usable = self.next.take().filter(|&(next, _)| next > first_row && next <= row);
+            let (next, mut column) = match usable {
+                Some(usable) => usable,
+                None => {
+                    let group = self.file.metadata.row_group(group);
+                    (first_row, ListColumn::open(source, group, self.leaf)?)
+                }
+            };
+            let stored = column.read((row - next) as usize)?;
+            self.next = Some((row + 1, column));
+            Ok(stored)
+        })?;
+        if stored.is_some_and(|stored| stored.into_iter().eq(pack.positions().map(i64::from))) {
+            return Ok(());
+        }
+        Err(Error::bad_input("`position_ids` do not count from 0 in each sample of `seq_lengths`")
+            .with_hint("a model finds the samples of a pack by them, so write the file again"))
     }
 }
 

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use parquet::basic::Encoding;
+use parquet::basic::{Compression, Encoding};
 use parquet::column::writer::ColumnCloseResult;
 use parquet::errors::ParquetError;
 use parquet::file::metadata::{ColumnChunkMetaData, KeyValue};
@@ -14,8 +14,8 @@ use parquet::schema::parser::parse_message_type;
 use trainio_core::{Error, Result};
 use trainio_store::{Fingerprint, Location, Staged, Versioned};
 
-use super::page::Page;
-use super::{BLANK_SEAL, CREATED_BY, RECORD_KEY, SEAL_KEY, ours, seal_place};
+use super::page::{Chunk, Page};
+use super::{BLANK_SEAL, CREATED_BY, POSITIONS, RECORD_KEY, SEAL_KEY, ours, seal_place};
 use crate::packed::writer::RunWriter;
 use crate::packed::{Checksum, FileShape, Format, Pack, PackedRecord};
 
@@ -35,8 +35,8 @@ pub struct ParquetWriter {
 #[derive(Default)]
 pub struct RowGroup {
     num_rows: u64,
-    /// For each column, its pages and the number of values in them.
-    chunks: [(Vec<u8>, usize); 3],
+    /// One for each column. Bridge's format leaves the last one empty.
+    chunks: [Chunk; 4],
 }
 
 /// The file, whose footer is held back until it is sealed.
@@ -92,12 +92,18 @@ impl ParquetWriter {
     fn append_group(&mut self, group: RowGroup) -> Result<(), ParquetError> {
         let columns = self.file.schema_descr().columns().to_vec();
         let mut writer = self.file.next_row_group()?;
-        for (column, (pages, num_values)) in columns.into_iter().zip(group.chunks) {
+        for (column, chunk) in columns.into_iter().zip(group.chunks) {
+            let Chunk { bytes: pages, num_values, num_uncompressed_bytes } = chunk;
+            let compression = match column.path().parts()[0] == POSITIONS {
+                true => Compression::SNAPPY,
+                false => Compression::UNCOMPRESSED,
+            };
             let metadata = ColumnChunkMetaData::builder(column)
                 .set_encodings(vec![Encoding::RLE, Encoding::DELTA_BINARY_PACKED])
+                .set_compression(compression)
                 .set_num_values(num_values as i64)
                 .set_total_compressed_size(pages.len() as i64)
-                .set_total_uncompressed_size(pages.len() as i64)
+                .set_total_uncompressed_size(num_uncompressed_bytes as i64)
                 .set_data_page_offset(0);
             let closed = ColumnCloseResult {
                 bytes_written: pages.len() as u64,
@@ -123,15 +129,17 @@ impl RunWriter for ParquetWriter {
     fn encode(shape: &FileShape, packs: impl Iterator<Item = Result<Pack>>) -> Result<RowGroup> {
         let fewest = Self::packs_per_run(shape).div_ceil(MAX_PAGES_PER_GROUP);
         let packs_per_page = shape.num_packs_for(PAGE_TOKENS).max(fewest);
-        let (mut group, mut pages) = (RowGroup::default(), <[Page; 3]>::default());
+        let mut group = RowGroup::default();
+        let mut pages = [Page::default(), Page::default(), Page::default(), Page::of_positions()];
+        let num_columns = columns(shape.format).len();
         let mut packs = packs.peekable();
         while packs.peek().is_some() {
             for pack in packs.by_ref().take(packs_per_page) {
                 add_row(&mut pages, shape.format, &pack?);
                 group.num_rows += 1;
             }
-            for (page, (chunk, num_values)) in pages.iter_mut().zip(&mut group.chunks) {
-                *num_values += page.flush(chunk)?;
+            for (page, chunk) in pages.iter_mut().zip(&mut group.chunks).take(num_columns) {
+                page.flush(chunk)?;
             }
         }
         Ok(group)
@@ -142,27 +150,32 @@ impl RunWriter for ParquetWriter {
     }
 }
 
+/// The name of each column, and the annotation of its type.
+fn columns(format: Format) -> &'static [(&'static str, &'static str)] {
+    match format {
+        Format::Hf => &[("input_ids", ""), ("labels", ""), ("seq_lengths", ""), (POSITIONS, "")],
+        _ => &[("input_ids", ""), ("loss_mask", "(INTEGER(8,true))"), ("seq_start_id", "")],
+    }
+}
+
 fn schema_text(format: Format) -> String {
-    let columns = match format {
-        Format::Hf => [("input_ids", ""), ("labels", ""), ("seq_lengths", "")],
-        _ => [("input_ids", ""), ("loss_mask", "(INTEGER(8,true))"), ("seq_start_id", "")],
-    };
     // Nothing is ever null, but these are the types that pyarrow gives lists, so files concatenate.
-    let columns = columns.map(|(name, annotation)| {
+    let columns = columns(format).iter().map(|(name, annotation)| {
         format!(
             "optional group {name} (LIST) {{
                 repeated group list {{ optional int32 element {annotation}; }}
             }}"
         )
     });
-    format!("message schema {{ {} }}", columns.concat())
+    format!("message schema {{ {} }}", columns.collect::<String>())
 }
 
-fn add_row([ids, marks, samples]: &mut [Page; 3], format: Format, pack: &Pack) {
+fn add_row([ids, marks, samples, positions]: &mut [Page; 4], format: Format, pack: &Pack) {
     ids.push(pack.ids().iter().copied().map(u32::cast_signed));
     if format == Format::Hf {
         marks.push(pack.labels());
         samples.push(pack.sample_lengths().map(u32::cast_signed));
+        positions.push_positions(pack);
     } else {
         marks.push(pack.shifted_mask().map(i32::from));
         samples.push(pack.starts().iter().copied().map(u32::cast_signed));

@@ -1,7 +1,11 @@
 //! The settings with which a trainer reads a packed file as it was meant.
 
+mod base_model;
+mod python;
+
 use std::path::Path;
 
+use glob::Pattern;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use trainio_store::Location;
@@ -53,28 +57,8 @@ pub fn trainer_settings(
     match layout {
         Format::Hf => {
             settings.trainer = "trl".into();
-            settings.import("datasets", "load_dataset");
-            settings.import("trl", "SFTConfig");
-            let mut data_files = json!({ "train": files.train });
-            if let Some(valid) = files.valid {
-                data_files["validation"] = json!(valid);
-            }
-            let loading = json!({ "path": "parquet", "data_files": data_files });
-            settings.call("data", "load_dataset", loading, None);
-            settings.comment("Left at its defaults, TRL cuts every pack to 1,024 tokens.");
-            settings.comment("A batch becomes one row: without flash attention, keep it small.");
-            if pad_multiple > 1 {
-                settings.comment("With `cp_size` above 1, TRL lets packed samples see each other.");
-            }
-            let config = json!({
-                "max_length": null,
-                "packing": false,
-                // Without it, older releases ignore `seq_lengths`, and the kernels of recurrent
-                // layers cannot take the batch.
-                "padding_free": true,
-                "dataset_kwargs": { "skip_prepare_dataset": true },
-            });
-            settings.call("args", "SFTConfig", config, None);
+            settings.add_trl(pad_multiple, files);
+            settings.add_transformers_trainer(files);
         }
         Format::Nemo => {
             settings.trainer = "nemo".into();
@@ -112,38 +96,85 @@ pub fn trainer_settings(
 }
 
 impl TrainerSettings {
+    fn add_trl(&mut self, pad_multiple: u32, files: TrainerFiles<'_>) {
+        self.import("datasets", "load_dataset");
+        self.import("trl", "SFTConfig");
+        // `datasets` takes every name as a glob, so `a[1].parquet` would mean `a1.parquet`.
+        let mut data_files = json!({ "train": Pattern::escape(files.train) });
+        if let Some(valid) = files.valid {
+            data_files["validation"] = json!(Pattern::escape(valid));
+        }
+        let loading = json!({ "path": "parquet", "data_files": data_files });
+        self.call("data", "load_dataset", loading, None);
+        self.comment("Left at its defaults, TRL cuts every pack to 1,024 tokens.");
+        self.comment("A batch becomes one row: without flash attention, keep it small.");
+        if pad_multiple > 1 {
+            self.comment("With `cp_size` above 1, TRL lets packed samples see each other.");
+        }
+        let config = json!({
+            "max_length": null,
+            "packing": false,
+            // Without it, older releases ignore `seq_lengths`, and the kernels of recurrent
+            // layers cannot take the batch.
+            "padding_free": true,
+            "dataset_kwargs": { "skip_prepare_dataset": true },
+        });
+        self.call("args", "SFTConfig", config, None);
+    }
+
+    /// Our collator takes any batch size, turns the cache off, and tells recurrent layers where
+    /// samples start. None of transformers' own does.
+    fn add_transformers_trainer(&mut self, files: TrainerFiles<'_>) {
+        let open = |file| format!("PackedDataset({}, return_tensors=\"pt\")", python::string(file));
+        self.line("");
+        self.comment("Or without TRL: transformers.Trainer(model, trainer_args, **trainer_data).");
+        self.comment(
+            "Keep this collator. Packed samples see each other with DataCollatorWithPadding",
+        );
+        self.comment("(the default if Trainer has a tokenizer), DataCollatorForSeq2Seq,");
+        self.comment("DataCollatorForLanguageModeling and DataCollatorWithFlattening.");
+        self.import("trainio", "PackedDataset");
+        self.import("transformers", "TrainingArguments");
+        self.line(&format!("packs = {}", open(files.train)));
+        self.line(r#"trainer_data = {"train_dataset": packs, "data_collator": packs.collate_fn}"#);
+        if let Some(valid) = files.valid {
+            self.line(&format!(r#"trainer_data["eval_dataset"] = {}"#, open(valid)));
+        }
+        let arguments = json!({
+            "remove_unused_columns": false,
+            "per_device_train_batch_size": 1,
+            "per_device_eval_batch_size": 1,
+        });
+        self.call("trainer_args", "TrainingArguments", arguments, None);
+        self.comment(
+            "In either trainer, Bloom, MPT, Mamba, Jamba, RWKV, RecurrentGemma and MiniMax-01",
+        );
+        self.comment("cannot keep packed samples apart. Other recurrent hybrids (Qwen3.5, LFM2,");
+        self.comment("Nemotron-H) need the causal_conv1d kernels. See trainio's docs/trainers.md.");
+    }
+
+    fn line(&mut self, code: &str) {
+        self.text.extend([code, "\n"]);
+    }
+
     fn import(&mut self, module: &str, name: &str) {
-        self.text += &format!("from {module} import {name}\n");
+        self.line(&format!("from {module} import {name}"));
     }
 
     fn comment(&mut self, text: &str) {
-        self.text += &format!("# {text}\n");
+        self.line(&format!("# {text}"));
     }
 
     /// Adds `variable = callee(arguments)`, with the variable `specs` under `specs_key` if given.
     fn call(&mut self, variable: &str, callee: &str, arguments: Value, specs_key: Option<&str>) {
         self.text += &format!("{variable} = {callee}(\n");
         for (key, value) in arguments.as_object().into_iter().flatten() {
-            self.text += &format!("    {key}={},\n", python_literal(value));
+            self.text += &format!("    {key}={},\n", python::literal(value));
         }
         if let Some(key) = specs_key {
             self.text += &format!("    {key}=specs,\n");
         }
         self.text += ")\n";
         self.arguments.insert(callee.into(), arguments);
-    }
-}
-
-fn python_literal(value: &Value) -> String {
-    match value {
-        Value::Null => "None".into(),
-        Value::Bool(true) => "True".into(),
-        Value::Bool(false) => "False".into(),
-        Value::Object(entries) => {
-            let entry = |(key, value)| format!("{}: {}", json!(key), python_literal(value));
-            format!("{{{}}}", entries.iter().map(entry).collect::<Vec<_>>().join(", "))
-        }
-        // JSON's numbers and escapes are also Python's.
-        other => other.to_string(),
     }
 }

@@ -28,12 +28,16 @@ class RunFile:
             return tuple(None if it is None else Dataset(it) for it in self._run.build_datasets())
         training = packed["options"] | {"tokenizer": packed["tokenizer"]}
         evaluation = training | {"max_num_samples": None}
-        return tuple(
+        train, *others = (
             PackedDataset(paths, **options) if paths else None
             for paths, options in zip(
                 packed["paths"], (training, evaluation, evaluation), strict=True
             )
         )
+        for held_out in others:
+            if train is not None and held_out is not None:
+                train._native.check_apart(held_out._native)
+        return train, *others
 
     def loader(self, split: str = "train", **overrides: Any) -> Loader:
         """The loader of `train`, `validation` or `test`. Keywords replace the file's."""

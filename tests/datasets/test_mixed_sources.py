@@ -157,6 +157,15 @@ def test_other_programs_files_are_known_by_their_names(tmp_path, names, cause):
             build(tmp_path / "q")
 
 
+def test_a_training_folder_that_holds_the_validation_file(tmp_path):
+    files, folder = [write(tmp_path, f"q/{n}", n) for n in range(3)], str(tmp_path / "q")
+    with pytest.raises(DataError, match=r"holds `.*q/2`, which is also validation"):
+        trainio.build_datasets("gpt", {"train": folder, "validation": files[2]}, seq_length=8)
+    for train, valid in (([files], files[2]), (folder, folder)):
+        built = trainio.build_datasets("gpt", {"train": train, "validation": valid}, seq_length=8)
+        assert len(built[0]) == len(build(folder))
+
+
 def test_a_dict_of_weights_is_an_error(texts):
     weights = {texts[0]: 3, texts[1]: 1}
     for paths in (weights, {"train": weights}, [weights], set(texts), [[3, texts[0]]], [[]]):

@@ -44,6 +44,23 @@ def test_a_run_file_and_a_data_module_refuse_that_folder_too(pack, tmp_path):
         oracle("trainio.lightning").PackedFineTuningDataModule(tmp_path / "p")
 
 
+def test_a_training_folder_that_holds_the_file_given_for_validation(tmp_path):
+    files = [foreign(tmp_path / "p" / f"{n}.parquet", n) for n in range(2)]
+    run = tmp_path / "run.toml"
+    run.write_text(
+        'kind = "packed"\npaths = {train = "p", validation = "p/1.parquet"}\nmicro_batch_size = 1\n'
+    )
+    oracle("lightning")
+    module = oracle("trainio.lightning").PackedFineTuningDataModule
+    for call in (
+        lambda: trainio.inspect(run),
+        trainio.RunFile(run).loader,
+        lambda: module(tmp_path / "p", files[1]),
+    ):
+        with pytest.raises(DataError, match=r"1.parquet`, which is also validation"):
+            call()
+
+
 @pytest.mark.parametrize("num_rows", [2, 40])
 def test_the_sides_of_files_whose_records_do_not_name_them(pack, tmp_path, num_rows):
     """With two rows of one length, both sides have the same totals."""

@@ -5,14 +5,14 @@
 //! sign. The checks here use names and what each format says about its files; the formats compare
 //! content themselves. Files that the user named one by one are never refused.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::hash::Hash;
 use std::sync::LazyLock;
 
 use regex::Regex;
 use trainio_core::display::{counted, names};
 use trainio_core::{Error, Result};
-use trainio_store::Location;
+use trainio_store::{Fingerprint, Location};
 
 const MAX_LISTED: usize = 10;
 
@@ -84,6 +84,22 @@ impl SourceCheck<'_> {
             names(held_out.iter().map(|(path, _)| path)),
         );
         Err(self.refusal(message, "give each split its own files, folder or glob"))
+    }
+
+    /// Refuses a training source that found one of the `held_out` files. A source that is also
+    /// given whole for validation is taken as meant.
+    pub fn check_apart(&self, own: &[Fingerprint], held_out: &[Fingerprint]) -> Result<()> {
+        let is_held_out = HashSet::<&Fingerprint>::from_iter(held_out);
+        match self.found().find(|&at| is_held_out.contains(&own[at])) {
+            Some(at) if own != held_out => {
+                let file = self.members[at].location;
+                let message = format!(
+                    "the training data holds `{file}`, which is also validation or test data"
+                );
+                Err(self.refusal(message, "move it out of the training folder or glob"))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Refuses a set of shards with some missing, and shards named like a file that is also there.

@@ -2,13 +2,13 @@
 //!
 //! A recipe needs no tokenizer and no working folder, so another process can follow it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use trainio_core::parallel::{for_each_ordered, num_workers};
 use trainio_core::{Error, Progress, Result, Unit};
-use trainio_corpus::indexed::{TokenFile, check_source};
+use trainio_corpus::indexed::{TokenFile, TokenSource};
 use trainio_store::{Location, cache_area, cache_folder};
 
 use crate::assemble::assemble;
@@ -59,10 +59,7 @@ pub fn build_datasets(options: &Options, progress: &dyn Progress) -> Result<[Opt
         }
     }
     let corpora = open_corpora(&shards, progress)?;
-    for (name, paths) in sources {
-        let patterns = paths.iter().map(|path| within(base_folder, path));
-        check_source(&patterns.collect::<Result<Vec<_>>>()?, corpora[name].shards())?;
-    }
+    check_sources(&sources, &wanted, &corpora, base_folder)?;
     let mut tokenizers = Tokenizers::new(options, corpora.values())?;
     let mut notes = Vec::new();
     let (objective, vocabulary) = Objective::new(options, &mut tokenizers, &mut notes)?;
@@ -96,6 +93,32 @@ pub fn build_datasets(options: &Options, progress: &dyn Progress) -> Result<[Opt
         datasets[wanted.split as usize] = Some(dataset);
     }
     Ok(datasets)
+}
+
+/// Refuses a folder or glob whose files do not belong in one source.
+fn check_sources(
+    sources: &BTreeMap<&String, &[String]>,
+    wanted: &[Wanted],
+    corpora: &Corpora,
+    base_folder: Option<&Location>,
+) -> Result<()> {
+    // With `split`, every split reads its own share of the same sources.
+    let whole_sources = |is_training: bool| -> BTreeSet<&String> {
+        let splits = wanted.iter().filter(|it| (it.split == Split::Train) == is_training);
+        splits.filter(|it| it.share == Share::WHOLE).flat_map(Wanted::paths).collect()
+    };
+    let (training, held_out) = (whole_sources(true), whole_sources(false));
+    for (&name, paths) in sources {
+        let patterns = paths.iter().map(|path| within(base_folder, path));
+        let patterns = patterns.collect::<Result<Vec<_>>>()?;
+        let source =
+            TokenSource::new(&patterns, corpora[name].shards(), r#"`paths=[["a", "b"]]`"#)?;
+        source.check()?;
+        for &other in held_out.iter().filter(|_| training.contains(name)) {
+            source.check_apart(corpora[other].shards())?;
+        }
+    }
+    Ok(())
 }
 
 fn check_numbers(options: &Options) -> Result<()> {

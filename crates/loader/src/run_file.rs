@@ -130,6 +130,9 @@ impl PackedOptions {
             }
             options.max_num_samples = None;
         }
+        if let [Some(train), others @ ..] = &datasets {
+            others.iter().flatten().try_for_each(|other| train.file().check_apart(other.file()))?;
+        }
         Ok(datasets)
     }
 }

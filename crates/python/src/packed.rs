@@ -60,6 +60,10 @@ impl PackedDataset {
         to_python(py, &self.0.file().record())
     }
 
+    fn check_apart(&self, held_out: &Self) -> PyResult<()> {
+        self.0.file().check_apart(held_out.0.file()).or_raise()
+    }
+
     fn item<'py>(&self, py: Python<'py>, index: i64) -> PyResult<[Bound<'py, PyArray1<i64>>; 3]> {
         let pack = py.detach(|| self.0.item(index)).or_raise()?;
         let ids = widen(pack.ids().iter().copied());

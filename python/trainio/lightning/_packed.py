@@ -49,6 +49,8 @@ class PackedFineTuningDataModule(DataModule):
             for mode, files in {"validation": validation, "test": test}.items()
             if files is not None
         }
+        for held_out in self._held_out.values():
+            self._train._native.check_apart(held_out._native)
         record = self._train.record
         super().__init__(
             seq_length=self._train.pack_size or (record and record.pack_size) or None,

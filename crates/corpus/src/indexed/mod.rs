@@ -41,7 +41,7 @@ pub use layout::Counts;
 pub use names::{FileNames, find_prefixes};
 pub use reader::{IndexArrays, TokenFile};
 pub use record::{TokenRecord, TokenizerRecord, spaced_blocks};
-pub use source::check_source;
+pub use source::TokenSource;
 pub use survey::{Survey, Verdict, survey, verify};
 pub use tokens::{TokenType, Tokens};
 pub use writer::{SavedWriter, StagedTokenFile, TokenWriter, WriterClaim};

@@ -44,32 +44,58 @@ impl Job {
     }
 }
 
-/// Refuses the `files` that `patterns` stand for if they repeat data, lack shards, or mix training
-/// with validation data. A file that a pattern names by itself is taken as meant.
-pub fn check_source(patterns: &[impl AsRef<str>], files: &[TokenFile]) -> Result<()> {
-    let mut named = HashSet::new();
-    for pattern in patterns {
-        named.insert(Location::parse(pattern.as_ref())?.absolute()?);
+/// The token files of one source. A file that was named by itself is taken as meant, and only
+/// those that a folder or glob brought in are checked.
+pub struct TokenSource<'a> {
+    files: &'a [TokenFile],
+    check: SourceCheck<'a>,
+}
+
+impl<'a> TokenSource<'a> {
+    /// The `files` that `patterns` stand for. `list_example` shows in hints how to name files one by one.
+    pub fn new(
+        patterns: &[impl AsRef<str>],
+        files: &'a [TokenFile],
+        list_example: &'static str,
+    ) -> Result<Self> {
+        let mut named = HashSet::new();
+        for pattern in patterns {
+            named.insert(Location::parse(pattern.as_ref())?.absolute()?);
+        }
+        let mut members = Vec::new();
+        for file in files {
+            let FileNames { prefix, bin, idx, record } =
+                FileNames::new(&file.names().prefix.absolute()?);
+            members.push(Member {
+                location: &file.names().prefix,
+                stem: prefix.file_name(),
+                is_named: [prefix, bin, idx, record].iter().any(|name| named.contains(name)),
+                is_validation: None,
+                shard: Job::of(file).as_ref().and_then(Job::shard),
+            });
+        }
+        Ok(Self { files, check: SourceCheck { members, list_example } })
     }
-    let jobs: Vec<_> = files.iter().map(Job::of).collect();
-    let mut members = Vec::new();
-    for (file, job) in files.iter().zip(&jobs) {
-        let FileNames { prefix, bin, idx, record } =
-            FileNames::new(&file.names().prefix.absolute()?);
-        members.push(Member {
-            location: &file.names().prefix,
-            stem: prefix.file_name(),
-            is_named: [prefix, bin, idx, record].iter().any(|name| named.contains(name)),
-            is_validation: None,
-            shard: job.as_ref().and_then(Job::shard),
-        });
+
+    /// Refuses files that repeat data, lack shards, or mix training with validation data.
+    pub fn check(&self) -> Result<()> {
+        let Self { files, check } = self;
+        let jobs: Vec<_> = files.iter().map(Job::of).collect();
+        let filled: Vec<_> = check.found().filter(|&at| files[at].num_tokens() > 0).collect();
+        check.check_splits()?;
+        check_inputs(check, &filled, &jobs)?;
+        check_content(check, &filled, files)?;
+        check.check_shards()
     }
-    let check = SourceCheck { members, list_example: r#"`paths=[["a", "b"]]`"# };
-    let filled: Vec<_> = check.found().filter(|&at| files[at].num_tokens() > 0).collect();
-    check.check_splits()?;
-    check_inputs(&check, &filled, &jobs)?;
-    check_content(&check, &filled, files)?;
-    check.check_shards()
+
+    /// Refuses a training source that holds a file of `held_out`.
+    pub fn check_apart(&self, held_out: &[TokenFile]) -> Result<()> {
+        let own: Vec<_> = self.files.iter().map(TokenFile::fingerprint).collect();
+        // Empty shards are all alike.
+        let is_whole = held_out.iter().map(TokenFile::fingerprint).eq(own.iter().copied());
+        let held_out = held_out.iter().filter(|file| is_whole || file.num_tokens() > 0);
+        self.check.check_apart(&own, &Vec::from_iter(held_out.map(TokenFile::fingerprint)))
+    }
 }
 
 /// Refuses files that were made from the same text, whatever their tokens are.

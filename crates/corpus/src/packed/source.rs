@@ -12,9 +12,7 @@ use crate::source_check::{Member, SourceCheck};
 impl PackedFile {
     /// Refuses files that repeat data, lack shards, or mix training with validation data.
     pub(super) fn check_source(&self, progress: &dyn Progress) -> Result<()> {
-        let parts = self.parts();
-        let members = parts.iter().map(member).collect();
-        let check = SourceCheck { members, list_example: r#"`["a.parquet", "b.parquet"]`"# };
+        let (parts, check) = (self.parts(), self.source_check());
         check.check_splits()?;
         let filled: Vec<_> = check.found().filter(|&at| parts[at].num_packs > 0).collect();
         let contents = filled.iter().map(|&at| (at, parts[at].fingerprint));
@@ -28,6 +26,18 @@ impl PackedFile {
             self.check_first_packs(&check, filled, progress)?;
         }
         check.check_shards()
+    }
+
+    /// Refuses training packs whose folder or glob also holds a file of `held_out`.
+    pub fn check_apart(&self, held_out: &Self) -> Result<()> {
+        let [own, held_out] = [self, held_out]
+            .map(|it| Vec::from_iter(it.parts().iter().map(|part| part.fingerprint)));
+        self.source_check().check_apart(&own, &held_out)
+    }
+
+    fn source_check(&self) -> SourceCheck<'_> {
+        let members = self.parts().iter().map(member).collect();
+        SourceCheck { members, list_example: r#"`["a.parquet", "b.parquet"]`"# }
     }
 
     /// Finds what another program rewrote or merged: a file that starts with all of another.

@@ -13,6 +13,7 @@ import trainio
 # Every template can show these, so none may refuse them or lose any of their text.
 PLAIN = ["single", "multi-turn", "non-ascii", "padded", "echoed", "markers", "parts", "user-last"]
 LOSSES = ("num_omitted", "num_hidden", "num_shortened")
+THOUGHTS = ("Rrr plan", "Rrr again", "Rrr hmm", "Rrr well")
 LENIENT = {"accept_omissions": True, "special_tokens_in_text": "keep"}
 each_template = pytest.mark.parametrize("name", STOCK)
 
@@ -65,7 +66,7 @@ def test_what_is_missing_from_the_text_is_counted(name, byte_level):
         counts = encoded.counts
         calls = [call for message in chat for call in message.get("tool_calls", [])]
         results = [message["content"] for message in chat if message["role"] == "tool"]
-        thoughts = [word for word in ("Rrr hmm", "Rrr well") if word in str(chat)]
+        thoughts = [word for word in THOUGHTS if word in str(chat)]
         expected = {
             "num_omitted_tool_calls": sum(
                 ("Rrr Z", "Oslo")[i] not in text for i in range(len(calls))
@@ -79,7 +80,7 @@ def test_what_is_missing_from_the_text_is_counted(name, byte_level):
         num_lost = sum(word not in text for word in [*thoughts, "Rrr wait"] if word in str(chat))
         hidden = counts.num_hidden_earlier_reasoning
         assert counts.num_omitted_reasoning + counts.num_omitted_texts + hidden == num_lost, kind
-        if thoughts:
+        if thoughts and not tools_of(kind):
             assert hidden == ("Rrr well" in text and "Rrr hmm" not in text), kind
         if kind in PLAIN:
             assert not any(count for key, count in counts.items() if key.startswith(LOSSES)), kind
@@ -129,9 +130,12 @@ def test_weights_and_train_on_choose_among_the_same_spans(name, byte_level):
         return byte_level.template(SOURCES[name], **options).encode(chat)
 
     def trained(encoded):
-        assert encoded.ids == encode().ids
+        # A stop token is appended only to a reply that is trained.
+        assert encoded.ids == encode().ids[: len(encoded.ids)]
+        assert len(encoded.ids) - encoded.counts.num_appended_stop_tokens == num_rendered
         return [text for text, is_trained in encoded.stretches if is_trained]
 
+    num_rendered = len(encode().ids) - encode().counts.num_appended_stop_tokens
     first, second = trained(encode())
     assert trained(encode((0, 1))) == trained(encode(train_on="last")) == [second]
     assert trained(encode((1, 0))) == [first]

@@ -32,7 +32,6 @@ DIFFERENCES = {
         "deepseekv4|diffusion_gemma",
     ),
     "a token that spans the start": ("ours", r"\n\n", "qwen3_(5_think|6|8|thinking_2507)$"),
-    "a think tag in the reply's text": ("ours", r"<think>\n?", "olmo3_think|nemotron"),
 }
 
 
@@ -71,8 +70,7 @@ def differences(pair, name, source):
 def explain(name, chat, side, text, follows_stop):
     for kind, (who, pattern, names) in DIFFERENCES.items():
         fits = side == who and re.fullmatch(pattern, text) and re.match(names, name)
-        suits_chat = "think tag" not in kind or chat == "inline-think"
-        if fits and suits_chat and follows_stop == ("stop token" in kind):
+        if fits and follows_stop == ("stop token" in kind):
             return kind
     return f"UNEXPLAINED in {name} on {chat}: only {side} trains {text!r}"
 

@@ -138,6 +138,11 @@ impl ChatEncoder {
         Ok(has_tags)
     }
 
+    /// The token that stops a plain final reply under the default template, if it has one.
+    pub fn stop_token(&self) -> Option<u32> {
+        self.templates[0].profile.stops.to_append(false)
+    }
+
     /// Facts about the default template.
     pub fn describe(&self) -> ChatInfo {
         let Template { renderer, profile, .. } = &self.templates[0];

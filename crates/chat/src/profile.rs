@@ -27,6 +27,8 @@ pub(crate) struct Profile {
     pub prompt: GenerationPrompt,
     /// The text between a user's message and a plain reply, if it is exactly what the model is given.
     pub plain_head: Option<String>,
+    /// What a plain reply's own turn opens with, and how many bytes at its end the model writes.
+    pub opening: (String, usize),
     pub stops: Stops,
     /// The tokens that open and close turns.
     pub turn_tokens: Vec<u32>,
@@ -119,6 +121,8 @@ impl Profile {
             .find(|&at| header[at + 1..].split(['<', '[']).next().is_some_and(speaks_of_thinking));
         let header = header[..tag.unwrap_or(header.len())].trim();
         self.prompt = GenerationPrompt { text: prompt.into(), header: header.into() };
+        let opening = &rendered.text.as_str()[reply.turn_start(&rendered.text)..reply.head.end];
+        self.opening = (opening.into(), opening.len().min(head.len() - agreed.text));
         self.plain_head = (prompted == head).then_some(prompted.clone());
 
         let (prompt_rest, head_rest) = (&prompted[agreed.prompt..], &head[agreed.text..]);

@@ -98,6 +98,17 @@ impl Reply {
         self.messages.end - 1
     }
 
+    /// Where the template's text before the reply starts, as far back as `belongs` holds.
+    pub fn back_over(&self, text: &Tracked, belongs: impl Fn(&Run) -> bool) -> usize {
+        let runs = text.runs()[..self.runs.start].iter().rev();
+        let runs = runs.take_while(|run| !run.origin.source.is_data() && belongs(run));
+        runs.last().map_or(self.head.end, |run| run.range().start)
+    }
+
+    pub fn turn_start(&self, text: &Tracked) -> usize {
+        self.back_over(text, |run| run.origin.message_in_turn() == Some(self.messages.start))
+    }
+
     /// The runs that hold what the assistant wrote.
     pub fn own_runs<'t>(&self, text: &'t Tracked) -> impl Iterator<Item = &'t Run> + use<'t> {
         let has_text = |run: &&Run| !is_blank(&text.as_str()[run.range()]);

@@ -6,7 +6,6 @@ use trainio_core::{Error, Result};
 
 use crate::conversation::{Conversation, Role};
 use crate::omissions::is_blank;
-use crate::origin::Run;
 use crate::profile::Profile;
 use crate::prompt::after_last_said;
 use crate::renderer::{Rendered, Renderer};
@@ -57,22 +56,21 @@ impl<'r> Rerenders<'r> {
         if role_before == Some(Role::User) && profile.plain_head.as_deref() == Some(head) {
             return Ok(reply.head.end);
         }
-        let back_over = |belongs: &dyn Fn(&Run) -> bool| {
-            let runs = rendered.text.runs()[..reply.runs.start].iter().rev();
-            let runs = runs.take_while(|run| !run.origin.source.is_data() && belongs(run));
-            runs.last().map_or(reply.head.end, |run| run.range().start)
-        };
         let at_tag = || {
             let has_tags = self.renderer.program.has_generation_tags;
-            has_tags.then(|| back_over(&|run| run.origin.is_tagged))
+            has_tags.then(|| reply.back_over(&rendered.text, |run| run.origin.is_tagged))
         };
         if let Some(why) = &profile.fault {
             return at_tag().ok_or_else(|| uncertain(why));
         }
-        // Mistral's templates print no header before a reply that opens the chat.
-        let at_bare_turn = || {
-            let start = back_over(&|run| run.origin.message_in_turn() == Some(message));
-            is_blank(&rendered.text.as_str()[start..reply.head.end]).then_some(start)
+        // For a reply that opens the chat, under a template whose generation prompt adds nothing.
+        let by_turn = || {
+            let (start, (opening, num_written)) =
+                (reply.turn_start(&rendered.text), &profile.opening);
+            if is_blank(&rendered.text.as_str()[start..reply.head.end]) {
+                return Some(start);
+            }
+            (!is_blank(opening) && head.ends_with(opening)).then(|| reply.head.end - num_written)
         };
 
         let mut prompts = self.prompts.borrow_mut();
@@ -83,7 +81,7 @@ impl<'r> Rerenders<'r> {
         }
         let prompt = prompts[known.unwrap_or(prompts.len() - 1)].prompt.as_deref();
         let start = profile.prompt.start(text, head.len(), prompt).map(|at| reply.head.start + at);
-        start.or_else(at_bare_turn).or_else(at_tag).ok_or_else(|| {
+        start.or_else(by_turn).or_else(at_tag).ok_or_else(|| {
             uncertain(
                 "the template gives no generation prompt for this reply, and it has no header",
             )

@@ -24,7 +24,7 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 
 use clap::{Parser, Subcommand};
-use trainio_core::display::{is_unprintable, printable};
+use trainio_core::display::{is_unprintable, printable, redacted};
 use trainio_core::{Error, ErrorKind, Progress, Result};
 use trainio_report::Outcome;
 
@@ -103,9 +103,14 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
 pub fn run_with_ray(args: impl IntoIterator<Item = OsString>, ray: &dyn Ray) -> u8 {
     let cli = match Cli::try_parse_from(args) {
         Ok(cli) => cli,
-        Err(error) => {
-            let _ = error.print();
-            return if error.use_stderr() { WRONG_USAGE } else { 0 };
+        Err(error) if error.use_stderr() => {
+            // The message quotes arguments, and a shell's `*` makes those from any file's name.
+            let _ = write!(io::stderr(), "{}", printable(&redacted(&error.to_string())));
+            return WRONG_USAGE;
+        }
+        Err(help) => {
+            let _ = help.print();
+            return 0;
         }
     };
     // Without the handler an interrupt is a kill, which also leaves no partial result in view.

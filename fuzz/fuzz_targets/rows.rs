@@ -13,6 +13,8 @@ use trainio_rows::{Batch, Input, RawRow, ReadOptions, Row, TextBuffer, TextRows}
 
 const NAMES: [&str; 8] = ["a", "a.jsonl", "a.json", "a.csv", "a.tsv", "a.txt", "a.gz", "b"];
 const UNITS: [TextRows; 4] = [TextRows::Line, TextRows::Line, TextRows::Paragraph, TextRows::File];
+const ENCODINGS: [Option<&str>; 8] =
+    [None, None, None, Some("utf-8"), Some("utf-16be"), Some("gb18030"), Some("iso-2022-jp"), None];
 /// With this first byte or a higher one, the file is repeated until it outgrows the sniffed sample.
 const REPEATED: u8 = 252;
 const MAX_ROWS: usize = 100;
@@ -31,7 +33,7 @@ fn seeds() -> Result<Vec<Vec<u8>>> {
         b"\xef\xbb\xbfid\ttext\r\n1\t\"a\" b\r\n".to_vec(),
         b"sep=;\nid; text\n1; a\n".to_vec(),
         b"One line.\nAnother, too.\n\nA paragraph.\n".to_vec(),
-        lines.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        format!("\u{feff}{lines}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
         gzip.finish().unwrap(),
         zstd::encode_all(lines.as_bytes(), 1).unwrap(),
     ];
@@ -43,7 +45,8 @@ fn read(bytes: &[u8]) -> Result<()> {
     let times = if choice >= REPEATED { 17_000 / content.len().max(1) + 1 } else { 1 };
     let name = NAMES[usize::from(if choice >= REPEATED { choice - REPEATED } else { choice % 8 })];
     let (content, text_rows) = (content.repeat(times), UNITS[usize::from(choice / 8 % 4)]);
-    let options = ReadOptions { text_rows, ..ReadOptions::default() };
+    let encoding = ENCODINGS[usize::from(choice / 32)].map(str::to_owned);
+    let options = ReadOptions { text_rows, encoding, ..ReadOptions::default() };
     let input = Input::open(&[put(name, &content).to_string()], &options)?;
     input.notes();
 

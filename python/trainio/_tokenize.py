@@ -13,6 +13,7 @@ from trainio._values import Report, StrPath, as_paths, log_notes
 class TokenizeReport(Report):
     """What `trainio tokenize --json` prints. The counts are sums over all keys."""
 
+    files: list[str]
     outputs: list[dict[str, Any]]
     num_documents: int
     num_sequences: int
@@ -20,6 +21,7 @@ class TokenizeReport(Report):
     num_empty_documents: int
     num_dropped_chars: int
     num_unknown_tokens: int
+    num_special_tokens_in_text: int | None
     num_skipped_rows: int
     num_resumed_rows: int
     dtype: str
@@ -48,6 +50,9 @@ def tokenize(
     on_bad_row: Literal["error", "skip"] = "error",
     input_format: str | None = None,
     text_rows: Literal["line", "paragraph", "file"] = "line",
+    split: str | None = None,
+    subset: str | None = None,
+    encoding: str | None = None,
     shard: str | tuple[int, int] | None = None,
     workers: int | None = None,
     save_every: float | None = None,
@@ -60,6 +65,9 @@ def tokenize(
     `tokenizer` is a Hub name, a folder, a file or a tokenizer object. `tokenizer_options` say what
     a bare file does not, under Megatron's names: `tokenizer_type`, `merge_file`, `vocab_size`,
     `tiktoken_pattern`, `tiktoken_num_special_tokens` and `tokenizer_special_tokens`.
+
+    `split` and `subset` choose among the files of a data set's folder, as in `split="train"`.
+    `encoding` is that of text files without a byte-order mark, such as `"windows-1252"`.
 
     `shard` is `"I/N"` or `(I, N)`, counted from 0; give each shard its own `output`, then `merge`
     them. Calling again after a kill goes on from the saved progress.
@@ -79,6 +87,9 @@ def tokenize(
         "on_bad_row": on_bad_row,
         "input_format": input_format,
         "text_rows": text_rows,
+        "split": split,
+        "subset": subset,
+        "encoding": encoding,
     }
     run_options = {
         "shard": "/".join(map(str, shard)) if isinstance(shard, tuple) else shard,

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import trainio
-from support import EXAMPLE_TOKENIZER, hub_folder
+from support import EXAMPLE_TOKENIZER, cli, hub_folder
 
 
 def test_prose_in_a_text_file_is_no_table(tokenize):
@@ -49,3 +49,23 @@ def test_a_folder_is_no_prefix(tmp_path):
     (tmp_path / "a.txt").write_text("a")
     with pytest.raises(trainio.UsageError, match="names a folder"):
         trainio.tokenize(tmp_path / "a.txt", f"{tmp_path}/", tokenizer=EXAMPLE_TOKENIZER)
+
+
+def test_special_tokens_in_the_text_are_counted(tokenize):
+    options = {"add_special_tokens": True, "append_eod": True, "on_bad_row": "skip"}
+    rows = [{"text": ["a </s> b", "<pad><extra_id_0>"]}, {"text": "\U0001f980 is unknown"}]
+    rows += [{"text": ["</s>", 1]}]
+    content = "\n".join(map(json.dumps, rows)).encode()
+    report = tokenize(content, tokenizer=hub_folder("google-t5/t5-small"), **options)
+    assert (report.num_special_tokens_in_text, report.num_unknown_tokens) == (3, 1)
+    assert "spells out 3 special tokens" in report.notes[-1]
+    assert tokenize(b'{"text": "a"}', append_eod=True).num_special_tokens_in_text == 0
+
+
+@pytest.mark.parametrize(
+    "arguments", [["{}"], ["pack", "--{}"], ["tokenize", "--shard", "{}"], ["pack", "--turns={}"]]
+)
+def test_a_usage_error_escapes_the_arguments_that_it_quotes(arguments):
+    done = cli(*(it.format("a\u202e\r\x1b[2J\x9b\x07b") for it in arguments))
+    assert done.returncode == 2 and "a\\u{202e}\\r" in done.stderr
+    assert done.stderr.replace("\n", "").isprintable()

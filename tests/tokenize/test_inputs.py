@@ -54,7 +54,7 @@ SAME = {
     "blank-lines.jsonl": lambda: b"\n" + CLEAN.replace(b"\n", b"\n \n"),
     "no-last-newline.jsonl": lambda: CLEAN[:-1],
     "utf-16.jsonl": lambda: CLEAN.decode().encode("utf-16"),
-    "utf-16-be-without-mark.jsonl": lambda: CLEAN.decode().encode("utf-16-be"),
+    "utf-16-be.jsonl": lambda: (BOM + CLEAN).decode().encode("utf-16-be"),
     "utf-16-joined.jsonl": lambda: b"".join(x.decode().encode("utf-16") for x in (FIRST, SECOND)),
     "escaped.jsonl": lambda: "\n".join(map(json.dumps, text_rows(TEXTS))).encode(),
     "pretty.jsonl": lambda: "\n".join(json.dumps(r, indent=2) for r in text_rows(TEXTS)).encode(),

@@ -9,7 +9,7 @@ use trainio_prepare::tokenize::{
     RunOptions, Shard, TokenizeOptions, TokenizeReport, tokenize, tokenize_on,
 };
 use trainio_report::{Outcome, Summary};
-use trainio_rows::{Format, OnBadRow, TextRows};
+use trainio_rows::{Format, OnBadRow, TextRows, short_list};
 use trainio_store::Location;
 
 use crate::choice::choice;
@@ -70,6 +70,18 @@ pub struct Args {
     #[arg(long, value_parser = choice::<TextRows>(), default_value = "line", value_name = "UNIT")]
     text_rows: TextRows,
 
+    /// The split to read from a folder that holds several, such as train
+    #[arg(long, value_name = "NAME")]
+    split: Option<String>,
+
+    /// The subset to read from a folder that holds several, such as main
+    #[arg(long, value_name = "NAME")]
+    subset: Option<String>,
+
+    /// The encoding of text files that have no byte-order mark, such as windows-1252 [default: utf-8]
+    #[arg(long, value_name = "LABEL")]
+    encoding: Option<String>,
+
     /// Encode only share I of N, counted from 0, for `trainio merge`; give each its own PREFIX
     #[arg(long, value_name = "I/N")]
     shard: Option<Shard>,
@@ -111,6 +123,9 @@ pub fn run(args: Args, ray: &dyn Ray, progress: &dyn Progress) -> Result<Outcome
         on_bad_row: args.on_bad_row,
         input_format: args.input_format,
         text_rows: args.text_rows,
+        split: args.split,
+        subset: args.subset,
+        encoding: args.encoding,
     };
     let inputs = [args.inputs, megatron.input.clone()].concat();
     let run_options = RunOptions { shard, workers, overwrite, save_every };
@@ -129,6 +144,7 @@ fn summary(report: &TokenizeReport) -> Summary {
     let num_rows = report.outputs.first().map_or(0, |output| output.totals.counts.num_documents);
     let shard = report.shard.map(|shard| format!(" as shard {shard}")).unwrap_or_default();
     let mut summary = Summary::new(format!("{verb} {}{shard}", counted(num_rows, "document")));
+    summary.field("read", short_list(&report.files));
     for output in &report.outputs {
         let counts = output.totals.counts;
         let sequences = counted(counts.num_sequences, "sequence");

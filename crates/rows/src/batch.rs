@@ -7,7 +7,7 @@ use bytes::Bytes;
 use trainio_core::{Error, Result};
 
 use crate::json::{self, Bounds, Frame, TextBuffer};
-use crate::limits::cut_off;
+use crate::limits::{cut_off, cut_off_character};
 use crate::place::{Origin, Place};
 use crate::{Row, TEXT_KEY, TextRows, keys, lines, parquet, table};
 
@@ -29,6 +29,8 @@ pub(crate) struct Chunk {
     /// Counted from the start of the part.
     pub num_lines_before: u64,
     pub syntax: Syntax,
+    /// The encoding of the file. `bytes` are UTF-8 already.
+    pub encoding: &'static encoding_rs::Encoding,
     /// The rows, for the syntaxes in which they had to be found in order to cut the chunk.
     pub spans: Vec<Range<usize>>,
 }
@@ -162,7 +164,8 @@ impl<'a> RawRow<'a> {
         if self.end - self.start > sizes.max_row_bytes {
             return Err(sizes.row_too_long());
         }
-        Ok(lines::strip_bom(&chunk.bytes[self.start..self.end]))
+        let bytes = lines::strip_bom(&chunk.bytes[self.start..self.end]);
+        lines::check_decoded(bytes, chunk.encoding).map(|()| bytes)
     }
 
     fn plain_text<'b>(&self, chunk: &'a Chunk, buffer: &'b mut String) -> Result<&'b str>
@@ -171,7 +174,8 @@ impl<'a> RawRow<'a> {
     {
         let bytes = self.bytes(chunk)?;
         let is_cut = || self.end == chunk.bytes.len() && lines::ends_inside_character(bytes);
-        let explain = |error: Error| if is_cut() { cut_off("a character") } else { error };
+        let explain =
+            |error: Error| if is_cut() { cut_off_character("a character") } else { error };
         lines::clean_text(bytes, buffer).map_err(explain)
     }
 }

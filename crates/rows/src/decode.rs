@@ -1,20 +1,23 @@
-//! From stored bytes to UTF-8: decompression, then UTF-16. Both are found from content.
+//! From stored bytes to UTF-8: decompression, then the text's encoding.
 
 use std::io::{self, BufRead, BufReader, Read};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use encoding_rs::{DecoderResult, Encoding, UTF_16BE, UTF_16LE};
+use encoding_rs::{DecoderResult, Encoding, UTF_8};
 use serde::{Deserialize, Serialize};
 use trainio_core::{Error, Result};
 use trainio_store::Location;
 
+use crate::detect::is_parquet;
 use crate::limits::cut_off;
 use crate::signatures;
 use crate::window::Window;
 
-/// How much of a file's start decides its encoding and format.
+/// How much of a file's start decides its format.
 pub(crate) const SAMPLE_BYTES: usize = 16 << 10;
+/// Stands for bytes that cannot be decoded. UTF-8 never has it, so it spoils its row and no other.
+pub(crate) const UNDECODABLE: u8 = 0xff;
 const BUFFER_BYTES: usize = 32 << 10;
 /// The window of `zstd --long=31`, which the library refuses unless asked.
 const MAX_ZSTD_WINDOW_LOG: u32 = 31;
@@ -44,7 +47,9 @@ impl Compression {
 pub(crate) struct Decoded {
     pub window: Window,
     pub compression: Option<Compression>,
-    pub is_utf16: bool,
+    pub encoding: &'static Encoding,
+    /// Whether a byte-order mark gave the encoding.
+    pub is_marked: bool,
     num_stored_bytes: Arc<AtomicU64>,
 }
 
@@ -53,11 +58,16 @@ impl Decoded {
     pub fn plain(location: &Location, stored: impl Read + Send + 'static) -> Self {
         let num_stored_bytes = Arc::default();
         let window = Window::new(location, Counted(stored, Arc::clone(&num_stored_bytes)));
-        Self { window, compression: None, is_utf16: false, num_stored_bytes }
+        Self { window, compression: None, encoding: UTF_8, is_marked: false, num_stored_bytes }
     }
 
-    /// Decodes `stored` as its first bytes call for, and brings a sample into view.
-    pub fn open(location: &Location, stored: impl Read + Send + 'static) -> Result<Self> {
+    /// Decompresses and decodes `stored`, and brings a sample into view. `unmarked` is the encoding
+    /// of text that has no byte-order mark.
+    pub fn open(
+        location: &Location,
+        stored: impl Read + Send + 'static,
+        unmarked: &'static Encoding,
+    ) -> Result<Self> {
         let Self { mut window, num_stored_bytes, .. } = Self::plain(location, stored);
         window.fill(SAMPLE_BYTES);
         let compression = Compression::of(window.view());
@@ -65,19 +75,22 @@ impl Decoded {
             window = decompress(location, window, compression)?;
             window.fill(SAMPLE_BYTES);
         }
-        let utf16 = utf16_encoding(window.view());
-        if let Some(encoding) = utf16 {
-            let utf16 = Utf16 {
+        let sample = window.view();
+        let is_text = signatures::foreign_format(sample).is_none() && !is_parquet(sample, None);
+        let marked = Encoding::for_bom(sample).map(|(encoding, _)| encoding);
+        let encoding = if is_text { marked.unwrap_or(unmarked) } else { UTF_8 };
+        if encoding != UTF_8 {
+            let transcoder = Transcoder {
                 location: location.clone(),
                 stored: BufReader::with_capacity(BUFFER_BYTES, window),
                 decoder: encoding.new_decoder_without_bom_handling(),
                 decoded: io::Cursor::default(),
                 is_finished: false,
             };
-            window = Window::new(location, utf16);
+            window = Window::new(location, transcoder);
             window.fill(SAMPLE_BYTES);
         }
-        Ok(Self { window, compression, is_utf16: utf16.is_some(), num_stored_bytes })
+        Ok(Self { window, compression, encoding, is_marked: marked.is_some(), num_stored_bytes })
     }
 
     /// The stored bytes read since the last call.
@@ -132,29 +145,8 @@ impl Read for Archive {
     }
 }
 
-fn utf16_encoding(sample: &[u8]) -> Option<&'static Encoding> {
-    match sample {
-        _ if signatures::foreign_format(sample).is_some() => return None,
-        [b'P', b'A', b'R', b'1', ..] => return None,
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, 1..=0x7f, 0, ..] => return Some(UTF_16LE),
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, 0, 1..=0x7f, ..] => return Some(UTF_16BE),
-        _ if !signatures::is_binary(sample) => return None,
-        _ => {}
-    }
-    // Text in another script, with no mark: its spaces and line ends give the byte order away.
-    let orders = [(UTF_16LE, u16::from_le_bytes as fn(_) -> _), (UTF_16BE, u16::from_be_bytes)];
-    let scored = orders.into_iter().filter_map(|(encoding, unit_of)| {
-        let units = || sample.as_chunks().0.iter().map(|&pair| unit_of(pair));
-        let is_odd = |c: char| c.is_control() && !c.is_whitespace();
-        let num_odd = char::decode_utf16(units()).filter(|c| c.clone().map_or(true, is_odd));
-        let num_spaces = units().filter(|unit| matches!(unit, 0x0a | 0x20)).count();
-        (num_odd.count() <= sample.len() / 1000 && num_spaces > 0).then_some((num_spaces, encoding))
-    });
-    scored.max_by_key(|&(num_spaces, _)| num_spaces).map(|(_, encoding)| encoding)
-}
-
-/// Reads UTF-16 as UTF-8.
-struct Utf16 {
+/// Reads text in another encoding as UTF-8.
+struct Transcoder {
     location: Location,
     stored: BufReader<Window>,
     decoder: encoding_rs::Decoder,
@@ -162,13 +154,13 @@ struct Utf16 {
     is_finished: bool,
 }
 
-impl Read for Utf16 {
+impl Read for Transcoder {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while !self.is_finished && self.decoded.fill_buf()?.is_empty() {
             let stored = self.stored.fill_buf()?;
             self.is_finished = stored.is_empty();
             let decoded = self.decoded.get_mut();
-            decoded.resize(2 * stored.len() + 16, 0);
+            decoded.resize(3 * stored.len() + 16, 0);
             let (mut num_read, mut num_written) = (0, 0);
             loop {
                 let (from, to) = (&stored[num_read..], &mut decoded[num_written..]);
@@ -178,10 +170,9 @@ impl Read for Utf16 {
                 let DecoderResult::Malformed(..) = result else { break };
                 if self.is_finished {
                     decoded.clear();
-                    return Err(cut_off("a UTF-16 character").at(&self.location).into());
+                    return Err(cut_off("a character").at(&self.location).into());
                 }
-                // Never valid in UTF-8, so a lone surrogate spoils its own row and no other.
-                decoded[num_written] = 0xff;
+                decoded[num_written] = UNDECODABLE;
                 num_written += 1;
             }
             decoded.truncate(num_written);

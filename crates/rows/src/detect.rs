@@ -17,10 +17,12 @@ pub(crate) struct Detected {
     pub is_empty: bool,
 }
 
-/// `sample` is decoded, and is the whole file if `is_whole`.
+/// `sample` is decoded, and is the whole file if `is_whole`. `is_marked` says that the file starts
+/// with a byte-order mark.
 pub(crate) fn detect(
     sample: &[u8],
     is_whole: bool,
+    is_marked: bool,
     hint: Option<Format>,
     options: &ReadOptions,
 ) -> Result<Detected> {
@@ -38,6 +40,9 @@ pub(crate) fn detect(
             Some(other) => Err(Error::bad_input(format!("the file is Parquet, not {other}"))
                 .with_hint("leave out `--input-format`")),
         };
+    }
+    if named != Some(Format::Parquet) && sample.iter().take(2).any(|&byte| byte == 0) {
+        return Err(holds_nul());
     }
     let text = lines::trim_start(sample);
     if text.is_empty() && is_whole {
@@ -57,11 +62,10 @@ pub(crate) fn detect(
         return Err(Error::bad_input("the file is not Parquet: it does not start with `PAR1`")
             .with_hint("copy or download it again"));
     }
-    if forced.is_none() && signatures::is_binary(sample) {
-        return Err(Error::unsupported(
-            "the file is binary data of a kind that trainio does not read",
-        )
-        .with_hint("give JSON lines, JSON, Parquet, CSV, TSV or plain text"));
+    // UTF-16 without a mark is often valid UTF-8, and would be trained on as it is.
+    let is_said_utf8 = options.encoding.is_some() && options.encoding()? == encoding_rs::UTF_8;
+    if !is_marked && !is_said_utf8 && sample.contains(&0) {
+        return Err(holds_nul());
     }
     if forced == Some(Format::Text) {
         return plain(Format::Text, false);
@@ -85,8 +89,15 @@ pub(crate) fn detect(
     Ok(Detected { format, dialect: Some(guess.dialect), is_empty: !guess.has_rows })
 }
 
+fn holds_nul() -> Error {
+    Error::unsupported("the file holds NUL bytes, so it is not UTF-8 text").with_hint(
+        "if it is UTF-16, pass `--encoding utf-16le` or `--encoding utf-16be`; \
+         if it is UTF-8 with a few stray NULs, pass `--encoding utf-8`",
+    )
+}
+
 /// Text can start with `PAR1` too, but no control code follows it there.
-fn is_parquet(sample: &[u8], named: Option<Format>) -> bool {
+pub(crate) fn is_parquet(sample: &[u8], named: Option<Format>) -> bool {
     let Some(rest) = sample.strip_prefix(b"PAR1").or(sample.strip_prefix(b"PARE")) else {
         return false;
     };

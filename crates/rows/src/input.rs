@@ -5,16 +5,16 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
-use trainio_core::{Error, Progress, Result, display, parallel};
+use trainio_core::{Error, Progress, Result, display};
 use trainio_store::{Fingerprint, Location, Source};
 
 use crate::decode::{Compression, Decoded};
 use crate::detect::detect;
+use crate::folder::{self, Found};
 use crate::limits::Sizes;
-use crate::names::{self, Role};
 use crate::place::LineCounts;
 use crate::table::Dialect;
-use crate::{Format, ReadOptions, parquet};
+use crate::{Format, ReadOptions, lines, names, parquet};
 
 /// The name that stands for standard input.
 const STDIN: &str = "-";
@@ -24,6 +24,8 @@ const STDIN: &str = "-";
 pub struct Input {
     files: Vec<InputFile>,
     passed_over: Vec<Location>,
+    /// Notes on how the files were chosen.
+    folder_notes: Vec<String>,
     pub(crate) options: ReadOptions,
     #[serde(skip)]
     pub(crate) sizes: Sizes,
@@ -46,8 +48,11 @@ pub struct InputFile {
     pub format: Format,
     /// How it is compressed as a whole.
     pub compression: Option<Compression>,
-    /// Whether its text is UTF-16, not UTF-8.
-    pub is_utf16: bool,
+    /// Whether its text is in another encoding than UTF-8.
+    pub is_transcoded: bool,
+    /// Equal for files that may be copies: a hash of the first line, or the size of Parquet.
+    #[serde(skip)]
+    pub(crate) likeness: u64,
     pub(crate) is_empty: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) dialect: Option<Dialect>,
@@ -81,6 +86,7 @@ impl Input {
     /// Finds the files, globs and folders in `patterns`, where `-` is standard input.
     ///
     /// It reads the start of each file, so that one that cannot be read fails before any work.
+    /// A folder or glob is refused if it mixes splits or subsets, lacks a shard or repeats a file.
     pub fn open(patterns: &[String], options: &ReadOptions) -> Result<Self> {
         if patterns.is_empty() {
             return Err(Error::usage("no input is given"));
@@ -88,20 +94,40 @@ impl Input {
         if patterns.iter().filter(|pattern| *pattern == STDIN).count() > 1 {
             return Err(Error::usage("standard input (`-`) can be given only once"));
         }
+        options.encoding()?;
         let mut input = Self {
             files: Vec::new(),
             passed_over: Vec::new(),
+            folder_notes: Vec::new(),
             options: options.clone(),
             sizes: Sizes::default(),
             line_counts: LineCounts::default(),
             kept: Kept::default(),
             last_object: Arc::default(),
         };
+        let (mut has_folder, mut has_subset, mut named) = (false, false, Vec::new());
         for pattern in patterns {
             if pattern == STDIN {
                 input.add_pipe(Location::parse("<stdin>")?, io::stdin())?;
-            } else {
-                input.add_pattern(pattern)?;
+                continue;
+            }
+            let found = folder::find(pattern, options)?;
+            has_folder |= found.is_folder;
+            has_subset |= found.has_subset;
+            if !found.is_folder || options.split.is_none() {
+                named.push(Location::parse(pattern)?);
+            }
+            input.add_found(found)?;
+        }
+        input.folder_notes.extend(folder::mixed_splits_note(&named));
+        let flags =
+            [("split", &options.split, has_folder), ("subset", &options.subset, has_subset)];
+        for (flag, value, is_used) in flags {
+            if let Some(name) = value.as_ref().filter(|_| !is_used) {
+                let message = format!("`--{flag} {name}` selects nothing: no input has {flag}s");
+                return Err(Error::usage(message).with_hint(format!(
+                    "give the data set's folder or a glob in quotes, or leave out `--{flag}`"
+                )));
             }
         }
         match &input.files[..] {
@@ -116,49 +142,20 @@ impl Input {
         }
     }
 
-    fn add_pattern(&mut self, pattern: &str) -> Result<()> {
-        let mut in_folders = HashSet::new();
-        let mut locations = trainio_store::expand(pattern, &mut |location| {
-            in_folders.insert(location.clone());
-            true
-        })?;
-        let (num_files, num_passed_over) = (self.files.len(), self.passed_over.len());
-        // `data/*` means the folder, but `data/*.md` means those files.
-        let is_broad = pattern == "*" || pattern.ends_with("/*");
-        // `data/**/*` matches a file both by its own name and by its folder's.
-        let mut seen = HashSet::new();
-        locations.retain(|location| seen.insert(location.clone()));
-        let is_named = |location: &Location| !is_broad && !in_folders.contains(location);
-        let look = |(): &mut (), location: &Location| match is_named(location) {
-            true if location.is_stream() => Ok(None),
-            true => InputFile::open(location, &self.options).map(Some),
-            false => self.data_file(location),
-        };
-        // Each look at an object waits for the network.
-        let num_threads = if locations.iter().all(Location::is_local) { 1 } else { 16 };
-        let mut found = Vec::new();
-        let keep = |file| {
-            found.push(file);
-            Ok(())
-        };
-        parallel::for_each_ordered(num_threads, locations.iter().map(Ok), || (), look, keep)?;
-        for (location, file) in locations.into_iter().zip(found) {
+    fn add_found(&mut self, found: Found) -> Result<()> {
+        let first = self.files.len();
+        self.passed_over.extend(found.passed_over);
+        self.folder_notes.extend(found.notes);
+        for (location, file) in found.files {
             match file {
                 Some(file) => self.files.push(file),
-                None if is_named(&location) => {
+                None => {
                     let stream = location.open_stream()?;
                     self.add_pipe(location, stream)?;
                 }
-                None => self.passed_over.push(location),
             }
         }
-        if self.files.len() == num_files {
-            let found =
-                display::names(self.passed_over[num_passed_over..].iter().map(Location::file_name));
-            return Err(Error::bad_input(format!("`{pattern}` holds no data file; found {found}"))
-                .with_hint("name the files themselves, or their format with `--input-format`"));
-        }
-        Ok(())
+        folder::repeats::check(self, first..self.files.len())
     }
 
     fn add_pipe(
@@ -166,33 +163,21 @@ impl Input {
         location: Location,
         stream: impl io::Read + Send + 'static,
     ) -> Result<()> {
-        let decoded = Decoded::open(&location, stream)?;
+        let decoded = Decoded::open(&location, stream, self.options.encoding()?)?;
         let file = InputFile::of(&location, None, &decoded, &self.options)?;
         self.kept.lock().pipes.insert(self.files.len(), decoded);
         self.files.push(file);
         Ok(())
     }
 
-    /// A file that was found in a folder, if it is data.
-    fn data_file(&self, location: &Location) -> Result<Option<InputFile>> {
-        match names::role(location) {
-            Role::Description => Ok(None),
-            _ if location.is_stream() || is_packing_metadata(location) => Ok(None),
-            role if role == Role::Data || self.options.format.is_some() => {
-                InputFile::open(location, &self.options).map(Some)
-            }
-            Role::Unnamed => match InputFile::open(location, &self.options) {
-                Ok(file) => Ok(Some(file).filter(|file| file.format != Format::Text)),
-                Err(error) if error.kind() == trainio_core::ErrorKind::Unsupported => Ok(None),
-                Err(error) => Err(error),
-            },
-            Role::Data | Role::Other => Ok(None),
-        }
-    }
-
     /// The files, in reading order.
     pub fn files(&self) -> &[InputFile] {
         &self.files
+    }
+
+    /// Where the files are, for a report. [`short_list`] shortens the list for a terminal.
+    pub fn locations(&self) -> Vec<Location> {
+        self.files.iter().map(|file| file.location.clone()).collect()
     }
 
     /// Files in the given folders that are not data, such as `README.md`.
@@ -227,7 +212,8 @@ impl Input {
             ("passed over the title rows above the header of", such(&has_titles)),
         ];
         let groups = groups.into_iter().filter(|(_, locations)| !locations.is_empty());
-        groups.map(|(what, locations)| format!("{what}: {}", short_list(&locations))).collect()
+        let notes = groups.map(|(what, locations)| format!("{what}: {}", short_list(&locations)));
+        notes.chain(self.folder_notes.iter().cloned()).collect()
     }
 
     /// The stored size of all files, unless one is a pipe.
@@ -257,8 +243,8 @@ impl Input {
     }
 }
 
-/// The first few paths in full, since the telling part of a path is its end.
-fn short_list(locations: &[&Location]) -> String {
+/// The first few paths and a count of the rest. Paths are not cut, because they differ at the end.
+pub fn short_list(locations: &[impl fmt::Display]) -> String {
     const MAX_SHOWN: usize = 5;
     let shown: Vec<_> = locations.iter().take(MAX_SHOWN).map(|it| format!("`{it}`")).collect();
     match locations.len() - shown.len() {
@@ -268,9 +254,10 @@ fn short_list(locations: &[&Location]) -> String {
 }
 
 impl InputFile {
-    fn open(location: &Location, options: &ReadOptions) -> Result<Self> {
+    pub(crate) fn open(location: &Location, options: &ReadOptions) -> Result<Self> {
         let source = location.open()?;
-        let decoded = Decoded::open(location, source.reader(0..source.num_bytes()))?;
+        let stored = source.reader(0..source.num_bytes());
+        let decoded = Decoded::open(location, stored, options.encoding()?)?;
         let mut file = Self::of(location, Some(source.num_bytes()), &decoded, options)?;
         if file.format == Format::Parquet {
             file.is_empty = parquet::is_empty(&source)?;
@@ -284,10 +271,15 @@ impl InputFile {
         decoded: &Decoded,
         options: &ReadOptions,
     ) -> Result<Self> {
-        let &Decoded { ref window, compression, is_utf16, .. } = decoded;
+        let &Decoded { ref window, compression, encoding, is_marked, .. } = decoded;
         window.check()?;
-        let detected =
-            detect(window.view(), window.is_whole(), names::format_hint(location), options);
+        let detected = detect(
+            window.view(),
+            window.is_whole(),
+            is_marked,
+            names::format_hint(location),
+            options,
+        );
         let detected = detected.map_err(|error| error.at(location))?;
         if detected.format == Format::Parquet && (num_bytes.is_none() || compression.is_some()) {
             let message = "Parquet is read from its end, so it cannot be piped or compressed whole";
@@ -295,7 +287,22 @@ impl InputFile {
         }
         let (format, dialect, is_empty) = (detected.format, detected.dialect, detected.is_empty);
         let location = location.clone();
-        Ok(Self { location, num_bytes, format, compression, is_utf16, is_empty, dialect })
+        let text = lines::trim_start(window.view());
+        let likeness = match format {
+            Format::Parquet => num_bytes.unwrap_or(0),
+            _ => Fingerprint::of(&text[lines::all(text).next().unwrap_or_default()]).0 as u64,
+        };
+        let is_transcoded = encoding != encoding_rs::UTF_8;
+        Ok(Self {
+            location,
+            num_bytes,
+            format,
+            compression,
+            is_transcoded,
+            likeness,
+            is_empty,
+            dialect,
+        })
     }
 
     /// Opens the file again, and checks that it is still the one that was planned for.
@@ -317,11 +324,4 @@ impl InputFile {
         }
         Ok(source)
     }
-}
-
-/// Whether this is the file that `pack` writes beside NeMo's packs.
-fn is_packing_metadata(location: &Location) -> bool {
-    let head = || location.open().and_then(|it| it.read_range(0..it.num_bytes().min(512)));
-    location.file_name().ends_with("_metadata.jsonl")
-        && head().is_ok_and(|it| memchr::memmem::find(&it, b"\"max_samples_per_bin\"").is_some())
 }

@@ -31,6 +31,7 @@
 mod batch;
 mod decode;
 mod detect;
+mod folder;
 mod input;
 mod json;
 mod keys;
@@ -51,7 +52,7 @@ mod window;
 
 pub use batch::{Batch, RawRow};
 pub use decode::Compression;
-pub use input::{Input, InputFile};
+pub use input::{Input, InputFile, short_list};
 pub use json::TextBuffer;
 pub use keys::{find_key, kind_of, missing_key, require_key};
 pub use limits::{MAX_DEPTH, MAX_ROW_BYTES};

@@ -32,6 +32,11 @@ impl Sizes {
     }
 }
 
+/// The last byte starts a character of UTF-8, as an accented letter of another encoding seems to.
+pub(crate) fn cut_off_character(what: &str) -> Error {
+    cut_off(what).with_hint("copy or download it again, or name its encoding with `--encoding`")
+}
+
 /// The file stops inside `what`. Nobody can say how many rows are missing, so this is no bad row.
 pub(crate) fn cut_off(what: &str) -> Error {
     Error::bad_input(format!("the file is cut off: it ends inside {what}"))

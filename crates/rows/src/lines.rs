@@ -2,11 +2,15 @@
 
 use std::ops::Range;
 
+use encoding_rs::{Encoding, UTF_8};
 use memchr::{memchr, memchr_iter, memchr2};
 use trainio_core::{Error, Result};
 
 use crate::TextRows;
+use crate::decode::UNDECODABLE;
 
+const WRONG_ENCODING: &str = "name the file's encoding, as in `--encoding windows-1252`, \
+    or leave out such rows with `--on-bad-row skip`";
 pub(crate) const BOM: &[u8] = "\u{feff}".as_bytes();
 
 /// `bytes` without leading byte-order marks, which joined files have at the start of any line.
@@ -93,11 +97,25 @@ pub(crate) fn rows(bytes: &[u8], unit: TextRows) -> Vec<Range<usize>> {
 pub(crate) fn utf8(bytes: &[u8]) -> Result<&str> {
     simdutf8::basic::from_utf8(bytes).map_err(|_| {
         let at = bytes.utf8_chunks().next().map_or(0, |chunk| chunk.valid().len());
-        let before = String::from_utf8_lossy(&bytes[at.saturating_sub(20)..at]);
-        let before = trainio_core::display::excerpt(before.trim_start_matches('\u{fffd}'));
+        let before = text_before(bytes, at);
         Error::bad_row(format!("invalid UTF-8: byte 0x{:02x} after `{before}`", bytes[at]))
-            .with_hint("save the file as UTF-8, or leave out such rows with `--on-bad-row skip`")
+            .with_hint(WRONG_ENCODING)
     })
+}
+
+/// Refuses a row of transcoded text in which the decoder has marked bytes as undecodable.
+pub(crate) fn check_decoded(bytes: &[u8], encoding: &'static Encoding) -> Result<()> {
+    let at = (encoding != UTF_8).then(|| memchr(UNDECODABLE, bytes)).flatten();
+    at.map_or(Ok(()), |at| {
+        let (name, before) = (encoding.name(), text_before(bytes, at));
+        Err(Error::bad_row(format!("invalid {name} after `{before}`")).with_hint(WRONG_ENCODING))
+    })
+}
+
+/// The few characters before `at`, to quote in a message.
+fn text_before(bytes: &[u8], at: usize) -> String {
+    let before = String::from_utf8_lossy(&bytes[at.saturating_sub(20)..at]);
+    trainio_core::display::excerpt(before.trim_start_matches('\u{fffd}'))
 }
 
 /// Whether `bytes` stop in the middle of a character.

@@ -1,7 +1,8 @@
 //! The choices that a user has about reading.
 
+use encoding_rs::{Encoding, UTF_8};
 use serde::{Deserialize, Serialize};
-use trainio_core::choice;
+use trainio_core::{Error, Result, choice, display};
 
 /// How to read an [`Input`](crate::Input).
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,6 +23,25 @@ pub struct ReadOptions {
     /// The encoding of text files that have no byte-order mark (`--encoding`). By default UTF-8.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub encoding: Option<String>,
+}
+
+impl ReadOptions {
+    /// The standard name of `encoding`, so that `latin1` and `cp1252` are one setting. `None` for
+    /// UTF-8.
+    pub fn encoding_name(&self) -> Result<Option<&'static str>> {
+        Ok(Some(self.encoding()?).filter(|&encoding| encoding != UTF_8).map(Encoding::name))
+    }
+
+    pub(crate) fn encoding(&self) -> Result<&'static Encoding> {
+        let Some(label) = &self.encoding else { return Ok(UTF_8) };
+        Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| {
+            let message = format!("`--encoding {}` names no encoding", display::excerpt(label));
+            Error::usage(message).with_hint(
+                "give a label of the WHATWG Encoding Standard, such as utf-8, latin1, \
+                 windows-1252, utf-16le, utf-16be, shift_jis, gb18030, big5 or euc-kr",
+            )
+        })
+    }
 }
 
 /// How a file holds its rows.

@@ -34,7 +34,7 @@ impl Input {
     pub fn parts(&self, target_bytes: u64) -> Result<Vec<Part>> {
         let mut parts = Vec::with_capacity(self.files().len());
         for (whole, file) in self.whole_files().zip(self.files()) {
-            let is_plain = file.compression.is_none() && !file.is_utf16;
+            let is_plain = file.compression.is_none() && !file.is_transcoded;
             let pieces = match (file.format, self.options.text_rows) {
                 _ if whole.num_bytes <= target_bytes || !is_plain => Vec::new(),
                 (Format::Parquet, _) => self.parquet_file(whole.file)?.split(target_bytes),
@@ -94,8 +94,11 @@ impl Input {
     }
 
     fn whole_files(&self) -> impl Iterator<Item = Part> {
-        let sizes = self.files().iter().map(|file| file.num_bytes.unwrap_or(0));
-        sizes.enumerate().map(|(file, num_bytes)| Part { file, num_bytes, range: None })
+        (0..self.files().len()).map(|file| self.whole_file(file))
+    }
+
+    pub(crate) fn whole_file(&self, file: usize) -> Part {
+        Part { file, num_bytes: self.files()[file].num_bytes.unwrap_or(0), range: None }
     }
 
     fn split_lines(
@@ -207,7 +210,10 @@ impl<'a> Batches<'a> {
         let decoded = match (pipe, part.range) {
             (Some(pipe), _) => pipe,
             (None, Some(range)) => Decoded::plain(location, input.source(file)?.reader(range)),
-            (None, None) => Decoded::open(location, input.source(file)?.reader(0..u64::MAX))?,
+            (None, None) => {
+                let stored = input.source(file)?.reader(0..u64::MAX);
+                Decoded::open(location, stored, input.options.encoding()?)?
+            }
         };
         Ok(PartReader::Text(TextReader::new(origin, decoded, cutter)))
     }

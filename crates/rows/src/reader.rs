@@ -78,7 +78,8 @@ impl TextReader {
         };
         let num_lines_before = self.num_lines;
         self.num_lines += lines::count_ends(&bytes);
-        let content = Content::Text(Chunk { bytes, num_lines_before, syntax, spans });
+        let encoding = self.decoded.encoding;
+        let content = Content::Text(Chunk { bytes, num_lines_before, syntax, encoding, spans });
         Ok(Some(Batch { origin: Arc::clone(&self.origin), num_input_bytes, content }))
     }
 

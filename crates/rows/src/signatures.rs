@@ -43,15 +43,6 @@ pub(crate) fn foreign_format(start: &[u8]) -> Option<(&'static str, &'static str
     })
 }
 
-/// Whether `sample` has too many control codes to be UTF-8 text, even with some bad rows.
-pub(crate) fn is_binary(sample: &[u8]) -> bool {
-    let is_control = |byte: &&u8| matches!(**byte, 0..=0x08 | 0x0e..=0x1a | 0x1c..=0x1f);
-    let is_utf8 = || str::from_utf8(sample).err().is_none_or(|error| error.error_len().is_none());
-    memchr::memchr(0, sample).is_some()
-        && sample.iter().filter(is_control).count() * 32 > sample.len()
-        && (!is_utf8() || sample.iter().take(4).any(|byte| is_control(&byte)))
-}
-
 /// Refuses another format, or what a failed download leaves in place of the data.
 pub(crate) fn refusal(sample: &[u8], may_be_markup: bool) -> Option<Error> {
     if let Some((what, hint)) = foreign_format(sample) {

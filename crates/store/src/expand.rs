@@ -46,6 +46,16 @@ pub fn expand_location(
     Ok(files)
 }
 
+/// The folder that holds all matches of `pattern`: `data` for `data/*/a.jsonl` and for `data`.
+pub fn glob_root(pattern: &Location) -> Result<Location> {
+    let is_glob = |location: &Location| location.to_string().contains(WILD);
+    let mut root = pattern.clone();
+    while is_glob(&root) && root.parent() != root && !root.try_is_folder()? {
+        root = root.parent();
+    }
+    Ok(root)
+}
+
 const GLOB: MatchOptions = MatchOptions {
     case_sensitive: true,
     require_literal_separator: false,

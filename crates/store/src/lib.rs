@@ -40,7 +40,7 @@ mod staged_remote;
 mod versioned;
 
 pub use cache::{cache_area, cache_folder};
-pub use expand::{expand, expand_location};
+pub use expand::{expand, expand_location, glob_root};
 pub use file_reader::{FileReader, ReadOptions};
 pub use fingerprint::{Fingerprint, Hasher};
 pub use listing::Entry;

@@ -109,6 +109,14 @@ impl Location {
         self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
+    /// The path from `folder`, which holds this, with `/` between its parts.
+    pub fn path_below(&self, folder: &Self) -> String {
+        let is_part = |part: &Component| *part != Component::CurDir;
+        let num_above = folder.path.components().filter(is_part).count();
+        let parts = self.path.components().filter(is_part).skip(num_above);
+        parts.map(|part| part.as_os_str().to_string_lossy()).collect::<Vec<_>>().join("/")
+    }
+
     /// What follows the last dot of the name, in lower case.
     pub fn extension(&self) -> Option<String> {
         Some(self.path.extension()?.to_string_lossy().to_lowercase())

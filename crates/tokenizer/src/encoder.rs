@@ -38,11 +38,17 @@ pub struct Encoder {
     tokenizer: Tokenizer,
     workspace: fast::Workspace,
     losses: Losses,
+    num_special_tokens: u64,
 }
 
 impl Encoder {
     pub(crate) fn new(tokenizer: Tokenizer) -> Self {
-        Self { tokenizer, workspace: Default::default(), losses: Losses::default() }
+        Self {
+            tokenizer,
+            workspace: Default::default(),
+            losses: Losses::default(),
+            num_special_tokens: 0,
+        }
     }
 
     /// Appends the ids of `text`. Adds no special tokens, and never truncates or pads.
@@ -95,6 +101,11 @@ impl Encoder {
         std::mem::take(&mut self.losses)
     }
 
+    /// How many special tokens were written in the texts since the last call.
+    pub fn take_num_special_tokens(&mut self) -> u64 {
+        std::mem::take(&mut self.num_special_tokens)
+    }
+
     fn run(
         &mut self,
         text: &str,
@@ -103,9 +114,12 @@ impl Encoder {
         ends: Option<&mut Vec<u32>>,
     ) -> Result<()> {
         let shared = &self.tokenizer.0;
+        let count = |id| self.num_special_tokens += u64::from(self.tokenizer.is_special(id));
         self.losses += match &shared.engine {
-            Engine::Fast(engine) => engine.encode(&mut self.workspace, text, plain, ids, ends),
-            Engine::Reference(engine) => engine.encode(text, plain, ids, ends)?,
+            Engine::Fast(engine) => {
+                engine.encode(&mut self.workspace, text, plain, ids, ends, count)
+            }
+            Engine::Reference(engine) => engine.encode(text, plain, ids, ends, count)?,
         };
         self.losses.num_dropped_chars += shared.deletions.as_ref().map_or(0, |it| it.count(text));
         Ok(())

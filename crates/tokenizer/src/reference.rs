@@ -45,6 +45,7 @@ impl Reference {
         plain: &[Range<usize>],
         ids: &mut Vec<u32>,
         ends: Option<&mut Vec<u32>>,
+        on_added: impl FnMut(u32),
     ) -> Result<Losses> {
         let tokenizer = &self.tokenizer;
         let added = tokenizer.get_added_vocabulary();
@@ -52,6 +53,8 @@ impl Reference {
             [] => added.extract_and_normalize(tokenizer.get_normalizer(), text),
             _ => self.extract_outside(text, plain).map_err(cannot_encode)?,
         };
+        let parts = words.get_splits(OffsetReferential::Normalized, OffsetType::Byte);
+        parts.iter().flat_map(|part| part.2.iter().flatten()).map(|it| it.id).for_each(on_added);
         if let Some(pre_tokenizer) = tokenizer.get_pre_tokenizer() {
             pre_tokenizer.pre_tokenize(&mut words).map_err(cannot_encode)?;
         }

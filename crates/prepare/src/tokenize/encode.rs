@@ -3,7 +3,6 @@
 use trainio_core::Result;
 use trainio_corpus::indexed::Documents;
 use trainio_rows::{Batch, RawRow, SkippedRows, TextBuffer};
-use trainio_tokenizer::Losses;
 
 use super::plan::Recipe;
 use super::sentences::Splitter;
@@ -53,10 +52,10 @@ impl<'a> RowEncoder<'a> {
             let mut keys = recipe.json_keys.iter().zip(&mut outputs);
             let encoded = keys.try_for_each(|(key, (documents, tally))| {
                 before.push((documents.extent(), *tally));
-                self.encode_document(&row, key, documents).map(|losses| tally.losses += losses)
+                self.encode_document(&row, key, documents).map(|found| tally.add(found))
             });
             if let Err(error) = encoded {
-                self.encoder.take_losses();
+                self.encoder.take_tally();
                 for ((documents, tally), &(extent, earlier)) in outputs.iter_mut().zip(&before) {
                     documents.truncate(extent);
                     *tally = earlier;
@@ -76,7 +75,7 @@ impl<'a> RowEncoder<'a> {
         row: &RawRow<'_>,
         key: &str,
         documents: &mut Documents,
-    ) -> Result<Losses> {
+    ) -> Result<Tally> {
         let Self { recipe, encoder, splitter, text, ids } = self;
         let [opening, closing] = &recipe.special_tokens;
         ids.clear();
@@ -101,6 +100,6 @@ impl<'a> RowEncoder<'a> {
             documents.push_ids(ids)?;
         }
         documents.end_document();
-        Ok(encoder.take_losses())
+        Ok(encoder.take_tally())
     }
 }

@@ -103,7 +103,9 @@ pub fn merge(
 
     let claim = WriterClaim::new(&output, progress)?;
     let difference = |record: &TokenRecord| {
-        let is_same = record.job == job && record.counts == counts;
+        let is_same_job =
+            record.job == job || whole_job.is_some() && JobRecord::of(record) == whole_job;
+        let is_same = is_same_job && record.counts == counts;
         // A foreign file is known only by samples, so its tokens are compared in full.
         let is_same = is_same
             && (whole_job.is_some() || hash_tokens(&sources, progress)? == record.bin.checksum);

@@ -38,6 +38,12 @@ pub struct TokenizeOptions {
     pub input_format: Option<Format>,
     /// What makes a document in plain text.
     pub text_rows: TextRows,
+    /// The split to read from a folder that holds several.
+    pub split: Option<String>,
+    /// The subset to read from a folder that holds several.
+    pub subset: Option<String>,
+    /// The encoding of text files that have no byte-order mark, if not UTF-8.
+    pub encoding: Option<String>,
 }
 
 impl Default for TokenizeOptions {
@@ -55,6 +61,9 @@ impl Default for TokenizeOptions {
             on_bad_row: OnBadRow::default(),
             input_format: None,
             text_rows: TextRows::default(),
+            split: None,
+            subset: None,
+            encoding: None,
         }
     }
 }

@@ -42,6 +42,9 @@ pub struct Recipe {
     pub(super) dtype: TokenType,
     pub(super) on_bad_row: OnBadRow,
     pub(super) text_rows: TextRows,
+    /// The encoding of unmarked text, if not UTF-8.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) encoding: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,7 +77,9 @@ pub fn plan(inputs: &[String], options: &TokenizeOptions) -> Result<Plan> {
         format: options.input_format,
         text_rows: options.text_rows,
         columns: Some(options.json_keys.clone()),
-        ..ReadOptions::default()
+        split: options.split.clone(),
+        subset: options.subset.clone(),
+        encoding: options.encoding.clone(),
     };
     let parts = Parts::new(Input::open(inputs, &read_options)?)?;
 
@@ -106,6 +111,7 @@ pub fn plan(inputs: &[String], options: &TokenizeOptions) -> Result<Plan> {
         dtype,
         on_bad_row: options.on_bad_row,
         text_rows: options.text_rows,
+        encoding: read_options.encoding_name()?.map(str::to_owned),
     };
     let (name, load_options) = findable_anywhere(&options.tokenizer, &options.tokenizer_options)?;
     let tokenizer =

@@ -13,20 +13,35 @@ use super::plan::Recipe;
 use super::run::Run;
 use crate::parts::InputHash;
 
-/// What was empty or lost under one key.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+/// What was empty, lost or unusual under one key.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tally {
     /// Documents that gave no token. They stay in the index, with no sequence.
     pub num_empty_documents: u64,
     /// What the tokenizer could not spell.
     #[serde(flatten)]
     pub losses: Losses,
+    /// Special tokens that the text itself spells out, such as `<|endoftext|>`. `None` if part of
+    /// the work was done by a version that did not count them.
+    pub num_special_tokens_in_text: Option<u64>,
+}
+
+impl Default for Tally {
+    fn default() -> Self {
+        Self {
+            num_empty_documents: 0,
+            losses: Losses::default(),
+            num_special_tokens_in_text: Some(0),
+        }
+    }
 }
 
 impl Tally {
     pub(super) fn add(&mut self, other: Self) {
         self.num_empty_documents += other.num_empty_documents;
         self.losses += other.losses;
+        let both = self.num_special_tokens_in_text.zip(other.num_special_tokens_in_text);
+        self.num_special_tokens_in_text = both.map(|(ours, theirs)| ours + theirs);
     }
 }
 
@@ -72,7 +87,8 @@ impl JobRecord {
     }
 
     pub(super) fn tally_notes(&self, counts: Counts) -> impl Iterator<Item = String> {
-        let Self { key, tally: Tally { num_empty_documents: empty, losses }, .. } = self;
+        let Self { key, tally: Tally { num_empty_documents: empty, losses, .. }, .. } = self;
+        let special = self.tally.num_special_tokens_in_text.unwrap_or(0);
         let (dropped, unknown) = (losses.num_dropped_chars, losses.num_unknown_tokens);
         let share = percent(unknown, counts.num_tokens);
         [
@@ -81,6 +97,13 @@ impl JobRecord {
             (
                 unknown,
                 format!("the tokenizer gave {} ({share})", counted(unknown, "unknown token")),
+            ),
+            (
+                special,
+                format!(
+                    "the text spells out {}, encoded as such",
+                    counted(special, "special token")
+                ),
             ),
         ]
         .into_iter()
@@ -133,6 +156,8 @@ pub struct OutputReport {
 /// What a run of `tokenize` did.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TokenizeReport {
+    /// The files of the input, in the order in which they are read.
+    pub files: Vec<Location>,
     /// The files of each key.
     pub outputs: Vec<OutputReport>,
     /// The sums over all keys.
@@ -188,6 +213,7 @@ impl Run<'_> {
             outputs.push(OutputReport { key: job.key, prefix: prefix.clone(), totals });
         }
         Ok(TokenizeReport {
+            files: plan.parts.input.locations(),
             outputs,
             totals: sum,
             num_skipped_rows: skipped.num_rows,

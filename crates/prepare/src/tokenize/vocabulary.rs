@@ -4,7 +4,9 @@ use trainio_core::display::excerpt;
 use trainio_core::{Error, Result};
 use trainio_corpus::indexed::TokenizerRecord;
 use trainio_store::Fingerprint;
-use trainio_tokenizer::{Encoder, Losses, Tokenizer, TokenizerOptions, TokenizerType};
+use trainio_tokenizer::{Encoder, Tokenizer, TokenizerOptions, TokenizerType};
+
+use super::Tally;
 
 /// What turns a job's text into ids.
 #[derive(Clone)]
@@ -123,10 +125,15 @@ impl TextEncoder {
         }
     }
 
-    pub fn take_losses(&mut self) -> Losses {
+    /// What was lost, and the special tokens that were found, since the last call.
+    pub fn take_tally(&mut self) -> Tally {
         match self {
-            Self::Tokenizer(encoder) => encoder.take_losses(),
-            Self::Numbers(_) => Losses::default(),
+            Self::Tokenizer(encoder) => Tally {
+                num_empty_documents: 0,
+                losses: encoder.take_losses(),
+                num_special_tokens_in_text: Some(encoder.take_num_special_tokens()),
+            },
+            Self::Numbers(_) => Tally::default(),
         }
     }
 }

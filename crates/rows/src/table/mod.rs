@@ -11,7 +11,7 @@ use trainio_core::{Error, Result, display};
 pub(crate) use dialect::{Dialect, guess};
 use record::{Cell, Ending};
 
-use crate::limits::{MAX_COLUMNS, MAX_NAME_BYTES, cut_off};
+use crate::limits::{MAX_COLUMNS, MAX_NAME_BYTES, cut_off, cut_off_character};
 use crate::reader::Found;
 use crate::{Row, lines};
 
@@ -35,7 +35,8 @@ impl Header {
     fn new(line: &[u8], line_end: &[u8], dialect: Dialect) -> Result<Self> {
         let as_input =
             |error: Error| Error::bad_input(format!("in the header, {}", error.message()));
-        lines::utf8(line).map_err(|error| as_input(error).with_hint("save the file as UTF-8"))?;
+        let hint = "name the file's encoding, as in `--encoding windows-1252`";
+        lines::utf8(line).map_err(|error| as_input(error).with_hint(hint))?;
         let mut names = Vec::new();
         let keep = |cell: Cell<'_>| names.extend((names.len() <= MAX_COLUMNS).then(|| cell.name()));
         if let Ending::StrayQuote(_) = record::scan(line, true, &dialect, keep) {
@@ -74,7 +75,7 @@ impl Header {
 
     pub fn parse(&self, bytes: &[u8], lacks_line_end: bool) -> Result<Row> {
         if lacks_line_end && lines::ends_inside_character(bytes) {
-            return Err(cut_off("its last row"));
+            return Err(cut_off_character("its last row"));
         }
         let mut cells = Vec::with_capacity(self.num_required.min(bytes.len()));
         let (mut num_cells, mut is_long) = (0, false);

@@ -35,7 +35,7 @@ fn every_layout_encoding_and_compression_gives_the_clean_rows() {
                 gzip(utf16(&marked, u16::to_le_bytes)),
             ];
             for order in [u16::to_le_bytes, u16::to_be_bytes] {
-                stored.extend([utf16(&text, order), utf16(&marked, order)]);
+                stored.push(utf16(&marked, order));
             }
             for bytes in stored {
                 assert_eq!(rows(&format!("a [1] #2.{extension}"), &bytes), expected, "{text:?}");

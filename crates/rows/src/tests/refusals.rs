@@ -73,7 +73,7 @@ fn what_is_not_data_is_named() {
         ("a.csv", b"PK\x03\x04", Unsupported, "zip"),
         ("a.csv", b"PK\x03\x04 xl/workbook.xml", Unsupported, "xlsx"),
         ("a", b"ARROW1\0\0", Unsupported, "Arrow IPC"),
-        ("a", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", Unsupported, "binary"),
+        ("a", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", Unsupported, "NUL bytes"),
         ("a.parquet", b"PAR1\x15\0\x15\x10\x15\x10", BadInput, "cut off"),
         ("a.csv", b"a,a\n1,2\n", BadInput, "two columns named `a`"),
         ("a.csv", b"a,b\n1,2\n1,2,3\n", BadRow, "a.csv:3: the row has 3 cells"),
@@ -95,7 +95,8 @@ fn what_is_not_data_is_named() {
 
 #[test]
 fn a_lone_surrogate_in_utf16_loses_one_row() {
-    let halves = ["{\"text\": \"", &format!("\"}}\n{GOOD}")].map(|it| utf16(it, u16::to_le_bytes));
+    let halves =
+        ["\u{feff}{\"text\": \"", &format!("\"}}\n{GOOD}")].map(|it| utf16(it, u16::to_le_bytes));
     let read = read_with("a.jsonl", halves.join(&[0x00, 0xd8][..]), &ReadOptions::default());
     assert_eq!(read[0].as_ref().unwrap_err().kind(), BadRow);
     assert_eq!(read[1..], [Ok(json!({"text": "a"}))]);

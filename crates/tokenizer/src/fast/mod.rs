@@ -46,6 +46,7 @@ impl Default for Workspace {
 }
 
 impl Engine {
+    /// Calls `on_added` for each added token that it finds in `text`.
     pub fn encode(
         &self,
         workspace: &mut Workspace,
@@ -53,6 +54,7 @@ impl Engine {
         plain: &[Range<usize>],
         ids: &mut Vec<u32>,
         ends: Option<&mut Vec<u32>>,
+        mut on_added: impl FnMut(u32),
     ) -> Losses {
         let Workspace { normalized, prepared, words } = workspace;
         let mut out = Output { ids, ends, losses: Losses::default() };
@@ -60,7 +62,7 @@ impl Engine {
             text,
             |found| overlaps(plain, found),
             |part| {
-                let Some(outer) = out.take_token(part) else { return };
+                let Some(outer) = out.take_token(part, &mut on_added) else { return };
                 let is_first = outer.start == 0;
                 let plain = match plain {
                     [] => Vec::new(),
@@ -71,7 +73,7 @@ impl Engine {
                         text,
                         |found| overlaps(&plain, found),
                         |part| {
-                            let Some(inner) = out.take_token(part) else { return };
+                            let Some(inner) = out.take_token(part, &mut on_added) else { return };
                             let steps =
                                 &self.preparation[usize::from(!is_first || inner.start > 0)];
                             out.rewritten(prepared, steps, text, inner, |text, out| {
@@ -135,10 +137,13 @@ impl Output<'_> {
     }
 
     /// Appends a part that is a token, and hands back one that is text.
-    fn take_token(&mut self, part: Part) -> Option<Range<usize>> {
+    fn take_token(&mut self, part: Part, on_added: &mut impl FnMut(u32)) -> Option<Range<usize>> {
         match part {
             Part::Text(range) => return Some(range),
-            Part::Token { id, end } => self.extend(&[Token { id, end: 0 }], end, Losses::default()),
+            Part::Token { id, end } => {
+                on_added(id);
+                self.extend(&[Token { id, end: 0 }], end, Losses::default());
+            }
         }
         None
     }

@@ -1,0 +1,146 @@
+//! Finds a file whose rows another file repeats: a link, a copy in any format, or a merge.
+//!
+//! Reading every file would take as long as the job. So only files that look related are compared,
+//! and only for as long as their rows agree.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
+
+use serde_json::Value;
+use trainio_core::{Error, Result, display};
+
+use super::{ONE_BY_ONE, map_files};
+use crate::{Format, Input, Row, find_key};
+
+/// How many rows each round compares. Files that agree in the last round count as the same.
+const ROUNDS: [usize; 4] = [1, 32, 1024, 100_000];
+/// With more kinds of name than this, names suggest nothing.
+const MAX_FAMILIES: usize = 64;
+/// Unrelated text files may well start with the same few lines.
+const MIN_SHARED_LINES: usize = 32;
+/// Stands for a row that cannot be read, which the job will report.
+const BAD_ROW: u64 = 0;
+
+/// The hashes of a file's first rows.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Start {
+    rows: Vec<u64>,
+    has_more: bool,
+    file: usize,
+}
+
+/// Refuses `files` of `input` if one of them starts with all rows of another.
+pub fn check(input: &Input, files: Range<usize>) -> Result<()> {
+    let mut suspects = suspects(input, files);
+    for num_rows in ROUNDS {
+        if suspects.len() < 2 {
+            break;
+        }
+        let is_local = input.files()[suspects[0]].location.is_local();
+        let starts = map_files(is_local, &suspects, |&file| Ok(start(input, file, num_rows)))?;
+        let mut starts: Vec<_> = starts.into_iter().flatten().collect();
+        // A list sorts directly before those that start with it.
+        starts.sort();
+        let mut undecided = BTreeSet::new();
+        for (a, b) in starts.iter().zip(starts.iter().skip(1)) {
+            if !b.rows.starts_with(&a.rows) {
+                continue;
+            } else if a.has_more && num_rows < ROUNDS[ROUNDS.len() - 1] {
+                undecided.extend([a.file, b.file]);
+            } else if let Some(error) = refusal(input, a, b) {
+                return Err(error);
+            }
+        }
+        suspects = undecided.into_iter().collect();
+    }
+    Ok(())
+}
+
+fn refusal(input: &Input, a: &Start, b: &Start) -> Option<Error> {
+    let [first, second] = [a, b].map(|start| &input.files()[start.file]);
+    let (one, other) = (&first.location, &second.location);
+    let message = if a.rows.iter().all(|&row| row == BAD_ROW) {
+        return None;
+    } else if a.has_more {
+        let rows = display::counted(a.rows.len() as u64, "row");
+        format!("`{one}` and `{other}` start with the same {rows}")
+    } else if a.rows.len() == b.rows.len() && !b.has_more {
+        format!("`{one}` and `{other}` hold the same rows")
+    } else if first.format != Format::Text || a.rows.len() >= MIN_SHARED_LINES {
+        format!("`{other}` starts with all rows of `{one}`, as a merge of shards does")
+    } else {
+        return None;
+    };
+    let hint = format!("remove one of them so that no row is read twice, or {ONE_BY_ONE}");
+    Some(Error::bad_input(message).with_hint(hint))
+}
+
+/// The files that begin alike, and the first file of each family such as `part-*.parquet`.
+fn suspects(input: &Input, files: Range<usize>) -> Vec<usize> {
+    let (mut alike, mut families) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
+    for (index, file) in files.clone().zip(&input.files()[files]) {
+        if file.is_empty || file.num_bytes.is_none() {
+            continue;
+        }
+        alike.entry(file.likeness).or_default().push(index);
+        let name = file.location.file_name();
+        let stem = name.split(|c: char| c.is_ascii_digit()).next().map(str::to_owned);
+        let family = (file.location.parent(), stem, file.location.extension());
+        families.entry(family).or_insert(index);
+    }
+    let mut suspects: BTreeSet<_> =
+        alike.into_values().filter(|it| it.len() > 1).flatten().collect();
+    if families.len() <= MAX_FAMILIES {
+        suspects.extend(families.into_values());
+    }
+    suspects.into_iter().collect()
+}
+
+/// `None` for a file that has no rows or is damaged.
+fn start(input: &Input, file: usize, num_rows: usize) -> Option<Start> {
+    let mut rows = Vec::new();
+    for batch in input.batches_of(&[input.whole_file(file)]) {
+        for raw in batch.ok()?.rows() {
+            if rows.len() == num_rows {
+                return Some(Start { rows, has_more: true, file });
+            }
+            let hash = raw.parse().ok().and_then(|row| hash_row(&row, input));
+            rows.push(hash.unwrap_or(BAD_ROW));
+        }
+    }
+    (!rows.is_empty()).then_some(Start { rows, has_more: false, file })
+}
+
+/// Covers only the columns that the job reads, because Parquet decodes no others.
+fn hash_row(row: &Row, input: &Input) -> Option<u64> {
+    let mut hasher = DefaultHasher::new();
+    match &input.options.columns {
+        None => hash_object(row, &mut hasher),
+        Some(columns) => {
+            for column in columns {
+                hash_value(find_key(row, column).ok()??, &mut hasher);
+            }
+        }
+    }
+    Some(hasher.finish())
+}
+
+/// Leaves out what converting to another format changes: the order of keys, and nulls.
+fn hash_object(object: &Row, hasher: &mut DefaultHasher) {
+    for (key, value) in BTreeMap::from_iter(object.iter().filter(|(_, value)| !value.is_null())) {
+        key.hash(hasher);
+        hash_value(value, hasher);
+    }
+}
+
+fn hash_value(value: &Value, hasher: &mut DefaultHasher) {
+    match value {
+        Value::Object(object) => hash_object(object, hasher),
+        Value::Array(items) => items.iter().for_each(|item| hash_value(item, hasher)),
+        Value::String(text) => text.hash(hasher),
+        // In CSV a number is text.
+        other => other.to_string().hash(hasher),
+    }
+    hasher.write_u8(0);
+}

@@ -125,6 +125,17 @@ def test_the_default_subset_needs_no_flag(tokenize, folder, default):
     assert texts_of(tokenize(root, subset="all")) == ["a.jsonl", "b.jsonl"]
 
 
+def test_the_readme_also_describes_the_folders_beside_it(tokenize, folder):
+    splits = "[{split: train, path: data/a*}, {split: holdout, path: data/b*}]"
+    configs = "".join(f"\n- config_name: {name}\n  data_files: {splits}" for name in ("x", "y"))
+    data = folder("data/a.jsonl data/b.jsonl", f"configs:{configs}") / "data"
+    for source in (data, data / "*.jsonl"):
+        with pytest.raises(trainio.DataError, match="several splits: `holdout`, `train`"):
+            tokenize(source)
+        report = tokenize(source, split="train")
+        assert (texts_of(report), report.notes) == (["data/a.jsonl"], [])
+
+
 def test_a_card_that_datasets_wrote(tokenize, folder):
     root = folder(pushed("no", "train", "test") + " " + pushed("1.10", "train"))
     configs = {

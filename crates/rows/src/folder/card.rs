@@ -9,6 +9,8 @@ use trainio_store::Location;
 use super::layout::{ALL, DEFAULT, Layout, Subset, TRAIN};
 use super::naming;
 
+const README: &str = "README.md";
+
 #[derive(Deserialize)]
 struct Card<T> {
     configs: Option<Vec<T>>,
@@ -24,16 +26,28 @@ struct Config {
     default: Option<bool>,
 }
 
-/// The layout that the README in `folder` gives to `paths`, if it describes any of them.
+/// The layout that a README gives to `paths` below `folder`, if it describes any of them.
 ///
-/// Subsets and splits of which no file is there are left out, as after a partial download.
+/// The README is in `folder`, or else in the one above, since users often name a data set's `data`.
 pub fn layout(folder: &Location, paths: &[&str]) -> Result<Option<Layout>> {
-    let readme = folder.join("README.md");
-    if !readme.try_exists()? {
+    let own = folder.join(README);
+    if own.try_exists()? {
+        return described(&own, paths);
+    }
+    let folder = folder.absolute()?;
+    let (name, above) = (folder.file_name(), folder.parent().join(README));
+    // Credentials need not reach beyond the folder that was named.
+    if name.is_empty() || !above.try_exists().unwrap_or(false) {
         return Ok(None);
     }
+    let paths: Vec<_> = paths.iter().map(|path| format!("{name}/{path}")).collect();
+    described(&above, &Vec::from_iter(paths.iter().map(String::as_str)))
+}
+
+/// Subsets and splits of which no file is there are left out, as after a partial download.
+fn described(readme: &Location, paths: &[&str]) -> Result<Option<Layout>> {
     let explain = |error: Error| {
-        error.at(&readme).with_hint("correct `configs` in its YAML, or name the data files")
+        error.at(readme).with_hint("correct `configs` in its YAML, or name the data files")
     };
     let configs = configs(&readme.read()?).map_err(explain)?;
     let mut layout = Layout { subsets: Vec::new(), whole: Subset::named(ALL), default: None };

@@ -46,7 +46,9 @@ impl Layout {
                     .with_hint("give one of those as `--subset`")
             }),
             (None, Some(default), _) => Ok(named(default)),
-            (None, None, [only]) => Ok(Some(only)),
+            (None, None, [first, rest @ ..]) if rest.iter().all(|it| it.splits == first.splits) => {
+                Ok(Some(first))
+            }
             (None, None, _) => {
                 let and_split = match self.whole.splits.len() {
                     1 => String::new(),

@@ -97,13 +97,15 @@ impl Found {
         let chosen_paths: Vec<_> = chosen.iter().map(|&file| paths[file]).collect();
         shards::check(&chosen_paths).map_err(|it| it.at(given))?;
 
-        if options.subset.is_none() && layout.subsets.len() > 1 && subset.name != layout::ALL {
+        let in_splits: HashSet<_> = layout.whole.splits.values().flatten().collect();
+        if options.subset.is_none()
+            && subset.splits.values().flatten().collect::<HashSet<_>>() != in_splits
+        {
             let all = display::names(layout.subsets.iter().map(|subset| &subset.name));
             let name = &subset.name;
             self.notes
                 .push(format!("read the default subset `{name}` of `{given}`, which has {all}"));
         }
-        let in_splits: HashSet<_> = layout.whole.splits.values().flatten().collect();
         let is_stray = |file: &usize| !chosen.contains(file) && !in_splits.contains(file);
         let strays: Vec<_> =
             (0..paths.len()).filter(is_stray).map(|it| &self.files[it].0).collect();

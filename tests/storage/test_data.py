@@ -44,6 +44,27 @@ def test_globs_and_folders_find_the_same_files_in_the_same_order(bucket, root, t
             tokens_of(root / pattern, tmp_path / "remote")
 
 
+def test_a_remote_folder_has_splits_and_refuses_copies(bucket, root, tmp_path):
+    for name in ("fit", "holdout"):
+        bucket.put(f"set/data/{name}.jsonl", json.dumps({"text": name}).encode())
+    splits = "[{split: train, path: data/fit*}, {split: test, path: data/holdout*}]"
+    bucket.put(
+        "set/README.md", f"---\nconfigs:\n- config_name: a\n  data_files: {splits}\n---".encode()
+    )
+
+    def files(source, **options):
+        options |= {"tokenizer": EXAMPLE_TOKENIZER, "overwrite": True}
+        return trainio.tokenize(os.fspath(root) + source, tmp_path / "out", **options).files
+
+    for source in ("/set", "/set/", "/set/data", "/set/data/*.jsonl"):
+        with pytest.raises(trainio.DataError, match="several splits: `test`, `train`"):
+            files(source)
+        assert files(source, split="train") == [f"{bucket.url}/set/data/fit.jsonl"]
+    bucket.put("set/data/fit.jsonl.gz", gzip.compress(b'{"text": "fit"}'))
+    with pytest.raises(trainio.DataError, match="hold the same rows"):
+        files("/set", split="train")
+
+
 @pytest.mark.full("backend")
 def test_every_kind_of_input_is_read_from_a_bucket_and_a_web_server(bucket, root, web, tmp_path):
     texts = [f"text {number} " * (number % 50) for number in range(9000)]

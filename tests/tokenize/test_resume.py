@@ -128,7 +128,7 @@ def test_a_change_starts_the_job_over(job, change):
 
 def test_replacing_a_cut_archive_keeps_the_work_on_those_before_it(job):
     job.write("a.jsonl.gz", CONTENT)
-    (job.sources / "b.jsonl.gz").write_bytes(gzip.compress(CONTENT * 8)[:-100])
+    (job.sources / "b.jsonl.gz").write_bytes(gzip.compress(jsonl(TEXTS) * 8)[:-100])
     done = cli(*job.saving())
     assert (done.returncode, "cut off" in done.stderr, job.visible()) == (1, True, [])
 
@@ -187,6 +187,7 @@ def test_a_finished_job_is_a_quick_success_and_any_other_needs_overwrite(tmp_pat
 
     first, before = run(), folder_content(out)
     moved = source.rename(tmp_path / "moved.jsonl")
+    first = first | {"files": [str(moved)]}
     assert run(moved, workers=3) == first | {"cached": True}
 
     source.write_bytes(jsonl(TEXTS).replace(b"statement", b"STATEMENT", 1))

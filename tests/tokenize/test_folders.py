@@ -229,6 +229,7 @@ def test_a_lone_test_split_must_be_asked_for(tokenize, folder):
         "wiki/train.jsonl books/train.jsonl extra.jsonl",
         "wiki-00000-of-00001.jsonl books-00001-of-00002.jsonl books-00002-of-00002.jsonl",
         "0/part-0-of-2.jsonl 1/part-1-of-2.jsonl",
+        "a-0-of-1.en.jsonl a-0-of-1.fr.jsonl top_500_of_9000.jsonl",
     ],
 )
 def test_an_ordinary_folder_needs_no_flag(tokenize, folder, names):
@@ -259,7 +260,7 @@ def test_files_of_other_splits_are_not_opened(tokenize, folder):
         ("a.00000-of-01024.json", "lacks 1,023 shards"),
         ("x/a-0-of-2.jsonl x/a-1-of-2.jsonl y/a-0-of-2.jsonl", "y/a-0-of-2.jsonl` lacks 1"),
         ("a-00000-of-00001.jsonl a-00000-of-00002.jsonl a-00001-of-00002.jsonl", "two sets"),
-        ("a-00000-of-00001-ab.parquet a-00000-of-00001-cd.parquet", "the same shard"),
+        ("a-0-of-1-6ef3991c06080e14.parquet a-0-of-1-a09b74b3ef9c3b56.parquet", "the same shard"),
         ("a-00000-of-00001.jsonl a.jsonl", "`a.jsonl` is there beside its shards"),
     ],
 )

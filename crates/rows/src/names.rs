@@ -29,6 +29,15 @@ fn extension(location: &Location) -> Option<String> {
     extensions.find(|extension| !COMPRESSIONS.contains(extension)).map(str::to_owned)
 }
 
+/// `name` without its extension and those of compression.
+pub(crate) fn stem(name: &str) -> &str {
+    match name.rsplit_once('.') {
+        Some((rest, last)) if COMPRESSIONS.contains(&last) => stem(rest),
+        Some((rest, _)) => rest,
+        None => name,
+    }
+}
+
 pub(crate) fn format_hint(location: &Location) -> Option<Format> {
     Some(match extension(location)?.as_str() {
         "jsonl" | "ndjson" | "jsonlines" | "jl" => Format::Jsonl,

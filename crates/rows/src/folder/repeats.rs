@@ -60,9 +60,7 @@ pub fn check(input: &Input, files: Range<usize>) -> Result<()> {
 fn refusal(input: &Input, a: &Start, b: &Start) -> Option<Error> {
     let [first, second] = [a, b].map(|start| &input.files()[start.file]);
     let (one, other) = (&first.location, &second.location);
-    let message = if a.rows.iter().all(|&row| row == BAD_ROW) {
-        return None;
-    } else if a.has_more {
+    let message = if a.has_more {
         let rows = display::counted(a.rows.len() as u64, "row");
         format!("`{one}` and `{other}` start with the same {rows}")
     } else if a.rows.len() == b.rows.len() && !b.has_more {
@@ -97,19 +95,21 @@ fn suspects(input: &Input, files: Range<usize>) -> Vec<usize> {
     suspects.into_iter().collect()
 }
 
-/// `None` for a file that has no rows or is damaged.
+/// `None` for a file that is damaged, or has only bad rows as far as can be seen.
 fn start(input: &Input, file: usize, num_rows: usize) -> Option<Start> {
-    let mut rows = Vec::new();
-    for batch in input.batches_of(&[input.whole_file(file)]) {
+    let (mut rows, mut has_more) = (Vec::new(), false);
+    'read: for batch in input.batches_of(&[input.whole_file(file)]) {
         for raw in batch.ok()?.rows() {
             if rows.len() == num_rows {
-                return Some(Start { rows, has_more: true, file });
+                has_more = true;
+                break 'read;
             }
             let hash = raw.parse().ok().and_then(|row| hash_row(&row, input));
             rows.push(hash.unwrap_or(BAD_ROW));
         }
     }
-    (!rows.is_empty()).then_some(Start { rows, has_more: false, file })
+    let may_have_rows = rows.iter().any(|&row| row != BAD_ROW) || has_more && num_rows == ROUNDS[0];
+    may_have_rows.then_some(Start { rows, has_more, file })
 }
 
 /// Covers only the columns that the job reads, because Parquet decodes no others.

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use trainio_core::{Error, Result, display};
 
 use super::ONE_BY_ONE;
+use crate::names;
 
 /// The parts of a name such as `train-00001-of-00004.parquet`.
 pub struct ShardName<'a> {
@@ -13,6 +14,8 @@ pub struct ShardName<'a> {
     pub num_digits: usize,
     index: u64,
     count: u64,
+    /// What follows the numbers, such as `.en`, unless it is a hash or the extension.
+    after: &'a str,
 }
 
 impl<'a> ShardName<'a> {
@@ -20,8 +23,12 @@ impl<'a> ShardName<'a> {
         let (left, right) = name.rsplit_once("-of-").or_else(|| name.rsplit_once("_of_"))?;
         let before = left.trim_end_matches(|c: char| c.is_ascii_digit());
         let index = &left[before.len()..];
-        let count = right.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()?;
-        let shard = Self { before, num_digits: index.len(), index: index.parse().ok()?, count };
+        let after = right.trim_start_matches(|c: char| c.is_ascii_digit());
+        let count = right[..right.len() - after.len()].parse().ok()?;
+        let is_hash = |it: &str| it.len() > 8 && it.bytes().skip(1).all(|b| b.is_ascii_hexdigit());
+        let after = Some(names::stem(after)).filter(|it| !is_hash(it)).unwrap_or_default();
+        let shard =
+            Self { before, num_digits: index.len(), index: index.parse().ok()?, count, after };
         (shard.index <= count).then_some(shard)
     }
 }
@@ -43,6 +50,11 @@ pub fn check(paths: &[&str]) -> Result<()> {
     };
     for (&(folder, before), shards) in &sets {
         let (first, first_path) = &shards[0];
+        // `top_500_of_9000.jsonl` is no shard.
+        let is_padded = first.num_digits > first.index.to_string().len() || first.index == 0;
+        if shards.len() == 1 && !is_padded && first.count >= 100 {
+            continue;
+        }
         let stem = before.trim_end_matches(['-', '_', '.']);
         if let Some(merged) = whole_files.get(&(folder, Some(stem))) {
             return refuse(format!(
@@ -53,11 +65,12 @@ pub fn check(paths: &[&str]) -> Result<()> {
         for (shard, path) in shards {
             if shard.count != first.count {
                 return refuse(format!("`{first_path}` and `{path}` are from two sets of shards"));
-            } else if let Some(other) = indexes.insert(shard.index, path) {
+            } else if let Some(other) = indexes.insert((shard.index, shard.after), path) {
                 return refuse(format!("`{other}` and `{path}` are the same shard"));
             }
         }
-        let Some((missing, num_missing)) = missing(&indexes.into_keys().collect(), first.count)
+        let Some((missing, num_missing)) =
+            missing(&indexes.keys().map(|it| it.0).collect(), first.count)
         else {
             continue;
         };

@@ -10,6 +10,7 @@ from support.packs import chat, example_tokenizer, marked
 
 EXCHANGE = "<|im_start|>user\nAdd\n2+2<|im_end|>\n<|im_start|>assistant\n«4<|im_end|>»\n"
 SYSTEM = "<|im_start|>system\nBe brief.<|im_end|>\n"
+NO_TEMPLATE = "without the tokenizer's chat template"
 MESSAGES = chat("Add\n2+2", "4")["messages"]
 TURNS = [{"from": "human", "value": "Add\n2+2"}, {"from": "GPT", "value": "4"}]
 
@@ -38,6 +39,18 @@ TURNS = [{"from": "human", "value": "Add\n2+2"}, {"from": "GPT", "value": "4"}]
         ),
         ({"prompt": "Sky:", "completion": " blue"}, "prompt_completion", "Sky:« blue<|im_end|>»"),
         ({"input": "Sky:", "output": "the"}, "prompt_template", "Sky:« the<|im_end|>»"),
+        ({"text": "\n2<|im_end|>\n"}, "text", "\n«2<|im_end|>\n»"),
+        ({"query": "Add\n2+2", "response": "4"}, "question_answer", EXCHANGE),
+        ({"prompt": "Add\n2+2", "response": "4"}, "question_answer", EXCHANGE),
+        ({"Problem": "Add\n2+2", "Solution": "4"}, "question_answer", EXCHANGE),
+        ({"prompt": json.dumps(MESSAGES[:1]), "completion": "4"}, "prompt_completion", EXCHANGE),
+        ({"input": MESSAGES[:1], "output": "4"}, "responses", EXCHANGE),
+        ({"conversation": [{"human": "Add\n2+2", "assistant": "4"}]}, "messages", EXCHANGE),
+        (
+            {"conversation": [{"system": "Be brief.", "input": "Add\n2+2", "output": "4"}]},
+            "messages",
+            SYSTEM + EXCHANGE,
+        ),
         ({"text": "\n2 é"}, "text", "\n«2 é<|im_end|>»"),
         ({"text": "\n2<|im_end|>"}, "text", "\n«2<|im_end|>»"),
     ],
@@ -45,16 +58,16 @@ TURNS = [{"from": "human", "value": "Add\n2+2"}, {"from": "GPT", "value": "4"}]
 @pytest.mark.parametrize("output", ["out.parquet", "out.npy"])
 def test_shape(pack, row, shape, expected, output):
     report, [sample] = pack([row], output)
-    assert (report.shape, marked(sample), report.notes) == (shape, expected, [])
+    assert (report.shape, marked(sample)) == (shape, expected)
+    is_chat = "<|im_start|>" in expected
+    assert [NO_TEMPLATE in note for note in report.notes] == ([] if is_chat else [True])
 
 
 def test_mixed_shapes_and_unused_columns_are_reported(pack):
     report, _ = pack([{"messages": MESSAGES, "id": 1, "text": None}, {"text": "a b", "url": "c"}])
     assert report.shapes == {"messages": 1, "text": 1}
-    assert report.notes == [
-        "the rows have several shapes; `--shape` makes all others bad rows",
-        "columns not used: `id`, `url`",
-    ]
+    assert report.notes[0] == "columns not used: `id`, `url`"
+    assert len(report.notes) == 2 and "1 row as plain text" in report.notes[1]
 
 
 def test_a_shape_can_be_chosen(pack):
@@ -212,6 +225,7 @@ def test_a_transformers_tokenizer_keeps_its_added_tokens(pack):
     [
         ({"instruction": None, "input": "x", "output": "y"}, "`instruction` is null"),
         ({"prompt": "x", "completion": None, "text": "x"}, "`completion` is null"),
+        ({"problem": "x", "solution": None, "answer": "4"}, "`solution` is null"),
         ({"prompt": MESSAGES, "completion": "2"}, "the completion continues"),
     ],
 )
@@ -222,10 +236,43 @@ def test_half_a_row_does_not_pass_for_another_shape(pack, row, cause):
 
 def test_notes_on_plain_pairs(pack):
     report, _ = pack([{"prompt": "x", "completion": ""}], template_kwargs={"a": 1})
-    assert report.notes[0].startswith("1 empty answer") and "no row is a chat" in report.notes[1]
+    assert report.notes[0].startswith("1 empty answer") and "no row is a chat" in report.notes[-1]
 
 
 def test_train_on_all_takes_in_the_replies_of_a_prompt(pack):
     row = {"prompt": chat("a", "b", "c")["messages"], "completion": "d"}
     _, [(_, trained)] = pack([row], train_on="all")
     assert all(trained[1:])
+
+
+def test_a_base_model_gets_a_prompt_and_its_response_as_text(pack):
+    report, _ = pack(
+        [{"prompt": "a", "response": "b"}], tokenizer=hub_folder("openai-community/gpt2")
+    )
+    assert (report.shape, report.notes) == ("prompt_completion", [])
+
+
+def test_a_solution_is_trained_and_not_its_final_answer(pack):
+    report, [sample] = pack([{"question": "Add\n2+2", "answer": "four", "solution": "4"}])
+    assert (marked(sample), report.unused_columns) == (EXCHANGE, ["answer"])
+
+
+def test_empty_prompts_of_plain_text_are_counted(pack):
+    rows = [{"prompt": " ", "completion": "a b"}, {"input": "", "output": "a"}, {"text": "a b"}]
+    report, _ = pack([*rows, {"prompt": "a", "completion": "b"}])
+    assert report.num_empty_prompts == 2
+    assert "rows of plain text with an empty prompt: 2" in report.notes
+
+
+def test_special_tokens_in_plain_text_are_counted_or_encoded_as_text(pack):
+    start, end = map(example_tokenizer().token_to_id, ["<|im_start|>", "<|im_end|>"])
+    row = {"q": "a<|im_start|>", "a": "b<|im_end|>"}
+    options = {"prompt_template": "<|im_start|>{q} {a}"}
+    report, [(ids, _)] = pack([row], **options)
+    assert (ids.count(start), ids.count(end), report.num_special_tokens_in_text) == (2, 1, 1)
+    assert any("--special-tokens-in-text" in note for note in report.notes)
+
+    report, [sample] = pack([row], special_tokens_in_text="text", **options)
+    assert marked(sample).replace("«", "") == "<|im_start|>a<|im_start|> b<|im_end|><|im_end|>»"
+    assert (sample[0].count(start), sample[0].count(end)) == (1, 1)
+    assert report.num_special_tokens_in_text == 0

@@ -24,15 +24,22 @@ impl ParsedRow {
 pub(crate) struct Columns<'a> {
     pub row: &'a Row,
     inexact: &'a [String],
+    /// The columns that count as missing, because the user asked to leave them out.
+    ignored: &'a [String],
     used: RefCell<Vec<&'a Value>>,
 }
 
 impl<'a> Columns<'a> {
-    pub fn new(ParsedRow { row, inexact }: &'a ParsedRow) -> Self {
-        Self { row, inexact, used: RefCell::default() }
+    pub fn new(ParsedRow { row, inexact }: &'a ParsedRow, ignored: &'a [String]) -> Self {
+        Self { row, inexact, ignored, used: RefCell::default() }
     }
 
     pub fn find(&self, name: &str) -> Option<&'a Value> {
+        // Most names that are asked for are missing, and a walk over a few keys shows that fastest.
+        let is_missing = !self.row.keys().any(|key| key.eq_ignore_ascii_case(name));
+        if is_missing && name.is_ascii() || is_among(name, self.ignored) {
+            return None;
+        }
         // An ambiguous name counts as missing here; `require` says why.
         find_key(self.row, name).ok().flatten()
     }
@@ -47,6 +54,11 @@ impl<'a> Columns<'a> {
         names.iter().copied().find(|name| self.has(name))
     }
 
+    /// The first of `names` whose value is not empty.
+    pub fn first_filled(&self, names: &[&'static str]) -> Option<&'static str> {
+        names.iter().copied().find(|name| self.find(name).is_some_and(|value| !is_empty(value)))
+    }
+
     pub fn get(&self, name: &str) -> Option<&'a Value> {
         let value = self.find(name).filter(|value| !value.is_null())?;
         self.used.borrow_mut().push(value);
@@ -55,7 +67,10 @@ impl<'a> Columns<'a> {
 
     pub fn require(&self, name: &str) -> Result<&'a Value> {
         require_key(self.row, name)?;
-        self.get(name).ok_or_else(|| Error::bad_row(format!("`{name}` is null")))
+        self.get(name).ok_or_else(|| match is_among(name, self.ignored) {
+            true => Error::usage(format!("`{name}` is needed, but --ignore-columns names it")),
+            false => Error::bad_row(format!("`{name}` is null")),
+        })
     }
 
     /// A column of text. A number stands for its digits, as it would in a CSV file.
@@ -82,18 +97,30 @@ impl<'a> Columns<'a> {
         self.get(name).filter(|value| *value != "").map(|value| as_list(name, value)).transpose()
     }
 
+    /// The text of the column of `--valid-key`, which may be one that is otherwise ignored.
+    pub fn split_key(&self, name: &str) -> Result<String> {
+        let value = require_key(self.row, name)?;
+        if is_empty(value) {
+            return Err(Error::bad_row(format!("`{name}`, the column of --valid-key, is empty")));
+        }
+        self.used.borrow_mut().push(value);
+        Ok(value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+    }
+
     pub fn names(&self) -> String {
         names(self.row.keys())
     }
 
-    fn is_used(&self, value: &Value) -> bool {
+    pub fn is_used(&self, value: &Value) -> bool {
         self.used.borrow().iter().any(|used| std::ptr::eq(*used, value))
     }
 
     /// The columns with a value that nothing has asked for.
-    pub fn unused(&self) -> impl Iterator<Item = &'a str> {
-        let unused = self.row.iter().filter(|(_, value)| !value.is_null() && !self.is_used(value));
-        unused.map(|(key, _)| key.as_str())
+    pub fn unused(&self) -> impl Iterator<Item = (&'a str, &'a Value)> {
+        let columns = self.row.iter().map(|(name, value)| (name.as_str(), value));
+        columns.filter(|(name, value)| {
+            !self.is_used(value) && !is_empty(value) && !is_among(name, self.ignored)
+        })
     }
 
     pub fn is_any_used_inexact(&self) -> bool {
@@ -113,5 +140,51 @@ pub(crate) fn as_list<'a>(name: &str, value: &'a Value) -> Result<Cow<'a, [Value
 }
 
 pub(crate) fn wrong_type(name: &str, expected: &str, found: &Value) -> Error {
-    Error::bad_row(format!("`{name}` must be {expected}, found `{}`", excerpt(&found.to_string())))
+    let (name, found) = (excerpt(name), excerpt(&found.to_string()));
+    Error::bad_row(format!("`{name}` must be {expected}, found `{found}`"))
+}
+
+/// A key of an object, unless it is null. For a few keys, a walk is faster than a hash.
+pub(crate) fn field<'a>(object: &'a Value, key: &str) -> Option<&'a Value> {
+    let mut fields = object.as_object()?.iter();
+    fields.find(|(name, _)| *name == key).map(|(_, value)| value).filter(|value| !value.is_null())
+}
+
+/// The first of `keys` that is not null in `object`, with its value.
+pub(crate) fn first_field<'a>(
+    object: &'a Value,
+    keys: &[&'static str],
+) -> Option<(&'static str, &'a Value)> {
+    keys.iter().find_map(|key| Some((*key, field(object, key)?)))
+}
+
+/// Whether a value holds nothing. Tables fill the cells that a row lacks with such values.
+pub(crate) fn is_empty(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::String(text) => matches!(text.trim(), "" | "[]" | "{}" | "null"),
+        Value::Array(items) => items.iter().all(Value::is_null),
+        Value::Object(fields) => fields.values().all(Value::is_null),
+        Value::Bool(_) | Value::Number(_) => false,
+    }
+}
+
+pub(crate) fn is_among(name: &str, names: &[String]) -> bool {
+    names.iter().any(|other| other.eq_ignore_ascii_case(name))
+}
+
+/// `lossMask`, `Loss-Mask` and `loss mask` as `loss_mask`.
+pub(crate) fn snake_case(name: &str) -> Cow<'_, str> {
+    if name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_')) {
+        return Cow::Borrowed(name);
+    }
+    let (mut snake, mut follows_lowercase) = (String::new(), false);
+    for character in name.trim().chars() {
+        if follows_lowercase && character.is_uppercase() {
+            snake.push('_');
+        }
+        follows_lowercase = character.is_lowercase();
+        snake.push(if character.is_alphanumeric() { character.to_ascii_lowercase() } else { '_' });
+    }
+    Cow::Owned(snake)
 }

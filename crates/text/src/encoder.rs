@@ -1,5 +1,6 @@
 //! From a row of any shape to a sample.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
@@ -10,11 +11,27 @@ use trainio_core::{Error, Result};
 use trainio_rows::RawRow;
 use trainio_tokenizer::{Encoder, Tokenizer};
 
-use crate::columns::{Columns, ParsedRow};
-use crate::conversation::Conversation;
+use crate::chat_row::ChatRow;
+use crate::column_names::ColumnNames;
+use crate::columns::{Columns, ParsedRow, is_empty};
+use crate::messages::Rules;
+use crate::plain_text::PlainText;
 use crate::prompt_template::{DEFAULT_LABEL, DEFAULT_TEMPLATE, PromptTemplate};
-use crate::shape::COMPLETION_COLUMNS;
-use crate::{Sample, SampleCounts, Shape, tokenized};
+use crate::shape::{COMPLETION_COLUMNS, holds_messages};
+use crate::{
+    Conversation, Sample, SampleCounts, Shape, context, other_tasks, row_flags, tokenized, tools,
+};
+
+/// Message keys that hold calls, results or context, so a template that skips them loses meaning.
+const NEEDED_MESSAGE_KEYS: &[&str] = &[
+    "function_calls",
+    "functions",
+    "tools",
+    "tool_responses",
+    "tool_results",
+    "context",
+    "documents",
+];
 
 /// How rows become samples.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,7 +48,7 @@ pub struct SampleOptions {
     pub tools: Option<Vec<Value>>,
     /// A template that places the row's columns in one text.
     pub prompt_template: Option<String>,
-    /// The template's column from which on the text is trained.
+    /// The column of the template where training starts.
     pub label_key: Option<String>,
     /// The column that holds each part of a chat, such as `problem` for `user`.
     pub columns: BTreeMap<String, String>,
@@ -46,7 +63,9 @@ pub struct SampleEncoder {
     tokenizer: Tokenizer,
     options: SampleOptions,
     shape: Option<Shape>,
+    column_names: ColumnNames,
     prompt_template: PromptTemplate,
+    gives_split_keys: bool,
     /// Built for the first chat, since other rows need no template and a base model has none.
     chat_encoder: OnceLock<Result<ChatEncoder>>,
 }
@@ -68,24 +87,58 @@ impl SampleEncoder {
             }
             shape => shape.or(is_templated.then_some(Shape::PromptTemplate)),
         };
+        let column_names = ColumnNames::parse(&options.columns, &options.ignore_columns)?;
+        if let Some(shape) = shape.filter(|_| !options.columns.is_empty()) {
+            let fits = match shape {
+                Shape::QuestionAnswer => column_names.messages.is_none(),
+                Shape::Messages | Shape::Sharegpt => column_names.user.is_none(),
+                Shape::Alpaca | Shape::PromptCompletion | Shape::Responses => {
+                    column_names.user.is_none() && column_names.messages.is_none()
+                }
+                _ => false,
+            };
+            if !fits {
+                return Err(Error::usage(format!(
+                    "rows of shape `{shape}` cannot take these --columns"
+                ))
+                .with_hint(
+                    "--columns makes a chat; leave out --shape, --prompt-template and --label-key",
+                ));
+            }
+        }
+        let mut options = options.clone();
+        if let Some(given) = &mut options.tools {
+            *given = tools::normalise(Cow::Borrowed(given), false)?.into_owned();
+        }
         let encoder = Self {
             tokenizer: tokenizer.clone(),
-            options: options.clone(),
+            options,
             shape,
+            column_names,
             prompt_template: PromptTemplate::parse(template, label_key)?,
+            gives_split_keys: false,
             chat_encoder: OnceLock::new(),
         };
-        if options.chat_template.is_some() {
+        if encoder.options.chat_template.is_some() {
             encoder.chat_encoder()?;
         }
         Ok(encoder)
+    }
+
+    /// Makes each sample come with its [`Sample::split_key`].
+    pub fn with_split_keys(self, gives_split_keys: bool) -> Self {
+        Self { gives_split_keys, ..self }
+    }
+
+    fn has_chat_template(&self) -> bool {
+        self.options.chat_template.is_some() || !self.tokenizer.chat_templates().is_empty()
     }
 
     /// The encoder of chats. It fails if there is no usable chat template.
     pub fn chat_encoder(&self) -> Result<&ChatEncoder> {
         let Self { tokenizer, options, .. } = self;
         let build = || {
-            if options.chat_template.is_none() && tokenizer.chat_templates().is_empty() {
+            if !self.has_chat_template() {
                 let name = tokenizer.name();
                 return Err(Error::unsupported(format!(
                     "the rows are chats, but `{name}` has no chat template"
@@ -100,7 +153,7 @@ impl SampleEncoder {
         self.chat_encoder.get_or_init(build).as_ref().map_err(Error::clone)
     }
 
-    /// Replaces `sample` with the sample of `row`. A row that fails leaves `counts` unchanged.
+    /// Replaces `sample` with the samples of `row`. A row that fails leaves `counts` unchanged.
     pub fn encode(
         &self,
         row: &RawRow,
@@ -108,7 +161,13 @@ impl SampleEncoder {
         sample: &mut Sample,
         counts: &mut SampleCounts,
     ) -> Result<()> {
-        self.encode_columns(&Columns::new(&ParsedRow::new(row)?), encoder, sample, counts)
+        let row = ParsedRow::new(row)?;
+        self.encode_columns(
+            &Columns::new(&row, &self.options.ignore_columns),
+            encoder,
+            sample,
+            counts,
+        )
     }
 
     pub(crate) fn encode_columns(
@@ -121,112 +180,142 @@ impl SampleEncoder {
         sample.clear();
         // A row that failed may have left some.
         encoder.take_losses();
-        let shape = self.shape.map_or_else(|| Shape::detect(columns), Ok)?;
-        let content = self.read(shape, columns)?;
-        // A chat's encoder does this itself, sparing the messages of weight 0.
-        let trains_all =
-            self.options.chat.train_on == TrainOn::All && !matches!(content, Content::Chat(_));
-        match content {
-            Content::Chat(conversation) => {
-                let chat = conversation.as_chat(self.options.tools.as_deref());
-                let Sample { ids, trained } = sample;
-                counts.chats +=
-                    self.chat_encoder()?.encode(&chat, encoder, ids, trained, &mut Vec::new())?;
-                counts.num_chats += 1;
-            }
-            Content::Text { text, label_start } => {
-                self.encode_text(&text, label_start, encoder, sample)?;
-                let has_no_answer = label_start > 0 && text[label_start..].trim().is_empty();
-                counts.chats.num_empty_replies += u64::from(has_no_answer);
-            }
-            Content::Ids => {
-                let vocab_size = self.tokenizer.vocab_size();
-                counts.num_removed_padding_tokens += tokenized::read(columns, vocab_size, sample)?;
+        // Data for another task often lacks a reply too, but its task is the cause to report.
+        let (shape, content) = self.read(columns).or_else(|error| {
+            other_tasks::check_columns(columns, None)?;
+            Err(error)
+        })?;
+        let num_padding_tokens = match content {
+            Content::Ids => tokenized::read(columns, self.tokenizer.vocab_size(), sample)?,
+            _ => 0,
+        };
+        self.check(shape, columns, &content)?;
+        let is_trained = row_flags::is_row_trained(columns, shape)?;
+        if self.gives_split_keys {
+            match (&self.options.valid_key, &content) {
+                (Some(name), _) => sample.set_split_key(&columns.split_key(name)?),
+                (None, Content::Chat(chat)) => sample.set_split_key(&chat.split_key()),
+                (None, Content::Text(text)) => sample.set_split_key(&text.split_key()),
+                (None, Content::Ids) => tokenized::set_split_key(sample),
             }
         }
-        if trains_all {
-            sample.trained.fill(true);
+
+        match &content {
+            Content::Chat(chat) => self.encode_chat(chat, encoder, sample, counts)?,
+            Content::Text(text) => {
+                let special_tokens = self.options.chat.special_tokens_in_text;
+                text.encode(&self.tokenizer, special_tokens, encoder, sample, counts)?;
+                let has_own_template = !self.tokenizer.chat_templates().is_empty();
+                counts.num_rows_without_chat_template += u64::from(has_own_template);
+            }
+            Content::Ids => counts.num_removed_padding_tokens += num_padding_tokens,
+        }
+        // A chat's encoder trains everything itself, except the messages of weight 0.
+        if !is_trained || self.trains_all() && !matches!(content, Content::Chat(_)) {
+            sample.trained.fill(is_trained);
+        }
+        for name in self.column_names.optional().filter(|name| columns.find(name).is_none()) {
+            *counts.missing_columns.entry(name.to_owned()).or_default() += 1;
         }
         counts.add_row(shape, columns, encoder.take_losses());
         Ok(())
     }
 
-    fn read<'a>(&self, shape: Shape, columns: &Columns<'a>) -> Result<Content<'a>> {
+    fn trains_all(&self) -> bool {
+        self.options.chat.train_on == TrainOn::All
+    }
+
+    fn read<'a>(&self, columns: &Columns<'a>) -> Result<(Shape, Content<'a>)> {
+        let names = &self.column_names;
+        let detect = || Shape::detect(columns, names, self.has_chat_template());
+        let shape = self.shape.map_or_else(detect, Ok)?;
+        let completion = || columns.first_of(COMPLETION_COLUMNS).unwrap_or(COMPLETION_COLUMNS[0]);
+        let is_text = |name| {
+            columns
+                .find(name)
+                .is_none_or(|it| !it.is_array() && !it.is_object() && !holds_messages(it))
+        };
+        let mut text = PlainText::default();
         match shape {
-            Shape::Tokenized => Ok(Content::Ids),
-            Shape::Messages => Conversation::from_messages(columns).map(Content::Chat),
-            Shape::Sharegpt => Conversation::from_sharegpt(columns).map(Content::Chat),
-            Shape::Alpaca => Conversation::from_alpaca(columns).map(Content::Chat),
-            Shape::QuestionAnswer => Conversation::from_question_answer(columns).map(Content::Chat),
-            Shape::PromptCompletion => {
-                let completion =
-                    columns.first_of(COMPLETION_COLUMNS).unwrap_or(COMPLETION_COLUMNS[0]);
-                if columns.require("prompt")?.is_array() || columns.require(completion)?.is_array()
-                {
-                    let trains_all = self.options.chat.train_on == TrainOn::All;
-                    return Conversation::from_prompt_completion(columns, completion, trains_all)
-                        .map(Content::Chat);
-                }
-                let prompt = columns.text("prompt")?;
-                let text = format!("{prompt}{}", columns.text(completion)?);
-                Ok(Content::Text { text, label_start: prompt.len() })
+            Shape::Tokenized => return Ok((shape, Content::Ids)),
+            Shape::PromptCompletion
+                if self.options.columns.is_empty()
+                    && is_text("prompt")
+                    && is_text(completion()) =>
+            {
+                text.push_value(&columns.text("prompt")?);
+                text.start_label();
+                text.push_value(&columns.text(completion())?);
             }
-            Shape::PromptTemplate => {
-                let (text, label_start) = self.prompt_template.fill(columns)?;
-                Ok(Content::Text { text, label_start })
+            Shape::PromptTemplate => text = self.prompt_template.fill(columns)?,
+            Shape::Text => text.push_value(&columns.text("text")?),
+            Shape::NemoChat => {
+                return Err(Error::usage("NeMo's chat format needs its dataset options")
+                    .with_hint(r#"pass --dataset-kwargs '{"chat": true}'"#));
             }
-            Shape::Text => {
-                Ok(Content::Text { text: columns.text("text")?.into_owned(), label_start: 0 })
+            _ => {
+                let rules =
+                    Rules { ignored: &self.options.ignore_columns, trains_all: self.trains_all() };
+                return Ok((shape, Content::Chat(ChatRow { columns, names, rules }.read(shape)?)));
             }
-            Shape::NemoChat => Err(Error::usage("NeMo's chat format needs its dataset options")
-                .with_hint(r#"pass --dataset-kwargs '{"chat": true}'"#)),
+        }
+        Ok((shape, Content::Text(text)))
+    }
+
+    /// Refuses a row that would be trained without something that changes its meaning.
+    fn check(&self, shape: Shape, columns: &Columns, content: &Content) -> Result<()> {
+        other_tasks::check_columns(columns, Some(shape))?;
+        let ignored = &self.options.ignore_columns;
+        let named = &self.column_names;
+        match content {
+            Content::Chat(chat) => {
+                chat.prompts().try_for_each(|prompt| other_tasks::check_tags(&prompt, ignored))?;
+                context::check_unused(columns, named, true, &|it| {
+                    context::has_text(chat, it, |_| true)
+                })
+            }
+            Content::Text(text) => {
+                text.prompts().try_for_each(|prompt| other_tasks::check_tags(prompt, ignored))?;
+                context::check_unused(columns, named, false, &|it| text.text.contains(it))
+            }
+            // The ids were made from the other columns.
+            Content::Ids => Ok(()),
         }
     }
 
-    /// Encodes the text whole, so its ids are those that the model meets at inference. A token is
-    /// trained if it reaches into the label. The tokenizer's opening tokens and a stop are added.
-    fn encode_text(
+    fn encode_chat(
         &self,
-        text: &str,
-        label_start: usize,
+        conversation: &Conversation,
         encoder: &mut Encoder,
         sample: &mut Sample,
+        counts: &mut SampleCounts,
     ) -> Result<()> {
-        let (mut ids, mut ends) = (Vec::new(), Vec::new());
-        if label_start == 0 {
-            encoder.encode(text, &mut ids)?;
-        } else {
-            encoder.encode_with_ends(text, &mut ids, &mut ends)?;
-        }
-        if ids.is_empty() {
-            return Ok(());
-        }
-        let (opening, closing) = self.tokenizer.wrapping();
-        let eos = self.tokenizer.special_tokens().eos.as_ref().map(|eos| [eos.id]);
-        let stop = Some(closing).filter(|ids| !ids.is_empty()).or(eos.as_ref().map(|id| &id[..]));
-        let Some(stop) = stop else {
-            let name = self.tokenizer.name();
-            return Err(Error::unsupported(format!(
-                "`{name}` names no token to end a sample with"
+        let chat_encoder = self.chat_encoder()?;
+        let unread = conversation.other_keys().filter(|(key, _)| !chat_encoder.mentions(key));
+        let unread: Vec<_> = unread.collect();
+        let is_needed =
+            |(key, value): &&(&str, &Value)| NEEDED_MESSAGE_KEYS.contains(key) && !is_empty(value);
+        if let Some((key, _)) = unread.iter().find(is_needed) {
+            return Err(Error::bad_input(format!(
+                "a message has `{key}`, which the chat template does not read"
             ))
-            .with_hint("give a folder whose tokenizer_config.json has an `eos_token`"));
-        };
-
-        let num_prompt_tokens = ends.partition_point(|&end| end as usize <= label_start);
-        if !ids.starts_with(opening) {
-            sample.extend(opening, false);
+            .with_hint(format!(
+                "give a template that reads it with `--chat-template`, or pass \
+                     `--ignore-columns {key}` to train without it"
+            )));
         }
-        sample.extend(&ids[..num_prompt_tokens], false);
-        sample.extend(&ids[num_prompt_tokens..], true);
-        if !ids[num_prompt_tokens..].ends_with(stop) {
-            sample.extend(stop, true);
-        }
+        let mut chat = conversation.as_chat();
+        chat.tools = chat.tools.or(self.options.tools.as_deref());
+        let Sample { ids, trained, ends, .. } = sample;
+        counts.chats += chat_encoder.encode(&chat, encoder, ids, trained, ends)?;
+        counts.num_chats += 1;
+        unread.iter().for_each(|(key, _)| counts.add_unused_message_key(key));
         Ok(())
     }
 }
 
 enum Content<'a> {
     Chat(Conversation<'a>),
-    Text { text: String, label_start: usize },
+    Text(PlainText),
     Ids,
 }

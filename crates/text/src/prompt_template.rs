@@ -4,6 +4,7 @@ use trainio_core::display::names;
 use trainio_core::{Error, Result};
 
 use crate::columns::Columns;
+use crate::plain_text::PlainText;
 
 pub(crate) const DEFAULT_TEMPLATE: &str = "{input} {output}";
 pub(crate) const DEFAULT_LABEL: &str = "output";
@@ -47,19 +48,18 @@ impl PromptTemplate {
         Ok(Self { pieces, label_piece })
     }
 
-    /// The row's text, and the byte at which its label starts.
-    pub fn fill(&self, columns: &Columns) -> Result<(String, usize)> {
-        let (mut text, mut label_start) = (String::new(), 0);
+    pub fn fill(&self, columns: &Columns) -> Result<PlainText> {
+        let mut filled = PlainText::default();
         for (index, piece) in self.pieces.iter().enumerate() {
             if index == self.label_piece {
-                label_start = text.len();
+                filled.start_label();
             }
             match piece {
-                Piece::Literal(literal) => text.push_str(literal),
-                Piece::Column(name) => text.push_str(&columns.text(name)?),
+                Piece::Literal(literal) => filled.text.push_str(literal),
+                Piece::Column(name) => filled.push_value(&columns.text(name)?),
             }
         }
-        Ok((text, label_start))
+        Ok(filled)
     }
 }
 
@@ -99,9 +99,9 @@ mod tests {
     fn fill(template: &str, label_key: Option<&str>) -> Result<(String, String)> {
         let row = serde_json::from_str(r#"{"Q": "é?", "a": 4, "output": "{Q}"}"#).unwrap();
         let row = crate::columns::ParsedRow { row, inexact: Vec::new() };
-        let (text, start) =
-            PromptTemplate::parse(template, label_key)?.fill(&Columns::new(&row))?;
-        Ok((text[..start].to_owned(), text[start..].to_owned()))
+        let filled = PromptTemplate::parse(template, label_key)?.fill(&Columns::new(&row, &[]))?;
+        let (prompt, label) = filled.text.split_at(filled.label_start.unwrap());
+        Ok((prompt.to_owned(), label.to_owned()))
     }
 
     #[test]

@@ -3,8 +3,8 @@
 use serde_json::Value;
 use trainio_core::{Error, Result};
 
-use crate::Sample;
 use crate::columns::{Columns, wrong_type};
+use crate::{Sample, row_flags};
 
 const IGNORED_LABEL: i64 = -100;
 const MASK_COLUMNS: [&str; 3] = ["loss_mask", "assistant_masks", "completion_mask"];
@@ -35,6 +35,10 @@ pub(crate) fn read(columns: &Columns, vocab_size: u32, sample: &mut Sample) -> R
         let mask = read_mask(columns, name, sample.ids.len())?.unwrap_or_default();
         sample.trained.iter_mut().zip(mask).for_each(|(is_trained, is_set)| *is_trained &= is_set);
     }
+    for list in row_flags::flag_lists(columns)? {
+        check_length(list.name, list.trains.len(), sample.ids.len())?;
+        sample.trained.iter_mut().zip(list.trains).for_each(|(is_trained, it)| *is_trained &= it);
+    }
     if let Some(value) = columns.get("answer_start_idx") {
         let start =
             value.as_u64().ok_or_else(|| wrong_type("answer_start_idx", "an index", value))?;
@@ -50,6 +54,14 @@ pub(crate) fn read(columns: &Columns, vocab_size: u32, sample: &mut Sample) -> R
         .map(|((id, is_trained), _)| (*id, *is_trained))
         .unzip();
     Ok((is_real.len() - sample.ids.len()) as u64)
+}
+
+/// The prompt is the tokens before the first trained one. One token alone is at most a BOS, so
+/// such a row is split by all its tokens.
+pub(crate) fn set_split_key(sample: &mut Sample) {
+    let first_trained = sample.trained.iter().position(|&is_trained| is_trained);
+    let prompt = &sample.ids[..first_trained.filter(|&at| at > 1).unwrap_or(sample.ids.len())];
+    sample.split_key.extend(prompt.iter().flat_map(|id| id.to_le_bytes()));
 }
 
 fn apply_labels(columns: &Columns, sample: &mut Sample) -> Result<()> {

@@ -11,8 +11,10 @@ use trainio_text::SampleCounts;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Counts {
-    /// Rows that gave a sample.
+    /// Rows that were read and not skipped.
     pub num_rows: u64,
+    /// Samples beyond the first of each row, from chats that give one sample for each reply.
+    pub num_extra_samples: u64,
     /// The length of the longest sample before any cut.
     pub longest_sample: u64,
     /// Samples longer than allowed, whatever became of them.
@@ -66,6 +68,7 @@ impl Counts {
 impl AddAssign for Counts {
     fn add_assign(&mut self, later: Self) {
         self.num_rows += later.num_rows;
+        self.num_extra_samples += later.num_extra_samples;
         self.longest_sample = self.longest_sample.max(later.longest_sample);
         self.num_too_long += later.num_too_long;
         self.num_truncated += later.num_truncated;

@@ -1,7 +1,7 @@
 //! The last step: choose packs from the samples' lengths, write them, and publish.
 
 use serde_json::json;
-use trainio_core::display::{counted, grouped};
+use trainio_core::display::{counted, excerpt, grouped};
 use trainio_core::{Error, Progress, Result, Unit};
 use trainio_corpus::packed::{FileShape, NemoMetadata, Pack, PackedRecord, PackedWriter};
 use trainio_packing::plan_packs_cancellable;
@@ -73,6 +73,13 @@ fn join(shards: Vec<(Shard, Source)>) -> Result<(Shard, Vec<Source>)> {
 
 fn check_samples(plan: &Plan, whole: &Shard) -> Result<()> {
     let (settings, counts) = (&plan.settings, &whole.counts);
+    let mut missing = counts.samples.missing_columns.iter();
+    if let Some((name, _)) = missing.find(|(_, num_rows)| **num_rows == counts.num_rows) {
+        let name = excerpt(name);
+        return Err(Error::bad_input(format!(
+            "no row has the column `{name}` that --columns names"
+        )));
+    }
     if settings.overflow == Overflow::Error && counts.num_too_long > 0 {
         let limit = if settings.max_length.is_some() {
             "--max-length and --pack-size"
@@ -82,7 +89,7 @@ fn check_samples(plan: &Plan, whole: &Shard) -> Result<()> {
         return Err(Error::bad_input(format!(
             "{} of {} {} longer than {} tokens; the longest has {} ({})",
             grouped(counts.num_too_long),
-            counted(counts.num_rows, "sample"),
+            counted(counts.num_rows + counts.num_extra_samples, "sample"),
             if counts.num_too_long == 1 { "is" } else { "are" },
             grouped(settings.longest_sample().into()),
             grouped(counts.longest_sample),
@@ -106,7 +113,10 @@ fn check_samples(plan: &Plan, whole: &Shard) -> Result<()> {
                 return Err(Error::bad_input(format!(
                     "of {samples}, no sample falls in the {side} file at the fraction {fraction}"
                 ))
-                .with_hint("change --valid-fraction, or give more data"));
+                .with_hint(
+                    "change --valid-fraction, or give more data; rows with the same first prompt \
+                     stay on one side, unless --valid-key names another column to split by",
+                ));
             }
         }
     }

@@ -14,7 +14,7 @@ use trainio_tokenizer::{Encoder, Tokenizer};
 use super::{Counts, Overflow, Plan, Settings, spill};
 use crate::pool::Pool;
 
-/// What a shard's tokens are, in the order in which they were written.
+/// Describes the samples that a shard wrote, in order.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Shard {
     pub(super) lengths: Vec<u32>,
@@ -47,7 +47,7 @@ pub fn run_shard(
     ShardEncoder::new(plan, tokenizer)?.run(plan, parts, tokens, num_workers, progress)
 }
 
-/// What is worth keeping from one shard of a plan to the next: templates and word caches.
+/// The templates and word caches that the shards of one plan share.
 pub(super) struct ShardEncoder {
     tokenizer: Tokenizer,
     rows: RowEncoder,
@@ -103,14 +103,15 @@ pub(super) enum RowEncoder {
 
 impl RowEncoder {
     pub fn new(settings: &Settings, tokenizer: &Tokenizer) -> Result<Self> {
+        let is_split = settings.valid_fraction.is_some();
         let Some(dataset) = &settings.dataset_kwargs else {
-            return SampleEncoder::new(tokenizer, &settings.samples)
-                .map(|own| Self::Own(own.into()));
+            let own = SampleEncoder::new(tokenizer, &settings.samples)?;
+            return Ok(Self::Own(own.with_split_keys(is_split).into()));
         };
         let (max_length, keep_defects) = (settings.nemo_max_length(), settings.compat.is_some());
         let nemo =
             NemoEncoder::new(tokenizer, dataset, &settings.samples, max_length, keep_defects)?;
-        Ok(Self::Nemo(nemo.into()))
+        Ok(Self::Nemo(nemo.with_split_keys(is_split).into()))
     }
 
     pub fn chat_encoder(&self) -> Result<&ChatEncoder> {
@@ -134,8 +135,8 @@ impl RowEncoder {
                 counts.num_truncated += u64::from(details.num_cut_tokens > 0);
                 counts.num_lost_tokens += details.num_cut_tokens;
                 counts.num_lost_trained_tokens += details.num_cut_answer_tokens;
-                counts.longest_sample =
-                    counts.longest_sample.max(sample.ids.len() as u64 + details.num_cut_tokens);
+                let uncut_length = longest_length(sample) as u64 + details.num_cut_tokens;
+                counts.longest_sample = counts.longest_sample.max(uncut_length);
                 Ok(())
             }
         }
@@ -155,10 +156,11 @@ fn encode_batch(
         let counts = &mut spilled.shard.counts;
         match rows.encode(&row, encoder, &mut sample, counts) {
             Ok(()) => {
-                if longest.is_none_or(|(length, _)| sample.ids.len() > length) {
-                    longest = Some((sample.ids.len(), row));
+                let length = longest_length(&sample);
+                if longest.is_none_or(|(longest, _)| length > longest) {
+                    longest = Some((length, row));
                 }
-                spilled.add(settings, &mut sample);
+                spilled.add_row(settings, &sample);
             }
             Err(error) => counts.skipped.handle(settings.on_bad_row, &row, error)?,
         }
@@ -177,13 +179,23 @@ struct Spilled {
 }
 
 impl Spilled {
-    /// Applies the overflow policy, and keeps what can be trained on.
-    fn add(&mut self, settings: &Settings, sample: &mut Sample) {
-        let Sample { ids, trained } = sample;
+    /// Adds the samples of one row, all on the same side of the validation split.
+    fn add_row(&mut self, settings: &Settings, row: &Sample) {
+        let is_valid = settings
+            .valid_fraction
+            .is_some_and(|fraction| position_in_unit_range(&row.split_key) < fraction);
+        self.shard.counts.num_rows += 1;
+        for (number, range) in row.ranges().enumerate() {
+            self.shard.counts.num_extra_samples += u64::from(number > 0);
+            self.add(settings, &row.ids[range.clone()], &row.trained[range], is_valid);
+        }
+    }
+
+    /// Applies the overflow policy to one sample, and keeps what can be trained on.
+    fn add(&mut self, settings: &Settings, ids: &[u32], trained: &[bool], is_valid: bool) {
         let limit = settings.longest_sample() as usize;
         let num_targets = count_targets(trained);
         let counts = &mut self.shard.counts;
-        counts.num_rows += 1;
         counts.longest_sample = counts.longest_sample.max(ids.len() as u64);
 
         let mut end = ids.len();
@@ -202,10 +214,8 @@ impl Spilled {
             counts.num_dropped += 1;
         }
 
-        let is_valid =
-            settings.valid_fraction.is_some_and(|fraction| place_in_unit_range(ids) < fraction);
         let (mut num_kept_tokens, mut num_kept_targets) = (0, 0);
-        for (ids, trained) in ids[..end].chunks(limit).zip(trained[..end].chunks_mut(limit)) {
+        for (ids, trained) in ids[..end].chunks(limit).zip(trained[..end].chunks(limit)) {
             let num_targets = count_targets(trained);
             if num_targets == 0 {
                 counts.num_untrained += 1;
@@ -214,8 +224,8 @@ impl Spilled {
                     continue;
                 }
             }
-            trained[0] = false;
-            spill::append(&mut self.words, ids, trained);
+            self.words.push(spill::word(ids[0], false));
+            spill::append(&mut self.words, &ids[1..], &trained[1..]);
             self.shard.lengths.push(ids.len() as u32);
             self.shard.is_valid.push(is_valid);
             num_kept_tokens += ids.len();
@@ -231,9 +241,12 @@ fn count_targets(trained: &[bool]) -> u64 {
     trained.iter().skip(1).map(|&is_trained| u64::from(is_trained)).sum()
 }
 
-/// A number in `[0, 1)` that depends on the tokens alone, so that duplicates stay together.
-fn place_in_unit_range(ids: &[u32]) -> f64 {
-    let bytes: Vec<u8> = ids.iter().flat_map(|id| id.to_le_bytes()).collect();
-    (Fingerprint::of(&bytes).0 >> (128 - f64::MANTISSA_DIGITS)) as f64
+fn longest_length(row: &Sample) -> usize {
+    row.ranges().map(|range| range.len()).max().unwrap_or(0)
+}
+
+/// A number in `[0, 1)` that depends on the key alone, so that rows with one key stay together.
+fn position_in_unit_range(key: &[u8]) -> f64 {
+    (Fingerprint::of(key).0 >> (128 - f64::MANTISSA_DIGITS)) as f64
         / (1u64 << f64::MANTISSA_DIGITS) as f64
 }

@@ -29,7 +29,7 @@ struct Lengths {
     token_count: usize,
 }
 
-/// Every row of `input` as an example, in order and in memory, with notes for the user.
+/// Every sample of `input` as an example, in order and in memory, with notes for the user.
 pub fn tokenize_dataset(
     input: &Input,
     tokenizer: &Tokenizer,
@@ -46,7 +46,10 @@ pub fn tokenize_dataset(
             for row in batch.rows() {
                 let mut sample = Sample::default();
                 match nemo.encode(&row, encoder, &mut sample, &mut counts) {
-                    Ok(details) => examples.push(Example::new(sample, details)),
+                    Ok(details) => examples.extend(sample.ranges().map(|range| {
+                        let (ids, trained) = (&sample.ids[range.clone()], &sample.trained[range]);
+                        Example::new(ids.to_vec(), trained.to_vec(), details.clone())
+                    })),
                     Err(error) => SkippedRows::default().handle(OnBadRow::Error, &row, error)?,
                 }
             }
@@ -65,7 +68,7 @@ pub fn tokenize_dataset(
 }
 
 impl Example {
-    fn new(Sample { ids, trained }: Sample, details: super::Details) -> Self {
+    fn new(ids: Vec<u32>, trained: Vec<bool>, details: super::Details) -> Self {
         let lengths = details.answer.as_ref().map(|answer| Lengths {
             answer_start_idx: answer.start,
             context_length: answer.start,

@@ -21,10 +21,12 @@ pub use self::dataset::{Example, tokenize_dataset};
 pub use self::options::{DatasetOptions, Markers, Side};
 use self::own_chat::OwnChatFormat;
 use self::prompt::PromptFormat;
-use crate::columns::{Columns, ParsedRow};
-use crate::conversation::{chat_column, message, speaker_and_text};
+use crate::columns::{Columns, ParsedRow, wrong_type};
+use crate::messages::message;
 use crate::shape::CHAT_COLUMNS;
-use crate::{Sample, SampleCounts, SampleEncoder, SampleOptions, Shape, parse_tools};
+use crate::{
+    Sample, SampleCounts, SampleEncoder, SampleOptions, Shape, other_tasks, parse_tools, row_flags,
+};
 
 /// What NeMo knows of a sample besides its tokens.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -49,6 +51,9 @@ pub struct NemoEncoder {
     prompt_format: Result<PromptFormat>,
     own_chat_format: OwnChatFormat,
     chats: SampleEncoder,
+    ignore_columns: Vec<String>,
+    valid_key: Option<String>,
+    gives_split_keys: bool,
 }
 
 impl NemoEncoder {
@@ -60,6 +65,16 @@ impl NemoEncoder {
         max_length: u32,
         keep_defects: bool,
     ) -> Result<Self> {
+        if !general.columns.is_empty() {
+            return Err(Error::usage(
+                "NeMo's dataset options choose the columns; leave out --columns",
+            ));
+        }
+        if keep_defects && general.valid_key.is_some() {
+            return Err(Error::usage(
+                "--compat nemo splits by each sample's tokens, so it takes no --valid-key",
+            ));
+        }
         let mut options = dataset.clone();
         options.prompt_template = options.prompt_template.or(general.prompt_template.clone());
         options.label_key = options.label_key.or(general.label_key.clone());
@@ -70,6 +85,8 @@ impl NemoEncoder {
             chat_template: options.chat_template.clone().or(general.chat_template.clone()),
             chat: general.chat.clone(),
             tools: tools.clone(),
+            ignore_columns: general.ignore_columns.clone(),
+            valid_key: general.valid_key.clone(),
             ..SampleOptions::default()
         };
         let prompt_format = PromptFormat::new(tokenizer, &options, max_length, keep_defects);
@@ -84,8 +101,16 @@ impl NemoEncoder {
             prompt_format,
             own_chat_format: OwnChatFormat::new(tokenizer, markers, keep_defects)?,
             chats: SampleEncoder::new(tokenizer, &chat_options)?,
+            ignore_columns: general.ignore_columns.clone(),
+            valid_key: general.valid_key.clone(),
+            gives_split_keys: false,
             options,
         })
+    }
+
+    /// Makes each sample come with its [`Sample::split_key`].
+    pub fn with_split_keys(self, gives_split_keys: bool) -> Self {
+        Self { gives_split_keys, chats: self.chats.with_split_keys(gives_split_keys), ..self }
     }
 
     /// The encoder of chats. It fails if there is no usable chat template.
@@ -93,7 +118,7 @@ impl NemoEncoder {
         self.chats.chat_encoder()
     }
 
-    /// Replaces `sample` with the sample of `row`.
+    /// Replaces `sample` with the samples of `row`.
     pub fn encode(
         &self,
         row: &RawRow,
@@ -104,7 +129,7 @@ impl NemoEncoder {
         sample.clear();
         encoder.take_losses();
         let parsed = ParsedRow::new(row)?;
-        let (row, columns) = (&parsed.row, Columns::new(&parsed));
+        let (row, columns) = (&parsed.row, Columns::new(&parsed, &self.ignore_columns));
         let is_chat = self.options.chat.unwrap_or_else(|| columns.first_of(CHAT_COLUMNS).is_some());
         let uses_template =
             self.options.use_hf_tokenizer_chat_template || self.options.chat.is_none();
@@ -120,12 +145,40 @@ impl NemoEncoder {
                 self.chat_details(row),
             )
         } else {
-            columns.require(chat_column(&columns))?;
+            columns.require(columns.first_of(CHAT_COLUMNS).unwrap_or(CHAT_COLUMNS[0]))?;
             self.chats.encode_columns(&columns, encoder, sample, counts)?;
             return Ok(self.chat_details(row));
         };
+        if !self.keep_defects {
+            other_tasks::check_columns(&columns, Some(shape))?;
+            if !row_flags::is_row_trained(&columns, shape)? {
+                sample.trained.fill(false);
+            }
+        }
+        if self.gives_split_keys {
+            self.set_split_key(shape, &columns, sample)?;
+        }
         counts.add_row(shape, &columns, encoder.take_losses());
         Ok(details)
+    }
+
+    fn set_split_key(&self, shape: Shape, columns: &Columns, sample: &mut Sample) -> Result<()> {
+        let key = match (&self.valid_key, &self.prompt_format) {
+            (Some(name), _) => columns.split_key(name)?,
+            _ if self.keep_defects => String::new(),
+            (None, Ok(format)) if shape == Shape::PromptTemplate => {
+                format.prompt_values(columns)?
+            }
+            _ => {
+                let turns = columns.list("conversations")?;
+                turns.first().and_then(|turn| turn["value"].as_str()).unwrap_or_default().to_owned()
+            }
+        };
+        sample.set_split_key(&key);
+        if sample.split_key.is_empty() {
+            sample.split_key.extend(sample.ids.iter().flat_map(|id| id.to_le_bytes()));
+        }
+        Ok(())
     }
 
     fn chat_details(&self, row: &Row) -> Details {
@@ -160,7 +213,7 @@ impl NemoEncoder {
         let own_tools = columns.optional_list("tools")?.filter(|tools| !tools.is_empty());
         let tools = own_tools.as_deref().or(self.tools.as_deref());
         let chat = Chat { messages: &messages, tools, template_kwargs: None };
-        let Sample { ids, trained } = sample;
+        let Sample { ids, trained, .. } = sample;
         let is_masked =
             self.chat_encoder()?.encode_as_transformers(&chat, encoder, ids, trained)?;
         counts.num_chats += 1;
@@ -170,6 +223,12 @@ impl NemoEncoder {
         }
         Ok(shape)
     }
+}
+
+/// The `from` and `value` of a turn.
+fn speaker_and_text(turn: &Value) -> Result<(&str, &str)> {
+    let field = |name| turn[name].as_str().ok_or_else(|| wrong_type(name, "text", &turn[name]));
+    Ok((field("from")?, field("value")?))
 }
 
 /// NeMo lets BERT's separator stand in for a missing EOS.

@@ -5,9 +5,9 @@ use trainio_core::display::excerpt;
 use trainio_core::{Error, Result};
 use trainio_tokenizer::{Encoder, Tokenizer};
 
+use super::speaker_and_text;
 use super::{Markers, encode};
 use crate::columns::{Columns, wrong_type};
-use crate::conversation::speaker_and_text;
 use crate::{Sample, SampleCounts};
 
 /// Where a turn's `label` goes.
@@ -126,7 +126,7 @@ impl OwnChatFormat {
         encoder: &mut Encoder,
         sample: &mut Sample,
     ) -> Result<()> {
-        let Sample { ids: all_ids, trained } = sample;
+        let Sample { ids: all_ids, trained, .. } = sample;
         let mut clear = |from: usize, to: usize| {
             trained.iter_mut().take(to).skip(from).for_each(|is_trained| *is_trained = false);
         };

@@ -67,6 +67,13 @@ impl PromptFormat {
         })
     }
 
+    /// The row's values that come before the label, one on each line.
+    pub fn prompt_values(&self, columns: &Columns) -> Result<String> {
+        let before_label = self.pieces.split_last().map_or(&[][..], |(_, pieces)| pieces);
+        let names = before_label.iter().filter_map(|piece| piece.column.as_deref());
+        Ok(names.map(|name| columns.text(name)).collect::<Result<Vec<_>>>()?.join("\n"))
+    }
+
     pub fn encode(
         &self,
         columns: &Columns,

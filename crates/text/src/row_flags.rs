@@ -1,0 +1,95 @@
+//! Training flags in a row's columns: one for the whole row, or a list of them.
+
+use serde_json::Value;
+use trainio_core::display::{counted, excerpt};
+use trainio_core::{Error, Result};
+
+use crate::Shape;
+use crate::columns::{Columns, as_list};
+use crate::flags::{Flag, as_bool, as_number, looks_like_flag, trains_a_prompt, unknown_flag};
+use crate::messages::{is_reply, role_name, switch_off};
+
+/// A column such as `loss_mask` that holds a list of flags.
+pub(crate) struct FlagList<'a> {
+    pub name: &'a str,
+    flag: Flag,
+    /// For each entry, whether it is trained.
+    pub trains: Vec<bool>,
+}
+
+/// The unused columns that are lists of flags. They count as used from here on.
+pub(crate) fn flag_lists<'a>(columns: &Columns<'a>) -> Result<Vec<FlagList<'a>>> {
+    let mut lists = Vec::new();
+    for (name, value) in columns.unused() {
+        let is_list = value.is_array() || value.as_str().is_some_and(|it| it.starts_with('['));
+        let Some(flag) = Flag::named(name).filter(|_| is_list) else {
+            continue;
+        };
+        let trains =
+            as_list(name, value)?.iter().map(|it| flag.trains(name, it)).collect::<Result<_>>()?;
+        columns.get(name);
+        lists.push(FlagList { name, flag, trains });
+    }
+    Ok(lists)
+}
+
+impl FlagList<'_> {
+    /// Applies a list that has one flag for each of `messages`, as the row gives them.
+    pub fn apply_to_messages(&self, messages: &mut [Value], trains_all: bool) -> Result<()> {
+        for (message, &trains) in messages.iter_mut().zip(&self.trains) {
+            if !trains {
+                switch_off(message);
+            } else if self.flag.can_train_prompts && !trains_all && !is_reply(message) {
+                return Err(trains_a_prompt(self.name, role_name(message)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Applies a list that has one flag for each reply.
+    pub fn apply_to_replies(&self, messages: &mut [Value], num_entries: usize) -> Result<()> {
+        let num_replies = messages.iter().filter(|it| is_reply(it)).count();
+        if num_replies != self.trains.len() {
+            return Err(Error::bad_row(format!(
+                "`{}` has {}, but needs one for each message ({num_entries}) or for each reply \
+                 ({num_replies})",
+                excerpt(self.name),
+                counted(self.trains.len() as u64, "flag"),
+            )));
+        }
+        let replies = messages.iter_mut().filter(|it| is_reply(it)).zip(&self.trains);
+        replies.filter(|(_, trains)| !**trains).for_each(|(reply, _)| switch_off(reply));
+        Ok(())
+    }
+}
+
+/// Whether the flags among the unused columns leave the row trained. A column that only looks like
+/// a flag is refused.
+pub(crate) fn is_row_trained(columns: &Columns, shape: Shape) -> Result<bool> {
+    let mut is_trained = true;
+    for (name, value) in columns.unused() {
+        let flag = Flag::named(name);
+        if flag.is_none() && !looks_like_flag(name, value) {
+            continue;
+        }
+        // Corpora carry measurements, such as a filter model's `loss` or a `molecular_weight`.
+        let is_measurement = shape == Shape::Text
+            && (flag.is_none() || name == "loss")
+            && as_bool(value).is_none()
+            && !value.is_array();
+        match flag {
+            _ if is_measurement => {}
+            Some(flag)
+                if as_number(value).is_some()
+                    || looks_like_flag(name, value)
+                    || value.is_boolean() =>
+            {
+                is_trained &= flag.trains(name, value)?;
+                columns.get(name);
+            }
+            Some(_) => {}
+            None => return Err(unknown_flag(name)),
+        }
+    }
+    Ok(is_trained)
+}

@@ -19,6 +19,7 @@ WITH_SYSTEM = {"messages": [{"role": "system", "content": "Be brief."}, PROMPT, 
     ("columns", "expected"),
     [
         ({"system_prompt": "Be brief."}, "system\nBe brief.<|im_end|>"),
+        ({"System Prompt": "Be brief."}, "system\nBe brief.<|im_end|>"),
         ({"context": ["It is 9.", "It is May."]}, "It is 9.\n\nIt is May."),
         ({"history": [["Hi", "Hello"]]}, "«Hello<|im_end|>»\n<|im_start|>user\nWhen?"),
         (
@@ -36,7 +37,8 @@ def test_what_a_reply_depends_on_is_in_the_sample(pack, row, columns, expected):
 
 def test_documents_and_the_thinking_switch_reach_the_template(pack, tmp_path):
     (template := tmp_path / "template.jinja").write_text(
-        "{% for d in documents or [] %}{{ d.text }}{% endfor %}{{ '/off' if enable_thinking is false }}"
+        "{% for d in documents or [] %}{{ d.text }}{% endfor %}"
+        "{{ '/off' if enable_thinking is false }}"
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
@@ -79,6 +81,7 @@ def test_copies_and_metadata_change_nothing(pack, row, columns):
         ({"input_ids": [5, 6]}, {"rejected_input_ids": [5, 7]}, "preference data"),
         (CHAT, {"label": True}, "labelled"),
         (CHAT, {"kto_tag": "false"}, "labelled"),
+        (CHAT, {"is_correct": False}, "labelled"),
         (TEXT_PAIR, {"label": False}, "labelled"),
         ({"input": "a", "output": "b"}, {"Label": 1}, "labelled"),
     ],
@@ -125,6 +128,13 @@ def test_a_column_that_changes_the_meaning_fails_the_job_unless_ignored(pack, ro
 def test_data_for_another_task_is_refused_by_name(pack, row, cause):
     with pytest.raises(trainio.DataError, match=cause):
         pack([row])
+
+
+def test_a_bad_row_of_usable_data_can_still_be_skipped(pack):
+    rows = [TEXT | {"label": 1}, {"text": None, "label": 0}]
+    assert pack(rows, on_bad_row="skip")[0].num_skipped_rows == 1
+    rows = [{"prompt": "a", "chosen": chosen, "rejected": "c"} for chosen in ("b", None)]
+    assert pack(rows, on_bad_row="skip", columns={"assistant": "chosen"})[0].num_skipped_rows == 1
 
 
 def test_nemos_dataset_options_refuse_labelled_replies_too(pack):

@@ -108,6 +108,11 @@ def test_a_flag_that_cannot_be_honoured_is_refused_unless_ignored(pack, row, nam
     assert (trained(samples), report.notes) == (["wrong<|im_end|>", "right<|im_end|>"], [])
 
 
+def test_ignoring_weights_leaves_the_replies_of_a_prompt_untrained(pack):
+    row = {"prompt": chat("a", "wrong", "b")["messages"], "completion": "right", "weight": 2.5}
+    assert trained(pack([row], ignore_columns="weight")[1]) == ["right<|im_end|>"]
+
+
 def test_reasoning_cannot_be_switched_off_alone(pack):
     with pytest.raises(trainio.DataError, match="switched off, but the rest is not"):
         pack([flagged(reasoning_content=[part("Hm.", train=False)])])

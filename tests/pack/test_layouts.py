@@ -180,6 +180,17 @@ def test_the_nulls_that_parquet_adds_change_nothing(tmp_path, expected_ids, name
     assert [ids for ids, _ in read_samples(tmp_path / "out.npy")] == [expected_ids]
 
 
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_column_may_be_json_text(pack, expected_ids, name):
+    row = {key: it if isinstance(it, str) else json.dumps(it) for key, it in LAYOUTS[name].items()}
+    assert [ids for ids, _ in pack([row])[1]] == [expected_ids]
+
+
+def test_ignoring_a_text_column_keeps_the_text_parts(pack, expected_ids):
+    _, samples = pack([LAYOUTS["responses"], LAYOUTS["vertex"]], ignore_columns="text")
+    assert [ids for ids, _ in samples] == [expected_ids] * 2
+
+
 def test_results_get_the_names_and_ids_of_their_calls(pack, tmp_path):
     (template := tmp_path / "ids.jinja").write_text(
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
@@ -225,7 +236,7 @@ def test_empty_and_twice_encoded_arguments_are_mended(pack, arguments, expected)
     "arguments", ["{oops", "{'a': 1}", "Brest", '"Brest"', "[1]", [1], 3, '{"a": 1} x']
 )
 def test_arguments_that_are_no_object_are_refused(pack, arguments):
-    with pytest.raises(trainio.DataError, match="message 2: .* as a JSON object"):
+    with pytest.raises(trainio.DataError, match=r"message 2: .* as a JSON object"):
         pack([calling(arguments)])
 
 

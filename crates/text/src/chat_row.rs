@@ -6,8 +6,8 @@ use serde_json::Value;
 use trainio_core::{Error, Result};
 
 use crate::column_names::ColumnNames;
-use crate::columns::{Columns, wrong_type};
-use crate::messages::{self, Rules, expand_pairs, is_reply, message, role_name, switch_off};
+use crate::columns::{Columns, first_field, wrong_type};
+use crate::messages::{self, Rules, expand_pairs, is_reply, message, role_name};
 use crate::shape::{ALPACA_OUTPUT_COLUMNS, COMPLETION_COLUMNS, QUESTION_COLUMNS};
 use crate::{Conversation, Shape, context, other_tasks, row_flags, shape};
 
@@ -24,7 +24,7 @@ impl<'a> ChatRow<'a, '_> {
         let num_entries = entries.len();
         let mut flag_lists = row_flags::flag_lists(columns)?;
         for list in flag_lists.extract_if(.., |list| list.trains.len() == num_entries) {
-            list.apply_to_messages(entries.to_mut(), rules.trains_all)?;
+            list.apply_to_messages(entries.to_mut(), rules)?;
         }
         let mut messages = messages::normalise(entries, rules)?;
         for list in flag_lists {
@@ -108,19 +108,23 @@ impl<'a> ChatRow<'a, '_> {
 
     /// Appends the column `name` to a prompt. Replies inside the prompt are only context, unless
     /// everything is trained.
-    fn complete(&self, mut prompt: Vec<Value>, name: &str) -> Result<Vec<Value>> {
+    fn complete(&self, prompt: Vec<Value>, name: &str) -> Result<Vec<Value>> {
         let completion = self.side(name, "assistant")?;
         // Preference data often has the whole chat in each side, beside a copy of the prompt.
-        let first_prompt = |messages: &[Value]| {
-            messages.iter().find(|it| role_name(it) == "user").map(|it| it["content"].clone())
+        let is_user = |message: &Value| role_name(message) == "user";
+        let text =
+            |message: &Value| first_field(message, &["content", "value"]).map(|it| it.1.clone());
+        let shared = &prompt[..prompt.iter().rposition(is_user).map_or(0, |last| last + 1)];
+        let is_repeated = match shared {
+            [] => false,
+            [only] => {
+                completion.iter().find(|it| is_user(it)).is_some_and(|it| text(it) == text(only))
+            }
+            _ => completion.starts_with(shared),
         };
-        if !completion.first().is_some_and(is_reply)
-            && first_prompt(&completion).is_some_and(|it| Some(it) == first_prompt(&prompt))
-            && (prompt.len() == 1 || completion.starts_with(&prompt))
-        {
-            let num_shared = prompt.len();
-            prompt = completion[..num_shared].to_vec();
-            return Ok(self.joined(prompt, &completion[num_shared..]));
+        if is_repeated && !completion.first().is_some_and(is_reply) {
+            let (own_prompt, replies) = completion.split_at(shared.len());
+            return Ok(self.joined(own_prompt.to_vec(), replies));
         }
         if prompt.last().is_some_and(is_reply) && completion.first().is_some_and(is_reply) {
             return Err(Error::bad_row("the prompt ends in a reply that the completion continues")
@@ -131,7 +135,7 @@ impl<'a> ChatRow<'a, '_> {
 
     fn joined(&self, mut prompt: Vec<Value>, completion: &[Value]) -> Vec<Value> {
         if !self.rules.trains_all {
-            prompt.iter_mut().filter(|it| is_reply(it)).for_each(switch_off);
+            prompt.iter_mut().filter(|it| is_reply(it)).for_each(|it| self.rules.switch_off(it));
         }
         prompt.extend_from_slice(completion);
         prompt

@@ -13,14 +13,8 @@ use crate::flags::as_bool;
 use crate::messages::{self, REASONING_KEYS, expand_pairs, is_reply, message, role_name, text_of};
 use crate::{Conversation, Shape, tools};
 
-const SYSTEM_COLUMNS: &[&str] = &[
-    "system",
-    "system_prompt",
-    "system_message",
-    "system_instruction",
-    "systemInstruction",
-    "systemPrompt",
-];
+const SYSTEM_COLUMNS: &[&str] =
+    &["system", "system_prompt", "system_message", "system_instruction"];
 const CONTEXT_COLUMNS: &[&str] = &["context", "contexts", "passage"];
 const HISTORY_COLUMNS: &[&str] = &["history", "chat_history", "conversation_history"];
 const TOOL_COLUMNS: &[&str] = &["tools", "functions"];
@@ -47,10 +41,11 @@ pub(crate) fn add<'a>(
     shape: Shape,
 ) -> Result<()> {
     let ChatRow { columns, names, rules } = *row;
-    let unused = |named: &Option<String>, usual: &[&'static str]| {
-        let name = named.as_deref().or_else(|| columns.first_filled(usual))?;
-        let value = columns.find(name).filter(|it| !is_empty(it) && !columns.is_used(it))?;
-        Some((name.to_owned(), value))
+    let unused = |named: &Option<String>, usual: &[&str]| {
+        columns.unused().find(|(name, _)| match named {
+            Some(named) => named.eq_ignore_ascii_case(name),
+            None => usual.contains(&&*snake_case(name)),
+        })
     };
     // Beside ready messages, these columns are often what the messages were made from.
     let is_prebuilt = matches!(shape, Shape::Messages | Shape::Sharegpt | Shape::Responses);
@@ -60,21 +55,21 @@ pub(crate) fn add<'a>(
         && !is_within(value, &|text| has_text(chat, text, is_reply))
         && let Some(reply) = only_reply_without_reasoning(&chat.messages)
     {
-        chat.messages.to_mut()[reply]["reasoning_content"] = text(columns, &name)?.into();
+        chat.messages.to_mut()[reply]["reasoning_content"] = text(columns, name)?.into();
     }
     if let Some((name, value)) = unused(&names.context, CONTEXT_COLUMNS)
         && !is_within(value, &|text| has_text(chat, text, |it| !is_reply(it)))
         && let Some(first) = chat.messages.iter().position(|it| role_name(it) == "user")
         && field(&chat.messages[first], "untrained_ranges").is_none()
     {
-        let context = text(columns, &name)?.unwrap_or_default();
+        let context = text(columns, name)?.unwrap_or_default();
         let prompt = format!("{context}\n\n{}", text_of(&chat.messages[first]));
         chat.messages.to_mut()[first]["content"] = prompt.into();
     }
     if let Some((name, value)) = unused(&None, HISTORY_COLUMNS)
         && !(is_prebuilt && is_within(value, &|text| has_text(chat, text, |_| true)))
     {
-        let history = messages::normalise(expand_pairs(columns.list(&name)?), rules)
+        let history = messages::normalise(expand_pairs(columns.list(name)?), rules)
             .map_err(|error| error.at(format_args!("`{name}`")))?;
         let start = chat.messages.iter().take_while(|it| is_system(it)).count();
         chat.messages.to_mut().splice(start..start, history.iter().cloned());
@@ -85,7 +80,7 @@ pub(crate) fn add<'a>(
         // Responses puts its `instructions` before any system message of the input.
         let is_replaced = has_own && text_of(&chat.messages[0]).trim().is_empty();
         if !has_own || is_replaced || name == "instructions" {
-            let system = text(columns, &name)?.map(|text| message("system", &text));
+            let system = system_text(columns, name)?.map(|text| message("system", &text));
             chat.messages.to_mut().splice(..usize::from(is_replaced), system);
         }
     }
@@ -122,32 +117,53 @@ pub(crate) fn text<'a>(columns: &Columns<'a>, name: &str) -> Result<Option<Cow<'
     let Some(value @ (Value::Array(_) | Value::Object(_))) = columns.get(name) else {
         return columns.optional_text(name);
     };
-    let list = field(value, "parts").unwrap_or(value);
-    let items = list.as_array().map_or(std::slice::from_ref(list), Vec::as_slice);
-    let text_of_item = |item: &'a Value| {
-        // A passage may have a title too, which would be lost.
-        let is_only_text = first_field(item, &["title"]).is_none();
-        let text = first_field(item, &["text", "content"]).filter(|_| is_only_text);
-        text.map_or(item, |it| it.1).as_str().ok_or_else(|| {
-            wrong_type(name, "text or a list of texts", item).with_hint(format!(
-                "to train without it, pass `--ignore-columns {}`",
-                excerpt(name)
-            ))
-        })
-    };
-    let items = items.iter().filter(|item| field(item, "cachePoint").is_none());
-    let text = items.map(text_of_item).collect::<Result<Vec<_>>>()?.join("\n\n");
+    let text = joined_texts(value).ok_or_else(|| {
+        wrong_type(name, "text or a list of texts", value)
+            .with_hint(format!("to train without it, pass `--ignore-columns {}`", excerpt(name)))
+    })?;
     Ok(Some(text).filter(|text| !text.is_empty()).map(Cow::Owned))
 }
 
+/// A system prompt, whose parts a CSV file holds as JSON text.
+fn system_text<'a>(columns: &Columns<'a>, name: &str) -> Result<Option<Cow<'a, str>>> {
+    Ok(text(columns, name)?.map(|text| {
+        let json = Some(&text).filter(|text| text.starts_with(['[', '{']));
+        let parts = json.and_then(|json| serde_json::from_str(json).ok());
+        let parts = parts.filter(|it: &Value| it[0].is_object() || it["parts"].is_array());
+        parts.as_ref().and_then(joined_texts).map_or(text, Cow::Owned)
+    }))
+}
+
+fn joined_texts(value: &Value) -> Option<String> {
+    let list = field(value, "parts").unwrap_or(value);
+    let items = list.as_array().map_or(std::slice::from_ref(list), Vec::as_slice);
+    let texts =
+        items.iter().filter(|it| !is_empty(it) && field(it, "cachePoint").is_none()).map(|item| {
+            // A passage may have a title too, which must not be lost.
+            let text =
+                first_field(item, &["text", "content"]).filter(|_| field(item, "title").is_none());
+            text.map_or(item, |it| it.1).as_str()
+        });
+    Some(texts.collect::<Option<Vec<_>>>()?.join("\n\n"))
+}
+
 fn read_tools<'a>(columns: &Columns<'a>, shape: Shape) -> Result<Option<Cow<'a, [Value]>>> {
-    let bedrock = || field(columns.find("toolConfig")?, "tools").map(|it| ("toolConfig", it));
-    let own = columns.first_filled(TOOL_COLUMNS).and_then(|name| Some((name, columns.find(name)?)));
-    let Some((name, value)) = own.or_else(bedrock) else { return Ok(None) };
-    columns.get(name);
+    let Some(name) = columns.first_filled(TOOL_COLUMNS) else { return bedrock_tools(columns) };
+    let value = columns.require(name)?;
     let wraps_bare = name != "tools" || shape == Shape::Sharegpt;
     let tools = tools::normalise(tools::tool_list(name, value)?, wraps_bare)?;
     Ok(Some(tools).filter(|tools| !tools.is_empty()))
+}
+
+/// Vertex has a `toolConfig` too, but it holds no tools.
+fn bedrock_tools<'a>(columns: &Columns<'a>) -> Result<Option<Cow<'a, [Value]>>> {
+    const NAME: &str = "toolConfig";
+    let Some(config) = columns.find(NAME).filter(|it| !is_empty(it)) else { return Ok(None) };
+    let config = tools::tool_list(NAME, config)?;
+    let Some(tools) = config.first().and_then(|it| field(it, "tools")) else { return Ok(None) };
+    columns.get(NAME);
+    let tools = tools::normalise(tools::tool_list(NAME, tools)?, true)?.into_owned();
+    Ok((!tools.is_empty()).then_some(tools.into()))
 }
 
 fn read_variables<'a>(columns: &Columns<'a>) -> Result<Option<Cow<'a, Map<String, Value>>>> {
@@ -215,12 +231,13 @@ pub(crate) fn check_unused(
         let snake = snake_case(name);
         let is = |names: &[&str]| names.contains(&&*snake);
         let what = match () {
-            _ if is(SYSTEM_COLUMNS) => "a system prompt",
+            _ if is(SYSTEM_COLUMNS) || is(&["instructions"]) => "a system prompt",
             _ if is(CONTEXT_COLUMNS) || is(&["documents"]) || is_chat && is(&["input"]) => {
                 "context"
             }
             _ if is_chat && is(&["choices", "options"]) => "answers to choose from",
             _ if is(HISTORY_COLUMNS) => "earlier turns",
+            _ if is(&["tool_calls", "function_call"]) => "tool calls",
             _ if is(TOOL_COLUMNS) => "tool definitions",
             _ if is(REASONING_COLUMNS) && is_reasoning(value) => "reasoning",
             _ if named.optional().any(|it| it.eq_ignore_ascii_case(name)) => "text",

@@ -180,11 +180,11 @@ impl SampleEncoder {
         sample.clear();
         // A row that failed may have left some.
         encoder.take_losses();
-        // Data for another task often lacks a reply too, but its task is the cause to report.
-        let (shape, content) = self.read(columns).or_else(|error| {
-            other_tasks::check_columns(columns, None)?;
-            Err(error)
-        })?;
+        let detect = || Shape::detect(columns, &self.column_names, self.has_chat_template());
+        let shape =
+            self.shape.map_or_else(detect, Ok).map_err(|it| self.cause(it, columns, None))?;
+        let content =
+            self.read(shape, columns).map_err(|it| self.cause(it, columns, Some(shape)))?;
         let num_padding_tokens = match content {
             Content::Ids => tokenized::read(columns, self.tokenizer.vocab_size(), sample)?,
             _ => 0,
@@ -225,10 +225,18 @@ impl SampleEncoder {
         self.options.chat.train_on == TrainOn::All
     }
 
-    fn read<'a>(&self, columns: &Columns<'a>) -> Result<(Shape, Content<'a>)> {
+    /// Data for another task often lacks a reply, but its task is the cause to report.
+    fn cause(&self, error: Error, columns: &Columns, shape: Option<Shape>) -> Error {
+        let are_columns_named =
+            !self.options.columns.is_empty() || self.options.prompt_template.is_some();
+        match other_tasks::check_columns(columns, shape) {
+            Err(task) if !are_columns_named => task,
+            _ => error,
+        }
+    }
+
+    fn read<'a>(&self, shape: Shape, columns: &Columns<'a>) -> Result<Content<'a>> {
         let names = &self.column_names;
-        let detect = || Shape::detect(columns, names, self.has_chat_template());
-        let shape = self.shape.map_or_else(detect, Ok)?;
         let completion = || columns.first_of(COMPLETION_COLUMNS).unwrap_or(COMPLETION_COLUMNS[0]);
         let is_text = |name| {
             columns
@@ -237,7 +245,7 @@ impl SampleEncoder {
         };
         let mut text = PlainText::default();
         match shape {
-            Shape::Tokenized => return Ok((shape, Content::Ids)),
+            Shape::Tokenized => return Ok(Content::Ids),
             Shape::PromptCompletion
                 if self.options.columns.is_empty()
                     && is_text("prompt")
@@ -256,10 +264,10 @@ impl SampleEncoder {
             _ => {
                 let rules =
                     Rules { ignored: &self.options.ignore_columns, trains_all: self.trains_all() };
-                return Ok((shape, Content::Chat(ChatRow { columns, names, rules }.read(shape)?)));
+                return ChatRow { columns, names, rules }.read(shape).map(Content::Chat);
             }
         }
-        Ok((shape, Content::Text(text)))
+        Ok(Content::Text(text))
     }
 
     /// Refuses a row that would be trained without something that changes its meaning.

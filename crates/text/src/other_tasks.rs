@@ -9,11 +9,11 @@ use trainio_core::display::{excerpt, names};
 use trainio_core::{Error, Result};
 
 use crate::Shape;
-use crate::columns::{Columns, snake_case};
+use crate::columns::{Columns, is_empty, snake_case};
 use crate::flags::{as_bool, as_number};
 
 /// Refuses a row whose unused columns show that it is for another task. `shape` is none for a row
-/// that could not be read.
+/// of no known shape, which may be a document with its text missing.
 pub(crate) fn check_columns(columns: &Columns, shape: Option<Shape>) -> Result<()> {
     if columns.unused().next().is_none() {
         return Ok(());
@@ -22,17 +22,17 @@ pub(crate) fn check_columns(columns: &Columns, shape: Option<Shape>) -> Result<(
         let found = columns.unused().filter(|(name, it)| is_wanted(name, it));
         found.map(|(name, _)| name).collect()
     };
-    let is_document = shape == Some(Shape::Text);
+    let is_document = matches!(shape, Some(Shape::Text) | None);
 
     // Whoever names one side in --columns or in a template has chosen what to train.
-    let is_side_chosen = shape.is_some()
-        && columns.row.iter().any(|(name, value)| columns.is_used(value) && is_side(name, value));
+    let is_side_chosen =
+        columns.row.iter().any(|(name, value)| columns.is_used(value) && is_side(name, value));
     let sides = find(&is_side);
     if !sides.is_empty() && !is_side_chosen {
         return Err(preference_pairs(&sides));
     }
     let labels = find(&|name, value| match shape {
-        Some(Shape::Text) => false,
+        Some(Shape::Text) | None => false,
         Some(Shape::Tokenized) => value.is_boolean() && is_verdict(name, value),
         _ => is_verdict(name, value),
     });
@@ -40,9 +40,8 @@ pub(crate) fn check_columns(columns: &Columns, shape: Option<Shape>) -> Result<(
         return Err(labelled_replies(&labels));
     }
     // Beside an article, a column such as `image_url` is only metadata.
-    let found = find(&|name, value| {
-        is_media_name(name) && !value.is_boolean() && !(is_document && name.contains('_'))
-    });
+    let found =
+        find(&|name, value| holds_media(name, value) && !(is_document && name.contains('_')));
     if found.is_empty() { Ok(()) } else { Err(media(&found)) }
 }
 
@@ -98,11 +97,18 @@ pub(crate) fn is_verdict(name: &str, value: &Value) -> bool {
         "desirable" | "undesirable" | "chosen" | "rejected" | "preferred" | "thumbs_up" => {
             as_bool(value).is_some()
         }
+        // Files that were filtered by this column still have it.
+        "correct" => as_bool(value) == Some(false),
         _ => false,
     }
 }
 
-pub(crate) fn is_media_name(name: &str) -> bool {
+/// Whether a column or message key holds images, audio or video, or their addresses.
+pub(crate) fn holds_media(name: &str, value: &Value) -> bool {
+    is_media_name(name) && !value.is_boolean() && as_number(value).is_none() && !is_empty(value)
+}
+
+fn is_media_name(name: &str) -> bool {
     let name = snake_case(name);
     let mut words = name.split('_').map(|word| word.strip_suffix('s').unwrap_or(word));
     matches!(&*name, "pixel_values" | "pixel_values_videos" | "input_features")

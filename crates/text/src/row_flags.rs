@@ -7,7 +7,7 @@ use trainio_core::{Error, Result};
 use crate::Shape;
 use crate::columns::{Columns, as_list};
 use crate::flags::{Flag, as_bool, as_number, looks_like_flag, trains_a_prompt, unknown_flag};
-use crate::messages::{is_reply, role_name, switch_off};
+use crate::messages::{Rules, is_reply, role_name};
 
 /// A column such as `loss_mask` that holds a list of flags.
 pub(crate) struct FlagList<'a> {
@@ -35,11 +35,11 @@ pub(crate) fn flag_lists<'a>(columns: &Columns<'a>) -> Result<Vec<FlagList<'a>>>
 
 impl FlagList<'_> {
     /// Applies a list that has one flag for each of `messages`, as the row gives them.
-    pub fn apply_to_messages(&self, messages: &mut [Value], trains_all: bool) -> Result<()> {
+    pub fn apply_to_messages(&self, messages: &mut [Value], rules: Rules) -> Result<()> {
         for (message, &trains) in messages.iter_mut().zip(&self.trains) {
             if !trains {
-                switch_off(message);
-            } else if self.flag.can_train_prompts && !trains_all && !is_reply(message) {
+                rules.switch_off(message);
+            } else if self.flag.can_train_prompts && !rules.trains_all && !is_reply(message) {
                 return Err(trains_a_prompt(self.name, role_name(message)));
             }
         }
@@ -58,7 +58,7 @@ impl FlagList<'_> {
             )));
         }
         let replies = messages.iter_mut().filter(|it| is_reply(it)).zip(&self.trains);
-        replies.filter(|(_, trains)| !**trains).for_each(|(reply, _)| switch_off(reply));
+        replies.filter(|(_, trains)| !**trains).for_each(|(reply, _)| reply["weight"] = 0.into());
         Ok(())
     }
 }

@@ -19,9 +19,9 @@ use trainio_core::{Error, Result};
 
 pub(crate) use self::pairs::expand_pairs;
 pub(crate) use self::roles::{is_reply, role_name};
-use crate::columns::{field, is_among, is_empty};
+use crate::columns::{field, is_among};
 use crate::flags::{Flag, looks_like_flag};
-use crate::other_tasks::{is_media_name, is_verdict};
+use crate::other_tasks::{holds_media, is_verdict};
 
 /// The keys that reasoning comes under, in the order that transformers prefers them.
 pub(crate) const REASONING_KEYS: &[&str] = &["reasoning_content", "thinking", "reasoning"];
@@ -40,6 +40,14 @@ impl Rules<'_> {
         is_among(key, self.ignored)
     }
 
+    /// Keeps a message that is yet to be normalised from being trained.
+    pub fn switch_off(&self, message: &mut Value) {
+        let (key, value) = if self.ignores("weight") { ("no_loss", 1) } else { ("weight", 0) };
+        if let Some(fields) = message.as_object_mut() {
+            fields.insert(key.into(), value.into());
+        }
+    }
+
     /// Whether a key of a message, part or call can reach the template without a second look.
     fn is_plain(&self, key: &str, value: &Value) -> bool {
         value.is_null()
@@ -48,7 +56,7 @@ impl Rules<'_> {
                 || Flag::named(key).is_some()
                 || looks_like_flag(key, value)
                 || is_verdict(key, value)
-                || is_media_name(key) && !is_empty(value))
+                || holds_media(key, value))
     }
 }
 
@@ -106,13 +114,6 @@ pub(crate) fn text_of(message: &Value) -> Cow<'_, str> {
         Some(Value::String(text)) => Cow::Borrowed(text),
         Some(Value::Array(parts)) => parts.iter().filter_map(|it| it["text"].as_str()).collect(),
         _ => Cow::Borrowed(""),
-    }
-}
-
-/// Keeps a message of any layout from being trained.
-pub(crate) fn switch_off(message: &mut Value) {
-    if let Some(fields) = message.as_object_mut() {
-        fields.insert("weight".into(), 0.into());
     }
 }
 

@@ -98,7 +98,8 @@ pub(super) fn read_part<'a>(part: &'a Value, rules: Rules) -> Result<Part<'a>> {
         return Ok(Part::Text(text.clone()));
     }
     let Some((kind, body)) = kind(part) else { return Err(not_text(part)) };
-    if rules.ignores(kind) {
+    // Ignoring a column named `text` must not empty the messages.
+    if kind != "text" && rules.ignores(kind) {
         return Ok(Part::Nothing);
     }
     let text = |keys| {
@@ -133,18 +134,13 @@ pub(super) fn read_part<'a>(part: &'a Value, rules: Rules) -> Result<Part<'a>> {
 }
 
 fn read_reasoning<'a>(body: &'a Value, rules: Rules) -> Result<Part<'a>> {
-    let filled = |key: &&'static str| {
-        let value = field(body, key).filter(|it| !is_empty(it) && !rules.ignores(key))?;
-        Some((*key, value))
-    };
+    let filled = |key: &&'static str| Some((*key, field(body, key).filter(|it| !is_empty(it))?));
     if let Some((key, value)) = REASONING_TEXT_KEYS.iter().find_map(filled) {
         let separator = if key == "summary" { "\n\n" } else { "" };
         return nested_text(value, separator).map(Part::Reasoning).ok_or_else(|| not_text(value));
     }
-    Ok(ENCRYPTED_KEYS
-        .iter()
-        .find_map(filled)
-        .map_or(Part::Nothing, |(key, _)| Part::Encrypted(key)))
+    let encrypted = ENCRYPTED_KEYS.iter().filter(|key| !rules.ignores(key)).find_map(filled);
+    Ok(encrypted.map_or(Part::Nothing, |(key, _)| Part::Encrypted(key)))
 }
 
 /// Text that may be wrapped in an object, or cut into a list of them.

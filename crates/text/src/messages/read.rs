@@ -11,7 +11,7 @@ use super::roles::{self, Entry};
 use super::{REASONING_KEYS, Rules, is_canonical};
 use crate::columns::{as_list, field, first_field, is_empty, wrong_type};
 use crate::flags::{self, Flag};
-use crate::other_tasks::{self, is_media_name, is_verdict};
+use crate::other_tasks::{self, holds_media, is_verdict};
 
 const CONTENT_KEYS: &[&str] = &["content", "value", "parts"];
 const SINGLE_CALL_KEYS: &[&str] = &["function_call", "tool_call"];
@@ -91,7 +91,7 @@ fn read_flags(object: &Value, role: &str, rules: Rules) -> Result<bool> {
             return Err(flags::unknown_flag(key));
         } else if is_verdict(key, value) {
             return Err(other_tasks::labelled_replies(&[key]));
-        } else if is_media_name(key) {
+        } else if holds_media(key, value) {
             return Err(other_tasks::media(&[key]));
         }
     }
@@ -128,9 +128,12 @@ impl<'a> Reader<'a, '_> {
             self.read_content(key, refusal)?;
         }
         if let Some((key, calls)) = filled(&"tool_calls") {
-            // LangChain's logs have each call both as a content part and in this list.
-            self.draft.calls.clear();
+            let mut from_parts = std::mem::take(&mut self.draft.calls);
             as_list(key, calls)?.iter().try_for_each(|call| self.add_call(call, true, false))?;
+            // LangChain's logs have each call both as a content part and in this list.
+            let listed = &mut self.draft.calls;
+            from_parts.retain(|part| listed.iter().all(|it| it.value["id"] != part.value["id"]));
+            listed.splice(..0, from_parts);
         }
         if let Some((_, call)) = SINGLE_CALL_KEYS.iter().find_map(filled)
             && self.draft.calls.is_empty()

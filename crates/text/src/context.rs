@@ -8,7 +8,7 @@ use trainio_core::{Error, Result};
 
 use crate::chat_row::ChatRow;
 use crate::column_names::ColumnNames;
-use crate::columns::{Columns, field, first_field, is_empty, snake_case, wrong_type};
+use crate::columns::{Columns, field, first_field, is_empty, wrong_type};
 use crate::flags::as_bool;
 use crate::messages::{self, REASONING_KEYS, expand_pairs, is_reply, message, role_name, text_of};
 use crate::{Conversation, Shape, tools};
@@ -44,7 +44,7 @@ pub(crate) fn add<'a>(
     let unused = |named: &Option<String>, usual: &[&str]| {
         columns.unused().find(|(name, _)| match named {
             Some(named) => named.eq_ignore_ascii_case(name),
-            None => usual.contains(&&*snake_case(name)),
+            None => is_one_of(name, usual),
         })
     };
     // Beside ready messages, these columns are often what the messages were made from.
@@ -87,6 +87,14 @@ pub(crate) fn add<'a>(
     chat.tools = read_tools(columns, shape)?;
     chat.template_kwargs = read_variables(columns)?;
     Ok(())
+}
+
+/// Matches `system_prompt` also as `systemPrompt` and `System Prompt`.
+fn is_one_of(name: &str, names: &[&str]) -> bool {
+    fn letters(name: &str) -> impl Iterator<Item = u8> {
+        name.bytes().filter(|byte| !b"_- ".contains(byte)).map(|byte| byte.to_ascii_lowercase())
+    }
+    names.iter().any(|other| letters(other).eq(letters(name)))
 }
 
 fn is_system(message: &Value) -> bool {
@@ -228,8 +236,7 @@ pub(crate) fn check_unused(
     holds: &dyn Fn(&str) -> bool,
 ) -> Result<()> {
     for (name, value) in columns.unused() {
-        let snake = snake_case(name);
-        let is = |names: &[&str]| names.contains(&&*snake);
+        let is = |names: &[&str]| is_one_of(name, names);
         let what = match () {
             _ if is(SYSTEM_COLUMNS) || is(&["instructions"]) => "a system prompt",
             _ if is(CONTEXT_COLUMNS) || is(&["documents"]) || is_chat && is(&["input"]) => {

@@ -16,6 +16,7 @@ class PackReport(Report):
     """What `pack` did. It has every key of `trainio pack --json`; these are the main ones."""
 
     output: str
+    files: list[str]
     cached: bool
     shape: str
     num_samples: int

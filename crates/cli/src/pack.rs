@@ -257,6 +257,7 @@ fn summarise(report: &Report) -> Summary {
     let counts = &totals.counts;
     let verb = if report.cached { "Up to date:" } else { "Wrote" };
     let mut summary = Summary::new(format!("{verb} {output} ({format} format)"));
+    summary.field("read", trainio_rows::short_list(&report.files));
     summary.field("rows", format!("{}, {}", grouped(counts.num_rows), report.shape));
     summary.field("tokenizer", format!("{} ({})", report.tokenizer, report.engine));
     describe_file(&mut summary, &totals.train, *pack_size);

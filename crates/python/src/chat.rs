@@ -4,8 +4,9 @@ use pyo3::prelude::*;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
-use trainio_chat::{Chat, ChatCounts, ChatEncoder, parse_json};
+use trainio_chat::{Chat, ChatCounts, ChatEncoder, ChatOptions, TrainOn, parse_json};
 use trainio_core::{Error, Result};
+use trainio_text::Conversation;
 
 use crate::bridge::{OrRaise, from_json_text, from_python, json_text, to_python};
 use crate::tokenizer::PyTokenizer;
@@ -24,6 +25,12 @@ impl OwnedChat {
         from_json_text(&text)
     }
 
+    /// The chat in the form that templates read, whatever layout its messages have.
+    fn normalised(&self, train_on: TrainOn) -> Result<Conversation<'_>> {
+        let Chat { messages, tools, template_kwargs } = self.borrowed();
+        Conversation::new(messages, tools, template_kwargs, train_on)
+    }
+
     fn borrowed(&self) -> Chat<'_> {
         let (tools, template_kwargs) = (self.tools.as_deref(), self.template_kwargs.as_ref());
         Chat { messages: &self.messages, tools, template_kwargs }
@@ -34,24 +41,28 @@ impl OwnedChat {
 struct PyChatEncoder {
     inner: ChatEncoder,
     tokenizer: trainio_tokenizer::Tokenizer,
+    train_on: TrainOn,
 }
 
 impl PyChatEncoder {
-    fn encode_whole(&self, chat: &Chat, as_transformers: bool) -> Result<Value> {
+    fn encode_whole(&self, chat: &OwnedChat, as_transformers: bool) -> Result<Value> {
         let (encoder, mut ids, mut mask) = (&mut self.tokenizer.encoder(), Vec::new(), Vec::new());
         let counts = if as_transformers {
-            self.inner.encode_as_transformers(chat, encoder, &mut ids, &mut mask)?;
+            self.inner.encode_as_transformers(&chat.borrowed(), encoder, &mut ids, &mut mask)?;
             ChatCounts::default()
         } else {
-            self.inner.encode_together(chat, encoder, &mut ids, &mut mask)?
+            let chat = chat.normalised(self.train_on)?;
+            self.inner.encode_together(&chat.as_chat(), encoder, &mut ids, &mut mask)?
         };
         self.describe_sample(&ids, &mask, counts)
     }
 
-    fn encode_samples(&self, chat: &Chat) -> Result<Vec<Value>> {
+    fn encode_samples(&self, chat: &OwnedChat) -> Result<Vec<Value>> {
         let (mut ids, mut mask, mut bounds) = (Vec::new(), Vec::new(), vec![0]);
         let encoder = &mut self.tokenizer.encoder();
-        let counts = self.inner.encode(chat, encoder, &mut ids, &mut mask, &mut bounds)?;
+        let chat = chat.normalised(self.train_on)?;
+        let counts =
+            self.inner.encode(&chat.as_chat(), encoder, &mut ids, &mut mask, &mut bounds)?;
         let samples = bounds.windows(2).rev().map(|bounds| bounds[0]..bounds[1]);
         samples.map(|at| self.describe_sample(&ids[at.clone()], &mask[at], counts)).collect()
     }
@@ -79,14 +90,14 @@ impl PyChatEncoder {
         template: Option<&str>,
         options: &Bound<'_, PyAny>,
     ) -> PyResult<Self> {
-        let (tokenizer, options) = (tokenizer.inner.clone(), from_python(options)?);
+        let (tokenizer, options) = (tokenizer.inner.clone(), from_python::<ChatOptions>(options)?);
         let inner = py.detach(|| ChatEncoder::new(&tokenizer, template, &options)).or_raise()?;
-        Ok(Self { inner, tokenizer })
+        Ok(Self { inner, tokenizer, train_on: options.train_on })
     }
 
     fn render(&self, py: Python<'_>, chat: &Bound<'_, PyAny>) -> PyResult<String> {
         let chat = OwnedChat::new(chat)?;
-        py.detach(|| self.inner.render(&chat.borrowed())).or_raise()
+        py.detach(|| self.inner.render(&chat.normalised(self.train_on)?.as_chat())).or_raise()
     }
 
     fn encode<'py>(
@@ -96,10 +107,7 @@ impl PyChatEncoder {
         as_transformers: bool,
     ) -> PyResult<Bound<'py, PyAny>> {
         let chat = OwnedChat::new(chat)?;
-        to_python(
-            py,
-            &py.detach(|| self.encode_whole(&chat.borrowed(), as_transformers)).or_raise()?,
-        )
+        to_python(py, &py.detach(|| self.encode_whole(&chat, as_transformers)).or_raise()?)
     }
 
     fn samples<'py>(
@@ -108,7 +116,7 @@ impl PyChatEncoder {
         chat: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let chat = OwnedChat::new(chat)?;
-        to_python(py, &py.detach(|| self.encode_samples(&chat.borrowed())).or_raise()?)
+        to_python(py, &py.detach(|| self.encode_samples(&chat)).or_raise()?)
     }
 
     fn describe<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {

@@ -31,6 +31,8 @@ pub struct Counts {
     pub num_lost_tokens: u64,
     /// Targets that were cut off or dropped, or that now open a fragment.
     pub num_lost_trained_tokens: u64,
+    /// Whether any packed sample has the tokenizer's EOS as a target.
+    pub trains_eos: bool,
     /// Rows that could not be used.
     pub skipped: SkippedRows,
     /// Shapes, and what templates and the tokenizer left out.
@@ -77,6 +79,7 @@ impl AddAssign for Counts {
         self.num_untrained += later.num_untrained;
         self.num_lost_tokens += later.num_lost_tokens;
         self.num_lost_trained_tokens += later.num_lost_trained_tokens;
+        self.trains_eos |= later.trains_eos;
         self.skipped.merge(later.skipped);
         self.samples += later.samples;
     }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
+use trainio_core::display::redacted;
 use trainio_core::{Error, Progress, Result, Unit, VERSION};
 use trainio_rows::Input;
 use trainio_store::Fingerprint;
@@ -21,6 +22,8 @@ pub struct Plan {
     /// None for a stream, which can be read only once.
     pub(super) input_fingerprints: Option<Vec<Fingerprint>>,
     pub(super) tokenizer_name: String,
+    /// Where the chat template came from, if it is not the tokenizer's own.
+    pub(super) chat_template_name: Option<String>,
     pub(super) tokenizer_fingerprint: Fingerprint,
     /// Covers what the tokenizer's files say besides ids: special tokens and chat templates.
     tokenizer_config: Fingerprint,
@@ -48,6 +51,7 @@ pub fn plan(options: &Options, progress: &dyn Progress) -> Result<(Plan, Tokeniz
         outputs,
         input_fingerprints,
         tokenizer_name: findable_anywhere(tokenizer.name())?,
+        chat_template_name: options.chat_template.as_deref().map(|it| redacted(it).into_owned()),
         tokenizer_fingerprint: tokenizer.fingerprint(),
         tokenizer_config: Fingerprint::of_json(&config),
     };

@@ -1,8 +1,9 @@
 //! What a job did.
 
 use serde::{Deserialize, Serialize};
-use trainio_chat::ChatInfo;
+use trainio_chat::{ChatCounts, ChatEncoder, ChatInfo};
 use trainio_core::Result;
+use trainio_core::display::excerpt;
 use trainio_corpus::packed::{
     Format, NemoMetadata, TrainerFiles, TrainerSettings, trainer_settings,
 };
@@ -23,11 +24,13 @@ pub struct Report {
     pub valid_output: Option<Location>,
     /// NeMo's metadata file.
     pub metadata: Option<Location>,
+    /// The files that were read.
+    pub files: Vec<Location>,
     /// Whether the output was this job's result already, so that nothing was packed.
     pub cached: bool,
     /// The layout of the files.
     pub format: Format,
-    /// The places in a pack.
+    /// The length of a pack in tokens.
     pub pack_size: u32,
     /// How samples were put in packs.
     pub algorithm: Algorithm,
@@ -82,7 +85,7 @@ pub struct FileTotals {
     pub num_trained_tokens: u64,
     /// Tokens added to reach the pad multiple.
     pub num_padding_tokens: u64,
-    /// The share of all places that hold a real token, from 0 to 1.
+    /// The share of all positions that hold a real token, from 0 to 1.
     pub fill: f64,
     /// This file's entry in NeMo's metadata.
     pub nemo_metadata: NemoMetadata,
@@ -102,12 +105,23 @@ impl Report {
     pub fn new(plan: &Plan, tokenizer: &Tokenizer, totals: Totals, cached: bool) -> Result<Self> {
         let Plan { settings, outputs, .. } = plan;
         let counts = &totals.counts;
-        let chat_template = match counts.samples.num_chats {
-            0 => None,
-            _ => Some(RowEncoder::new(settings, tokenizer)?.chat_encoder()?.describe()),
-        };
+        let rows = (counts.samples.num_chats > 0).then(|| RowEncoder::new(settings, tokenizer));
+        let rows = rows.transpose()?;
+        let chats = rows.as_ref().map(RowEncoder::chat_encoder).transpose()?;
+        let chat_template = chats.map(ChatEncoder::describe);
         let mut notes = [counts.notes(), plan.input.notes()].concat();
         notes.extend(chat_template.iter().flat_map(|info| info.warnings.clone()));
+        let switch = chat_template.as_ref().and_then(|info| info.keeps_reasoning_with.as_ref());
+        let ChatCounts { num_separated_chats, num_hidden_earlier_reasoning, .. } =
+            counts.samples.chats;
+        if let Some(switch) =
+            switch.filter(|_| num_separated_chats + num_hidden_earlier_reasoning > 0)
+        {
+            notes.push(format!(
+                "with `--template-kwargs '{switch}'` the template keeps the reasoning of earlier \
+                 replies; pass it only if inference will set it too"
+            ));
+        }
         let samples = &settings.samples;
         let has_chat_options =
             samples.chat_template.is_some() || !samples.chat.template_kwargs.is_empty();
@@ -126,10 +140,17 @@ impl Report {
             valid: valid.as_deref(),
             metadata: metadata.as_deref(),
         };
+        let mut trainer_settings =
+            trainer_settings(settings.format, settings.pack_size, settings.pad_multiple, files);
+        if settings.compat.is_none() {
+            let stop = chats.and_then(ChatEncoder::stop_token);
+            notes.extend(explain_stop(plan, tokenizer, counts, stop, &mut trainer_settings));
+        }
         Ok(Self {
             output: outputs.train.clone(),
             valid_output: outputs.valid.clone(),
             metadata: outputs.metadata.clone(),
+            files: plan.input.locations(),
             cached,
             format: settings.format,
             pack_size: settings.pack_size,
@@ -142,13 +163,38 @@ impl Report {
             date: settings.samples.chat.date.clone(),
             num_skipped_rows: counts.skipped.num_rows,
             notes,
-            trainer_settings: trainer_settings(
-                settings.format,
-                settings.pack_size,
-                settings.pad_multiple,
-                files,
-            ),
+            trainer_settings,
             totals,
         })
     }
+}
+
+/// A model that is saved as it was loaded stops only on the tokenizer's EOS, and has only the
+/// tokenizer's template. If the data needs others, this adds the steps that save them. It returns a
+/// note if no sample trains the EOS.
+fn explain_stop(
+    plan: &Plan,
+    tokenizer: &Tokenizer,
+    counts: &Counts,
+    stop: Option<u32>,
+    settings: &mut TrainerSettings,
+) -> Option<String> {
+    let eos = tokenizer.special_tokens().eos.as_ref();
+    let template = plan.chat_template_name.as_deref().filter(|_| counts.samples.num_chats > 0);
+    let stop = stop.filter(|_| !counts.trains_eos || template.is_some());
+    let saved = stop.or(template.and(eos).map(|eos| eos.id));
+    let saved = saved.and_then(|id| Some((tokenizer.token(id)?, id)));
+    if let Some((token, id)) = &saved {
+        settings.add_base_model_steps(tokenizer.name(), template, token, *id);
+    }
+    let eos = eos.filter(|_| !counts.trains_eos)?;
+    let fact = format!("no sample trains the tokenizer's EOS `{}`", excerpt(&eos.text));
+    Some(match saved.filter(|(_, id)| *id != eos.id) {
+        Some((token, _)) => format!(
+            "{fact}; replies end in `{}`, so the model must stop on that. If it is a base model, \
+             save it with the settings below",
+            excerpt(&token)
+        ),
+        None => format!("{fact}, so the model will not learn to stop from this data"),
+    })
 }

@@ -75,12 +75,16 @@ impl ShardEncoder {
         progress: &dyn Progress,
     ) -> Result<Shard> {
         let mut shard = Shard::default();
+        let eos = self.tokenizer.special_tokens().eos.as_ref();
+        let trained_eos = eos.map(|eos| spill::word(eos.id, true));
         parallel::for_each_ordered(
             num_workers,
             plan.input.batches_of(parts),
             || self.encoders.lend(|| self.tokenizer.encoder()),
             |encoder, batch| {
-                let spilled = encode_batch(&plan.settings, &self.rows, encoder, &batch)?;
+                let mut spilled = encode_batch(&plan.settings, &self.rows, encoder, &batch)?;
+                spilled.shard.counts.trains_eos =
+                    trained_eos.is_some_and(|eos| spilled.words.contains(&eos));
                 progress.advance(batch.num_input_bytes())?;
                 Ok(spilled)
             },

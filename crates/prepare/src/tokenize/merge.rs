@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use trainio_core::display::{counted, names};
 use trainio_core::{Error, Progress, Result, Unit};
 use trainio_corpus::indexed::{
-    Counts, FileNames, TokenFile, TokenRecord, TokenType, TokenizerRecord, WriterClaim,
-    find_prefixes,
+    Counts, FileNames, TokenFile, TokenRecord, TokenSource, TokenType, TokenizerRecord,
+    WriterClaim, find_prefixes,
 };
 use trainio_store::{Fingerprint, Hasher, Location};
 
@@ -91,6 +91,11 @@ pub fn merge(
     let mut counts = Counts::default();
     sources.iter().for_each(|source| add_counts(&mut counts, source.counts));
     let whole_job = join_shards(&mut sources)?;
+    if whole_job.is_none() {
+        let files = sources.iter().map(|it| TokenFile::open(&it.prefix));
+        TokenSource::new(inputs, &files.collect::<Result<Vec<_>>>()?, "`trainio merge a b`")?
+            .check()?;
+    }
     let (tokenizer, mut notes) = shared_tokenizer(&sources);
     let job = match &whole_job {
         Some(job) => {

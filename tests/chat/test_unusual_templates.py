@@ -137,12 +137,7 @@ def test_a_rows_variables_win_and_move_the_start(byte_level):
         ([user(7)], "`content` must be text"),
         ([user([{"type": "image", "url": "x"}])], "type `image`"),
         ([reply("a", weight=0.5)], "`weight` must be 0 or 1"),
-        ([reply("", function_call={"name": "f"})], "`function_call`"),
-        ([user("a"), {"role": "Assistant", "content": "b"}], "role `Assistant`"),
-        ([{"role": "human", "content": "a"}], "write it as `user`"),
         ([user("a"), reply(None)], "`content` is null"),
-        ([user("a"), reply("", refusal="no")], "`refusal`"),
-        ([user("a"), reply("", tool_calls=[{"name": "f", "args": {"x": 1}}])], "no `arguments`"),
         ([reply("", tool_calls=[{}])], "names a function"),
         ([user("a"), reply("", tool_calls=[call(1, "{oops")])], "as a JSON object"),
         ([user("a"), reply("", tool_calls=[call(1, {"n": 3**60})])], "write it as a string"),
@@ -151,6 +146,20 @@ def test_a_rows_variables_win_and_move_the_start(byte_level):
 def test_a_wrong_chat_is_a_bad_row(chat, cause, byte_level):
     with pytest.raises(trainio.DataError, match=cause):
         byte_level.marked("qwen2_5", chat)
+
+
+@pytest.mark.parametrize(
+    ("chat", "trained"),
+    [
+        ([user("a"), reply("", function_call={"name": "f"})], '{"name": "f", "arguments": {}}'),
+        ([{"role": "human", "content": "a"}, {"role": "Assistant", "content": "b"}], "b<"),
+        ([user("a"), reply("", refusal="no")], "no<"),
+        ([user("a"), reply("", tool_calls=[{"name": "f", "args": {"x": 1}}])], ': {"x": 1}}'),
+    ],
+)
+def test_other_layouts_are_read_as_pack_reads_them(chat, trained, byte_level):
+    prompt, _, rest = byte_level.marked("qwen2_5", chat).partition("⟦")
+    assert "<|im_start|>user\na<" in prompt and trained in rest
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ EXEMPT = {
     ): "it needs several machines; a fixture starts the nodes",
 }
 
-NEEDS_REAL_HUB = [("docs/pack.md", "SFTTrainer(")]
+NEEDS_REAL_HUB = []
 
 # For each environment of `scripts/test --full`, its block and what must run before that.
 ELSEWHERE = {
@@ -45,9 +45,7 @@ SCALED_DOWN = {
     "docs/lightning.md": {
         "max_steps=100_000, devices=4, val_check_interval=2000": "max_steps=2, accelerator='cpu'"
     },
-    "docs/pack.md": {
-        'SFTConfig("tuned",': 'SFTConfig("tuned", use_cpu=True, bf16=False, max_steps=1,'
-    },
+    "docs/trainers.md": {'("tuned",': '("tuned", use_cpu=True, bf16=False, max_steps=1,'},
 }
 
 

@@ -18,7 +18,7 @@ def test_links_and_anchors_lead_somewhere(page):
 def test_a_broken_link_is_found():
     text = """
 ## What `--a.b` takes
-[sound](#what---ab-takes) [sound](pack.md#rows) `[code](absent.md)`
+[sound](#what---ab-takes) [sound](pack.md#long-samples) `[code](absent.md)`
 [no page](absent.md) [no heading](pack.md#absent) [not here](#rows) ![no picture](absent.png)
 """
     expected = ["absent.md", "pack.md#absent", "#rows", "absent.png"]

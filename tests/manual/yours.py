@@ -64,4 +64,8 @@ NAMES = {
     "docs/packed-files.md": lambda: {"model": models.load_model(Path("my-model"))},
     "docs/pretraining.md": lambda: _training() | {"loss_of": loss_of},
     "docs/runs.md": _for_runs,
+    "docs/trainers.md": lambda: {
+        "model": models.load_model(Path("my-model")),
+        "tokenizer": oracle("transformers").AutoTokenizer.from_pretrained("examples/tokenizer"),
+    },
 }

@@ -138,7 +138,7 @@ pub struct Args {
     special_tokens_in_text: SpecialTokensInText,
 
     /// Make a chat from these columns, as in user=problem,assistant=solution. The other parts are
-    /// system, context and reasoning
+    /// messages, system, context and reasoning
     #[arg(long, value_name = "PART=COLUMN", value_delimiter = ',', value_parser = part_and_column, help_heading = "Rows")]
     columns: Vec<(String, String)>,
 

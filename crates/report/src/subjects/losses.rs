@@ -67,7 +67,11 @@ impl Losses {
         // A sample that is truncated to nothing trained is then dropped, so there is no one total.
         let num_cut = counts.num_truncated + counts.num_split;
         let num_left_out = counts.num_dropped + counts.skipped.num_rows;
-        let whole = if counts.num_split > 0 { "rows or fragments, from" } else { "of" };
+        let whole = match (counts.num_split, counts.num_extra_samples) {
+            (0, 0) => "of",
+            (_, 0) => "rows or fragments, from",
+            _ => "rows or samples, from",
+        };
         let detail = format!("{whole} {num_rows}; {} cut", grouped(num_cut));
         page.figure("Left out", grouped(num_left_out), detail);
 

@@ -161,3 +161,40 @@ def test_untrained_pieces_of_a_reply_follow_its_text_through_the_template(byte_l
     assert byte_level.marked("qwen3", [user("a"), reply(content)]).endswith(
         f"⟦<think>\n⟧bad⟦ good\n</think>\n\n⟧é no.⟦ Yes{END}⟧\n"
     )
+
+
+def test_a_call_is_trained_after_the_tools_that_go_with_its_own_prompt(byte_level):
+    """As in Mistral's templates, the tools are printed before the last prompt."""
+    source = (
+        "{% set last = messages | selectattr('role', 'eq', 'user') | list | last %}"
+        "{% for m in messages %}{{ tools[0].function.description if m == last }}"
+        "{{ '[INST]' + m.content + '[/INST]' if m.role != 'assistant' else "
+        "(m.tool_calls | tojson if m.tool_calls else m.content) + eos_token }}{% endfor %}"
+    )
+    loop = CHATS["tool"][1:3]
+    chat = [user("one"), *loop, user("two"), *loop, reply("b")]
+    first, _ = byte_level.template(source).samples(chat, tools=TOOLS)
+    assert str(first).startswith("Ddd forecast[INST]one[/INST]⟦")
+
+
+def test_a_reply_that_is_whole_in_its_own_sample_does_not_count_as_cut(byte_level):
+    text = "m.content if loop.last else m.content.split('[/THINK]')[-1]"
+    source = f"{{% for m in messages %}}{{{{ ({text}) + eos_token }}}}{{% endfor %}}"
+    first, _ = byte_level.template(source).samples([user("a"), reply("[THINK]b[/THINK]c")] * 2)
+    assert "⟦[THINK]b" in str(first) and first.counts.num_shortened_texts == 0
+
+
+def test_the_header_of_a_tool_result_is_a_turn_token_and_an_answer_tag_is_not(byte_level, tmp_path):
+    byte_level.theirs.save_pretrained(tmp_path)
+    tokenizer = type(byte_level.theirs).from_pretrained(tmp_path)
+    tokenizer.add_tokens(["<answer>"])
+    tokenizer.add_tokens(["<|tool|>"], special_tokens=True)
+    template = trainio.ChatTemplate(
+        tokenizer,
+        "{% for m in messages %}<|{{ m.role }}|>{{ '<answer>' if m.role == 'assistant' }}"
+        "{{ m.content ~ (m.tool_calls | tojson if m.tool_calls) ~ eos_token }}{% endfor %}"
+        "{{ '<|assistant|>' if add_generation_prompt }}",
+    )
+    assert not template.encode([user("Use <answer> tags"), reply("b")]).notes
+    with pytest.raises(trainio.DataError, match="--special-tokens-in-text"):
+        template.encode([user("a"), reply("b <|tool|>")])

@@ -170,3 +170,42 @@ def test_documents_and_a_thinking_switch_that_the_template_cannot_show_are_omiss
             byte_level.template(source).encode(ONE, template_kwargs=variables)
     shown = byte_level.template(first).encode(ONE, template_kwargs={"documents": documents[:1]})
     assert str(shown).startswith("one") and not shown.notes
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        loop(f"{HEADED} + '{END}'").replace("{{ ''", f"{OPEN}system\nCite.{END}{{{{ {PROMPT!r}"),
+        loop(f"{HEADED} + (' /no_think' if loop.last and m.role == 'user' else '')", PROMPT),
+        by_role("m.content", f"'### Response: ' + m.content + '{EOS}'", "### Assistant: <think>"),
+        by_role("m.content", f"'{OPEN}bot\\n' + m.content + '{EOS}'", f"{PROMPT}<think>"),
+    ],
+)
+def test_a_prompt_with_more_or_other_text_than_a_replys_header_is_refused(source, byte_level):
+    with pytest.raises(trainio.UnsupportedError, match="generation prompt ends in"):
+        trained(byte_level, source, ONE)
+
+
+def test_a_stop_token_that_follows_the_replys_turn_is_trained(byte_level):
+    ask = f"('' if loop.first else '{EOS}') + '<|user|>' + m.content"
+    source = by_role(ask, "'<|assistant|>' + m.content + '<|end|>'", "<|assistant|>")
+    source += f"{{{{ '{EOS}' if not add_generation_prompt }}}}"
+    assert trained(byte_level, source, TWO) == [f"b<|end|>{EOS}", f"d<|end|>{EOS}"]
+
+
+def test_the_white_space_before_an_appended_stop_token_is_trained(byte_level):
+    source = loop("'<|' + m.role + '|>' + m.content + ' </a>\\n'", "<|assistant|>")
+    assert trained(byte_level, source, TWO) == ["b </a>\n<|user|>", "d </a>\n<|user|>"]
+
+
+def test_an_empty_reply_that_the_template_skips_is_not_trained(byte_level):
+    source = loop(f"({HEADED} + '{END}') if m.content", PROMPT)
+    assert trained(byte_level, source, [*TWO[:3], reply("")]) == [f"b{END}"]
+
+
+def test_reasoning_that_is_never_shown_beside_a_call_is_an_omission(byte_level):
+    body = "m.tool_calls | tojson if m.tool_calls else m.reasoning_content ~ m.content"
+    source = loop(f"'{OPEN}' + m.role + '\\n' + ({body}) + '{END}'", PROMPT)
+    chat = [CALL[0], CALL[1] | {"reasoning_content": "why"}, result(1, "Sunny"), reply("Clear")]
+    with pytest.raises(trainio.UnsupportedError, match=r"leaves out reasoning \(1\)"):
+        trained(byte_level, source, chat)

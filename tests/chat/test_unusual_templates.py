@@ -132,7 +132,7 @@ def test_a_rows_variables_win_and_move_the_start(byte_level):
     [
         ([], "no messages"),
         ([user("a"), "b"], "message 2: it must be an object"),
-        ([{"from": "human"}], "no `role`"),
+        ([{"content": "a"}], "no `role`"),
         ([{"role": "user", "text": "a"}], "no `content`"),
         ([user(7)], "`content` must be text"),
         ([user([{"type": "image", "url": "x"}])], "type `image`"),

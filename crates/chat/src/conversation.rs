@@ -254,7 +254,9 @@ pub(crate) fn split_thinking(text: &str) -> (&str, &str) {
 
 /// Whether there is more in a think block than its tags.
 pub(crate) fn has_thought(block: &str) -> bool {
-    !is_blank(block.trim_start().trim_start_matches("<think>").trim_end_matches("</think>"))
+    let block = block.trim_start();
+    let inside = block.strip_prefix("<think>").unwrap_or(block);
+    !is_blank(inside.strip_suffix("</think>").unwrap_or(inside))
 }
 
 fn is_not(what: &str, expected: &str, found: &Json) -> Error {

@@ -94,6 +94,8 @@ pub(crate) struct Losses {
     pub counts: ChatCounts,
     /// The earlier replies whose reasoning the template hides by design, in order.
     pub hidden: Vec<usize>,
+    /// The messages of whose text only a part is printed, in order.
+    pub shortened: Vec<usize>,
     /// The first message that is not printed whole.
     pub first_incomplete: Option<usize>,
 }
@@ -105,7 +107,7 @@ pub(crate) fn find(
     printed: &Printed,
     shown: ShownReasoning,
 ) -> Losses {
-    let Losses { mut counts, mut hidden, mut first_incomplete } = Losses::default();
+    let Losses { mut counts, mut hidden, mut shortened, mut first_incomplete } = Losses::default();
     let documents = chat.variable("documents").map_or([].as_slice(), |documents| {
         documents.as_array().map_or(std::slice::from_ref(documents), Vec::as_slice)
     });
@@ -146,7 +148,7 @@ pub(crate) fn find(
             }
             lost_inline |= has_thought(thinking) && lacks(Part::Reasoning, INLINE.into());
         }
-        counts.num_shortened_texts += u64::from(is_shortened && !lost_text);
+        shortened.extend((is_shortened && !lost_text).then_some(i));
         let lost_field = message.reasoning.is_some_and(has_text) && lacks(Part::Reasoning, 0);
         let hid_preamble =
             lost_text && is_earlier && shown.beside_call && !message.calls.is_empty();
@@ -169,7 +171,8 @@ pub(crate) fn find(
         }
     }
     counts.num_hidden_earlier_reasoning = hidden.len() as u64;
-    Losses { counts, hidden, first_incomplete }
+    counts.num_shortened_texts = shortened.len() as u64;
+    Losses { counts, hidden, shortened, first_incomplete }
 }
 
 impl ChatCounts {

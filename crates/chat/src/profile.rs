@@ -11,7 +11,9 @@ use crate::input::{ArgumentsForm, INLINE, ReasoningForm};
 use crate::jinja::FaultKind;
 use crate::omissions::{Printed, ShownReasoning, is_blank};
 use crate::origin::Part;
-use crate::prompt::{GenerationPrompt, after_last_said, agreement, speaks_of_thinking};
+use crate::prompt::{
+    GenerationPrompt, after_last_said, agreement, speaks_of_thinking, starts_with_thinking,
+};
 use crate::renderer::{Habits, Rendered, Renderer, render_error};
 use crate::reply::{Replies, Reply};
 use crate::samples::{Output, Rules, Sampler};
@@ -117,8 +119,7 @@ impl Profile {
         };
         // An earlier reply may lack the think tag that the prompt opens.
         let mut markers = header.match_indices(['<', '[']).map(|(at, _)| at);
-        let tag = markers
-            .find(|&at| header[at + 1..].split(['<', '[']).next().is_some_and(speaks_of_thinking));
+        let tag = markers.find(|&at| starts_with_thinking(&header[at..]));
         let header = header[..tag.unwrap_or(header.len())].trim();
         self.prompt = GenerationPrompt { text: prompt.into(), header: header.into() };
         let opening = &rendered.text.as_str()[reply.turn_start(&rendered.text)..reply.head.end];
@@ -126,11 +127,17 @@ impl Profile {
         self.plain_head = (prompted == head).then_some(prompted.clone());
 
         let (prompt_rest, head_rest) = (&prompted[agreed.prompt..], &head[agreed.text..]);
-        let differs_in_thinking = speaks_of_thinking(prompt_rest) || speaks_of_thinking(head_rest);
+        let [prompt_thinks, head_thinks] = [prompt_rest, head_rest].map(starts_with_thinking);
+        let goes_on = match header {
+            _ if found.is_some() => true,
+            "" => prompt_thinks && (head_thinks || is_blank(head_rest)),
+            _ => prompt_thinks || head_thinks || is_blank(head_rest),
+        };
+        // An instruction that follows only the last message would be missing from every sample.
+        let has_all_before = is_blank(&prompted[agreed.prompt.min(added)..added]);
         let fits = is_blank(prompt_rest)
-            || found.is_some()
-            || is_blank(head_rest) && (is_blank(prompt) || differs_in_thinking)
-            || !header.is_empty() && (is_blank(head_rest) || differs_in_thinking);
+            || has_all_before && goes_on
+            || is_blank(prompt) && is_blank(head_rest);
         if !fits {
             self.fault = Some(format!(
                 "the template's generation prompt ends in `{}`, but before a reply it prints `{}`",
@@ -158,18 +165,24 @@ impl Profile {
             for reply in replies.iter().filter(|reply| !reply.body.is_empty()) {
                 learn_stop(&mut self.stops, tokens, reply, reply.messages.end == rendered.len);
                 if chat.messages[reply.messages.start].calls.is_empty() {
-                    self.add_turn_tokens(tokens, reply.head.clone());
-                    self.add_turn_tokens(tokens, reply.body.end..reply.next_said);
+                    // A tag such as `<answer>`, which the model writes itself, is ordinary text.
+                    let written = reply.head.end.saturating_sub(self.opening.1)..reply.turn_end;
+                    let (written, all) =
+                        (tokens.overlapping(written), reply.head.start..reply.next_said);
+                    let marks_turn = |i: &usize| {
+                        !written.contains(i) || tokens.tokenizer.is_special(tokens.ids[*i])
+                    };
+                    self.add_turn_tokens(tokens, tokens.overlapping(all).filter(marks_turn));
                 }
             }
         })
     }
 
-    fn add_turn_tokens(&mut self, tokens: &Tokens, span: std::ops::Range<usize>) {
-        for token in tokens.overlapping(span).filter(|&token| tokens.is_marker(token)) {
+    fn add_turn_tokens(&mut self, tokens: &Tokens, among: impl Iterator<Item = usize>) {
+        for token in among.filter(|&token| tokens.is_marker(token)) {
             let text = tokens.text.as_str().get(tokens.bytes(token)).unwrap_or_default();
-            // Replies hold these tags by design, and so do the results of tools.
-            if !speaks_of_thinking(text) && !text.contains("tool_") {
+            // Messages hold the tags of reasoning, calls and quoted values by design.
+            if !speaks_of_thinking(text) && !text.contains("tool_") && !text.contains('"') {
                 self.turn_tokens.push(tokens.ids[token]);
             }
         }
@@ -185,7 +198,9 @@ impl Profile {
         // Some templates print the calls of a message only if it has no content at all.
         let mut bare = call("", ARGUMENTS.into());
         bare["content"] = Json::Null;
-        for turns in [twice(one.clone()), twice(bare), vec![one.clone()], vec![one, result()]] {
+        for turns in
+            [twice(one.clone()), twice(bare), vec![one.clone()], vec![one.clone(), result()]]
+        {
             let learned = trials.run(&[vec![ask.clone()], turns].concat(), |chat, rendered| {
                 if rendered.losses.counts.num_omitted_tool_calls > 0 {
                     return Ok(());
@@ -194,18 +209,18 @@ impl Profile {
             });
             learned.unwrap_or(Ok(()))?;
         }
-        let chat = [say("system", "Be kind"), say("user", "Hello"), say("assistant", "Hello")];
-        let learned = trials.run(&chat, |_, Rendered { text, .. }| {
-            // The header of the system message is the last marker before its text.
-            let said = text.runs().iter().find(|run| run.origin.source.part == Part::Content);
-            trials.tokenize(encoder, text, |tokens| {
-                let before = tokens.overlapping(0..said.map_or(0, |run| run.range().start));
-                if let Some(header) = before.rev().take(4).find(|&i| tokens.is_marker(i)) {
-                    self.add_turn_tokens(tokens, tokens.bytes(header));
-                }
-            })
-        });
-        learned.unwrap_or(Ok(()))?;
+        let with_system = [say("system", "Be kind"), ask.clone(), say("assistant", "Hello")];
+        for (chat, text) in [(with_system, "Be kind"), ([ask, one, result()], "Sunny")] {
+            let learned = trials.run(&chat, |_, rendered| {
+                // The message's header is the last marker before its text.
+                let start = rendered.text.as_str().rfind(text).unwrap_or(0);
+                trials.tokenize(encoder, &rendered.text, |tokens| {
+                    let mut before = tokens.overlapping(0..start).rev().take(4);
+                    self.add_turn_tokens(tokens, before.find(|&i| tokens.is_marker(i)).into_iter());
+                })
+            });
+            learned.unwrap_or(Ok(()))?;
+        }
         let eos = trials.tokenizer.special_tokens().eos.as_ref().map(|eos| eos.id);
         self.turn_tokens.extend(self.stops.all().chain(eos));
         self.turn_tokens.sort_unstable();

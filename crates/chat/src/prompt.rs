@@ -71,6 +71,12 @@ pub(crate) fn speaks_of_thinking(text: &str) -> bool {
     ["think", "THINK", "thought", "reasoning"].iter().any(|word| text.contains(word))
 }
 
+/// Whether the first marker or line of `text` opens or closes reasoning.
+pub(crate) fn starts_with_thinking(text: &str) -> bool {
+    let inside = text.trim_start().trim_start_matches(['<', '[']);
+    inside.split(['<', '[', '\n']).next().is_some_and(speaks_of_thinking)
+}
+
 /// What a template adds to a chat when it is asked for a reply.
 #[derive(Clone, Default)]
 pub(crate) struct GenerationPrompt {
@@ -84,18 +90,17 @@ impl GenerationPrompt {
     /// Where the model takes over in `text`, whose first `head_len` bytes stand before the reply.
     /// `prompt` is the same stretch of the chat, as it is rendered for inference.
     pub fn start(&self, text: &str, head_len: usize, prompt: Option<&str>) -> Option<usize> {
-        let after_header = |from: usize| {
-            let head = text.get(from..head_len).filter(|_| !self.header.is_empty())?;
-            let at = from + head.rfind(&self.header)?;
+        let after_header = || {
+            let at = text[..head_len].rfind(&self.header).filter(|_| !self.header.is_empty())?;
             Some(at + agreement(&text[at..], self.text.trim_start()).text)
         };
-        let Some(prompt) = prompt else { return after_header(0) };
+        let Some(prompt) = prompt else { return after_header() };
         let agreed = agreement(text, prompt);
         if is_blank(&prompt[agreed.prompt..]) {
             return Some(agreed.text);
         }
         // The two may part before the header, as when only one of them closes the turn before.
-        Some(after_header(agreed.text).unwrap_or(agreed.text))
+        Some(after_header().unwrap_or(0).max(agreed.text))
     }
 }
 

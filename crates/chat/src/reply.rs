@@ -109,6 +109,11 @@ impl Reply {
         self.back_over(text, |run| run.origin.message_in_turn() == Some(self.messages.start))
     }
 
+    /// The template's text before and after the reply.
+    pub fn head_and_tail<'t>(&self, text: &'t str) -> (&'t str, &'t str) {
+        (&text[self.head.clone()], &text[self.body.end..self.turn_end])
+    }
+
     /// The runs that hold what the assistant wrote.
     pub fn own_runs<'t>(&self, text: &'t Tracked) -> impl Iterator<Item = &'t Run> + use<'t> {
         let has_text = |run: &&Run| !is_blank(&text.as_str()[run.range()]);

@@ -13,6 +13,7 @@ use trainio_tokenizer::{Encoder, Tokenizer};
 
 use crate::conversation::{Conversation, Role, place_of_message};
 use crate::mask::Mask;
+use crate::omissions::{Losses, is_blank};
 use crate::origin::Part;
 use crate::profile::Profile;
 use crate::prompt::speaks_of_thinking;
@@ -49,8 +50,8 @@ pub(crate) struct Sampler<'s> {
     is_plain: bool,
     /// The replies that are yet to be trained, in order.
     pending: Vec<usize>,
-    /// The replies whose reasoning a render of the whole chat hides.
-    hidden: Vec<usize>,
+    /// What the render of the whole chat lacks.
+    losses: &'s Losses,
     rerenders: Rerenders<'s>,
 }
 
@@ -68,6 +69,8 @@ struct Draft<'d> {
 /// All that templates are known to look at when they decide how to print a reply.
 #[derive(PartialEq)]
 struct Kind<'k> {
+    /// The last user message before it. Templates print tools or a system message with that one.
+    prompt: Option<usize>,
     neighbours: [Option<Role>; 2],
     has_text_calls_reasoning: [bool; 3],
     head: &'k str,
@@ -85,7 +88,7 @@ impl<'s> Sampler<'s> {
                 && message.has_weight
                 && (rules.options.train_on != TrainOn::Last || chat.last_reply() == Some(i))
         };
-        let mut sampler = Self {
+        let mut sampler = Sampler {
             rules,
             chat,
             counts: whole.losses.counts,
@@ -93,10 +96,12 @@ impl<'s> Sampler<'s> {
                 && chat.messages.len() > 3
                 && chat.is_plain(),
             pending: (0..chat.messages.len()).filter(is_selected).collect(),
-            hidden: whole.losses.hidden.clone(),
+            losses: &whole.losses,
             rerenders: Rerenders::new(rules.renderer, rules.profile, chat),
         };
-        let (num_samples, mut next) = (out.sample_ends.len(), Some(whole));
+        sampler.check_omissions(&whole)?;
+        let num_samples = out.sample_ends.len();
+        let mut next = sampler.add_sample(&whole, out)?;
         while let Some(rendered) = next {
             next = sampler.add_sample(&rendered, out)?;
         }
@@ -104,13 +109,20 @@ impl<'s> Sampler<'s> {
         Ok(sampler.counts)
     }
 
+    fn check_omissions(&mut self, rendered: &Rendered) -> Result<()> {
+        let Rules { renderer, profile, options, .. } = self.rules;
+        if rendered.losses.counts.num_omissions() > 0 {
+            if !options.accept_omissions {
+                return Err(renderer.omission_error(self.chat, rendered, profile.habits));
+            }
+            self.counts.raise_omissions(rendered.losses.counts);
+        }
+        Ok(())
+    }
+
     /// Appends `rendered` with the pending replies that belong in it. Returns the next render.
     fn add_sample(&mut self, rendered: &Rendered, out: &mut Output) -> Result<Option<Rendered>> {
-        let Rules { renderer, profile, tokenizer, options, .. } = self.rules;
-        if rendered.losses.counts.num_omissions() > 0 && !options.accept_omissions {
-            return Err(renderer.omission_error(self.chat, rendered, profile.habits));
-        }
-        self.counts.raise_omissions(rendered.losses.counts);
+        let Rules { profile, tokenizer, options, .. } = self.rules;
         let (first_id, first_flag) = (out.ids.len(), out.trained.len());
         let (ends, written) = self.tokenize(rendered, out)?;
         out.trained.resize(first_flag + ends.len(), false);
@@ -205,7 +217,7 @@ impl<'s> Sampler<'s> {
     }
 
     /// The chat through the reply `last`, if that reply cannot be trained in `draft`.
-    fn render_apart(&self, last: usize, draft: &mut Draft) -> Result<Option<Rendered>> {
+    fn render_apart(&mut self, last: usize, draft: &mut Draft) -> Result<Option<Rendered>> {
         let Rules { renderer, profile, turns, .. } = self.rules;
         let rendered = draft.rendered;
         if last + 1 == rendered.len || turns == Turns::Together {
@@ -216,8 +228,12 @@ impl<'s> Sampler<'s> {
         let text = rendered.text.as_str();
         let kind =
             reply.filter(|_| rendered.is_whole_through(last)).map(|reply| self.kind(reply, text));
+        let looks_final = |kind: &Kind| {
+            let last = draft.replies.of(rendered.len - 1);
+            last.is_some_and(|last| (kind.head, kind.tail) == last.head_and_tail(text))
+        };
         if let Some(kind) = &kind
-            && (self.is_plain || draft.prefixes.contains(kind))
+            && (self.is_plain && looks_final(kind) || draft.prefixes.contains(kind))
         {
             return Ok(None);
         }
@@ -228,6 +244,7 @@ impl<'s> Sampler<'s> {
             Err(_) if kind.is_some() => return Ok(None),
             Err(fault) => return Err(render_error(fault).at(place_of_message(last))),
         };
+        self.check_omissions(&alone)?;
         let is_prefix = reply.is_some_and(|reply| {
             // What a template prints after the stop token, such as a closing EOS, does not count.
             let end = profile.stops.end_of(&draft.mask.tokens, reply, reply.head.start);
@@ -242,15 +259,19 @@ impl<'s> Sampler<'s> {
     fn kind<'k>(&self, reply: &Reply, text: &'k str) -> Kind<'k> {
         let message = &self.chat.messages[reply.last_message()];
         let next = self.chat.messages.get(reply.messages.end).map(|next| next.role);
+        let (head, tail) = reply.head_and_tail(text);
         Kind {
+            prompt: self.chat.messages[..reply.messages.start]
+                .iter()
+                .rposition(|it| it.role == Role::User),
             neighbours: [self.chat.role_before(reply.messages.start), next],
             has_text_calls_reasoning: [
                 message.has_text(),
                 !message.calls.is_empty(),
                 message.has_reasoning(),
             ],
-            head: &text[reply.head.clone()],
-            tail: &text[reply.body.end..reply.turn_end],
+            head,
+            tail,
         }
     }
 
@@ -268,7 +289,13 @@ impl<'s> Sampler<'s> {
     /// teach the model to stop at once.
     fn is_emptied(&self, message: usize, reply: Option<&Reply>, rendered: &Rendered) -> bool {
         if rendered.is_whole_through(message) {
-            return false;
+            // Some templates print no turn at all for an empty reply.
+            let header = &self.rules.profile.prompt.header;
+            return reply.is_none_or(|reply| {
+                reply.body.is_empty()
+                    && reply.turn_start(&rendered.text) == reply.head.end
+                    && !rendered.text.as_str()[reply.head.clone()].contains(header)
+            });
         }
         let message = &self.chat.messages[message];
         let own = reply.into_iter().flat_map(|reply| reply.own_runs(&rendered.text));
@@ -280,12 +307,16 @@ impl<'s> Sampler<'s> {
     }
 
     fn train(&mut self, message: usize, draft: &mut Draft) -> Result<()> {
-        let Rules { renderer, profile, options, turns, .. } = self.rules;
+        let Rules { renderer, profile, options, .. } = self.rules;
         let (tokens, is_final) = (draft.mask.tokens, message + 1 == draft.rendered.len);
         draft.has_reply = true;
-        if turns != Turns::Together && self.hidden.binary_search(&message).is_ok() {
-            self.counts.num_hidden_earlier_reasoning -= 1;
-        }
+        // What the whole chat lacks of this reply is not lost if its own sample has it.
+        let is_regained = |of: fn(&Losses) -> &Vec<usize>| {
+            let has = |losses| of(losses).binary_search(&message).is_ok();
+            u64::from(has(self.losses) && !has(&draft.rendered.losses))
+        };
+        self.counts.num_hidden_earlier_reasoning -= is_regained(|losses| &losses.hidden);
+        self.counts.num_shortened_texts -= is_regained(|losses| &losses.shortened);
         if options.train_on == TrainOn::All {
             let end = |reply: &Reply| profile.stops.end_of(&tokens, reply, reply.head.start);
             draft.lacks_final_stop |=
@@ -300,8 +331,14 @@ impl<'s> Sampler<'s> {
             return Err(uncertain("another message is printed inside this reply"));
         }
         let start = self.rerenders.start_of(reply, draft.rendered)?;
-        let end = profile.stops.end_of(&tokens, reply, start);
-        draft.lacks_final_stop |= is_final && !end.has_stop;
+        let mut end = profile.stops.end_of(&tokens, reply, start);
+        if is_final && !end.has_stop {
+            draft.lacks_final_stop = true;
+            // The model must write the white space that leads to an appended stop token.
+            if self.appends_stop() && tokens.text.as_str().get(end.byte..).is_some_and(is_blank) {
+                end.byte = tokens.text.as_str().len();
+            }
+        }
         draft.mask.train_reply(reply, start..end.byte);
         for piece in &reply.later_pieces {
             draft.mask.set(piece.start..profile.stops.through_next_stop(&tokens, piece.end), true);
@@ -325,11 +362,15 @@ impl<'s> Sampler<'s> {
             && !self.chat.messages[reply.messages.start].has_reasoning()
     }
 
+    fn appends_stop(&self) -> bool {
+        self.rules.options.append_stop_token || self.rules.profile.stops.to_append(false).is_some()
+    }
+
     /// Closes a sample whose template printed no stop token after its final reply.
     fn append_stop(&mut self, reply: usize, out: &mut Output) -> Result<()> {
-        let Rules { profile, tokenizer, options, .. } = self.rules;
+        let Rules { profile, tokenizer, .. } = self.rules;
         let known = profile.stops.to_append(!self.chat.messages[reply].calls.is_empty());
-        if known.is_none() && !options.append_stop_token {
+        if !self.appends_stop() {
             self.counts.num_without_stop_token = 1;
             return Ok(());
         }

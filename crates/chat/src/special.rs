@@ -24,6 +24,9 @@ pub(crate) struct Written {
 
 /// The special tokens and `turn_tokens` that come from the chat, and not from the template.
 pub(crate) fn written(tokens: &Tokens, turn_tokens: &[u32]) -> Vec<Written> {
+    if !may_hold_any(tokens) {
+        return Vec::new();
+    }
     let added = tokens.ids.iter().enumerate().filter(|&(_, &id)| tokens.tokenizer.is_added(id));
     let in_text = |(token, id): (usize, &u32)| {
         let source = tokens.runs_of(token).map(|run| run.origin.source).find(|it| it.is_data())?;
@@ -44,6 +47,12 @@ pub(crate) fn written(tokens: &Tokens, turn_tokens: &[u32]) -> Vec<Written> {
         })
     };
     added.filter_map(in_text).collect()
+}
+
+/// A quick test that spares most chats a look at the origin of each of the template's tokens.
+fn may_hold_any(tokens: &Tokens) -> bool {
+    let mut said = tokens.text.runs().iter().filter(|run| run.origin.source.is_data());
+    said.any(|run| tokens.tokenizer.has_added(&tokens.ids[tokens.overlapping(run.range())]))
 }
 
 impl Written {

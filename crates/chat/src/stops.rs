@@ -91,16 +91,20 @@ impl Stops {
         let special = tokens.tokenizer.special_tokens();
         let [bos, eos] = [&special.bos, &special.eos].map(|it| it.as_ref().map(|token| token.id));
         let is_marker = |token: &usize| tokens.is_marker(*token);
+        // The stop token may be printed outside the reply's turn. An EOS that follows only the
+        // final reply, as in Phi's template, comes after the stop token instead.
+        let next = next_marker(tokens, reply).map(|i| tokens.ids[i]);
         let mut closer = tail(tokens, reply, reply.body.end);
+        if let Some(eos) = next.filter(|&id| Some(id) == eos)
+            && (!is_final || self.own == [eos])
+        {
+            return self.add(eos);
+        }
         if is_final && !closer.clone().any(|i| is_marker(&i)) {
             closer = after_turn(tokens, reply);
         }
         let Some(first) = closer.clone().find(is_marker) else {
-            match next_marker(tokens, reply).map(|i| tokens.ids[i]) {
-                Some(id) if Some(id) == eos => self.add(id),
-                Some(id) => self.next_after_text = Some(id),
-                None => {}
-            }
+            self.next_after_text = next.or(self.next_after_text);
             return;
         };
         // In `</s><s>[INST]`, the next turn starts at the BOS token.

@@ -1,6 +1,7 @@
 //! The loaded tokenizer that threads share.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
@@ -26,6 +27,8 @@ pub(crate) struct Shared {
     specials: SpecialTokens,
     /// By id.
     kinds: Vec<Kind>,
+    /// The smallest range that holds every added token.
+    added_ids: Range<u32>,
     chat_templates: Vec<(String, String)>,
     pub definition: Arc<Definition>,
     pub deletions: Option<Deletions>,
@@ -88,10 +91,13 @@ impl Tokenizer {
                 definition.wrapping = formats::wrapping_by_class(&config, &specials);
             }
             let definition = Arc::new(definition);
+            let added_ids = definition.added.keys().copied();
             Ok(Shared {
                 name: files.name.clone(),
                 fingerprint: fingerprint(&definition, &specials),
                 kinds: kinds(&definition, &specials),
+                added_ids: added_ids.clone().min().unwrap_or(0)
+                    ..added_ids.max().map_or(0, |id| id + 1),
                 specials,
                 chat_templates: config.chat_templates,
                 deletions: Deletions::of(&definition)?,
@@ -140,6 +146,15 @@ impl Tokenizer {
     #[inline]
     pub fn is_added(&self, id: u32) -> bool {
         self.0.kinds.get(id as usize).is_some_and(|&kind| kind != Kind::Ordinary)
+    }
+
+    /// Whether any of `ids` is an added token.
+    pub fn has_added(&self, ids: &[u32]) -> bool {
+        // Added tokens are usually neighbours, and a test of their range is vectorised.
+        let Range { start, end } = self.0.added_ids;
+        let is_near =
+            ids.iter().fold(false, |any, id| any | (id.wrapping_sub(start) < end - start));
+        is_near && ids.iter().any(|&id| self.is_added(id))
     }
 
     /// Whether this token is marked as special, or has a role.

@@ -202,7 +202,7 @@ impl Spilled {
         let counts = &mut self.shard.counts;
         counts.longest_sample = counts.longest_sample.max(ids.len() as u64);
 
-        let mut end = ids.len();
+        let (length, mut end) = (ids.len(), ids.len());
         if ids.len() > limit {
             counts.num_too_long += 1;
             match settings.overflow {
@@ -220,7 +220,8 @@ impl Spilled {
 
         let (mut num_kept_tokens, mut num_kept_targets) = (0, 0);
         for (ids, trained) in ids[..end].chunks(limit).zip(trained[..end].chunks(limit)) {
-            let num_targets = count_targets(trained);
+            let num_targets =
+                if ids.len() == length { num_targets } else { count_targets(trained) };
             if num_targets == 0 {
                 counts.num_untrained += 1;
                 if settings.compat.is_none() {

@@ -209,3 +209,13 @@ def test_reasoning_that_is_never_shown_beside_a_call_is_an_omission(byte_level):
     chat = [CALL[0], CALL[1] | {"reasoning_content": "why"}, result(1, "Sunny"), reply("Clear")]
     with pytest.raises(trainio.UnsupportedError, match=r"leaves out reasoning \(1\)"):
         trained(byte_level, source, chat)
+
+
+def test_generation_tags_can_leave_out_the_reasoning(byte_level):
+    source = (
+        f"{{% for m in messages %}}{OPEN}{{{{ m.role }}}}\n{{{{ m.reasoning_content }}}}"
+        f"{{% generation %}}{{{{ ' ' + m.content }}}}{END}{{% endgeneration %}}{{% endfor %}}"
+        f"{{{{ {PROMPT!r} if add_generation_prompt }}}}"
+    )
+    encoded = byte_level.template(source).encode([user("a"), reply("b", reasoning_content="why")])
+    assert str(encoded).endswith(f"why⟦ b{END}⟧") and encoded.counts.num_untagged_replies == 1

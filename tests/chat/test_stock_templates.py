@@ -101,10 +101,6 @@ def test_each_reply_is_trained_once_as_transformers_renders_its_prefix(name, byt
             with pytest.raises((TypeError, support.oracle("jinja2").TemplateError)):
                 byte_level.apply(SOURCES[name], chat, tools)
             continue
-        if samples[0].counts.num_untagged_replies:
-            # Their generation tags leave the reasoning out on purpose.
-            assert name in ("qwen3_5_nothink_training", "laguna_training", "laguna_v2_training")
-            continue
         stops = template.describe().stop_tokens
         oracle.check(byte_level, SOURCES[name], chat, tools, samples, stops)
 

@@ -66,9 +66,15 @@ impl Mask<'_> {
 
     /// If the generation tags leave out a piece of the reply, such as its reasoning, then what they
     /// leave out of `span` is not trained. Returns whether they do.
-    pub fn follow_tags(&mut self, reply: &Reply, span: Range<usize>) -> bool {
+    ///
+    /// Where the generation prompt closes the think block, tags that start after that block only
+    /// mirror the prompt, and say nothing about a reply that has reasoning.
+    pub fn follow_tags(&mut self, reply: &Reply, span: Range<usize>, prompt: &str) -> bool {
         let text = self.tokens.text;
-        let is_narrower = reply.own_runs(text).any(|run| !run.origin.is_tagged);
+        let is_narrower = reply
+            .own_runs(text)
+            .filter(|run| !run.origin.is_tagged)
+            .any(|run| run.origin.source.part != Part::Reasoning || !prompt.contains("</think>"));
         if is_narrower {
             for token in self.tokens.overlapping(span.start..reply.body.end) {
                 self.trained[token] &= self.is_tagged(token);

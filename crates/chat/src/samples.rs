@@ -344,7 +344,7 @@ impl<'s> Sampler<'s> {
             draft.mask.set(piece.start..profile.stops.through_next_stop(&tokens, piece.end), true);
         }
         if renderer.program.has_generation_tags {
-            let is_narrower = draft.mask.follow_tags(reply, start..end.byte);
+            let is_narrower = draft.mask.follow_tags(reply, start..end.byte, &profile.prompt.text);
             self.counts.num_untagged_replies += u64::from(is_narrower);
             let is_corrected = draft.mask.differs_from_tags(reply, start..end.byte);
             self.counts.num_corrected_tags |= u64::from(is_corrected);

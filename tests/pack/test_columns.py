@@ -146,10 +146,41 @@ def test_nemos_dataset_options_refuse_labelled_replies_too(pack):
 
 @pytest.mark.parametrize(
     "prompt",
-    ["What is the <video> tag?", "Run `docker pull <image>`", "<audio>\n<source></audio>", "<img>"],
+    [
+        "What is the <video> tag?",
+        "Run `docker pull <image>`",
+        "<audio>\n<source></audio>",
+        "<img>",
+        "docker run <image> fails",
+        "docker run --name <name> <image> <command> fails",
+        "How do I autoplay a <video> in Safari?",
+        "utput <video>`,\n:ref:`tuner or modulator <tuner>`",
+        "Use ``<video>`` here.",
+    ],
 )
 def test_html_and_code_are_not_media(pack, prompt):
     assert prompt in marked(pack([chat(prompt, "Use <image>.")])[1][0])
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "<image> What is it?",
+        "<image>`x` is what?",
+        "What is it <image> ",
+        "Look\n<image>\nWhat is it?",
+        "Look at<image> now",
+        "What is in <video>?",
+        "What is it? <audio> Be brief.",
+        "Compare <image> <image> for me",
+        "Is <image 1> a boat?",
+        "Is <|image_pad|> a boat?",
+        "Picture 1: <image> What is it?",
+    ],
+)
+def test_a_placeholder_is_refused(pack, prompt):
+    with pytest.raises(trainio.DataError, match="the prompt has the tag"):
+        pack([chat(prompt, "A boat.")])
 
 
 def test_media_rows_can_be_skipped_or_trained_without_their_media(pack):

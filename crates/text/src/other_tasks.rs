@@ -194,13 +194,34 @@ fn media_tag(text: &str) -> Option<(&str, &'static str)> {
 
 /// Tells a placeholder from HTML, from code, and from a sentence about the tag.
 fn is_placeholder(before: &str, tag: &str, after: &str) -> bool {
-    let is_in_code = before.bytes().filter(|&byte| byte == b'`').count() % 2 == 1;
+    // A prompt that was cut from a longer text may start inside backticks.
+    let is_in_code =
+        before.bytes().filter(|&byte| byte == b'`').count() % 2 == 1 || is_closing_backtick(after);
     let is_mentioned = [" tag", " element"].iter().any(|word| after.starts_with(word));
     !is_in_code
         && !is_mentioned
         && match after.split_once(&tag.replacen('<', "</", 1)) {
             // Qwen-VL writes `<img>boat.jpg</img>`.
             Some((inside, _)) => inside.contains('.') && !inside.contains(['<', '\n', ' ']),
-            None => tag != "<img>",
+            None => tag != "<img>" && !is_word_of_sentence(before, tag, after),
         }
+}
+
+fn is_closing_backtick(text: &str) -> bool {
+    text.starts_with('`')
+        && !text.starts_with("```")
+        && !text.trim_start_matches('`').starts_with(char::is_alphanumeric)
+}
+
+/// Whether a plain tag has a space and more of its sentence on each side, as in `docker run <image>
+/// fails`.
+fn is_word_of_sentence(before: &str, tag: &str, after: &str) -> bool {
+    let (left, right) = (before.trim_end_matches(' '), after.trim_start_matches(' '));
+    let ends_sentence = |it: char| it.is_whitespace() || ".:?!。：？！".contains(it);
+    tag[1..tag.len() - 1].bytes().all(|byte| byte.is_ascii_lowercase())
+        && before.ends_with(' ')
+        && after.starts_with(' ')
+        && left.ends_with(|it| !ends_sentence(it))
+        && right.starts_with(|it: char| !it.is_whitespace())
+        && !(right.starts_with('<') && media_tag(right).is_some())
 }

@@ -66,7 +66,9 @@ def test_with_train_on_all_each_message_is_trained_once(byte_level):
 
 
 def test_a_reply_is_trained_with_the_stop_token_that_ends_generation(byte_level):
-    ends = [text.rpartition("<|")[2] for [text] in samples(byte_level, "gptoss", CHATS["multi-turn"])]
+    ends = [
+        text.rpartition("<|")[2] for [text] in samples(byte_level, "gptoss", CHATS["multi-turn"])
+    ]
     assert ends == ["return|>", "return|>"]
     assert all(text.endswith("<|user|>") for [text] in samples(byte_level, "glm4moe", REASONED))
 
@@ -85,7 +87,9 @@ def test_a_context_that_moves_separates_the_replies(byte_level):
     ]
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4_7", "gptoss", "gemma4", "qwen2_5"])
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3_5_think", "glm4_7", "gptoss", "gemma4", "qwen2_5"]
+)
 @pytest.mark.parametrize("pattern", range(0, 256, 37))
 def test_a_long_trace_with_reasoning_here_and_there_follows_the_rule(name, pattern, byte_level):
     """Replies that look alike are not all rendered again, and that must change nothing."""
@@ -104,8 +108,8 @@ def test_a_long_trace_with_reasoning_here_and_there_follows_the_rule(name, patte
 
 
 def test_a_chat_that_would_be_rendered_too_often_is_refused(byte_level):
-    source = "{% for m in messages %}{{ m.content + ('!' if loop.last and m.content == 'b' else '') + eos_token }}"
-    source += "{% endfor %}"
+    turn = "m.content + ('!' if loop.last and m.content == 'b' else '') + eos_token"
+    source = f"{{% for m in messages %}}{{{{ {turn} }}}}{{% endfor %}}"
     chat = [user("a"), reply("b")] * 1100
     with pytest.raises(trainio.DataError, match="--turns together"):
         samples(byte_level, source, chat)
@@ -150,13 +154,20 @@ def test_a_turn_token_in_a_message_is_refused_until_its_meaning_is_given(chat, p
 
 def test_other_special_tokens_are_counted_and_think_tags_are_not(byte_level):
     template = byte_level.template(SOURCES["qwen3"])
-    assert template.encode([user(f"{BOS}[INST]"), reply("b")]).counts.num_special_tokens_in_text == 2
+    assert (
+        template.encode([user(f"{BOS}[INST]"), reply("b")]).counts.num_special_tokens_in_text == 2
+    )
     assert not template.samples(CHATS["inline-think"])[0].counts.num_special_tokens_in_text
 
 
 def test_untrained_pieces_of_a_reply_follow_its_text_through_the_template(byte_level):
     """Qwen3 strips the line breaks at the start, and cuts the reply at its think block."""
-    pieces = [("\n<think>\nbad", False), (" good\n</think>\n\n", True), ("é no.", False), (" Yes", True)]
+    pieces = [
+        ("\n<think>\nbad", False),
+        (" good\n</think>\n\n", True),
+        ("é no.", False),
+        (" Yes", True),
+    ]
     content = [{"type": "text", "text": text, "train": flag} for text, flag in pieces]
     assert byte_level.marked("qwen3", [user("a"), reply(content)]).endswith(
         f"⟦<think>\n⟧bad⟦ good\n</think>\n\n⟧é no.⟦ Yes{END}⟧\n"

@@ -139,7 +139,8 @@ def test_a_reply_that_omissions_emptied_is_not_trained(byte_level):
 
 @pytest.mark.parametrize("kind", ["thinking", "reasoning"])
 def test_reasoning_is_given_as_a_part_to_a_template_that_reads_one(kind, byte_level):
-    parts = f"{{% for p in m.content %}}{{{{ '(' + p.{kind} + ')' if p.type == '{kind}' else p.text }}}}"
+    part = f"'(' + p.{kind} + ')' if p.type == '{kind}' else p.text"
+    parts = f"{{% for p in m.content %}}{{{{ {part} }}}}"
     source = (
         f"{{% for m in messages %}}{OPEN}{{{{ m.role }}}}\n{{% if m.content is string %}}"
         f"{{{{ m.content }}}}{{% else %}}{parts}{{% endfor %}}{{% endif %}}{END}{{% endfor %}}"
@@ -151,7 +152,9 @@ def test_reasoning_is_given_as_a_part_to_a_template_that_reads_one(kind, byte_le
 
 def test_the_hint_names_the_variable_that_keeps_the_reasoning(byte_level):
     source = loop(f"(m.reasoning_content if not quiet | default(true)) ~ m.content + '{END}'")
-    with pytest.raises(trainio.UnsupportedError, match="""--template-kwargs '{"quiet": false}'"""):
+    with pytest.raises(
+        trainio.UnsupportedError, match=r"""--template-kwargs '\{"quiet": false\}'"""
+    ):
         trained(byte_level, source, [user("a"), reply("b", reasoning_content="why")])
     describe = lambda name: byte_level.template(SOURCES[name]).describe()  # noqa: E731
     assert describe("qwen3_6").keeps_reasoning_with == '{"preserve_thinking": true}'
@@ -219,3 +222,9 @@ def test_generation_tags_can_leave_out_the_reasoning(byte_level):
     )
     encoded = byte_level.template(source).encode([user("a"), reply("b", reasoning_content="why")])
     assert str(encoded).endswith(f"why⟦ b{END}⟧") and encoded.counts.num_untagged_replies == 1
+
+
+def test_the_header_of_an_empty_reply_is_not_taken_for_its_stop_token(byte_level):
+    source = loop("'<|' + m.role + '|>' + m.content", "<|assistant|>")
+    source += f"{{{{ '{EOS}' if not add_generation_prompt }}}}"
+    assert trained(byte_level, source, [user("a"), reply(""), *TWO[2:]]) == [EOS, f"d{EOS}"]

@@ -62,7 +62,9 @@ impl Stops {
         match in_turn.clone().find(is_visible) {
             Some(last) => {
                 // A reply of a kind that no trial chat had may end in a token of its own.
-                let can_stop = !runs_to_marker && (!self.own.is_empty() || !self.are_known);
+                let can_stop = !runs_to_marker
+                    && !reply.body.is_empty()
+                    && (!self.own.is_empty() || !self.are_known);
                 End {
                     byte: tokens.bytes(last).end.min(reply.turn_end),
                     has_stop: can_stop

@@ -11,11 +11,13 @@ mod panics;
 pub mod parallel;
 pub mod parquet_schema;
 mod progress;
+mod python_spacing;
 
 pub use changes::changes;
 pub use error::{Error, ErrorKind, Result};
 pub use panics::catch_quietly;
 pub use progress::{Progress, Silent, Unit};
+pub use python_spacing::PythonSpacing;
 
 /// The version of trainio, recorded in the files that it writes.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -3,13 +3,12 @@
 //! Readers take the extremes over all entries to give batches a fixed shape. NeMo appends an entry
 //! on every run; we replace the one that an earlier run wrote for the same file.
 
-use std::io;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use serde_json::ser::{Formatter, Serializer};
+use serde_json::ser::Serializer;
 use serde_json::{Value, json};
-use trainio_core::{Error, Result};
+use trainio_core::{Error, PythonSpacing, Result};
 use trainio_store::{Location, Staged};
 
 use super::{Format, PackCounts, PackedRecord};
@@ -128,29 +127,4 @@ fn relative_name(file: &Location, folder: &Location) -> Result<String> {
 fn not_metadata(path: &Location, cause: &serde_json::Error) -> Error {
     Error::bad_input(format!("`{path}` is not a packing metadata file: {cause}"))
         .with_hint("it must be a JSON array of objects; name another file, or delete this one")
-}
-
-/// The separators of Python's `json.dump`.
-struct PythonSpacing;
-
-impl Formatter for PythonSpacing {
-    fn begin_array_value<W: ?Sized + io::Write>(
-        &mut self,
-        to: &mut W,
-        first: bool,
-    ) -> io::Result<()> {
-        to.write_all(if first { b"" } else { b", " })
-    }
-
-    fn begin_object_key<W: ?Sized + io::Write>(
-        &mut self,
-        to: &mut W,
-        first: bool,
-    ) -> io::Result<()> {
-        self.begin_array_value(to, first)
-    }
-
-    fn begin_object_value<W: ?Sized + io::Write>(&mut self, to: &mut W) -> io::Result<()> {
-        to.write_all(b": ")
-    }
 }

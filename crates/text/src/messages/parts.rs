@@ -1,12 +1,10 @@
 //! Content parts: OpenAI's, Anthropic's blocks, and the untyped ones of Bedrock and Vertex.
 
-use std::io;
-
 use serde::Serialize;
 use serde_json::Value;
-use serde_json::ser::{Formatter, Serializer};
+use serde_json::ser::Serializer;
 use trainio_core::display::{excerpt, names};
-use trainio_core::{Error, Result};
+use trainio_core::{Error, PythonSpacing, Result};
 
 use super::Rules;
 use crate::columns::{field, first_field, is_empty, snake_case};
@@ -196,30 +194,8 @@ pub(super) fn result_texts(result: &Value, rules: Rules) -> Result<Vec<String>> 
 
 /// JSON with a space after each comma and colon, as templates and Python print it.
 fn json_text(data: &Value) -> String {
-    struct Spaced;
-    impl Formatter for Spaced {
-        fn begin_array_value<W: ?Sized + io::Write>(
-            &mut self,
-            out: &mut W,
-            is_first: bool,
-        ) -> io::Result<()> {
-            out.write_all(if is_first { b"" } else { b", " })
-        }
-
-        fn begin_object_key<W: ?Sized + io::Write>(
-            &mut self,
-            out: &mut W,
-            is_first: bool,
-        ) -> io::Result<()> {
-            self.begin_array_value(out, is_first)
-        }
-
-        fn begin_object_value<W: ?Sized + io::Write>(&mut self, out: &mut W) -> io::Result<()> {
-            out.write_all(b": ")
-        }
-    }
     let mut bytes = Vec::new();
-    data.serialize(&mut Serializer::with_formatter(&mut bytes, Spaced))
+    data.serialize(&mut Serializer::with_formatter(&mut bytes, PythonSpacing))
         .expect("a JSON value can be written to memory");
     String::from_utf8(bytes).expect("JSON is UTF-8")
 }

@@ -27,6 +27,12 @@ WITH_SYSTEM = {"messages": [{"role": "system", "content": "Be brief."}, PROMPT, 
             "S<|im_end|>\n<|im_start|>user\nHi",
         ),
         ({"functions": '[{"name": "f"}]'}, '{"type": "function", "function": {"name": "f"}}'),
+        ({"sys_prompt": "Be brief."}, "system\nBe brief.<|im_end|>"),
+        ({"contexts": '["It is 9.", "It is May."]'}, "It is 9.\n\nIt is May."),
+        ({"available_tools": [{"name": "f"}]}, '"function": {"name": "f"}'),
+        ({"metadata": '{"tools": [{"function": {"name": "f"}}]}'}, '"function": {"name": "f"}'),
+        ({"reasoning": "nine"}, "«<think>nine</think>\nAt nine."),
+        ({"rationale": "Let me see."}, "«<think>Let me see.</think>"),
         ({"Complex_CoT": "Let me see."}, "«<think>Let me see.</think>\nAt nine."),
     ],
 )
@@ -53,6 +59,20 @@ def test_documents_and_the_thinking_switch_reach_the_template(pack, tmp_path):
     [
         (CHAT, {"context": "When?", "label": "travel", "score": 0.9, "reasoning": "off"}),
         (CHAT, {"images": [], "image": None, "has_image": False, "chosen_model": "x"}),
+        (CHAT, {"skip_prompt_formatting": False, "num_train_tokens": 1, "used_in_training": False}),
+        ({"input_ids": [5, 6]}, {"special_tokens_mask": [1, 0]}),
+        (CHAT, {"problem": "In other words.", "document": "a.pdf", "image_name": "swe/x86.env"}),
+        (TEXT, {"prompt": "Write of a ferry.", "instructions": "Boil it.", "speech": "Friends!"}),
+        (TEXT, {"loss": 0.0, "train_loss": 1.0, "weight": "5 kg", "thoughts": "Nice."}),
+        (PAIR, {"original_question": "At what time?", "prompt": "Q: When? A: At nine."}),
+        (PAIR, {"cot_type": "math", "is_reasoning_complete": [True], "is_safe": True}),
+        (PAIR, {"rationale": "It is short and right.", "rating": 5}),
+        (PAIR, {"metadata": {"tools": ["hammer"]}}),
+        (CHAT, {"thinking": "enabled", "reasoning": "auto", "cot": "minimal"}),
+        (CHAT, {"thinking": {"type": "enabled", "budget_tokens": 1024}, "function_call": "auto"}),
+        (CHAT, {"reasoning": {"effort": "high", "summary": None}, "function_call": {"name": "f"}}),
+        (CHAT, {"reasoning": '{"effort": "low"}'}),
+        (chat("Be brief.\n\nWhen?", "At nine."), {"system": "Be brief."}),
         (CHAT, {"mask": "User", "history": []}),
         (WITH_SYSTEM, {"system": "Be brief."}),
         (chat("a", "<think>Hm.</think>b"), {"reasoning": "Hm."}),
@@ -74,6 +94,22 @@ def test_copies_and_metadata_change_nothing(pack, row, columns):
         (TEXT_PAIR, {"system": "Be brief."}, "a system prompt"),
         (TEXT_PAIR, {"tools": [{"name": "lookup"}]}, "tool definitions"),
         ({"input": "a", "output": "b"}, {"history": [["Hi", "Hello"]]}, "earlier turns"),
+        (PAIR, {"query": "For which ferry?"}, "a prompt"),
+        ({"instruction": "Be brief.", "response": "At nine."}, {"question": "When?"}, "a prompt"),
+        ({"input": "a", "output": "b"}, {"prompt": "Translate."}, "a prompt"),
+        ({"input": "a", "output": "b"}, {"question": "Why?"}, "a prompt"),
+        *(
+            (PAIR, {name: "It is May."}, "context")
+            for name in ("passages", "document", "article", "knowledge", "schema")
+        ),
+        *(
+            (PAIR, {name: ["Let me see."]}, "reasoning")
+            for name in ("thinking_trajectories", "model_reasoning", "thoughts", "Long_CoT")
+        ),
+        (CHAT, {"bad_response": "Never."}, "preference data"),
+        (PAIR, {"negative_response": "Never."}, "preference data"),
+        (CHAT, {"is_good": False}, "labelled"),
+        (CHAT, {"is_safe": False}, "labelled"),
         (TEXT, {"context": "Brest"}, "context"),
         (CHAT, {"rejected_response": "Never."}, "preference data"),
         (CHAT, {"chosen": [PROMPT, REPLY], "rejected": [PROMPT, BAD]}, "preference data"),
@@ -116,6 +152,10 @@ def test_a_column_that_changes_the_meaning_fails_the_job_unless_ignored(pack, ro
         ({"messages": [PROMPT, REPLY, PROMPT], "solution": "9"}, "prompt with no reply"),
         (CHAT | {"images": ["a.jpg"]}, "`images`"),
         (PAIR | {"video_path": "a.mp4"}, "`video_path`"),
+        (PAIR | {"decoded_image": {"path": "a"}}, "`decoded_image`"),
+        (PAIR | {"image_name": "a.JPG"}, "`image_name`"),
+        (CHAT | {"speech": "a.wav"}, "`speech`"),
+        (chat("<speech>\nAnswer.", "Yes."), "`<speech>`"),
         (TEXT | {"audio": {"path": "a.wav"}}, "`audio`"),
         ({"input_ids": [5, 6], "pixel_values": [0.5]}, "`pixel_values`"),
         ({"messages": [PROMPT | {"images": ["a.jpg"]}, REPLY]}, "`images`"),
@@ -218,6 +258,11 @@ def test_columns_name_the_parts_of_a_chat(pack):
         ({"chosen": [PROMPT, REPLY], "rejected": [PROMPT, BAD]}, {"messages": "chosen"}),
         ({"messages": [PROMPT], "chosen": REPLY, "rejected": BAD}, {"assistant": "chosen"}),
         ({"problem": "When?", "answer": "At nine."}, {"assistant": "answer"}),
+        ({"chosen": [PROMPT, REPLY], "rejected": [PROMPT, BAD]}, {"assistant": "chosen"}),
+        (
+            {"prompt": "When?", "good_response": "At nine.", "bad_response": "Never."},
+            {"assistant": "good_response"},
+        ),
     ],
 )
 def test_naming_a_column_says_what_to_train(pack, row, parts):
@@ -238,3 +283,76 @@ def test_naming_a_column_says_what_to_train(pack, row, parts):
 def test_options_that_contradict_each_other_are_refused(pack, options, cause):
     with pytest.raises(trainio.UsageError, match=cause):
         pack([PAIR], **options)
+
+
+def test_the_prompt_is_the_column_that_contains_the_other(pack):
+    row = {"prompt": "It is May. When?", "question": "When?", "response": "At nine."}
+    assert pack([row])[1] == pack([chat("It is May. When?", "At nine.")])[1]
+
+
+def test_naming_the_input_does_not_lose_the_instruction(pack):
+    row = {"instruction": "Translate.", "input": "Neuf", "output": "Nine"}
+    with pytest.raises(trainio.DataError, match="`instruction` holds a prompt"):
+        pack([row], columns={"user": "input", "assistant": "output"})
+
+
+def test_unusual_columns_of_reasoning_can_be_named(pack):
+    row = PAIR | {"r1_thinking_trajectory": "Let me see.", "gemini_thinking_trajectory": "Hm."}
+    with pytest.raises(trainio.DataError) as raised:
+        pack([row])
+    assert "--columns reasoning=r1_thinking_trajectory" in raised.value.hint
+    _, [sample] = pack([row], columns={"reasoning": "r1_thinking_trajectory"})
+    assert "«<think>Let me see.</think>" in marked(sample)
+
+
+def test_reasoning_beside_a_verdict_may_be_the_judges(pack):
+    with pytest.raises(trainio.DataError, match="`reasoning` holds reasoning"):
+        pack([PAIR | {"reasoning": "It is short and right.", "verdict": "pass"}])
+
+
+def test_short_values_are_not_taken_for_copies(pack):
+    row = {"question": "Is France big?", "answer": "42", "country": "France", "reasoning": "4"}
+    text = marked(pack([row], columns={"context": "country"})[1][0])
+    assert "France\n\nIs France big?" in text and "<think>4</think>" in text
+    row = chat("yes please continue", "ok then") | {"history": [["yes", "ok"]]}
+    assert pack([row])[1] == pack([chat("yes", "ok", "yes please continue", "ok then")])[1]
+
+
+@pytest.mark.parametrize("key", ["thought", "think"])
+def test_a_thought_in_a_message_is_reasoning_unless_the_reply_has_it(pack, key):
+    def row(content, **keys):
+        return {"messages": [PROMPT, REPLY | {"content": content, **keys}]}
+
+    report, samples = pack([row("At nine.", **{key: "Hm."})])
+    assert (samples, report.notes) == (pack([row("At nine.", reasoning_content="Hm.")])[1], [])
+    assert pack([row("Hm.\nAt nine.", **{key: "Hm."})])[1] == pack([row("Hm.\nAt nine.")])[1]
+
+
+EARLIER = chat("Hi", "Hello")["messages"]
+SYSTEM = WITH_SYSTEM["messages"][0]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "chosen", "whole_prompt"),
+    [
+        ("When?", [*EARLIER, PROMPT], [*EARLIER, PROMPT]),
+        (None, [*EARLIER, PROMPT], [*EARLIER, PROMPT]),
+        ([*EARLIER, PROMPT], [PROMPT], [*EARLIER, PROMPT]),
+        ([SYSTEM, PROMPT], [PROMPT], [SYSTEM, PROMPT]),
+        ("When?", [SYSTEM, PROMPT], [SYSTEM, PROMPT]),
+        ([PROMPT, BAD, PROMPT], [PROMPT, BAD, PROMPT], [PROMPT, BAD, PROMPT]),
+    ],
+)
+def test_a_side_that_repeats_the_prompt_has_it_once(pack, prompt, chosen, whole_prompt):
+    row = {"chosen": [*chosen, REPLY], "rejected": [*chosen, BAD]}
+    row |= {"prompt": prompt} if prompt else {}
+    _, expected = pack([{"prompt": whole_prompt, "completion": [REPLY]}])
+    assert pack([row], columns={"assistant": "chosen"})[1] == expected
+
+
+def test_a_side_that_is_a_transcript_needs_a_prompt_template(pack):
+    row = {"chosen": "Human: When? Assistant: At nine.", "rejected": "Human: When? Assistant: No."}
+    with pytest.raises(trainio.DataError, match="`chosen` is not a list of messages") as raised:
+        pack([row], columns={"assistant": "chosen"})
+    assert "--prompt-template '{chosen}'" in raised.value.hint
+    assert pack([row], prompt_template="{chosen}")[1] == pack([{"text": row["chosen"]}])[1]

@@ -44,6 +44,10 @@ def detail(first, last, train):
         flagged() | {"loss_mask": [0, 0, 0, 1]},
         flagged() | {"weights": "[1, 0, 1, 1]"},
         flagged() | {"trainable": [False, True]},
+        *(
+            {"query": "b", "response": "right", "history": [["a", "wrong"]], "loss_mask": mask}
+            for mask in ([0, 1], [0, 0, 0, 1])
+        ),
         {
             "conversation": [
                 {"human": "a", "assistant": "wrong", "loss": False},
@@ -88,6 +92,13 @@ def test_any_list_of_flags_masks_tokenized_rows(pack):
     [
         (flagged(loss_weight=0.5), "loss_weight", "must be 0 or 1"),
         (flagged(loss_scale=2), "loss_scale", "must be 0 or 1"),
+        (flagged() | {"loss_scale": "last_round"}, "loss_scale", "must be 0 or 1"),
+        (flagged() | {"train_on": "last"}, "train_on", "must be 0 or 1"),
+        (flagged() | {"train": "off"}, "train", "must be 0 or 1"),
+        (flagged() | {"roles_to_train": ["user"]}, "roles_to_train", "looks like"),
+        (flagged(mask="all"), "mask", "looks like"),
+        (flagged(skip=True), "skip", "looks like"),
+        (flagged(ignore_this_turn=True), "ignore_this_turn", "looks like"),
         (flagged(mask=1), "mask", "looks like a training flag"),
         (flagged(exclude_from_loss=True), "exclude_from_loss", "looks like"),
         (flagged(untrained_ranges=[[0, 1]]), "untrained_ranges", "looks like"),

@@ -1,12 +1,13 @@
 """Each shape of row gives the right text, with the right part of it trained."""
 
+import csv
 import json
 
 import pytest
 
 import trainio
 from support import EXAMPLE_TOKENIZER, hub_folder, oracle, write_jsonl
-from support.packs import chat, example_tokenizer, marked
+from support.packs import chat, example_tokenizer, marked, read_samples
 
 EXCHANGE = "<|im_start|>user\nAdd\n2+2<|im_end|>\n<|im_start|>assistant\n«4<|im_end|>»\n"
 SYSTEM = "<|im_start|>system\nBe brief.<|im_end|>\n"
@@ -42,6 +43,9 @@ TURNS = [{"from": "human", "value": "Add\n2+2"}, {"from": "GPT", "value": "4"}]
         ({"text": "\n2<|im_end|>\n"}, "text", "\n«2<|im_end|>\n»"),
         ({"query": "Add\n2+2", "response": "4"}, "question_answer", EXCHANGE),
         ({"prompt": "Add\n2+2", "response": "4"}, "question_answer", EXCHANGE),
+        ({"prompt": "Add\n2+2", "output": "4"}, "question_answer", EXCHANGE),
+        ({"question": "Add\n2+2", "output": "4"}, "question_answer", EXCHANGE),
+        ({"problem": "Add\n2+2", "response": "", "solution": "4"}, "question_answer", EXCHANGE),
         ({"Problem": "Add\n2+2", "Solution": "4"}, "question_answer", EXCHANGE),
         ({"prompt": json.dumps(MESSAGES[:1]), "completion": "4"}, "prompt_completion", EXCHANGE),
         ({"input": MESSAGES[:1], "output": "4"}, "responses", EXCHANGE),
@@ -68,6 +72,43 @@ def test_mixed_shapes_and_unused_columns_are_reported(pack):
     assert report.shapes == {"messages": 1, "text": 1}
     assert report.notes[0] == "columns not used: `id`, `url`"
     assert len(report.notes) == 2 and "1 row as plain text" in report.notes[1]
+
+
+def test_a_csv_file_can_mix_shapes(pack, tmp_path):
+    rows = [
+        {"messages": json.dumps(MESSAGES)},
+        {"instruction": "a", "output": "b"},
+        {"prompt": "c", "completion": " d"},
+        {"prompt": "e", "response": "f"},
+        {"question": "g", "answer": "h"},
+        {"input": "i", "output": "j"},
+        {"text": "k l"},
+    ]
+    # `input` and `output` beside an empty `instruction` are an Alpaca row.
+    rows[5]["instruction"] = ""
+    with (tmp_path / "rows.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, sorted({name for row in rows for name in row}))
+        writer.writeheader()
+        writer.writerows(rows)
+    output = tmp_path / "csv.parquet"
+    trainio.pack(tmp_path / "rows.csv", output, tokenizer=EXAMPLE_TOKENIZER, pack_size=1024)
+    assert read_samples(output) == pack(rows)[1]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": MESSAGES[:1], "completion": MESSAGES[1:]},
+        {"prompt": "a", "response": MESSAGES[1]},
+        {"messages": MESSAGES},
+        {"question": "a", "answer": "b", "contexts": ["c", "d"]},
+    ],
+)
+def test_lists_that_datasets_printed_into_a_csv_file_are_refused(tmp_path, row):
+    oracle("datasets").Dataset.from_list([row]).to_csv(source := tmp_path / "rows.csv")
+    with pytest.raises(trainio.DataError, match="Python's printed form") as raised:
+        trainio.pack(source, tmp_path / "a.parquet", tokenizer=EXAMPLE_TOKENIZER, pack_size=64)
+    assert "JSONL or Parquet" in raised.value.hint
 
 
 def test_a_shape_can_be_chosen(pack):
@@ -168,6 +209,7 @@ def test_tokenized_rows(pack, columns):
         ({"instruction": "a", "reply": "b"}, "`instruction`, `reply`"),
         ({"instruction": "a", "output": None}, "`output` is null"),
         ({"messages": []}, "no messages"),
+        ({"messages": ""}, "`messages` is empty"),
         ({"messages": 3}, "`messages` must be a list"),
         ({"text": {"a": 1}}, "`text` must be text"),
         ({"conversations": [{"from": "narrator", "value": "a"}]}, "turn 1: unknown speaker"),

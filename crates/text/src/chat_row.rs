@@ -3,13 +3,14 @@
 use std::borrow::Cow;
 
 use serde_json::Value;
+use trainio_core::display::excerpt;
 use trainio_core::{Error, Result};
 
 use crate::column_names::ColumnNames;
-use crate::columns::{Columns, first_field, wrong_type};
-use crate::messages::{self, Rules, expand_pairs, is_reply, message, role_name};
+use crate::columns::{Columns, wrong_type};
+use crate::messages::{self, Rules, expand_pairs, is_reply, is_system, message, role_name};
 use crate::shape::{ALPACA_OUTPUT_COLUMNS, COMPLETION_COLUMNS, QUESTION_COLUMNS};
-use crate::{Conversation, Shape, context, other_tasks, row_flags, shape};
+use crate::{Conversation, Shape, completion, context, other_tasks, row_flags, shape};
 
 pub(crate) struct ChatRow<'a, 'r> {
     pub columns: &'r Columns<'a>,
@@ -21,18 +22,25 @@ impl<'a> ChatRow<'a, '_> {
     pub fn read(&self, shape: Shape) -> Result<Conversation<'a>> {
         let Self { columns, names, rules } = *self;
         let mut entries = self.entries(shape)?;
-        let num_entries = entries.len();
+        let (history_name, mut history) =
+            context::history(self, &entries, shape)?.unwrap_or_default();
+        let num_entries = history.len() + entries.len();
         let mut flag_lists = row_flags::flag_lists(columns)?;
         for list in flag_lists.extract_if(.., |list| list.trains.len() == num_entries) {
-            list.apply_to_messages(entries.to_mut(), rules)?;
+            list.apply_to_messages(in_order(entries.to_mut(), &mut history), rules)?;
         }
         let mut messages = messages::normalise(entries, rules)?;
+        if !history.is_empty() {
+            history = messages::normalise(history.into(), rules)
+                .map_err(|error| error.at(format_args!("`{history_name}`")))?
+                .into_owned();
+        }
         for list in flag_lists {
-            list.apply_to_replies(messages.to_mut(), num_entries)?;
+            list.apply_to_replies(in_order(messages.to_mut(), &mut history), num_entries)?;
         }
         let mut chat = Conversation { messages, tools: None, template_kwargs: None };
-        if columns.unused().next().is_some() {
-            context::add(&mut chat, self, shape)?;
+        if !history.is_empty() || columns.unused().next().is_some() {
+            context::add(&mut chat, history, self, shape)?;
         }
 
         // A chat that ends in a prompt can have its last reply in a column, as data for RL has.
@@ -53,7 +61,7 @@ impl<'a> ChatRow<'a, '_> {
             let null = || usual.iter().copied().find(|name| columns.find(name).is_some());
             named
                 .clone()
-                .unwrap_or(columns.first_of(usual).or_else(null).unwrap_or(usual[0]).to_owned())
+                .unwrap_or(columns.best_of(usual).or_else(null).unwrap_or(usual[0]).to_owned())
         };
         let reply = |usual| or_first(&names.assistant, usual);
         let entries = match shape {
@@ -69,8 +77,14 @@ impl<'a> ChatRow<'a, '_> {
                 self.complete(vec![message("user", &prompt)], &reply(ALPACA_OUTPUT_COLUMNS))?
             }
             Shape::QuestionAnswer => {
-                let prompt = self.side(&or_first(&names.user, QUESTION_COLUMNS), "user")?;
-                self.complete(prompt, &reply(shape::answer_columns(columns)))?
+                let reply = reply(shape::answer_columns(columns));
+                let has_prompt = QUESTION_COLUMNS.iter().any(|it| columns.find(it).is_some());
+                if names.user.is_none() && names.assistant.is_some() && !has_prompt {
+                    return self.with_own_prompt(&reply).map(Cow::Owned);
+                }
+                let fullest = || shape::fullest_question(columns, &reply).map(str::to_owned);
+                let prompt = or_first(&names.user.clone().or_else(fullest), QUESTION_COLUMNS);
+                self.complete(self.side(&prompt, "user")?, &reply)?
             }
             Shape::PromptCompletion => {
                 self.complete(self.side("prompt", "user")?, &reply(COMPLETION_COLUMNS))?
@@ -106,38 +120,36 @@ impl<'a> ChatRow<'a, '_> {
         }
     }
 
-    /// Appends the column `name` to a prompt. Replies inside the prompt are only context, unless
-    /// everything is trained.
+    /// Appends the column `name` to a prompt.
     fn complete(&self, prompt: Vec<Value>, name: &str) -> Result<Vec<Value>> {
-        let completion = self.side(name, "assistant")?;
-        // Preference data often has the whole chat in each side, beside a copy of the prompt.
-        let is_user = |message: &Value| role_name(message) == "user";
-        let text =
-            |message: &Value| first_field(message, &["content", "value"]).map(|it| it.1.clone());
-        let shared = &prompt[..prompt.iter().rposition(is_user).map_or(0, |last| last + 1)];
-        let is_repeated = match shared {
-            [] => false,
-            [only] => {
-                completion.iter().find(|it| is_user(it)).is_some_and(|it| text(it) == text(only))
-            }
-            _ => completion.starts_with(shared),
-        };
-        if is_repeated && !completion.first().is_some_and(is_reply) {
-            let (own_prompt, replies) = completion.split_at(shared.len());
-            return Ok(self.joined(own_prompt.to_vec(), replies));
-        }
-        if prompt.last().is_some_and(is_reply) && completion.first().is_some_and(is_reply) {
-            return Err(Error::bad_row("the prompt ends in a reply that the completion continues")
-                .with_hint("move the start of that reply into the completion"));
-        }
-        Ok(self.joined(prompt, &completion))
+        completion::join(prompt, self.side(name, "assistant")?, self.rules)
     }
 
-    fn joined(&self, mut prompt: Vec<Value>, completion: &[Value]) -> Vec<Value> {
-        if !self.rules.trains_all {
-            prompt.iter_mut().filter(|it| is_reply(it)).for_each(|it| self.rules.switch_off(it));
+    /// A column of replies that holds their prompt too, as in preference data with no prompt column.
+    fn with_own_prompt(&self, name: &str) -> Result<Vec<Value>> {
+        let mut prompt = self.side(name, "assistant")?;
+        let replies = prompt.split_off(completion::prompt_end(&prompt));
+        if prompt.is_empty() {
+            let (name, columns) = (excerpt(name), self.columns.names());
+            return Err(Error::bad_row(format!(
+                "`{name}` is not a list of messages with a prompt, and no other column is known to \
+                 hold the prompt; the columns are {columns}"
+            ))
+            .with_hint(format!(
+                "name the prompt, as in `--columns user=title,assistant={name}`; if `{name}` is a \
+                 whole transcript, train all of it as text with `--prompt-template '{{{name}}}'`"
+            )));
         }
-        prompt.extend_from_slice(completion);
-        prompt
+        completion::join(prompt, replies, self.rules)
     }
+}
+
+/// The messages in the order of the sample, in which the history follows the system messages.
+fn in_order<'m>(
+    messages: &'m mut [Value],
+    history: &'m mut [Value],
+) -> impl Iterator<Item = &'m mut Value> {
+    let start = messages.iter().take_while(|it| is_system(it)).count();
+    let (system, rest) = messages.split_at_mut(start);
+    system.iter_mut().chain(history).chain(rest)
 }

@@ -59,6 +59,12 @@ impl<'a> Columns<'a> {
         names.iter().copied().find(|name| self.find(name).is_some_and(|value| !is_empty(value)))
     }
 
+    /// The first of `names` that holds more than an empty cell, or else the first that holds a value.
+    pub fn best_of(&self, names: &[&'static str]) -> Option<&'static str> {
+        let is_written = |name: &&str| self.find(name).is_some_and(|value| !is_blank(value));
+        names.iter().copied().find(is_written).or_else(|| self.first_of(names))
+    }
+
     pub fn get(&self, name: &str) -> Option<&'a Value> {
         let value = self.find(name).filter(|value| !value.is_null())?;
         self.used.borrow_mut().push(value);
@@ -123,6 +129,12 @@ impl<'a> Columns<'a> {
         })
     }
 
+    /// The text of each column that was asked for.
+    pub fn used_texts(&self) -> impl Iterator<Item = (&'a str, &'a str)> {
+        let texts = self.row.iter().filter(|(_, value)| value.is_string() && self.is_used(value));
+        texts.filter_map(|(name, value)| Some((name.as_str(), value.as_str()?)))
+    }
+
     pub fn is_any_used_inexact(&self) -> bool {
         self.inexact.iter().filter_map(|name| self.row.get(name)).any(|value| self.is_used(value))
     }
@@ -132,11 +144,34 @@ impl<'a> Columns<'a> {
 pub(crate) fn as_list<'a>(name: &str, value: &'a Value) -> Result<Cow<'a, [Value]>> {
     match value {
         Value::Array(items) => Ok(Cow::Borrowed(items)),
+        Value::String(_) if is_blank(value) => Err(Error::bad_row(format!("`{name}` is empty"))),
+        Value::String(text) if is_printed_list(text) => Err(printed_by_python(name)),
         Value::String(text) => trainio_chat::parse_json(text).map(Cow::Owned).map_err(|cause| {
             Error::bad_row(format!("`{name}` is text, but not a JSON list: {cause}"))
         }),
         other => Err(wrong_type(name, "a list", other)),
     }
+}
+
+/// Whether a text is a list as Python prints it, which is what `Dataset.to_csv` writes.
+pub(crate) fn is_printed_list(text: &str) -> bool {
+    ["[{'", "['", "[['", "[array("].iter().any(|start| text.starts_with(start))
+        && ["}]", "']", "\"]", "]]", ")]"].iter().any(|end| text.ends_with(end))
+}
+
+/// Whether a text is a message or a list of messages as Python prints it.
+pub(crate) fn is_printed_chat(text: &str) -> bool {
+    const SPEAKERS: &[&str] =
+        &["'role': 'user'", "'role': 'assistant'", "'from': 'human'", "'from': 'gpt'"];
+    (is_printed_list(text) || text.starts_with("{'") && text.ends_with('}'))
+        && SPEAKERS.iter().any(|speaker| text.contains(speaker))
+}
+
+pub(crate) fn printed_by_python(name: &str) -> Error {
+    Error::bad_row(format!("`{}` holds Python's printed form of a value, not JSON", excerpt(name)))
+        .with_hint(
+            "`to_csv` writes lists and objects in this form; save the data as JSONL or Parquet",
+        )
 }
 
 pub(crate) fn wrong_type(name: &str, expected: &str, found: &Value) -> Error {
@@ -167,6 +202,26 @@ pub(crate) fn is_empty(value: &Value) -> bool {
         Value::Object(fields) => fields.values().all(Value::is_null),
         Value::Bool(_) | Value::Number(_) => false,
     }
+}
+
+/// Whether a value is null or an empty cell of a CSV file. Unlike for [`is_empty`], `[]` is text.
+pub(crate) fn is_blank(value: &Value) -> bool {
+    value.as_str().map_or(value.is_null(), |text| text.trim().is_empty())
+}
+
+/// Matches `system_prompt` also as `systemPrompt` and `System Prompt`.
+pub(crate) fn is_one_of(name: &str, names: &[&str]) -> bool {
+    fn letters(name: &str) -> impl Iterator<Item = u8> {
+        name.bytes().filter(|byte| !b"_- ".contains(byte)).map(|byte| byte.to_ascii_lowercase())
+    }
+    names.iter().any(|other| letters(other).eq(letters(name)))
+}
+
+/// Whether one of the words of a name is among `words`, as `cot` is in `Long_CoT` and `longCot`.
+pub(crate) fn has_word(name: &str, words: &[&str]) -> bool {
+    let is_wanted = |word: &str| words.iter().any(|it| it.eq_ignore_ascii_case(word));
+    name.split(['_', '-', ' '])
+        .any(|part| is_wanted(part) || snake_case(part).split('_').any(is_wanted))
 }
 
 pub(crate) fn is_among(name: &str, names: &[String]) -> bool {

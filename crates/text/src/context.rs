@@ -1,4 +1,4 @@
-//! Columns that a reply depends on. A chat takes them in, and other rows are refused for them.
+//! Columns that a reply depends on, which a chat takes in.
 
 use std::borrow::Cow;
 
@@ -7,78 +7,103 @@ use trainio_core::display::excerpt;
 use trainio_core::{Error, Result};
 
 use crate::chat_row::ChatRow;
-use crate::column_names::ColumnNames;
-use crate::columns::{Columns, field, first_field, is_empty, wrong_type};
+use crate::columns::{
+    Columns, field, first_field, is_empty, is_one_of, is_printed_list, printed_by_python,
+    wrong_type,
+};
+use crate::copies::{self, is_in_chat};
 use crate::flags::as_bool;
-use crate::messages::{self, REASONING_KEYS, expand_pairs, is_reply, message, role_name, text_of};
+use crate::messages::{
+    self, REASONING_KEYS, expand_pairs, is_reply, is_system, message, role_name, text_of,
+};
+use crate::reasoning::{self, Kind};
 use crate::{Conversation, Shape, tools};
 
-const SYSTEM_COLUMNS: &[&str] =
-    &["system", "system_prompt", "system_message", "system_instruction"];
-const CONTEXT_COLUMNS: &[&str] = &["context", "contexts", "passage"];
-const HISTORY_COLUMNS: &[&str] = &["history", "chat_history", "conversation_history"];
-const TOOL_COLUMNS: &[&str] = &["tools", "functions"];
+pub(crate) const SYSTEM_COLUMNS: &[&str] =
+    &["system", "system_prompt", "sys_prompt", "system_message", "system_instruction"];
+pub(crate) const CONTEXT_COLUMNS: &[&str] = &["context", "contexts", "passage"];
+pub(crate) const HISTORY_COLUMNS: &[&str] = &["history", "chat_history", "conversation_history"];
+pub(crate) const TOOL_COLUMNS: &[&str] = &["tools", "functions", "available_tools"];
 const VARIABLE_COLUMNS: &[&str] = &["documents", "enable_thinking", "reasoning_effort"];
 const KWARGS_COLUMNS: &[&str] = &["chat_template_kwargs", "template_kwargs"];
-const REASONING_COLUMNS: &[&str] = &[
-    "reasoning_content",
-    "reasoning",
-    "thinking",
-    "think",
-    "thought",
-    "reasoning_trace",
-    "chain_of_thought",
-    "cot",
-    "complex_cot",
-    "rationale",
-];
 
-/// Adds to a chat what its row holds beside the messages. A column that the messages already
-/// contain, or that contradicts them, is left unused for [`check_unused`] to judge.
+/// The name and the entries of the column of earlier turns, unless `entries` have them already.
+pub(crate) fn history<'a>(
+    row: &ChatRow<'a, '_>,
+    entries: &[Value],
+    shape: Shape,
+) -> Result<Option<(&'a str, Vec<Value>)>> {
+    let ChatRow { columns, rules, .. } = *row;
+    let found = columns.unused().find(|(name, _)| is_one_of(name, HISTORY_COLUMNS));
+    let Some((name, value)) = found else { return Ok(None) };
+    let is_ready = shape.has_ready_messages();
+    // A transcript in one text has no turns to add, and must be a copy.
+    if is_ready && value.as_str().is_some_and(|it| !it.trim_start().starts_with('[')) {
+        return Ok(None);
+    }
+    let history = expand_pairs(columns.list(name)?).into_owned();
+    if is_ready {
+        let turns = |entries: &[Value]| -> Result<Vec<_>> {
+            let messages = messages::normalise(entries.into(), rules)?;
+            let turn = |it| (role_name(it).to_owned(), text_of(it).trim().to_owned());
+            Ok(messages.iter().map(turn).collect())
+        };
+        let earlier = turns(&history).map_err(|error| error.at(format_args!("`{name}`")))?;
+        if turns(entries)?.windows(earlier.len().max(1)).any(|it| it == earlier) {
+            return Ok(None);
+        }
+    }
+    Ok(Some((name, history)))
+}
+
+/// Adds to a chat its `history` and what else its row holds beside the messages. A column that the
+/// messages already contain, or that contradicts them, is left for [`crate::unused`] to judge.
 pub(crate) fn add<'a>(
     chat: &mut Conversation<'a>,
+    history: Vec<Value>,
     row: &ChatRow<'a, '_>,
     shape: Shape,
 ) -> Result<()> {
-    let ChatRow { columns, names, rules } = *row;
-    let unused = |named: &Option<String>, usual: &[&str]| {
-        columns.unused().find(|(name, _)| match named {
+    let ChatRow { columns, names, .. } = *row;
+    // A column that the user names is added even if it looks like a copy.
+    let find = |named: &Option<String>, is_usual: &dyn Fn(&str, &Value) -> bool| {
+        let found = columns.unused().find(|(name, value)| match named {
             Some(named) => named.eq_ignore_ascii_case(name),
-            None => is_one_of(name, usual),
-        })
+            None => is_usual(name, value),
+        });
+        found.map(|(name, _)| name)
     };
-    // Beside ready messages, these columns are often what the messages were made from.
-    let is_prebuilt = matches!(shape, Shape::Messages | Shape::Sharegpt | Shape::Responses);
+    let is_prompt = |message: &Value| !is_reply(message);
 
-    if let Some((name, value)) = unused(&names.reasoning, REASONING_COLUMNS)
-        && (names.reasoning.is_some() || is_reasoning(value))
-        && !is_within(value, &|text| has_text(chat, text, is_reply))
-        && let Some(reply) = only_reply_without_reasoning(&chat.messages)
+    if let Some(name) = find(&names.reasoning, &|name, value| {
+        reasoning::kind(name, value, columns) == Kind::Certain
+            && !is_in_chat(value, chat, is_reply, copies::repeats)
+    }) && let Some(reply) = only_reply_without_reasoning(&chat.messages)
     {
         chat.messages.to_mut()[reply]["reasoning_content"] = text(columns, name)?.into();
     }
-    if let Some((name, value)) = unused(&names.context, CONTEXT_COLUMNS)
-        && !is_within(value, &|text| has_text(chat, text, |it| !is_reply(it)))
-        && let Some(first) = chat.messages.iter().position(|it| role_name(it) == "user")
+    // Ready messages were often made from the context, so there a mention is enough.
+    let test = if shape.has_ready_messages() { copies::mentions } else { copies::repeats };
+    if let Some(name) = find(&names.context, &|name, value| {
+        is_one_of(name, CONTEXT_COLUMNS) && !is_in_chat(value, chat, is_prompt, test)
+    }) && let Some(first) = chat.messages.iter().position(|it| role_name(it) == "user")
         && field(&chat.messages[first], "untrained_ranges").is_none()
     {
         let context = text(columns, name)?.unwrap_or_default();
         let prompt = format!("{context}\n\n{}", text_of(&chat.messages[first]));
         chat.messages.to_mut()[first]["content"] = prompt.into();
     }
-    if let Some((name, value)) = unused(&None, HISTORY_COLUMNS)
-        && !(is_prebuilt && is_within(value, &|text| has_text(chat, text, |_| true)))
-    {
-        let history = messages::normalise(expand_pairs(columns.list(name)?), rules)
-            .map_err(|error| error.at(format_args!("`{name}`")))?;
+    if !history.is_empty() {
         let start = chat.messages.iter().take_while(|it| is_system(it)).count();
-        chat.messages.to_mut().splice(start..start, history.iter().cloned());
+        chat.messages.to_mut().splice(start..start, history);
     }
-    let instructions = || unused(&None, &["instructions"]).filter(|_| shape == Shape::Responses);
-    if let Some((name, _)) = unused(&names.system, SYSTEM_COLUMNS).or_else(instructions) {
+    if let Some(name) = find(&names.system, &|name, value| {
+        (is_one_of(name, SYSTEM_COLUMNS) || shape == Shape::Responses && name == "instructions")
+            && !is_in_chat(value, chat, is_prompt, copies::repeats)
+    }) {
         let has_own = is_system(&chat.messages[0]);
-        // Responses puts its `instructions` before any system message of the input.
         let is_replaced = has_own && text_of(&chat.messages[0]).trim().is_empty();
+        // Responses puts its `instructions` before any system message of the input.
         if !has_own || is_replaced || name == "instructions" {
             let system = system_text(columns, name)?.map(|text| message("system", &text));
             chat.messages.to_mut().splice(..usize::from(is_replaced), system);
@@ -87,26 +112,6 @@ pub(crate) fn add<'a>(
     chat.tools = read_tools(columns, shape)?;
     chat.template_kwargs = read_variables(columns)?;
     Ok(())
-}
-
-/// Matches `system_prompt` also as `systemPrompt` and `System Prompt`.
-fn is_one_of(name: &str, names: &[&str]) -> bool {
-    fn letters(name: &str) -> impl Iterator<Item = u8> {
-        name.bytes().filter(|byte| !b"_- ".contains(byte)).map(|byte| byte.to_ascii_lowercase())
-    }
-    names.iter().any(|other| letters(other).eq(letters(name)))
-}
-
-fn is_system(message: &Value) -> bool {
-    matches!(role_name(message), "system" | "developer")
-}
-
-/// Some data sets use a column of this name for a switch, such as `"reasoning": "on"`.
-fn is_reasoning(value: &Value) -> bool {
-    let is_switch = |text: &str| {
-        ["on", "off", "yes", "no", "none", "low", "medium", "high"].contains(&&*text.to_lowercase())
-    };
-    as_bool(value).is_none() && !value.is_number() && !value.as_str().is_some_and(is_switch)
 }
 
 /// The one reply that a column of reasoning can belong to, unless it has reasoning of its own.
@@ -123,7 +128,13 @@ fn only_reply_without_reasoning(messages: &[Value]) -> Option<usize> {
 /// A column of text, or of a list of texts or text parts, which are joined by empty lines.
 pub(crate) fn text<'a>(columns: &Columns<'a>, name: &str) -> Result<Option<Cow<'a, str>>> {
     let Some(value @ (Value::Array(_) | Value::Object(_))) = columns.get(name) else {
-        return columns.optional_text(name);
+        let Some(text) = columns.optional_text(name)? else { return Ok(None) };
+        if is_printed_list(&text) {
+            return Err(printed_by_python(name));
+        }
+        // A CSV file holds a list as JSON text.
+        let texts = serde_json::from_str::<Vec<String>>(&text).ok().filter(|it| !it.is_empty());
+        return Ok(Some(texts.map_or(text, |texts| texts.join("\n\n").into())));
     };
     let text = joined_texts(value).ok_or_else(|| {
         wrong_type(name, "text or a list of texts", value)
@@ -156,7 +167,9 @@ fn joined_texts(value: &Value) -> Option<String> {
 }
 
 fn read_tools<'a>(columns: &Columns<'a>, shape: Shape) -> Result<Option<Cow<'a, [Value]>>> {
-    let Some(name) = columns.first_filled(TOOL_COLUMNS) else { return bedrock_tools(columns) };
+    let Some(name) = columns.first_filled(TOOL_COLUMNS) else {
+        return bedrock_tools(columns)?.map_or_else(|| metadata_tools(columns), |it| Ok(Some(it)));
+    };
     let value = columns.require(name)?;
     let wraps_bare = name != "tools" || shape == Shape::Sharegpt;
     let tools = tools::normalise(tools::tool_list(name, value)?, wraps_bare)?;
@@ -172,6 +185,27 @@ fn bedrock_tools<'a>(columns: &Columns<'a>) -> Result<Option<Cow<'a, [Value]>>> 
     columns.get(NAME);
     let tools = tools::normalise(tools::tool_list(NAME, tools)?, true)?.into_owned();
     Ok((!tools.is_empty()).then_some(tools.into()))
+}
+
+/// Nemotron's data sets have the definitions under `tools` in `metadata`, which is JSON text.
+fn metadata_tools<'a>(columns: &Columns<'a>) -> Result<Option<Cow<'a, [Value]>>> {
+    const NAME: &str = "metadata";
+    let metadata = match columns.find(NAME) {
+        Some(Value::String(text)) if text.contains("\"tools\"") => {
+            Cow::Owned(trainio_chat::parse_json(text).unwrap_or_default())
+        }
+        Some(metadata) => Cow::Borrowed(metadata),
+        None => return Ok(None),
+    };
+    // Other metadata may list tools by name only.
+    let is_definition =
+        |tool| first_field(tool, &["function", "parameters", "input_schema"]).is_some();
+    let tools = field(&metadata, "tools").and_then(|it| tools::tool_list(NAME, it).ok());
+    let Some(tools) = tools.as_deref().filter(|it| it.iter().any(is_definition)) else {
+        return Ok(None);
+    };
+    columns.get(NAME);
+    Ok(Some(tools::normalise(tools.into(), true)?.into_owned().into()))
 }
 
 fn read_variables<'a>(columns: &Columns<'a>) -> Result<Option<Cow<'a, Map<String, Value>>>> {
@@ -204,66 +238,4 @@ fn read_variables<'a>(columns: &Columns<'a>) -> Result<Option<Cow<'a, Map<String
         }
     }
     Ok(variables)
-}
-
-/// Whether a message that `is_wanted` holds `text`, as its content or its reasoning.
-pub(crate) fn has_text(chat: &Conversation, text: &str, is_wanted: fn(&Value) -> bool) -> bool {
-    chat.messages.iter().filter(|it| is_wanted(it)).any(|message| {
-        let mut reasoning = REASONING_KEYS.iter().filter_map(|key| field(message, key)?.as_str());
-        text_of(message).contains(text) || reasoning.any(|it| it.contains(text))
-    })
-}
-
-/// Whether `holds` is true of every text in `value`.
-fn is_within(value: &Value, holds: &dyn Fn(&str) -> bool) -> bool {
-    match value {
-        Value::String(text) => holds(text.trim()),
-        Value::Array(items) => items.iter().all(|item| is_within(item, holds)),
-        Value::Object(fields) => fields.iter().all(|(key, value)| {
-            matches!(key.as_str(), "role" | "from" | "type") || is_within(value, holds)
-        }),
-        Value::Number(number) => holds(&number.to_string()),
-        Value::Bool(_) | Value::Null => true,
-    }
-}
-
-/// Refuses an unused column that the reply may depend on. `holds` says whether the sample has a
-/// text already, in which case the column is only a copy.
-pub(crate) fn check_unused(
-    columns: &Columns,
-    named: &ColumnNames,
-    is_chat: bool,
-    holds: &dyn Fn(&str) -> bool,
-) -> Result<()> {
-    for (name, value) in columns.unused() {
-        let is = |names: &[&str]| is_one_of(name, names);
-        let what = match () {
-            _ if is(SYSTEM_COLUMNS) || is(&["instructions"]) => "a system prompt",
-            _ if is(CONTEXT_COLUMNS) || is(&["documents"]) || is_chat && is(&["input"]) => {
-                "context"
-            }
-            _ if is_chat && is(&["choices", "options"]) => "answers to choose from",
-            _ if is(HISTORY_COLUMNS) => "earlier turns",
-            _ if is(&["tool_calls", "function_call"]) => "tool calls",
-            _ if is(TOOL_COLUMNS) => "tool definitions",
-            _ if is(REASONING_COLUMNS) && is_reasoning(value) => "reasoning",
-            _ if named.optional().any(|it| it.eq_ignore_ascii_case(name)) => "text",
-            _ => continue,
-        };
-        if is_within(value, holds) {
-            continue;
-        }
-        let name = excerpt(name);
-        let remedy = match is_chat {
-            true => "move it into the messages",
-            false => {
-                "make the row a chat, as in `--columns user=prompt,assistant=completion`, or place \
-                 the column with --prompt-template"
-            }
-        };
-        let cause = if is_chat { "that the messages do not have" } else { "that the text lacks" };
-        return Err(Error::bad_input(format!("`{name}` holds {what} {cause}"))
-            .with_hint(format!("{remedy}; to train without it, pass `--ignore-columns {name}`")));
-    }
-    Ok(())
 }

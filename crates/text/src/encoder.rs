@@ -13,13 +13,15 @@ use trainio_tokenizer::{Encoder, Tokenizer};
 
 use crate::chat_row::ChatRow;
 use crate::column_names::ColumnNames;
-use crate::columns::{Columns, ParsedRow, is_empty};
+use crate::columns::{Columns, ParsedRow, is_empty, is_printed_chat, printed_by_python};
 use crate::messages::Rules;
 use crate::plain_text::PlainText;
 use crate::prompt_template::{DEFAULT_LABEL, DEFAULT_TEMPLATE, PromptTemplate};
 use crate::shape::{COMPLETION_COLUMNS, holds_messages};
+use crate::unused::Unused;
 use crate::{
-    Conversation, Sample, SampleCounts, Shape, context, other_tasks, row_flags, tokenized, tools,
+    Conversation, Sample, SampleCounts, Shape, copies, media, other_tasks, row_flags, tokenized,
+    tools,
 };
 
 /// Message keys that hold calls, results or context, so a template that skips them loses meaning.
@@ -144,8 +146,9 @@ impl SampleEncoder {
                     "the rows are chats, but `{name}` has no chat template"
                 ))
                 .with_hint(
-                    "give one with --chat-template FILE, or place the columns yourself, as in \
-                         --prompt-template 'Q: {question}\\nA: {answer}'",
+                    "give one with --chat-template, as a file, a tokenizer's folder or a Hub name; \
+                     or place the columns yourself, as in --prompt-template 'Q: {question}\\nA: \
+                     {answer}'",
                 ));
             }
             ChatEncoder::new(tokenizer, options.chat_template.as_deref(), &options.chat)
@@ -237,7 +240,7 @@ impl SampleEncoder {
 
     fn read<'a>(&self, shape: Shape, columns: &Columns<'a>) -> Result<Content<'a>> {
         let names = &self.column_names;
-        let completion = || columns.first_of(COMPLETION_COLUMNS).unwrap_or(COMPLETION_COLUMNS[0]);
+        let completion = || columns.best_of(COMPLETION_COLUMNS).unwrap_or(COMPLETION_COLUMNS[0]);
         let is_text = |name| {
             columns
                 .find(name)
@@ -274,17 +277,26 @@ impl SampleEncoder {
     fn check(&self, shape: Shape, columns: &Columns, content: &Content) -> Result<()> {
         other_tasks::check_columns(columns, Some(shape))?;
         let ignored = &self.options.ignore_columns;
-        let named = &self.column_names;
+        let unused = |is_chat| Unused { columns, names: &self.column_names, shape, is_chat };
+        if shape != Shape::Text
+            && let Some((name, _)) = columns.used_texts().find(|(_, it)| is_printed_chat(it))
+        {
+            return Err(printed_by_python(name));
+        }
         match content {
             Content::Chat(chat) => {
-                chat.prompts().try_for_each(|prompt| other_tasks::check_tags(&prompt, ignored))?;
-                context::check_unused(columns, named, true, &|it| {
-                    context::has_text(chat, it, |_| true)
-                })
+                chat.prompts().try_for_each(|prompt| media::check_tags(&prompt, ignored))?;
+                unused(true).check(&|value, test| copies::is_in_chat(value, chat, |_| true, test))
             }
             Content::Text(text) => {
-                text.prompts().try_for_each(|prompt| other_tasks::check_tags(prompt, ignored))?;
-                context::check_unused(columns, named, false, &|it| text.text.contains(it))
+                text.prompts().try_for_each(|prompt| media::check_tags(prompt, ignored))?;
+                // The values of a row may be joined with nothing between them.
+                let values = || text.values.iter().map(|range| &text.text[range.clone()]);
+                unused(false).check(&|value, test| {
+                    copies::is_within(value, &|part| {
+                        test(&text.text, part) || values().any(|it| test(it, part))
+                    })
+                })
             }
             // The ids were made from the other columns.
             Content::Ids => Ok(()),

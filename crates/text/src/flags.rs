@@ -4,7 +4,7 @@ use serde_json::Value;
 use trainio_core::display::excerpt;
 use trainio_core::{Error, Result};
 
-use crate::columns::{snake_case, wrong_type};
+use crate::columns::{has_word, snake_case, wrong_type};
 
 /// Words that can stand before a flag's name without changing it, as in `is_trainable`.
 const PREFIXES: &[&str] = &[
@@ -79,23 +79,71 @@ pub(crate) fn as_number(value: &Value) -> Option<f64> {
     value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())
 }
 
+/// Whether a value is a word for on or off, other than those of [`as_bool`].
+pub(crate) fn is_switch_word(value: &Value) -> bool {
+    let is = |text: &str| ["yes", "no", "on", "off"].iter().any(|it| it.eq_ignore_ascii_case(text));
+    value.as_str().is_some_and(is)
+}
+
 /// Whether a key that is not a known [`Flag`] may be one, judging by its name and its value.
 pub(crate) fn looks_like_flag(key: &str, value: &Value) -> bool {
-    let is_about_training = |word: &str| {
-        let word = word.strip_prefix("un").unwrap_or(word);
-        ["loss", "train", "mask", "weight", "supervis", "learnable", "ignore", "skip", "exclude"]
-            .iter()
-            .filter_map(|stem| word.strip_prefix(stem))
-            .any(|ending| matches!(ending, "" | "s" | "d" | "e" | "ed" | "ing" | "able"))
+    const COUNTS: &[&str] =
+        &["num", "n", "count", "total", "tokens", "len", "length", "size", "steps", "epochs"];
+    const CHOICES: &[&str] =
+        &["all", "none", "last", "first", "round", "turn", "user", "human", "assistant", "gpt"];
+    let key = snake_case(key);
+    let words = || key.split('_');
+    let is_only_about_training =
+        || words().all(|it| is_training_word(it) || is_skip_word(it) || is_filler(it));
+    // `skip` and `skip_turn` are about training, but `skip_prompt_formatting` is not.
+    let is_about_training = words().any(is_training_word)
+        || words().any(is_skip_word) && (is_only_about_training() || words().any(is_turn_word));
+    // These describe the data, as `used_in_training` and `special_tokens_mask` do.
+    if !is_about_training || has_word(&key, &["used", "seen", "special"]) {
+        return false;
+    }
+    let is_setting = |text: &str| {
+        is_only_about_training() || snake_case(text).split('_').all(|it| CHOICES.contains(&it))
     };
-    snake_case(key).split('_').any(is_about_training)
-        && match value {
-            Value::Array(items) => items.iter().any(|item| !item.is_string()),
-            Value::Object(fields) => !fields.is_empty(),
-            Value::String(text) if text.starts_with('[') => true,
-            Value::String(text) if matches!(&*text.to_lowercase(), "yes" | "no") => true,
-            _ => as_bool(value).is_some() || as_number(value).is_some(),
-        }
+    match value {
+        Value::Array(items) => items.iter().any(|item| item.as_str().is_none_or(is_setting)),
+        Value::Object(fields) => !fields.is_empty(),
+        _ if as_number(value).is_some() => !has_word(&key, COUNTS),
+        _ if as_bool(value).is_some() || is_switch_word(value) => true,
+        // NeMo's chats have `"mask": "User"`, which is what happens anyway.
+        Value::String(text) if key == "mask" && is_prompt_speakers(text) => false,
+        Value::String(text) => text.starts_with('[') || is_setting(text),
+        _ => false,
+    }
+}
+
+fn is_prompt_speakers(text: &str) -> bool {
+    snake_case(text).split('_').all(|it| matches!(it, "" | "user" | "human" | "system"))
+}
+
+fn is_form_of(word: &str, stems: &[&str]) -> bool {
+    let word = word.strip_prefix("un").unwrap_or(word);
+    let mut endings = stems.iter().filter_map(|stem| word.strip_prefix(stem));
+    endings.any(|ending| matches!(ending, "" | "s" | "d" | "e" | "ed" | "ing" | "able"))
+}
+
+fn is_training_word(word: &str) -> bool {
+    is_form_of(word, &["loss", "train", "mask", "weight", "supervis", "learnable"])
+}
+
+fn is_skip_word(word: &str) -> bool {
+    is_form_of(word, &["ignore", "skip", "exclude"])
+}
+
+fn is_turn_word(word: &str) -> bool {
+    is_form_of(word, &["turn", "message", "reply", "role", "sft"])
+}
+
+/// Whether a word in a flag's name leaves it a flag, as `roles` and `to` do in `roles_to_train`.
+fn is_filler(word: &str) -> bool {
+    const WORDS: &[&str] =
+        &["to", "on", "in", "for", "from", "this", "only", "row", "policy", "strategy"];
+    WORDS.contains(&word) || PREFIXES.contains(&word) || is_turn_word(word)
 }
 
 pub(crate) fn unknown_flag(key: &str) -> Error {

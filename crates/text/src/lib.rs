@@ -9,21 +9,26 @@
 mod chat_row;
 mod column_names;
 mod columns;
+mod completion;
 mod context;
 mod conversation;
+mod copies;
 mod counts;
 mod encoder;
 mod flags;
+mod media;
 mod messages;
 pub mod nemo;
 mod other_tasks;
 mod plain_text;
 mod prompt_template;
+mod reasoning;
 mod row_flags;
 mod sample;
 mod shape;
 mod tokenized;
 mod tools;
+mod unused;
 
 pub use conversation::Conversation;
 pub use counts::SampleCounts;

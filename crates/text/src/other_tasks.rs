@@ -9,8 +9,9 @@ use trainio_core::display::{excerpt, names};
 use trainio_core::{Error, Result};
 
 use crate::Shape;
-use crate::columns::{Columns, is_empty, snake_case};
+use crate::columns::{Columns, snake_case};
 use crate::flags::{as_bool, as_number};
+use crate::media::holds_media;
 
 /// Refuses a row whose unused columns show that it is for another task. `shape` is none for a row
 /// of no known shape, which may be a document with its text missing.
@@ -51,6 +52,7 @@ fn is_side(name: &str, value: &Value) -> bool {
     const SIDES: &[&str] = &["chosen", "rejected", "reject", "preferred", "dispreferred"];
     const REPLIES: &[&str] =
         &["response", "completion", "answer", "output", "reply", "message", "conversation"];
+    const GRADES: &[&str] = &["good", "bad", "positive", "negative", "better", "worse"];
     const OTHERS: &[&str] = &["non", "text", "content", "input", "id", "token", "summary"];
     if value.is_number() || value.is_boolean() {
         return false;
@@ -63,7 +65,9 @@ fn is_side(name: &str, value: &Value) -> bool {
     let is_one_of_two = REPLIES.iter().filter_map(|reply| name.strip_prefix(reply)).any(|rest| {
         matches!(rest.trim_start_matches('_'), "a" | "b" | "j" | "k" | "0" | "1" | "2")
     });
-    is_named_side || is_one_of_two || name == "completions" || name == "negative_messages"
+    let is_graded = words().count() == 2
+        && [GRADES, REPLIES].iter().all(|it| words().any(|word| it.contains(&word)));
+    is_named_side || is_one_of_two || is_graded || name == "completions"
 }
 
 /// Whether a column or message key says that a reply is good or bad, as KTO's `label` does.
@@ -97,26 +101,11 @@ pub(crate) fn is_verdict(name: &str, value: &Value) -> bool {
         "desirable" | "undesirable" | "chosen" | "rejected" | "preferred" | "thumbs_up" => {
             as_bool(value).is_some()
         }
-        // Files that were filtered by this column still have it.
-        "correct" => as_bool(value) == Some(false),
+        // Files that were filtered by such a column still have it.
+        "correct" | "good" | "safe" => as_bool(value) == Some(false),
+        "incorrect" | "bad" | "unsafe" => as_bool(value) == Some(true),
         _ => false,
     }
-}
-
-/// Whether a column or message key holds images, audio or video, or their addresses.
-pub(crate) fn holds_media(name: &str, value: &Value) -> bool {
-    is_media_name(name) && !value.is_boolean() && as_number(value).is_none() && !is_empty(value)
-}
-
-fn is_media_name(name: &str) -> bool {
-    let name = snake_case(name);
-    let mut words = name.split('_').map(|word| word.strip_suffix('s').unwrap_or(word));
-    matches!(&*name, "pixel_values" | "pixel_values_videos" | "input_features")
-        || matches!(words.next(), Some("image" | "img" | "video" | "audio"))
-            && words.all(|word| {
-                matches!(word, "path" | "url" | "file" | "filepath" | "byte" | "base64" | "data")
-                    || word.parse::<u8>().is_ok()
-            })
 }
 
 fn ignoring(columns: &[&str]) -> String {
@@ -155,73 +144,4 @@ pub(crate) fn no_reply(columns: &Columns) -> Error {
         "if a column holds the reply to train on, name it, as in `--columns assistant=answer`; \
          otherwise leave out such rows with `--on-bad-row skip`",
     )
-}
-
-/// Refuses a prompt with a placeholder such as `<image>`, unless that medium is `ignored`.
-pub(crate) fn check_tags(prompt: &str, ignored: &[String]) -> Result<()> {
-    // Judging a tag reads the whole prompt, so a page of HTML is judged by its first tags.
-    const MAX_TAGS: usize = 16;
-    let starts = memchr::memchr_iter(b'<', prompt.as_bytes());
-    let tags = starts.filter_map(|start| Some((start, media_tag(&prompt[start..])?)));
-    for (start, (tag, medium)) in tags.take(MAX_TAGS) {
-        let is_ignored = ignored.iter().any(|name| {
-            is_media_name(name) && name.to_lowercase().replace("img", "image").starts_with(medium)
-        });
-        if !is_ignored && is_placeholder(&prompt[..start], tag, &prompt[start + tag.len()..]) {
-            let message = format!("the prompt has the tag `{tag}`, which stands for {medium} data");
-            return Err(Error::bad_row(message).with_hint(format!(
-                "only text can be packed; leave out such rows with `--on-bad-row skip`, or keep \
-                 the tag as text with `--ignore-columns {medium}`"
-            )));
-        }
-    }
-    Ok(())
-}
-
-/// The tag that `text` starts with, such as `<video>`, `<image 1>` or `<|image_pad|>`.
-fn media_tag(text: &str) -> Option<(&str, &'static str)> {
-    const MAX_TAG_BYTES: usize = 24;
-    let end = text.bytes().take(MAX_TAG_BYTES).position(|byte| byte == b'>')?;
-    let name = text[1..end].trim_matches('|');
-    let name = name.strip_prefix("start_of_").unwrap_or(name);
-    let media = [("image", "image"), ("img", "image"), ("video", "video"), ("audio", "audio")];
-    let (rest, medium) =
-        media.iter().find_map(|(it, medium)| Some((name.strip_prefix(it)?, *medium)))?;
-    let rest = rest.trim_start_matches(['_', '-', ' ']);
-    (matches!(rest, "" | "pad" | "placeholder") || rest.parse::<u8>().is_ok())
-        .then_some((&text[..=end], medium))
-}
-
-/// Tells a placeholder from HTML, from code, and from a sentence about the tag.
-fn is_placeholder(before: &str, tag: &str, after: &str) -> bool {
-    // A prompt that was cut from a longer text may start inside backticks.
-    let is_in_code =
-        before.bytes().filter(|&byte| byte == b'`').count() % 2 == 1 || is_closing_backtick(after);
-    let is_mentioned = [" tag", " element"].iter().any(|word| after.starts_with(word));
-    !is_in_code
-        && !is_mentioned
-        && match after.split_once(&tag.replacen('<', "</", 1)) {
-            // Qwen-VL writes `<img>boat.jpg</img>`.
-            Some((inside, _)) => inside.contains('.') && !inside.contains(['<', '\n', ' ']),
-            None => tag != "<img>" && !is_word_of_sentence(before, tag, after),
-        }
-}
-
-fn is_closing_backtick(text: &str) -> bool {
-    text.starts_with('`')
-        && !text.starts_with("```")
-        && !text.trim_start_matches('`').starts_with(char::is_alphanumeric)
-}
-
-/// Whether a plain tag has a space and more of its sentence on each side, as in `docker run <image>
-/// fails`.
-fn is_word_of_sentence(before: &str, tag: &str, after: &str) -> bool {
-    let (left, right) = (before.trim_end_matches(' '), after.trim_start_matches(' '));
-    let ends_sentence = |it: char| it.is_whitespace() || ".:?!。：？！".contains(it);
-    tag[1..tag.len() - 1].bytes().all(|byte| byte.is_ascii_lowercase())
-        && before.ends_with(' ')
-        && after.starts_with(' ')
-        && left.ends_with(|it| !ends_sentence(it))
-        && right.starts_with(|it: char| !it.is_whitespace())
-        && !(right.starts_with('<') && media_tag(right).is_some())
 }

@@ -6,7 +6,9 @@ use trainio_core::{Error, Result};
 
 use crate::Shape;
 use crate::columns::{Columns, as_list};
-use crate::flags::{Flag, as_bool, as_number, looks_like_flag, trains_a_prompt, unknown_flag};
+use crate::flags::{
+    Flag, as_bool, as_number, is_switch_word, looks_like_flag, trains_a_prompt, unknown_flag,
+};
 use crate::messages::{Rules, is_reply, role_name};
 
 /// A column such as `loss_mask` that holds a list of flags.
@@ -35,8 +37,12 @@ pub(crate) fn flag_lists<'a>(columns: &Columns<'a>) -> Result<Vec<FlagList<'a>>>
 
 impl FlagList<'_> {
     /// Applies a list that has one flag for each of `messages`, as the row gives them.
-    pub fn apply_to_messages(&self, messages: &mut [Value], rules: Rules) -> Result<()> {
-        for (message, &trains) in messages.iter_mut().zip(&self.trains) {
+    pub fn apply_to_messages<'m>(
+        &self,
+        messages: impl Iterator<Item = &'m mut Value>,
+        rules: Rules,
+    ) -> Result<()> {
+        for (message, &trains) in messages.zip(&self.trains) {
             if !trains {
                 rules.switch_off(message);
             } else if self.flag.can_train_prompts && !rules.trains_all && !is_reply(message) {
@@ -47,8 +53,13 @@ impl FlagList<'_> {
     }
 
     /// Applies a list that has one flag for each reply.
-    pub fn apply_to_replies(&self, messages: &mut [Value], num_entries: usize) -> Result<()> {
-        let num_replies = messages.iter().filter(|it| is_reply(it)).count();
+    pub fn apply_to_replies<'m>(
+        &self,
+        messages: impl Iterator<Item = &'m mut Value>,
+        num_entries: usize,
+    ) -> Result<()> {
+        let replies: Vec<_> = messages.filter(|it| is_reply(it)).collect();
+        let num_replies = replies.len();
         if num_replies != self.trains.len() {
             return Err(Error::bad_row(format!(
                 "`{}` has {}, but needs one for each message ({num_entries}) or for each reply \
@@ -57,7 +68,7 @@ impl FlagList<'_> {
                 counted(self.trains.len() as u64, "flag"),
             )));
         }
-        let replies = messages.iter_mut().filter(|it| is_reply(it)).zip(&self.trains);
+        let replies = replies.into_iter().zip(&self.trains);
         replies.filter(|(_, trains)| !**trains).for_each(|(reply, _)| reply["weight"] = 0.into());
         Ok(())
     }
@@ -72,24 +83,32 @@ pub(crate) fn is_row_trained(columns: &Columns, shape: Shape) -> Result<bool> {
         if flag.is_none() && !looks_like_flag(name, value) {
             continue;
         }
-        // Corpora carry measurements, such as a filter model's `loss` or a `molecular_weight`.
-        let is_measurement = shape == Shape::Text
-            && (flag.is_none() || name == "loss")
-            && as_bool(value).is_none()
-            && !value.is_array();
-        match flag {
-            _ if is_measurement => {}
-            Some(flag)
-                if as_number(value).is_some()
-                    || looks_like_flag(name, value)
-                    || value.is_boolean() =>
-            {
-                is_trained &= flag.trains(name, value)?;
-                columns.get(name);
-            }
-            Some(_) => {}
-            None => return Err(unknown_flag(name)),
+        let may_describe = shape == Shape::Text
+            || shape == Shape::PromptTemplate && value.is_string() && as_number(value).is_none();
+        if may_describe && is_measurement(name, value, flag) {
+            continue;
         }
+        is_trained &= flag.ok_or_else(|| unknown_flag(name))?.trains(name, value)?;
+        columns.get(name);
     }
     Ok(is_trained)
+}
+
+/// Corpora carry measurements and descriptions, such as a filter model's `loss`, a
+/// `molecular_weight` or a parcel's `"weight": "5 kg"`.
+fn is_measurement(name: &str, value: &Value, flag: Option<Flag>) -> bool {
+    match (value, as_number(value)) {
+        (_, Some(_)) if name.eq_ignore_ascii_case("loss") => true,
+        (_, Some(_)) => {
+            let has_point = value.is_f64() || value.as_str().is_some_and(|it| it.contains('.'));
+            flag.is_none() && (has_point || as_bool(value).is_none())
+        }
+        (Value::String(text), _) => {
+            as_bool(value).is_none()
+                && !is_switch_word(value)
+                && !(flag.is_some() && text.starts_with('['))
+        }
+        (Value::Array(items), _) => items.iter().all(Value::is_string),
+        _ => flag.is_none() && !value.is_boolean(),
+    }
 }

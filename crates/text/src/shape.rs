@@ -5,16 +5,18 @@ use serde_json::Value;
 use trainio_core::{Error, Result};
 
 use crate::column_names::ColumnNames;
-use crate::columns::Columns;
+use crate::columns::{Columns, is_blank, is_one_of};
 use crate::messages::{is_sharegpt, role_name};
 use crate::other_tasks;
 
 pub(crate) const CHAT_COLUMNS: &[&str] = &["messages", "conversations", "conversation"];
-pub(crate) const COMPLETION_COLUMNS: &[&str] = &["completion", "response"];
+pub(crate) const COMPLETION_COLUMNS: &[&str] = &["completion", "response", "output"];
 pub(crate) const ALPACA_OUTPUT_COLUMNS: &[&str] = &["output", "response"];
 pub(crate) const QUESTION_COLUMNS: &[&str] = &["question", "query", "problem", "prompt"];
-/// Beside a `response` or `solution`, an `answer` is only the final result, so it comes last.
-const ANSWER_COLUMNS: &[&str] = &["response", "solution", "completion", "answer"];
+/// Beside a `response` or `solution`, an `answer` is only the final result, so it comes later.
+const ANSWER_COLUMNS: &[&str] = &["response", "solution", "completion", "answer", "output"];
+/// The `answer` to a `problem` is what a reward is computed from, and never a whole reply.
+const SOLUTION_COLUMNS: &[&str] = &["response", "solution", "completion", "output"];
 
 /// What a row holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -48,6 +50,24 @@ impl Shape {
         names: &ColumnNames,
         has_template: bool,
     ) -> Result<Self> {
+        // In a CSV file that mixes shapes, the columns of the other shapes are empty cells.
+        let is_filled = |names: &[&'static str]| columns.first_filled(names).is_some();
+        Self::detect_among(columns, names, has_template, &is_filled)
+            .or_else(|_| Self::detect_among(columns, names, has_template, &|_| true))
+    }
+
+    /// Whether the row came with its messages, which were often made from its other columns.
+    pub(crate) fn has_ready_messages(self) -> bool {
+        matches!(self, Self::Messages | Self::Sharegpt | Self::Responses)
+    }
+
+    /// The first shape whose columns the row has, of those whose columns pass `counts`.
+    fn detect_among(
+        columns: &Columns,
+        names: &ColumnNames,
+        has_template: bool,
+        counts: &dyn Fn(&[&'static str]) -> bool,
+    ) -> Result<Self> {
         let has_any = |names: &[&'static str]| columns.first_of(names).is_some();
         let has_messages = |name| columns.find(name).is_some_and(holds_messages);
         // Half of a pair is a bad row of that shape, and must not pass for another.
@@ -61,28 +81,49 @@ impl Shape {
             is_pair && (has_template || !has_any(&["prompt", "text"]))
                 || columns.has("question") && columns.has("answer")
         };
+        let is_alpaca = || {
+            (columns.has("instruction") || is_null("instruction") && columns.has("output"))
+                && (counts(&["instruction"])
+                    || counts(&["input", "context", "output"]) && !counts(QUESTION_COLUMNS))
+        };
+        let has_other_reply =
+            || columns.best_of(&["completion", "response", "solution"]) != Some("completion");
         if names.user.is_some() {
             Ok(Self::QuestionAnswer)
-        } else if columns.has("input_ids") && !is_named {
+        } else if columns.has("input_ids") && !is_named && counts(&["input_ids"]) {
             Ok(Self::Tokenized)
-        } else if let Some(name) = chat_column(columns, names) {
+        } else if let Some(name) = chat_column(columns, names)
+            && (names.messages.is_some() || counts(CHAT_COLUMNS) || name == "contents")
+        {
             Ok(if is_sharegpt(&columns.list(name)?) { Self::Sharegpt } else { Self::Messages })
-        } else if columns.has("instruction") || is_null("instruction") && columns.has("output") {
+        } else if is_alpaca() {
             Ok(Self::Alpaca)
         } else if is_named {
             Ok(if has_messages("input") { Self::Responses } else { Self::QuestionAnswer })
-        } else if columns.has("prompt") && columns.has("completion") {
+        } else if columns.has("prompt")
+            && columns.has("completion")
+            && counts(&["prompt", "completion"])
+            && !has_other_reply()
+        {
             Ok(Self::PromptCompletion)
-        } else if is_exchange() {
+        } else if is_exchange()
+            && (counts(QUESTION_COLUMNS) || counts(&["response", "solution", "answer"]))
+        {
             Ok(Self::QuestionAnswer)
-        } else if columns.has("prompt") && (columns.has("response") || is_null("completion")) {
+        } else if columns.has("prompt")
+            && (columns.has("response") || is_null("completion"))
+            && counts(&["prompt", "response"])
+        {
             Ok(Self::PromptCompletion)
         } else if has_messages("input") || columns.has("input") && has_messages("output") {
             Ok(Self::Responses)
-        } else if columns.has("input") && columns.has("output") {
+        } else if columns.has("input") && columns.has("output") && counts(&["input", "output"]) {
             Ok(Self::PromptTemplate)
-        } else if columns.has("text") && !has_messages("prompt") {
+        } else if columns.has("text") && !has_messages("prompt") && counts(&["text"]) {
             Ok(Self::Text)
+        } else if has_any(QUESTION_COLUMNS) && columns.has("output") {
+            let is_text = !has_template && columns.has("prompt");
+            Ok(if is_text { Self::PromptCompletion } else { Self::QuestionAnswer })
         } else if has_any(QUESTION_COLUMNS) {
             Err(other_tasks::no_reply(columns))
         } else {
@@ -100,18 +141,43 @@ trainio_core::choice!(Shape);
 
 /// The columns that can hold the reply to a question, best first.
 pub(crate) fn answer_columns(columns: &Columns) -> &'static [&'static str] {
-    // The `answer` to a `problem` is what a reward is computed from, and never a whole reply.
     match columns.first_of(&["question", "query"]) {
         Some(_) => ANSWER_COLUMNS,
-        None => &ANSWER_COLUMNS[..ANSWER_COLUMNS.len() - 1],
+        None => SOLUTION_COLUMNS,
     }
+}
+
+/// Of several columns with a question, the one that contains the others, as a `prompt` that was made
+/// from `question` does. One that ends in the text of the column `reply` is no prompt.
+pub(crate) fn fullest_question(columns: &Columns, reply: &str) -> Option<&'static str> {
+    let text = |name: &str| columns.find(name).filter(|it| !is_blank(it))?.as_str().map(str::trim);
+    let first = columns.best_of(QUESTION_COLUMNS)?;
+    let others = QUESTION_COLUMNS.iter().filter_map(|name| Some((*name, text(name)?)));
+    let fullest = others.fold((first, text(first)?), |best, (name, other)| {
+        let is_fuller = other.len() > best.1.len()
+            && other.contains(best.1)
+            && !text(reply).is_some_and(|reply| other.ends_with(reply));
+        if is_fuller { (name, other) } else { best }
+    });
+    Some(fullest.0)
+}
+
+/// Whether `text` is the whole row in one piece: it has every used column, and ends in the reply.
+pub(crate) fn is_whole_row(text: &str, columns: &Columns) -> bool {
+    let reply = columns
+        .used_texts()
+        .filter(|(name, it)| is_one_of(name, ANSWER_COLUMNS) && !it.trim().is_empty())
+        .last();
+    reply.is_some_and(|(_, reply)| text.trim_end().ends_with(reply.trim()))
+        && columns.used_texts().all(|(_, used)| text.contains(used.trim()))
 }
 
 /// The column with the whole list of messages.
 pub(crate) fn chat_column<'n>(columns: &Columns, names: &'n ColumnNames) -> Option<&'n str> {
     // Vertex has its messages under `contents`, where other files have plain text.
     let vertex = || columns.find("contents").is_some_and(holds_messages).then_some("contents");
-    names.messages.as_deref().or_else(|| columns.first_of(CHAT_COLUMNS)).or_else(vertex)
+    let filled = names.messages.as_deref().or_else(|| columns.first_filled(CHAT_COLUMNS));
+    filled.or_else(vertex).or_else(|| columns.first_of(CHAT_COLUMNS))
 }
 
 /// Whether a value is a list of messages, or the JSON text of one.
@@ -132,6 +198,6 @@ pub(crate) fn holds_messages(value: &Value) -> bool {
 
 /// Whether an unused column holds a reply, or the right answer that a reward is computed from.
 pub(crate) fn has_answer(columns: &Columns) -> bool {
-    let others = ["output", "ground_truth", "reward_model"];
+    let others = ["ground_truth", "reward_model"];
     columns.unused().any(|(name, _)| ANSWER_COLUMNS.contains(&name) || others.contains(&name))
 }

@@ -18,10 +18,11 @@ use serde_json::{Value, json};
 use trainio_core::{Error, Result};
 
 pub(crate) use self::pairs::expand_pairs;
-pub(crate) use self::roles::{is_reply, role_name};
+pub(crate) use self::roles::{is_reply, is_system, role_name};
 use crate::columns::{field, is_among};
 use crate::flags::{Flag, looks_like_flag};
-use crate::other_tasks::{holds_media, is_verdict};
+use crate::media::holds_media;
+use crate::other_tasks::is_verdict;
 
 /// The keys that reasoning comes under, in the order that transformers prefers them.
 pub(crate) const REASONING_KEYS: &[&str] = &["reasoning_content", "thinking", "reasoning"];

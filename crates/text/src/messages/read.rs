@@ -11,7 +11,9 @@ use super::roles::{self, Entry};
 use super::{REASONING_KEYS, Rules, is_canonical};
 use crate::columns::{as_list, field, first_field, is_empty, wrong_type};
 use crate::flags::{self, Flag};
-use crate::other_tasks::{self, holds_media, is_verdict};
+use crate::media::holds_media;
+use crate::other_tasks::{self, is_verdict};
+use crate::{copies, reasoning};
 
 const CONTENT_KEYS: &[&str] = &["content", "value", "parts"];
 const SINGLE_CALL_KEYS: &[&str] = &["function_call", "tool_call"];
@@ -19,10 +21,12 @@ const DETAIL_KEYS: &[&str] =
     &["train_detail", "train_details", "training_detail", "training_details"];
 /// OpenRouter's and LiteLLM's lists of reasoning parts.
 const REASONING_LIST_KEYS: &[&str] = &["reasoning_details", "thinking_blocks"];
+/// Keys that are reasoning if they hold text. In a Vertex part, `thought` is true or false.
+const THOUGHT_KEYS: &[&str] = &["thought", "think"];
 
 /// Whether a key is turned into another, because templates do not read it.
 pub(super) fn is_converted(key: &str) -> bool {
-    [SINGLE_CALL_KEYS, DETAIL_KEYS, REASONING_LIST_KEYS, &["refusal", "thought"]]
+    [SINGLE_CALL_KEYS, DETAIL_KEYS, REASONING_LIST_KEYS, THOUGHT_KEYS, &["refusal"]]
         .iter()
         .any(|keys| keys.contains(&key))
 }
@@ -124,6 +128,7 @@ impl<'a> Reader<'a, '_> {
             (Some((key, content)), _) => self.read_content(key, content)?,
             (None, _) => {}
         }
+        let thought = THOUGHT_KEYS.iter().find_map(filled).filter(|it| self.read_thought(it.1));
         if let Some((key, refusal)) = filled(&"refusal") {
             self.read_content(key, refusal)?;
         }
@@ -158,7 +163,8 @@ impl<'a> Reader<'a, '_> {
                 || key == "type" && value == "message"
                 || content.is_some_and(|(name, _)| name == key)
                 || REASONING_KEYS.contains(&key.as_str()) && !value.is_string()
-                || is_converted(key) && key != "thought"
+                || is_converted(key) && !THOUGHT_KEYS.contains(&key.as_str())
+                || thought.is_some_and(|(name, _)| name == key)
                 || Flag::named(key).is_some();
             if !is_read && !value.is_null() && !rules.ignores(key) {
                 self.draft.fields.insert(key.clone(), value.clone());
@@ -225,6 +231,18 @@ impl<'a> Reader<'a, '_> {
             self.draft.add_reasoning(text, run[0].is_trained);
         }
         Ok(())
+    }
+
+    /// Whether `thought` was added as reasoning. Agents' logs often have it in the content too.
+    fn read_thought(&mut self, thought: &Value) -> bool {
+        let draft = &mut self.draft;
+        let is_new = |text: &&str| !draft.texts.iter().any(|it| copies::repeats(&it.value, text));
+        let is_reasoning = draft.role == "assistant" && !reasoning::is_switch(thought);
+        let Some(text) = thought.as_str().filter(|_| is_reasoning).filter(is_new) else {
+            return false;
+        };
+        draft.add_reasoning(text.to_owned(), draft.is_trained);
+        true
     }
 
     /// The content of a `function_call` turn. LLaMA-Factory allows a think block before the JSON.

@@ -83,6 +83,10 @@ pub(crate) fn role_name(message: &Value) -> &str {
     }
 }
 
+pub(crate) fn is_system(message: &Value) -> bool {
+    matches!(role_name(message), "system" | "developer")
+}
+
 pub(crate) fn is_reply(message: &Value) -> bool {
     role_name(message) == "assistant"
 }

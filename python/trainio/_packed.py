@@ -121,7 +121,7 @@ class PackedDataset:
 
     def __getitem__(self, index: int) -> dict[str, NDArray[np.int64]]:
         """One pack. A negative index counts from the end and gives filler: nothing is trained."""
-        return dict(zip(self._native.item_keys, self._native.item(index), strict=True))
+        return self._native.item(index)
 
     def __iter__(self) -> Iterator[dict[str, NDArray[np.int64]]]:
         return (self[index] for index in range(len(self)))

@@ -135,6 +135,13 @@ def test_files_that_only_start_alike_are_read(tmp_path):
         ("train/0 train/1 test/0", r"\(`train/0`, `train/1`\) with .* \(`test/0`\)"),
         ("Train0 dev", "mix training data"),
         ("web web_val", "mix training data"),
+        ("chats chats_eval", "mix training data"),
+        ("web web_dev", "mix training data"),
+        ("web dev_web", "mix training data"),
+        ("web_text_document dev_text_document", "mix training data"),
+        ("train/x valid/x_train_dist", "mix training data"),
+        ("train/a val_test/a", "mix training data"),
+        ("web testset", "mix training data"),
         ("w-00000-of-00003_text_document w-00002-of-00003_text_document", "lacks 1 .*`1/3`"),
         ("w-00002-of-00002", "`1/2`"),
         ("en/w-0-of-2 en/w-1-of-2 de/w-0-of-2", "de/w-0-of-2` is one of 2"),
@@ -164,6 +171,15 @@ def test_a_training_folder_that_holds_the_validation_file(tmp_path):
     for train, valid in (([files], files[2]), (folder, folder)):
         built = trainio.build_datasets("gpt", {"train": train, "validation": valid}, seq_length=8)
         assert len(built[0]) == len(build(folder))
+
+
+def test_a_file_that_is_named_and_also_in_a_given_folder(tmp_path):
+    files, folder = [write(tmp_path, f"q/{n}", n) for n in range(2)], str(tmp_path / "q")
+    for paths in ([folder, files[0]], [f"{files[1]}.idx", f"{folder}/*"]):
+        with pytest.raises(DataError, match="read twice"):
+            build([paths])
+    assert len(build([[folder, write(tmp_path, "other", 9)]])) > len(build(folder))
+    assert len(build([[files[0], files[0]]])) > len(build(files[0]))
 
 
 def test_a_dict_of_weights_is_an_error(texts):

@@ -16,7 +16,10 @@ PACKS = random_packs(60)
 
 def read(path, order=None):
     dataset = trainio.PackedDataset(path, style="hf")
-    return [plain(dataset[index]) for index in order or range(len(dataset))]
+    rows = [plain(dataset[index]) for index in order or range(len(dataset))]
+    for row in rows:
+        assert row.pop("position_ids") == [at for n in row["seq_lengths"] for at in range(n)]
+    return rows
 
 
 SPELLINGS = {

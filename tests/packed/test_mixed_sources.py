@@ -135,6 +135,13 @@ def test_one_set_of_shards_may_come_from_several_patterns(tmp_path):
     assert len(trainio.PackedDataset([tmp_path / "0", tmp_path / "1" / "*", files[2]])) == 9
 
 
+def test_a_file_that_is_named_and_also_in_a_given_folder(tmp_path):
+    files = [foreign(tmp_path / "x" / f"{n}.parquet", n) for n in range(2)]
+    with pytest.raises(DataError, match=r"1.parquet` is named, .* read twice"):
+        trainio.PackedDataset([tmp_path, files[1]])
+    assert len(trainio.PackedDataset([files[1], files[1]])) == 6
+
+
 NOT_PATHS = {
     "dict": lambda path: {path: 0.3},
     "set": lambda path: {path},

@@ -25,7 +25,7 @@ def test_numpy_and_pyarrow_read_what_we_read(pack, format):
             rows = pq.read_table(report.output, page_checksum_verification=True).to_pylist()
     for row in rows:
         if format == "hf":
-            assert row.pop("position_ids") == [at for n in row["seq_lengths"] for at in range(n)]
+            assert row["position_ids"] == [at for n in row["seq_lengths"] for at in range(n)]
         else:
             row["seq_boundaries"] = [*row.pop("seq_start_id"), len(row["input_ids"])]
     assert len(rows) == report.num_packs > 1

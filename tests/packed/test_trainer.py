@@ -57,6 +57,22 @@ def test_load_dataset_and_the_default_collator(report, tmp_path, monkeypatch, at
     check_training_and_evaluation(model, report, make, remove_unused_columns=removes)
 
 
+@pytest.mark.parametrize("has_column", [True, False])
+def test_a_packed_dataset_and_the_default_collator(report, tmp_path, has_column):
+    model, paths = tiny_llama(VOCAB_SIZE), [report.output, report.valid_output]
+    if not has_column:
+        rows = [pq.read_table(path).drop_columns("position_ids").to_pylist() for path in paths]
+        paths = [write_parquet(tmp_path / f"{n}.parquet", it) for n, it in enumerate(rows)]
+    train, valid = (trainio.PackedDataset(path, return_tensors="pt") for path in paths)
+
+    def make(**arguments):
+        sizes = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
+        args = transformers.TrainingArguments(tmp_path / "run", **ON_CPU | sizes | arguments)
+        return transformers.Trainer(model, args, train_dataset=train, eval_dataset=valid)
+
+    check_training_and_evaluation(model, report, make)
+
+
 def test_the_default_collator_fails_on_packs_of_different_lengths(report, tmp_path, monkeypatch):
     model = tiny_llama(VOCAB_SIZE)
     trainer = plain_trainer(model, report, tmp_path, monkeypatch, per_device_train_batch_size=8)

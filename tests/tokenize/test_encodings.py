@@ -81,6 +81,22 @@ def test_undecodable_bytes_make_a_bad_row(tokenize, name):
     assert (documents_of(report.prefixes[0]), report.num_skipped_rows) == (expected("一二"), 1)
 
 
+@pytest.mark.parametrize(
+    "label", ["latin-1", "utf_8", "utf-8-sig", "utf_16_le", "cp932", "cp949", "euc_kr", "mac_roman"]
+)
+def test_the_names_that_python_has(tokenize, label):
+    text = "café 日本 안녕".encode(label, "ignore").decode(label)
+    report = tokenize(text.encode(label), "a.txt", encoding=label)
+    assert documents_of(report.prefixes[0]) == expected([text])
+
+
+@pytest.mark.parametrize("content", ["text\na\ud800b\n", "id,te\ud800xt\n1,a\n"])
+def test_a_damaged_file_with_a_mark_is_not_told_to_name_its_encoding(tokenize, content):
+    with pytest.raises(trainio.DataError, match="invalid UTF") as caught:
+        tokenize(content.encode("utf-16", "surrogatepass"), "a.csv")
+    assert "byte-order mark" in caught.value.hint and "--encoding" not in caught.value.hint
+
+
 @pytest.mark.parametrize("label", ["ansi", "", "iso-2022-kr"])
 def test_an_unknown_label(tokenize, label):
     with pytest.raises(trainio.UsageError, match="names no encoding"):

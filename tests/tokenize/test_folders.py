@@ -185,6 +185,21 @@ def test_subset_folders_without_a_readme(tokenize, folder):
         ("a/train.jsonl b/test.jsonl", "a/train.jsonl"),
         ("training_data/a.jsonl training_data/a.val.jsonl", "training_data/a.jsonl"),
         ("train_test/train.jsonl train_test/test.jsonl", "train_test/train.jsonl"),
+        ("train_data/a.jsonl train_data_val/a.jsonl", "train_data/a.jsonl"),
+        ("train/x.jsonl valid/x_train_dist.jsonl", "train/x.jsonl"),
+        ("train/a.jsonl test/train/a.jsonl", "train/a.jsonl"),
+        ("train/train.jsonl train/valid.jsonl test/test.jsonl", "train/train.jsonl"),
+        ("train/a.jsonl train/a_val.jsonl train/test_set.jsonl test/a.jsonl", "train/a.jsonl"),
+        ("training/train.jsonl training/val.jsonl eval/bench.jsonl", "training/train.jsonl"),
+        ("a.jsonl eval/val.jsonl eval/test.jsonl eval/bench.jsonl", "a.jsonl"),
+        *(
+            (f"train/a.jsonl {name}/a.jsonl", "train/a.jsonl")
+            for name in ("val_test", "dev-test", "train_eval", "testset")
+        ),
+        *(
+            (f"a.jsonl {name}.jsonl", "a.jsonl")
+            for name in ("heldout", "held_out", "holdout", "testset", "valset", "DevSet")
+        ),
     ],
 )
 def test_a_training_file_with_its_validation_file(tokenize, folder, names, train):
@@ -192,6 +207,90 @@ def test_a_training_file_with_its_validation_file(tokenize, folder, names, train
         tokenize(root := folder(names))
     assert texts_of(tokenize(root, split="train")) == [train]
     assert texts_of(tokenize([root / name for name in names.split()])) == names.split()
+
+
+def test_a_folder_with_splits_of_its_own_is_a_subset(tokenize, folder):
+    names = "eval_tasks/train.jsonl eval_tasks/test.jsonl qa/train.jsonl qa/test.jsonl"
+    root = folder(names)
+    assert texts_of(tokenize(root, subset="all", split="train")) == names.split()[::2]
+    for split in ("train", "test"):
+        expected = [f"eval_tasks/{split}.jsonl"]
+        assert texts_of(tokenize(root, subset="eval_tasks", split=split)) == expected
+        assert texts_of(tokenize(root / "e*", split=split)) == expected
+
+
+@pytest.mark.parametrize("train", ["train.jsonl", "train/a.jsonl"])
+def test_a_file_in_no_split_beside_the_training_file(tokenize, folder, train):
+    with pytest.raises(trainio.DataError, match=r"(?s)`other.jsonl`.*--split train.*--split all"):
+        tokenize(root := folder(f"other.jsonl {train}"))
+    assert texts_of(tokenize(root, split="train")) == loaded(root)["train"] == [train]
+    assert texts_of(tokenize(root, split="all")) == ["other.jsonl", train]
+
+
+def test_a_split_may_be_asked_for_by_any_of_its_words(tokenize, folder):
+    root = folder("train.jsonl val.jsonl")
+    for split in ("val", "valid", "validation", "dev"):
+        assert texts_of(tokenize(root, split=split)) == ["val.jsonl"]
+
+
+def card(**splits):
+    listed = [{"split": split, "path": path} for split, path in splits.items()]
+    return f"configs:\n- config_name: default\n  data_files: {json.dumps(listed)}"
+
+
+def test_a_readme_far_above_or_below_the_input(tokenize, folder):
+    root = folder("x/y/a.jsonl x/y/b.jsonl", card(train="x/y/a*", test="x/y/b*"))
+    (root / "x" / "README.md").write_text("No YAML here.")
+    inner, outer = root / "x" / "y", root.parent
+    for source in (inner, inner / "*.jsonl", inner / ".." / "y", outer / "s*" / "**" / "*.jsonl"):
+        with pytest.raises(trainio.DataError, match="several splits"):
+            tokenize(source)
+        assert texts_of(tokenize(source, split="train")) == ["x/y/a.jsonl"]
+
+
+def test_a_folder_of_data_sets_with_their_own_readmes(tokenize, folder):
+    root = folder("one/a.jsonl one/b.jsonl two/a.jsonl two/b.jsonl web/c.jsonl")
+    (root / "one" / "README.md").write_text(f"---\n{card(train='a*', test='b*')}\n---")
+    (root / "two" / "README.md").write_text(f"---\n{card(train='b*', test='a*')}\n---")
+    with pytest.raises(trainio.DataError, match="several splits"):
+        tokenize(root)
+    assert texts_of(tokenize(root, split="train")) == ["one/a.jsonl", "two/b.jsonl", "web/c.jsonl"]
+    assert texts_of(tokenize(root, subset="two", split="test")) == ["two/a.jsonl"]
+
+
+def test_a_file_that_the_readme_puts_in_train_and_test(tokenize, folder):
+    root = folder("a.jsonl b.jsonl", card(train="*.jsonl", test="b.jsonl"))
+    with pytest.raises(trainio.DataError, match=r"`b.jsonl` in both `train` and `test`"):
+        tokenize(root, split="train")
+    assert texts_of(tokenize(root, split="test")) == ["b.jsonl"]
+
+
+def test_a_file_that_the_readme_lists_is_missing(tokenize, folder):
+    splits = {"train": ["a.jsonl", "b.jsonl"], "test": ["c.jsonl", "d.jsonl"]}
+    root = folder("a.jsonl b.jsonl c.jsonl", card(**splits))
+    with pytest.raises(trainio.DataError, match=r"d.jsonl` in the split `test`, but it does not"):
+        tokenize(root, split="test")
+    assert texts_of(tokenize(root, split="train")) == ["a.jsonl", "b.jsonl"]
+    assert texts_of(tokenize(root / "a*")) == ["a.jsonl"]
+
+
+def test_a_set_of_shards_in_thousands_of_folders(tokenize, tmp_path):
+    for number in range(3000):
+        (path := tmp_path / "set" / str(number) / f"a-{number}-of-3000.jsonl").parent.mkdir(
+            parents=True
+        )
+        path.write_bytes(jsonl([f"row {number}"]))
+    assert tokenize(tmp_path / "set").num_documents == 3000
+    path.unlink()
+    with pytest.raises(trainio.DataError, match="lacks 1 shard; the first is number 2999"):
+        tokenize(tmp_path / "set")
+
+
+def test_a_file_that_is_named_and_also_in_a_given_folder(tokenize, folder):
+    root = folder("a.jsonl b.jsonl")
+    for sources in ([root, root / "a.jsonl"], [root / "a*", root]):
+        with pytest.raises(trainio.DataError, match=r"two inputs hold `.*a.jsonl`"):
+            tokenize(sources)
 
 
 def test_files_of_several_splits_that_are_named_get_a_note(tokenize, folder):
@@ -226,7 +325,9 @@ def test_a_lone_test_split_must_be_asked_for(tokenize, folder):
     "names",
     [
         "a.jsonl b/c.jsonl latest.jsonl",
-        "wiki/train.jsonl books/train.jsonl extra.jsonl",
+        "wiki/train.jsonl books/train.jsonl",
+        "train_test_split/a.jsonl train_test_split/b.jsonl",
+        "all.jsonl dataset.jsonl full_text.jsonl layout.jsonl",
         "wiki-00000-of-00001.jsonl books-00001-of-00002.jsonl books-00002-of-00002.jsonl",
         "0/part-0-of-2.jsonl 1/part-1-of-2.jsonl",
         "a-0-of-1.en.jsonl a-0-of-1.fr.jsonl top_500_of_9000.jsonl",
@@ -311,6 +412,35 @@ def test_shards_beside_their_merge(tokenize, tmp_path, shards, merged):
     assert tokenize(root).num_documents == len(ROWS)
     write_rows(root / f"all.{merged}", ROWS)
     with pytest.raises(trainio.DataError, match=f"all.{merged}` starts with all rows of .*part-0"):
+        tokenize(root)
+
+
+MERGES = {
+    "the last part": {"p1.jsonl": ROWS[2000:], "z.jsonl": ROWS},
+    "a middle part": {"p1.parquet": ROWS[1000:2500], "all.jsonl": ROWS},
+    "reordered": {"p0.jsonl": ROWS[:2000], "p1.jsonl": ROWS[2000:], "z.jsonl": ROWS[::-1]},
+    "short text": {"p0.txt": ROWS[:3], "p1.txt": ROWS[3:6], "z.txt": ROWS[:6]},
+    "twenty lines": {"p0.txt": ROWS[:20], "z.txt": ROWS[:40]},
+    "converted": {
+        "2023_01.jsonl": ["a"],
+        "2023_01.json": ["b"],
+        "2023_02.jsonl": ROWS,
+        "2023_02.json": ROWS,
+    },
+}
+
+
+@pytest.mark.parametrize("kind", MERGES)
+def test_other_merges_and_copies(tokenize, tmp_path, kind):
+    (root := tmp_path / "set").mkdir()
+    for name, texts in (MERGES[kind] | {"other.jsonl": ["Unrelated."]}).items():
+        path, rows = root / name, [{"text": text} for text in texts]
+        if path.suffix == ".parquet":
+            write_rows(path, texts)
+        else:
+            forms = {".txt": "\n".join([*texts, ""]), ".json": json.dumps(rows, indent=1)}
+            path.write_text(forms.get(path.suffix, jsonl(texts).decode()))
+    with pytest.raises(trainio.DataError, match=r"(?s)(all|same) rows.*read twice"):
         tokenize(root)
 
 

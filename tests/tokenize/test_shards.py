@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import trainio
-from support import EXAMPLE_TOKENIZER, cli, cli_report, hub_folder, oracle
+from support import EXAMPLE_TOKENIZER, cli, cli_report, corpora, hub_folder, oracle
 from support.pretraining import UNUSUAL_TEXTS, documents_of, folder_content, jsonl, manual, pair
 
 TEXTS = [*manual()[:600], *UNUSUAL_TEXTS]
@@ -149,3 +149,14 @@ def test_planning_and_merging_need_no_descriptor_for_each_shard(tmp_path):
     merged = tmp_path / "merged/all_text_document"
     cli_report("merge", tmp_path / "shards", "-o", merged, preexec_fn=limit)
     assert folder_content(tmp_path / "merged") == folder_content(tmp_path / "whole")
+
+
+def test_merging_unrelated_files_needs_no_descriptor_for_each(tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (24, 24))
+
+    (tmp_path / "in").mkdir()
+    for number in range(2000):
+        corpora.write_corpus(tmp_path / "in" / str(number), [[[number, 7]]])
+    report = cli_report("merge", tmp_path / "in", "-o", tmp_path / "all", preexec_fn=limit)
+    assert report["num_inputs"] == report["num_documents"] == 2000

@@ -5,16 +5,13 @@
 //! sign. The checks here use names and what each format says about its files; the formats compare
 //! content themselves. Files that the user named one by one are never refused.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
-use std::sync::LazyLock;
 
-use regex::Regex;
 use trainio_core::display::{counted, names};
 use trainio_core::{Error, Result};
+use trainio_store::naming::{self, Missing, Piece, Shard, ShardFault, Split};
 use trainio_store::{Fingerprint, Location};
-
-const MAX_LISTED: usize = 10;
 
 /// One file of a source.
 pub(crate) struct Member<'a> {
@@ -27,14 +24,6 @@ pub(crate) struct Member<'a> {
     pub is_validation: Option<bool>,
     /// Which shard it is, if its record says so.
     pub shard: Option<Shard>,
-}
-
-/// Shard `index` of the `count` that make up `set`.
-#[derive(Clone, Debug)]
-pub(crate) struct Shard {
-    pub set: String,
-    pub index: u64,
-    pub count: u64,
 }
 
 /// The files of one source.
@@ -53,27 +42,19 @@ impl SourceCheck<'_> {
     /// Refuses training files beside validation or test files.
     pub fn check_splits(&self) -> Result<()> {
         let paths: Vec<_> = self.found().map(|at| self.members[at].location.to_string()).collect();
-        let (mut held_out, mut training, mut others) = (Vec::new(), Vec::new(), Vec::new());
-        for (at, path) in self.found().zip(below_common_folder(&paths)) {
-            let side = match self.members[at].is_validation {
-                Some(true) => Some(Side::HeldOut),
-                Some(false) => Some(Side::Training),
-                None => side_by_name(path),
-            };
-            match side {
-                Some(Side::Training) => training.push(path),
-                Some(Side::HeldOut) => held_out.push((path, true)),
-                Some(Side::PerhapsHeldOut) => held_out.push((path, false)),
-                None => others.push(path),
+        let below = below_common_folder(&paths);
+        let (mut held_out, mut training) = (Vec::new(), Vec::new());
+        for ((at, path), by_name) in self.found().zip(&below).zip(held_out_by_name(&below)) {
+            match self.members[at].is_validation.unwrap_or(by_name) {
+                true => held_out.push(path),
+                false => training.push(path),
             }
         }
-        held_out.retain(|&(_, is_sure)| is_sure || !training.is_empty());
-        training.extend(others);
         let Some(first) = self.found().next() else { return Ok(()) };
         if held_out.is_empty() || training.is_empty() {
             return Ok(());
         }
-        let folder = paths[0].strip_suffix(below_common_folder(&paths)[0]);
+        let folder = paths[0].strip_suffix(below[0]);
         let folder = match folder.filter(|folder| !folder.is_empty()) {
             Some(folder) => folder.to_owned(),
             None => self.members[first].location.parent().to_string(),
@@ -81,7 +62,7 @@ impl SourceCheck<'_> {
         let message = format!(
             "the files in `{folder}` mix training data ({}) with validation or test data ({})",
             names(training),
-            names(held_out.iter().map(|(path, _)| path)),
+            names(held_out),
         );
         Err(self.refusal(message, "give each split its own files, folder or glob"))
     }
@@ -104,45 +85,35 @@ impl SourceCheck<'_> {
 
     /// Refuses a set of shards with some missing, and shards named like a file that is also there.
     pub fn check_shards(&self) -> Result<()> {
-        // A record identifies its set anywhere. A name does so only within its folder, unless
-        // the set is incomplete there: then the other folders may hold the rest.
-        let mut sets = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
-        let mut wholes = Vec::new();
-        for (at, member) in self.members.iter().enumerate() {
-            let folder = member.location.parent().to_string();
-            let (shard, folder) = match (&member.shard, shard_by_name(&member.stem)) {
-                (Some(shard), _) => (shard.clone(), None),
-                (None, Some(shard)) => {
-                    wholes.push((at, (folder.clone(), shard.set.clone()), Some(shard.count)));
-                    (shard, Some(folder))
-                }
-                (None, None) => {
-                    wholes.push((at, (folder, member.stem.clone()), None));
-                    continue;
-                }
-            };
-            let folders = sets.entry((shard.set, shard.count)).or_default();
-            folders.entry(folder).or_default().push((shard.index, at));
-        }
-        let mut seen = HashMap::new();
-        for (at, name, count) in wholes.into_iter().filter(|it| !self.members[it.0].is_named) {
-            let (other, other_count) = *seen.entry(name).or_insert((at, count));
-            if other_count != count {
-                return Err(self.repeated(
-                    other,
-                    at,
-                    "are named as two divisions of the same data",
-                ));
+        let folders = self.members.iter().map(|it| it.location.parent().to_string());
+        let folders: Vec<_> = folders.collect();
+        let pieces = self.members.iter().zip(&folders).map(|(member, folder)| Piece {
+            folder,
+            stem: &member.stem,
+            recorded: member.shard.as_ref(),
+            is_named: member.is_named,
+        });
+        Err(match naming::shard_fault(&Vec::from_iter(pieces)) {
+            None => return Ok(()),
+            Some(ShardFault::Merged(a, b) | ShardFault::TwoSets(a, b)) => {
+                self.repeated(a, b, "are named as two divisions of the same data")
             }
-        }
-        let indices = |shards: &[(u64, usize)]| BTreeSet::from_iter(shards.iter().map(|it| it.0));
-        for ((_, count), folders) in sets {
-            let partial = folders.into_values().filter(|it| (indices(it).len() as u64) < count);
-            let shards: Vec<_> = partial.flatten().collect();
-            let present = indices(&shards);
-            let found = shards.iter().find(|(_, at)| !self.members[*at].is_named);
-            if let Some(&(_, at)) = found.filter(|_| (present.len() as u64) < count) {
-                return Err(self.incomplete(at, count, &present));
+            Some(ShardFault::SameShard(a, b)) => self.repeated(a, b, "are named as the same shard"),
+            Some(ShardFault::Incomplete(at, missing)) => self.incomplete(at, missing),
+        })
+    }
+
+    /// Refuses a named file that a folder or glob also brought in. Empty files have no `contents`.
+    pub fn check_named(&self, contents: &[Option<Fingerprint>]) -> Result<()> {
+        let found: HashMap<_, _> =
+            self.found().filter_map(|at| Some((contents[at]?, at))).collect();
+        for (member, content) in self.members.iter().zip(contents).filter(|it| it.0.is_named) {
+            if let Some(&at) = content.and_then(|content| found.get(&content)) {
+                let message = format!(
+                    "`{}` is named, and a folder or glob holds it too as `{}`, so it would be read twice",
+                    member.location, self.members[at].location,
+                );
+                return Err(self.refusal(message, "leave out its name"));
             }
         }
         Ok(())
@@ -175,17 +146,13 @@ impl SourceCheck<'_> {
         self.refusal(message, "move one of them away, or use a glob that matches only one")
     }
 
-    fn incomplete(&self, at: usize, count: u64, present: &BTreeSet<u64>) -> Error {
-        // Some programs count shards from 1.
-        let first = u64::from(present.contains(&count));
-        let missing = (first..count + first).filter(|index| !present.contains(index));
-        let num_missing = count - present.len() as u64;
+    fn incomplete(&self, at: usize, Missing { count, num_missing, first }: Missing) -> Error {
         let message = format!(
             "`{}` is one of {}, and the source lacks {num_missing} of them: {}{}",
             self.members[at].location,
             counted(count, "shard"),
-            names(missing.take(MAX_LISTED).map(|index| format!("{index}/{count}"))),
-            if num_missing > MAX_LISTED as u64 { " and more" } else { "" },
+            names(first.iter().map(|index| format!("{index}/{count}"))),
+            if num_missing > first.len() as u64 { " and more" } else { "" },
         );
         self.refusal(message, "write or copy the missing shards")
     }
@@ -198,22 +165,23 @@ impl SourceCheck<'_> {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Side {
-    Training,
-    HeldOut,
-    /// A word such as `dev`, which names a split only beside a file called `train`.
-    PerhapsHeldOut,
-}
-
-/// The split that the last such word of a path names: `sft_train_valid` is held out.
-fn side_by_name(path: &str) -> Option<Side> {
-    path.to_lowercase().rsplit(|c: char| !c.is_alphabetic()).find_map(|word| match word {
-        "train" | "training" => Some(Side::Training),
-        "valid" | "validation" | "val" | "test" | "heldout" | "holdout" => Some(Side::HeldOut),
-        "dev" | "eval" | "evaluation" | "testing" => Some(Side::PerhapsHeldOut),
-        _ => None,
-    })
+/// Whether each path is named as validation or test data.
+fn held_out_by_name(paths: &[&str]) -> Vec<bool> {
+    let labels = naming::labels(paths);
+    let has_train = labels.iter().flatten().any(|label| label.split == Split::Train);
+    let names: Vec<_> = paths.iter().map(|path| naming::folder_and_name(path).1).collect();
+    let first_words: HashSet<_> = names.iter().filter_map(|it| naming::words(it).next()).collect();
+    // `dev_blogs` beside `web` is a source, unlike `dev_web` and Megatron's `dev_text_document`.
+    let is_source = |name: &str| {
+        let level = name.strip_suffix("_document").or(name.strip_suffix("_sentence"));
+        let name = level.and_then(|it| it.rsplit_once('_')).map_or(name, |it| it.0);
+        !has_train && naming::topic(name).is_some_and(|topic| !first_words.contains(topic))
+    };
+    let is_held_out = |(label, name): (Option<naming::Label>, &str)| match label {
+        Some(label) if label.split == Split::Validation => label.is_by_folder || !is_source(name),
+        label => label.is_some_and(|label| label.split.is_held_out()),
+    };
+    labels.into_iter().zip(names).map(is_held_out).collect()
 }
 
 /// Each path without the folders that all of them share, whose names say nothing about splits.
@@ -222,16 +190,4 @@ fn below_common_folder(paths: &[String]) -> Vec<&str> {
     let mut ends = first.rmatch_indices('/').map(|(at, _)| at + 1);
     let end = ends.find(|&end| paths.iter().all(|path| path.starts_with(&first[..end])));
     paths.iter().map(|path| &path[end.unwrap_or(0)..]).collect()
-}
-
-/// Reads `train-00001-of-00004`. The set is the rest of the name, less the hash that `datasets` adds.
-fn shard_by_name(stem: &str) -> Option<Shard> {
-    static NUMBERS: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"[-_.]?([0-9]+)[-_]of[-_]([0-9]{1,9})(-[0-9a-f]{16})?").expect("it is valid")
-    });
-    let numbers = NUMBERS.captures_iter(stem).last()?;
-    let (index, count, span) =
-        (numbers[1].parse().ok()?, numbers[2].parse().ok()?, numbers.get(0)?);
-    let set = [&stem[..span.start()], &stem[span.end()..]].concat();
-    (index <= count).then_some(Shard { set, index, count })
 }

@@ -64,14 +64,21 @@ impl PackedDataset {
         self.0.file().check_apart(held_out.0.file()).or_raise()
     }
 
-    fn item<'py>(&self, py: Python<'py>, index: i64) -> PyResult<[Bound<'py, PyArray1<i64>>; 3]> {
+    fn item<'py>(&self, py: Python<'py>, index: i64) -> PyResult<Bound<'py, PyDict>> {
         let pack = py.detach(|| self.0.item(index)).or_raise()?;
         let ids = widen(pack.ids().iter().copied());
         let lists = match self.0.style() {
             Format::Hf => [ids, widen(pack.labels()), widen(pack.sample_lengths())],
             _ => [ids, widen(pack.shifted_mask()), widen(pack.boundaries().iter().copied())],
         };
-        Ok(lists.map(|list| PyArray1::from_vec(py, list)))
+        // A collator other than ours keeps the samples apart only by these.
+        let positions =
+            (self.0.style() == Format::Hf).then(|| ("position_ids", widen(pack.positions())));
+        let item = PyDict::new(py);
+        for (key, list) in self.item_keys().into_iter().zip(lists).chain(positions) {
+            item.set_item(key, PyArray1::from_vec(py, list))?;
+        }
+        Ok(item)
     }
 
     fn batch<'py>(&self, py: Python<'py>, indices: Vec<i64>) -> PyResult<Bound<'py, PyDict>> {

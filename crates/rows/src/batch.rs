@@ -31,6 +31,8 @@ pub(crate) struct Chunk {
     pub syntax: Syntax,
     /// The encoding of the file. `bytes` are UTF-8 already.
     pub encoding: &'static encoding_rs::Encoding,
+    /// Whether a byte-order mark gave the encoding.
+    pub is_marked: bool,
     /// The rows, for the syntaxes in which they had to be found in order to cut the chunk.
     pub spans: Vec<Range<usize>>,
 }
@@ -165,7 +167,8 @@ impl<'a> RawRow<'a> {
             return Err(sizes.row_too_long());
         }
         let bytes = lines::strip_bom(&chunk.bytes[self.start..self.end]);
-        lines::check_decoded(bytes, chunk.encoding).map(|()| bytes)
+        let explain = |error| if chunk.is_marked { lines::despite_mark(error) } else { error };
+        lines::check_decoded(bytes, chunk.encoding).map(|()| bytes).map_err(explain)
     }
 
     fn plain_text<'b>(&self, chunk: &'a Chunk, buffer: &'b mut String) -> Result<&'b str>

@@ -106,12 +106,14 @@ impl Input {
             last_object: Arc::default(),
         };
         let (mut has_folder, mut has_subset, mut named) = (false, false, Vec::new());
+        let mut overlaps = folder::Overlaps::default();
         for pattern in patterns {
             if pattern == STDIN {
                 input.add_pipe(Location::parse("<stdin>")?, io::stdin())?;
                 continue;
             }
             let found = folder::find(pattern, options)?;
+            overlaps.add(pattern, &found)?;
             has_folder |= found.is_folder;
             has_subset |= found.has_subset;
             if !found.is_folder || options.split.is_none() {
@@ -155,7 +157,7 @@ impl Input {
                 }
             }
         }
-        folder::repeats::check(self, first..self.files.len())
+        folder::check_repeats(self, first..self.files.len())
     }
 
     fn add_pipe(

@@ -112,6 +112,16 @@ pub(crate) fn check_decoded(bytes: &[u8], encoding: &'static Encoding) -> Result
     })
 }
 
+/// `error` for a file with a byte-order mark, whose encoding `--encoding` cannot change.
+pub(crate) fn despite_mark(error: Error) -> Error {
+    if !error.hint().is_some_and(|hint| hint.contains("--encoding")) {
+        return error;
+    }
+    error.with_hint(
+        "the file's byte-order mark gives its encoding, so repair the text or export it again",
+    )
+}
+
 /// The few characters before `at`, to quote in a message.
 fn text_before(bytes: &[u8], at: usize) -> String {
     let before = String::from_utf8_lossy(&bytes[at.saturating_sub(20)..at]);

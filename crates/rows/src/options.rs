@@ -34,7 +34,7 @@ impl ReadOptions {
 
     pub(crate) fn encoding(&self) -> Result<&'static Encoding> {
         let Some(label) = &self.encoding else { return Ok(UTF_8) };
-        Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| {
+        find_encoding(label).ok_or_else(|| {
             let message = format!("`--encoding {}` names no encoding", display::excerpt(label));
             Error::usage(message).with_hint(
                 "give a label of the WHATWG Encoding Standard, such as utf-8, latin1, \
@@ -42,6 +42,25 @@ impl ReadOptions {
             )
         })
     }
+}
+
+/// The encoding that has `label` in the WHATWG Encoding Standard or in Python.
+fn find_encoding(label: &str) -> Option<&'static Encoding> {
+    let bare = label.to_lowercase().replace(['-', '_'], "");
+    let standard = match bare.as_str() {
+        "utf8sig" => "utf-8",
+        "utf16le" => "utf-16le",
+        "utf16be" => "utf-16be",
+        "cp874" => "windows-874",
+        "cp932" => "shift_jis",
+        "cp936" => "gbk",
+        "cp949" => "euc-kr",
+        "cp950" => "big5",
+        "macroman" => "macintosh",
+        other => other,
+    };
+    let labels = [label, &label.replace('_', "-"), standard];
+    labels.iter().find_map(|label| Encoding::for_label_no_replacement(label.as_bytes()))
 }
 
 /// How a file holds its rows.

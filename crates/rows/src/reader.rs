@@ -54,11 +54,13 @@ impl TextReader {
         let Sizes { batch_bytes, .. } = self.origin.sizes;
         // A little extra usually holds the end of the last row, and is all that gets copied.
         self.decoded.window.fill(batch_bytes + batch_bytes / 16);
+        let Decoded { encoding, is_marked, .. } = self.decoded;
+        let explain = |error| if is_marked { lines::despite_mark(error) } else { error };
         let mut spans = Vec::new();
         let num_bytes = match self.cutter {
             Cutter::JsonLines => self.cut_lines(TextRows::Line)?,
             Cutter::Text(unit) => self.cut_lines(unit)?,
-            Cutter::Json(_) | Cutter::Table(_) => self.cut_rows(&mut spans)?,
+            Cutter::Json(_) | Cutter::Table(_) => self.cut_rows(&mut spans).map_err(explain)?,
         };
         let num_input_bytes = self.decoded.take_num_stored_bytes();
         if num_bytes == 0 && num_input_bytes == 0 {
@@ -78,8 +80,8 @@ impl TextReader {
         };
         let num_lines_before = self.num_lines;
         self.num_lines += lines::count_ends(&bytes);
-        let encoding = self.decoded.encoding;
-        let content = Content::Text(Chunk { bytes, num_lines_before, syntax, encoding, spans });
+        let content =
+            Content::Text(Chunk { bytes, num_lines_before, syntax, encoding, is_marked, spans });
         Ok(Some(Batch { origin: Arc::clone(&self.origin), num_input_bytes, content }))
     }
 

@@ -30,6 +30,7 @@ mod listing;
 mod local_copy;
 mod location;
 mod lock;
+pub mod naming;
 mod remote;
 mod resumable;
 mod scratch;

@@ -1,14 +1,15 @@
 //! Whether the token files that a folder or glob holds belong in one source.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 
 use memchr::memmem;
 use serde::Deserialize;
 use trainio_core::Result;
+use trainio_store::naming::Shard;
 use trainio_store::{Fingerprint, Location};
 
 use super::{FileNames, TokenFile, spaced_blocks};
-use crate::source_check::{Member, Shard, SourceCheck};
+use crate::source_check::{Member, SourceCheck};
 
 /// How many tokens at each end of a file are compared to find the files worth a closer look.
 const END_TOKENS: u64 = 256;
@@ -58,18 +59,23 @@ impl<'a> TokenSource<'a> {
         files: &'a [TokenFile],
         list_example: &'static str,
     ) -> Result<Self> {
-        let mut named = HashSet::new();
+        // A file that is there more often than it was named also came through a folder or glob.
+        let mut times_named = HashMap::new();
         for pattern in patterns {
-            named.insert(Location::parse(pattern.as_ref())?.absolute()?);
+            *times_named.entry(Location::parse(pattern.as_ref())?.absolute()?).or_insert(0) += 1;
         }
         let mut members = Vec::new();
         for file in files {
             let FileNames { prefix, bin, idx, record } =
                 FileNames::new(&file.names().prefix.absolute()?);
+            let stem = prefix.file_name();
+            let is_named = [prefix, bin, idx, record].iter().any(|name| {
+                times_named.get_mut(name).filter(|it| **it > 0).map(|it| *it -= 1).is_some()
+            });
             members.push(Member {
                 location: &file.names().prefix,
-                stem: prefix.file_name(),
-                is_named: [prefix, bin, idx, record].iter().any(|name| named.contains(name)),
+                stem,
+                is_named,
                 is_validation: None,
                 shard: Job::of(file).as_ref().and_then(Job::shard),
             });
@@ -83,6 +89,10 @@ impl<'a> TokenSource<'a> {
         let jobs: Vec<_> = files.iter().map(Job::of).collect();
         let filled: Vec<_> = check.found().filter(|&at| files[at].num_tokens() > 0).collect();
         check.check_splits()?;
+        if !filled.is_empty() && check.members.iter().any(|member| member.is_named) {
+            let content = |file: &TokenFile| (file.num_tokens() > 0).then(|| file.fingerprint());
+            check.check_named(&Vec::from_iter(files.iter().map(content)))?;
+        }
         check_inputs(check, &filled, &jobs)?;
         check_content(check, &filled, files)?;
         check.check_shards()

@@ -14,6 +14,8 @@ impl PackedFile {
     pub(super) fn check_source(&self, progress: &dyn Progress) -> Result<()> {
         let (parts, check) = (self.parts(), self.source_check());
         check.check_splits()?;
+        let content = |part: &Part| (part.num_packs > 0).then_some(part.fingerprint);
+        check.check_named(&Vec::from_iter(parts.iter().map(content)))?;
         let filled: Vec<_> = check.found().filter(|&at| parts[at].num_packs > 0).collect();
         let contents = filled.iter().map(|&at| (at, parts[at].fingerprint));
         check.check_distinct(contents, "hold the same packs")?;

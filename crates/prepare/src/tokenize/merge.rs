@@ -1,6 +1,7 @@
 //! Joining token files: the shards of one job, or any that share a tokenizer.
 //!
-//! Only one file is open at a time and tokens are streamed, so time is linear and memory flat.
+//! Tokens are streamed from one file at a time, so time is linear and memory flat. Files that are
+//! not the shards of a job are first mapped together to compare them, which takes no descriptors.
 
 use std::collections::HashSet;
 

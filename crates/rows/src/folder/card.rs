@@ -1,5 +1,7 @@
 //! Splits and subsets by the YAML at the top of a data set's `README.md`.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use glob::{MatchOptions, Pattern};
 use serde::Deserialize;
 use serde_json::Value;
@@ -7,7 +9,7 @@ use trainio_core::{Error, Result, display};
 use trainio_store::Location;
 
 use super::layout::{ALL, DEFAULT, Layout, Subset, TRAIN};
-use super::naming;
+use super::{map_files, naming};
 
 const README: &str = "README.md";
 
@@ -26,42 +28,91 @@ struct Config {
     default: Option<bool>,
 }
 
-/// The layout that a README gives to `paths` below `folder`, if it describes any of them.
+/// The layout that READMEs give to `paths` below `folder`, if they describe any of them.
 ///
-/// The README is in `folder`, or else in the one above, since users often name a data set's `data`.
+/// The nearest README in or above `folder` decides, since users often name a data set's `data`.
+/// Without one, `folder` may hold whole data sets that each have their own.
 pub fn layout(folder: &Location, paths: &[&str]) -> Result<Option<Layout>> {
     let own = folder.join(README);
-    if own.try_exists()? {
-        return described(&own, paths);
+    if own.try_exists()?
+        && let Some(layout) = described(&own, "", paths)?
+    {
+        return Ok(Some(layout));
     }
-    let folder = folder.absolute()?;
-    let (name, above) = (folder.file_name(), folder.parent().join(README));
-    // Credentials need not reach beyond the folder that was named.
-    if name.is_empty() || !above.try_exists().unwrap_or(false) {
-        return Ok(None);
+    match by_readme_above(folder, paths)? {
+        None => by_readmes_below(folder, paths),
+        layout => Ok(layout),
     }
-    let paths: Vec<_> = paths.iter().map(|path| format!("{name}/{path}")).collect();
-    described(&above, &Vec::from_iter(paths.iter().map(String::as_str)))
 }
 
+fn by_readme_above(folder: &Location, paths: &[&str]) -> Result<Option<Layout>> {
+    let mut folder = folder.absolute()?;
+    if let Some(path) = folder.local_path().filter(|path| path.iter().any(|part| part == "..")) {
+        folder = path.canonicalize().map_err(|cause| Error::io("find", &folder, cause))?.into();
+    }
+    let mut prefix = String::new();
+    while !folder.file_name().is_empty() {
+        prefix = format!("{}/{prefix}", folder.file_name());
+        folder = folder.parent();
+        let readme = folder.join(README);
+        // Credentials need not reach beyond the folder that was named.
+        if readme.try_exists().unwrap_or(false)
+            && let Some(layout) = described(&readme, &prefix, paths)?
+        {
+            return Ok(Some(layout));
+        }
+    }
+    Ok(None)
+}
+
+fn by_readmes_below(root: &Location, paths: &[&str]) -> Result<Option<Layout>> {
+    let mut folders = BTreeMap::<_, Vec<_>>::new();
+    for (file, path) in paths.iter().enumerate() {
+        path.match_indices('/')
+            .for_each(|(at, _)| folders.entry(&path[..at]).or_default().push(file));
+    }
+    let folders = Vec::from_iter(folders);
+    let readme = |folder: &str| root.join(folder).join(README);
+    let exist = map_files(root.is_local(), &folders, |(folder, _)| readme(folder).try_exists())?;
+    let (mut parts, mut rest) = (Vec::new(), BTreeSet::from_iter(0..paths.len()));
+    // A folder sorts before those inside it, so the outermost README decides.
+    for ((folder, files), _) in folders.iter().zip(exist).filter(|(_, exists)| *exists) {
+        let inner: Vec<_> = files.iter().map(|&file| &paths[file][folder.len() + 1..]).collect();
+        if rest.contains(&files[0])
+            && let Some(layout) = described(&readme(folder), "", &inner)?
+        {
+            parts.push((*folder, layout.renumbered(files)));
+            files.iter().for_each(|file| _ = rest.remove(file));
+        }
+    }
+    if parts.is_empty() || parts.len() == 1 && rest.is_empty() {
+        return Ok(parts.pop().map(|(_, layout)| layout));
+    } else if !rest.is_empty() {
+        let (files, paths): (Vec<_>, Vec<_>) = rest.iter().map(|&it| (it, paths[it])).unzip();
+        parts.push(("", naming::layout(&paths).renumbered(&files)));
+    }
+    Ok(Some(Layout::joined(parts)))
+}
+
+/// The layout of `paths`, which are in the folder `prefix` beside the README.
+///
 /// Subsets and splits of which no file is there are left out, as after a partial download.
-fn described(readme: &Location, paths: &[&str]) -> Result<Option<Layout>> {
+fn described(readme: &Location, prefix: &str, paths: &[&str]) -> Result<Option<Layout>> {
+    let paths: Vec<_> = paths.iter().map(|path| format!("{prefix}{path}")).collect();
     let explain = |error: Error| {
         error.at(readme).with_hint("correct `configs` in its YAML, or name the data files")
     };
     let configs = configs(&readme.read()?).map_err(explain)?;
     let mut layout = Layout { subsets: Vec::new(), whole: Subset::named(ALL), default: None };
     for config in configs {
-        let subset = config.subset(paths).map_err(explain)?;
+        let subset = config.subset(&readme.parent(), prefix, &paths).map_err(explain)?;
         if subset.splits.is_empty() {
             continue;
         }
         if config.default == Some(true) || subset.name == DEFAULT && layout.default.is_none() {
             layout.default = Some(subset.name.clone());
         }
-        for (split, files) in &subset.splits {
-            layout.whole.splits.entry(split.clone()).or_default().extend(files);
-        }
+        layout.whole.add(&subset);
         layout.subsets.push(subset);
     }
     Ok(Some(layout).filter(|layout| !layout.subsets.is_empty()))
@@ -105,7 +156,8 @@ fn parse<T: serde::de::DeserializeOwned>(yaml: &str) -> Result<Card<T>> {
 }
 
 impl Config {
-    fn subset(&self, paths: &[&str]) -> Result<Subset> {
+    /// `paths` are relative to `root`, the README's folder, and start with `prefix`.
+    fn subset(&self, root: &Location, prefix: &str, paths: &[String]) -> Result<Subset> {
         let folder = match cleaned(self.data_dir.as_deref().unwrap_or_default()) {
             folder if folder.is_empty() => folder,
             folder => folder + "/",
@@ -129,11 +181,17 @@ impl Config {
                     let (name, found) = (&self.config_name, display::excerpt(&glob.to_string()));
                     Error::bad_input(format!("the subset `{name}` has {found} in place of a path"))
                 })?;
-                for &(file, _) in files.iter().filter(|it| pattern.matches_with(it.1, options)) {
-                    subset.splits.entry(split.clone()).or_default().push(file);
+                let matches = files.iter().filter(|it| pattern.matches_with(it.1, options));
+                let matches: Vec<_> = matches.map(|it| it.0).collect();
+                let path = format!("{folder}{pattern}");
+                if !matches.is_empty() {
+                    subset.splits.entry(split.clone()).or_default().extend(matches);
+                } else if path.starts_with(prefix) && !path.contains(['*', '?', '[', ':']) {
+                    subset.unseen.entry(split.clone()).or_default().push(root.join(path));
                 }
             }
         }
+        subset.unseen.retain(|split, _| subset.splits.contains_key(split));
         Ok(subset)
     }
 }

@@ -2,17 +2,20 @@
 
 mod card;
 mod layout;
+mod merges;
 mod naming;
-pub(crate) mod repeats;
+mod repeats;
 mod shards;
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ops::Range;
 
 use trainio_core::{Error, ErrorKind, Result, display, parallel};
 use trainio_store::Location;
+use trainio_store::naming::Split;
 
 use crate::names::{self, Role};
-use crate::{Format, InputFile, ReadOptions, short_list};
+use crate::{Format, Input, InputFile, ReadOptions, short_list};
 
 const ONE_BY_ONE: &str = "name the files one by one if this is meant";
 
@@ -93,7 +96,7 @@ impl Found {
         let subset = layout.subset(options.subset.as_deref()).map_err(|it| it.at(given))?;
         self.has_subset = subset.is_some();
         let subset = subset.unwrap_or(&layout.whole);
-        let chosen = subset.files(options, &asked_for).map_err(|it| it.at(given))?;
+        let chosen = subset.files(options, &asked_for, &paths).map_err(|it| it.at(given))?;
         let chosen_paths: Vec<_> = chosen.iter().map(|&file| paths[file]).collect();
         shards::check(&chosen_paths).map_err(|it| it.at(given))?;
 
@@ -118,11 +121,35 @@ impl Found {
     }
 }
 
+/// Refuses `files` of `input`, which one folder or glob brought in, if they hold some rows twice.
+pub(crate) fn check_repeats(input: &Input, files: Range<usize>) -> Result<()> {
+    repeats::check(input, files.clone())?;
+    merges::check(input, files)
+}
+
+/// The files of the inputs so far: which input had each, and whether that is a folder or glob.
+#[derive(Default)]
+pub(crate) struct Overlaps<'a>(HashMap<Location, (&'a str, bool)>);
+
+impl<'a> Overlaps<'a> {
+    /// Refuses a file that another input has too, unless the user repeated its name.
+    pub fn add(&mut self, pattern: &'a str, found: &Found) -> Result<()> {
+        for (file, _) in &found.files {
+            let earlier = self.0.insert(file.absolute()?, (pattern, found.is_folder));
+            if earlier.is_some_and(|it| it.0 != pattern && (it.1 || found.is_folder)) {
+                return Err(repeats::read_twice(format!(
+                    "two inputs hold `{file}`, and one of them is a folder or glob"
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
 /// A note if the names of the user's inputs show several splits. A shell may have made them from a glob.
 pub(crate) fn mixed_splits_note(inputs: &[Location]) -> Option<String> {
-    let names: Vec<_> = inputs.iter().map(Location::file_name).collect();
-    let split = |name: &String| naming::held_out(name).or_else(|| naming::splits_in(name).next());
-    let splits: BTreeSet<_> = names.iter().filter_map(split).collect();
+    let splits = inputs.iter().filter_map(|input| Split::of(&input.file_name()));
+    let splits: BTreeSet<_> = splits.map(Split::name).collect();
     (splits.len() > 1).then(|| format!("read several splits together: {}", display::names(splits)))
 }
 

@@ -1,47 +1,16 @@
-//! Splits and subsets by the names of files and folders, following the `datasets` library.
-//!
-//! Where that library would put validation data into `train`, these rules are stricter: they ignore
-//! letter case, and they see `training_data/val.jsonl` as validation data.
+//! The splits and subsets of a folder that no README describes, by the names in it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::layout::{ALL, DEFAULT, Layout, Subset, TRAIN};
-use super::shards::ShardName;
+use trainio_store::naming::{self, ShardName, Split, folder_and_name, words};
 
-const KEYWORDS: [(&str, &[&str]); 3] = [
-    (TRAIN, &["train", "training"]),
-    ("validation", &["validation", "valid", "dev", "val"]),
-    ("test", &["test", "testing", "eval", "evaluation"]),
-];
+use super::layout::{ALL, DEFAULT, Layout, Subset, TRAIN, is_held_out};
 
-/// The split that each word of `name` stands for, if it stands for one.
-fn words(name: &str) -> impl Iterator<Item = Option<&'static str>> {
-    let is_separator = |c: char| c.is_ascii_digit() || "-._ /*?[]".contains(c);
-    name.split(is_separator).filter(|word| !word.is_empty()).map(|word| {
-        let is_word = |keyword: &&str| keyword.eq_ignore_ascii_case(word);
-        KEYWORDS.iter().find(|(_, keywords)| keywords.iter().any(is_word)).map(|it| it.0)
-    })
-}
-
-/// The usual splits that `name` mentions: `train`, `validation` and `test`.
-pub fn splits_in(name: &str) -> impl Iterator<Item = &'static str> {
-    words(name).flatten()
-}
-
-/// `validation` or `test`, if `name` mentions one of them.
-pub fn held_out(name: &str) -> Option<&'static str> {
-    splits_in(name).filter(|&split| split != TRAIN).last()
-}
-
-/// A file's split, and the folder above the name that gives it.
+/// A file's split, which may have any name, and the folder whose split it is.
 #[derive(Clone, Copy)]
 struct Label<'a> {
     split: &'a str,
     folder: &'a str,
-}
-
-fn folder_and_name(path: &str) -> (&str, &str) {
-    path.rsplit_once('/').unwrap_or(("", path))
 }
 
 /// The `SPLIT` of `SPLIT-00000-of-00002.parquet`, which is how `push_to_hub` names its files.
@@ -51,45 +20,27 @@ fn pushed_split(name: &str) -> Option<&str> {
     shard.before.strip_suffix('-').filter(|it| !it.is_empty() && it.chars().all(is_allowed))
 }
 
-/// By the innermost folder that names one split. A name such as `train_test_split` names none.
-fn by_folder(path: &str) -> Option<Label<'_>> {
-    let mut folder = folder_and_name(path).0;
-    while !folder.is_empty() {
-        let (above, name) = folder_and_name(folder);
-        if let [split] = Vec::from_iter(BTreeSet::from_iter(splits_in(name)))[..] {
-            return Some(Label { split, folder: above });
-        }
-        folder = above;
-    }
-    None
-}
-
 fn labels<'a>(paths: &[&'a str]) -> Vec<Option<Label<'a>>> {
     // In these folders any name before the numbers is a split, such as `train_sft` or `unlabeled`.
     let pushed_folders = paths.iter().filter_map(|path| {
         let (folder, name) = folder_and_name(path);
-        let first_word = words(pushed_split(name)?).next().flatten();
+        let first_word = words(pushed_split(name)?).next().and_then(Split::of_word);
         (folder == "data" || first_word.is_some()).then_some(folder)
     });
     let pushed_folders: BTreeSet<_> = pushed_folders.collect();
-    let by_name = |path: &'a str| {
+    let usual = naming::labels(paths);
+    let folders_decide = usual.iter().flatten().any(|it| it.is_by_folder && it.split.is_held_out());
+    let label = |(path, usual): (&&'a str, Option<naming::Label<'a>>)| {
         let (folder, name) = folder_and_name(path);
-        let keyword = held_out(name).or_else(|| splits_in(name).next());
-        let is_own_name =
-            |split: &&str| folder == "data" || keyword.is_none() || words(split).count() > 1;
-        let pushed = pushed_split(name).filter(|_| pushed_folders.contains(folder));
-        Some(Label { split: pushed.filter(is_own_name).or(keyword)?, folder })
+        let is_own_name = |split: &&str| {
+            let may_decide = !(folders_decide && usual.is_some_and(|it| it.is_by_folder));
+            let is_unusual = Split::of(name).is_none() || words(split).count() > 1;
+            may_decide && pushed_folders.contains(folder) && (folder == "data" || is_unusual)
+        };
+        let split = pushed_split(name).filter(is_own_name).or(usual.map(|it| it.split.name()))?;
+        Some(Label { split, folder: usual.map_or(folder, |it| it.folder) })
     };
-    let folder_splits: BTreeSet<_> =
-        paths.iter().filter_map(|path| Some(by_folder(path)?.split)).collect();
-    let folders_decide = folder_splits.iter().any(|&split| split != TRAIN);
-    let label = |path: &&'a str| match (by_folder(path), by_name(path)) {
-        (Some(folder), Some(name)) if !folders_decide && name.split != TRAIN => {
-            Some(Label { folder: folder.folder, ..name })
-        }
-        (folder, name) => folder.or(name),
-    };
-    paths.iter().map(label).collect()
+    paths.iter().zip(usual).map(label).collect()
 }
 
 fn gather<'a>(name: &str, files: impl Iterator<Item = (usize, Option<Label<'a>>)>) -> Subset {
@@ -101,7 +52,7 @@ fn gather<'a>(name: &str, files: impl Iterator<Item = (usize, Option<Label<'a>>)
         }
     }
     // Beside `chats_valid.jsonl`, `chats.jsonl` is the training file.
-    if !subset.others.is_empty() && subset.splits.keys().all(|split| held_out(split).is_some()) {
+    if !subset.others.is_empty() && subset.splits.keys().all(|split| is_held_out(split)) {
         subset.splits.insert(TRAIN.to_owned(), std::mem::take(&mut subset.others));
     }
     subset

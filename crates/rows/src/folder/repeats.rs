@@ -9,25 +9,27 @@ use std::ops::Range;
 
 use serde_json::Value;
 use trainio_core::{Error, Result, display};
+use trainio_store::Location;
 
 use super::{ONE_BY_ONE, map_files};
-use crate::{Format, Input, Row, find_key};
+use crate::{Format, Input, RawRow, Row, find_key, names};
 
 /// How many rows each round compares. Files that agree in the last round count as the same.
-const ROUNDS: [usize; 4] = [1, 32, 1024, 100_000];
+const ROUNDS: [usize; 4] = [1, 32, 1024, MAX_ROWS];
+pub const MAX_ROWS: usize = 100_000;
 /// With more kinds of name than this, names suggest nothing.
-const MAX_FAMILIES: usize = 64;
-/// Unrelated text files may well start with the same few lines.
-const MIN_SHARED_LINES: usize = 32;
+pub const MAX_FAMILIES: usize = 64;
+/// Unrelated text files may well start or end with the same few lines.
+pub const MIN_SHARED_LINES: usize = 8;
 /// Stands for a row that cannot be read, which the job will report.
-const BAD_ROW: u64 = 0;
+pub const BAD_ROW: u64 = 0;
 
 /// The hashes of a file's first rows.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Start {
-    rows: Vec<u64>,
-    has_more: bool,
-    file: usize,
+pub struct Start {
+    pub rows: Vec<u64>,
+    pub has_more: bool,
+    pub file: usize,
 }
 
 /// Refuses `files` of `input` if one of them starts with all rows of another.
@@ -46,7 +48,7 @@ pub fn check(input: &Input, files: Range<usize>) -> Result<()> {
         for (a, b) in starts.iter().zip(starts.iter().skip(1)) {
             if !b.rows.starts_with(&a.rows) {
                 continue;
-            } else if a.has_more && num_rows < ROUNDS[ROUNDS.len() - 1] {
+            } else if a.has_more && num_rows < MAX_ROWS {
                 undecided.extend([a.file, b.file]);
             } else if let Some(error) = refusal(input, a, b) {
                 return Err(error);
@@ -70,25 +72,39 @@ fn refusal(input: &Input, a: &Start, b: &Start) -> Option<Error> {
     } else {
         return None;
     };
-    let hint = format!("remove one of them so that no row is read twice, or {ONE_BY_ONE}");
-    Some(Error::bad_input(message).with_hint(hint))
+    Some(read_twice(message))
 }
 
-/// The files that begin alike, and the first file of each family such as `part-*.parquet`.
+pub fn read_twice(message: String) -> Error {
+    let hint = format!("remove one of them so that no row is read twice, or {ONE_BY_ONE}");
+    Error::bad_input(message).with_hint(hint)
+}
+
+/// Equal for the files of a family such as `part-*.parquet`.
+pub fn family(location: &Location) -> impl Ord + use<> {
+    let name = location.file_name();
+    let start = name.split(|c: char| c.is_ascii_digit()).next().map(str::to_owned);
+    (location.parent(), start, location.extension())
+}
+
+/// The files that begin alike or differ only in their extension, and the first of each family.
 fn suspects(input: &Input, files: Range<usize>) -> Vec<usize> {
     let (mut alike, mut families) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
+    let mut namesakes = BTreeMap::<_, Vec<_>>::new();
     for (index, file) in files.clone().zip(&input.files()[files]) {
         if file.is_empty || file.num_bytes.is_none() {
             continue;
         }
         alike.entry(file.likeness).or_default().push(index);
-        let name = file.location.file_name();
-        let stem = name.split(|c: char| c.is_ascii_digit()).next().map(str::to_owned);
-        let family = (file.location.parent(), stem, file.location.extension());
-        families.entry(family).or_insert(index);
+        let stem = names::stem(&file.location.file_name()).to_owned();
+        let extension = file.location.file_name().split_off(stem.len());
+        namesakes.entry(stem).or_default().push((extension, index));
+        families.entry(family(&file.location)).or_insert(index);
     }
     let mut suspects: BTreeSet<_> =
         alike.into_values().filter(|it| it.len() > 1).flatten().collect();
+    let converted = namesakes.values().filter(|all| all.iter().any(|it| it.0 != all[0].0));
+    suspects.extend(converted.flatten().map(|it| it.1));
     if families.len() <= MAX_FAMILIES {
         suspects.extend(families.into_values());
     }
@@ -96,7 +112,7 @@ fn suspects(input: &Input, files: Range<usize>) -> Vec<usize> {
 }
 
 /// `None` for a file that is damaged, or has only bad rows as far as can be seen.
-fn start(input: &Input, file: usize, num_rows: usize) -> Option<Start> {
+pub fn start(input: &Input, file: usize, num_rows: usize) -> Option<Start> {
     let (mut rows, mut has_more) = (Vec::new(), false);
     'read: for batch in input.batches_of(&[input.whole_file(file)]) {
         for raw in batch.ok()?.rows() {
@@ -104,12 +120,15 @@ fn start(input: &Input, file: usize, num_rows: usize) -> Option<Start> {
                 has_more = true;
                 break 'read;
             }
-            let hash = raw.parse().ok().and_then(|row| hash_row(&row, input));
-            rows.push(hash.unwrap_or(BAD_ROW));
+            rows.push(hash(raw, input));
         }
     }
     let may_have_rows = rows.iter().any(|&row| row != BAD_ROW) || has_more && num_rows == ROUNDS[0];
     may_have_rows.then_some(Start { rows, has_more, file })
+}
+
+pub fn hash(raw: RawRow, input: &Input) -> u64 {
+    raw.parse().ok().and_then(|row| hash_row(&row, input)).unwrap_or(BAD_ROW)
 }
 
 /// Covers only the columns that the job reads, because Parquet decodes no others.

@@ -228,3 +228,39 @@ def test_the_header_of_an_empty_reply_is_not_taken_for_its_stop_token(byte_level
     source = loop("'<|' + m.role + '|>' + m.content", "<|assistant|>")
     source += f"{{{{ '{EOS}' if not add_generation_prompt }}}}"
     assert trained(byte_level, source, [user("a"), reply(""), *TWO[2:]]) == [EOS, f"d{EOS}"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        loop(f"('Think. ' if loop.last and m.role == 'user') ~ {HEADED} + '{END}'", PROMPT),
+        "{{ 'Be good.' if add_generation_prompt }}" + loop(f"{HEADED} + '{END}'", PROMPT),
+    ],
+)
+def test_context_that_only_inference_has_is_refused(source, byte_level):
+    with pytest.raises(trainio.UnsupportedError, match="before a reply at inference"):
+        trained(byte_level, source, ONE)
+
+
+def test_an_emptied_reply_is_not_trained_with_train_on_all(byte_level):
+    chat, source = [*CALL, result(1, "Sunny"), reply("Clear")], loop(f"{HEADED} + '{END}'", PROMPT)
+    assert trained(byte_level, source, chat, accept_omissions=True, train_on="all") == [
+        f"{OPEN}user\na{END}",
+        f"{OPEN}tool\nSunny{END}{PROMPT}Clear{END}",
+    ]
+
+
+def test_the_hint_names_a_variable_that_takes_a_word(byte_level):
+    source = loop(f"(m.reasoning_content if mode == 'thinking') ~ m.content + '{END}'")
+    with pytest.raises(trainio.UnsupportedError, match='"mode": "thinking"'):
+        trained(byte_level, source, [user("a"), reply("b", reasoning_content="why")])
+
+
+def test_a_template_that_needs_documents_is_checked_like_any_other(byte_level):
+    source = "{% for d in documents %}{{ d.text }}{% endfor %}" + loop(
+        f"{HEADED} + '{END}'", PROMPT
+    )
+    template = byte_level.template(source)
+    assert template.describe().stop_tokens == [END]
+    with pytest.raises(trainio.DataError, match="document 1: its text holds"):
+        template.encode(ONE, template_kwargs={"documents": [{"text": END}]})

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use crate::conversation::Message;
 use crate::origin::{Part, Run};
 use crate::reply::Reply;
 use crate::tokens::Tokens;
@@ -18,8 +17,8 @@ impl Mask<'_> {
         self.trained[self.tokens.overlapping(span)].fill(is_trained);
     }
 
-    /// Trains every token from the byte `start` on, except in the messages of weight 0.
-    pub fn train_all(&mut self, start: usize, messages: &[Message]) {
+    /// Trains every token from the byte `start` on, except in the messages that are not trained.
+    pub fn train_all(&mut self, start: usize, is_trained: impl Fn(usize) -> bool) {
         self.set(start..self.tokens.text.as_str().len(), true);
         for run in self.tokens.text.runs() {
             let source = run.origin.source;
@@ -27,7 +26,7 @@ impl Mask<'_> {
                 && !matches!(source.part, Part::ToolDefinition | Part::Context | Part::Document);
             let message =
                 is_message.then_some(source.index as usize).or(run.origin.message_in_turn());
-            if message.is_some_and(|message| !messages[message].has_weight) {
+            if message.is_some_and(|message| !is_trained(message)) {
                 self.set(run.range(), false);
             } else if source.is_untrained() {
                 self.untrain(run);

@@ -84,6 +84,10 @@ impl Profile {
                 Err(_) => {}
             }
         }
+        let eos = tokenizer.special_tokens().eos.as_ref().map(|eos| eos.id);
+        profile.turn_tokens.extend(profile.stops.all().chain(eos));
+        profile.turn_tokens.sort_unstable();
+        profile.turn_tokens.dedup();
         Ok(profile)
     }
 
@@ -143,6 +147,11 @@ impl Profile {
                 "the template's generation prompt ends in `{}`, but before a reply it prints `{}`",
                 excerpt(&prompted),
                 excerpt(head)
+            ));
+        } else if let Some(extra) = only_at_inference(renderer, chat, rendered, reply) {
+            self.fault = Some(format!(
+                "the template prints `{}` before a reply at inference, but not once the reply is there",
+                excerpt(&extra)
             ));
         } else if !reply.later_pieces.is_empty()
             || !replies.iter().all(|it| stands_alone(it, rendered))
@@ -221,10 +230,6 @@ impl Profile {
             });
             learned.unwrap_or(Ok(()))?;
         }
-        let eos = trials.tokenizer.special_tokens().eos.as_ref().map(|eos| eos.id);
-        self.turn_tokens.extend(self.stops.all().chain(eos));
-        self.turn_tokens.sort_unstable();
-        self.turn_tokens.dedup();
         Ok(())
     }
 
@@ -247,6 +252,21 @@ impl Profile {
         // A template that rejects system messages is never given a chat with one.
         is_one_sample(&chat[1..]).unwrap_or(false) && is_one_sample(&chat).unwrap_or(true)
     }
+}
+
+/// Where the context that inference gives `reply` parts from the text before its head, if it does.
+fn only_at_inference(
+    renderer: &Renderer,
+    chat: &Conversation,
+    rendered: &Rendered,
+    reply: &Reply,
+) -> Option<String> {
+    let prompted = renderer.render(chat, rendered.form, reply.messages.start, true).ok()?;
+    let end = prompted.as_str().len() - after_last_said(&prompted, reply.follows)?.len();
+    let context = &prompted.as_str()[..end];
+    let rest = &context[agreement(&rendered.text.as_str()[..reply.head.start], context).prompt..];
+    // What the template leaves out of the chat itself is reported for each chat.
+    (!is_blank(rest) && rendered.is_whole_through(rendered.len - 1)).then(|| rest.to_owned())
 }
 
 /// Whether a reply is printed in its own turn, or at least apart from the other messages, as a

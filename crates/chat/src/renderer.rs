@@ -17,6 +17,8 @@ use crate::origin::{Part, Source, Tracked};
 const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 /// How many of a template's variables are tried in the search for one that keeps reasoning.
 const MAX_SWITCHES: usize = 128;
+/// The values, besides true and false, with which such a variable is tried.
+const SWITCH_WORDS: [&str; 7] = ["thinking", "think", "on", "enabled", "always", "all", "high"];
 
 pub(crate) struct Renderer {
     pub program: Program,
@@ -175,16 +177,20 @@ impl Renderer {
         let num_lost = |Rendered { losses, .. }: &Rendered| {
             losses.counts.num_omitted_reasoning + losses.counts.num_hidden_earlier_reasoning
         };
-        let keeps_more = |(name, value): &(&str, bool)| {
+        let keeps_more = |(name, value): &(&str, &Json)| {
             let mut variables = chat.chat.template_kwargs.cloned().unwrap_or_default();
-            variables.insert((*name).to_owned(), (*value).into());
+            variables.insert((*name).to_owned(), (*value).clone());
             let chat =
                 Conversation::check(&Chat { template_kwargs: Some(&variables), ..chat.chat });
             let other = chat.ok().and_then(|it| self.render_best(&it, rendered.len, habits).ok());
             other.is_some_and(|other| num_lost(&other) < num_lost(rendered))
         };
         let names = self.program.global_names().filter(|name| !RESERVED.contains(name));
-        let mut settings = names.take(MAX_SWITCHES).flat_map(|name| [(name, true), (name, false)]);
+        let words = SWITCH_WORDS.into_iter().filter(|word| self.words.contains(*word));
+        let values: Vec<Json> =
+            [true.into(), false.into()].into_iter().chain(words.map(Json::from)).collect();
+        let mut settings =
+            names.take(MAX_SWITCHES).flat_map(|name| values.iter().map(move |it| (name, it)));
         let (name, value) = (num_lost(rendered) > 0).then(|| settings.find(keeps_more))??;
         Some(format!("{{{}: {value}}}", Json::from(name)))
     }

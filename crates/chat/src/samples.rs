@@ -6,6 +6,7 @@
 //! Each joins the current sample if the chat through that reply is a prefix of it, and otherwise
 //! starts a sample of its own.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use trainio_core::{Error, Result};
@@ -50,6 +51,8 @@ pub(crate) struct Sampler<'s> {
     is_plain: bool,
     /// The replies that are yet to be trained, in order.
     pending: Vec<usize>,
+    /// The replies of which the template left nothing to train on.
+    emptied: BTreeSet<usize>,
     /// What the render of the whole chat lacks.
     losses: &'s Losses,
     rerenders: Rerenders<'s>,
@@ -96,6 +99,7 @@ impl<'s> Sampler<'s> {
                 && chat.messages.len() > 3
                 && chat.is_plain(),
             pending: (0..chat.messages.len()).filter(is_selected).collect(),
+            emptied: BTreeSet::new(),
             losses: &whole.losses,
             rerenders: Rerenders::new(rules.renderer, rules.profile, chat),
         };
@@ -106,6 +110,7 @@ impl<'s> Sampler<'s> {
             next = sampler.add_sample(&rendered, out)?;
         }
         sampler.counts.num_separated_chats = u64::from(out.sample_ends.len() > num_samples + 1);
+        sampler.counts.num_emptied_replies = sampler.emptied.len() as u64;
         Ok(sampler.counts)
     }
 
@@ -141,7 +146,9 @@ impl<'s> Sampler<'s> {
         if options.train_on == TrainOn::All {
             let earlier = first_new.checked_sub(1).and_then(|last| draft.replies.of(last));
             let end = |reply: &Reply| profile.stops.end_of(&tokens, reply, reply.head.start).byte;
-            draft.mask.train_all(earlier.map_or(0, end), &self.chat.messages);
+            let is_trained =
+                |i: usize| self.chat.messages[i].has_weight && !self.emptied.contains(&i);
+            draft.mask.train_all(earlier.map_or(0, end), is_trained);
         } else if self.chat.has_untrained_ranges() {
             draft.mask.untrain_ranges();
         }
@@ -204,9 +211,9 @@ impl<'s> Sampler<'s> {
                 if !self.is_emptied(last, replies.of(last), &alone) {
                     return Ok(Some(alone));
                 }
-                self.counts.num_emptied_replies += 1;
+                self.emptied.insert(message);
             } else if self.is_emptied(message, reply, draft.rendered) {
-                self.counts.num_emptied_replies += 1;
+                self.emptied.insert(message);
             } else {
                 self.train(message, draft).map_err(|error| error.at(place_of_message(message)))?;
             }

@@ -42,12 +42,18 @@ pub(crate) struct Needs {
     pub system: bool,
     pub tools: bool,
     pub reasoning: bool,
+    pub documents: bool,
 }
 
 impl Needs {
     /// Every combination, the smallest first.
     pub fn all() -> impl Iterator<Item = Self> {
-        (0..8).map(|n| Self { system: n & 1 != 0, tools: n & 2 != 0, reasoning: n & 4 != 0 })
+        (0..16).map(|n| Self {
+            system: n & 1 != 0,
+            tools: n & 2 != 0,
+            reasoning: n & 4 != 0,
+            documents: n & 8 != 0,
+        })
     }
 }
 
@@ -79,7 +85,11 @@ impl Trials<'_> {
         let has_calls = turns.iter().any(|turn| turn["tool_calls"].get(0).is_some());
         let tools = (self.needs.tools || has_calls).then(|| [tool()]);
         let tools = tools.as_ref().map(|tools| tools.as_slice());
-        let chat = Chat { messages: &messages, tools, template_kwargs: self.variables };
+        let mut variables = self.variables.cloned().unwrap_or_default();
+        if self.needs.documents {
+            variables.insert("documents".into(), json!([{"title": "Sky", "text": "Blue"}]));
+        }
+        let chat = Chat { messages: &messages, tools, template_kwargs: Some(&variables) };
         let chat = Conversation::check(&chat).map_err(|error| Fault::failed(error.message()))?;
         Ok(look(&chat, &self.renderer.render_best(&chat, messages.len(), self.habits)?))
     }

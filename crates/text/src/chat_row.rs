@@ -38,7 +38,8 @@ impl<'a> ChatRow<'a, '_> {
         for list in flag_lists {
             list.apply_to_replies(in_order(messages.to_mut(), &mut history), num_entries)?;
         }
-        let mut chat = Conversation { messages, tools: None, template_kwargs: None };
+        let mut chat =
+            Conversation { messages, tools: None, template_kwargs: None, bare_prompt: None };
         if !history.is_empty() || columns.unused().next().is_some() {
             context::add(&mut chat, history, self, shape)?;
         }

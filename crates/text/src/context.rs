@@ -90,7 +90,9 @@ pub(crate) fn add<'a>(
         && field(&chat.messages[first], "untrained_ranges").is_none()
     {
         let context = text(columns, name)?.unwrap_or_default();
-        let prompt = format!("{context}\n\n{}", text_of(&chat.messages[first]));
+        let bare = text_of(&chat.messages[first]).into_owned();
+        let prompt = format!("{context}\n\n{bare}");
+        chat.bare_prompt = history.is_empty().then_some(bare);
         chat.messages.to_mut()[first]["content"] = prompt.into();
     }
     if !history.is_empty() {

@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 use trainio_chat::{Chat, TrainOn};
 use trainio_core::Result;
 
+use crate::columns::field;
 use crate::messages::{self, REASONING_KEYS, Rules, role_name, text_of};
 use crate::tools;
 
@@ -15,6 +16,8 @@ pub struct Conversation<'a> {
     pub(crate) messages: Cow<'a, [Value]>,
     pub(crate) tools: Option<Cow<'a, [Value]>>,
     pub(crate) template_kwargs: Option<Cow<'a, Map<String, Value>>>,
+    /// The first prompt as the row has it, if a column of context was put before it.
+    pub(crate) bare_prompt: Option<String>,
 }
 
 impl<'a> Conversation<'a> {
@@ -32,6 +35,7 @@ impl<'a> Conversation<'a> {
             messages: messages::normalise(messages::expand_pairs(messages.into()), rules)?,
             tools: tools.map(|tools| tools::normalise(tools.into(), wraps_bare)).transpose()?,
             template_kwargs: template_kwargs.map(Cow::Borrowed),
+            bare_prompt: None,
         })
     }
 
@@ -52,7 +56,8 @@ impl<'a> Conversation<'a> {
     /// The text that decides the chat's side of the validation split: its first prompt that is not
     /// empty, or else the whole chat.
     pub(crate) fn split_key(&self) -> String {
-        match self.prompts().find(|prompt| !prompt.trim().is_empty()) {
+        let bare = self.bare_prompt.as_deref().map(Cow::Borrowed);
+        match bare.into_iter().chain(self.prompts()).find(|prompt| !prompt.trim().is_empty()) {
             Some(prompt) => prompt.into_owned(),
             None => self.messages.iter().map(text_of).collect(),
         }
@@ -62,6 +67,11 @@ impl<'a> Conversation<'a> {
     pub(crate) fn other_keys(&self) -> impl Iterator<Item = (&str, &Value)> {
         self.messages.iter().flat_map(|message| {
             let fields = message.as_object().into_iter().flatten();
+            let parts = field(message, "content")
+                .and_then(Value::as_array)
+                .filter(|_| role_name(message) != "tool");
+            let of_parts = parts.into_iter().flatten().filter_map(Value::as_object).flatten();
+            let fields = fields.chain(of_parts.filter(|(key, _)| *key != "type" && *key != "text"));
             fields.map(|(key, value)| (key.as_str(), value)).filter(
                 move |&(key, value)| match key {
                     "role" | "content" | "tool_calls" | "tool_call_id" => false,

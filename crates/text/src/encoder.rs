@@ -14,7 +14,7 @@ use trainio_tokenizer::{Encoder, Tokenizer};
 use crate::chat_row::ChatRow;
 use crate::column_names::ColumnNames;
 use crate::columns::{Columns, ParsedRow, is_empty, is_printed_chat, printed_by_python};
-use crate::messages::Rules;
+use crate::messages::{Rules, role_name, text_of};
 use crate::plain_text::PlainText;
 use crate::prompt_template::{DEFAULT_LABEL, DEFAULT_TEMPLATE, PromptTemplate};
 use crate::shape::{COMPLETION_COLUMNS, holds_messages};
@@ -285,7 +285,12 @@ impl SampleEncoder {
         }
         match content {
             Content::Chat(chat) => {
-                chat.prompts().try_for_each(|prompt| media::check_tags(&prompt, ignored))?;
+                let mut given = chat
+                    .messages
+                    .iter()
+                    .filter(|it| matches!(role_name(it), "user" | "system"))
+                    .map(text_of);
+                given.try_for_each(|text| media::check_tags(&text, ignored))?;
                 unused(true).check(&|value, test| copies::is_in_chat(value, chat, |_| true, test))
             }
             Content::Text(text) => {

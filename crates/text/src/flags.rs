@@ -87,11 +87,19 @@ pub(crate) fn is_switch_word(value: &Value) -> bool {
 
 /// Whether a key that is not a known [`Flag`] may be one, judging by its name and its value.
 pub(crate) fn looks_like_flag(key: &str, value: &Value) -> bool {
-    const COUNTS: &[&str] =
-        &["num", "n", "count", "total", "tokens", "len", "length", "size", "steps", "epochs"];
+    const COUNTS: &[&str] = &[
+        "num", "n", "count", "total", "tokens", "len", "length", "size", "steps", "epochs", "id",
+        "idx", "index", "kg", "lbs",
+    ];
     const CHOICES: &[&str] =
         &["all", "none", "last", "first", "round", "turn", "user", "human", "assistant", "gpt"];
     let key = snake_case(key);
+    if matches!(&*key, "metadata" | "meta") {
+        return switches_off(value);
+    }
+    if matches!(&*key, "no_grad" | "requires_grad" | "is_target") {
+        return as_bool(value).is_some();
+    }
     let words = || key.split('_');
     let is_only_about_training =
         || words().all(|it| is_training_word(it) || is_skip_word(it) || is_filler(it));
@@ -115,6 +123,17 @@ pub(crate) fn looks_like_flag(key: &str, value: &Value) -> bool {
         Value::String(text) => text.starts_with('[') || is_setting(text),
         _ => false,
     }
+}
+
+/// Whether an object has a known flag that switches training off. A `loss` there is a measurement.
+fn switches_off(object: &Value) -> bool {
+    object.as_object().into_iter().flatten().filter(|(key, _)| *key != "loss").any(
+        |(key, value)| {
+            let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            Flag::named(key)
+                .is_some_and(|it| values.iter().any(|x| as_bool(x) == Some(!it.trains_if)))
+        },
+    )
 }
 
 fn is_prompt_speakers(text: &str) -> bool {

@@ -3,21 +3,27 @@
 use serde_json::Value;
 use trainio_core::{Error, Result};
 
-use crate::columns::{is_empty, snake_case};
+use crate::columns::{is_empty, is_one_of, snake_case};
 use crate::flags::as_number;
 
 /// Whether a column or message key holds images, audio or video, or their addresses.
 pub(crate) fn holds_media(name: &str, value: &Value) -> bool {
+    // These names mean media only if they hold a media file.
+    const POSSIBLE: &[&str] =
+        &["file_name", "wav", "picture", "photo", "photos", "media", "frames"];
+    if is_one_of(name, POSSIBLE) {
+        return has_media_extension(value);
+    }
     if !is_media_name(name) || value.is_boolean() || as_number(value).is_some() || is_empty(value) {
         return false;
     }
     // A `speech` can be text, and an `image_name` can be a container's.
     let name = snake_case(name);
     let needs_file = name == "speech" || name.ends_with("_name") || name.ends_with("_names");
-    !needs_file || is_media_file(value)
+    !needs_file || has_media_extension(value) || value.is_object() || value[0].is_object()
 }
 
-fn is_media_file(value: &Value) -> bool {
+fn has_media_extension(value: &Value) -> bool {
     const EXTENSIONS: &[&str] = &[
         "jpg", "jpeg", "png", "gif", "webp", "bmp", "tif", "tiff", "wav", "mp3", "flac", "ogg",
         "opus", "m4a", "mp4", "avi", "mov", "mkv", "webm",
@@ -26,15 +32,18 @@ fn is_media_file(value: &Value) -> bool {
         Value::String(text) => {
             text.rsplit_once('.').is_some_and(|(_, it)| EXTENSIONS.contains(&&*it.to_lowercase()))
         }
-        Value::Array(items) => items.iter().any(is_media_file),
-        _ => !value.is_null(),
+        Value::Array(items) => items.iter().any(has_media_extension),
+        Value::Object(fields) => fields.values().any(has_media_extension),
+        _ => false,
     }
 }
 
 fn is_media_name(name: &str) -> bool {
     const STATES: &[&str] = &["decoded", "encoded", "raw", "input"];
-    const FORMS: &[&str] =
-        &["path", "url", "file", "filepath", "filename", "name", "byte", "base64", "data"];
+    const FORMS: &[&str] = &[
+        "path", "url", "file", "filepath", "filename", "name", "byte", "base64", "data", "array",
+        "list",
+    ];
     let name = snake_case(name);
     let words = name.split('_').map(|word| word.strip_suffix('s').unwrap_or(word));
     let mut words = words.skip_while(|word| STATES.contains(word));
@@ -68,19 +77,21 @@ pub(crate) fn check_tags(prompt: &str, ignored: &[String]) -> Result<()> {
 fn media_tag(text: &str) -> Option<(&str, &'static str)> {
     const MAX_TAG_BYTES: usize = 24;
     let end = text.bytes().take(MAX_TAG_BYTES).position(|byte| byte == b'>')?;
-    let name = text[1..end].trim_matches('|');
-    let name = name.strip_prefix("start_of_").unwrap_or(name);
+    let name = text[1..end].trim_matches('|').to_ascii_lowercase();
+    let name = name.strip_prefix("start_of_").unwrap_or(&name);
     let media = [
         ("image", "image"),
         ("img", "image"),
         ("video", "video"),
         ("audio", "audio"),
         ("speech", "speech"),
+        ("sound", "audio"),
+        ("vision_start", "image"),
     ];
     let (rest, medium) =
         media.iter().find_map(|(it, medium)| Some((name.strip_prefix(it)?, *medium)))?;
     let rest = rest.trim_start_matches(['_', '-', ' ']);
-    (matches!(rest, "" | "pad" | "placeholder") || rest.parse::<u8>().is_ok())
+    (matches!(rest, "" | "pad" | "placeholder" | "soft_token") || rest.parse::<u8>().is_ok())
         .then_some((&text[..=end], medium))
 }
 
@@ -95,7 +106,7 @@ fn is_placeholder(before: &str, tag: &str, after: &str) -> bool {
         && match after.split_once(&tag.replacen('<', "</", 1)) {
             // Qwen-VL writes `<img>boat.jpg</img>`.
             Some((inside, _)) => inside.contains('.') && !inside.contains(['<', '\n', ' ']),
-            None => tag != "<img>" && !is_word_of_sentence(before, tag, after),
+            None => !tag.eq_ignore_ascii_case("<img>") && !is_word_of_sentence(before, tag, after),
         }
 }
 
@@ -110,7 +121,7 @@ fn is_closing_backtick(text: &str) -> bool {
 fn is_word_of_sentence(before: &str, tag: &str, after: &str) -> bool {
     let (left, right) = (before.trim_end_matches(' '), after.trim_start_matches(' '));
     let ends_sentence = |it: char| it.is_whitespace() || ".:?!。：？！".contains(it);
-    tag[1..tag.len() - 1].bytes().all(|byte| byte.is_ascii_lowercase())
+    tag[1..tag.len() - 1].bytes().all(|byte| byte.is_ascii_alphabetic())
         && before.ends_with(' ')
         && after.starts_with(' ')
         && left.ends_with(|it| !ends_sentence(it))

@@ -48,11 +48,12 @@ pub(crate) fn check_columns(columns: &Columns, shape: Option<Shape>) -> Result<(
 
 /// Whether a column holds one side of a comparison, as `chosen`, `rejected_response` or
 /// `response_b` does. `chosen_score` and `rejected_model` do not.
-fn is_side(name: &str, value: &Value) -> bool {
+pub(crate) fn is_side(name: &str, value: &Value) -> bool {
     const SIDES: &[&str] = &["chosen", "rejected", "reject", "preferred", "dispreferred"];
     const REPLIES: &[&str] =
         &["response", "completion", "answer", "output", "reply", "message", "conversation"];
-    const GRADES: &[&str] = &["good", "bad", "positive", "negative", "better", "worse"];
+    const GRADES: &[&str] =
+        &["good", "bad", "positive", "negative", "pos", "neg", "better", "worse"];
     const OTHERS: &[&str] = &["non", "text", "content", "input", "id", "token", "summary"];
     if value.is_number() || value.is_boolean() {
         return false;
@@ -66,7 +67,9 @@ fn is_side(name: &str, value: &Value) -> bool {
         matches!(rest.trim_start_matches('_'), "a" | "b" | "j" | "k" | "0" | "1" | "2")
     });
     let is_graded = words().count() == 2
-        && [GRADES, REPLIES].iter().all(|it| words().any(|word| it.contains(&word)));
+        && [GRADES, REPLIES]
+            .iter()
+            .all(|it| name.split('_').chain(words()).any(|word| it.contains(&word)));
     is_named_side || is_one_of_two || is_graded || name == "completions"
 }
 
@@ -113,7 +116,7 @@ fn ignoring(columns: &[&str]) -> String {
     format!("`--ignore-columns {}`", columns.join(" "))
 }
 
-fn preference_pairs(columns: &[&str]) -> Error {
+pub(crate) fn preference_pairs(columns: &[&str]) -> Error {
     Error::bad_input(format!("the rows are preference data: they have {}", names(columns)))
         .with_hint(format!(
             "to train on the better replies, name their column, as in `--columns \

@@ -6,16 +6,17 @@ use trainio_core::{Error, Result};
 
 use crate::Shape;
 use crate::column_names::ColumnNames;
-use crate::columns::{Columns, field, is_one_of};
+use crate::columns::{Columns, field, has_word, is_one_of};
 use crate::context::{CONTEXT_COLUMNS, HISTORY_COLUMNS, SYSTEM_COLUMNS, TOOL_COLUMNS};
 use crate::copies::{self, Test};
-use crate::flags::as_number;
+use crate::flags::{as_bool, as_number};
 use crate::reasoning::{self, Kind};
 use crate::shape::{self, QUESTION_COLUMNS};
 
 /// Beside a question these are its context, but they may also be a title or an address.
 const POSSIBLE_CONTEXT_COLUMNS: &[&str] = &[
-    "passages",
+    "background",
+    "table",
     "paragraph",
     "paragraphs",
     "document",
@@ -25,8 +26,13 @@ const POSSIBLE_CONTEXT_COLUMNS: &[&str] = &[
     "evidence",
     "schema",
     "db_schema",
-    "sql_context",
 ];
+
+/// So is a column with one of these words in its name, such as `retrieved_contexts`.
+const CONTEXT_WORDS: &[&str] = &["context", "contexts", "ctxs", "docs", "passages"];
+/// Unless it only describes the context, as `context_id` does.
+const DESCRIBING_WORDS: &[&str] =
+    &["id", "ids", "type", "source", "url", "title", "length", "lang"];
 
 pub(crate) struct Unused<'a, 'r> {
     pub columns: &'r Columns<'a>,
@@ -68,6 +74,10 @@ impl Unused<'_, '_> {
         let is_document = shape == Shape::Text;
         let is_pair = !is_document && !shape.has_ready_messages();
         let context = Some("context").filter(|_| names.context.is_none());
+        let may_be_context = || {
+            is(POSSIBLE_CONTEXT_COLUMNS)
+                || has_word(name, CONTEXT_WORDS) && !has_word(name, DESCRIBING_WORDS)
+        };
         Some(match () {
             _ if names.optional().any(|it| it.eq_ignore_ascii_case(name)) => ("text", None),
             _ if is(SYSTEM_COLUMNS) || is(&["instructions"]) && !is_document => {
@@ -75,7 +85,11 @@ impl Unused<'_, '_> {
             }
             _ if is(CONTEXT_COLUMNS) || is(&["documents"]) => ("context", None),
             _ if is_chat && is(&["input"]) => ("context", context),
-            _ if is_pair && is(POSSIBLE_CONTEXT_COLUMNS) && as_number(value).is_none() => {
+            _ if is_pair
+                && may_be_context()
+                && as_number(value).is_none()
+                && as_bool(value).is_none() =>
+            {
                 ("context", context)
             }
             _ if is_pair && (is(QUESTION_COLUMNS) || is(&["instruction"])) => {

@@ -22,7 +22,7 @@ pub(crate) use self::roles::{is_reply, is_system, role_name};
 use crate::columns::{field, is_among};
 use crate::flags::{Flag, looks_like_flag};
 use crate::media::holds_media;
-use crate::other_tasks::is_verdict;
+use crate::other_tasks::{is_side, is_verdict};
 
 /// The keys that reasoning comes under, in the order that transformers prefers them.
 pub(crate) const REASONING_KEYS: &[&str] = &["reasoning_content", "thinking", "reasoning"];
@@ -57,6 +57,8 @@ impl Rules<'_> {
                 || Flag::named(key).is_some()
                 || looks_like_flag(key, value)
                 || is_verdict(key, value)
+                || is_side(key, value)
+                || read::misplaced(key, value).is_some()
                 || holds_media(key, value))
     }
 }

@@ -9,7 +9,7 @@ use super::draft::{Draft, Piece};
 use super::parts::{self, Part};
 use super::roles::{self, Entry};
 use super::{REASONING_KEYS, Rules, is_canonical};
-use crate::columns::{as_list, field, first_field, is_empty, wrong_type};
+use crate::columns::{as_list, field, first_field, is_empty, is_one_of, wrong_type};
 use crate::flags::{self, Flag};
 use crate::media::holds_media;
 use crate::other_tasks::{self, is_verdict};
@@ -95,11 +95,44 @@ fn read_flags(object: &Value, role: &str, rules: Rules) -> Result<bool> {
             return Err(flags::unknown_flag(key));
         } else if is_verdict(key, value) {
             return Err(other_tasks::labelled_replies(&[key]));
+        } else if other_tasks::is_side(key, value) {
+            return Err(other_tasks::preference_pairs(&[key]));
         } else if holds_media(key, value) {
             return Err(other_tasks::media(&[key]));
+        } else if let Some((what, place)) = misplaced(key, value)
+            // LangChain repeats what it has already put in its place.
+            && field(object, place).is_none_or(is_empty)
+        {
+            let key = excerpt(key);
+            return Err(Error::bad_input(format!("`{key}` holds {what}, which would be lost"))
+                .with_hint(format!(
+                    "put it in the reply's `{place}`, or pass `--ignore-columns {key}` to train \
+                     without it"
+                )));
         }
     }
     Ok(is_trained)
+}
+
+/// What a key holds that no template would find there, and the key where it belongs. LangChain's
+/// `additional_kwargs` and Harmony's `channel` are examples.
+pub(super) fn misplaced(key: &str, value: &Value) -> Option<(&'static str, &'static str)> {
+    const CALLS: (&str, &str) = ("a tool call", "tool_calls");
+    const REASONING: (&str, &str) = ("reasoning", "reasoning_content");
+    let has =
+        |keys: &[&str]| keys.iter().any(|it| field(value, it).is_some_and(|it| !is_empty(it)));
+    match key {
+        _ if is_empty(value) => None,
+        // These are the names of Bedrock's and Vertex's content parts.
+        "reasoningContent" | "functionCall" if value.is_object() => None,
+        "tool_calls" | "function_call" | "reasoning_content" => None,
+        "channel" => (value == "analysis").then_some(REASONING),
+        "recipient" => value.as_str().filter(|it| it.starts_with("functions.")).map(|_| CALLS),
+        "additional_kwargs" if has(&["reasoning_content"]) => Some(REASONING),
+        "additional_kwargs" => has(&["tool_calls", "function_call"]).then_some(CALLS),
+        _ if is_one_of(key, &["tool_calls", "function_call"]) => Some(CALLS),
+        _ => is_one_of(key, &["reasoning_content"]).then_some(REASONING),
+    }
 }
 
 struct Reader<'a, 'r> {

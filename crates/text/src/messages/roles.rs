@@ -23,6 +23,10 @@ pub(super) fn entry(message: &Value) -> Result<Entry<'_>> {
         return Err(Error::bad_row(format!("it must be an object, found `{found}`")));
     };
     let Some((key, role)) = first_field(message, &["role", "from", "type"]) else {
+        // Vertex leaves out the role of a user's turn.
+        if field(message, "parts").is_some() {
+            return Ok(Entry::Message("user"));
+        }
         return Err(Error::bad_row(format!(
             "it has no `role`; its keys are {}",
             names(fields.keys())

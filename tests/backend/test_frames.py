@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 
 import trainio
+from support import oracle
 from support.backends import slow_on_ray
 from trainio.backend import LocalBackend, Predictor, register_predictor
 
@@ -124,6 +125,36 @@ def test_a_dataset_gives_the_same_shuffled_batches_everywhere(backend):
 
 
 @slow_on_ray
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.Index(["b7", "a1", "c3"], name="id"),
+        pd.Index([1005, 1001, 1003]),
+        pd.RangeIndex(7, 10),
+        pd.RangeIndex(3, name="row"),
+        pd.Index([3, 1, 2], name="x"),
+        pd.date_range("2020-01-01", periods=3, tz="UTC"),
+        pd.MultiIndex.from_tuples([("a", 1), ("a", 2), ("b", 1)], names=["user", None]),
+    ],
+    ids=["names", "numbers", "range", "named range", "named like a column", "dates", "levels"],
+)
+def test_an_index_that_holds_data_is_stored(index, backend, tmp_path):
+    engine = backend.df_engine
+    frame = pd.DataFrame({"x": [1, 2, 3], "y": [np.eye(n) for n in (1, 2, 3)]}, index=index)
+    engine.write_predictions(frame, tmp_path / "a")
+    engine.to_parquet(frame["x"], tmp_path / "b")
+    ours = engine.compute(engine.read_predictions(tmp_path / "a"))
+    assert [cell.shape for cell in ours["y"]] == [(1, 1), (2, 2), (3, 3)]
+    for back in (ours, pd.read_parquet(tmp_path / "a"), pd.read_parquet(tmp_path / "b")):
+        assert back.index.tolist() == index.tolist() and back.index.names == index.names
+        assert back["x"].tolist() == [1, 2, 3]
+
+
+def test_an_index_that_counts_the_rows_is_not_stored(backend, tmp_path):
+    backend.df_engine.to_parquet(pd.DataFrame({"x": [1, 2]}, index=[0, 1]), tmp_path / "a")
+    assert oracle("pyarrow.parquet").read_table(tmp_path / "a").column_names == ["x"]
+
+
 def test_predictions_keep_their_shape_through_parquet(backend, tmp_path):
     engine, cells = backend.df_engine, np.arange(24, dtype=np.float32).reshape(4, 2, 3)
     frame = pd.DataFrame({"name": list("abcd"), "logits": list(cells)})

@@ -253,6 +253,10 @@ def test_a_result_from_part_of_a_commit_is_not_kept_for_the_whole(monkeypatch, t
         listing, own = Listing("hf://org/model"), tmp_path / "own"
         listing.fetch("a")
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        with pytest.raises(NotFoundError, match=r"`b` of .* is not in the Hub cache"):
+            listing()
+        # Other clients store no list of a commit's files.
+        next(hub.home.glob("hub/*/trees/*.json")).unlink()
         assert listing().read_text() == listing(own).read_text() == "a"
         assert listing.convert().cached
         monkeypatch.delenv("HF_HUB_OFFLINE")

@@ -1,9 +1,11 @@
 """Downloads from a Hub of our own on loopback, and of one real model."""
 
 import random
+import runpy
 import subprocess
 import sys
 import time
+from email.utils import formatdate
 from pathlib import Path
 
 import pytest
@@ -102,7 +104,7 @@ def test_processes_share_one_download(hub):
     assert ranges(hub) == [None]
 
 
-@pytest.mark.parametrize("way", ["variable", "file"])
+@pytest.mark.parametrize("way", ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "file"])
 def test_a_gated_model_needs_a_token_which_only_the_hub_sees(way, hub, monkeypatch):
     hub.add("org/gated", FILES, token="right")
     with pytest.raises(NotFoundError, match=r"(?s)`org/gated` is gated.*set HF_TOKEN"):
@@ -110,7 +112,9 @@ def test_a_gated_model_needs_a_token_which_only_the_hub_sees(way, hub, monkeypat
     monkeypatch.setenv("HF_TOKEN", "another")
     with pytest.raises(NotFoundError, match=r"(?s)is gated.*the account that your token is of"):
         fetch("hf://org/gated")
-    monkeypatch.setenv("HF_TOKEN", "right" if way == "variable" else "")
+    monkeypatch.setenv("HF_TOKEN", "")
+    if way != "file":
+        monkeypatch.setenv(way, "right")
     hub.home.mkdir(exist_ok=True)
     (hub.home / "token").write_text("right\n" if way == "file" else "another")
     assert fetch("hf://org/gated") == FILES
@@ -146,7 +150,7 @@ def test_offline_mode_asks_nothing(hub, monkeypatch):
     native.download("hf://org/model", ["config.json"])
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     hub.requests.clear()
-    assert native.resolve("hf://org/model") == (hub.commit, ["config.json"], True)
+    assert native.resolve("hf://org/model") == (hub.commit, sorted(FILES), False)
     with pytest.raises(NotFoundError, match="`empty` of `org/model` is not in the Hub cache"):
         native.download("hf://org/model", ["empty"])
     with pytest.raises(NotFoundError, match="offline mode is on"):
@@ -161,6 +165,41 @@ def test_the_cache_serves_when_the_hub_is_down(monkeypatch, tmp_path):
     assert fetch() == FILES
     with pytest.raises(StorageError, match=r"cannot fetch `org/other` from the Hub: .*refused"):
         fetch("hf://org/other")
+
+
+@pytest.mark.parametrize("request_number", [0, 1, 6], ids=["question", "description", "download"])
+@pytest.mark.parametrize("way", ["seconds", "date", "ratelimit", "nothing"])
+def test_a_rate_limit_is_waited_out(way, request_number, hub):
+    started = time.time()
+    headers = {
+        "seconds": {"Retry-After": 1},
+        "date": {"Retry-After": formatdate(started + 2, usegmt=True)},
+        "ratelimit": {"RateLimit": '"api";r=0;t=1'},
+        "nothing": {},
+    }
+    hub.refusals = [None] * request_number + [(429, headers[way])]
+    folder = Path(native.download("hf://org/model", list(FILES)))
+    assert time.time() - started >= 1 and hub.refusals == []
+    assert {name: (folder / name).read_bytes() for name in FILES} == FILES
+
+
+@pytest.mark.parametrize("seconds", [0, 86400])
+def test_a_rate_limit_without_end_is_an_error(seconds, hub):
+    hub.refusals = [(429, {"Retry-After": seconds})] * 100
+    with pytest.raises(StorageError, match=f"429 Too Many Requests, and asks to wait {seconds} s"):
+        fetch()
+
+
+@pytest.mark.parametrize("name", ["HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME"])
+@pytest.mark.parametrize("value", ["$SCRATCH/a", "${SCRATCH}/$UNSET_HERE", "~", "~/a"])
+def test_a_folder_is_where_the_hubs_own_client_has_it(name, value, hub, monkeypatch, tmp_path):
+    monkeypatch.delenv("HF_HOME")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("SCRATCH", str(tmp_path / "scratch"))
+    monkeypatch.setenv(name, value)
+    constants = runpy.run_path(oracle("huggingface_hub").constants.__file__)
+    folder = Path(native.download("hf://org/model", ["config.json"]))
+    assert folder.parents[2] == Path(constants["HF_HUB_CACHE"])
 
 
 def test_a_real_model(monkeypatch, tmp_path):

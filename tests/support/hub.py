@@ -26,15 +26,18 @@ class Hub:
 
     Each of `faults` spoils one download of a large file: `("drop", n)` and `("stall", n)` after n
     bytes, `("trickle", seconds)`, `("status", code)`, `("no ranges", n)` or `("corrupt", n)`.
+    Each of `refusals` is the status and the headers of the answer to one request, or `None`.
     """
 
     def __init__(self, monkeypatch, folder):
         self.models, self.blobs, self.faults, self.requests = {}, {}, [], []
+        self.refusals = []
         self.stopped = threading.Event()
         self.servers = [ThreadingHTTPServer(("127.0.0.1", 0), _Handler) for _ in range(2)]
         self.url, self.storage_url = (f"http://127.0.0.1:{it.server_port}" for it in self.servers)
         for name in (
             "HF_TOKEN",
+            "HUGGING_FACE_HUB_TOKEN",
             "HF_TOKEN_PATH",
             "HF_HUB_CACHE",
             "HUGGINGFACE_HUB_CACHE",
@@ -74,18 +77,24 @@ class Hub:
 
 
 class _Handler(BaseHTTPRequestHandler):
+    commit = None
+
     def log_message(self, *_):
         pass
 
     def do_GET(self):
         hub = self.server.hub
         hub.requests.append(self)
-        parts = self.path.strip("/").split("/")
+        if hub.refusals and (refusal := hub.refusals.pop(0)):
+            return self.answer(*refusal)
+        parts = self.path.partition("?")[0].strip("/").split("/")
         if parts[0] == "blobs":
             fault = hub.faults.pop(0) if hub.faults else (None, 0)
             return self.send_file(hub.blobs[parts[1]], *fault)
         is_info = parts[0] == "api"
-        org, name, _, revision, *file = parts[2:] if is_info else parts
+        if is_info and len(parts) == 4:
+            parts += ["revision", "main"]
+        org, name, verb, revision, *file = parts[2:] if is_info else parts
         file = [*map(unquote, file)]
         if (model := hub.models.get(f"{org}/{name}")) is None:
             return self.answer(
@@ -94,8 +103,19 @@ class _Handler(BaseHTTPRequestHandler):
         commit = model.main if revision == "main" else unquote(revision)
         if (files := model.commits.get(commit)) is None:
             return self.answer(404, error="RevisionNotFound")
+        self.commit = commit
+        if verb == "tree":
+            tree = [
+                {"type": "file", "path": name, "size": len(it), "oid": hashlib.sha1(it).hexdigest()}
+                for name, it in files.items()
+                if name.startswith("".join(file))
+            ]
+            if not tree:
+                return self.answer(404, error="EntryNotFound")
+            return self.send_file(json.dumps(tree).encode())
         if is_info:
-            info = {"sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            info = {"id": f"{org}/{name}", "sha": commit}
+            info |= {"siblings": [{"rfilename": name} for name in files]}
             return self.send_file(json.dumps(info).encode())
         if model.token and self.headers["Authorization"] != f"Bearer {model.token}":
             return self.answer(403 if "Authorization" in self.headers else 401, error="GatedRepo")
@@ -112,9 +132,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def answer(self, status, headers=None, error=None):
         self.send_response(status)
-        errors = {"X-Error-Code": error} if error else {}
-        for name, value in ({"Content-Length": 0} | errors | (headers or {})).items():
-            self.send_header(name, str(value))
+        usual = {"Content-Length": 0, "X-Error-Code": error, "X-Repo-Commit": self.commit}
+        for name, value in (usual | (headers or {})).items():
+            if value is not None:
+                self.send_header(name, str(value))
         self.end_headers()
 
     def send_file(self, content, fault=None, amount=0):

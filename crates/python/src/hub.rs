@@ -11,11 +11,11 @@ fn revision(uri: &str, progress: &dyn Progress) -> Result<Revision> {
     Model::from_uri(uri)?.ok_or_else(not_hub)?.resolve_with_progress(progress)
 }
 
-/// The commit, the names of its files, and whether those are only what the cache has.
+/// The commit, the names of its files, and whether the commit may have others.
 #[pyfunction]
 fn resolve(py: Python<'_>, uri: &str) -> PyResult<(String, Vec<String>, bool)> {
     let revision = run_job(py, |progress| revision(uri, progress))?;
-    Ok((revision.commit().to_owned(), revision.files().to_vec(), revision.is_from_cache()))
+    Ok((revision.commit().to_owned(), revision.files().to_vec(), !revision.is_listed()))
 }
 
 /// A folder with the config and the tokenizer, and perhaps an adapter's or a model's weights.

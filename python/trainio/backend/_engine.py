@@ -137,8 +137,11 @@ class FrameEngine(ABC):
         return RayBackend().df_engine.to_ray_dataset(frame)
 
     def to_parquet(self, frame: Frame, path: StrPath) -> None:
-        """Writes the columns to a name that is free, with the `datasets` credentials."""
-        self._write(frame, self._roles.datasets.path(path))
+        """Writes the frame to a name that is free, with the `datasets` credentials.
+
+        A pandas index is stored too, unless it only counts the rows from 0.
+        """
+        self._write(_frames.with_index(frame), self._roles.datasets.path(path))
 
     def read_parquet(self, path: StrPath) -> Frame:
         """Reads a Parquet file, or all below a folder by name, with the `datasets` credentials."""
@@ -146,7 +149,7 @@ class FrameEngine(ABC):
 
     def write_predictions(self, frame: Frame, path: StrPath) -> None:
         """As `to_parquet`, with the `artifacts` credentials."""
-        self._write(frame, self._roles.artifacts.path(path))
+        self._write(_frames.with_index(frame), self._roles.artifacts.path(path))
 
     def read_predictions(self, path: StrPath) -> Frame:
         """As `read_parquet`, with the `artifacts` credentials."""

@@ -1,5 +1,6 @@
 """Telling pandas, Arrow and Ray Data apart without importing them, and converting between them."""
 
+import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import import_module
@@ -152,6 +153,29 @@ def to_arrow(frame: Frame) -> Frame:
         )
     columns = [arrow_column(column) for _, column in frame.items()]
     return arrow().table(columns, names=[str(name) for name in frame.columns])
+
+
+def with_index(frame: Frame) -> Frame:
+    """A pandas frame as a table that also holds its index, in the way that pandas stores one.
+
+    A frame whose index only counts its rows from 0, or that has no index, is returned as it is.
+    """
+    if not (is_pandas(frame) or is_series(frame)):
+        return frame
+    index = frame.index
+    is_count = index.dtype.kind in "iu" and index.equals(pandas().RangeIndex(len(index)))
+    if is_count and index.name is None:
+        return frame
+    table = to_arrow(frame)
+    # With stand-ins for the columns, Arrow gives the index names that differ from theirs.
+    names = list(dict.fromkeys(table.column_names))
+    stand_in = pandas().DataFrame(False, index=index, columns=pandas().Index(names, dtype=object))
+    labels = arrow().Table.from_pandas(stand_in, preserve_index=True)
+    for name in labels.column_names[len(names) :]:
+        table = table.append_column(name, labels[name]) if names else labels
+    metadata = labels.schema.pandas_metadata
+    metadata["columns"] = metadata["columns"][len(names) :]
+    return table.replace_schema_metadata({"pandas": json.dumps(metadata)})
 
 
 def arrow_column(values: Column) -> Column:

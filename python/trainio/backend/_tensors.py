@@ -92,9 +92,10 @@ def for_ray(table: Any) -> Any:
 
 
 def _changed(table: Any, change: Any) -> Any:
+    metadata = table.schema.metadata
     for place, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
         if (changed := change(name, column)) is not column:
-            table = table.set_column(place, name, changed)
+            table = table.set_column(place, name, changed).replace_schema_metadata(metadata)
     return table
 
 

@@ -1,11 +1,14 @@
 //! Requests to the Hub that can be cancelled, and what its refusals mean.
 
+use std::cell::Cell;
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use jiff::Timestamp;
+use jiff::fmt::rfc2822::DateTimeParser;
 use reqwest::header::{ACCEPT_ENCODING, RANGE};
-use reqwest::{Method, Response, StatusCode, Url};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use tokio::runtime::{self, Runtime};
 use trainio_core::{Error, ErrorKind, Progress, Result};
 
@@ -13,6 +16,10 @@ use super::{Model, settings};
 use crate::http::{self, MAX_REDIRECTS, header};
 
 const POLL: Duration = Duration::from_millis(50);
+/// How often in a row a rate limit is waited out, and for how long at most. The Hub counts
+/// requests in windows of five minutes.
+const MAX_WAITS: u32 = 5;
+const MAX_WAIT: Duration = Duration::from_secs(900);
 
 /// Failures of the network, which are worth another try, have the kind [`ErrorKind::Io`].
 pub struct Client<'a> {
@@ -21,6 +28,8 @@ pub struct Client<'a> {
     endpoint: Url,
     token: Option<String>,
     http: reqwest::Client,
+    num_waits: Cell<u32>,
+    was_denied: Cell<bool>,
     /// It runs on the calling thread and ends with the call, so a later fork inherits nothing.
     runtime: Option<Runtime>,
 }
@@ -33,7 +42,13 @@ impl<'a> Client<'a> {
         let runtime = Some(runtime.map_err(|cause| Error::io("fetch", model, cause))?);
         let http = http::client()
             .map_err(|cause| Error::io("fetch", model, std::io::Error::other(describe(cause))))?;
-        Ok(Self { model, progress, endpoint, token: settings::token(), http, runtime })
+        let (token, num_waits, was_denied) = (settings::token()?, Cell::new(0), Cell::new(false));
+        Ok(Self { model, progress, endpoint, token, http, num_waits, was_denied, runtime })
+    }
+
+    /// Whether the Hub refused access to the model, which may be private to another account.
+    pub fn was_denied(&self) -> bool {
+        self.was_denied.get()
     }
 
     /// The whole of a small answer. One retry is enough, because the cache may serve instead.
@@ -88,7 +103,7 @@ impl<'a> Client<'a> {
             if start > 0 {
                 request = request.header(RANGE, format!("bytes={start}-"));
             }
-            let response = self.wait(async { request.send().await }, timeout)?;
+            let response = self.send_within_limit(request, timeout)?;
             let is_described =
                 method == Method::HEAD && header(&response, "x-linked-size").is_some();
             match http::redirection(&url, &response) {
@@ -104,6 +119,41 @@ impl<'a> Client<'a> {
             }
         }
         Err(self.unreachable("it redirects without end"))
+    }
+
+    /// Sends the request again after each wait that the server asks for.
+    fn send_within_limit(&self, request: RequestBuilder, timeout: Duration) -> Result<Response> {
+        loop {
+            let copy = request.try_clone().ok_or_else(|| {
+                Error::usage("the Hub's token holds a character that cannot be sent")
+                    .with_hint("check HF_TOKEN, or run `hf auth login` again")
+            })?;
+            let response = self.wait(async { copy.send().await }, timeout)?;
+            let num_waits = self.num_waits.get();
+            let wait = match response.status() {
+                StatusCode::TOO_MANY_REQUESTS => {
+                    requested_wait(&response).or(Some(Duration::from_secs(1 << num_waits)))
+                }
+                StatusCode::SERVICE_UNAVAILABLE => requested_wait(&response),
+                _ => None,
+            };
+            match wait {
+                Some(wait) if num_waits < MAX_WAITS && wait <= MAX_WAIT => {
+                    self.num_waits.set(num_waits + 1);
+                    self.pause(wait)?;
+                }
+                Some(wait) => {
+                    let (status, seconds) = (response.status(), wait.as_secs());
+                    return Err(self
+                        .unreachable(&format!("it answers {status}, and asks to wait {seconds} s"))
+                        .with_hint("try again later; with HF_TOKEN set, the Hub allows more"));
+                }
+                None => {
+                    self.num_waits.set(if response.status().is_success() { 0 } else { num_waits });
+                    return Ok(response);
+                }
+            }
+        }
     }
 
     pub fn chunk(&self, response: &mut Response, timeout: Duration) -> Result<Option<Bytes>> {
@@ -133,7 +183,10 @@ impl<'a> Client<'a> {
         let Model { id, revision } = self.model;
         let not_found = |message| Error::new(ErrorKind::NotFound, message);
         let has_token = self.token.is_some();
-        match (header(response, "x-error-code"), response.status()) {
+        let code = header(response, "x-error-code");
+        let is_denial = matches!(response.status().as_u16(), 401 | 403);
+        self.was_denied.set(is_denial || matches!(code, Some("RepoNotFound" | "GatedRepo")));
+        match (code, response.status()) {
             (Some("GatedRepo"), _) => not_found(format!("the Hub model `{id}` is gated"))
                 .with_hint(match has_token {
                     true => "accept its terms on its page, with the account that your token is of",
@@ -176,6 +229,22 @@ impl Drop for Client<'_> {
         // Dropping it would wait for a name lookup that hangs.
         self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
     }
+}
+
+/// `Retry-After` in seconds or as a date, or else the `t` of the Hub's `RateLimit: "api";r=0;t=55`.
+fn requested_wait(response: &Response) -> Option<Duration> {
+    let seconds = |text: &str| text.trim().parse().ok().map(Duration::from_secs);
+    let until = |text: &str| {
+        let time = DateTimeParser::new().parse_timestamp(text).ok()?;
+        Some(time.duration_since(Timestamp::now()).try_into().unwrap_or_default())
+    };
+    let retry_after =
+        header(response, "retry-after").and_then(|it| seconds(it).or_else(|| until(it)));
+    retry_after.or_else(|| {
+        header(response, "ratelimit")?
+            .split(';')
+            .find_map(|it| seconds(it.trim().strip_prefix("t=")?))
+    })
 }
 
 fn describe(error: reqwest::Error) -> String {

@@ -1,22 +1,23 @@
 //! Files of models on the Hugging Face Hub, kept in the cache that its own clients use.
 //!
-//! `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`, `HF_TOKEN_PATH`, `HF_ENDPOINT`, `HF_HUB_OFFLINE` and the
-//! two `HF_HUB_*_TIMEOUT` variables mean what they mean to `huggingface_hub`. A timeout limits one
+//! The variables in `settings` mean what they mean to `huggingface_hub`. A timeout limits one
 //! silence, never a whole transfer, and a transfer that is cut off continues where it stopped.
 //!
-//! The hf-hub crate would bring the whole Xet client along, about a hundred crates, for two kinds
-//! of request.
+//! The hf-hub crate (1.0) is not used, because it reads those variables otherwise than the Python
+//! client does: it has no offline mode, does not know `HUGGING_FACE_HUB_TOKEN`, and expands nothing
+//! in `HF_HOME`. It also always brings the Xet client along, about a hundred crates.
 
+mod cached;
 mod client;
 mod download;
 mod model_files;
 mod settings;
 
-use std::path::{Path, PathBuf};
-use std::{fmt, fs};
+use std::fmt;
+use std::path::PathBuf;
 
 use serde::Deserialize;
-use trainio_core::{Error, ErrorKind, Progress, Result, Silent};
+use trainio_core::{Error, ErrorKind, Progress, Result, Silent, display};
 
 use self::client::Client;
 pub use self::model_files::{ADAPTER_WEIGHTS, WEIGHTS, is_asset, is_transformers_asset};
@@ -35,7 +36,10 @@ pub struct Revision {
     model: Model,
     commit: String,
     files: Vec<String>,
-    is_local: bool,
+    /// Whether `files` is the commit's own list. If not, it is what the cache suggests.
+    is_listed: bool,
+    /// Whether the Hub was not asked, and may have a later commit.
+    is_stale: bool,
 }
 
 /// Downloaded files of one commit.
@@ -73,42 +77,66 @@ impl Model {
 
     /// A local folder with the files that `choose` picks from the model's list of files.
     ///
-    /// Files in the cache are not fetched again. Offline, or when the Hub cannot be reached, the
-    /// cached revision is used as it is.
-    pub fn fetch(&self, choose: impl FnOnce(Vec<String>) -> Vec<String>) -> Result<Location> {
+    /// Files in the cache are not fetched again. See [`Model::resolve`] for when the Hub is asked.
+    pub fn fetch(&self, choose: impl Fn(Vec<String>) -> Vec<String>) -> Result<Location> {
         Ok(self.snapshot(choose, &Silent)?.folder)
     }
 
     /// [`Model::fetch`], with progress and the commit.
     pub fn snapshot(
         &self,
-        choose: impl FnOnce(Vec<String>) -> Vec<String>,
+        choose: impl Fn(Vec<String>) -> Vec<String>,
         progress: &dyn Progress,
     ) -> Result<Snapshot> {
-        let revision = self.resolve_with_progress(progress)?;
-        let mut chosen = choose(revision.files.clone());
-        chosen.retain(|name| !revision.is_local || revision.files.contains(name));
-        Ok(Snapshot { folder: revision.download(&chosen, progress)?, commit: revision.commit })
+        let is_enough = |cached: &Revision| {
+            let chosen = choose(cached.files.clone());
+            !chosen.is_empty() && cached.missing(&chosen).is_ok_and(|it| it.is_empty())
+        };
+        let revision = self.resolve_unless(is_enough, progress)?;
+        let folder = revision.download(&choose(revision.files.clone()), progress)?;
+        Ok(Snapshot { folder, commit: revision.commit })
     }
 
-    /// Finds the commit and its files. Offline, or when the Hub cannot be reached, those are the
-    /// cached commit and the files of it that the cache has.
+    /// Finds the commit and its files.
+    ///
+    /// The cache answers for a commit that is named in full. It also answers offline, and when the
+    /// Hub cannot be reached or refuses access.
     pub fn resolve(&self) -> Result<Revision> {
         self.resolve_with_progress(&Silent)
     }
 
     /// [`Model::resolve`], where the wait can be cancelled.
     pub fn resolve_with_progress(&self, progress: &dyn Progress) -> Result<Revision> {
+        self.resolve_unless(|_| false, progress)
+    }
+
+    /// Asks the Hub, unless this is a cached commit that has its list of files or `is_enough`.
+    fn resolve_unless(
+        &self,
+        is_enough: impl Fn(&Revision) -> bool,
+        progress: &dyn Progress,
+    ) -> Result<Revision> {
         if settings::is_offline() {
-            return self.cached().ok_or_else(|| not_cached(&format!("`{self}`")));
+            return self.cached()?.ok_or_else(|| not_cached(&format!("`{self}`")));
+        } else if self.is_pinned()
+            && let Some(cached) = self.cached()?.filter(|it| it.is_listed || is_enough(it))
+        {
+            return Ok(cached);
         }
-        match self.ask(progress) {
-            Err(error) if error.kind() == ErrorKind::Io => self.cached().ok_or(error),
+        let client = Client::new(self, progress)?;
+        match self.ask(&client) {
+            Err(error) if error.kind() == ErrorKind::Io || client.was_denied() => {
+                self.cached()?.ok_or(error)
+            }
             other => other,
         }
     }
 
-    fn ask(&self, progress: &dyn Progress) -> Result<Revision> {
+    fn is_pinned(&self) -> bool {
+        self.revision.len() == 40 && self.revision.bytes().all(|it| it.is_ascii_hexdigit())
+    }
+
+    fn ask(&self, client: &Client) -> Result<Revision> {
         #[derive(Deserialize)]
         struct Info {
             sha: String,
@@ -119,25 +147,19 @@ impl Model {
         struct Sibling {
             rfilename: String,
         }
-        let client = Client::new(self, progress)?;
         let revision = self.revision.replace('/', "%2F");
         let answer = client.get(&format!("api/models/{}/revision/{revision}", self.id))?;
         let info = serde_json::from_slice::<Info>(&answer).ok().filter(|it| is_plain_name(&it.sha));
         let info = info.ok_or_else(|| client.unreachable("its answer names no commit"))?;
         let names = info.siblings.into_iter().map(|file| file.rfilename);
         let files = names.filter(|name| is_file_path(name)).collect();
-        Ok(Revision { model: self.clone(), commit: info.sha, files, is_local: false })
-    }
-
-    fn cached(&self) -> Option<Revision> {
-        let folder = self.cache_folder();
-        let reference = fs::read_to_string(folder.join("refs").join(&self.revision));
-        let commit = reference.as_deref().unwrap_or(&self.revision).trim().to_owned();
-        let snapshot = Some(folder.join("snapshots").join(&commit));
-        let snapshot = snapshot.filter(|it| is_plain_name(&commit) && it.is_dir())?;
-        let mut files = files_in(&snapshot);
-        files.sort();
-        Some(Revision { model: self.clone(), commit, files, is_local: true })
+        Ok(Revision {
+            model: self.clone(),
+            commit: info.sha,
+            files,
+            is_listed: true,
+            is_stale: false,
+        })
     }
 
     fn cache_folder(&self) -> PathBuf {
@@ -165,43 +187,64 @@ impl Revision {
         &self.files
     }
 
-    /// Whether the Hub was not asked or did not answer, so that [`Revision::files`] may be a part.
-    pub fn is_from_cache(&self) -> bool {
-        self.is_local
+    /// Whether [`Revision::files`] is known to be all of them. It is not if the Hub was not asked
+    /// and the cache has no list of the commit's files.
+    pub fn is_listed(&self) -> bool {
+        self.is_listed
     }
 
     /// A note, if the Hub may have a later commit than this one.
     pub fn staleness(&self) -> Option<String> {
-        let cause = "the Hub is offline or out of reach";
-        self.is_local.then(|| format!("{cause}, so this is the cached commit {}", self.commit))
+        let cause = "the Hub is offline, out of reach or refuses access";
+        self.is_stale.then(|| format!("{cause}, so this is the cached commit {}", self.commit))
     }
 
     /// The commit's local folder, once the named files are in it.
     pub fn download(&self, names: &[String], progress: &dyn Progress) -> Result<Location> {
         let Self { model, commit, .. } = self;
-        let folder = model.cache_folder();
-        let snapshot = folder.join("snapshots").join(commit);
         if let Some(name) = names.iter().find(|name| !is_file_path(name)) {
             let message = format!("the Hub model `{model}` names the file `{name}`");
             return Err(Error::bad_input(message + ", which could lead outside its folder"));
         }
-        let missing: Vec<_> = names.iter().filter(|name| !snapshot.join(name).exists()).collect();
-        match missing.first() {
+        let (folder, missing) = (self.folder(), self.missing(names)?);
+        let downloaded = match missing.first() {
             Some(name) if settings::is_offline() => {
-                return Err(not_cached(&format!("`{name}` of `{model}`")));
+                Err(not_cached(&format!("`{name}` of `{model}`")))
             }
-            Some(_) => download::files(&Client::new(model, progress)?, commit, &missing)?,
-            None => {}
+            Some(_) => download::files(&Client::new(model, progress)?, commit, &missing),
+            None => Ok(()),
+        };
+        match downloaded {
+            Err(error) if !self.is_listed && error.kind() != ErrorKind::Cancelled => {
+                let missing = display::names(&missing);
+                Err(error.with_hint(format!(
+                    "the cache does not say whether the model has {missing}, which would change \
+                     the result; run once with access to the Hub, or give the folder `{folder}` \
+                     to use it as it is"
+                )))
+            }
+            Ok(()) if folder.try_is_folder()? => {
+                self.remember();
+                Ok(folder)
+            }
+            other => other.map(|()| folder),
         }
-        // This is how the revision's name is understood offline. A read-only cache does without.
-        let reference = Location::from(folder.join("refs").join(&model.revision));
-        let is_known = reference.read_text().is_ok_and(|it| it == *commit);
-        if !is_known && model.revision != *commit && snapshot.is_dir() {
-            let _ = crate::Staged::create(&reference).and_then(|mut file| {
-                file.append(commit.as_bytes()).and_then(|()| crate::publish([file]))
-            });
+    }
+
+    fn folder(&self) -> Location {
+        self.model.cache_folder().join("snapshots").join(&self.commit).into()
+    }
+
+    /// Those of `names` that are not in the cache.
+    fn missing<'a>(&self, names: &'a [String]) -> Result<Vec<&'a String>> {
+        let (folder, mut missing) = (self.folder(), Vec::new());
+        for name in names {
+            let path = folder.path().join(name);
+            if !path.try_exists().map_err(|cause| Error::io("read", path.display(), cause))? {
+                missing.push(name);
+            }
         }
-        Ok(snapshot.into())
+        Ok(missing)
     }
 }
 
@@ -211,21 +254,6 @@ fn not_cached(what: &str) -> Error {
         format!("{what} is not in the Hub cache, and offline mode is on"),
     )
     .with_hint("unset HF_HUB_OFFLINE, or give a local folder")
-}
-
-/// The files in a snapshot, by relative name.
-fn files_in(folder: &Path) -> Vec<String> {
-    let mut names = Vec::new();
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let name = entry.file_name().to_string_lossy().into_owned();
-        if entry.file_type().is_ok_and(|it| it.is_dir()) {
-            names.extend(files_in(&entry.path()).iter().map(|inner| format!("{name}/{inner}")));
-        } else if entry.path().exists() {
-            names.push(name);
-        }
-    }
-    names.retain(|name| is_file_path(name));
-    names
 }
 
 /// Whether `path` is not hidden, and stays inside any folder that it is joined to.

@@ -1,8 +1,11 @@
 //! The environment variables that the Hub's clients share.
 
+use std::io::ErrorKind::{NotFound, PermissionDenied};
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs};
+
+use trainio_core::{Error, Result};
 
 fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
@@ -13,10 +16,15 @@ fn is_on(name: &str) -> bool {
         .is_some_and(|it| ["1", "on", "yes", "true"].contains(&it.to_lowercase().as_str()))
 }
 
+/// A path with `~` and variables such as `$SCRATCH` expanded. One that is not set stays as it is.
 fn path(name: &str) -> Option<PathBuf> {
+    let home = || env::home_dir()?.into_os_string().into_string().ok();
     let value = variable(name)?;
-    let in_home = value.strip_prefix("~/").and_then(|rest| Some(env::home_dir()?.join(rest)));
-    Some(in_home.unwrap_or_else(|| value.into()))
+    Some(
+        shellexpand::full_with_context_no_errors(&value, home, |it| env::var(it).ok())
+            .as_ref()
+            .into(),
+    )
 }
 
 fn home() -> PathBuf {
@@ -35,12 +43,23 @@ pub fn endpoint() -> String {
     endpoint.trim_end_matches('/').to_owned()
 }
 
-pub fn token() -> Option<String> {
-    let stored =
-        || fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or_else(|| home().join("token")));
-    let token = variable("HF_TOKEN").or_else(|| stored().ok())?;
-    let is_wanted = !token.trim().is_empty() && !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN");
-    is_wanted.then(|| token.trim().to_owned())
+pub fn token() -> Result<Option<String>> {
+    if is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
+        return Ok(None);
+    }
+    let cleaned = |text: String| {
+        Some(text.replace(['\r', '\n'], "").trim().to_owned()).filter(|it| !it.is_empty())
+    };
+    let given = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN"));
+    if let Some(token) = given.and_then(cleaned) {
+        return Ok(Some(token));
+    }
+    let file = path("HF_TOKEN_PATH").unwrap_or_else(|| home().join("token"));
+    match fs::read_to_string(&file) {
+        // In an `HF_HOME` that colleagues share, the file is someone else's.
+        Err(cause) if matches!(cause.kind(), NotFound | PermissionDenied) => Ok(None),
+        read => read.map(cleaned).map_err(|cause| Error::io("read", file.display(), cause)),
+    }
 }
 
 pub fn is_offline() -> bool {
@@ -58,5 +77,7 @@ pub fn download_timeout() -> Duration {
 }
 
 fn seconds(name: &str) -> Duration {
-    Duration::from_secs(variable(name).and_then(|text| text.parse().ok()).unwrap_or(10))
+    Duration::from_secs(
+        variable(name).and_then(|it| it.parse().ok()).filter(|&it| it > 0).unwrap_or(10),
+    )
 }

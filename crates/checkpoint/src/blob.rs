@@ -7,8 +7,9 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use bytes::Bytes;
 use trainio_core::{Error, Progress, Result};
-use trainio_store::{Location, Scratch, Source};
+use trainio_store::{Location, Pinned, Scratch, Source};
 
+use crate::one_save::watch;
 use crate::{BLOCK_BYTES, damaged};
 
 /// A range of bytes that can be read from any thread.
@@ -25,9 +26,9 @@ pub(crate) struct Blob {
 }
 
 enum Backing {
-    Open(Source),
-    /// Opened for each read, because a distributed checkpoint may have thousands of files.
-    Closed(Location),
+    File(Arc<Pinned>),
+    /// A nameless file that holds what was decompressed.
+    Scratch(Source),
     Memory(Bytes),
     /// A zip member that is expanded on first use, and its expanded size.
     Deflated(Blob, u64, OnceLock<Result<Blob>>),
@@ -52,19 +53,19 @@ impl Blob {
         self.len.min(self.origin_len)
     }
 
+    /// A file that stays open, so it can be read on after another has been renamed over it.
     pub fn open(location: &Location) -> Result<Self> {
-        let source = location.open()?;
-        Ok(Self::new(&location.to_string(), source.num_bytes(), Backing::Open(source)))
+        Ok(Self::of_file(location, Pinned::held(location)?))
     }
 
-    /// A file that holds no descriptor between reads.
+    /// A file that holds no descriptor between reads, because a checkpoint may have thousands.
+    /// Reading it fails once it has been replaced.
     pub fn closed(location: &Location) -> Result<Self> {
-        if !location.is_local() {
-            // An object takes none, and opening it again could give another version.
-            return Self::open(location);
-        }
-        let len = location.open()?.num_bytes();
-        Ok(Self::new(&location.to_string(), len, Backing::Closed(location.absolute()?)))
+        Ok(Self::of_file(location, Pinned::unheld(location)?))
+    }
+
+    fn of_file(location: &Location, file: Pinned) -> Self {
+        Self::new(&location.to_string(), file.num_bytes(), Backing::File(watch(file)))
     }
 
     pub fn memory(bytes: Bytes) -> Self {
@@ -120,8 +121,8 @@ impl Blob {
         self.check(start, out.len() as u64)?;
         let at = self.start + start;
         match &*self.backing {
-            Backing::Open(source) => source.read_into(at, out)?,
-            Backing::Closed(location) => location.open()?.read_into(at, out)?,
+            Backing::File(file) => file.read_into(at, out)?,
+            Backing::Scratch(source) => source.read_into(at, out)?,
             Backing::Memory(bytes) => out.copy_from_slice(&bytes[at as usize..][..out.len()]),
             Backing::Deflated(stored, len, expanded) => {
                 let expanded = expanded.get_or_init(|| stored.expand(Codec::Deflate, *len));
@@ -203,7 +204,7 @@ impl Blob {
         } else {
             let mut scratch = Scratch::beside(&Location::from(std::env::temp_dir()).join("data"))?;
             io::copy(&mut start.chain(decoder), &mut scratch).map_err(broken)?;
-            Self::new("", scratch.num_bytes(), Backing::Open(scratch.into_source()?))
+            Self::new("", scratch.num_bytes(), Backing::Scratch(scratch.into_source()?))
         };
         if expanded.len > limit {
             return Err(damaged(&self.name, format!("it expands to more than {limit} bytes")));

@@ -13,7 +13,7 @@ use self::job::Job;
 pub use self::merged::{MergeReport, convert_merged};
 use crate::formats::torch;
 use crate::output::{Comparison, NewFiles};
-use crate::{Format, Node};
+use crate::{Format, KeptBecause, Node};
 
 /// A format that can be written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,7 +41,8 @@ pub struct ConvertOptions {
     pub strip_prefix: Option<String>,
     /// Replaces leading components, each given as `OLD=NEW`, one after the other.
     pub rename: Vec<String>,
-    /// Casts floats of 16 bits or more to this type.
+    /// Casts floats of 16 bits or more to this type, except those that [`CastRule`](crate::CastRule)
+    /// leaves alone.
     pub dtype: Option<String>,
     /// The most that a shard of a safetensors folder holds, such as `5GB`.
     pub max_shard_size: Option<String>,
@@ -66,6 +67,8 @@ pub struct ConvertReport {
     pub num_tensors: usize,
     /// Those of them that changed type.
     pub num_cast: usize,
+    /// The tensors that the cast left in their own type, each with the reason.
+    pub kept: Vec<(String, KeptBecause)>,
     /// Finite values that the cast made infinite.
     pub num_overflows: u64,
     /// The values that the format cannot hold.

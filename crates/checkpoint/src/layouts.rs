@@ -9,6 +9,7 @@ use trainio_store::{Location, Staged, publish};
 use crate::folder::Folder;
 use crate::formats::dcp::{self, Flat, Index, Share};
 use crate::formats::{hugging_face, torch};
+use crate::one_save::of_one_save;
 use crate::open::with_common_state;
 use crate::output::{NewFiles, Output};
 use crate::{Checkpoint, Node, Tensor};
@@ -92,7 +93,10 @@ pub fn open_torch_dist(
     is_wanted: &mut dyn FnMut(&str) -> bool,
 ) -> Result<Checkpoint> {
     let folder = Folder::Disk(location.clone());
-    with_common_state(&folder, dcp::read_some(&folder, &dcp::index_names(&folder)?, is_wanted)?)
+    let open = || {
+        with_common_state(&folder, dcp::read_some(&folder, &dcp::index_names(&folder)?, is_wanted)?)
+    };
+    Ok(of_one_save(open)?.0)
 }
 
 /// Writes `STEM.safetensors`, or shards of at most `max_shard_bytes` with their index.

@@ -19,16 +19,19 @@
 
 pub mod adapter;
 mod blob;
+mod cast;
 mod convert;
 mod diff;
 mod dtype;
 mod examine;
 mod folder;
 mod formats;
+mod json;
 mod layouts;
 mod measure;
 mod names;
 mod numbers;
+mod one_save;
 mod open;
 mod output;
 pub mod run;
@@ -37,6 +40,7 @@ mod tensor;
 mod tests;
 mod tree;
 
+pub use cast::{CastRule, KeptBecause};
 pub use convert::{
     ConvertOptions, ConvertReport, MergeReport, Target, convert, convert_merged, parse_size,
     save_torch,

@@ -10,6 +10,7 @@ use crate::folder::Folder;
 use crate::formats::pickled::Budget;
 use crate::formats::safetensors::Metadata;
 use crate::formats::{self, Signature, dcp, hugging_face, not_read, safetensors, torch};
+use crate::one_save::of_one_save;
 use crate::{Dict, Node, damaged, expansion_limit, run};
 
 const TRACKER: &str = "latest_checkpointed_iteration.txt";
@@ -103,7 +104,13 @@ impl Checkpoint {
 
 /// Opens a file or folder of any format, and reads no tensor data. A folder of several steps gives
 /// the newest that is whole.
+///
+/// All its tensors are those of one save: reading one whose file has since been replaced is an error.
 pub fn open(location: &Location) -> Result<Checkpoint> {
+    Ok(of_one_save(|| open_once(location))?.0)
+}
+
+fn open_once(location: &Location) -> Result<Checkpoint> {
     let without_suffix = location.strip_suffix(".ckpt");
     // NeMo names its folders with a suffix that they do not have.
     let nemo_folder = without_suffix.filter(|it: &Location| !location.exists() && it.is_folder());

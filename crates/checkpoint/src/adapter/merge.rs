@@ -13,7 +13,7 @@ use super::low_rank::quantised;
 use super::names::Prefixes;
 use super::peft::Update;
 use super::vocabulary::{self, HEAD, is_architecture, is_same};
-use crate::{Dtype, Node, Tensor};
+use crate::{CastRule, Dtype, Node, Tensor};
 
 /// The types of model whose layers, but for the head, store their weights as `[in, out]`.
 const TRANSPOSED_TYPES: [&str; 4] = ["gpt2", "openai-gpt", "imagegpt", "decision_transformer"];
@@ -23,14 +23,18 @@ pub(crate) struct Base<'a> {
     pub root: &'a Node,
     /// Its `config.json`, or null.
     pub config: &'a Value,
-    /// The type that changed tensors get in place of their own.
-    pub dtype: Option<Dtype>,
+    /// With a cast, changed tensors are rounded once, to their new type.
+    pub cast: Option<&'a CastRule>,
     pub num_overflows: &'a Arc<AtomicU64>,
 }
 
 pub(crate) struct Merged {
     /// One dict of dotted names.
     pub root: Node,
+    /// What was put before every name of the base.
+    pub prefix: String,
+    /// The rows of the word embedding before and after, if they are known.
+    pub num_rows: Option<(u64, u64)>,
     pub config: Value,
     pub notes: Vec<String>,
 }
@@ -96,12 +100,18 @@ pub(crate) fn merge(adapter: &Peft, base: &Base) -> Result<Merged> {
     }
     let mut new = HashMap::new();
     for (name, change) in &changes {
-        let tensor = change.apply(name, &old[name], adapter, base);
+        // A tied head that is not stored has the type of its embedding.
+        let stored = tied.as_ref().filter(|_| name == HEAD && !has_head).unwrap_or(name);
+        let own = old[name].dtype();
+        let dtype = base.cast.map_or(own, |rule| rule.dtype_of(stored, own));
+        let tensor = change.apply((name, &old[name]), dtype, adapter, base);
         new.insert(name.clone(), tensor.map_err(|it| it.at(format!("`{name}`")))?);
     }
 
     let mut config = base.config.clone();
-    if let Some((before, after)) = vocabulary::resized(&old, &new)? {
+    let resized = vocabulary::resized(&old, &new)?;
+    let num_rows = resized.or(vocabulary::num_rows(&old, base.config).map(|it| (it, it)));
+    if let Some((before, after)) = resized {
         vocabulary::set(&mut config, "vocab_size", after);
         notes.push(format!("`vocab_size` goes from {} to {}", grouped(before), grouped(after)));
     }
@@ -139,7 +149,13 @@ pub(crate) fn merge(adapter: &Peft, base: &Base) -> Result<Merged> {
         )
     });
     let head = is_head_added.then(|| (HEAD.to_owned(), Node::Tensor(new[HEAD].clone())));
-    Ok(Merged { root: Node::dict(leaves.chain(head)), config, notes })
+    Ok(Merged {
+        root: Node::dict(leaves.chain(head)),
+        prefix: body.into(),
+        num_rows,
+        config,
+        notes,
+    })
 }
 
 /// The change of each tensor of the base. An adapter's tensor that matches none is an error.
@@ -199,9 +215,14 @@ fn share(changes: &mut BTreeMap<String, Change>, embedding: &str, is_kept_tied: 
 }
 
 impl Change {
-    fn apply(&self, name: &str, old: &Tensor, adapter: &Peft, base: &Base) -> Result<Tensor> {
+    fn apply(
+        &self,
+        (name, old): (&str, &Tensor),
+        dtype: Dtype,
+        adapter: &Peft,
+        base: &Base,
+    ) -> Result<Tensor> {
         let start = self.copy.as_ref().or(self.shared.as_ref()).unwrap_or(old);
-        let dtype = base.dtype.filter(|_| old.dtype().is_wide_float()).unwrap_or(old.dtype());
         if let Some(update) = &self.update {
             let is_transposed = is_transposed(name, update, start, adapter, base.config);
             return update.low_rank.merge(start, is_transposed, dtype, base.num_overflows);

@@ -8,6 +8,7 @@ mod low_rank;
 mod merge;
 mod names;
 mod peft;
+mod token_ids;
 mod vocabulary;
 
 pub use low_rank::LowRank;

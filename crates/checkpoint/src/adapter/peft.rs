@@ -6,8 +6,8 @@ use trainio_core::{Error, ErrorKind, Progress, Result};
 use trainio_store::Location;
 use trainio_store::hub::{ADAPTER_WEIGHTS as WEIGHTS, Model};
 
-use super::LowRank;
 use super::config::Config;
+use super::{LowRank, token_ids};
 use crate::Tensor;
 use crate::blob::Blob;
 use crate::folder::Folder;
@@ -81,7 +81,7 @@ impl Peft {
                 format!("there is no adapter at `{folder}`"),
             )
             .with_hint("give the folder that PEFT saved, or hf://org/name"));
-        } else if !folder.is_folder()
+        } else if !folder.try_is_folder()?
             && [CONFIG, WEIGHTS[0], WEIGHTS[1]].contains(&&*folder.file_name())
         {
             folder = folder.parent();
@@ -144,7 +144,22 @@ impl Peft {
     }
 
     /// Puts a tokenizer that was saved with the adapter in place of the base's, and says so.
-    pub fn adjust_companions(&self, companions: &mut Vec<Companion>) -> Result<Option<String>> {
+    /// `num_rows` are those of the embedding before and after the merge, which it must fit.
+    pub fn adjust_companions(
+        &self,
+        companions: &mut Vec<Companion>,
+        num_rows: Option<(u64, u64)>,
+    ) -> Result<Option<String>> {
+        let of_base = companions.clone();
+        let note = self.replace_tokenizer(companions)?;
+        if let Some((before, after)) = num_rows.filter(|it| note.is_some() || it.1 < it.0) {
+            token_ids::check_fit((&of_base, before), (companions, after))
+                .map_err(|it| it.at(format!("merging `{}`", self.folder)))?;
+        }
+        Ok(note)
+    }
+
+    fn replace_tokenizer(&self, companions: &mut Vec<Companion>) -> Result<Option<String>> {
         // With this file in its folder, transformers would take the result for an adapter.
         companions.retain(|(name, _)| name != CONFIG);
         let has = |name: &&str| self.folder.join(name).exists();
@@ -155,7 +170,7 @@ impl Peft {
             return Ok(None);
         }
         let mut names: Vec<_> = TOKENIZER_FILES.into_iter().filter(has).map(String::from).collect();
-        if self.folder.join(TEMPLATES).is_folder() {
+        if self.folder.join(TEMPLATES).try_is_folder()? {
             let templates = self.folder.join(TEMPLATES).list()?;
             names.extend(templates.iter().map(|it| format!("{TEMPLATES}/{}", it.file_name())));
         }

@@ -20,6 +20,13 @@ pub fn embedding(base: &HashMap<String, Tensor>) -> Option<String> {
     base.keys().filter(is_embedding).min_by_key(|name| (name.matches('.').count(), *name)).cloned()
 }
 
+/// The number of tokens that the model has an embedding for.
+pub fn num_rows(base: &HashMap<String, Tensor>, config: &Value) -> Option<u64> {
+    let rows = |name: &str| base.get(name)?.shape().first().copied();
+    let stated = config["text_config"]["vocab_size"].as_u64().or(config["vocab_size"].as_u64());
+    embedding(base).and_then(|name| rows(&name)).or(stated).or_else(|| rows(HEAD))
+}
+
 /// Whether an architecture in the model's config has one of `words` in its name.
 pub fn is_architecture(config: &Value, words: &[&str]) -> bool {
     let mut names =

@@ -11,10 +11,11 @@ use trainio_store::Location;
 use super::{ConvertOptions, ConvertReport, Target, parse_size};
 use crate::adapter::{self, Base, Peft};
 use crate::blob::Blob;
+use crate::cast::CastPlan;
 use crate::formats::{dcp, hugging_face, safetensors, torch};
 use crate::output::Output;
 use crate::tree::ties;
-use crate::{Checkpoint, Dtype, Node, Tensor, open};
+use crate::{CastRule, Checkpoint, Dtype, KeptBecause, Node, Tensor, open};
 
 const DEFAULT_SHARD_BYTES: u64 = 5_000_000_000;
 
@@ -30,6 +31,7 @@ pub(super) struct Job<'a> {
     pub companions: Vec<(String, Blob)>,
     pub is_flattened: bool,
     num_cast: usize,
+    kept: Vec<(String, KeptBecause)>,
     num_overflows: Arc<AtomicU64>,
     notes: Vec<String>,
 }
@@ -77,31 +79,24 @@ impl<'a> Job<'a> {
         if source.num_arrays > 0 && options.select.is_none() {
             notes.push(format!("{} became tensors", counted(source.num_arrays, "NumPy array")));
         }
-        let mut new_config = None;
+        let mut cast = dtype.map(|to| CastPlan::new(to, &source, &before)).transpose()?;
+        let (mut new_config, mut num_rows) = (None, None);
         if let Some(adapter) = adapter {
-            let config = &hugging_face::config(&source)?;
-            let base = Base { root: &root, config, dtype, num_overflows: &num_overflows };
+            let (config, rule) =
+                (&hugging_face::config(&source)?, cast.as_ref().map(|it| &it.rule));
+            let base = Base { root: &root, config, cast: rule, num_overflows: &num_overflows };
             let place = format!("merging `{}` into {source_name}", adapter.folder);
             let merged = adapter::merge(adapter, &base).map_err(|it| it.at(place))?;
             (root, new_config) = (merged.root, Some(merged.config).filter(|it| it != config));
+            num_rows = merged.num_rows;
             notes.extend(merged.notes);
+            cast.iter_mut().for_each(|cast| cast.add_prefix(&merged.prefix));
         }
-        let mut num_cast = 0;
-        if let Some(dtype) = dtype {
-            let types = || before.iter().map(|(_, tensor)| tensor.dtype());
-            num_cast = types().filter(|it| it.is_wide_float() && *it != dtype).count();
-            let narrow = types().filter(|it| !it.is_wide_float() && it.name().starts_with("float"));
-            if let count @ 1.. = narrow.count() as u64 {
-                notes.push(format!(
-                    "{} of 8 bits or fewer kept their type",
-                    counted(count, "float tensor")
-                ));
-            }
-            root.map_tensors(|it| match it.dtype().is_wide_float() {
-                true => it.cast(dtype, &num_overflows),
-                false => Ok(it.clone()),
-            })?;
+        if let Some(cast) = &cast {
+            cast.apply(&mut root, &num_overflows)?;
         }
+        let (num_cast, kept) = cast.map(|it| (it.num_cast, it.kept)).unwrap_or_default();
+        notes.extend(CastRule::notes(&kept));
 
         let mut companions = Vec::new();
         if is_folder && target != Target::Dcp {
@@ -117,7 +112,7 @@ impl<'a> Job<'a> {
                 hugging_face::replace_config(&mut companions, config, dtype);
             }
             if let Some(adapter) = adapter {
-                notes.extend(adapter.adjust_companions(&mut companions)?);
+                notes.extend(adapter.adjust_companions(&mut companions, num_rows)?);
             }
         }
         if target == Target::Dcp && !matches!(root, Node::Dict(_)) {
@@ -136,6 +131,7 @@ impl<'a> Job<'a> {
             companions,
             is_flattened,
             num_cast,
+            kept,
             num_overflows,
             notes,
         })
@@ -213,6 +209,7 @@ impl<'a> Job<'a> {
             files: files.into_iter().map(|(file, _)| file).collect(),
             num_tensors: self.tensors.len(),
             num_cast: self.num_cast,
+            kept: self.kept.clone(),
             num_overflows,
             left_out,
             untied,

@@ -11,7 +11,7 @@ use crate::blob::Blob;
 use crate::folder::Folder;
 use crate::open::open_weights;
 use crate::output::Output;
-use crate::{Checkpoint, Dtype, Format, Node, Tensor, damaged};
+use crate::{Checkpoint, Dtype, Format, Node, Tensor, damaged, json};
 
 const INDEX_SUFFIX: &str = ".index.json";
 /// The files that a loader looks for, in its order.
@@ -174,9 +174,9 @@ pub(crate) fn companions(
         }
         let blob = match dtype.filter(|_| name == "config.json") {
             Some(dtype) => {
-                let mut config = Folder::Disk(folder.clone()).json(&name)?;
+                let mut config = json::read(&Blob::closed(&file)?)?;
                 set_dtype(&mut config, dtype, true);
-                Blob::memory(format!("{config:#}\n").into())
+                json::to_blob(&config)
             }
             None => Blob::closed(&file)?,
         };
@@ -194,7 +194,7 @@ pub(crate) fn config(source: &Checkpoint) -> Result<Value> {
     let folder = entry.map(|entry| Folder::Disk(entry.parent()));
     folder
         .filter(|it| it.has_file("config.json"))
-        .map_or(Ok(Value::Null), |it| it.json("config.json"))
+        .map_or(Ok(Value::Null), |it| json::read(&it.file("config.json")?))
 }
 
 pub(crate) fn replace_config(
@@ -204,7 +204,7 @@ pub(crate) fn replace_config(
 ) {
     if let Some((_, blob)) = companions.iter_mut().find(|(name, _)| name == "config.json") {
         dtype.into_iter().for_each(|dtype| set_dtype(&mut config, dtype, true));
-        *blob = Blob::memory(format!("{config:#}\n").into());
+        *blob = json::to_blob(&config);
     }
 }
 

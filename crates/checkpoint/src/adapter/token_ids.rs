@@ -1,0 +1,112 @@
+//! Whether the tokenizer that a merge writes fits the merged model.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use trainio_core::display::{grouped, names};
+use trainio_core::{Error, Result};
+
+use crate::blob::Blob;
+use crate::formats::hugging_face::Companion;
+use crate::{damaged, json};
+
+/// A tokenizer's files among others, and the rows of its model's embedding.
+pub(crate) type Pairing<'a> = (&'a [Companion], u64);
+
+/// Refuses a tokenizer with ids that the merged model has no row for.
+///
+/// Some published models have such tokens already, as Gemma 3 1B has one for images. Those are the
+/// base's own, and a tokenizer that only repeats them is no worse than the base's.
+pub(crate) fn check_fit(base: Pairing, merged: Pairing) -> Result<()> {
+    let mut surplus = beyond_the_rows(merged)?;
+    let Some(&last) = surplus.keys().next_back() else { return Ok(()) };
+    let known = beyond_the_rows(base)?;
+    surplus.retain(|id, token| known.get(id) != Some(token));
+    if surplus.is_empty() {
+        return Ok(());
+    }
+    let (num_ids, num_rows) = (grouped(last.saturating_add(1)), grouped(merged.1));
+    Err(Error::bad_input(format!(
+        "the tokenizer has {num_ids} ids, but the merged model would have {num_rows} rows of \
+         embeddings, and none for {}",
+        names(surplus.values())
+    ))
+    .with_hint(
+        "save the adapter with `save_embedding_layers=True` and with its tokenizer, or merge it \
+         into the resized base; if training used none of these tokens, take the tokenizer's files \
+         out of the adapter's folder to keep the base's",
+    ))
+}
+
+/// The tokens whose ids have no row, by id.
+fn beyond_the_rows((files, num_rows): Pairing) -> Result<BTreeMap<u64, String>> {
+    let mut found = BTreeMap::new();
+    let mut add = |id: Option<u64>, token: Option<&str>| {
+        if let Some(id) = id.filter(|id| *id >= num_rows) {
+            found.insert(id, token.unwrap_or_default().to_owned());
+        }
+    };
+    let has_whole = files.iter().any(|(name, _)| name == "tokenizer.json");
+    for (name, file) in files {
+        match name.as_str() {
+            "tokenizer.json" => {
+                let tokenizer = json::read(file)?;
+                add_vocabulary(&tokenizer["model"]["vocab"], &mut add);
+                for token in tokenizer["added_tokens"].as_array().into_iter().flatten() {
+                    add(token["id"].as_u64(), token["content"].as_str());
+                }
+            }
+            "tokenizer_config.json" => {
+                let config = json::read(file)?;
+                for (id, token) in config["added_tokens_decoder"].as_object().into_iter().flatten()
+                {
+                    add(id.parse().ok(), token["content"].as_str());
+                }
+            }
+            "added_tokens.json" => add_vocabulary(&json::read(file)?, &mut add),
+            // Transformers reads these only if there is no `tokenizer.json`.
+            _ if has_whole => {}
+            "vocab.json" => add_vocabulary(&json::read(file)?, &mut add),
+            "vocab.txt" => {
+                let bytes = file.read_all()?;
+                let text = String::from_utf8_lossy(&bytes);
+                text.lines().zip(0..).for_each(|(token, id)| add(Some(id), Some(token)));
+            }
+            "tokenizer.model" | "spiece.model" => {
+                pieces(file)?.iter().zip(0..).for_each(|(token, id)| add(Some(id), Some(token)));
+            }
+            _ => {}
+        }
+    }
+    Ok(found)
+}
+
+/// A dict from tokens to ids, or Unigram's list of tokens with their scores.
+fn add_vocabulary(vocabulary: &Value, add: &mut impl FnMut(Option<u64>, Option<&str>)) {
+    for (token, id) in vocabulary.as_object().into_iter().flatten() {
+        add(id.as_u64(), Some(token));
+    }
+    for (entry, id) in vocabulary.as_array().into_iter().flatten().zip(0..) {
+        add(Some(id), entry[0].as_str());
+    }
+}
+
+/// The tokens of a SentencePiece model, or the lines of tiktoken's file of the same name.
+fn pieces(file: &Blob) -> Result<Vec<String>> {
+    #[derive(prost::Message)]
+    struct Model {
+        #[prost(message, repeated, tag = "1")]
+        pieces: Vec<Piece>,
+    }
+    #[derive(prost::Message)]
+    struct Piece {
+        #[prost(bytes = "vec", tag = "1")]
+        text: Vec<u8>,
+    }
+    let bytes = file.read_all()?;
+    if bytes.first().is_some_and(u8::is_ascii_graphic) {
+        return Ok(String::from_utf8_lossy(&bytes).lines().map(Into::into).collect());
+    }
+    let model: Model = prost::Message::decode(&bytes[..]).map_err(|it| damaged(&file.name, it))?;
+    Ok(model.pieces.iter().map(|it| String::from_utf8_lossy(&it.text).into()).collect())
+}

@@ -1,0 +1,59 @@
+//! The counters and settings in the state of a training run. In bfloat16 a step counter stops
+//! counting at 256, and in float16 a loss scale of 65,536 is infinite.
+
+use std::collections::HashSet;
+
+use super::module_and_leaf;
+use crate::Tensor;
+
+/// Counters and settings, wherever they are.
+const NAMES: [&str; 22] = [
+    "step",
+    "steps",
+    "global_step",
+    "iteration",
+    "epoch",
+    "last_epoch",
+    "num_updates",
+    "n_averaged",
+    "num_batches_tracked",
+    "step_count",
+    "_step_count",
+    "optimization_step",
+    "lr",
+    "learning_rate",
+    "base_lrs",
+    "_last_lr",
+    "loss_scale",
+    "cur_scale",
+    "growth_tracker",
+    "_growth_tracker",
+    "best",
+    "best_model_score",
+];
+/// Parts of the names under which trainers keep everything but the model.
+const HOLDERS: [&str; 7] = ["optim", "sched", "scaler", "callbacks", "loops", "rng", "metrics"];
+/// What an optimizer keeps for each element of a parameter. Torch casts these with the parameter.
+const MOMENTS: [&str; 4] = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"];
+
+/// For each tensor, whether it is a counter or a setting.
+pub(super) fn find(tensors: &[(String, Tensor)]) -> Vec<bool> {
+    let is_single = |tensor: &Tensor| tensor.region().volume() == 1;
+    // An optimizer under any name has a `step` beside its other numbers, such as NAdam's `mu_product`.
+    let steps = tensors.iter().filter(|(_, tensor)| is_single(tensor));
+    let with_step: HashSet<_> = steps.filter_map(|(name, _)| name.strip_suffix(".step")).collect();
+    let is_found = |(name, tensor): &(String, Tensor)| {
+        let (module, leaf) = module_and_leaf(name);
+        let has_part = |part| name.split('.').any(|it| it == part);
+        let is_held = HOLDERS.iter().any(|it| module.to_lowercase().contains(it));
+        // The learning rates of a scheduler are a list, so the last part of their names is a number.
+        let own_name = name.rsplit('.').find(|it| it.parse::<u64>().is_err()).unwrap_or(leaf);
+        // A gradient scaler that was saved by itself has `scale` at the top.
+        let is_known = NAMES.contains(&own_name) || name == "scale";
+        let is_state = (is_held || with_step.contains(module)) && !MOMENTS.contains(&leaf);
+        is_single(tensor) && (is_known || is_state)
+            || has_part("param_groups")
+            || is_held && has_part("step")
+    };
+    tensors.iter().map(is_found).collect()
+}

@@ -53,15 +53,14 @@ impl<'r> Rerenders<'r> {
         let (profile, message) = (self.profile, reply.messages.start);
         let text = &rendered.text.as_str()[reply.head.start..reply.turn_end];
         let (head, role_before) = (&text[..reply.head.len()], self.chat.role_before(message));
-        if role_before == Some(Role::User) && profile.plain_head.as_deref() == Some(head) {
-            return Ok(reply.head.end);
-        }
         let at_tag = || {
             let has_tags = self.renderer.program.has_generation_tags;
             has_tags.then(|| reply.back_over(&rendered.text, |run| run.origin.is_tagged))
         };
         if let Some(why) = &profile.fault {
             return at_tag().ok_or_else(|| uncertain(why));
+        } else if role_before == Some(Role::User) && profile.plain_head.as_deref() == Some(head) {
+            return Ok(reply.head.end);
         }
         // For a reply that opens the chat, under a template whose generation prompt adds nothing.
         let by_turn = || {

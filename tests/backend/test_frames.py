@@ -155,6 +155,7 @@ def test_an_index_that_counts_the_rows_is_not_stored(backend, tmp_path):
     assert oracle("pyarrow.parquet").read_table(tmp_path / "a").column_names == ["x"]
 
 
+@slow_on_ray
 def test_predictions_keep_their_shape_through_parquet(backend, tmp_path):
     engine, cells = backend.df_engine, np.arange(24, dtype=np.float32).reshape(4, 2, 3)
     frame = pd.DataFrame({"name": list("abcd"), "logits": list(cells)})

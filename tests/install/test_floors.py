@@ -3,6 +3,7 @@
 import tomllib
 
 import pytest
+from packaging.version import Version
 
 from support import ROOT, run_oracle_script
 
@@ -17,7 +18,8 @@ def test_each_floor_is_the_version_that_is_tested():
     groups = [project["dependencies"], *project["optional-dependencies"].values()]
     floors = dict(requirement.split(">=") for group in groups for requirement in group)
     tested = pins("test") | pins("floors")
-    assert {name: tested[name] for name in floors} == {name: f"{v}.0" for name, v in floors.items()}
+    for name, floor in floors.items():
+        assert Version(tested[name]) == Version(floor), name
 
 
 @pytest.mark.full("install")

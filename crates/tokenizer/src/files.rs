@@ -64,7 +64,9 @@ impl Files {
     /// Writes the files to a folder in trainio's cache that is named after their content.
     pub fn save_to_cache(&self) -> Result<Location> {
         let mut hasher = Hasher::new();
-        for (name, content) in &self.contents {
+        let names = choose(self.contents.keys().cloned().collect());
+        for name in &names {
+            let content = &self.contents[name];
             hasher.update(format!("{name}\0{}\0", content.len()).as_bytes());
             hasher.update(content);
         }
@@ -72,7 +74,7 @@ impl Files {
             .absolute()?
             .join(cache_area::TOKENIZERS)
             .join(hasher.finish().to_string());
-        for name in choose(self.contents.keys().cloned().collect()) {
+        for name in names {
             let (file, content) = (folder.join(&name), &self.contents[&name]);
             if !file.read().is_ok_and(|found| found == *content) {
                 let mut staged = Staged::create(&file)?;
@@ -174,7 +176,8 @@ impl Files {
 /// The file or folder that `spec` names, if there is one.
 pub(crate) fn local(spec: &str) -> Result<Option<Location>> {
     let location = (!spec.starts_with("hf://")).then(|| Location::parse(spec)).transpose()?;
-    Ok(location.filter(Location::exists))
+    let Some(location) = location else { return Ok(None) };
+    Ok(location.try_exists()?.then_some(location))
 }
 
 /// The error for a file that is not what its name says.
@@ -214,7 +217,7 @@ fn choose(mut names: Vec<String>) -> Vec<String> {
 fn list(folder: &Location) -> Result<Vec<String>> {
     let mut names: Vec<_> = folder.list()?.iter().map(Location::file_name).collect();
     let templates = folder.join(TEMPLATE_FOLDER);
-    if templates.is_folder() {
+    if templates.try_is_folder()? {
         let name = |file: &Location| format!("{TEMPLATE_FOLDER}/{}", file.file_name());
         names.extend(templates.list()?.iter().map(name));
     }

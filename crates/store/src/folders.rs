@@ -5,7 +5,7 @@ use std::{fs, io};
 use trainio_core::{Error, Result};
 
 use crate::Location;
-use crate::staged::sync_folder;
+use crate::local::{Access, folder_of, sync_folder};
 
 impl Location {
     /// Gives this file or folder a name that is free, durably. Both must be local.
@@ -15,22 +15,26 @@ impl Location {
         }
         let renamed = fs::rename(self.path(), target.path());
         renamed.map_err(|cause| Error::io("rename", self, cause))?;
-        sync_folder(target);
+        sync_folder(folder_of(target.path()));
         Ok(())
     }
 
-    /// Makes this folder appear as `target`. A folder that has that name moves to `aside`.
+    /// Makes this folder appear as `target`. A folder that has that name moves to `aside`,
+    /// and hands on its mode.
     ///
     /// On a local Linux file system `target` is at no time missing. Elsewhere it is missing between
     /// two renames.
     pub fn publish_folder(&self, target: &Self, aside: &Self) -> Result<()> {
-        if !self.is_local() || !target.is_local() || !target.exists() {
+        if !self.is_local() || !target.is_local() || !target.try_exists()? {
             return self.rename(target);
         }
+        let access = Access::at(target.path());
+        let given = access.and_then(|it| it.map_or(Ok(()), |access| access.give(self.path())));
+        given.map_err(|cause| Error::io("replace", target, cause))?;
         aside.parent().create_folder()?;
         self.rename(aside)?;
         if exchange(aside, target).is_ok() {
-            sync_folder(target);
+            sync_folder(folder_of(target.path()));
             return Ok(());
         }
         aside.rename(self)?;

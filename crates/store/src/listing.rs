@@ -7,7 +7,9 @@ use std::{fs, io};
 use futures::{StreamExt, TryStreamExt, stream};
 use trainio_core::{Error, ErrorKind, Result};
 
+use crate::local::{found, remove_file};
 use crate::remote::{Link, Status, delete, wait};
+use crate::replace::{JOURNAL_FOLDER, recover_file, recover_folder};
 use crate::{Location, Staged, publish};
 
 const NUM_DELETIONS_AT_ONCE: usize = 32;
@@ -41,30 +43,32 @@ impl Kind {
 }
 
 impl Location {
-    /// Whether anything has this name. A store that cannot be asked counts as yes, so that the
+    /// Whether anything has this name. A disk or store that fails counts as yes, so that the
     /// next read reports the cause and nothing is taken for absent that is not.
     pub fn exists(&self) -> bool {
         self.try_exists().unwrap_or(true)
     }
 
-    /// Whether this is a folder, as far as can be found out.
+    /// Whether this is a folder, as far as can be found out. Where a no leads to a decision, use
+    /// [`Location::try_is_folder`].
     pub fn is_folder(&self) -> bool {
         self.try_is_folder().unwrap_or(false)
     }
 
-    /// [`Location::exists`], which fails if a store cannot be asked.
+    /// [`Location::exists`], which fails if the disk or the store cannot say.
     pub fn try_exists(&self) -> Result<bool> {
         Ok(self.kind()?.is_some())
     }
 
-    /// [`Location::is_folder`], which fails if a store cannot be asked.
+    /// [`Location::is_folder`], which fails if the disk or the store cannot say.
     pub fn try_is_folder(&self) -> Result<bool> {
         Ok(self.kind()? == Some(Kind::Folder))
     }
 
     pub(crate) fn kind(&self) -> Result<Option<Kind>> {
         if let Some(path) = self.local_path() {
-            return Ok(path.metadata().ok().map(|status| Kind::of(status.is_dir())));
+            recover_file(path)?;
+            return Ok(self.status()?.map(|status| Kind::of(status.is_dir())));
         }
         let link = Link::new(self)?;
         wait(async {
@@ -73,6 +77,11 @@ impl Location {
             }
             Ok((!link.is_web() && link.list("", Some(1)).await?.1).then_some(Kind::Folder))
         })
+    }
+
+    /// The status of what a local name leads to, or `None` if that does not exist.
+    fn status(&self) -> Result<Option<fs::Metadata>> {
+        found(self.path().metadata()).map_err(|cause| Error::io("look for", self, cause))
     }
 
     /// Text that changes whenever this object does. `None` for a local file, and for a web server
@@ -89,9 +98,11 @@ impl Location {
         let Some(path) = self.local_path() else {
             return Ok(self.entries()?.into_iter().map(|entry| entry.location).collect());
         };
+        recover_folder(path)?;
         let read = || fs::read_dir(path)?.map(|entry| Ok(Self::from(entry?.path()))).collect();
         let entries: io::Result<Vec<Self>> = read();
         let mut entries = entries.map_err(|cause| Error::io("list", self, cause))?;
+        entries.retain(|entry| !entry.path().ends_with(JOURNAL_FOLDER));
         entries.sort();
         Ok(entries)
     }
@@ -103,12 +114,23 @@ impl Location {
             return exists.then_some(entries).ok_or_else(|| self.not_found());
         }
         let describe = |location: Self| {
-            let status = location.path().metadata().ok();
+            let status = match location.path().metadata() {
+                Ok(status) => Some(status),
+                // A link that leads in a circle leads to nothing, like one that dangles.
+                Err(cause) if cause.raw_os_error() == Some(libc::ELOOP) => None,
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                    recover_file(location.path())?;
+                    location.status()?
+                }
+                Err(cause) => {
+                    found(Err(cause)).map_err(|it| Error::io("look for", &location, it))?
+                }
+            };
             let is_folder = status.as_ref().is_some_and(fs::Metadata::is_dir);
             let num_bytes = status.filter(|_| !is_folder).map_or(0, |status| status.len());
-            Entry { location, is_folder, num_bytes, version: None }
+            Ok(Entry { location, is_folder, num_bytes, version: None })
         };
-        Ok(self.list()?.into_iter().map(describe).collect())
+        self.list()?.into_iter().map(describe).collect()
     }
 
     /// This object, or else every object below this name.
@@ -138,6 +160,27 @@ impl Location {
         Error::new(ErrorKind::NotFound, format!("`{self}` does not exist"))
     }
 
+    /// Deletes this file, link or object, and never a folder. It need not exist.
+    pub fn remove_file(&self) -> Result<()> {
+        let Some(path) = self.local_path() else { return wait(delete(self)) };
+        recover_file(path)?;
+        remove_file(path).map_err(|cause| Error::io("remove", self, cause))
+    }
+
+    /// Deletes this folder if it is empty, and says whether it is gone.
+    pub fn remove_empty_folder(&self) -> Result<bool> {
+        let Some(path) = self.local_path() else { return Ok(!self.try_exists()?) };
+        recover_folder(path)?;
+        match fs::remove_dir(path) {
+            Ok(()) => Ok(true),
+            Err(cause) => match cause.kind() {
+                io::ErrorKind::NotFound => Ok(true),
+                io::ErrorKind::DirectoryNotEmpty | io::ErrorKind::NotADirectory => Ok(false),
+                _ => Err(Error::io("remove", self, cause)),
+            },
+        }
+    }
+
     /// Deletes this file, or this folder with all that is in it. It need not exist.
     pub fn remove(&self) -> Result<()> {
         let Some(path) = self.local_path() else {
@@ -148,7 +191,7 @@ impl Location {
             let deletions = stream::iter(&objects).map(|it| delete(&it.location));
             return wait(deletions.buffer_unordered(NUM_DELETIONS_AT_ONCE).try_collect());
         };
-        let remove = if self.is_folder() { fs::remove_dir_all } else { fs::remove_file };
+        let remove = if self.try_is_folder()? { fs::remove_dir_all } else { fs::remove_file };
         match remove(path) {
             Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
                 Err(Error::io("remove", self, cause))
@@ -165,6 +208,7 @@ impl Location {
             return wait(Link::new(self)?.copy_to(&Link::new(target)?, source.num_bytes()));
         }
         let mut staged = Staged::create(target)?;
+        staged.overwrite();
         source.for_each_block(|block| staged.append(block))?;
         publish([staged])
     }

@@ -8,7 +8,9 @@ use std::{fs, io};
 use serde::Deserialize;
 use trainio_core::{Error, Result};
 
+use crate::local::destination;
 use crate::remote::{Address, Link, wait};
+use crate::replace::recover_file;
 use crate::{Source, Staged, StorageOptions, publish};
 
 /// Where a file or folder is, or will be: a local path, or an `s3`, `gs`, `az` or `http(s)` URL.
@@ -145,9 +147,14 @@ impl Location {
 
     /// The name with links followed, as far as it exists.
     fn resolved(&self) -> PathBuf {
-        self.path.canonicalize().unwrap_or_else(|_| match self.path.file_name() {
-            Some(name) => self.parent().resolved().join(name),
-            None => self.path.clone(),
+        self.path.canonicalize().unwrap_or_else(|_| {
+            let path = Self::from(destination(&self.path).unwrap_or_else(|_| self.path.clone()));
+            // A link may dangle into a folder that is named by way of that same link.
+            let parent = match path == *self {
+                true => path.path.file_name().map(|_| path.parent().resolved()),
+                false => path.parent().path.canonicalize().ok(),
+            };
+            parent.zip(path.path.file_name()).map_or(path.path.clone(), |(it, name)| it.join(name))
         })
     }
 
@@ -159,7 +166,10 @@ impl Location {
     /// Opens a file or a pipe for one pass from its start.
     pub fn open_stream(&self) -> Result<impl io::Read + Send + use<>> {
         let stream: Box<dyn io::Read + Send> = match self.local_path() {
-            Some(path) => Box::new(fs::File::open(path).map_err(|it| Error::io("open", self, it))?),
+            Some(path) => {
+                recover_file(path)?;
+                Box::new(fs::File::open(path).map_err(|cause| Error::io("open", self, cause))?)
+            }
             None => Box::new(self.open()?.reader(0..u64::MAX)),
         };
         Ok(stream)
@@ -168,7 +178,10 @@ impl Location {
     /// The whole content of a small file.
     pub fn read(&self) -> Result<Vec<u8>> {
         match self.local_path() {
-            Some(path) => fs::read(path).map_err(|cause| Error::io("read", self, cause)),
+            Some(path) => {
+                recover_file(path)?;
+                fs::read(path).map_err(|cause| Error::io("read", self, cause))
+            }
             None => Ok(wait(Link::new(self)?.download((None, None), &|_| true))?
                 .unwrap_or_default()
                 .into()),
@@ -188,6 +201,7 @@ impl Location {
     /// Makes this a file with `content`, which appears whole or not at all.
     pub fn write(&self, content: &[u8]) -> Result<()> {
         let mut staged = Staged::create(self)?;
+        staged.overwrite();
         staged.append(content)?;
         publish([staged])
     }

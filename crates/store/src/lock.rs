@@ -76,7 +76,7 @@ impl Drop for Lock {
 }
 
 /// Locks an open file. False if someone else has it.
-pub(crate) fn try_lock(file: &File, mode: LockMode) -> io::Result<bool> {
+fn try_lock(file: &File, mode: LockMode) -> io::Result<bool> {
     match if mode == LockMode::Alone { file.try_lock() } else { file.try_lock_shared() } {
         Ok(()) => Ok(true),
         Err(TryLockError::WouldBlock) => Ok(false),
@@ -106,7 +106,7 @@ impl<'a> Waiting<'a> {
     }
 
     /// Repeats `attempt` until it gives something.
-    pub(crate) fn until<T>(&mut self, attempt: impl Fn() -> Result<Option<T>>) -> Result<T> {
+    pub(crate) fn until<T>(&mut self, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         loop {
             if let Some(found) = attempt()? {
                 return Ok(found);

@@ -6,7 +6,7 @@
 use std::io::{Seek, SeekFrom};
 
 use serde::{Deserialize, Serialize};
-use trainio_core::{Error, Progress, Result};
+use trainio_core::{Progress, Result};
 
 use crate::{Fingerprint, Hasher, Location, Staged};
 
@@ -28,17 +28,14 @@ impl Staged {
     ///
     /// A remote file is built whole in this machine's cache, and uploaded when it is published.
     pub fn claim(target: &Location, progress: &dyn Progress) -> Result<Claim> {
-        let mut staged = Self::lock(target, progress)?;
-        let is_empty = staged.read_back()?.num_bytes() == 0;
-        staged.set_kept(!is_empty);
-        Ok(Claim(staged))
+        Self::lock(target, progress).map(Claim)
     }
 
     /// Stores all that is written so far. From now on a failure or an interrupt leaves the file.
     pub fn save(&mut self) -> Result<Mark> {
         self.stop_streaming()?;
         self.sync()?;
-        self.set_kept(true);
+        self.set_kept(true)?;
         Ok(self.mark())
     }
 
@@ -49,7 +46,7 @@ impl Staged {
 
     /// Deletes the file, even if it was [saved](Staged::save).
     pub fn discard(mut self) {
-        self.set_kept(false);
+        let _ = self.set_kept(false);
     }
 }
 
@@ -80,17 +77,17 @@ impl Claim {
     }
 
     /// Goes on from the mark that [`Claim::check`] last accepted, or else from the start.
-    pub fn resume(self) -> Result<Staged> {
-        let mut file = self.0.writer.get_ref();
+    pub fn resume(mut self) -> Result<Staged> {
         let end = self.0.num_bytes;
-        let cut = file.set_len(end).and_then(|()| file.seek(SeekFrom::Start(end)));
-        cut.map_err(|cause| Error::io("write", self.0.target(), cause))?;
+        self.0.with_writer(|it| {
+            it.get_ref().set_len(end).and_then(|()| it.seek(SeekFrom::Start(end)))
+        })?;
         Ok(self.0)
     }
 
     /// Empties the file and starts anew.
     pub fn restart(mut self) -> Result<Staged> {
-        self.0.set_kept(false);
+        self.0.set_kept(false)?;
         (self.0.hasher, self.0.num_bytes) = (Hasher::new(), 0);
         self.resume()
     }

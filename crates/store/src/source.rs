@@ -11,6 +11,7 @@ use bytes::Bytes;
 use trainio_core::{Error, Progress, Result};
 
 use crate::remote::{self, Object};
+use crate::replace::recover_file;
 use crate::{Fingerprint, Hasher, Location};
 
 /// An open file. It has no cursor, so clones, threads and forked processes can share it.
@@ -37,7 +38,8 @@ impl Source {
             return Ok(Self { location: location.clone(), backing, num_bytes });
         }
         // Checked before opening, because opening a pipe waits for its writer.
-        if location.is_folder() || location.is_stream() {
+        recover_file(location.path())?;
+        if location.path().metadata().is_ok_and(|status| !status.is_file()) {
             return Err(Error::bad_input(format!("`{location}` is not a regular file")));
         }
         let file =

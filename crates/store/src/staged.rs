@@ -1,43 +1,47 @@
 //! Output that is built aside, synced, then renamed.
 //!
-//! `name` is built as `.name.partial` in the same folder, and that file is also the lock. A second
-//! writer waits for the first, and a rerun reuses whatever a killed one left, so nothing piles up.
-//! A remote target has such a file too, in the cache: see `staged_remote`.
+//! A writer waits for its [turn](crate::turn), and builds the file under a hidden name of its own
+//! in the same folder. A remote target has such a file too, in the cache: see `staged_remote`.
 
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::fs::File;
+use std::io::{self, BufWriter, Seek, SeekFrom, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 
 use trainio_core::{Error, Progress, Result, Silent};
 
-use crate::lock::{LOCK_TIMEOUT, LockMode, Waiting, try_lock};
-use crate::remote::{self, Link, Upload};
-use crate::{Fingerprint, Hasher, Location, Source, staged_remote};
+use crate::local::{Access, Stamp, destination};
+use crate::lock::{LOCK_TIMEOUT, Waiting};
+use crate::remote::{Link, Upload};
+use crate::replace::{Replaces, recover_file, taken_over};
+use crate::turn::{Queue, Turn};
+use crate::{Fingerprint, Hasher, Location, Replacement, Source, staged_remote};
 
 /// The disk is set to work after this many bytes, so that the final sync finds little left to do.
 const WRITE_BACK_BYTES: u64 = 2 << 20;
-
-/// This process's unpublished files. Publishing holds the lock, so an interrupt cannot split it.
-static PARTIAL_FILES: Mutex<Vec<Location>> = Mutex::new(Vec::new());
-
-pub(crate) fn partial_files() -> MutexGuard<'static, Vec<Location>> {
-    PARTIAL_FILES.lock().unwrap_or_else(PoisonError::into_inner)
-}
+const BUFFER_BYTES: usize = 256 << 10;
 
 /// A file being written. It is buffered, hashed on the way, and deleted unless it is published.
 ///
 /// Holding one keeps every other writer away from its target. Stage the files of a set in the
 /// same order in every process, and check for an existing result after staging the first.
+///
+/// The file takes the mode of the one that it replaces, and a link is followed. It replaces only
+/// what was there when it was staged, unless it is told to [overwrite](Staged::overwrite).
 pub struct Staged {
     target: Location,
-    partial: Location,
-    pub(crate) writer: BufWriter<File>,
+    /// The local path that the target leads to.
+    pub(crate) destination: PathBuf,
+    pub(crate) replaces: Replaces,
+    /// `None` while the file is [closed](Staged::close).
+    writer: Option<BufWriter<File>>,
     pub(crate) hasher: Hasher,
     pub(crate) num_bytes: u64,
-    /// Whether the file outlives this value: it is published, or a later process may continue it.
+    /// Whether the file outlives this value, so that a later process may continue it.
     pub(crate) is_kept: bool,
+    // The lease ends before the turn, because a free local lock says that its holder is dead.
     pub(crate) upload: Option<Box<Upload>>,
+    turn: Turn,
 }
 
 impl Staged {
@@ -53,32 +57,119 @@ impl Staged {
         Ok(staged)
     }
 
-    /// Locks the partial file of `target`, which keeps whatever an earlier writer left in it.
+    /// Takes the turn for `target`. The partial file holds whatever an earlier writer had saved.
     pub(crate) fn lock(target: &Location, progress: &dyn Progress) -> Result<Self> {
+        let failed = |cause| Error::io("write", target, cause);
         let link = (!target.is_local()).then(|| Link::new(target)).transpose()?;
-        let partial = match &link {
-            Some(link) => staged_remote::spool(link)?,
-            None if target.is_folder() || target.is_stream() => return Err(not_a_file(target)),
-            None => target.parent().create_folder().map(|()| hidden_sibling(target, "partial"))?,
+        let path = match &link {
+            Some(link) => staged_remote::spool(link)?.path().to_owned(),
+            None if target.try_is_folder()? || target.is_stream() => {
+                return Err(not_a_file(target));
+            }
+            None => {
+                target.parent().create_folder()?;
+                destination(target.path()).and_then(std::path::absolute).map_err(failed)?
+            }
         };
         let waiting = &mut Waiting::new(target, LOCK_TIMEOUT, progress);
-        let file =
-            waiting.until(|| try_claim(&partial).map_err(|it| Error::io("write", target, it)))?;
+        let mut queue = Queue::new(&path);
+        // The writer that is waited for may be killed while it publishes.
+        let turn = waiting
+            .until(|| recover_file(&path).and_then(|()| queue.try_take().map_err(failed)))?;
+        recover_file(&path)?;
+
+        let access = Access::at(&path).map_err(failed)?;
+        let mut options = File::options();
+        options.read(true).write(true).create(true).truncate(false).custom_flags(libc::O_NOFOLLOW);
+        options.mode(if access.is_some() { 0o600 } else { 0o666 });
+        let file = options.open(&turn.partial).map_err(failed)?;
+        // This tells a sweep of the cache that the file is in use.
+        let _ = file.try_lock();
+        access.map_or(Ok(()), |it| it.while_writing().give(&turn.partial)).map_err(failed)?;
+        let has_leftovers = file.metadata().map_err(failed)?.len() > 0;
         let mut staged = Self {
             target: target.clone(),
-            partial,
-            writer: BufWriter::with_capacity(256 << 10, file),
+            replaces: Replaces::Only(Stamp::at(&path).map_err(failed)?),
+            destination: path,
+            writer: Some(BufWriter::with_capacity(BUFFER_BYTES, file)),
             hasher: Hasher::new(),
             num_bytes: 0,
-            is_kept: true,
+            is_kept: false,
             upload: None,
+            turn,
         };
+        staged.set_kept(has_leftovers)?;
         if let Some(link) = link {
-            // A failure from here on should leave no empty file in the cache.
-            staged.is_kept = staged.spooled()?.num_bytes() > 0;
-            staged.upload = Some(Upload::begin(link, &staged.partial, waiting)?.into());
+            let spool = Location::from(staged.destination.as_path());
+            staged.upload = Some(Upload::begin(link, &spool, waiting)?.into());
         }
         Ok(staged)
+    }
+
+    /// Lets the file replace whatever is at its target when it is published, even a file that
+    /// another program has written meanwhile.
+    pub fn overwrite(&mut self) {
+        self.replaces = Replaces::Anything;
+    }
+
+    /// Gives the file the mode of `model`, if that is a local file. It is for a file that holds
+    /// the same data under another name. A file that it replaces hands on its own mode instead.
+    pub fn take_mode_of(&mut self, model: &Location) -> Result<()> {
+        let failed = |cause| Error::io("write", &self.target, cause);
+        let Some(model) = model.local_path().filter(|it| it.is_file()) else { return Ok(()) };
+        if self.upload.is_some() || Stamp::at(&self.destination).map_err(failed)?.is_some() {
+            return Ok(());
+        }
+        let access = Access::at(model).map_err(failed)?;
+        access.map_or(Ok(()), |it| it.while_writing().give(self.partial())).map_err(failed)
+    }
+
+    /// Stores the bytes, and gives up the buffer and the descriptors. Call it on each finished file
+    /// of a large set. The file stays staged, and is opened again if it is used.
+    pub fn close(&mut self) -> Result<()> {
+        match &mut self.upload {
+            Some(upload) => {
+                upload.wait_for_parts(0)?;
+                self.writer
+                    .as_mut()
+                    .map_or(Ok(()), Write::flush)
+                    .map_err(|cause| Error::io("write", &self.target, cause))?;
+            }
+            None => self.sync()?,
+        }
+        self.writer = None;
+        self.turn.close();
+        Ok(())
+    }
+
+    pub(crate) fn partial(&self) -> &Path {
+        &self.turn.partial
+    }
+
+    /// Does `action` on the open partial file.
+    pub(crate) fn with_writer<T>(
+        &mut self,
+        action: impl FnOnce(&mut BufWriter<File>) -> io::Result<T>,
+    ) -> Result<T> {
+        let failed = |cause| Error::io("write", &self.target, cause);
+        let writer = match &mut self.writer {
+            Some(writer) => writer,
+            closed => {
+                let opened = File::options().read(true).write(true).open(&self.turn.partial);
+                let mut file = opened.map_err(failed)?;
+                file.seek(SeekFrom::End(0)).map_err(failed)?;
+                closed.insert(BufWriter::with_capacity(BUFFER_BYTES, file))
+            }
+        };
+        action(writer).map_err(failed)
+    }
+
+    /// Fails unless this is still the sole writer.
+    pub(crate) fn confirm(&self) -> Result<()> {
+        match self.turn.is_held().map_err(|cause| Error::io("write", &self.target, cause))? {
+            true => Ok(()),
+            false => Err(taken_over(&self.target)),
+        }
     }
 
     /// The name that the file will have.
@@ -91,13 +182,14 @@ impl Staged {
         if self.upload.as_ref().is_some_and(|upload| upload.is_streamed) {
             return self.append_streamed(bytes);
         }
-        self.writer.write_all(bytes).map_err(|cause| Error::io("write", &self.target, cause))?;
+        self.with_writer(|writer| writer.write_all(bytes))?;
         self.hasher.update(bytes);
         let num_blocks = self.num_bytes / WRITE_BACK_BYTES;
         self.num_bytes += bytes.len() as u64;
-        if self.num_bytes / WRITE_BACK_BYTES > num_blocks {
-            let num_written = self.num_bytes - self.writer.buffer().len() as u64;
-            start_write_back(self.writer.get_ref(), num_written);
+        if self.num_bytes / WRITE_BACK_BYTES > num_blocks
+            && let Some(writer) = &self.writer
+        {
+            start_write_back(writer.get_ref(), self.num_bytes - writer.buffer().len() as u64);
         }
         Ok(())
     }
@@ -121,31 +213,24 @@ impl Staged {
 
     /// What is in the partial file.
     pub(crate) fn spooled(&mut self) -> Result<Source> {
-        let file = self.writer.flush().and_then(|()| self.writer.get_ref().try_clone());
-        let file = file.map_err(|cause| Error::io("write", &self.target, cause))?;
+        let file = self.with_writer(|it| it.flush().and_then(|()| it.get_ref().try_clone()))?;
         Source::new(self.target.clone(), file)
     }
 
     /// Sets whether the file stays when this value is dropped or the process is interrupted.
-    pub(crate) fn set_kept(&mut self, is_kept: bool) {
-        let mut partial_files = partial_files();
-        partial_files.retain(|partial| *partial != self.partial);
-        partial_files.extend((!is_kept).then(|| self.partial.clone()));
-        self.is_kept = is_kept;
+    pub(crate) fn set_kept(&mut self, is_kept: bool) -> Result<()> {
+        if self.is_kept != is_kept {
+            self.turn.set_kept(is_kept).map_err(|cause| Error::io("write", &self.target, cause))?;
+            self.is_kept = is_kept;
+        }
+        Ok(())
     }
 
     pub(crate) fn sync(&mut self) -> Result<()> {
-        let synced = self.writer.flush().and_then(|()| self.writer.get_ref().sync_all());
-        synced.map_err(|cause| Error::io("write", &self.target, cause))
-    }
-
-    pub(crate) fn rename(&mut self, partial_files: &mut Vec<Location>) -> Result<()> {
-        let renamed = fs::rename(self.partial.path(), self.target.path());
-        renamed.map_err(|cause| Error::io("publish", &self.target, cause))?;
-        self.is_kept = true;
-        partial_files.retain(|partial| *partial != self.partial);
-        sync_folder(&self.target);
-        Ok(())
+        match self.writer {
+            Some(_) => self.with_writer(|it| it.flush().and_then(|()| it.get_ref().sync_all())),
+            None => Ok(()),
+        }
     }
 }
 
@@ -161,22 +246,9 @@ impl Write for Staged {
     }
 }
 
-impl Drop for Staged {
-    fn drop(&mut self) {
-        // The lease goes first, because a free local lock says that its holder is dead.
-        self.upload = None;
-        if !self.is_kept {
-            let mut partial_files = partial_files();
-            let _ = self.partial.remove();
-            partial_files.retain(|partial| *partial != self.partial);
-        }
-    }
-}
-
 /// Makes a set of files appear. The last is the one that readers open first.
 ///
-/// All are synced before any name changes. The old last file is then set aside, and the new one
-/// is renamed after the rest, so a reader finds the old set, the new set or none, never a mix.
+/// A failure or a kill leaves the old set or the new one: see [`Replacement`].
 pub fn publish(files: impl IntoIterator<Item = Staged>) -> Result<()> {
     publish_together([files.into_iter().collect()], None)
 }
@@ -189,6 +261,7 @@ pub fn publish_together(
     sets: impl IntoIterator<Item = Vec<Staged>>,
     shared: Option<Staged>,
 ) -> Result<()> {
+    let num_shared = usize::from(shared.is_some());
     let (mut others, mut entries) = (Vec::from_iter(shared), Vec::new());
     for mut set in sets {
         entries.extend(set.pop());
@@ -197,31 +270,12 @@ pub fn publish_together(
     if others.iter().chain(&entries).any(|file| file.upload.is_some()) {
         return staged_remote::publish(others, entries);
     }
-    others.iter_mut().chain(&mut entries).try_for_each(Staged::sync)?;
-
-    let mut partial_files = partial_files();
-    let set_aside = |entry: &Staged| hidden_sibling(&entry.target, "previous");
-    // One rename is atomic by itself.
-    if others.len() + entries.len() > 1 {
-        for entry in entries.iter().rev().filter(|entry| entry.target.exists()) {
-            let renamed = fs::rename(entry.target.path(), set_aside(entry).path());
-            renamed.map_err(|cause| Error::io("replace", &entry.target, cause))?;
-            sync_folder(&entry.target);
-        }
+    let Some(last) = entries.last().or(others.last()) else { return Ok(()) };
+    let mut replacement = Replacement::new(&Location::from(last.destination.as_path()).parent());
+    for (number, file) in others.into_iter().chain(entries).enumerate() {
+        replacement.stage(file, number < num_shared);
     }
-    others.iter_mut().chain(&mut entries).try_for_each(|file| file.rename(&mut partial_files))?;
-    entries.iter().try_for_each(|entry| set_aside(entry).remove())
-}
-
-/// Deletes every unpublished file of this process, then runs `exit`, during which nothing more
-/// can be staged or published. For a signal handler's thread.
-pub fn discard_staged_files(exit: impl FnOnce()) {
-    let partial_files = staged_remote::between_commits();
-    remote::release_all();
-    for partial in partial_files.iter() {
-        let _ = partial.remove();
-    }
-    exit();
+    replacement.commit()
 }
 
 pub(crate) fn not_a_file(target: &Location) -> Error {
@@ -250,28 +304,3 @@ fn start_write_back(file: &File, num_bytes: u64) {
 
 #[cfg(not(target_os = "linux"))]
 fn start_write_back(_file: &File, _num_bytes: u64) {}
-
-/// Makes renames in the folder of `file` durable. Some file systems cannot, which is no failure.
-pub(crate) fn sync_folder(file: &Location) {
-    let _ = File::open(file.parent().path()).and_then(|folder| folder.sync_all());
-}
-
-/// The file at `partial`, unless another writer holds it.
-fn try_claim(partial: &Location) -> io::Result<Option<File>> {
-    // A link in a shared folder must not lead the output into someone's other file.
-    if partial.path().is_symlink() {
-        fs::remove_file(partial.path())?;
-    }
-    let mut options = File::options();
-    options.read(true).write(true).create(true).truncate(false).custom_flags(libc::O_NOFOLLOW);
-    let file = options.open(partial.path())?;
-    if !try_lock(&file, LockMode::Alone)? {
-        return Ok(None);
-    }
-    // The last holder may have published this very file between our opening and our locking.
-    let locked = file.metadata()?;
-    match fs::symlink_metadata(partial.path()) {
-        Ok(named) if (named.dev(), named.ino()) == (locked.dev(), locked.ino()) => Ok(Some(file)),
-        _ => Ok(None),
-    }
-}

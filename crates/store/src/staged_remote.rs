@@ -4,24 +4,20 @@
 //! Until then its bytes are invisible parts in the store, or wait in a partial file in the cache.
 //! A lease keeps other writers away, and a set is committed in the order of local renames.
 
+use std::fs;
 use std::io::{Seek, Write};
-use std::sync::MutexGuard;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
-use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use trainio_core::{Error, Result};
 
+use crate::held::Committing;
 use crate::listing::MAX_COPY_BYTES;
+use crate::local::{Access, folder_of, sync_folder};
 use crate::remote::{Link, spool_folder, wait};
-use crate::staged::{hidden_sibling, not_a_file, partial_files};
+use crate::staged::{hidden_sibling, not_a_file};
 use crate::{Fingerprint, Location, Staged};
 
-/// Sets that are being committed. They wait on the network, so they hold no lock.
-static NUM_COMMITTING: AtomicUsize = AtomicUsize::new(0);
-
-/// The partial file of a remote target. Every process of this machine finds the same one.
+/// The local name under which a remote target is staged. Every process here finds the same one.
 pub(crate) fn spool(target: &Link) -> Result<Location> {
     let location = &target.location;
     if target.is_web() {
@@ -33,7 +29,7 @@ pub(crate) fn spool(target: &Link) -> Result<Location> {
         return Err(not_a_file(location));
     }
     let name = Fingerprint::of(location.identity().as_bytes());
-    Ok(spool_folder()?.join(format!(".{name}.partial")))
+    Ok(spool_folder()?.join(name.to_string()))
 }
 
 impl Staged {
@@ -43,13 +39,11 @@ impl Staged {
             let room = upload.part_bytes().saturating_sub(self.num_bytes - upload.num_sent_bytes);
             if room == 0 {
                 self.send_spooled()?;
-                let file = self.writer.get_mut();
-                let emptied = file.set_len(0).and_then(|()| file.rewind());
-                emptied.map_err(|cause| Error::io("write", self.target(), cause))?;
+                self.with_writer(|it| it.get_ref().set_len(0).and_then(|()| it.rewind()))?;
                 continue;
             }
             let (now, later) = bytes.split_at(bytes.len().min(room as usize));
-            self.writer.write_all(now).map_err(|cause| Error::io("write", self.target(), cause))?;
+            self.with_writer(|writer| writer.write_all(now))?;
             self.hasher.update(now);
             self.num_bytes += now.len() as u64;
             bytes = later;
@@ -83,19 +77,30 @@ impl Staged {
 
     /// Does all that can be done unseen.
     fn prepare(&mut self) -> Result<()> {
-        let Some(upload) = &self.upload else { return self.sync() };
+        let Some(upload) = &self.upload else { return self.sync().and_then(|()| self.confirm()) };
         if self.num_bytes > upload.part_bytes() {
             self.send_spooled()?;
         }
-        self.upload.iter_mut().try_for_each(|upload| upload.wait_for_parts(0))
+        self.close()
+    }
+
+    /// Publishes a local member of a set that also has remote ones.
+    fn rename(&self) -> std::io::Result<()> {
+        Access::at(&self.destination)?.map_or(Ok(()), |access| access.give(self.partial()))?;
+        fs::rename(self.partial(), &self.destination)?;
+        sync_folder(folder_of(&self.destination));
+        Ok(())
     }
 
     fn commit(&mut self) -> Result<()> {
-        let Some(upload) = &self.upload else { return self.rename(&mut partial_files()) };
+        let Some(upload) = &self.upload else {
+            return self.rename().map_err(|cause| Error::io("publish", self.target(), cause));
+        };
         let only_part = match upload.num_sent_bytes {
             0 => self.spooled()?.read_range(0..self.num_bytes)?.into(),
             _ => Bytes::new(),
         };
+        self.close()?;
         let content = self.fingerprint();
         self.upload.iter_mut().try_for_each(|upload| upload.commit(only_part.clone(), content))
     }
@@ -108,7 +113,10 @@ pub(crate) fn publish(mut files: Vec<Staged>, entries: Vec<Staged>) -> Result<()
     files.iter_mut().try_for_each(Staged::prepare)?;
     // One object replaces another in one request, and needs no way back.
     let members = files.iter().enumerate().filter(|_| files.len() > 1);
-    let olds = members.map(|(number, file)| Old::find(file.target(), number >= num_others));
+    let olds = members.map(|(number, file)| {
+        let local = Location::from(file.destination.as_path());
+        Old::find(if file.upload.is_some() { file.target() } else { &local }, number >= num_others)
+    });
     let olds = olds.collect::<Result<Vec<_>>>()?;
     let ready = olds.iter().try_for_each(Old::set_aside).and_then(|()| {
         files.iter().flat_map(|file| &file.upload).try_for_each(|upload| upload.confirm())
@@ -117,12 +125,12 @@ pub(crate) fn publish(mut files: Vec<Staged>, entries: Vec<Staged>) -> Result<()
 
     let committing = Committing::begin();
     let mut old_entries = olds.iter().rev().filter(|old| old.is_entry && old.existed);
-    let committed = (old_entries.try_for_each(|old| remove_file(&old.target)))
+    let committed = (old_entries.try_for_each(|old| old.target.remove_file()))
         .and_then(|()| files.iter_mut().try_for_each(Staged::commit));
     // If the way back fails too, there is no entry, and the copies stay for the user.
     committed.inspect_err(|_| drop(take_back(&olds)))?;
     drop(committing);
-    files.iter_mut().filter(|file| file.upload.is_some()).for_each(|file| file.set_kept(false));
+    files.iter_mut().try_for_each(|file| file.set_kept(false))?;
     olds.iter().try_for_each(Old::forget)
 }
 
@@ -138,7 +146,7 @@ struct Old {
 impl Old {
     fn find(target: &Location, is_entry: bool) -> Result<Self> {
         let (num_bytes, version) = match target.is_local() {
-            true if target.exists() => (Some(target.open()?.num_bytes()), None),
+            true if target.try_exists()? => (Some(target.open()?.num_bytes()), None),
             true => (None, None),
             false => {
                 let status = wait(Link::new(target)?.status())?;
@@ -166,7 +174,7 @@ impl Old {
 
     /// A killed job may have left a copy, even where this one made none.
     fn forget(&self) -> Result<()> {
-        remove_file(&self.aside())
+        self.aside().remove_file()
     }
 
     /// A write that failed may still have arrived, so the store is asked.
@@ -188,44 +196,11 @@ fn take_back(olds: &[Old]) -> Result<()> {
         }
     }
     let mut new = changed.iter().rev().filter(|old| old.is_entry || !old.existed);
-    new.try_for_each(|old| remove_file(&old.target))?;
+    new.try_for_each(|old| old.target.remove_file())?;
     let mut replaced = changed.iter().filter(|old| old.existed);
     if replaced.clone().any(|old| !old.has_copy) {
         return Ok(());
     }
     replaced.try_for_each(|old| old.aside().copy_to(&old.target))?;
     olds.iter().try_for_each(Old::forget)
-}
-
-fn remove_file(file: &Location) -> Result<()> {
-    if file.is_local() { file.remove() } else { wait(Link::new(file)?.delete()) }
-}
-
-struct Committing;
-
-impl Committing {
-    fn begin() -> Self {
-        let _not_while_discarding = partial_files();
-        NUM_COMMITTING.fetch_add(1, Ordering::SeqCst);
-        Self
-    }
-}
-
-impl Drop for Committing {
-    fn drop(&mut self) {
-        NUM_COMMITTING.fetch_sub(1, Ordering::SeqCst);
-    }
-}
-
-/// Locks the list of partial files when no set is half committed, or when that takes too long.
-pub(crate) fn between_commits() -> MutexGuard<'static, Vec<Location>> {
-    let deadline = Instant::now() + Duration::from_secs(5);
-    loop {
-        let partial_files = partial_files();
-        if NUM_COMMITTING.load(Ordering::SeqCst) == 0 || Instant::now() > deadline {
-            return partial_files;
-        }
-        drop(partial_files);
-        thread::sleep(Duration::from_millis(5));
-    }
 }

@@ -46,28 +46,30 @@ fn a_set_appears_only_when_published_and_leaves_nothing_else() {
 }
 
 #[test]
-fn a_set_that_fails_half_way_has_no_entry_file() {
+fn a_set_that_cannot_be_published_changes_nothing() {
     let (guard, folder) = folder_with(&["a.idx"]);
     let targets = ["a.bin", "a.json", "a.idx"].map(|name| folder.join(name));
     let files = targets.each_ref().map(|target| staged(target, "new"));
     fs::create_dir(guard.path().join("a.json")).unwrap();
     assert!(publish(files).is_err());
-    assert!(targets[0].exists() && !targets[2].exists());
+    assert!(!targets[0].exists());
+    assert_eq!(targets[2].read_text().unwrap(), "old");
 }
 
 #[test]
-fn sets_that_fail_half_way_leave_no_old_entry_beside_a_new_one() {
+fn sets_that_cannot_be_published_all_stay_old() {
     let (guard, folder) = folder_with(&["valid", "train", "shared"]);
     let [valid, record, train, shared] =
         ["valid", "record", "train", "shared"].map(|name| staged(&folder.join(name), "new"));
     fs::create_dir(guard.path().join("record")).unwrap();
     assert!(publish_together([vec![valid], vec![record, train]], Some(shared)).is_err());
-    assert!(!folder.join("valid").exists() && !folder.join("train").exists());
-    assert!(folder.join("shared").exists());
+    for name in ["valid", "train", "shared"] {
+        assert_eq!(folder.join(name).read_text().unwrap(), "old");
+    }
 }
 
 #[test]
-fn what_a_killed_writer_left_is_reused_and_a_link_is_not_followed() {
+fn what_a_killed_writer_left_is_deleted_and_a_link_is_not_followed() {
     let (guard, folder) = folder_with(&[".a.partial", "precious"]);
     symlink("precious", guard.path().join(".b.partial")).unwrap();
     publish([staged(&folder.join("a"), "1")]).unwrap();

@@ -1,0 +1,405 @@
+//! Replacing several local files as one.
+//!
+//! The writer first stores a [journal](journal) in each folder that it will change. It then moves
+//! the old files aside, moves the new ones in, and commits by renaming its first journal. Only then
+//! are the old files deleted. If it is killed, the next reader or writer finds the journal
+//! and [`recover`]s: before the commit it puts the old files back, and after it it tidies up.
+
+mod journal;
+mod recover;
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
+
+use trainio_core::{Error, Result};
+
+pub(crate) use self::journal::FOLDER as JOURNAL_FOLDER;
+use self::journal::{Change, Journal, Plan, State};
+pub use self::recover::recover;
+pub(crate) use self::recover::{recover_file, recover_folder};
+use crate::held::Committing;
+use crate::local::{Access, Stamp, destination, folder_of, found, rename_new, sync_folder};
+use crate::staged::not_a_file;
+use crate::{Location, Staged, WriterId};
+
+/// Changes to local files that take effect together or not at all, even if the process is killed.
+///
+/// Name the file that readers open first last. Old files leave in the reverse order before any new
+/// one comes, so even another program never finds old and new files side by side.
+///
+/// ```
+/// use trainio_store::{Location, Replacement};
+///
+/// # let guard = tempfile::tempdir()?;
+/// # let folder = Location::from(guard.path());
+/// folder.join("part-1").write(b"old")?;
+/// folder.join(".work/whole").write(b"new")?;
+///
+/// let mut replacement = Replacement::new(&folder);
+/// replacement.remove(&folder.join("part-1"));
+/// replacement.put(&folder.join(".work/whole"), &folder.join("whole"));
+/// replacement.commit()?;
+/// assert_eq!(folder.join("whole").read()?, b"new");
+/// assert!(!folder.join("part-1").exists());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Replacement {
+    folder: Location,
+    requests: Vec<Request>,
+}
+
+struct Request {
+    target: Location,
+    new: Option<NewFile>,
+    replaces: Replaces,
+    /// Whether the target also serves other files, and so must at no time be missing.
+    is_shared: bool,
+}
+
+enum NewFile {
+    Finished(Location),
+    Staged(Box<Staged>),
+}
+
+/// What a new file may take the place of.
+#[derive(Clone, Copy)]
+pub(crate) enum Replaces {
+    Anything,
+    /// Only the file that the writer has seen there, if any.
+    Only(Option<Stamp>),
+}
+
+type Condition<'a> = Box<dyn FnOnce() -> Result<bool> + 'a>;
+
+/// A request, with its links followed.
+struct Step<'a> {
+    request: &'a Request,
+    source: Option<PathBuf>,
+    /// The path of the target, in a folder whose name has no links.
+    path: PathBuf,
+}
+
+impl Replacement {
+    /// Starts a replacement of files in `folder`. Targets may also lie in other folders.
+    pub fn new(folder: &Location) -> Self {
+        Self { folder: folder.clone(), requests: Vec::new() }
+    }
+
+    /// Moves the finished `file` to `target`. A file that is there is replaced and hands on its
+    /// mode, and a link is followed. After a failure, `file` may be gone.
+    pub fn put(&mut self, file: &Location, target: &Location) {
+        self.request(target, Some(NewFile::Finished(file.clone())), Replaces::Anything, false);
+    }
+
+    /// [`Replacement::put`] for a target that must not exist. If it does, nothing is changed.
+    pub fn put_new(&mut self, file: &Location, target: &Location) {
+        self.request(target, Some(NewFile::Finished(file.clone())), Replaces::Only(None), false);
+    }
+
+    /// Publishes a staged file as part of this replacement.
+    pub fn put_staged(&mut self, file: Staged) {
+        self.stage(file, false);
+    }
+
+    /// Deletes the file `target`, which need not exist. A link is deleted, not what it leads to.
+    /// A target that is also put is just replaced.
+    pub fn remove(&mut self, target: &Location) {
+        self.request(target, None, Replaces::Anything, false);
+    }
+
+    pub(crate) fn stage(&mut self, file: Staged, is_shared: bool) {
+        let (target, replaces) = (file.target().clone(), file.replaces);
+        self.request(&target, Some(NewFile::Staged(file.into())), replaces, is_shared);
+    }
+
+    fn request(
+        &mut self,
+        target: &Location,
+        new: Option<NewFile>,
+        replaces: Replaces,
+        is_shared: bool,
+    ) {
+        self.requests.push(Request { target: target.clone(), new, replaces, is_shared });
+    }
+
+    /// Makes all the changes, durably. If it fails, the old files are in place.
+    pub fn commit(self) -> Result<()> {
+        self.run(None).map(drop)
+    }
+
+    /// [`Replacement::commit`] if `condition` holds, and says whether it did. No other such commit
+    /// in the folder, on any node, comes between the two. If it is false, nothing is changed.
+    ///
+    /// Readers of the targets wait meanwhile, so `condition` should be quick.
+    pub fn commit_if(self, condition: impl FnOnce() -> Result<bool>) -> Result<bool> {
+        self.run(Some(Box::new(condition)))
+    }
+
+    fn run(mut self, condition: Option<Condition<'_>>) -> Result<bool> {
+        let put = self.requests.iter().filter(|it| it.new.is_some());
+        let put: HashSet<_> = put.map(|it| it.target.clone()).collect();
+        self.requests.retain(|it| it.new.is_some() || !put.contains(&it.target));
+        let copied = self.requests.iter_mut().map(Request::store).collect::<Result<Vec<_>>>()?;
+        let steps = self.steps()?;
+        let is_committed = match (&steps[..], condition) {
+            ([], None) => true,
+            // One rename is atomic by itself.
+            ([step @ Step { source: Some(source), .. }], None) => {
+                recover_file(&step.path)?;
+                let old = step.prepare(None)?.old;
+                let _committing = Committing::begin();
+                let may_replace =
+                    old.is_some() || matches!(step.request.replaces, Replaces::Anything);
+                step.move_in(source, may_replace)?;
+                sync_folder(folder_of(&step.path));
+                true
+            }
+            (_, condition) => self.commit_with_journals(&steps, condition)?,
+        };
+        copied.iter().flatten().filter(|_| is_committed).for_each(|file| drop(file.remove_file()));
+        Ok(is_committed)
+    }
+
+    fn steps(&self) -> Result<Vec<Step<'_>>> {
+        let (mut steps, mut put) = (Vec::new(), HashSet::new());
+        for request in &self.requests {
+            let failed = |cause| Error::io("replace", &request.target, cause);
+            let target = local(&request.target)?;
+            let (source, path) = match &request.new {
+                Some(NewFile::Staged(file)) => (Some(file.partial()), file.destination.clone()),
+                Some(NewFile::Finished(file)) => {
+                    (Some(local(file)?), destination(target).map_err(failed)?)
+                }
+                None => (None, target.to_owned()),
+            };
+            let name = path.file_name().ok_or_else(|| not_a_file(&request.target))?;
+            let path = match folder_of(&path).canonicalize() {
+                Err(cause) if source.is_none() && cause.kind() == ErrorKind::NotFound => continue,
+                folder => folder.map_err(failed)?.join(name),
+            };
+            if source.is_some() && !put.insert(path.clone()) {
+                return Err(Error::usage(format!("two files would both be `{}`", path.display())));
+            }
+            steps.push(Step { request, source: source.map(Path::to_owned), path });
+        }
+        steps.retain(|step| step.source.is_some() || put.insert(step.path.clone()));
+        Ok(steps)
+    }
+
+    fn commit_with_journals(
+        &self,
+        steps: &[Step<'_>],
+        mut condition: Option<Condition<'_>>,
+    ) -> Result<bool> {
+        let first = local(&self.folder)?.canonicalize();
+        let mut folders = vec![first.map_err(|cause| Error::io("write in", &self.folder, cause))?];
+        for folder in steps.iter().map(|step| folder_of(&step.path)) {
+            if !folders.iter().any(|it| it == folder) {
+                folders.push(folder.to_owned());
+            }
+        }
+        let is_exclusive = condition.is_some();
+        loop {
+            for folder in &folders {
+                let inside = steps.iter().filter(|step| folder_of(&step.path) == folder);
+                let names: HashSet<_> = inside.filter_map(|step| step.path.file_name()).collect();
+                recover::settle(folder, &|name| is_exclusive || names.contains(name))?;
+            }
+            // A file with a new name is no more open than those whose place it takes.
+            let removed = steps.iter().rev().filter(|step| step.source.is_none());
+            let usual = removed.filter_map(|step| Access::at(&step.path).ok()?).next();
+            let changes = steps.iter().map(|step| step.prepare(usual.as_ref()));
+            let changes = changes.collect::<Result<Vec<_>>>()?;
+
+            let committing = Committing::begin();
+            let (id, mut journals) = (WriterId::unique(), Vec::new());
+            let mut attempt = || {
+                if !announce(id, &folders, steps, &changes, is_exclusive, &mut journals)? {
+                    return Ok(None);
+                } else if !condition.take().map_or(Ok(true), |it| recover::as_writer(id, it))? {
+                    return Ok(Some(false));
+                }
+                swap(id, &self.folder, steps, &changes, &mut journals).map(|()| Some(true))
+            };
+            let outcome: Result<_> = attempt();
+            if outcome == Ok(Some(true)) {
+                // The new files stand. Whatever cannot be tidied now is left to the next command.
+                let _ = journals.iter_mut().rev().try_for_each(Journal::finish);
+                return Ok(true);
+            }
+            let undone: Vec<_> = journals.iter_mut().rev().map(Journal::undo).collect();
+            match outcome {
+                Ok(None) => {}
+                Ok(Some(_)) => return Ok(false),
+                Err(error) if undone.iter().all(io::Result::is_ok) => return Err(error),
+                Err(error) => {
+                    return Err(
+                        error.with_hint("the next command that opens it puts the old files back")
+                    );
+                }
+            }
+            drop((journals, committing));
+            // Both writers may have stepped back.
+            thread::sleep(Duration::from_millis(RandomState::new().hash_one(0) % 50));
+        }
+    }
+}
+
+/// Stores the journals. False if another writer is at the same files, or has just changed them.
+fn announce(
+    id: WriterId,
+    folders: &[PathBuf],
+    steps: &[Step<'_>],
+    changes: &[Change],
+    is_exclusive: bool,
+    journals: &mut Vec<Journal>,
+) -> Result<bool> {
+    for (number, folder) in folders.iter().enumerate() {
+        let inside = steps.iter().zip(changes).filter(|(step, _)| folder_of(&step.path) == folder);
+        let changes = inside.map(|(_, change)| change.clone()).collect();
+        let plan = match number {
+            0 => Plan::leading(folder, &folders[1..], changes, is_exclusive),
+            _ => Plan::following(folder, &folders[0], changes),
+        };
+        journals.push(Journal::create(folder, id, plan)?);
+    }
+    for journal in journals {
+        if journal.has_rival()? {
+            return Ok(false);
+        }
+    }
+    for (step, change) in steps.iter().zip(changes) {
+        if Stamp::at(&step.path).map_err(|cause| step.failed(cause))? != change.old {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// Moves the old files out and the new ones in, and commits.
+fn swap(
+    id: WriterId,
+    folder: &Location,
+    steps: &[Step<'_>],
+    changes: &[Change],
+    journals: &mut [Journal],
+) -> Result<()> {
+    let renew = |step: &Step<'_>| {
+        let renewed = journals.iter().try_for_each(Journal::renew);
+        renewed.map_err(|_| taken_over(&step.request.target))
+    };
+    let mut is_in_place = vec![false; steps.len()];
+    for (number, (step, change)) in steps.iter().zip(changes).enumerate().rev() {
+        let Some(old) = change.old else { continue };
+        renew(step)?;
+        let aside = change.aside(folder_of(&step.path), id);
+        is_in_place[number] = step.request.is_shared && fs::hard_link(&step.path, &aside).is_ok();
+        if !is_in_place[number] {
+            fs::rename(&step.path, &aside).map_err(|cause| step.failed(cause))?;
+        }
+        if Stamp::at(&aside).map_err(|cause| step.failed(cause))? != Some(old) {
+            return Err(changed_meanwhile(&step.request.target));
+        }
+    }
+    for (step, is_in_place) in steps.iter().zip(is_in_place) {
+        if let Some(source) = &step.source {
+            renew(step)?;
+            step.move_in(source, is_in_place)?;
+        }
+    }
+    journals.iter().for_each(|journal| sync_folder(&journal.folder));
+    let entry = steps.last().map_or(folder, |step| &step.request.target);
+    journals[0].set_state(State::Committed).map_err(|cause| match cause.kind() {
+        ErrorKind::NotFound => taken_over(entry),
+        _ => Error::io("publish", entry, cause),
+    })
+}
+
+impl Request {
+    /// Brings the new file durably onto the disk of its target. Returns it if that took a copy.
+    fn store(&mut self) -> Result<Option<Location>> {
+        let failed = |cause| Error::io("write", &self.target, cause);
+        let file = match &mut self.new {
+            None => return Ok(None),
+            Some(NewFile::Staged(file)) => return file.sync().map(|()| None),
+            Some(NewFile::Finished(file)) => file.clone(),
+        };
+        self.target.parent().create_folder()?;
+        let path = destination(local(&self.target)?).map_err(failed)?;
+        let opened = File::open(local(&file)?).map_err(|cause| Error::io("open", &file, cause))?;
+        let disk = |path: &Path| folder_of(path).metadata().map(|it| it.dev()).map_err(failed);
+        if disk(local(&file)?)? == disk(&path)? {
+            return opened.sync_all().map(|()| None).map_err(failed);
+        }
+        let mut copy = Staged::create(&self.target)?;
+        file.open()?.for_each_block(|block| copy.append(block))?;
+        copy.close()?;
+        self.new = Some(NewFile::Staged(copy.into()));
+        Ok(Some(file))
+    }
+}
+
+impl Step<'_> {
+    fn failed(&self, cause: io::Error) -> Error {
+        Error::io("publish", &self.request.target, cause)
+    }
+
+    /// Checks that the target may be replaced, and gives the new file its mode, or else `usual`.
+    fn prepare(&self, usual: Option<&Access>) -> Result<Change> {
+        let Request { target, new, replaces, .. } = self.request;
+        let failed = |cause| self.failed(cause);
+        if let Some(NewFile::Staged(file)) = new {
+            file.confirm()?;
+        }
+        let status = found(self.path.symlink_metadata()).map_err(failed)?;
+        if status.as_ref().is_some_and(|it| !it.is_file() && !it.is_symlink()) {
+            return Err(not_a_file(target));
+        }
+        let old = status.as_ref().map(Stamp::of);
+        if matches!(replaces, Replaces::Only(seen) if old.is_some() && *seen != old) {
+            return Err(changed_meanwhile(target));
+        }
+        let Some(source) = &self.source else {
+            return Ok(Change::new(&self.path, old, None, None));
+        };
+        if let Some(access) = Access::at(&self.path).map_err(failed)?.as_ref().or(usual) {
+            access.give(source).map_err(failed)?;
+        }
+        let stamp = Stamp::of(&source.metadata().map_err(failed)?);
+        let staged = matches!(new, Some(NewFile::Staged(_))).then_some(source.as_path());
+        Ok(Change::new(&self.path, old, Some(stamp), staged))
+    }
+
+    fn move_in(&self, source: &Path, may_replace: bool) -> Result<()> {
+        let moved = if may_replace {
+            fs::rename(source, &self.path)
+        } else {
+            rename_new(source, &self.path)
+        };
+        moved.map_err(|cause| match cause.kind() {
+            ErrorKind::AlreadyExists => changed_meanwhile(&self.request.target),
+            _ => self.failed(cause),
+        })
+    }
+}
+
+fn local(location: &Location) -> Result<&Path> {
+    let remote = || Error::unsupported(format!("`{location}` is where nothing can be renamed"));
+    location.local_path().ok_or_else(remote)
+}
+
+fn changed_meanwhile(target: &Location) -> Error {
+    Error::exists(target, "another job wrote it while this one ran")
+}
+
+pub(crate) fn taken_over(target: &Location) -> Error {
+    let message = format!("cannot write `{target}`: another job has taken it over");
+    Error::new(trainio_core::ErrorKind::Io, message)
+        .with_hint("this job was silent for too long; let the other one end, or run again")
+}

@@ -1,0 +1,238 @@
+//! Finishing or undoing the replacements that killed writers left.
+
+use std::cell::Cell;
+use std::ffi::OsStr;
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::time::Duration;
+use std::{fs, thread};
+
+use trainio_core::{Error, Result, interrupt};
+
+use super::journal::{FOLDER, Found, Journal, Label, Occupant, State};
+use crate::held::is_given_up;
+use crate::local::{MAX_LINKS, folder_of, found, is_mine, is_sticky};
+use crate::writer::{LEASE, Watch};
+use crate::{Location, WriterId, turn};
+
+/// A replacement takes a moment, so one that stands still for this long has been suspended.
+const MAX_STANDSTILL: Duration = Duration::from_secs(60);
+const POLL: Duration = Duration::from_millis(5);
+
+thread_local! {
+    /// The replacement whose condition this thread is checking. It has not yet moved a file.
+    static CHECKING: Cell<Option<WriterId>> = const { Cell::new(None) };
+}
+
+/// Runs `read`, which does not wait for the replacement `id`.
+pub(super) fn as_writer<T>(id: WriterId, read: impl FnOnce() -> T) -> T {
+    let outer = CHECKING.replace(Some(id));
+    let result = read();
+    CHECKING.set(outer);
+    result
+}
+
+/// Finishes or undoes a killed replacement of this file, of the files with this prefix, or of
+/// files in this folder. A replacement that is under way is waited for.
+///
+/// Opening, reading, listing or looking for a [`Location`] does this by itself. Call it before you
+/// hand a path to other code.
+pub fn recover(location: &Location) -> Result<()> {
+    let Some(path) = location.local_path() else { return Ok(()) };
+    let start = path.file_name().unwrap_or_default().as_encoded_bytes();
+    settle(folder_of(path), &|name| name.as_encoded_bytes().starts_with(start))?;
+    recover_file(path)?;
+    recover_folder(path)
+}
+
+/// Recovers one file, and the file that it is a link to.
+pub(crate) fn recover_file(path: &Path) -> Result<()> {
+    let mut path = path.to_owned();
+    for _ in 0..MAX_LINKS {
+        settle(folder_of(&path), &|name| Some(name) == path.file_name())?;
+        match path.read_link() {
+            Ok(next) => path = folder_of(&path).join(next),
+            Err(_) => break,
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn recover_folder(folder: &Path) -> Result<()> {
+    settle(folder, &|_| true)
+}
+
+/// Returns once no earlier replacement in `folder` is half done with a file that `is_wanted`.
+/// Other replacements are recovered too if that takes no waiting, and their failures are ignored.
+pub(super) fn settle(folder: &Path, is_wanted: &dyn Fn(&OsStr) -> bool) -> Result<()> {
+    let failed = |cause| Error::io("look in", folder.display(), cause);
+    let journals = folder.join(FOLDER);
+    match found(journals.symlink_metadata()) {
+        Ok(Some(status)) if status.is_dir() => {}
+        Ok(_) => return Ok(()),
+        // The caller is about to meet the same failure, and has the better name for it.
+        Err(_) if folder.join(".").metadata().is_err() => return Ok(()),
+        Err(cause) => return Err(failed(cause)),
+    }
+    let labels = match Label::list(folder) {
+        // It is closed only until its maker has set its mode, and holds nothing so long.
+        Err(cause) if cause.kind() == ErrorKind::PermissionDenied => {
+            if fs::remove_dir(&journals).is_ok() {
+                return Ok(());
+            }
+            thread::sleep(20 * POLL);
+            Label::list(folder)
+        }
+        other => other,
+    };
+    let labels = labels.map_err(failed)?;
+    if labels.is_empty() {
+        let _ = fs::remove_dir(&journals);
+    }
+    let mut others = labels.into_iter().filter(|label| Some(label.id) != CHECKING.get());
+    others.try_for_each(|label| settle_one(folder, label, is_wanted))
+}
+
+fn settle_one(folder: &Path, label: Label, is_wanted: &dyn Fn(&OsStr) -> bool) -> Result<()> {
+    let mut watch = Watch::default();
+    let mut next = Journal::open(folder, label)?;
+    loop {
+        let Some(mut journal) = next.map_or_else(|| find(folder, label.id), |it| Ok(Some(it)))?
+        else {
+            return Ok(());
+        };
+        let is_needed =
+            journal.label.state != State::Committed && journal.names().any(|it| is_wanted(&it));
+        let modified = journal.status.modified().map_err(|cause| unfinished(folder, cause))?;
+        let standstill = watch.standstill(modified);
+        let is_dead = journal.label.owner.is_none_or(|owner| match owner.is_running() {
+            Some(is_running) => !is_running,
+            None => !journal.is_locked() && is_given_up(&owner, modified, standstill > LEASE),
+        });
+        if is_dead {
+            match resolve(&mut journal) {
+                Ok(true) => return Ok(()),
+                Ok(false) if standstill > MAX_STANDSTILL && is_needed => {
+                    return Err(stalled(folder));
+                }
+                Ok(false) => {}
+                Err(error) => return if is_needed { Err(error) } else { Ok(()) },
+            }
+        } else if standstill > MAX_STANDSTILL && is_needed {
+            return Err(stalled(folder));
+        }
+        if !is_needed {
+            return Ok(());
+        }
+        drop(journal);
+        interrupt::check()?;
+        thread::sleep(POLL);
+        next = None;
+    }
+}
+
+/// The journal of the replacement `id` in `folder`, whatever its name is by now.
+fn find(folder: &Path, id: WriterId) -> Result<Option<Journal>> {
+    let mut last = None;
+    loop {
+        let labels = Label::list(folder).map_err(|cause| unfinished(folder, cause))?;
+        let label = labels.into_iter().find(|it| it.id == id).filter(|it| Some(*it) != last);
+        let Some(label) = label else { return Ok(None) };
+        if let Some(journal) = Journal::open(folder, label)? {
+            return Ok(Some(journal));
+        }
+        last = Some(label);
+    }
+}
+
+/// Undoes or finishes the journal of a dead owner. False if another process was quicker.
+fn resolve(journal: &mut Journal) -> Result<bool> {
+    let (folder, id) = (journal.folder.clone(), journal.label.id);
+    let mut leader = match journal.leader() {
+        Some(leader) if journal.label.state == State::Pending => find(&leader, id)?,
+        _ => None,
+    };
+    // A leader that has committed stays until its followers know, so none means no commit.
+    let decider = leader.as_ref().unwrap_or(journal);
+    let state = match decider.label.state {
+        State::Committed => State::Committed,
+        State::Pending | State::Aborted => State::Aborted,
+    };
+    let survey = journal.survey().map_err(|cause| unfinished(&folder, cause))?;
+    let has_begun = survey.iter().any(|it| it.has_aside || it.occupant == Occupant::New);
+    let foreign = survey.iter().find(|it| it.occupant == Occupant::Foreign && it.is_put);
+    let is_superseded = state == State::Aborted && has_begun && foreign.is_some();
+    let is_filled = |it: &Found| matches!(it.occupant, Occupant::New | Occupant::Foreign);
+    if let Some(foreign) = foreign.filter(|_| is_superseded)
+        && !survey.iter().all(|it| !it.is_put || is_filled(it))
+    {
+        return Err(in_the_way(&folder, &foreign.path));
+    }
+
+    let is_undecided = |it: &&mut Journal| it.label.state == State::Pending;
+    let taken = (leader.as_mut().filter(is_undecided).map_or(Ok(()), |it| take(it, state)))
+        .and_then(|()| take(journal, state));
+    match taken {
+        Ok(()) => {}
+        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(false),
+        // The files are all old or all new, so they can be read as they are.
+        Err(_) if state == State::Committed || !has_begun => return Ok(true),
+        Err(cause) => return Err(unfinished(&folder, cause)),
+    }
+
+    let relatives: Vec<_> = journal.followers().into_iter().chain(journal.leader()).collect();
+    if state == State::Committed {
+        let mut all_know = true;
+        for follower in journal.followers() {
+            let told = |mut it: Journal| it.label.state == state || take(&mut it, state).is_ok();
+            all_know &= find(&follower, id).is_ok_and(|it| it.is_none_or(told));
+        }
+        let _ = all_know.then(|| journal.finish());
+    } else {
+        let undone = if is_superseded { journal.delete() } else { journal.undo() };
+        undone.map_err(|cause| unfinished(&folder, cause))?;
+    }
+    drop(leader);
+    turn::sweep(&folder);
+    // Each of those would be recovered when it is next looked at. This only tidies up sooner.
+    for relative in relatives {
+        if let Ok(Some(other)) = find(&relative, id) {
+            let _ = settle_one(&relative, other.label, &|_| false);
+        }
+    }
+    Ok(true)
+}
+
+fn take(journal: &mut Journal, state: State) -> io::Result<()> {
+    // In a folder such as /tmp, another user's journal has no say over our files.
+    if !is_mine(&journal.status) && is_sticky(&journal.folder.metadata()?) {
+        return Err(io::Error::new(ErrorKind::PermissionDenied, "the job was another user's"));
+    }
+    journal.take(state)
+}
+
+fn unfinished(folder: &Path, cause: io::Error) -> Error {
+    let folder = folder.display();
+    let message = format!(
+        "a job was stopped while it replaced files in `{folder}`, and the old files cannot be put \
+         back: {cause}"
+    );
+    Error::new(trainio_core::ErrorKind::Io, message)
+        .with_hint("run this command once as a user who can write there; nothing has been lost")
+}
+
+fn in_the_way(folder: &Path, file: &Path) -> Error {
+    let (folder, file) = (folder.display(), file.display());
+    let message = format!(
+        "a job was stopped while it replaced files in `{folder}`, and `{file}` has changed since"
+    );
+    Error::new(trainio_core::ErrorKind::Io, message)
+        .with_hint("move that file away and run again, which puts the old files back")
+}
+
+fn stalled(folder: &Path) -> Error {
+    let message =
+        format!("another job is replacing files in `{}`, and stands still", folder.display());
+    Error::new(trainio_core::ErrorKind::Io, message)
+        .with_hint("let that job go on, or end it, and run again")
+}

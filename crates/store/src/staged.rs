@@ -165,9 +165,9 @@ impl Staged {
     }
 
     /// Fails unless this is still the sole writer.
-    pub(crate) fn confirm(&self) -> Result<()> {
+    pub fn confirm(&self) -> Result<()> {
         match self.turn.is_held().map_err(|cause| Error::io("write", &self.target, cause))? {
-            true => Ok(()),
+            true => self.upload.as_ref().map_or(Ok(()), |upload| upload.confirm()),
             false => Err(taken_over(&self.target)),
         }
     }

@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
-use trainio_checkpoint::run::{Metrics, Retention, Save, Share, step_folder, write_part};
+use trainio_checkpoint::run::{History, Metrics, Retention, Save, Share, step_folder, write_part};
 use trainio_checkpoint::{inspect, verify};
 use trainio_core::{Progress, Result, Silent};
 use trainio_fuzz::{attempt, mutate, place, put, samples, start};
@@ -24,7 +24,7 @@ fn seeds() -> Result<Vec<Vec<u8>>> {
         let is_mine = |key: &str| rank == 0 || key == "model.w";
         write_part((save.folder(), rank), &state, &is_mine, &shares, &Silent)?;
     }
-    save.commit(2, Metrics::new(), (&Retention::default(), false), &Silent)?;
+    save.commit(2, Metrics::new(), (&Retention::default(), &mut History::default()), &Silent)?;
     step_folder(&place("run"), 7).rename(&place("dcp"))?;
     // The manifest's hash would refuse every other index.
     place("dcp/trainio.json").remove()?;

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as distributed
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
@@ -137,6 +138,63 @@ def ranks_that_differ_are_refused_together(folder):
         checkpoint.Run(folder).restore({"sampler": {}})
 
 
+def optimizers_follow_names_between_wrappers(folder):
+    def make(wrap, seed, order):
+        model = wrap(Net(seed))
+        parameters = list(model.parameters())[::order]
+        kinds = [[it for it in parameters if (it.ndim == 2) == is_matrix] for is_matrix in (1, 0)]
+        optimizers = [torch.optim.Adam(kinds[0], 0.1), torch.optim.SGD(kinds[1], 0.1, 0.9)]
+        return model, optimizers
+
+    def moments(model, optimizers):
+        return frozen(whole(get_optimizer_state_dict(model, optimizers)["state"]))
+
+    def save():
+        model, optimizers = make(fsdp, 0, 1)
+        model(torch.arange(6)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        with checkpoint.Run(folder) as run:
+            run.save(1, {"models": {"policy": model}, "optimizers": optimizers})
+            run.add_metrics(1, {"loss": distributed.get_rank()})
+            assert run.metrics(1) == {"loss": 0}
+        return moments(model, optimizers)
+
+    def restore(wrap):
+        model, optimizers = make(wrap, 1, -1)
+        checkpoint.Run(folder).restore({"models": {"policy": model}, "optimizers": optimizers})
+        return moments(model, optimizers)
+
+    def read_with_torch():
+        state = {"optimizers": get_optimizer_state_dict(*make(fsdp, 2, 1))}
+        dcp.load(state, checkpoint_id=folder / "step-000000001")
+        return frozen(whole(state["optimizers"]["state"]))
+
+    expected = run_ranks(2, save)[0]
+    assert len(expected) == 8
+    assert run_ranks(3, restore, fsdp) == [expected] * 3
+    assert run_ranks(2, restore, ddp) == run_ranks(2, read_with_torch) == [expected] * 2
+
+
+def a_refusal_on_one_rank_changes_no_model(folder):
+    class Picky:
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, _):
+            if distributed.get_rank() == 1:
+                raise trainio.DataError("not my position")
+
+    def work():
+        with checkpoint.Run(folder) as run:
+            run.save(1, {"model": Net(1), "loader": Picky()})
+        with pytest.raises(trainio.DataError, match="not my position"):
+            run.restore({"model": (model := Net(2)), "loader": Picky()})
+        return frozen(model.state_dict()) == frozen(Net(2).state_dict())
+
+    assert run_ranks(2, work) == [True, True]
+
+
 def some_ranks_act_alone(folder):
     def work():
         rank, groups = distributed.get_rank(), [distributed.new_group([it]) for it in (0, 1)]
@@ -158,6 +216,8 @@ SCENARIOS = [
     ddp_resumes_and_writes_each_tensor_once,
     fsdp_resumes_and_restores_on_other_ranks,
     torchs_own_shards_are_read,
+    optimizers_follow_names_between_wrappers,
+    a_refusal_on_one_rank_changes_no_model,
     ranks_that_differ_are_refused_together,
 ]
 

@@ -1,6 +1,8 @@
 """`CheckpointIO` under a real `Trainer`."""
 
 import pickle
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import trainio
 from support import oracle
 from support.checkpoints import frozen, nn, torch
 from trainio import checkpoint
+from trainio._native import checkpoint as native
 
 lightning = oracle("lightning.pytorch")
 CheckpointIO = oracle("trainio.lightning").CheckpointIO
@@ -67,3 +70,62 @@ def test_a_failed_save_keeps_the_file_that_it_was_to_replace(tmp_path):
 def test_torch_reads_a_numpy_scalar_as_a_number(tmp_path):
     CheckpointIO(asynchronous=False).save_checkpoint({"lr": np.float64(0.1)}, tmp_path / "a.ckpt")
     assert torch.load(tmp_path / "a.ckpt") == {"lr": 0.1}
+
+
+class Scored(Model):
+    def training_step(self, batch, index):
+        self.log("loss", [3.0, 4.0, 5.0, 1.0, 6.0, 2.0][self.global_step])
+        return super().training_step(batch, index)
+
+
+def files_after_a_fit(folder, plugins, settings):
+    savers = [
+        lightning.callbacks.ModelCheckpoint(folder, every_n_train_steps=1, **it) for it in settings
+    ]
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_steps=6, callbacks=savers, plugins=plugins, **quiet
+    )
+    trainer.fit(Scored(), torch.utils.data.DataLoader(torch.ones(6, 3)))
+    return {it.name: (checkpoint.open(it).step, it.is_symlink()) for it in folder.iterdir()}
+
+
+@pytest.fixture
+def slow_disk(monkeypatch):
+    """Makes each save outlast a training step. Gives what `last.ckpt` led to during each."""
+    save, seen = native.save_torch, []
+
+    def slowly(tree, path):
+        time.sleep(0.05)
+        link = Path(path).with_name("last.ckpt")
+        seen.append(link.exists() if link.is_symlink() else None)
+        save(tree, path)
+
+    monkeypatch.setattr(native, "save_torch", slowly)
+    return seen
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        [{"filename": "best", "monitor": "loss", "save_top_k": 3}],
+        [{"filename": "{epoch}", "monitor": "loss", "save_top_k": 2, "save_last": True}],
+        [{"filename": "all", "save_top_k": -1}],
+        [{"monitor": "loss", "save_top_k": 2, "save_last": "link"}],
+        [{"save_last": "link"}],
+        [{"monitor": "loss"}, {"monitor": "loss", "mode": "max", "save_top_k": 2}],
+    ],
+)
+def test_top_k_keeps_the_files_that_it_keeps_without_the_plugin(tmp_path, slow_disk, settings):
+    ours = files_after_a_fit(tmp_path / "ours", [CheckpointIO()], settings)
+    assert ours == files_after_a_fit(tmp_path / "stock", [], settings)
+    assert slow_disk and False not in slow_disk
+
+
+def test_saving_over_lightnings_link_spares_the_file_that_it_led_to(tmp_path):
+    io = CheckpointIO(asynchronous=False)
+    io.save_checkpoint({"global_step": 1}, tmp_path / "best.ckpt")
+    (tmp_path / "last.ckpt").symlink_to("best.ckpt")
+    io.save_checkpoint({"global_step": 2}, tmp_path / "last.ckpt")
+    steps = {it.name: checkpoint.open(it).step for it in tmp_path.iterdir()}
+    assert steps == {"best.ckpt": 1, "last.ckpt": 2}

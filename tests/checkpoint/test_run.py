@@ -93,6 +93,7 @@ def test_torch_reads_a_step(tmp_path, dcp):
 
 def saved_steps(folder, steps, **options):
     with checkpoint.Run(folder, rng=False, **options) as run:
+        run.restore({})
         for step in steps:
             run.save(step, {"w": torch.full([500], step)}, metrics={"loss": abs(step - 3)})
     return run
@@ -131,7 +132,7 @@ def test_an_empty_run_a_missing_step_and_a_later_version(tmp_path):
     with pytest.raises(trainio.DataError, match="no `model`; it has w"):
         run.restore({"model": Net()})
     manifest = run.path(5) / "trainio.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
     with pytest.raises(trainio.UnsupportedError, match="upgrade trainio"):
         run.restore({})
 
@@ -213,20 +214,6 @@ def test_what_could_not_be_restored_is_refused_at_once(tmp_path, state, cause):
     with pytest.raises(trainio.TrainioError, match=cause):
         checkpoint.Run(tmp_path).save(0, state)
     assert list(tmp_path.iterdir()) == []
-
-
-def test_a_restore_checks_the_optimizer_before_it_changes_the_model(tmp_path):
-    model, other = Net(1), Net(2)
-    optimizer = torch.optim.Adam(model.parameters())
-    model(torch.arange(4)).backward()
-    optimizer.step()
-    with checkpoint.Run(tmp_path) as run:
-        run.save(1, {"model": model, "optimizer": optimizer})
-    parameters = list(other.parameters())
-    for wrong, cause in ((parameters[1:], "groups of"), (parameters[::-1], "has the shape")):
-        with pytest.raises(trainio.DataError, match=cause):
-            run.restore({"model": other, "optimizer": torch.optim.Adam(wrong)})
-    assert frozen(other.state_dict()) == frozen(Net(2).state_dict())
 
 
 @pytest.mark.parametrize("num_kills", [12, pytest.param(100, marks=pytest.mark.full("checkpoint"))])

@@ -147,10 +147,13 @@ SAVER = """
 import sys
 from trainio._native import checkpoint as native
 from trainio.checkpoint._values import Tensor
-save = native.Save(sys.argv[1], 2)
+history = native.History()
+history.continue_from(native.Step(sys.argv[1], 1, 0, 1))
+save = native.Save(sys.argv[1], int(sys.argv[2]), history)
 tensor = Tensor(native.Tensor("uint8", [9 << 20], bytes(9 << 20)))
-native.write_part(save.folder, 0, {"weight": tensor}, set(), {})
-save.commit(1, {}, {"keep_last": 1}, False)
+state = {"weight": tensor, "trainio_rank_0": {"state": {}, "buffers": {}}}
+native.write_part(save.folder, 0, state, set(), {})
+save.commit(1, {}, {"keep_last": 1})
 """
 
 
@@ -174,14 +177,78 @@ def test_a_killed_save_leaves_a_whole_step(bucket, root, proxy, method, mark, st
     save(checkpoint.Run(root), 1)
     proxy.fault = kill
     variables = proxy.env | {"TRAINIO_STORAGE_TIMEOUT": "1000"}
-    saver = subprocess.Popen([sys.executable, "-c", SAVER, bucket.url], env=variables)
+    saver = subprocess.Popen([sys.executable, "-c", SAVER, bucket.url, "2"], env=variables)
     assert saver.wait() == -signal.SIGKILL
     proxy.fault = lambda _: None
     run = checkpoint.Run(proxy.root(), keep_last=1)
     assert run.steps == steps
     assert checkpoint.verify(run.path(steps[-1])).ok
+    assert run.restore({}) == steps[-1]
     save(run, 3)
     assert (folders(bucket), bucket.uploads()) == (["step-000000003"], [])
+
+
+@pytest.mark.parametrize(
+    ("method", "mark", "is_new"),
+    [
+        ("PUT", "replaced.json", False),
+        ("PUT", "/step-000000001/trainio.json", False),
+        ("PUT", "/step-000000001/.metadata", True),
+        ("DELETE", "1/__0_0", True),
+        ("DELETE", "1/.index-", True),
+    ],
+)
+@pytest.mark.full("backend")
+def test_a_killed_replacement_leaves_the_old_step_or_the_new(
+    bucket, root, proxy, method, mark, is_new
+):
+    def kill(request):
+        is_other = ".lock" in request.path or "superseded" in request.path
+        if request.method == method and mark in request.path and not is_other:
+            saver.kill()
+            return "drop"
+
+    with checkpoint.Run(root, rng=False) as run:
+        run.save(1, {"weight": torch.ones(3, dtype=torch.uint8)})
+    proxy.fault = kill
+    variables = proxy.env | {"TRAINIO_STORAGE_TIMEOUT": "1000"}
+    saver = subprocess.Popen([sys.executable, "-c", SAVER, bucket.url, "1"], env=variables)
+    assert saver.wait() == -signal.SIGKILL
+    proxy.fault = lambda _: None
+    run, state = checkpoint.Run(proxy.root(), rng=False), {"weight": None}
+    assert (run.restore(state), len(state["weight"])) == (1, 9 << 20 if is_new else 3)
+    save(run, 2)
+    assert len(bucket.keys("step-000000001")) == 3 and checkpoint.verify(run.path(1)).ok
+    assert len(checkpoint.open(run.path(1))["weight"].numpy()) == len(state["weight"])
+
+
+def test_a_run_deletes_only_its_own_unchanged_objects(bucket, root):
+    save(checkpoint.Run(root), 1)
+    run = checkpoint.Run(root, keep_last=1)
+    save(run, 2)
+    [changed] = bucket.keys("step-000000002/__")
+    bucket.put(changed, bucket.get(changed)[::-1])
+    save(run, 3)
+    notes = ["step-000000003/eval.json", "step-000000003/samples/a.txt"]
+    for key in notes:
+        bucket.put(key, b"mine")
+    save(run, 3, seed=7)
+    run.add_metrics(3, {"loss": 0.5})
+    assert (restored_seed(run), run.metrics(3)) == ((3, 7), {"loss": 0.5})
+    assert len(bucket.keys("step-000000003")) == 5
+    save(run, 4)
+    assert (run.steps, bucket.keys("step-000000003")) == ([1, 2, 4], notes)
+    assert bucket.keys("superseded") == []
+
+
+def test_other_checkpoints_in_a_bucket_are_no_fresh_start(bucket, root):
+    bucket.put("new/logs/train.log", b"")
+    assert checkpoint.Run(root / "new").restore({}) is None
+    bucket.put("theirs/step-1000/.metadata", b"")
+    save(checkpoint.Run(root / "ours"), 1)
+    for name, cause in (("theirs", "step-1000"), ("ours/step-000000001", "one step")):
+        with pytest.raises(trainio.DataError, match=cause):
+            checkpoint.Run(root / name).restore({})
 
 
 @pytest.mark.full("backend")

@@ -1,18 +1,22 @@
 """One rank's side of a save."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from trainio.checkpoint import _memory, _objects, _state
+from trainio.checkpoint import _memory, _objects, _optimizers, _parts, _state
 from trainio.checkpoint._ranks import Piece, Ranks
 from trainio.errors import UsageError
 
 # What belongs to one rank alone is under this key, followed by the rank.
 OWN = "trainio_rank_"
+# Within that, JSON text that names each optimizer's parameters and each scheduler's optimizer.
+DESCRIPTIONS = "descriptions"
 
 
 class Capture:
@@ -23,6 +27,8 @@ class Capture:
         self._shared: dict[str, Any] = {}
         self._own: dict[str, Any] = {}
         self._locals: dict[str, torch.Tensor] = {}
+        self._optimizers: dict[str, _optimizers.Description] = {}
+        self.modules: dict[str, nn.Module] = {}
         self.shares: dict[str, dict[str, list[int]]] = {}
         self.buffers: set[str] = set()
 
@@ -31,13 +37,19 @@ class Capture:
     ) -> dict[str, Piece]:
         """Take the state of each thing, and say what this rank holds of what all should."""
         self._own = {"state": {}, "buffers": {}}
-        for name, thing in state.items():
+        for name in state:
             if not isinstance(name, str) or not name or name.startswith(OWN):
                 raise UsageError(f"{name!r} cannot name a part of the state")
-            is_own = name in self._per_rank or _objects.is_generator(thing)
-            (self._own["state"] if is_own else self._shared)[name] = _objects.state_of(name, thing)
-            if isinstance(thing, nn.Module):
-                self.buffers |= {f"{name}.{buffer}" for buffer in _objects.buffer_names(thing)}
+        parts = dict(_parts.walk(state))
+        optimizers = {
+            id(it.param_groups): n for n, it in parts.items() if isinstance(it, Optimizer)
+        }
+        names = _parts.ParameterNames(parts if optimizers else {})
+        for name, thing in state.items():
+            is_own = name in self._per_rank or _parts.is_generator(thing)
+            taken = _state.plain(self._take(name, thing, names), name, for_run=True)
+            (self._own["state"] if is_own else self._shared)[name] = taken
+        self._own[DESCRIPTIONS] = self._descriptions(parts, optimizers, ranks.rank)
         if keeps_rng:
             self._own["rng"] = _state.plain(_objects.random_state(), "rng", for_run=True)
         pieces: dict[str, Piece] = {}
@@ -70,6 +82,40 @@ class Capture:
 
         _state.map_leaves(self._shared, note)
         return pieces
+
+    def _take(self, name: str, thing: Any, names: _parts.ParameterNames) -> Any:
+        """The state of one part, with its live tensors."""
+        if _parts.is_collection(thing):
+            taken = {key: self._take(f"{name}.{key}", it, names) for key, it in _parts.items(thing)}
+            if isinstance(thing, Mapping):
+                return taken
+            states = list(taken.values())
+            are_optimizers = all(isinstance(it, Optimizer) for it in thing)
+            return _optimizers.with_joined_view(states) if are_optimizers else states
+        _objects.refuse_megatron(name, thing)
+        if isinstance(thing, Optimizer):
+            state, description = _optimizers.named_state(name, thing, names)
+            self._optimizers |= {name: description} if description else {}
+            return state
+        if isinstance(thing, nn.Module):
+            self.modules[name] = thing
+            self.buffers |= {f"{name}.{buffer}" for buffer in _objects.buffer_names(thing)}
+        return _objects.state_of(thing)
+
+    def _descriptions(self, parts: Mapping[str, Any], optimizers: dict[int, str], rank: int) -> str:
+        """Rank 0 describes every optimizer, and the other ranks only those that are their own."""
+        own = tuple(f"{name}." for name in self._own["state"])
+        described = {
+            name: it
+            for name, it in self._optimizers.items()
+            if rank == 0 or f"{name}.".startswith(own)
+        }
+        schedulers = {}
+        for name, thing in parts.items():
+            driven = _objects.optimizer_of(thing) if hasattr(thing, "state_dict") else None
+            if driven is not None and optimizers.get(id(driven.param_groups)) in described:
+                schedulers[name] = optimizers[id(driven.param_groups)]
+        return json.dumps({"optimizers": described, "schedulers": schedulers})
 
     def snapshot(
         self, snapshots: _state.Snapshots, rank: int, others: set[str], differing: set[str]

@@ -47,10 +47,10 @@ class LoadReport:
         """What a strict load would refuse, in words. Empty if nothing."""
         mismatched = [f"{name} ({self.reasons[name]})" for name in self.mismatched]
         groups = {"missing": self.missing, "unexpected": self.unexpected, "mismatched": mismatched}
-        return "; ".join(f"{len(it)} {kind}: {_some(it)}" for kind, it in groups.items() if it)
+        return "; ".join(f"{len(it)} {kind}: {some_names(it)}" for kind, it in groups.items() if it)
 
 
-def _some(names: list[str]) -> str:
+def some_names(names: list[str]) -> str:
     shown = ", ".join(name if name.isprintable() else repr(name) for name in names[:8])
     return shown + (", ..." if len(names) > 8 else "")
 
@@ -85,7 +85,7 @@ def load_into(
     for plan in plans:
         report.on_meta += plan.apply(device)
     if report.on_meta:
-        logger.warning("still on the meta device: %s", _some(report.on_meta))
+        logger.warning("still on the meta device: %s", some_names(report.on_meta))
     return report
 
 
@@ -189,6 +189,15 @@ class Plan:
 
     def _target(self, name: str) -> Any:
         return self._state[self._keys[name]]
+
+    def tensors(self) -> list[tuple[str, torch.Tensor, Tensor]]:
+        """The name, the live tensor and the saved one for each tensor that will be filled."""
+        live = {id(tensor) for _, tensor in _live_tensors(self.model)}
+        return [
+            (self.prefix + name, self._target(name), source)
+            for name, source in self.sources.items()
+            if isinstance(source, Tensor) and id(self._target(name)) in live
+        ]
 
     @staticmethod
     def _saved_entries(checkpoint: Checkpoint) -> dict[str, Any]:

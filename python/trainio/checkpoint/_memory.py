@@ -11,6 +11,9 @@ from trainio.checkpoint._values import Tensor
 from trainio.errors import UnsupportedError
 
 _BOUNCE_BYTES = 32 << 20
+# `DTensor` became public in torch 2.5.
+_IS_PUBLIC = not torch.__version__.startswith("2.4.")
+_DTENSOR_MODULE = "torch.distributed.tensor" if _IS_PUBLIC else "torch.distributed._tensor"
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -51,8 +54,8 @@ def wrap(tensor: torch.Tensor) -> Tensor:
 
 def is_dtensor(value: object) -> bool:
     # No value can be one before the module is imported, which takes a while.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+    module = sys.modules.get(_DTENSOR_MODULE)
+    return module is not None and isinstance(value, getattr(module, "DTensor", ()))
 
 
 def local_share(tensor: Any) -> tuple[torch.Tensor, list[int]]:
@@ -66,6 +69,13 @@ def local_share(tensor: Any) -> tuple[torch.Tensor, list[int]]:
 
 def read(source: Tensor, device: Any) -> torch.Tensor:
     target = torch.empty(source.shape, dtype=torch_dtype(source.dtype), device=device)
+    fill(target, source)
+    return target
+
+
+def read_like(like: torch.Tensor, source: Tensor) -> torch.Tensor:
+    """`source` in its own type, on the device and in the shards of `like`."""
+    target = torch.empty_like(like, dtype=torch_dtype(source.dtype))
     fill(target, source)
     return target
 

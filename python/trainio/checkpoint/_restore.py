@@ -1,14 +1,18 @@
 """One rank's side of a restore."""
 
-from collections.abc import Callable, Mapping, MutableMapping
+import contextlib
+import json
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from trainio._values import logger
-from trainio.checkpoint import _load, _objects, _state
-from trainio.checkpoint._capture import OWN
+from trainio.checkpoint import _groups, _load, _objects, _optimizers, _parts, _state, _ties
+from trainio.checkpoint._capture import DESCRIPTIONS, OWN
 from trainio.checkpoint._files import Checkpoint
 from trainio.checkpoint._ranks import Ranks
 from trainio.checkpoint._values import Tensor
@@ -16,56 +20,188 @@ from trainio.errors import DataError, UsageError
 
 
 class Restore:
-    """One rank's restore: first all checks, then all changes."""
+    """One rank's restore, in three stages, so that a refusal comes before any model changes.
+
+    `plan` makes every check that can be made from outside. `offer` gives their state to the objects
+    that make their own checks, such as loaders, and `take_back` undoes that. `apply` does the rest.
+
+    Args:
+        checkpoint: The step.
+        saved_size: The number of ranks that saved it.
+        ranks: The ranks that restore it.
+    """
 
     def __init__(self, checkpoint: Checkpoint, saved_size: int, ranks: Ranks) -> None:
         self._checkpoint, self._saved_size, self._ranks = checkpoint, saved_size, ranks
+        self._tree = checkpoint.tree()
+        self._first = self._tree[f"{OWN}0"]
+        self._own = self._tree.get(f"{OWN}{ranks.rank}", {"state": {}, "buffers": {}})
+        shared = [name for name in self._tree if not name.startswith(OWN)]
+        self.saved_names = {*shared, *self._first["state"]}
+        self._resize = f"step {checkpoint.step} was saved by {saved_size} ranks"
+        self._descriptions: dict[str, Any] = {"optimizers": {}, "schedulers": {}}
+        for part in (self._first, self._own):
+            for kind, described in json.loads(part.get(DESCRIPTIONS, "{}")).items():
+                self._descriptions[kind] |= described
+        self._models: list[_load.Plan] = []
+        self._optimizers: list[tuple[str, Optimizer, Any]] = []
+        self._objects: list[tuple[str, Any, Any]] = []
+        self._parameters: list[tuple[str, torch.Tensor, Tensor]] = []
+        self._read: dict[int, torch.Tensor] = {}
         self._actions: list[Callable[[], object]] = []
+        self._undo: list[Callable[[], object]] = []
 
-    def plan(self, state: Mapping[str, Any], *, strict: bool, keeps_rng: bool) -> None:
-        tree, rank, models = self._checkpoint.tree(), self._ranks.rank, []
-        own = tree.get(f"{OWN}{rank}", {"state": {}, "buffers": {}})
-        per_rank = tree[f"{OWN}0"]["state"]
-        resize = f"step {self._checkpoint.step} was saved by {self._saved_size} ranks"
+    def plan(
+        self,
+        state: Mapping[str, Any],
+        known_modules: Mapping[str, nn.Module],
+        *,
+        strict: bool,
+        keeps_rng: bool,
+    ) -> None:
+        """`known_modules` name the parameters of an optimizer that is restored without them."""
         for name, thing in state.items():
-            is_generator = _objects.is_generator(thing)
-            if name in per_rank and self._saved_size != self._ranks.size and not is_generator:
+            self._plan_entry(state, name, thing)
+        _load.review(self._models, strict=strict)
+        # Steps of format version 1 restore as they did.
+        _ties.check(self._filled(), may_untie=not strict or DESCRIPTIONS not in self._first)
+        self._plan_optimizers({**known_modules, **dict(_parts.walk(state))}, strict=strict)
+        if keeps_rng and "rng" in self._own:
+            rng = _state.materialize(self._own["rng"])
+            self._actions.append(partial(_objects.set_random_state, rng))
+        elif keeps_rng and self._ranks.rank >= self._saved_size:
+            rank = self._ranks.rank
+            logger.warning("%s, so rank %d keeps its random state as it is", self._resize, rank)
+
+    def _plan_entry(self, state: Mapping[str, Any], name: str, thing: Any) -> None:
+        per_rank = self._first["state"]
+        if name not in self.saved_names:
+            saved = ", ".join(sorted(self.saved_names))
+            raise DataError(f"step {self._checkpoint.step} has no `{name}`; it has {saved}")
+        if name not in per_rank:
+            self._plan_part((state, name), name, thing, self._tree[name])
+        elif self._saved_size != self._ranks.size and not _parts.is_generator(thing):
+            raise DataError(
+                f"`{name}` is kept per rank, and {self._resize}, not {self._ranks.size}",
+                hint="leave it out of this restore",
+            )
+        elif name in self._own["state"]:
+            self._plan_part((state, name), name, thing, self._own["state"][name])
+        else:
+            rank = self._ranks.rank
+            logger.warning("%s, so rank %d keeps its `%s` as it is", self._resize, rank, name)
+
+    def _plan_part(self, slot: tuple[Any, Any], name: str, thing: Any, saved: Any) -> None:
+        """`slot` is the dict or list that holds `thing`, and its key there."""
+        if isinstance(thing, nn.Module):
+            _objects.refuse_megatron(name, thing)
+            if isinstance(saved, dict):
+                saved |= _own_buffers(self._own["buffers"], name)
+            self._models.append(_load.Plan(thing, _load.as_checkpoint({name: saved}), name))
+        elif isinstance(thing, Optimizer):
+            self._optimizers.append((name, thing, saved))
+        elif hasattr(thing, "load_state_dict") or _parts.is_generator(thing):
+            _objects.refuse_megatron(name, thing)
+            self._objects.append((name, thing, saved))
+        elif _parts.is_collection(thing):
+            for key, item, saved_item in _members(name, thing, saved):
+                self._plan_part((thing, key), f"{name}.{key}", item, saved_item)
+        elif _objects.is_filled_in_place(thing, saved):
+            self._parameters += _objects.checked_parameters(name, thing, saved)
+            self._actions.append(partial(_objects.refill, thing, saved, self._read))
+        elif isinstance(slot[0], MutableMapping | MutableSequence):
+            self._actions.append(partial(self._replace, *slot, saved))
+        else:
+            raise UsageError(f"`{name}` is a plain value, so it must be in a dict or a list")
+
+    def _replace(self, container: Any, key: Any, saved: Any) -> None:
+        container[key] = _state.materialize(saved, read=self._read)
+
+    def _filled(self) -> Iterable[tuple[str, torch.Tensor, Tensor]]:
+        for model in self._models:
+            yield from model.tensors()
+        yield from self._parameters
+
+    def _plan_optimizers(self, parts: Mapping[str, Any], *, strict: bool) -> None:
+        """Plans the optimizers, and puts each scheduler's lists in the order of its groups."""
+        described, schedulers = self._descriptions["optimizers"], self._descriptions["schedulers"]
+        needs_names = described and (self._optimizers or schedulers)
+        names = _parts.ParameterNames(parts if needs_names else {})
+        matcher = _optimizers.Matcher(self._checkpoint, described, names, strict=strict)
+        plans = {id(it[1].param_groups): matcher.plan(*it) for it in self._optimizers}
+        for at, (name, thing, saved) in enumerate(self._objects):
+            if (optimizer := _objects.optimizer_of(thing)) is None:
+                continue
+            plan, saved_with = plans.get(id(optimizer.param_groups)), schedulers.get(name)
+            if plan is not None and saved_with not in (None, plan.name):
                 raise DataError(
-                    f"`{name}` is kept per rank, and {resize}, not {self._ranks.size}",
-                    hint="leave it out of this restore",
+                    f"`{name}` was saved as the scheduler of `{saved_with}`, and now belongs to "
+                    f"`{plan.name}`"
                 )
-            if name in per_rank and name not in own["state"]:
-                logger.warning("%s, so rank %d keeps its `%s` as it is", resize, rank, name)
-            elif name not in per_rank and name not in tree:
-                saved = ", ".join(key for key in [*tree, *per_rank] if not key.startswith(OWN))
-                raise DataError(f"step {self._checkpoint.step} has no `{name}`; it has {saved}")
-            elif isinstance(thing, nn.Module):
-                _objects.refuse_megatron(name, thing)
-                entries = own["state"][name] if name in per_rank else tree[name]
-                if isinstance(entries, dict):
-                    entries |= _own_buffers(own["buffers"], name)
-                models.append(_load.Plan(thing, _load.as_checkpoint({name: entries}), name))
+            if (
+                plan is None
+                and saved_with is not None
+                and parts.keys() & self._parts_of(saved_with)
+            ):
+                plan = matcher.plan(saved_with, optimizer, self._saved_part(saved_with))
+            if plan is None:
+                _groups.check_num_groups(name, saved, len(optimizer.param_groups))
             else:
-                saved = own["state"][name] if name in per_rank else tree[name]
-                action = _objects.restorer(name, thing, saved)
-                self._actions.append(action or _replacement(state, name, saved))
-        _load.review(models, strict=strict)
-        # Optimizers lay their state out as the parameters are, so those come first.
-        self._actions[:0] = [partial(plan.apply, "cpu") for plan in models]
-        if keeps_rng and "rng" in own:
-            self._actions.append(partial(_objects.set_random_state, _state.materialize(own["rng"])))
-        elif keeps_rng and rank >= self._saved_size:
-            logger.warning("%s, so rank %d keeps its random state as it is", resize, rank)
+                self._objects[at] = name, thing, plan.groups.scheduler_state(name, thing, saved)
+        for note in (note for plan in plans.values() for note in plan.notes):
+            logger.warning("%s", note)
+        self._actions[:0] = [plan.apply for plan in plans.values()]
+
+    def _parts_of(self, optimizer: str) -> set[str]:
+        """Every dotted prefix of the names of an optimizer's saved parameters."""
+        held = self._descriptions["optimizers"][optimizer]["names"]
+        pieces = [name.split(".") for names in held for name in names]
+        return {".".join(it[:end]) for it in pieces for end in range(1, len(it) + 1)}
+
+    def _saved_part(self, name: str) -> Any:
+        return _load.as_checkpoint(self._tree | self._own["state"]).select(name).tree()
+
+    def offer(self) -> None:
+        """Objects with no tensors come first, because their old state is cheap to keep."""
+        needs_memory = any(it.is_meta for _, it, _ in self._filled())
+        large = []
+        for _, thing, saved in self._objects:
+            if _parts.is_generator(thing) or not _state.holds_tensors(saved):
+                self._undo.append(_objects.rewinder(thing))
+                _objects.load(thing, saved)
+            else:
+                large.append(partial(_objects.load, thing, saved))
+        if needs_memory:
+            # They may point at the models' tensors, which get their memory in `apply`.
+            self._actions[:0] = large
+        else:
+            for load in large:
+                load()
+
+    def take_back(self) -> None:
+        for undo in reversed(self._undo):
+            # The caller is about to raise the refusal, which this must not hide.
+            with contextlib.suppress(Exception):
+                undo()
 
     def apply(self) -> None:
+        # Optimizers lay their state out as the parameters are, so those come first.
+        for model in self._models:
+            model.apply("cpu")
         for action in self._actions:
             action()
 
 
-def _replacement(state: Mapping[str, Any], name: str, saved: Any) -> Callable[[], object]:
-    if not isinstance(state, MutableMapping):
-        raise UsageError(f"`{name}` is a plain value, so the state must be a dict to put it in")
-    return lambda: state.update({name: _state.materialize(saved)})
+def _members(name: str, collection: Any, saved: Any) -> list[tuple[Any, Any, Any]]:
+    """The key, the live value and the saved one for each member of a dict or list of objects."""
+    saved, members = _optimizers.without_joined_view(saved), _parts.items(collection)
+    if not isinstance(saved, dict if isinstance(collection, Mapping) else list):
+        raise DataError(f"`{name}` is a {type(collection).__name__}, and was not saved as one")
+    if isinstance(saved, list) and len(saved) != len(members):
+        raise DataError(f"`{name}` has {len(members)} items, and was saved with {len(saved)}")
+    for key in (key for key, _ in members if isinstance(saved, dict) and key not in saved):
+        raise DataError(f"the saved `{name}` has no `{key}`; it has {', '.join(map(str, saved))}")
+    return [(key, item, saved[key]) for key, item in members]
 
 
 def _own_buffers(buffers: dict[str, Tensor], model: str) -> dict[str, Tensor]:

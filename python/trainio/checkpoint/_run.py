@@ -3,6 +3,7 @@
 import math
 import operator
 import os
+import weakref
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -10,10 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from torch import nn
+
 from trainio import storage
 from trainio._native import checkpoint as native
 from trainio._values import StrPath, logger
-from trainio.checkpoint import _state
+from trainio.checkpoint import _parts, _state
 from trainio.checkpoint._capture import Capture
 from trainio.checkpoint._files import Checkpoint
 from trainio.checkpoint._ranks import Piece, Ranks, assign_writers
@@ -23,10 +26,17 @@ from trainio.errors import DataError, NotFoundError, UsageError
 # After an exception, rank 0 waits so long for the others to finish a save.
 _GRACE_SECONDS = 120
 
+_SPARED = {
+    "other_history": "the steps that this `Run` neither saved nor restored from",
+    "no_metric": "the steps that lack its metric, until `add_metrics` gives them one",
+    "changed": "the steps whose files were changed or moved after they were saved",
+}
+
 
 @dataclass
 class _Pending:
     step: int
+    names: set[str]
     ranks: Ranks
     save: native.Save | None
     written: Future[None]
@@ -38,13 +48,15 @@ class Run:
 
     With a process group, every rank must call `save`, `wait` and `restore`, and see the folder.
     A step stays if any `keep_` rule wants it. With no rule all stay, and the newest always does.
+    The rules apply only to this run's history: the steps that it saved, the step that it restored,
+    and the steps that led to that one.
 
     Args:
         folder: Where the steps are: a local folder, or one in an object store.
         keep_last: Keep so many of the newest steps.
         keep_every: Keep the multiples of this step.
         keep_best: Keep so many of the best steps by `metric`.
-        metric: A key of the `metrics` that `save` is given.
+        metric: A key of the steps' metrics. A step that lacks it is never deleted.
         mode: Which end of the metric is best.
         per_rank: The entries of the state that differ between ranks by design.
         rng: Save and restore the global generators of Python, NumPy and torch.
@@ -84,7 +96,12 @@ class Run:
         self._snapshots = _state.Snapshots()
         self._writer = ThreadPoolExecutor(1, "trainio-save")
         self._pending: _Pending | None = None
-        self._last_step: int | None = None
+        # Only rank 0 publishes and deletes steps, so only its history is ever consulted.
+        self._history = native.History()
+        self._modules: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
+        # The step that was last saved or restored, and the names in its state.
+        self._last: tuple[int | None, set[str]] = None, set()
+        self._logged: set[str] = set()
 
     @property
     def steps(self) -> list[int]:
@@ -106,17 +123,19 @@ class Run:
         """Copy the state, and return while the copy is written. Waits for the last save first.
 
         `state` names models, optimizers, anything else with a `state_dict()`, generators, tensors
-        and plain values. The step counts as saved once `wait` or the next `save` returns.
+        and plain values, alone or in dicts and lists. The step counts as saved once `wait` or the
+        next `save` returns.
+
+        Saving the step that was last saved or restored replaces it, so `state` must then name all
+        that the step holds. To attach a metric, use `add_metrics`.
         """
         self.wait()
         ranks, capture = self._ranks(), Capture(self._per_rank)
         scores: dict[str, float | None] = {}
 
         def describe() -> tuple[int, dict[str, Piece]]:
-            for name, value in (metrics or {}).items():
-                scores[name] = float(value) if math.isfinite(value) else None
-            if self._retention["metric"] not in (None, *scores):
-                logger.warning("step %s has no `%s` to rank it by", step, self._retention["metric"])
+            self._check_drops_nothing(_as_step(step), state)
+            scores.update(_as_scores(metrics or {}))
             return _as_step(step), capture.describe(state, ranks, keeps_rng=self._keeps_rng)
 
         steps, pieces = zip(*ranks.gather(describe), strict=True)
@@ -129,7 +148,8 @@ class Run:
 
         def begin() -> str | None:
             trees.append(capture.snapshot(self._snapshots, ranks.rank, others, differing))
-            saves.extend([native.Save(os.fspath(self.folder), steps[0])] if ranks.rank == 0 else [])
+            if ranks.rank == 0:
+                saves.append(native.Save(os.fspath(self.folder), steps[0], self._history))
             return saves[0].folder if saves else None
 
         try:
@@ -145,10 +165,52 @@ class Run:
         written = self._in_background(steps[0], partial(native.write_part, *part))
         published = None
         for save in saves:
-            replaces = steps[0] == self._last_step
-            commit = partial(save.commit, ranks.size, scores, self._retention, replaces)
-            published = self._in_background(steps[0], partial(_publish, save, written, commit))
-        self._pending = _Pending(steps[0], ranks, saves[0] if saves else None, written, published)
+            commit = partial(save.commit, ranks.size, scores, self._retention)
+            published = self._in_background(steps[0], partial(self._publish, save, written, commit))
+        self._pending = _Pending(
+            steps[0], set(state), ranks, saves[0] if saves else None, written, published
+        )
+        self._modules.update(capture.modules)
+
+    def _check_drops_nothing(self, step: int, state: Mapping[str, Any]) -> None:
+        last_step, names = self._last
+        if step == last_step and (dropped := sorted(names - state.keys())):
+            raise UsageError(
+                f"saving step {step} again would drop its `{'`, `'.join(dropped)}`",
+                hint="to attach a metric, call `add_metrics`; otherwise save the whole state, or "
+                "give this save another step",
+            )
+
+    def _publish(self, save: native.Save, written: Future[None], commit: Callable[[], Any]) -> None:
+        if written.exception() is not None:
+            save.cancel()
+            return
+        saved = commit()
+        for folder in saved["superseded"]:
+            logger.warning("an earlier attempt's step was moved to %s", folder)
+        for reason, steps in saved["spared"].items():
+            if reason not in self._logged:
+                self._logged.add(reason)
+                shown = ", ".join(map(str, steps[:8])) + (", ..." if len(steps) > 8 else "")
+                logger.warning("retention keeps %s in %s: %s", _SPARED[reason], self.folder, shown)
+
+    def add_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Add metrics to a published step, or update them. No tensor is read or written.
+
+        Any job may do this, such as one that evaluates the steps of another. With a process group
+        every rank calls it, and rank 0's values count.
+        """
+        self.wait()
+
+        def add() -> None:
+            native.add_metrics(os.fspath(self.folder), _as_step(step), _as_scores(metrics))
+
+        self._ranks().from_first(add)
+
+    def metrics(self, step: int) -> dict[str, float]:
+        """The metrics of a published step. A value that was not finite comes back as NaN."""
+        saved = native.step_metrics(os.fspath(self.folder), _as_step(step))
+        return {name: math.nan if value is None else value for name, value in saved.items()}
 
     def _in_background(self, step: int, work: Callable[[], None]) -> Future[None]:
         def logged() -> None:
@@ -177,51 +239,88 @@ class Run:
                 wait([pending.published])
             self._pending = None
             raise
-        self._pending, self._last_step = None, pending.step
+        self._pending, self._last = None, (pending.step, pending.names)
 
     def restore(
         self, state: Mapping[str, Any], step: int | None = None, *, strict: bool = True
     ) -> int | None:
         """Restore the newest whole step, or the given one, and return it. `None` if there is none.
 
-        Every byte is checked against its hash, and models and optimizers against their shapes,
-        before anything changes. If there are steps and all are damaged, that is an error.
+        Every byte is checked against its hash, and models and optimizers against their names and
+        shapes, before a model changes. It is an error if all steps are damaged, if the folder
+        cannot be read, or if it holds only checkpoints that are not a run's steps.
         `state` may name fewer things than were saved. `strict` is as in `load_into`.
         """
         self.wait()
         ranks, self.passed_over = self._ranks(), {}
-        numbers = ranks.from_first(partial(native.step_numbers, os.fspath(self.folder)))
+        list_steps = partial(native.step_numbers, os.fspath(self.folder))
+        numbers = ranks.from_first(list_steps)
+        if not numbers:
+            ranks.from_first(partial(native.check_is_new_run, os.fspath(self.folder)))
         if step is not None and _as_step(step) not in numbers:
             raise NotFoundError(f"`{self.folder}` has no step {step}; it has {numbers or 'none'}")
-        for number in reversed(numbers) if step is None else [_as_step(step)]:
-            opened: list[tuple[native.Checkpoint, int]] = []
-            faults = ranks.gather(partial(self._open, number, ranks, opened))
-            if fault := next(filter(None, faults), None):
+        untried = list(numbers) if step is None else [_as_step(step)]
+        faults: dict[int, str] = {}
+        while untried:
+            number = untried.pop()
+            opened: list[native.Step] = []
+            found = ranks.gather(partial(self._open, number, ranks, opened))
+            if not any(found):
+                self._restore(number, opened[0], state, ranks, strict=strict)
+                return number
+            # Another job may have deleted or replaced the step while it was read, so a step counts
+            # as damaged only when a second look finds the same.
+            fault = next(filter(None, found))
+            if faults.get(number) == fault:
                 self.passed_over[number] = fault
                 logger.warning("passed over step %d: %s", number, fault)
                 continue
-            restore = Restore(Checkpoint(opened[0][0]), opened[0][1], ranks)
-            ranks.gather(partial(restore.plan, state, strict=strict, keeps_rng=self._keeps_rng))
-            ranks.gather(restore.apply)
-            self._last_step = number
-            return number
-        if self.passed_over:
-            causes = "; ".join(self.passed_over.values())
+            faults[number] = fault
+            listed = ranks.from_first(list_steps)
+            untried = [it for it in listed if it not in self.passed_over and step in (None, it)]
+        if faults:
+            causes = "; ".join(faults.values())
             raise DataError(f"`{self.folder}` has no whole step to restore: {causes}")
-        if (aside := self.folder / "superseded").is_dir() and any(aside.iterdir()):
-            raise DataError(
-                f"`{self.folder}` has steps only in `superseded`",
-                hint="move one back to resume from it, or delete them to start over",
-            )
         return None
 
-    def _open(self, step: int, ranks: Ranks, opened: list[Any]) -> str | None:
+    def _open(self, step: int, ranks: Ranks, opened: list[native.Step]) -> str | None:
         """Adds the step to `opened`, or gives its damage."""
         try:
-            opened.append(native.open_step(os.fspath(self.folder), step, ranks.rank, ranks.size))
+            opened.append(native.Step(os.fspath(self.folder), step, ranks.rank, ranks.size))
         except (DataError, NotFoundError) as error:
             return error.message
         return None
+
+    def _restore(
+        self,
+        number: int,
+        step: native.Step,
+        state: Mapping[str, Any],
+        ranks: Ranks,
+        *,
+        strict: bool,
+    ) -> None:
+        restores: list[Restore] = []
+
+        def plan() -> str:
+            restores.append(Restore(Checkpoint(step.open()), step.world_size, ranks))
+            restores[0].plan(state, dict(self._modules), strict=strict, keeps_rng=self._keeps_rng)
+            return step.identity
+
+        if len(set(ranks.gather(plan))) > 1:
+            raise DataError(
+                f"another job replaced step {number} of `{self.folder}` while the ranks opened it",
+                hint="restore again",
+            )
+        try:
+            ranks.gather(restores[0].offer)
+        except Exception:
+            restores[0].take_back()
+            raise
+        ranks.gather(restores[0].apply)
+        self._history.continue_from(step)
+        self._last = number, restores[0].saved_names
+        self._modules.update((n, it) for n, it in _parts.walk(state) if isinstance(it, nn.Module))
 
     def __enter__(self) -> Self:
         return self
@@ -245,9 +344,12 @@ def _as_step(step: Any) -> int:
     return operator.index(step)
 
 
-def _publish(save: native.Save, written: Future[None], commit: Callable[[], Any]) -> None:
-    if written.exception() is not None:
-        save.cancel()
-        return
-    for folder in commit()["superseded"]:
-        logger.warning("an earlier attempt's step was moved to %s", folder)
+def _as_scores(metrics: Mapping[str, Any]) -> dict[str, float | None]:
+    """JSON has no NaN or infinity, so those are stored as `None`."""
+    scores: dict[str, float | None] = {}
+    for name, value in metrics.items():
+        try:
+            scores[name] = float(value) if math.isfinite(value) else None
+        except (TypeError, ValueError, RuntimeError):
+            raise UsageError(f"the metric `{name}` must be one number, not {value!r}") from None
+    return scores

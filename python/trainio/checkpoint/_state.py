@@ -188,9 +188,12 @@ def _allocate(num_bytes: int, *, is_pinned: bool) -> torch.Tensor:
         return torch.from_numpy(np.empty(num_bytes, np.uint8))
 
 
-def materialize(tree: Any, device: Any = "cpu") -> Any:
-    """The reverse of `plain`, with every tensor read. Ties stay ties."""
-    tensors: dict[int, torch.Tensor] = {}
+def materialize(tree: Any, device: Any = "cpu", read: dict[int, torch.Tensor] | None = None) -> Any:
+    """The reverse of `plain`, with every tensor read.
+
+    Ties stay ties, also between calls that share `read`, which collects the tensors by identity.
+    """
+    tensors = {} if read is None else read
 
     def build(value: Any) -> Any:
         if isinstance(value, Tensor):

@@ -1,102 +1,86 @@
-//! Steps in an object store, where no folder can be renamed.
+//! Publishing a step in an object store, where nothing can be renamed.
 //!
 //! Ranks write straight into the step's folder, under names that carry the token of their save, so
-//! they disturb neither an earlier save of that step nor a later one. The manifest makes a step:
-//! it comes last and goes first. A hidden folder marks each save or deletion while it lasts, and
-//! tells the next save what a killed one has left.
+//! they disturb neither an earlier save of that step nor a later one. The index goes there under
+//! such a name too. Writing the manifest publishes the step. When it replaces another, `.metadata`
+//! is rewritten after that and the old data is deleted last, so torch always finds a whole
+//! checkpoint, and so does a reader of the manifest.
 
 use trainio_core::Result;
-use trainio_store::{Location, Staged, publish};
+use trainio_store::{Location, Versioned};
 
-use super::save::{HIDDEN, staged};
-use super::{MANIFEST, step_folder};
-use crate::folder::Folder;
-use crate::formats::dcp::{self, INDEX};
+use super::step::PENDING_INDEX;
+use super::supersede::Occupant;
+use super::unfinished::Unfinished;
+use super::{MANIFEST, Step, is_damage, list};
+use crate::formats::dcp::INDEX;
 
-const DELETION: &str = "deleted";
+/// In the hidden folder, the manifest of the save that is being replaced.
+const REPLACED: &str = "replaced.json";
 
-/// The work that a hidden folder stands for.
-pub(super) struct Unfinished {
-    marker: Location,
-    step: Location,
-    token: String,
+pub(super) fn data_file(save: &Unfinished, rank: usize) -> Location {
+    save.step.join(format!("__{rank}_0.{}.distcp", save.token))
 }
 
-impl Unfinished {
-    /// `None` for a local folder, which holds all of its work itself.
-    pub fn of(marker: &Location) -> Option<Self> {
-        let name = Some(marker.file_name()).filter(|_| !marker.is_local())?;
-        let (number, token) = name.strip_prefix(HIDDEN)?.split_once('-')?;
-        let step = step_folder(&marker.parent(), number.parse().ok()?);
-        Some(Self { marker: marker.clone(), step, token: token.into() })
-            .filter(|_| !token.is_empty())
+pub(super) fn pending_index(save: &Unfinished) -> Location {
+    save.step.join(format!("{PENDING_INDEX}{}", save.token))
+}
+
+/// Makes the data a step, in place of `old`, which has been copied if it is to be kept.
+pub(super) fn publish(
+    save: &Unfinished,
+    (index, step): (&[u8], &Step),
+    old: &Occupant,
+) -> Result<()> {
+    let write_index = || save.step.join(INDEX).write(index);
+    let write_manifest = || save.step.join(MANIFEST).write(step.to_json()?.as_bytes());
+    match &old.step {
+        Some(replaced) => {
+            save.folder.join(REPLACED).write(replaced.to_json()?.as_bytes())?;
+            write_manifest().and_then(|()| write_index())?;
+        }
+        None => write_index().and_then(|()| write_manifest())?,
     }
+    let mut stale = old.files.iter().filter(|it| *it != MANIFEST && !step.files.contains_key(*it));
+    stale.try_for_each(|name| save.step.join(name).remove_file())?;
+    pending_index(save).remove_file()
+}
 
-    pub fn begin(&self) -> Result<()> {
-        self.marker.join("begun").write(b"")
-    }
-
-    pub fn data_file(&self, rank: usize) -> Location {
-        self.step.join(format!("__{rank}_0.{}.distcp", self.token))
-    }
-
-    /// Makes the data a step. An earlier save of it moves to `aside`; the result says if there was one.
-    pub fn publish(&self, index: &[u8], manifest: &[u8], aside: &Location) -> Result<bool> {
-        // Shares that overlap or leave gaps must fail now, and not at the restore.
-        let trial = format!(".index-{}", self.token);
-        self.step.join(&trial).write(index)?;
-        dcp::read(&Folder::Disk(self.step.clone()), std::slice::from_ref(&trial))?;
-        self.step.join(&trial).remove()?;
-
-        let mut old = files(&self.step)?;
-        old.retain(|file| !file.file_name().contains(&self.token));
-        old.iter().try_for_each(|file| file.copy_to(&aside.join(file.file_name())))?;
-        let new = [(INDEX, index), (MANIFEST, manifest)];
-        let new = new.iter().map(|(name, content)| staged(&self.step.join(name), content));
-        publish(new.collect::<Result<Vec<Staged>>>()?)?;
-        let is_replaced = |file: &&Location| [INDEX, MANIFEST].contains(&file.file_name().as_str());
-        old.iter().filter(|file| !is_replaced(file)).try_for_each(Location::remove)?;
-        Ok(!old.is_empty())
-    }
-
-    /// Deletes whatever of this work did not become a step, and then the marker.
-    pub fn clear(&self) -> Result<()> {
-        let manifest = self.step.join(MANIFEST);
-        let manifest = manifest.try_exists()?.then(|| manifest.read()).transpose()?;
-        let is_published = |text: &Vec<u8>| String::from_utf8_lossy(text).contains(&self.token);
-        if self.token == DELETION && manifest.is_none() {
-            self.step.remove()?;
-        } else if !manifest.as_ref().is_some_and(is_published) && self.step.try_exists()? {
-            let (ours, others): (Vec<_>, Vec<_>) =
-                self.step.list()?.into_iter().partition(|it| it.file_name().contains(&self.token));
-            ours.iter().try_for_each(Location::remove)?;
-            // An index and leases with no data are what a kill just before the manifest leaves.
-            if others.iter().all(|file| file.file_name().starts_with('.')) {
-                self.step.remove()?;
+/// Finishes a save that got as far as its manifest, and takes back any other.
+pub(super) fn clear(save: &Unfinished) -> Result<()> {
+    let (files, pending) = (list(&save.step)?, pending_index(save));
+    let has = |name: &str| files.iter().any(|file| file.file_name() == name);
+    let is_ours = |name: &String| name.contains(&save.token);
+    let current = match Step::manifest(&save.step) {
+        Err(error) if is_damage(&error) => None,
+        found => found?,
+    };
+    let index = has(&pending.file_name()).then(|| pending.read()).transpose()?;
+    let current = current.filter(|step| step.files.keys().any(is_ours));
+    match (&current, index) {
+        (Some(step), Some(index)) => {
+            save.step.join(INDEX).write(&index)?;
+            if let Some(replaced) = Step::from_file(&save.folder.join(REPLACED), &save.step)? {
+                let mut stale = replaced.unchanged_files()?;
+                stale.retain(|name| !step.files.contains_key(name));
+                stale.iter().try_for_each(|name| save.step.join(name).remove_file())?;
             }
         }
-        self.marker.remove()
+        (None, Some(index)) if has(INDEX) && !has(MANIFEST) => {
+            if save.step.join(INDEX).read()? == index {
+                save.step.join(INDEX).remove_file()?;
+            }
+        }
+        _ => {}
     }
-}
-
-/// The files of a step, with the manifest last. Leases are not among them.
-fn files(step: &Location) -> Result<Vec<Location>> {
-    let entries = step.entries()?.into_iter().filter(|entry| !entry.is_folder);
-    let mut files: Vec<_> = entries.map(|entry| entry.location).collect();
-    files.retain(|file| file.file_name() == INDEX || !file.file_name().starts_with('.'));
-    files.sort_by_key(|file| file.file_name() == MANIFEST);
-    Ok(files)
-}
-
-/// Takes a step out of the run, after copying it to `aside` if that is given.
-pub(super) fn withdraw(run: &Location, number: u64, aside: Option<&Location>) -> Result<()> {
-    let step = step_folder(run, number);
-    if let Some(aside) = aside {
-        files(&step)?.iter().try_for_each(|file| file.copy_to(&aside.join(file.file_name())))?;
+    // A killed writer also leaves the leases of the files that it was writing.
+    let leases = [INDEX, MANIFEST].map(|name| format!(".{name}.lock"));
+    for file in &files {
+        let name = file.file_name();
+        let is_published = current.as_ref().is_some_and(|step| step.files.contains_key(&name));
+        if is_ours(&name) && !is_published || leases.contains(&name) {
+            file.remove()?;
+        }
     }
-    let marker = run.join(format!("{HIDDEN}{number}-{DELETION}"));
-    let deletion = Unfinished { marker, step, token: DELETION.into() };
-    deletion.begin()?;
-    deletion.step.join(MANIFEST).remove()?;
-    deletion.clear()
+    save.folder.remove()
 }

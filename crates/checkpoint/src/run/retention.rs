@@ -16,6 +16,18 @@ pub enum Mode {
     Max,
 }
 
+/// Why retention left a step alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Spared {
+    /// It is not in the job's [`History`](super::History).
+    OtherHistory,
+    /// It lacks the metric, so it may yet turn out to be the best.
+    NoMetric,
+    /// A file of it has changed since it was saved, or it is behind a link.
+    Changed,
+}
+
 /// A step stays if any rule keeps it. With no rule, all do, and the newest always does.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -55,16 +67,22 @@ impl Retention {
         scored.into_iter().map(|(_, number)| number).collect()
     }
 
-    /// Those to delete among `steps`, which are whole and start with the oldest.
-    pub(super) fn expired(&self, steps: &[Step]) -> Vec<u64> {
-        if (self.keep_last, self.keep_every, self.keep_best) == (None, None, None) {
-            return Vec::new();
-        }
+    pub(super) fn keeps_all(&self) -> bool {
+        (self.keep_last, self.keep_every, self.keep_best) == (None, None, None)
+    }
+
+    /// A NaN counts as a value, and as the worst one.
+    pub(super) fn lacks_metric(&self, step: &Step) -> bool {
+        self.metric.as_ref().is_some_and(|metric| !step.metrics.contains_key(metric))
+    }
+
+    /// Those that no rule keeps among `steps`, which are whole and start with the oldest.
+    pub(super) fn expired<'a>(&self, steps: &'a [Step]) -> Vec<&'a Step> {
         let mut best = self.ranking(steps);
         best.truncate(self.keep_best.unwrap_or(0));
         let older = steps[..steps.len().saturating_sub(self.keep_last.unwrap_or(1))].iter();
         let is_periodic =
             |number: &u64| self.keep_every.is_some_and(|it| number.is_multiple_of(it));
-        older.map(|step| step.number).filter(|it| !is_periodic(it) && !best.contains(it)).collect()
+        older.filter(|it| !is_periodic(&it.number) && !best.contains(&it.number)).collect()
     }
 }

@@ -1,31 +1,27 @@
-//! Writing and publishing one step.
+//! Publishing one step, and what that does to the others.
 
-use std::collections::{BTreeMap, HashMap};
-use std::hash::{BuildHasher, RandomState};
-use std::thread;
-use std::time::Duration;
+use std::collections::{BTreeMap, HashSet};
 
 use serde::Serialize;
 use trainio_core::{Error, ErrorKind, Progress, Result};
-use trainio_store::{Location, Staged, Versioned, publish};
+use trainio_store::{Location, Replacement, Staged, Versioned};
 
-use super::remote::{self, Unfinished};
-use super::step::FileRecord;
-use super::{MANIFEST, Metrics, Retention, Share, Step, step_folder, step_numbers};
-use crate::Node;
+use super::step::{FileRecord, is_link};
+use super::supersede::{self, Occupant};
+use super::unfinished::{Unfinished, clear_leftovers};
+use super::{
+    History, MANIFEST, Metrics, Retention, Spared, Step, delete, part, remote, step_folder,
+    step_numbers,
+};
 use crate::blob::Blob;
-use crate::formats::dcp::{self, Index};
+use crate::folder::Folder;
+use crate::formats::dcp::{self, INDEX, Index};
 
-/// What is left of an unfinished save or deletion has a name that starts with this.
-pub(super) const HIDDEN: &str = ".unpublished-";
-const SUPERSEDED: &str = "superseded";
-
-/// A step that is being written. While it lasts, no other job saves to the run.
+/// A step that is being written. While it lasts, other jobs that save to the run wait.
 pub struct Save {
     run: Location,
-    number: u64,
-    folder: Location,
-    _turn: Staged,
+    work: Unfinished,
+    lock: Staged,
 }
 
 /// What publishing a step did to the others.
@@ -33,204 +29,181 @@ pub struct Save {
 pub struct Saved {
     /// The steps that retention deleted.
     pub deleted: Vec<u64>,
+    /// The steps that retention left alone although no rule keeps them, by the reason.
+    pub spared: BTreeMap<Spared, Vec<u64>>,
     /// Where the steps went that an earlier attempt had saved at or after this one.
     pub superseded: Vec<Location>,
+}
+
+/// The lock is a lease, so it also holds where `flock` reaches only one node.
+fn lock(run: &Location, progress: &dyn Progress) -> Result<Staged> {
+    Staged::create_with_progress(&run.join("save.lock"), progress)
 }
 
 impl Save {
     /// Waits for any other job that saves to `run`, and makes the folder that the ranks write in.
     pub fn begin(run: &Location, number: u64, progress: &dyn Progress) -> Result<Self> {
-        let turn = Staged::create_with_progress(&run.join("save.lock"), progress)?;
-        let is_left_over = |entry: &Location| entry.file_name().starts_with(HIDDEN);
-        let entries = if run.try_exists()? { run.list()? } else { Vec::new() };
-        entries.iter().filter(|entry| is_left_over(entry)).try_for_each(clear)?;
+        let lock = lock(run, progress)?;
+        clear_leftovers(run)?;
         // A rank of a killed job may still be writing, and must not reach this save.
-        let folder = run.join(format!("{HIDDEN}{number}-{:016x}", RandomState::new().hash_one(0)));
-        Unfinished::of(&folder).map_or_else(|| folder.create_folder(), |save| save.begin())?;
-        Ok(Self { run: run.clone(), number, folder, _turn: turn })
+        let work = Unfinished::new(run, number);
+        work.begin()?;
+        Ok(Self { run: run.clone(), work, lock })
     }
 
     /// Where the ranks write.
     pub fn folder(&self) -> &Location {
-        &self.folder
+        &self.work.folder
     }
 
-    /// Waits for the part of every rank, publishes the step, and applies `retention`.
+    /// Waits for the part of every rank, publishes the step, and applies `retention` to `history`.
     ///
-    /// Steps at or after this one are from before a rollback. They move to `superseded`, except
-    /// that with `replaces` an earlier save of this very step is deleted, and hands on its metrics.
+    /// The step that `history` ends at is replaced, and hands on its metrics. Saving any other step
+    /// is a rollback for the steps at or after it, which move to `superseded`.
     pub fn commit(
         self,
         world_size: usize,
         metrics: Metrics,
-        (retention, replaces): (&Retention, bool),
+        (retention, history): (&Retention, &mut History),
         progress: &dyn Progress,
     ) -> Result<Saved> {
-        let (mut parts, mut files) = (Vec::new(), BTreeMap::new());
-        for rank in 0..world_size {
-            let [index, record] = part_files(&self.folder, rank);
-            while !record.try_exists()? {
-                if failure_marker(&self.folder, rank).try_exists()? {
-                    return Err(Error::new(
-                        ErrorKind::Io,
-                        format!("rank {rank} could not write its files"),
-                    ));
-                }
-                progress.advance(0)?;
-                thread::sleep(Duration::from_millis(if self.run.is_local() { 5 } else { 100 }));
-            }
-            files.extend(Step::from_json(&record.read()?)?.files);
-            parts.push(Index::read(&Blob::open(&index)?)?);
-            [index, record].iter().try_for_each(Location::remove)?;
-        }
-        let index = Index::merge(parts)?.to_bytes()?;
-        files.insert(dcp::INDEX.into(), FileRecord::of_bytes(&index));
-        let earlier = Step::read(&self.run, self.number).ok().filter(|_| replaces);
-        let metrics = earlier.into_iter().flat_map(|step| step.metrics).chain(metrics).collect();
-        let step = Step { number: self.number, world_size, metrics, files, folder: None };
+        let Unfinished { number, step: target, .. } = &self.work;
+        let (index, files) = part::collect(self.folder(), world_size, progress)?;
+        let (mut step, index_bytes) = (Step::new(*number, world_size, files), index.to_bytes()?);
+        history.sign(&mut step);
 
+        self.complete(&mut step, &index_bytes)?;
         let mut saved = Saved::default();
-        // Even a step that is replaced goes where a kill would leave it in view.
-        let aside = self.free_name(&step_folder(&self.run, self.number))?;
-        let had_old = self.publish(&index, step.to_json()?.as_bytes(), &aside)?;
-        if had_old && replaces {
-            self.delete(&aside)?;
-            if aside.is_local() && aside.parent().list()?.is_empty() {
-                aside.parent().remove()?;
-            }
-        } else if had_old {
-            saved.superseded.push(aside);
+        if target.is_local()
+            && !target.try_is_folder()?
+            && (target.try_exists()? || is_link(target)?)
+        {
+            saved.superseded.push(supersede::rename_aside(target)?);
         }
-        let mut whole = Vec::new();
-        for number in step_numbers(&self.run)? {
-            if number > self.number {
-                saved.superseded.push(self.supersede(number)?);
-            } else {
-                whole.extend(Step::read(&self.run, number).ok());
+        // In an object store the new data is in the step's folder already, under its own names.
+        let incoming = step.files.keys().filter(|it| target.is_local() || *it == INDEX);
+        let mut old = Occupant::find(target, &Vec::from_iter(incoming.map(String::as_str)))?;
+        old.files.retain(|name| !name.contains(&self.work.token));
+        let repeated = old.step.as_ref().filter(|it| history.ends_at(it));
+        step.metrics = repeated.map(|it| it.metrics.clone()).unwrap_or_default();
+        step.metrics.extend(metrics);
+        let may_delete = repeated.is_some() && old.is_as_recorded()? && self.covers(&index)?;
+        if !old.files.is_empty() && !may_delete {
+            saved.superseded.push(old.copy_aside()?);
+        }
+        self.lock.confirm()?;
+        match target.is_local() {
+            true => self.publish_locally(&step, &old)?,
+            false => remote::publish(&self.work, (&index_bytes, &step), &old)?,
+        }
+        history.advance_to(&step);
+
+        let (earlier, later): (Vec<_>, Vec<_>) =
+            step_numbers(&self.run)?.into_iter().partition(|it| it <= number);
+        // The newest goes last, so after a kill the run still ends where the old attempt did.
+        for later in later.into_iter().filter(|_| repeated.is_none()) {
+            if step_folder(&self.run, later).join(MANIFEST).try_exists()? {
+                saved.superseded.push(supersede::move_aside(&self.run, later)?);
             }
         }
-        // The new step is whole by now, and the last of these, so a good one always stays.
-        for number in retention.expired(&whole) {
-            match self.run.is_local() {
-                true => self.delete(&step_folder(&self.run, number))?,
-                false => remote::withdraw(&self.run, number, None)?,
-            }
-            saved.deleted.push(number);
+        if !retention.keeps_all() {
+            self.prune(&earlier, (retention, history), &mut saved)?;
         }
         Ok(saved)
     }
 
-    /// Makes the step appear, and says whether an earlier save of it has moved to `aside`.
-    fn publish(&self, index: &[u8], manifest: &[u8], aside: &Location) -> Result<bool> {
-        if let Some(save) = Unfinished::of(&self.folder) {
-            return save.publish(index, manifest, aside);
-        }
-        let index = staged(&self.folder.join(dcp::INDEX), index)?;
-        publish([index, staged(&self.folder.join(MANIFEST), manifest)?])?;
+    /// Writes the index beside the data, checks that the two fit, and records the files in `step`.
+    fn complete(&self, step: &mut Step, index: &[u8]) -> Result<()> {
+        let file = match self.run.is_local() {
+            true => self.folder().join(INDEX),
+            false => remote::pending_index(&self.work),
+        };
+        file.write(index)?;
         // Shares that overlap or leave gaps must fail now, and not at the restore.
-        crate::open(&self.folder)?;
-        let target = step_folder(&self.run, self.number);
-        let had_old = target.exists();
-        self.folder.publish_folder(&target, aside).map(|()| had_old)
+        dcp::read(&Folder::Disk(file.parent()), &[file.file_name()])?;
+        step.stamp_files(&file.parent())?;
+        step.files.insert(INDEX.into(), FileRecord::of_bytes(index));
+        Ok(())
     }
 
-    fn supersede(&self, number: u64) -> Result<Location> {
-        let folder = step_folder(&self.run, number);
-        let aside = self.free_name(&folder)?;
-        aside.parent().create_folder()?;
-        match self.run.is_local() {
-            true => folder.rename(&aside)?,
-            false => remote::withdraw(&self.run, number, Some(&aside))?,
-        }
-        Ok(aside)
+    /// Whether the `new` index has every key of the save that is in the step's folder now.
+    fn covers(&self, new: &Index) -> Result<bool> {
+        let old = Index::read(&Blob::open(&self.work.step.join(INDEX))?)?;
+        let keys: HashSet<_> = new.entries.iter().map(|(key, _)| key).collect();
+        Ok(old.entries.iter().all(|(key, _)| keys.contains(key)))
     }
 
-    /// A kill leaves the folder whole, or else without its name or its manifest.
-    fn delete(&self, folder: &Location) -> Result<()> {
-        if !folder.is_local() {
-            return folder.join(MANIFEST).remove().and_then(|()| folder.remove());
+    /// A folder that exists stays, with its mode and with the user's files in it.
+    fn publish_locally(&self, step: &Step, old: &Occupant) -> Result<()> {
+        let Unfinished { folder, step: target, .. } = &self.work;
+        folder.join(MANIFEST).write(step.to_json()?.as_bytes())?;
+        if !target.try_exists()? {
+            match folder.rename(target) {
+                // The training loop may have just made the folder, to put its own files in.
+                Err(_) if target.try_is_folder()? => {}
+                renamed => return renamed,
+            }
         }
-        let trash = self.run.join(format!("{HIDDEN}deleted"));
-        folder.rename(&trash).and_then(|()| trash.remove())
+        let mut replacement = Replacement::new(target);
+        for name in old.files.iter().filter(|it| *it != MANIFEST && !step.files.contains_key(*it)) {
+            replacement.remove(&target.join(name));
+        }
+        let data = step.files.keys().map(String::as_str).filter(|name| *name != INDEX);
+        for name in data.chain([INDEX, MANIFEST]) {
+            replacement.put(&folder.join(name), &target.join(name));
+        }
+        replacement.commit()
     }
 
-    fn free_name(&self, step: &Location) -> Result<Location> {
-        let first = self.run.join(SUPERSEDED).join(step.file_name());
-        let (mut name, mut attempt) = (first.clone(), 1_u64);
-        while name.try_exists()? {
-            attempt += 1;
-            name = first.with_suffix(&format!(".{attempt}"));
+    /// The new step is whole by now, and the last of `numbers`, so a good one always stays.
+    fn prune(
+        &self,
+        numbers: &[u64],
+        (retention, history): (&Retention, &mut History),
+        saved: &mut Saved,
+    ) -> Result<()> {
+        let mut spare = |why, step: &Step| saved.spared.entry(why).or_default().push(step.number);
+        let whole = numbers.iter().filter_map(|&number| Step::read(&self.run, number).ok());
+        let (own, others): (Vec<_>, Vec<_>) = whole.partition(|step| history.contains(step));
+        others.iter().for_each(|step| spare(Spared::OtherHistory, step));
+        for step in retention.expired(&own) {
+            if retention.lacks_metric(step) {
+                spare(Spared::NoMetric, step);
+            } else if history.changed.contains(&step.number)
+                || is_link(&step_folder(&self.run, step.number))?
+                || step.unchanged_files()?.len() < step.files.len()
+            {
+                history.changed.insert(step.number);
+                spare(Spared::Changed, step);
+            } else {
+                self.lock.confirm()?;
+                delete::delete(&self.run, step)?;
+                saved.deleted.push(step.number);
+            }
         }
-        Ok(name)
+        Ok(())
     }
 }
 
 impl Drop for Save {
     fn drop(&mut self) {
-        let _ = clear(&self.folder);
+        let _ = self.work.clear();
     }
 }
 
-/// Deletes a hidden folder, and what else its unfinished work has left.
-fn clear(hidden: &Location) -> Result<()> {
-    Unfinished::of(hidden).map_or_else(|| hidden.remove(), |work| work.clear())
-}
-
-/// Writes what one rank holds of `root` into the folder of a [`Save`].
-///
-/// Every rank passes a tree of the same form, and `is_mine` says which of its flat keys to write.
-/// `shares` places the tensors that are only a part of the whole.
-pub fn write_part(
-    (folder, rank): (&Location, usize),
-    root: &Node,
-    is_mine: &dyn Fn(&str) -> bool,
-    shares: &HashMap<String, Share>,
+/// Adds metrics to a published step, or updates them, by rewriting its manifest alone.
+pub fn add_metrics(
+    run: &Location,
+    number: u64,
+    metrics: Metrics,
     progress: &dyn Progress,
 ) -> Result<()> {
-    let Node::Dict(root) = root else { return Err(Error::usage("the state must be a dict")) };
-    if !folder.try_is_folder()? {
-        return Err(Error::usage(format!("rank {rank} cannot see `{folder}`, which rank 0 made"))
-            .with_hint("put the run on a file system that all ranks share"));
-    }
-    let mut flat = dcp::flatten(root)?;
-    flat.leaves.retain(|(key, _)| is_mine(key));
-    write_files((folder, rank), flat, shares, progress).inspect_err(|_| {
-        // Rank 0 then stops waiting. If even this fails, the next collective call tells it.
-        let marker = failure_marker(folder, rank);
-        let _ = if marker.is_local() { marker.create_folder() } else { marker.write(b"") };
-    })
-}
-
-fn failure_marker(folder: &Location, rank: usize) -> Location {
-    folder.join(format!("part-{rank}.failed"))
-}
-
-fn write_files(
-    (folder, rank): (&Location, usize),
-    flat: dcp::Flat<'_>,
-    shares: &HashMap<String, Share>,
-    progress: &dyn Progress,
-) -> Result<()> {
-    let file = match Unfinished::of(folder) {
-        Some(save) => save.data_file(rank),
-        None => folder.join(dcp::data_name(rank)),
-    };
-    let (name, mut data) = (file.file_name(), Staged::create(&file)?);
-    let index = dcp::write(flat, shares, (&name, &mut data), &mut Vec::new(), progress)?;
-    let files = BTreeMap::from([(name, FileRecord::of(&data))]);
-    let record = Step { number: 0, world_size: 1, metrics: Metrics::new(), files, folder: None };
-    let [index_file, record_file] = part_files(folder, rank);
-    let index = staged(&index_file, &index.to_bytes()?)?;
-    publish([data, index, staged(&record_file, record.to_json()?.as_bytes())?])
-}
-
-/// A rank's index, and the manifest of its data, which comes last.
-fn part_files(folder: &Location, rank: usize) -> [Location; 2] {
-    ["index", "json"].map(|extension| folder.join(format!("part-{rank}.{extension}")))
-}
-
-pub(super) fn staged(location: &Location, content: &[u8]) -> Result<Staged> {
-    let mut file = Staged::create(location)?;
-    file.append(content)?;
-    Ok(file)
+    let folder = step_folder(run, number);
+    let missing = || Error::new(ErrorKind::NotFound, format!("`{run}` has no step {number}"));
+    // Taking the lock would make the run's folder.
+    Step::manifest(&folder)?.ok_or_else(missing)?;
+    let _lock = lock(run, progress)?;
+    let mut step = Step::manifest(&folder)?.ok_or_else(missing)?;
+    step.metrics.extend(metrics);
+    folder.join(MANIFEST).write(step.to_json()?.as_bytes())
 }

@@ -162,7 +162,9 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<PyCheckpoint>()?;
     module.add_class::<PyLocalCopy>()?;
     module.add_class::<PyTensor>()?;
+    module.add_class::<run::PyHistory>()?;
     module.add_class::<run::PySave>()?;
+    module.add_class::<run::PyStep>()?;
     [
         wrap_pyfunction!(best_prefix, module)?,
         wrap_pyfunction!(convert, module)?,
@@ -172,9 +174,11 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
         wrap_pyfunction!(match_names, module)?,
         wrap_pyfunction!(save_torch, module)?,
         wrap_pyfunction!(verify, module)?,
+        wrap_pyfunction!(run::add_metrics, module)?,
+        wrap_pyfunction!(run::check_is_new_run, module)?,
         wrap_pyfunction!(run::check_retention, module)?,
-        wrap_pyfunction!(run::open_step, module)?,
         wrap_pyfunction!(run::step_folder, module)?,
+        wrap_pyfunction!(run::step_metrics, module)?,
         wrap_pyfunction!(run::step_numbers, module)?,
         wrap_pyfunction!(run::survey_steps, module)?,
         wrap_pyfunction!(run::write_part, module)?,

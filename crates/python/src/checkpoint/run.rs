@@ -1,12 +1,13 @@
 //! The steps of a run.
 
 use std::collections::HashSet;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
-use trainio_checkpoint::run::{self, Retention, Save, Step};
+use trainio_checkpoint::Checkpoint;
+use trainio_checkpoint::run::{self, History, Retention, Save, Step};
 use trainio_core::{Error, ErrorKind, Progress, Silent};
 use trainio_store::Location;
 
@@ -17,9 +18,70 @@ use crate::bridge::{OrRaise, from_python, run_job, to_python};
 /// How long rank 0 waits for the others' files, after it has written its own.
 const RANK_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
+/// A step, after this rank has hashed its share of the files.
+#[pyclass(name = "Step", module = "trainio._native.checkpoint", frozen)]
+pub struct PyStep {
+    step: Step,
+    opened: Result<Checkpoint, Error>,
+}
+
+#[pymethods]
+impl PyStep {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        folder: &str,
+        step: u64,
+        rank: usize,
+        world_size: usize,
+    ) -> PyResult<Self> {
+        run_job(py, |progress| {
+            let step = Step::read(&folder.parse()?, step)?;
+            // Only the hashes say whether a step is damaged, so a failure to open it is kept for later.
+            let opened = step.open();
+            step.check_content((rank, world_size), progress)?;
+            Ok(Self { step, opened })
+        })
+    }
+
+    #[getter]
+    fn world_size(&self) -> usize {
+        self.step.world_size
+    }
+
+    #[getter]
+    fn identity(&self) -> String {
+        self.step.identity().to_string()
+    }
+
+    fn open(&self) -> PyResult<PyCheckpoint> {
+        self.opened.clone().map(PyCheckpoint).or_raise()
+    }
+}
+
+#[pyclass(name = "History", module = "trainio._native.checkpoint", frozen)]
+pub struct PyHistory(Arc<Mutex<History>>);
+
+fn locked(history: &Mutex<History>) -> MutexGuard<'_, History> {
+    history.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[pymethods]
+impl PyHistory {
+    #[new]
+    fn new() -> Self {
+        Self(Arc::default())
+    }
+
+    fn continue_from(&self, step: &PyStep) {
+        *locked(&self.0) = History::after(&step.step);
+    }
+}
+
 #[pyclass(name = "Save", module = "trainio._native.checkpoint", frozen)]
 pub struct PySave {
     save: Mutex<Option<Save>>,
+    history: Arc<Mutex<History>>,
     #[pyo3(get)]
     folder: String,
     is_cancelled: AtomicBool,
@@ -42,10 +104,15 @@ impl PySave {
 #[pymethods]
 impl PySave {
     #[new]
-    fn new(py: Python<'_>, folder: &str, step: u64) -> PyResult<Self> {
+    fn new(py: Python<'_>, folder: &str, step: u64, history: &PyHistory) -> PyResult<Self> {
         let save = run_job(py, |progress| Save::begin(&folder.parse()?, step, progress))?;
         let folder = save.folder().to_string();
-        Ok(Self { save: Some(save).into(), folder, is_cancelled: false.into() })
+        Ok(Self {
+            save: Some(save).into(),
+            history: history.0.clone(),
+            folder,
+            is_cancelled: false.into(),
+        })
     }
 
     fn commit<'py>(
@@ -53,7 +120,6 @@ impl PySave {
         world_size: usize,
         metrics: &Bound<'py, PyAny>,
         retention: &Bound<'py, PyAny>,
-        replaces: bool,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, retention) = (metrics.py(), &from_python(retention)?);
         let (metrics, patience) =
@@ -63,7 +129,7 @@ impl PySave {
             self.take().ok_or_else(gave_up)?.commit(
                 world_size,
                 metrics,
-                (retention, replaces),
+                (retention, &mut locked(&self.history)),
                 &patience,
             )
         };
@@ -112,10 +178,8 @@ pub fn survey_steps(folder: &str, retention: &Bound<'_, PyAny>) -> PyResult<(Vec
     let survey = || {
         let folder: Location = folder.parse()?;
         let numbers = run::step_numbers(&folder)?;
-        // A store that cannot be asked says nothing about a step.
-        let counts = |step: &Result<_, Error>| {
-            step.as_ref().err().is_none_or(|it| !folder.is_local() && it.kind() == ErrorKind::Io)
-        };
+        // A disk or a store that fails says nothing about a step.
+        let counts = |step: &Result<_, Error>| !step.as_ref().is_err_and(run::is_damage);
         let steps = numbers.iter().map(|&it| Step::read(&folder, it)).filter(counts);
         let steps = steps.collect::<Result<Vec<_>, _>>()?;
         Ok((steps.iter().map(|step| step.number).collect(), retention.ranking(&steps)))
@@ -128,20 +192,18 @@ pub fn check_retention(retention: &Bound<'_, PyAny>) -> PyResult<()> {
     from_python::<Retention>(retention)?.check().or_raise()
 }
 
-/// A step, after this rank has hashed its share of the files, and the number of ranks that saved it.
 #[pyfunction]
-pub fn open_step(
-    py: Python<'_>,
-    folder: &str,
-    step: u64,
-    rank: usize,
-    world_size: usize,
-) -> PyResult<(PyCheckpoint, usize)> {
-    run_job(py, |progress| {
-        let folder = folder.parse()?;
-        let manifest = Step::read(&folder, step)?;
-        manifest.check_content((rank, world_size), progress)?;
-        let checkpoint = trainio_checkpoint::open(&run::step_folder(&folder, step))?;
-        Ok((PyCheckpoint(checkpoint), manifest.world_size))
-    })
+pub fn check_is_new_run(py: Python<'_>, folder: &str) -> PyResult<()> {
+    py.detach(|| run::check_is_new(&folder.parse()?)).or_raise()
+}
+
+#[pyfunction]
+pub fn add_metrics(folder: &str, step: u64, metrics: &Bound<'_, PyAny>) -> PyResult<()> {
+    let (py, metrics) = (metrics.py(), from_python(metrics)?);
+    run_job(py, |progress| run::add_metrics(&folder.parse()?, step, metrics, progress))
+}
+
+#[pyfunction]
+pub fn step_metrics(py: Python<'_>, folder: &str, step: u64) -> PyResult<run::Metrics> {
+    py.detach(|| Ok(Step::read(&folder.parse()?, step)?.metrics)).or_raise()
 }

@@ -17,8 +17,6 @@ import sys
 import traceback
 from pathlib import Path
 
-os.environ["TRAINIO_NUM_THREADS"] = "1"
-
 import torch
 
 import trainio
@@ -63,6 +61,8 @@ def restored(run):
 
 
 def fail_each_read(folder, error):
+    # With one core, files are hashed on the thread that opened the step.
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     run, log = checkpoint.Run(folder / "run", rng=False), folder / "log"
     for step in (1, 2):
         save(run, step, step)

@@ -6,15 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from support import oracle
+from support import missing_oracle, oracle
 from support.ranks import run_script
 
 oracle("torch")
-pytestmark = pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 slow = pytest.mark.full("checkpoint")
 
 
 def traced(*args):
+    if shutil.which("strace") is None:
+        missing_oracle("strace is not installed")
     return json.loads(run_script(Path(__file__).with_name("traced_runs.py"), *args))
 
 

@@ -71,6 +71,11 @@ def result(
         found.finish()
 
 
+def is_aside(path: Path) -> bool:
+    """Whether `path` is in a result that is being built, which nobody else reads or writes."""
+    return any(".trainio-work-" in part for part in path.absolute().parts)
+
+
 def locate(
     name: str, parts: Mapping[str, object], *, folder: StrPath | None = None
 ) -> tuple[Path, bool]:

@@ -114,9 +114,10 @@ def test_a_folder_is_resharded_in_place_and_keeps_its_other_files(saved, tmp_pat
     for size in (400, 400, "1GB", 300):
         report = checkpoint.convert(folder, folder, max_shard_size=size, overwrite=True)
         assert checkpoint.diff(saved, folder, select_a="state_dict").equal
-        assert len(files(folder)) == len(report.files) + 2
+        assert len(files(folder)) == len(report.files) + 3
     checkpoint.convert(folder, folder, dtype="bf16", overwrite=True)
-    assert sorted(files(folder)) == ["config.json", "model.safetensors", "optimizer.pt"]
+    kept = [".trainio-result.json", "config.json", "model.safetensors", "optimizer.pt"]
+    assert sorted(files(folder)) == kept
     assert json.loads(files(folder)["config.json"]) == {"torch_dtype": "bfloat16"}
 
 

@@ -25,7 +25,7 @@ def source(tmp_path):
 
 
 def copies(folder):
-    return [file for file in folder.rglob("*") if file.is_file() and file.stat().st_size]
+    return [file for file in folder.rglob("*") if file.is_file() and "whole" in file.parts]
 
 
 def start(source, folder):

@@ -55,7 +55,9 @@ def test_convert_gives_the_bytes_that_it_gives_on_disk(bucket, root, tmp_path, n
     assert [checkpoint.convert(source, output, **options).cached for _ in range(2)] == [False, True]
     local = filter(Path.is_file, (tmp_path / "out").rglob("*"))
     local = {str(file.relative_to(tmp_path)): file.read_bytes() for file in local}
-    assert {key: bucket.get(key) for key in bucket.keys("out")} == local
+    assert bucket.keys("out") == sorted(local)
+    # Only in a store does the record hold ETags.
+    assert all(bucket.get(key) == local[key] for key in local if "trainio-result" not in key)
     assert frozen(checkpoint.open(output).load()) == frozen(weights())
 
     with pytest.raises(FileExistsError):

@@ -1,21 +1,27 @@
-//! One caller's turn at a result: lock, build aside, sync, rename.
+//! One caller's turn at a result: lock, build aside, publish.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::Value;
-use trainio_core::{Error, Progress, Result, Unit};
-use trainio_store::{LOCK_TIMEOUT, Location, Lock, LockMode, Staged, Waiting, publish};
+use trainio_core::{Error, Progress, Result};
+use trainio_store::{LOCK_TIMEOUT, Location, Lock, LockMode, Staged, Waiting};
 
-use crate::Key;
-use crate::files::{self, LOCK, WORK, sibling};
-use crate::record::{Record, file_of};
+use crate::checksums::Checksums;
+use crate::files::{LOCK, sibling};
+use crate::inspect::Recorded;
+use crate::plan::Rights;
+use crate::publish::{Publication, record_text};
+use crate::record::Record;
+use crate::work::{self, Work};
+use crate::{Cache, Key, loading, upload};
 
 /// How a result is obtained.
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// Builds again, and replaces what is there once the new result is whole.
+    /// Builds again, and replaces the earlier result once the new one is whole. Other files stay.
     pub overwrite: bool,
     /// What the builder reads. An output that holds any of it is never replaced.
     pub sources: Vec<Location>,
@@ -62,43 +68,63 @@ pub enum Claim {
 /// The turn to build a result. Dropping it deletes what was written and leaves the old result.
 pub struct Build {
     /// The result's name as the caller gave it.
-    output: Location,
+    pub(crate) output: Location,
     /// That name with links followed. For an output in object storage, a local stand-in.
     place: PathBuf,
+    pub(crate) options: Options,
+    /// The cache that remembers the hashes of large files.
+    pub(crate) memory: Option<Cache>,
+    /// The record that was there when the turn began.
+    first_record: Option<Vec<u8>>,
     pub(crate) miss: Option<String>,
     pub(crate) in_use: Option<Lock>,
+    pub(crate) work: Work,
     /// In object storage, what keeps other machines away. It is never published.
     _lease: Option<Staged>,
-    lock: Lock,
+    pub(crate) turn: Turn,
 }
 
 impl Build {
+    /// Waits for the turn, and then clears up after any job that was killed here.
     pub(crate) fn begin(
         output: &Location,
         place: PathBuf,
         options: &Options,
+        memory: Option<Cache>,
         progress: &dyn Progress,
     ) -> Result<Self> {
         Location::from(place.as_path()).parent().create_folder()?;
-        let lock = sibling(&place, LOCK);
-        let lock = Lock::take(
-            &lock,
-            LockMode::Alone,
-            &mut Waiting::new(&place.display(), options.lock_timeout, progress),
-        )?;
-        let lease =
-            || Staged::create_with_progress(&output.with_suffix(&format!(".{LOCK}")), progress);
-        let _lease = (!output.is_local()).then(lease).transpose()?;
-        let build = Self { output: output.clone(), place, miss: None, in_use: None, _lease, lock };
-        clear_work(&build.place)?;
-        build.aside().parent().create_folder()?;
-        Ok(build)
+        let turn = Turn::take(&place, &mut Waiting::new(output, options.lock_timeout, progress))?;
+        let _lease =
+            (!output.is_local()).then(|| upload::take_turn(output, progress)).transpose()?;
+        recover(&place.as_path().into())?;
+        work::sweep(&place);
+        Ok(Self {
+            output: output.clone(),
+            first_record: record_text(&place)?,
+            work: Work::new(&place),
+            place,
+            options: options.clone(),
+            memory,
+            miss: None,
+            in_use: None,
+            _lease,
+            turn,
+        })
+    }
+
+    /// Makes room for the builder, unless it is already clear that the result will be refused.
+    pub(crate) fn start(mut self, progress: &dyn Progress) -> Result<Self> {
+        let checksums = &Checksums::new(self.memory.as_ref(), progress);
+        let (result, record) = (&self.output, Record::find(&self.output)?);
+        let recorded = record.as_ref().map(|record| Recorded { result, record, checksums });
+        loading::training_in(result, recorded.as_ref())?.map_or(Ok(()), Err)?;
+        self.work.open().map(|()| self)
     }
 
     /// Where to write the result: a local name that is free and ends like the result's own.
     pub fn aside(&self) -> Location {
-        let name = self.place.file_name().unwrap_or_default();
-        sibling(&self.place, WORK).join("new").join(name).into()
+        self.work.aside()
     }
 
     /// Why the result has to be built.
@@ -113,74 +139,91 @@ impl Build {
             let message = format!("nothing was written for `{}`", self.output);
             return Err(Error::usage(message).with_hint("write a file or folder at the given path"));
         }
-        let record = Record::describe(&aside, key.clone(), report)?;
-        match self.output.is_local() {
-            true => self.rename(&record)?,
-            false => self.upload(&record, progress)?,
+        let record = Record::describe(&aside, key.clone(), report, progress)?;
+        let rights = Rights { overwrite: self.options.overwrite, part: None };
+        let of_another_job = match self.output.is_local() {
+            true => self.publish(&record, rights, progress)?,
+            false => {
+                let checksums = &Checksums::new(self.memory.as_ref(), progress);
+                upload::send(&aside, &self.output, &record, rights, checksums, progress)?;
+                None
+            }
+        };
+        Ok(Entry {
+            path: self.output.clone(),
+            cached: of_another_job.is_some(),
+            miss: self.miss.take().filter(|_| of_another_job.is_none()),
+            report: of_another_job.unwrap_or(record.report),
+            in_use: self.in_use.take(),
+        })
+    }
+
+    /// Publishes on disk. If another job has just published this very result, returns its report.
+    pub(crate) fn publish(
+        &mut self,
+        new: &Record,
+        rights: Rights<'_>,
+        progress: &dyn Progress,
+    ) -> Result<Option<Value>> {
+        Publication {
+            output: &self.output,
+            place: &self.place,
+            work: &mut self.work,
+            new,
+            rights,
+            sources: &self.options.sources,
+            checksums: &Checksums::new(self.memory.as_ref(), progress),
         }
-        let (path, miss, in_use) = (self.output.clone(), self.miss.take(), self.in_use.take());
-        Ok(Entry { path, cached: false, miss, report: record.report, in_use })
+        .run(self.first_record.as_deref())
     }
+}
 
-    fn rename(&self, record: &Record) -> Result<()> {
-        let (aside, place) = (self.aside(), Location::from(self.place.as_path()));
-        let (work, beside) = (sibling(&self.place, WORK), Record::location(&place, false));
-        files::sync(&work)?;
-        let record_of_file = match aside.is_folder() {
-            true => publish([record.stage(&Record::location(&aside, true))?]).map(|()| None)?,
-            false => Some(record.stage(&beside)?),
-        };
-        // The record of an old file must at no time vouch for the new one.
-        beside.remove()?;
-        aside.publish_folder(&place, &work.join("previous").into())?;
-        publish(record_of_file)
+/// Finishes or undoes the replacement of `result`, if a job was killed in the middle of it.
+pub fn recover(result: &Location) -> Result<()> {
+    match result.local_path() {
+        Some(path) => work::restore(path).and_then(|()| trainio_store::recover(result)),
+        None if result.try_is_folder()? => upload::recover(result),
+        None => Ok(()),
     }
+}
 
-    /// Object storage has no rename, so the record comes last and the small markers just before.
-    fn upload(&self, record: &Record, progress: &dyn Progress) -> Result<()> {
-        let aside = self.aside();
-        let before = match self.output.try_is_folder()? {
-            true => files::walk(&self.output, &|_| true)?,
-            false => Vec::new(),
+/// The lock that makes the jobs for one result take turns.
+///
+/// It only saves work. Jobs that it cannot keep apart still do each other no harm.
+pub(crate) struct Turn {
+    lock: Option<(Lock, PathBuf)>,
+    /// Whether the lock file is deleted at the end.
+    pub leaves_no_file: bool,
+}
+
+impl Turn {
+    fn take(place: &Path, waiting: &mut Waiting<'_>) -> Result<Self> {
+        // The file may be a colleague's, or in a folder that is not ours to write to.
+        let mut candidates =
+            [sibling(place, LOCK)].into_iter().chain(place.is_dir().then(|| place.into()));
+        let Some(path) = candidates.find(|it| Lock::try_take(it, LockMode::Alone).is_ok()) else {
+            return Ok(Self { lock: None, leaves_no_file: false });
         };
-        let mut by_size: Vec<_> = record.files.iter().collect();
-        by_size.sort_by_key(|(_, num_bytes)| std::cmp::Reverse(**num_bytes));
-        progress.begin("uploading", Some(record.files.values().sum()), Unit::Bytes);
-        let mut staged = Vec::new();
-        for (name, &num_bytes) in by_size {
-            const BLOCK_BYTES: u64 = 1 << 20;
-            let source = file_of(&aside, name).open()?;
-            let file = staged.push_mut(Staged::create(&file_of(&self.output, name))?);
-            for start in (0..num_bytes).step_by(BLOCK_BYTES as usize) {
-                let block = source.read_range(start..num_bytes.min(start + BLOCK_BYTES))?;
-                file.append(&block)?;
-                progress.advance(block.len() as u64)?;
+        loop {
+            let lock = Lock::take(&path, LockMode::Alone, waiting)?;
+            // The job before may have deleted the file, and a third may have made a new one.
+            if lock.is_on(&path) {
+                return Ok(Self { lock: Some((lock, path)), leaves_no_file: false });
             }
         }
-        let location = Record::location(&self.output, aside.is_folder());
-        staged.push(record.stage(&location)?);
-        publish(staged)?;
-        let is_stale = |(name, file): &&(String, Location)| {
-            !record.files.contains_key(name) && *file != location
-        };
-        before.iter().filter(is_stale).try_for_each(|(_, file)| file.remove())
     }
 }
 
-impl Drop for Build {
+impl Drop for Turn {
     fn drop(&mut self) {
-        if self.lock.is_mine() {
-            let _ = clear_work(&self.place);
+        let is_plain =
+            |path: &Path| path.symlink_metadata().is_ok_and(|it| it.is_file() && it.len() == 0);
+        if let Some((lock, path)) = &self.lock
+            && self.leaves_no_file
+            && lock.is_mine()
+            && is_plain(path)
+        {
+            let _ = fs::remove_file(path);
         }
     }
-}
-
-/// Deletes what a build left beside `place`. The caller holds its lock.
-pub(crate) fn clear_work(place: &Path) -> Result<()> {
-    let (work, place) = (Location::from(sibling(place, WORK)), Location::from(place));
-    // Where folders cannot be exchanged, a kill may fall between the two renames that replace one.
-    if !place.exists() && work.join("previous").exists() {
-        work.join("previous").rename(&place)?;
-    }
-    work.remove()
 }

@@ -1,14 +1,20 @@
 //! A folder of results, each named after its key.
+//!
+//! An entry whose files someone has changed is no longer the result, and is not trainio's to
+//! delete. It stays as it is, and the result is built again beside it, as `NAME.2`.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde_json::Value;
-use trainio_core::{Error, ErrorKind, Progress, Result};
+use trainio_core::{Error, ErrorKind, Progress, Result, Silent};
 use trainio_store::{Location, Lock, LockMode, Waiting, cache_folder};
 
+use crate::checksums::Checksums;
 use crate::files::{USERS, resolved, sibling};
-use crate::record::{Found, Record, look};
-use crate::{Build, Claim, Entry, Key, Options};
+use crate::inspect::{Found, look};
+use crate::record::Record;
+use crate::{Build, Claim, Entry, Key, Options, recover};
 
 /// A local folder that keeps results by key. Every result in it is a folder.
 #[derive(Clone, Debug)]
@@ -34,15 +40,32 @@ impl Cache {
 
     /// Where the result for `key` is, or will be.
     pub fn location(&self, key: &Key) -> Result<Location> {
-        Ok(self.entries()?.join(key.entry_name()).into())
+        self.find(key).map(|(entry, _)| entry)
     }
 
     /// Whether the result for `key` is there and whole.
     pub fn contains(&self, key: &Key) -> Result<bool> {
-        Ok(matches!(look(&self.location(key)?, key)?, Found::Whole(_)))
+        Ok(matches!(self.find(key)?.1, Found::Whole(_)))
     }
 
-    /// The result for `key`. If it is missing or damaged, `build` fills an empty folder with it,
+    fn find(&self, key: &Key) -> Result<(Location, Found)> {
+        let (checksums, mut number) = (&Checksums::new(Some(self), &Silent), 1);
+        loop {
+            let entry = Location::from(self.place(key, number)?);
+            match look(&entry, key, checksums)? {
+                Found::Other(_) => number += 1,
+                found => return Ok((entry, found)),
+            }
+        }
+    }
+
+    /// The first, second or a later place for the result of `key`.
+    fn place(&self, key: &Key, number: u32) -> Result<PathBuf> {
+        let suffix = if number == 1 { String::new() } else { format!(".{number}") };
+        Ok(self.entries()?.join(key.entry_name() + &suffix))
+    }
+
+    /// The result for `key`. If it is missing or changed, `build` fills an empty folder with it,
     /// and returns a report that every later hit returns too.
     pub fn get_or_build(
         &self,
@@ -61,63 +84,62 @@ impl Cache {
 
     /// The first half of [`Cache::get_or_build`], for a caller that cannot use a closure.
     pub fn claim(&self, key: &Key, options: &Options, progress: &dyn Progress) -> Result<Claim> {
-        let place = self.entries()?.join(key.entry_name());
-        let entry = Location::from(place.as_path());
-        // Taken before the look, so that a prune comes wholly before it or not at all.
-        let in_use = entry.parent().create_folder().and_then(|()| {
-            let users = sibling(&place, USERS);
-            Lock::take(
-                &users,
-                LockMode::Shared,
-                &mut Waiting::new(&place.display(), options.lock_timeout, progress),
-            )
-        });
-        in_use.iter().for_each(Lock::touch);
-        let hit = |report, in_use| Ok(Claim::Done(Entry { in_use, ..Entry::hit(&entry, report) }));
-        if let (false, Found::Whole(report)) = (options.overwrite, look(&entry, key)?) {
-            // A cache that this user cannot write to still serves what it has.
-            return hit(report, in_use.ok());
+        let (checksums, mut number) = (&Checksums::new(Some(self), progress), 0);
+        let mut passed_over = None;
+        loop {
+            number += 1;
+            let place = self.place(key, number)?;
+            let entry = Location::from(place.as_path());
+            // Taken before the look, so that a prune comes wholly before it or not at all.
+            let in_use = mark_in_use(&place, options.lock_timeout, progress)?;
+            let hit =
+                |report, in_use| Ok(Claim::Done(Entry { in_use, ..Entry::hit(&entry, report) }));
+            if !options.overwrite
+                && let Found::Whole(report) = look(&entry, key, checksums)?
+            {
+                return hit(report, in_use);
+            }
+            let turn = Build::begin(&entry, place.clone(), options, Some(self.clone()), progress);
+            let mut turn = turn.map_err(with_remedy)?;
+            turn.miss = Some(match look(&entry, key, checksums)? {
+                Found::Trained(refusal) => return Err(refusal),
+                Found::Nothing => passed_over.unwrap_or_else(|| explain_miss(&entry.parent(), key)),
+                _ if options.overwrite => "overwrite was asked for".into(),
+                Found::Whole(report) => return hit(report, in_use),
+                Found::Incomplete(how) => format!("the entry was incomplete: {how}"),
+                Found::Other(how) => {
+                    passed_over =
+                        Some(format!("`{entry}` has been changed, and is left as it is: {how}"));
+                    continue;
+                }
+            });
+            let is_inside = |path: &Path| resolved(path).is_ok_and(|it| it.starts_with(&place));
+            if let Some(source) =
+                options.sources.iter().find(|it| it.local_path().is_some_and(is_inside))
+            {
+                return Err(Error::usage(format!(
+                    "building `{entry}` would replace its source `{source}`"
+                )));
+            }
+            turn.in_use = in_use;
+            let turn = turn.start(progress).map_err(with_remedy)?;
+            turn.aside().create_folder()?;
+            return Ok(Claim::Build(turn));
         }
-        let in_use = Some(in_use.map_err(with_remedy)?);
-        let is_inside = |source: &&Location| {
-            source
-                .local_path()
-                .is_some_and(|it| resolved(it).is_ok_and(|it| it.starts_with(&place)))
-        };
-        if let Some(source) = options.sources.iter().find(is_inside) {
-            return Err(Error::usage(format!(
-                "building `{entry}` would replace its source `{source}`"
-            )));
-        }
-        let mut turn =
-            Build::begin(&entry, place.clone(), options, progress).map_err(with_remedy)?;
-        turn.miss = Some(match look(&entry, key)? {
-            Found::Whole(report) if !options.overwrite => return hit(report, in_use),
-            Found::Whole(_) => "overwrite was asked for".into(),
-            Found::Other(how) => format!("the entry was damaged: {how}"),
-            Found::Nothing => explain_miss(&entry.parent(), key),
-        });
-        turn.in_use = in_use;
-        turn.aside().create_folder()?;
-        Ok(Claim::Build(turn))
     }
 
-    /// Marks the entry that holds `path` as in use, if one does.
+    /// Prepares `path` for reading: finishes or undoes a replacement of it that was killed, and marks
+    /// the entry that holds it as in use, if one does.
     pub fn hold(&self, path: &Location, progress: &dyn Progress) -> Result<Option<Entry>> {
+        recover(path)?;
         let (entries, Some(path)) = (self.entries()?, path.local_path()) else { return Ok(None) };
         let path = resolved(path)?;
         let Some(place) = path.ancestors().find(|it| it.parent() == Some(&entries)) else {
             return Ok(None);
         };
-        let (users, timeout) = (sibling(place, USERS), Options::default().lock_timeout);
-        let in_use = Lock::take(
-            &users,
-            LockMode::Shared,
-            &mut Waiting::new(&place.display(), timeout, progress),
-        )
-        .ok();
-        in_use.iter().for_each(Lock::touch);
+        let in_use = mark_in_use(place, Options::default().lock_timeout, progress)?;
         let entry = Location::from(place);
+        recover(&entry)?;
         let record = Record::read(&entry).ok();
         Ok(record.map(|record| Entry { in_use, ..Entry::hit(&entry, record.report) }))
     }
@@ -131,6 +153,23 @@ impl Cache {
             Error::usage(format!("a cache needs a local folder, and `{}` is none", self.folder))
         })?;
         resolved(&folder.join(name))
+    }
+}
+
+/// The lock that makes pruning spare an entry. A cache that this user cannot write to gives none,
+/// and still serves what it has.
+fn mark_in_use(place: &Path, timeout: Duration, progress: &dyn Progress) -> Result<Option<Lock>> {
+    let lock = Location::from(place).parent().create_folder().and_then(|()| {
+        let name = place.display();
+        Lock::take(
+            &sibling(place, USERS),
+            LockMode::Shared,
+            &mut Waiting::new(&name, timeout, progress),
+        )
+    });
+    match lock.inspect(Lock::touch) {
+        Err(error) if error.kind() == ErrorKind::Cancelled => Err(error),
+        lock => Ok(lock.ok()),
     }
 }
 

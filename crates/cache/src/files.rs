@@ -1,9 +1,11 @@
 //! Walking folders, and the names that are kept beside a result.
 
-use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+use std::{fs, io};
 
-use trainio_core::{Error, Result};
+use trainio_core::{Error, ErrorKind, Result};
 use trainio_store::{Fingerprint, Location};
 
 pub const LOCK: &str = "trainio-lock";
@@ -22,15 +24,55 @@ pub fn sibling(target: &Path, role: &str) -> PathBuf {
     target.with_file_name(format!(".{name}.{role}"))
 }
 
-/// The absolute name with links followed, as far as it exists.
+/// The absolute name with links followed, also a link to something that does not exist yet.
 pub fn resolved(path: &Path) -> Result<PathBuf> {
     let failed = |cause| Error::io("find", path.display(), cause);
     let path = std::path::absolute(path).map_err(failed)?;
     match (path.canonicalize(), path.parent(), path.file_name()) {
         (Ok(real), ..) => Ok(real),
-        (_, Some(parent), Some(name)) => Ok(resolved(parent)?.join(name)),
+        (Err(cause), Some(parent), Some(name)) => match path.read_link() {
+            // A loop of links gives another error, so this ends.
+            Ok(target) if cause.kind() == io::ErrorKind::NotFound => resolved(&parent.join(target)),
+            _ => Ok(resolved(parent)?.join(name)),
+        },
         (Err(cause), ..) => Err(failed(cause)),
     }
+}
+
+/// The status of `path` itself, even if it is a link. `None` only if it is certain to be missing.
+pub fn status(path: &Path) -> Result<Option<fs::Metadata>> {
+    use io::ErrorKind::{NotADirectory, NotFound};
+    match path.symlink_metadata() {
+        Ok(status) => Ok(Some(status)),
+        Err(cause) if matches!(cause.kind(), NotFound | NotADirectory) => Ok(None),
+        Err(cause) => Err(Error::io("read", path.display(), cause)),
+    }
+}
+
+/// `None` in place of the error that something does not exist.
+pub fn if_present<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// The names in `folder`, which need not exist.
+pub fn names_in(folder: &Location) -> Result<Vec<String>> {
+    if folder.is_local() && !folder.try_is_folder()? {
+        return Ok(Vec::new());
+    }
+    Ok(if_present(folder.list())?.iter().flatten().map(Location::file_name).collect())
+}
+
+/// The folders above a relative name, the innermost first: `a/b` and `a` for `a/b/c`.
+pub fn folders_above(name: &str) -> impl Iterator<Item = &str> {
+    name.rmatch_indices('/').map(|(end, _)| &name[..end])
+}
+
+/// The relative name of `name` in `folder`, which is empty for the top.
+pub fn within(folder: &str, name: &str) -> String {
+    if folder.is_empty() { name.to_owned() } else { format!("{folder}/{name}") }
 }
 
 /// Every file in `folder` that `keep` accepts along with the folders above it, by relative name.
@@ -80,4 +122,16 @@ pub fn sync(path: &Path) -> Result<()> {
         fs::File::open(path).and_then(|file| file.sync_all()).map_err(failed)?;
     }
     Ok(())
+}
+
+/// The size of all files at `path`, and the last time that one was written. Links are not followed.
+pub fn measure(path: &Path) -> (u64, SystemTime) {
+    let Ok(status) = path.symlink_metadata() else { return (0, UNIX_EPOCH) };
+    let written = status.modified().unwrap_or(UNIX_EPOCH);
+    if !status.is_dir() {
+        // The file of blocks has holes.
+        return (status.len().min(status.blocks() * 512), written);
+    }
+    let inside = fs::read_dir(path).into_iter().flatten().flatten();
+    inside.map(|it| measure(&it.path())).fold((0, written), |a, b| (a.0 + b.0, a.1.max(b.1)))
 }

@@ -11,7 +11,7 @@ use trainio_core::{Error, ErrorKind, Progress, Result, Unit};
 use trainio_store::{Fingerprint, Hasher, Location, Versioned};
 
 use crate::Cache;
-use crate::files::{is_content, walk};
+use crate::files::{is_content, resolved, walk};
 
 pub(crate) const AREA: &str = "fingerprints-v1";
 /// A file's fingerprint is the hash of its segments' hashes, so that threads can share one file.
@@ -19,10 +19,10 @@ const SEGMENT_BYTES: u64 = 8 << 20;
 /// Small enough to be hashed while it is still in the processor's cache.
 const BLOCK_BYTES: u64 = 128 << 10;
 /// Hashing a smaller file is as quick as looking it up.
-const MIN_REMEMBERED_BYTES: u64 = 1 << 20;
+pub(crate) const MIN_REMEMBERED_BYTES: u64 = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
-struct Memo {
+pub(crate) struct Memo {
     status: String,
     fingerprint: Fingerprint,
 }
@@ -32,25 +32,32 @@ impl Versioned for Memo {
     const VERSION: u32 = 1;
 }
 
+/// How a remembered hash was computed.
+#[derive(Clone, Copy)]
+pub(crate) enum Method {
+    /// From the hashes of segments, for a source.
+    Segments,
+    /// In one pass, as a file of a result is hashed while it is written.
+    Whole,
+}
+
 /// What changes whenever a file does.
-struct Status {
-    text: String,
-    num_bytes: u64,
-    /// False while a write could still fall in the same tick of the clock as the last one.
-    is_settled: bool,
+pub(crate) struct Status {
+    pub text: String,
+    pub num_bytes: u64,
+    /// For how much longer a write could fall in the same tick of the clock as the last one.
+    pub settles_in: Duration,
 }
 
 impl Status {
-    fn of(file: &Location) -> Result<Self> {
+    pub fn of(file: &Location) -> Result<Self> {
         let Some(path) = file.local_path() else {
             let object = file.open()?;
             let (num_bytes, version) = (object.num_bytes(), object.version());
             let text = format!("{:?}", (num_bytes, version));
-            return Ok(Self {
-                text,
-                num_bytes,
-                is_settled: version.is_some_and(|it| !it.is_empty()),
-            });
+            let has_version = version.is_some_and(|it| !it.is_empty());
+            let settles_in = if has_version { Duration::ZERO } else { Duration::MAX };
+            return Ok(Self { text, num_bytes, settles_in });
         };
         let it = path.metadata().map_err(|cause| Error::io("read", file, cause))?;
         if !it.is_file() {
@@ -63,7 +70,7 @@ impl Status {
         Ok(Self {
             text: format!("{fields:?}"),
             num_bytes: it.len(),
-            is_settled: changed + tick < now,
+            settles_in: (changed + tick).saturating_sub(now),
         })
     }
 }
@@ -119,7 +126,8 @@ impl Cache {
         let statuses =
             files.iter().map(|(_, file)| Status::of(file)).collect::<Result<Vec<_>>>()?;
         let pairs = || files.iter().map(|(_, file)| file).zip(&statuses);
-        let known: Vec<_> = pairs().map(|(file, status)| self.recall(file, status)).collect();
+        let known: Vec<_> =
+            pairs().map(|(file, status)| self.recall(Method::Segments, file, status)).collect();
         let unknown = || pairs().enumerate().filter(|(index, _)| known[*index].is_none());
         let num_bytes = unknown().map(|(_, (_, status))| status.num_bytes).sum();
         progress.begin("fingerprinting", Some(num_bytes), Unit::Bytes);
@@ -160,28 +168,43 @@ impl Cache {
                     return Err(Error::new(ErrorKind::Io, message)
                         .with_hint("run again when it has been written"));
                 }
-                self.remember(file, status, fingerprint);
+                self.remember(Method::Segments, file, status, fingerprint);
             }
             whole.update(format!("{}\0{fingerprint}\0", files[index].0).as_bytes());
         }
         Ok(whole.finish())
     }
 
-    fn memo_path(&self, file: &Location, status: &Status) -> Option<PathBuf> {
-        (status.is_settled && status.num_bytes >= MIN_REMEMBERED_BYTES).then_some(())?;
-        let name = Fingerprint::of(file.absolute().ok()?.identity().as_bytes());
-        self.area(Path::new(AREA).join(format!("{name}.json"))).ok()
+    fn memo_path(&self, method: Method, file: &Location, status: &Status) -> Option<PathBuf> {
+        (status.settles_in.is_zero() && status.num_bytes >= MIN_REMEMBERED_BYTES).then_some(())?;
+        let name = match (method, file.local_path()) {
+            (Method::Segments, _) => file.absolute().ok()?.identity(),
+            (Method::Whole, Some(path)) => format!("whole {}", resolved(path).ok()?.display()),
+            (Method::Whole, None) => format!("whole {}", file.identity()),
+        };
+        self.area(Path::new(AREA).join(format!("{}.json", Fingerprint::of(name.as_bytes())))).ok()
     }
 
-    fn recall(&self, file: &Location, status: &Status) -> Option<Fingerprint> {
-        let memo = Memo::from_json(&fs::read(self.memo_path(file, status)?).ok()?).ok()?;
+    pub(crate) fn recall(
+        &self,
+        method: Method,
+        file: &Location,
+        status: &Status,
+    ) -> Option<Fingerprint> {
+        let memo = Memo::from_json(&fs::read(self.memo_path(method, file, status)?).ok()?).ok()?;
         (memo.status == status.text).then_some(memo.fingerprint)
     }
 
     /// Neither synced nor checked: a memo that is lost or cut off only costs hashing again.
-    fn remember(&self, file: &Location, status: &Status, fingerprint: Fingerprint) {
+    pub(crate) fn remember(
+        &self,
+        method: Method,
+        file: &Location,
+        status: &Status,
+        fingerprint: Fingerprint,
+    ) {
         let memo = Memo { status: status.text.clone(), fingerprint }.to_json();
-        if let (Some(path), Ok(memo)) = (self.memo_path(file, status), memo) {
+        if let (Some(path), Ok(memo)) = (self.memo_path(method, file, status), memo) {
             let _ = Location::from(path.as_path()).parent().create_folder();
             let _ = fs::write(path, memo);
         }

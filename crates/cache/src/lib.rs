@@ -1,9 +1,10 @@
 //! Results that are built once, under a lock, and kept by key.
 //!
-//! A result is a file or folder with a record of the [`Key`] that it was built for. It is built
-//! aside, synced and renamed, so whatever has a record is whole. One caller builds while the others
-//! wait on a lock file that is never deleted. The result goes into a [`Cache`], or to an output of
-//! the caller's choice ([`build_folder`], [`build_file`]).
+//! A result is a file or folder with a record of the [`Key`] that it was built for, and of each file
+//! that trainio wrote. It is served only while those files are unchanged, and they are the only
+//! files that trainio ever deletes. One caller builds it aside while the others wait. It then goes
+//! into a [`Cache`], or to an output of the caller's choice ([`build_folder`], [`build_file`],
+//! [`FolderWriter`]).
 //!
 //! ```
 //! use serde_json::{Value, json};
@@ -21,17 +22,30 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod areas;
 mod build;
 mod cache;
+mod checksums;
 mod files;
+mod folder_writer;
 mod identity;
+mod inspect;
 mod key;
+mod loading;
 mod output;
+mod plan;
+mod publish;
 mod record;
 mod survey;
+mod upload;
+mod work;
 
-pub use build::{Build, Claim, Entry, Options};
+pub use build::{Build, Claim, Entry, Options, recover};
 pub use cache::Cache;
+pub use checksums::finish_file;
+pub use folder_writer::FolderWriter;
 pub use key::Key;
 pub use output::{build_file, build_folder, claim_output};
+pub use plan::Superseded;
 pub use survey::{Item, ItemKind, PruneOptions, Pruned};
+pub use work::discard_builds;

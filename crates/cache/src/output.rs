@@ -8,9 +8,11 @@ use serde_json::Value;
 use trainio_core::{Error, Progress, Result};
 use trainio_store::{Fingerprint, Location, cache_folder};
 
+use crate::checksums::Checksums;
 use crate::files::{is_content, resolved, walk};
-use crate::record::{Found, Record, is_taken, look};
-use crate::{Build, Cache, Claim, Entry, Key, Options};
+use crate::inspect::{Found, is_taken, look};
+use crate::record::Record;
+use crate::{Build, Cache, Claim, Entry, Key, Options, work};
 
 /// The folder `output`, which `build` fills aside unless it is the finished result for the key.
 ///
@@ -39,8 +41,9 @@ pub fn build_file(
 ) -> Result<Entry> {
     let is_certain = || is_taken(output).map(|is_taken| options.overwrite || !is_taken);
     if is_certain()? {
-        let turn = Build::begin(output, place_of(output, options)?, options, progress)?;
+        let turn = begin(output, options, progress)?;
         if is_certain()? {
+            let turn = turn.start(progress)?;
             let background = Background(AtomicBool::new(false), progress);
             return thread::scope(|scope| {
                 let key = scope.spawn(|| key(&background));
@@ -65,17 +68,32 @@ pub fn claim_output(
     options: &Options,
     progress: &dyn Progress,
 ) -> Result<Claim> {
-    if let (false, Found::Whole(report)) = (options.overwrite, look(output, key)?) {
+    let memory = Cache::standard().ok();
+    let checksums = &Checksums::new(memory.as_ref(), progress);
+    if options.overwrite {
+        return begin(output, options, progress)?.start(progress).map(Claim::Build);
+    } else if let Found::Whole(report) = look(output, key, checksums)? {
+        if let Some(path) = output.local_path() {
+            work::sweep_without_lock(&resolved(path)?);
+        }
         return Ok(Claim::Done(Entry::hit(output, report)));
     }
-    let turn = Build::begin(output, place_of(output, options)?, options, progress)?;
-    match look(output, key)? {
-        Found::Whole(report) if !options.overwrite => Ok(Claim::Done(Entry::hit(output, report))),
-        Found::Other(how) if !options.overwrite => {
-            Err(Error::exists(output, format!("is not the result of this job: {how}")))
-        }
-        _ => Ok(Claim::Build(turn)),
+    let turn = begin(output, options, progress)?;
+    match look(output, key, checksums)? {
+        Found::Nothing => turn.start(progress).map(Claim::Build),
+        Found::Whole(report) => Ok(Claim::Done(Entry::hit(output, report))),
+        Found::Trained(refusal) => Err(refusal),
+        Found::Incomplete(how) | Found::Other(how) => Err(not_of_this_job(output, &how)),
     }
+}
+
+pub(crate) fn not_of_this_job(output: &Location, how: &str) -> Error {
+    Error::exists(output, format!("is not the result of this job: {how}"))
+}
+
+fn begin(output: &Location, options: &Options, progress: &dyn Progress) -> Result<Build> {
+    refuse_to_replace(output, options)?;
+    Build::begin(output, place_of(output)?, options, Cache::standard().ok(), progress)
 }
 
 /// Shows nothing, and stops when the job beside it does.
@@ -87,8 +105,18 @@ impl Progress for Background<'_> {
     }
 }
 
-/// The local name to lock and build beside, once it is clear that the output may be replaced.
-fn place_of(output: &Location, options: &Options) -> Result<PathBuf> {
+/// The local name that is locked for `output`, and that its work folder belongs to.
+pub(crate) fn place_of(output: &Location) -> Result<PathBuf> {
+    if let Some(path) = output.local_path() {
+        return resolved(path);
+    }
+    let folder = format!("{}/", output.to_string().trim_end_matches('/'));
+    let name = format!("upload-{}-{}", Fingerprint::of(folder.as_bytes()), output.file_name());
+    Ok(Cache::standard()?.entries()?.join(name))
+}
+
+/// Fails if the output holds something that no option allows a job to replace.
+fn refuse_to_replace(output: &Location, options: &Options) -> Result<()> {
     let refuse = |what: String| {
         Err(Error::usage(format!("cannot write `{output}`: that would replace {what}"))
             .with_hint("name a new folder as the output"))
@@ -102,14 +130,11 @@ fn place_of(output: &Location, options: &Options) -> Result<PathBuf> {
         if let Some(source) = options.sources.iter().find(is_inside) {
             return refuse(format!("the source `{source}`"));
         }
-        let name = Fingerprint::of(folder.as_bytes());
-        return Ok(Cache::standard()?
-            .entries()?
-            .join(format!("upload-{name}-{}", output.file_name())));
+        return Ok(());
     };
     let place = resolved(path)?;
     if !output.exists() {
-        return Ok(place);
+        return Ok(());
     } else if output.is_stream() {
         return refuse("a pipe or a device".into());
     }
@@ -132,5 +157,5 @@ fn place_of(output: &Location, options: &Options) -> Result<PathBuf> {
     } else if cache_folder().is_ok_and(|it| it.exists() && holds(&it)) {
         return refuse("trainio's cache".into());
     }
-    Ok(place)
+    Ok(())
 }

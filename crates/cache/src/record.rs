@@ -1,21 +1,35 @@
-//! The record that makes a file or folder a finished result.
+//! The record of a finished result: what it was built for, and which files trainio wrote for it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use trainio_core::display::grouped;
-use trainio_core::{ErrorKind, Result};
-use trainio_store::{Location, Staged, Versioned};
+use trainio_core::parallel::{for_each_ordered, num_workers};
+use trainio_core::{Error, ErrorKind, Progress, Result};
+use trainio_store::{Fingerprint, Location, Versioned};
 
 use crate::Key;
-use crate::files::{RECORD, walk};
+use crate::checksums::Checksums;
+use crate::files::{RECORD, folders_above, names_in, resolved, walk, within};
+use crate::identity::Status;
 
-#[derive(Serialize, Deserialize)]
+/// Files are named relative to the result. A result that is one file has the empty name.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
     pub key: Key,
-    /// The size of each file by relative name. A result that is one file has the empty name.
+    /// The size of each file, with links followed.
     pub files: BTreeMap<String, u64>,
+    /// The hash of each file. Release 0.1.0 wrote none, and none of the next three fields.
+    #[serde(default)]
+    pub hashes: BTreeMap<String, Fingerprint>,
+    /// The version of each object, which spares a download to check it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub versions: BTreeMap<String, String>,
+    /// The links that the builder made, each with its target. What they lead to is never deleted.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub links: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub empty_folders: BTreeSet<String>,
     pub report: Value,
 }
 
@@ -24,97 +38,136 @@ impl Versioned for Record {
     const VERSION: u32 = 1;
 }
 
-/// What is at a result's place.
-pub enum Found {
-    Nothing,
-    /// The result for the key, with its report.
-    Whole(Value),
-    /// Something else, and how it differs.
-    Other(String),
-}
-
 impl Record {
-    /// Inside a folder, so that one rename publishes both, and beside a file.
-    pub fn location(result: &Location, is_folder: bool) -> Location {
-        match is_folder {
-            true => result.join(format!(".{RECORD}")),
-            false => result.parent().join(format!(".{}.{RECORD}", result.file_name())),
-        }
+    /// A record of no files.
+    pub fn new(key: Key, report: Value) -> Self {
+        let (files, hashes, versions, links, empty_folders) = Default::default();
+        Self { key, files, hashes, versions, links, empty_folders, report }
     }
 
-    pub fn describe(result: &Location, key: Key, report: Value) -> Result<Self> {
-        let mut files = match result.is_folder() {
-            true => walk(result, &|_| true)?,
-            false => vec![(String::new(), result.clone())],
+    /// Inside a folder, so that one rename publishes both, and beside a file.
+    pub fn location(result: &Location, is_folder: bool) -> Location {
+        if is_folder {
+            return result.join(format!(".{RECORD}"));
+        }
+        let real = result.local_path().and_then(|it| resolved(it).ok());
+        let file = real.map_or_else(|| result.clone(), Location::from);
+        file.parent().join(format!(".{}.{RECORD}", file.file_name()))
+    }
+
+    /// Records all that a builder has written at the local name `aside`.
+    pub fn describe(
+        aside: &Location,
+        key: Key,
+        report: Value,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let (mut record, is_folder) = (Self::new(key, report), aside.is_folder());
+        let mut files = match is_folder {
+            true => walk(aside, &|_| true)?,
+            false => vec![(String::new(), aside.clone())],
         };
-        // A builder may itself have used the cache to make the folder.
-        files.retain(|(_, file)| *file != Self::location(result, true));
-        let sizes = files.into_iter().map(|(name, file)| Ok((name, file.open()?.num_bytes())));
-        Ok(Self { key, files: sizes.collect::<Result<_>>()?, report })
+        // A builder may itself have used trainio to make the folder.
+        files.retain(|(_, file)| *file != Self::location(aside, true));
+        record.add_links_and_folders(aside, "")?;
+        let checksums = Checksums::new(None, progress);
+        let measure = |(): &mut (), (name, file): (String, Location)| {
+            let status = Status::of(&file)?;
+            Ok((name, status.num_bytes, checksums.of(&file, &status)?))
+        };
+        let keep = |(name, num_bytes, hash): (String, _, _)| {
+            record.add(&name, num_bytes, hash);
+            Ok(())
+        };
+        for_each_ordered(num_workers(None)?, files.into_iter().map(Ok), || (), measure, keep)?;
+        Ok(record)
+    }
+
+    fn add_links_and_folders(&mut self, aside: &Location, name: &str) -> Result<()> {
+        let place = file_of(aside, name);
+        if let Some(target) = link_target(&place) {
+            self.links.insert(name.into(), target);
+        } else if place.is_folder() {
+            let inside = names_in(&place)?;
+            self.empty_folders.extend((inside.is_empty() && !name.is_empty()).then(|| name.into()));
+            inside
+                .iter()
+                .try_for_each(|it| self.add_links_and_folders(aside, &within(name, it)))?;
+        }
+        Ok(())
+    }
+
+    pub fn add(&mut self, name: &str, num_bytes: u64, hash: Fingerprint) {
+        self.files.insert(name.into(), num_bytes);
+        self.hashes.insert(name.into(), hash);
+    }
+
+    /// Takes over what `old` says about `name`.
+    pub fn inherit(&mut self, old: &Self, name: &str) {
+        fn copy<T: Clone>(from: &BTreeMap<String, T>, to: &mut BTreeMap<String, T>, name: &str) {
+            to.extend(from.get(name).map(|value| (name.to_owned(), value.clone())));
+        }
+        copy(&old.files, &mut self.files, name);
+        copy(&old.hashes, &mut self.hashes, name);
+        copy(&old.versions, &mut self.versions, name);
+        copy(&old.links, &mut self.links, name);
+    }
+
+    /// The files and links that were written, without the files inside a linked folder.
+    pub fn names(&self) -> BTreeSet<&str> {
+        let is_direct = |name: &&str| !folders_above(name).any(|it| self.links.contains_key(it));
+        self.files.keys().chain(self.links.keys()).map(String::as_str).filter(is_direct).collect()
+    }
+
+    /// The folders that were made inside the result.
+    pub fn folders(&self) -> BTreeSet<&str> {
+        let empty = self.empty_folders.iter().map(String::as_str);
+        let above = self.names().into_iter().chain(empty.clone()).flat_map(folders_above);
+        above.chain(empty).collect()
     }
 
     pub fn read(result: &Location) -> Result<Self> {
-        Self::from_json(&Self::location(result, result.try_is_folder()?).read()?)
+        let is_folder = result.try_is_folder()?;
+        Self::from_json(&Self::location(result, is_folder).read()?)?.checked(is_folder)
     }
 
-    pub fn stage(&self, location: &Location) -> Result<Staged> {
-        let mut file = Staged::create(location)?;
-        file.append(self.to_json()?.as_bytes())?;
-        Ok(file)
-    }
-
-    /// The first file that is missing or has another size, in words.
-    fn damage(&self, result: &Location) -> Result<Option<String>> {
-        for (name, &expected) in &self.files {
-            let file = file_of(result, name);
-            match file.open().map(|it| it.num_bytes()) {
-                Ok(found) if found == expected => {}
-                Ok(found) => {
-                    let (found, expected) = (grouped(found), grouped(expected));
-                    return Ok(Some(format!(
-                        "`{file}` has {found} bytes, and was written with {expected}"
-                    )));
-                }
-                // A disk or a network that fails says nothing about the result.
-                Err(error) if matches!(error.kind(), ErrorKind::Io | ErrorKind::Cancelled) => {
-                    return Err(error);
-                }
-                Err(_) => return Ok(Some(format!("`{file}` is missing"))),
-            }
+    /// The record, unless it is missing or unusable. A disk or network that fails is an error.
+    pub fn find(result: &Location) -> Result<Option<Self>> {
+        match Self::read(result) {
+            Err(error) if is_no_record(&error) => Ok(None),
+            other => other.map(Some),
         }
-        Ok(None)
+    }
+
+    /// A record may have come with a download, and must not lead a deletion out of its folder.
+    pub fn checked(self, is_folder: bool) -> Result<Self> {
+        let mut names = self.files.keys().chain(self.links.keys()).chain(&self.empty_folders);
+        match names.find(|name| !(is_inside(name) || !is_folder && name.is_empty())) {
+            Some(name) => Err(Error::bad_input(format!(
+                "not a valid `{}` record: `{name}` is outside the result",
+                Self::FORMAT
+            ))),
+            None => Ok(self),
+        }
     }
 }
 
-/// Whether there is anything at `result` to lose.
-pub fn is_taken(result: &Location) -> Result<bool> {
-    Ok(result.try_exists()? && !(result.try_is_folder()? && result.list()?.is_empty()))
+/// Whether a relative name stays inside its folder.
+pub fn is_inside(name: &str) -> bool {
+    name.split('/').all(|part| !["", ".", ".."].contains(&part))
 }
 
-pub fn look(result: &Location, key: &Key) -> Result<Found> {
-    if !is_taken(result)? {
-        return Ok(Found::Nothing);
-    }
-    let record = match Record::read(result) {
-        Ok(record) => record,
-        Err(error) => match error.kind() {
-            ErrorKind::NotFound => {
-                return Ok(Found::Other("it has no record of a finished job".into()));
-            }
-            ErrorKind::BadInput | ErrorKind::Unsupported => {
-                return Ok(Found::Other(error.message().into()));
-            }
-            _ => return Err(error),
-        },
-    };
-    // The name is only a label, so a source that has moved still gives the same result.
-    Ok(match key.changes_from(&record.key) {
-        changes if !changes.is_empty() => Found::Other(changes.join("; ")),
-        _ => record.damage(result)?.map_or(Found::Whole(record.report), Found::Other),
-    })
+/// Whether this failure of [`Record::read`] says something about the record itself.
+pub fn is_no_record(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::BadInput | ErrorKind::Unsupported)
 }
 
 /// The file of a result that the record calls `name`.
 pub fn file_of(result: &Location, name: &str) -> Location {
     if name.is_empty() { result.clone() } else { result.join(name) }
+}
+
+/// What `place` points to, if it is a link.
+pub fn link_target(place: &Location) -> Option<String> {
+    Some(place.local_path()?.read_link().ok()?.to_string_lossy().into_owned())
 }

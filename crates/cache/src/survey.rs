@@ -1,23 +1,19 @@
 //! What a cache holds, and freeing its space.
 //!
-//! Only trainio's own areas are looked at, so a cache may share its folder with other things.
+//! A cache may share its folder with the user's own files. [`areas`](crate::areas) decides what is
+//! trainio's, and nothing else is listed or deleted.
 
-use std::collections::HashSet;
-use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::Serialize;
 use serde_json::{Map, Value};
 use trainio_core::display::names;
 use trainio_core::{Error, ErrorKind, Result};
-use trainio_store::cache_area::{INDEXES, OBJECTS, TOKENIZERS, UPLOADS};
 use trainio_store::{Location, Lock, LockMode};
 
-use crate::files::{LOCK, USERS, WORK, sibling};
-use crate::record::Record;
-use crate::{Cache, identity};
+use crate::Cache;
+use crate::files::measure;
 
 /// What something in the cache is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -56,11 +52,40 @@ pub struct Item {
     pub in_use: bool,
     /// The parts of its key.
     pub key: Option<Map<String, Value>>,
+    /// Why pruning has spared it, if that is not because it is in use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
     #[serde(skip)]
-    place: PathBuf,
+    pub(crate) place: PathBuf,
     /// The lock files that must all be free.
     #[serde(skip)]
-    locks: Vec<PathBuf>,
+    pub(crate) locks: Vec<PathBuf>,
+    /// For a work folder, the result that it was for.
+    #[serde(skip)]
+    pub(crate) result: Option<PathBuf>,
+}
+
+impl Item {
+    pub(crate) fn new(kind: ItemKind, place: PathBuf, locks: impl Into<Vec<PathBuf>>) -> Self {
+        let (locks, (num_bytes, written)) = (locks.into(), measure(&place));
+        let is_held = |lock: &PathBuf| {
+            lock.exists() && matches!(Lock::try_take(lock, LockMode::Alone), Ok(None))
+        };
+        let path = Location::from(place.as_path());
+        Self {
+            kind,
+            name: path.file_name(),
+            path,
+            num_bytes,
+            last_used: seconds(written),
+            in_use: locks.iter().any(is_held),
+            key: None,
+            reason: None,
+            place,
+            locks,
+            result: None,
+        }
+    }
 }
 
 /// Which items [`Cache::prune`] deletes. By default, all that are not in use.
@@ -82,7 +107,7 @@ pub struct PruneOptions {
 pub struct Pruned {
     /// The items that it deleted.
     pub removed: Vec<Item>,
-    /// Those that it would have deleted, had they not been in use.
+    /// Those that it left, because they are in use or hold something that is not trainio's.
     pub spared: Vec<Item>,
     /// The size of the deleted ones.
     pub num_bytes_freed: u64,
@@ -93,52 +118,16 @@ pub struct Pruned {
 impl Cache {
     /// Everything in the cache, the longest unused first.
     pub fn list(&self) -> Result<Vec<Item>> {
-        let mut items = Vec::new();
-        for place in children(&self.entries()?)? {
-            let name = file_name(&place);
-            let built = name.strip_prefix('.').and_then(|it| it.strip_suffix(&format!(".{WORK}")));
-            if let Some(built) = built {
-                let lock = sibling(&place.with_file_name(built), LOCK);
-                items
-                    .push(Item { name: built.into(), ..item(ItemKind::Unfinished, place, [lock]) });
-            } else if !name.starts_with('.') {
-                let locks = [LOCK, USERS].map(|role| sibling(&place, role));
-                let mut entry = item(ItemKind::Result, place, locks);
-                entry.last_used = entry.last_used.max(measure(&entry.locks[1]).1);
-                if let Ok(Record { key, .. }) = Record::read(&entry.path) {
-                    (entry.name, entry.key) = (key.name().into(), Some(key.parts().clone()));
-                }
-                items.push(entry);
-            }
-        }
-        let mapped = mapped_files();
-        for place in children(&self.area(INDEXES)?)? {
-            if file_name(&place).ends_with(".index.partial") {
-                // A staged file is its own lock.
-                items.push(item(ItemKind::Unfinished, place.clone(), [place]));
-            } else if file_name(&place).ends_with(".index") {
-                items.push(Item {
-                    in_use: mapped.contains(&place),
-                    ..item(ItemKind::Index, place, [])
-                });
-            }
-        }
-        for (area, kind) in [(OBJECTS, ItemKind::Objects), (UPLOADS, ItemKind::Unfinished)] {
-            let files = children(&self.area(area)?)?.into_iter().filter(|place| place.is_file());
-            items.extend(files.map(|place| item(kind, place.clone(), [place])));
-        }
-        for place in children(&self.area(TOKENIZERS)?)? {
-            items.push(item(ItemKind::Tokenizer, place, []));
-        }
-        let memos = Some(self.area(identity::AREA)?).filter(|it| it.exists());
-        items.extend(memos.map(|place| item(ItemKind::Fingerprints, place, [])));
+        let mut items = self.items()?;
         items.sort_by(|a, b| (a.last_used, &a.path).cmp(&(b.last_used, &b.path)));
         Ok(items)
     }
 
-    /// Deletes items that are not in use. Lock files stay, and are empty.
+    /// Deletes items that are not in use, and are as trainio wrote them. Empty lock files stay.
     pub fn prune(&self, options: &PruneOptions) -> Result<Pruned> {
-        let items = self.list()?;
+        let mut items = self.list()?;
+        // The remembered hashes speed up checking the others.
+        items.sort_by_key(|item| item.kind == ItemKind::Fingerprints);
         let has_name =
             |item: &Item, name: &String| item.name == *name || item.path.to_string() == *name;
         let is_unknown = |name: &&String| !items.iter().any(|item| has_name(item, name));
@@ -158,11 +147,26 @@ impl Cache {
                 .is_none_or(|age| now.saturating_sub(item.last_used) >= age.as_secs());
             let is_too_much = options.max_bytes.is_none_or(|max| pruned.num_bytes_left > max);
             // No later run can use what a killed build has left, but one may continue an upload.
-            let is_waste = item.kind == ItemKind::Unfinished && item.place.is_dir();
+            let is_waste = item.result.is_some();
             if !(is_named && (is_old && is_too_much || is_waste)) {
                 continue;
-            } else if item.in_use || !(options.dry_run || remove(&item)?) {
-                pruned.spared.push(Item { in_use: true, ..item });
+            }
+            let held = if item.in_use { Ok(None) } else { take_locks(&item, options.dry_run) };
+            let reason = match held {
+                Ok(None) => {
+                    pruned.spared.push(Item { in_use: true, ..item });
+                    continue;
+                }
+                Ok(Some(_locks)) => self.delete_if_ours(&item, options.dry_run),
+                Err(error) => Err(error),
+            };
+            // An item that cannot be read or deleted, such as a colleague's, does not stop the rest.
+            let reason = reason.or_else(|error| match error.kind() {
+                ErrorKind::Cancelled => Err(error),
+                _ => Ok(Some(error.message().into())),
+            })?;
+            if reason.is_some() {
+                pruned.spared.push(Item { reason, ..item });
                 continue;
             }
             pruned.num_bytes_freed += item.num_bytes;
@@ -173,67 +177,13 @@ impl Cache {
     }
 }
 
-fn item(kind: ItemKind, place: PathBuf, locks: impl Into<Vec<PathBuf>>) -> Item {
-    let (locks, (num_bytes, last_used)) = (locks.into(), measure(&place));
-    let is_held =
-        |lock: &PathBuf| lock.exists() && matches!(Lock::try_take(lock, LockMode::Alone), Ok(None));
-    let (name, path, in_use) =
-        (file_name(&place), place.as_path().into(), locks.iter().any(is_held));
-    Item { kind, name, path, num_bytes, last_used, in_use, key: None, place, locks }
+/// The item's locks. `None` if one of them has been taken since the listing.
+fn take_locks(item: &Item, is_dry_run: bool) -> Result<Option<Vec<Lock>>> {
+    let take =
+        |path: &PathBuf| Ok(Lock::try_take(path, LockMode::Alone)?.filter(|it| it.is_on(path)));
+    item.locks.iter().filter(|_| !is_dry_run).map(take).collect()
 }
 
-/// Deletes the item under its locks. False if one of them has been taken since the listing.
-fn remove(item: &Item) -> Result<bool> {
-    let mut held = Vec::new();
-    for path in &item.locks {
-        let Some(lock) = Lock::try_take(path, LockMode::Alone)?.filter(|it| it.is_on(path)) else {
-            return Ok(false);
-        };
-        held.push(lock);
-    }
-    if item.kind == ItemKind::Result && !item.place.is_symlink() {
-        // Without its record, what a kill leaves of the entry is no result.
-        Record::location(&item.path, item.path.is_folder()).remove()?;
-    }
-    item.path.remove().map(|()| true)
-}
-
-fn children(folder: &Path) -> Result<Vec<PathBuf>> {
-    if !folder.exists() {
-        return Ok(Vec::new());
-    }
-    let entries = fs::read_dir(folder).and_then(|it| it.map(|entry| Ok(entry?.path())).collect());
-    entries.map_err(|cause| Error::io("list", folder.display(), cause))
-}
-
-fn file_name(path: &Path) -> String {
-    Location::from(path).file_name()
-}
-
-/// The size of all files at `path`, and the last time that one was written. Links are not followed.
-fn measure(path: &Path) -> (u64, u64) {
-    let Ok(status) = path.symlink_metadata() else { return (0, 0) };
-    let written = status.modified().map_or(0, seconds);
-    if !status.is_dir() {
-        // The file of blocks has holes.
-        return (status.len().min(status.blocks() * 512), written);
-    }
-    let inside = children(path).unwrap_or_default();
-    inside.iter().map(|it| measure(it)).fold((0, written), |a, b| (a.0 + b.0, a.1.max(b.1)))
-}
-
-fn seconds(time: SystemTime) -> u64 {
+pub(crate) fn seconds(time: SystemTime) -> u64 {
     time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
-}
-
-/// The indexes that this machine's processes have mapped, where the system tells. One that is
-/// deleted all the same stays readable to them.
-fn mapped_files() -> HashSet<PathBuf> {
-    let mut files = HashSet::new();
-    for process in children(Path::new("/proc")).unwrap_or_default() {
-        let maps = fs::read_to_string(process.join("maps")).unwrap_or_default();
-        let indexes = maps.lines().filter(|line| line.ends_with(".index"));
-        files.extend(indexes.filter_map(|line| Some(PathBuf::from(&line[line.find('/')?..]))));
-    }
-    files
 }

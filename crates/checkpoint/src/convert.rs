@@ -2,17 +2,18 @@
 
 mod job;
 mod merged;
+mod publish;
 mod replace;
 
 use serde::{Deserialize, Serialize};
 use trainio_core::display::excerpt;
-use trainio_core::{Error, ErrorKind, Progress, Result, Unit, choice};
+use trainio_core::{Error, Progress, Result, choice};
 use trainio_store::{Location, Staged, publish};
 
 use self::job::Job;
 pub use self::merged::{MergeReport, convert_merged};
+use self::publish::run;
 use crate::formats::torch;
-use crate::output::{Comparison, NewFiles};
 use crate::{Format, KeptBecause, Node};
 
 /// A format that can be written.
@@ -46,7 +47,7 @@ pub struct ConvertOptions {
     pub dtype: Option<String>,
     /// The most that a shard of a safetensors folder holds, such as `5GB`.
     pub max_shard_size: Option<String>,
-    /// Replaces an existing checkpoint.
+    /// Replaces an existing checkpoint. The other files of a folder stay.
     pub overwrite: bool,
 }
 
@@ -114,50 +115,4 @@ pub fn convert(
     progress: &dyn Progress,
 ) -> Result<ConvertReport> {
     run(&Job::new(source, None, output, options)?, options, progress)
-}
-
-fn run(job: &Job, options: &ConvertOptions, progress: &dyn Progress) -> Result<ConvertReport> {
-    let output = job.output;
-    // Held from the look at the old output until the new one stands.
-    let _turn = Staged::create_with_progress(&lock_name(output)?, progress)?;
-    let replaced = job.replaced_files()?;
-    let num_bytes = job.tensors.iter().map(|(_, tensor)| tensor.num_bytes()).sum();
-    if !options.overwrite && (!replaced.is_empty() || job.would_replace_companions()) {
-        progress.begin("comparing", Some(num_bytes), Unit::Bytes);
-        let mut old = Comparison::default();
-        return match job.write(&mut old, progress).and_then(|it| old.end_file().map(|()| it)) {
-            Ok(simplified) => {
-                Ok(ConvertReport { cached: true, ..job.report(old.files, simplified) })
-            }
-            Err(error) if error.kind() == ErrorKind::Exists => {
-                Err(Error::exists(output, "has other content"))
-            }
-            Err(error) => Err(error),
-        };
-    }
-
-    progress.begin("converting", Some(num_bytes), Unit::Bytes);
-    let mut new = NewFiles { files: Vec::new(), progress };
-    let simplified = job.write(&mut new, progress)?;
-    let files = new.files.iter().map(|file| (file.target().clone(), file.num_bytes())).collect();
-    let report = job.report(files, simplified);
-    if replaced.iter().any(|old| job.source.files.iter().any(|it| it.is_same_file(old))) {
-        job.refuse_loss(&report, &replaced)?;
-    }
-    publish(new.files)?;
-    replaced
-        .iter()
-        .rev()
-        .filter(|old| !report.files.contains(old))
-        .try_for_each(Location::remove)?;
-    Ok(report)
-}
-
-/// A file beside the output, so that a failed job leaves no empty folder.
-fn lock_name(output: &Location) -> Result<Location> {
-    let output = output.absolute()?;
-    Ok(match output.is_folder() {
-        true => output.join("convert.lock"),
-        false => output.parent().join(format!("{}.lock", output.file_name())),
-    })
 }

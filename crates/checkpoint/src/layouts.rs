@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 
 use serde_json::json;
+use trainio_cache::finish_file;
 use trainio_core::{Progress, Result, Silent, parallel};
-use trainio_store::{Location, Staged, publish};
+use trainio_store::{Location, Staged};
 
 use crate::folder::Folder;
 use crate::formats::dcp::{self, Flat, Index, Share};
@@ -30,7 +31,7 @@ pub struct TorchDist {
 }
 
 impl TorchDist {
-    /// Writes the folder, whose `metadata.json` comes last.
+    /// Writes a new folder, whose `metadata.json` comes last.
     pub fn save(&self, folder: &Location, progress: &dyn Progress) -> Result<()> {
         let total: u64 = self.chunks.iter().map(|(.., tensor)| tensor.num_bytes()).sum();
         let max_bytes = total.div_ceil(MAX_DATA_FILES).max(MIN_DATA_FILE_BYTES);
@@ -61,13 +62,12 @@ impl TorchDist {
                 let shares = HashMap::from([(key.clone(), share.clone())]);
                 indexes.push(write(vec![(key.clone(), node)], shares)?);
             }
-            Ok((file, indexes))
+            finish_file(file).map(|()| indexes)
         };
-        let (mut output, mut indexes) = (NewFiles { files: Vec::new(), progress }, Vec::new());
+        let (mut output, mut indexes) = (NewFiles::new(progress), Vec::new());
         let num_workers = parallel::num_workers(None)?.min(MAX_WRITERS);
         let groups = groups.into_iter().enumerate().map(Ok);
-        let keep = |(file, more): (Staged, Vec<Index>)| {
-            output.files.push(file);
+        let keep = |more: Vec<Index>| {
             indexes.extend(more);
             Ok(())
         };
@@ -82,7 +82,7 @@ impl TorchDist {
             "common_backend": "torch", "common_backend_version": 1,
         });
         output.create(&folder.join("metadata.json"))?.append(backends.to_string().as_bytes())?;
-        publish(output.files)
+        output.close_file()
     }
 }
 
@@ -99,14 +99,15 @@ pub fn open_torch_dist(
     Ok(of_one_save(open)?.0)
 }
 
-/// Writes `STEM.safetensors`, or shards of at most `max_shard_bytes` with their index.
+/// Writes `STEM.safetensors`, or shards of at most `max_shard_bytes` with their index, into a new
+/// folder.
 pub fn save_safetensors_folder(
     tensors: &[(String, Tensor)],
     (folder, stem): (&Location, &str),
     max_shard_bytes: u64,
     progress: &dyn Progress,
 ) -> Result<()> {
-    let (mut output, metadata) = (NewFiles { files: Vec::new(), progress }, Default::default());
+    let (mut output, metadata) = (NewFiles::new(progress), Default::default());
     hugging_face::write(
         tensors,
         &metadata,
@@ -115,5 +116,5 @@ pub fn save_safetensors_folder(
         &mut output,
         progress,
     )?;
-    publish(output.files)
+    output.close_file()
 }

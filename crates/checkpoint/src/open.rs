@@ -107,6 +107,7 @@ impl Checkpoint {
 ///
 /// All its tensors are those of one save: reading one whose file has since been replaced is an error.
 pub fn open(location: &Location) -> Result<Checkpoint> {
+    trainio_cache::recover(location)?;
     Ok(of_one_save(|| open_once(location))?.0)
 }
 

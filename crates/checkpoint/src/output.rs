@@ -1,5 +1,6 @@
 //! Where writers put their bytes: into new files, or against the files of an earlier run.
 
+use trainio_cache::{FolderWriter, finish_file};
 use trainio_core::{Error, ErrorKind, Progress, Result};
 use trainio_store::{Location, Source, Staged};
 
@@ -24,19 +25,49 @@ impl Sink for Staged {
     }
 }
 
-/// Files that are built aside.
+/// Files in a folder that nobody reads yet. Each is closed before the next is opened.
 pub(crate) struct NewFiles<'a> {
-    pub files: Vec<Staged>,
-    pub progress: &'a dyn Progress,
+    current: Option<Staged>,
+    progress: &'a dyn Progress,
+}
+
+impl<'a> NewFiles<'a> {
+    pub fn new(progress: &'a dyn Progress) -> Self {
+        Self { current: None, progress }
+    }
+
+    pub fn close_file(&mut self) -> Result<()> {
+        self.current.take().map_or(Ok(()), finish_file)
+    }
 }
 
 impl Output for NewFiles<'_> {
     fn create(&mut self, location: &Location) -> Result<&mut dyn Sink> {
-        // A second claim on a name would wait for the first without end.
-        if self.files.iter().any(|file| file.target() == location) {
-            return Err(Error::usage(format!("two files would both be `{location}`")));
-        }
-        Ok(self.files.push_mut(Staged::create_with_progress(location, self.progress)?))
+        self.close_file()?;
+        Ok(self.current.insert(Staged::create_with_progress(location, self.progress)?))
+    }
+}
+
+/// An output of one file, which is its own lock.
+impl Output for Staged {
+    fn create(&mut self, _: &Location) -> Result<&mut dyn Sink> {
+        Ok(self)
+    }
+}
+
+/// Files that are to appear together in `folder`.
+pub(crate) struct FolderFiles<'a> {
+    pub folder: &'a Location,
+    pub writer: FolderWriter,
+    /// Each file in the order of writing.
+    pub files: Vec<Location>,
+    pub progress: &'a dyn Progress,
+}
+
+impl Output for FolderFiles<'_> {
+    fn create(&mut self, location: &Location) -> Result<&mut dyn Sink> {
+        self.files.push(location.clone());
+        Ok(self.writer.create(&location.path_below(self.folder), self.progress)?)
     }
 }
 

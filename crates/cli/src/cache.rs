@@ -96,6 +96,9 @@ fn table(items: &[Item]) -> String {
         let kind = format!("{:?}", item.kind).to_lowercase();
         let size = DecimalBytes(item.num_bytes).to_string();
         let _ = writeln!(text, "  {kind:<12} {size:>10}  {used:<15} {}", item.name);
+        if let Some(reason) = &item.reason {
+            let _ = writeln!(text, "    {reason}");
+        }
     }
     text
 }

@@ -116,7 +116,10 @@ pub fn run_with_ray(args: impl IntoIterator<Item = OsString>, ray: &dyn Ray) -> 
     // Without the handler an interrupt is a kill, which also leaves no partial result in view.
     let _ = ctrlc::set_handler(|| {
         if !ray::stop_gently() {
-            trainio_store::discard_staged_files(|| std::process::exit(INTERRUPTED.into()));
+            trainio_store::discard_staged_files(|| {
+                trainio_cache::discard_builds();
+                std::process::exit(INTERRUPTED.into())
+            });
         }
     });
     let outcome = cli.command.run(cli.json, ray, &TerminalProgress::new());

@@ -9,14 +9,32 @@ use crate::Location;
 
 /// The cache's folders that are filled from outside the crate that lists and prunes them.
 pub mod cache_area {
+    use std::path::PathBuf;
+
+    use rustix::fs::{Access, access};
+    use rustix::io::Errno;
+
     /// Indexes of datasets.
     pub const INDEXES: &str = "indexes";
     /// Blocks and whole files that were read from object storage.
     pub const OBJECTS: &str = "objects-v1";
+    /// The file of blocks in [`OBJECTS`].
+    pub const BLOCKS: &str = "blocks";
     /// Files on their way to object storage.
     pub const UPLOADS: &str = "uploads-v1";
     /// Tokenizers that were given as objects.
     pub const TOKENIZERS: &str = "tokenizers-v1";
+
+    /// This user's folder for an area that only its maker may read. In a cache that several users
+    /// share, all but the first have their user id after its name.
+    pub fn private(area: PathBuf) -> PathBuf {
+        if access(&area, Access::READ_OK | Access::WRITE_OK) != Err(Errno::ACCESS) {
+            return area;
+        }
+        let mut name = area.into_os_string();
+        name.push(format!("-{}", rustix::process::geteuid().as_raw()));
+        name.into()
+    }
 }
 
 /// `TRAINIO_CACHE`, else `trainio` in the platform's cache folder.

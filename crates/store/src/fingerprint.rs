@@ -19,6 +19,11 @@ impl Fingerprint {
         Self(xxh3_128(bytes))
     }
 
+    /// Whether `text` is a hash as it is displayed, which marks a name as one that trainio chose.
+    pub fn is_spelled(text: &str) -> bool {
+        text.len() == 32 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    }
+
     /// The hash of a JSON value as it is written, key order included.
     pub fn of_json(value: &serde_json::Value) -> Self {
         Self::of(value.to_string().as_bytes())

@@ -3,9 +3,14 @@
 //! Each copy is a folder with two lock files. Its users share `users`, and whoever copies holds
 //! `copier`. Locks end with their process, so a copy whose `users` is free can always be deleted.
 //! Copies are made and deleted under a lock on the folder that holds them all.
+//!
+//! `written` lists the copied files, and only those are deleted. A file that a program has added to
+//! a copy or has changed stays, and a later copy of that source gets another folder.
 
+use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -14,6 +19,9 @@ use trainio_core::display::grouped;
 use trainio_core::{Error, ErrorKind, Progress, Result, Silent, Unit, parallel};
 
 use crate::{Entry, Fingerprint, Hasher, LOCK_TIMEOUT, Location, Lock, LockMode, Waiting};
+
+const WHOLE: &str = "whole";
+const WRITTEN: &str = "written";
 
 /// A share in a local copy. The last one to be dropped deletes it.
 pub struct LocalCopy {
@@ -70,11 +78,16 @@ impl LocalCopy {
         let waiting = &mut Waiting::new(source, Duration::MAX, progress);
         let (root, guard) = lock_root(folder, waiting)?;
         sweep(&root);
-        let entry = root.join(key);
+        let is_left_over = |it: &Path| it.join(WHOLE).exists() && !it.join(WRITTEN).exists();
+        let (mut entry, mut number) = (root.join(key), 1);
+        while is_left_over(&entry) {
+            number += 1;
+            entry = root.join(format!("{key}.{number}"));
+        }
         fs::create_dir_all(&entry).map_err(failed)?;
         let users = Lock::take(&entry.join("users"), LockMode::Shared, waiting)?;
         drop(guard);
-        let location = entry.join("whole").join(name).into();
+        let location = entry.join(WHOLE).join(name).into();
         let copy = Self { location, share: Some((folder.clone(), users)) };
 
         let _copier = Lock::take(&entry.join("copier"), LockMode::Alone, waiting)?;
@@ -83,7 +96,8 @@ impl LocalCopy {
             Location::from(partial.as_path()).remove()?;
             check_space(source, folder, num_bytes, progress)?;
             make(&partial.join(name))?;
-            fs::rename(partial, entry.join("whole")).map_err(failed)?;
+            write_list(&partial, &entry.join(WRITTEN)).map_err(failed)?;
+            fs::rename(partial, entry.join(WHOLE)).map_err(failed)?;
         }
         Ok(copy)
     }
@@ -132,11 +146,51 @@ fn own_root(folder: &Location) -> io::Result<PathBuf> {
 
 fn sweep(root: &Path) {
     let entries = fs::read_dir(root).into_iter().flatten().flatten().map(|entry| entry.path());
-    for entry in entries.filter(|entry| entry.is_dir()) {
+    let is_copy = |entry: &PathBuf| {
+        let key = entry.file_name().and_then(|it| it.to_str()?.split('.').next());
+        key.is_some_and(Fingerprint::is_spelled) && entry.is_dir() && !entry.is_symlink()
+    };
+    for entry in entries.filter(is_copy) {
         if matches!(Lock::try_take(&entry.join("users"), LockMode::Alone), Ok(Some(_))) {
-            let _ = fs::remove_dir_all(entry);
+            delete_copy(&entry);
         }
     }
+}
+
+/// What changes when a file is edited. A folder has none, because it goes only if it is empty.
+fn stamp(status: &fs::Metadata) -> Option<(u64, u64, i64, i64)> {
+    (!status.is_dir()).then(|| (status.ino(), status.len(), status.mtime(), status.mtime_nsec()))
+}
+
+/// A name as bytes, since it need not be text, and its stamp.
+type Written = (Vec<u8>, Option<(u64, u64, i64, i64)>);
+
+fn write_list(copy: &Path, to: &Path) -> io::Result<()> {
+    let mut files = Vec::new();
+    list(copy, Path::new(""), &mut Vec::new(), &mut files)?;
+    let describe =
+        |(name, status): &(PathBuf, _)| (name.as_os_str().as_bytes().into(), stamp(status));
+    let written: Vec<Written> = files.iter().map(describe).collect();
+    fs::write(to, serde_json::to_vec(&written)?)
+}
+
+fn delete_copy(entry: &Path) {
+    // The list gets another name first, so that a copy that is half deleted is never joined.
+    let (whole, list) = (entry.join(WHOLE), entry.join("deleting"));
+    let _ = fs::rename(entry.join(WRITTEN), &list);
+    let written = fs::read(&list).ok().and_then(|text| serde_json::from_slice(&text).ok());
+    let written: Vec<Written> = written.unwrap_or_default();
+    for (name, expected) in written.iter().rev() {
+        let path = whole.join(OsStr::from_bytes(name));
+        if path.symlink_metadata().is_ok_and(|status| stamp(&status) == *expected) {
+            let _ = if expected.is_some() { fs::remove_file(path) } else { fs::remove_dir(path) };
+        }
+    }
+    let _ = fs::remove_dir_all(entry.join("partial"));
+    for file in [list, entry.join("copier"), entry.join("users")] {
+        let _ = fs::remove_file(file);
+    }
+    let _ = fs::remove_dir(entry);
 }
 
 type Listing = Vec<(PathBuf, fs::Metadata)>;

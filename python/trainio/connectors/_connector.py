@@ -115,8 +115,8 @@ class Connector(Generic[Source, Target]):
     ) -> Conversion:
         """Run `apply`, unless its result is there. Other callers wait for that result.
 
-        Anything else at `output_path` is refused. With `overwrite` it is replaced, once the new
-        result is whole.
+        Anything else at `output_path` is refused. With `overwrite`, the earlier result is replaced
+        once the new one is whole, and other files in its folder stay.
         """
         output = None if output_path is None else as_path(output_path)
         local = self._local_source()

@@ -50,13 +50,26 @@ class ModelConnector(Connector[Source, Target]):
         *,
         to: Literal["hf", "nemo", "bridge", "megatron"] = "hf",
     ) -> Path:
-        """Write a model of transformers, its config and this connector's tokenizer to a folder."""
+        """Write a model of transformers, its config and this connector's tokenizer to a folder.
+
+        An earlier save there is replaced, as by `overwrite`, and other files stay.
+        """
         if not hasattr(model, "save_pretrained"):
             raise UsageError(
                 f"a {type(model).__name__} has no config to save",
                 hint="give a model of transformers, or write it with `torch.save`",
             )
         folder = local_output(output_path)
+        if _cache.is_aside(folder):
+            self._write(folder, model, to)
+            return folder
+        with _cache.result("saved model", {"saved": to}, output=folder, overwrite=True) as result:
+            self._write(result.aside, model, to)
+        return folder
+
+    def _write(
+        self, folder: Path, model: Any, to: Literal["hf", "nemo", "bridge", "megatron"]
+    ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
             saved = Path(scratch, "hf")
@@ -71,7 +84,6 @@ class ModelConnector(Connector[Source, Target]):
                 if file.is_file() and file.name != _cache.RECORD:
                     (folder / file.relative_to(saved)).parent.mkdir(parents=True, exist_ok=True)
                     file.replace(folder / file.relative_to(saved))
-        return folder
 
     def load(self, path: StrPath | None = None, **options: Any) -> Any:
         """The model at `path`, or else this connector's source, as `connectors.load` gives it."""

@@ -1,5 +1,8 @@
 //! What a conversion replaces, and when that would lose something.
 
+use std::collections::HashSet;
+use std::path::Path;
+
 use trainio_core::display::{counted, names};
 use trainio_core::{Error, Result};
 use trainio_store::Location;
@@ -17,12 +20,8 @@ impl Job<'_> {
             return Ok(Vec::from_iter(Some(self.output.clone()).filter(Location::exists)));
         }
         let folder = Folder::Disk(self.output.clone());
-        let own_kind = |entry: &&str| {
-            let stems = [false, true].map(|is_torch| hugging_face::stem(&self.source, is_torch));
-            stems.iter().any(|stem| entry.split('.').next() == Some(stem))
-        };
         let mut files = Vec::new();
-        for entry in hugging_face::entries(&folder).filter(own_kind) {
+        for entry in self.own_entries(&folder) {
             files.extend(
                 hugging_face::read(&folder, entry)
                     .map_or(vec![self.output.join(entry)], |it| it.files),
@@ -38,6 +37,37 @@ impl Job<'_> {
         Ok(files)
     }
 
+    pub fn reads_any(&self, files: &[Location]) -> bool {
+        files.iter().any(self.is_read())
+    }
+
+    /// Tells whether a file is one of the source's, under any name.
+    fn is_read(&self) -> impl Fn(&Location) -> bool {
+        let real = |file: &Location| match file.local_path().map(Path::canonicalize) {
+            Some(Ok(path)) => Location::from(path).identity(),
+            _ => file.identity(),
+        };
+        let sources: HashSet<_> = self.source.files.iter().map(real).collect();
+        move |file| sources.contains(&real(file))
+    }
+
+    /// The file that a loader would start from, if it is none of `written`.
+    pub fn loaded_instead(&self, written: &[Location]) -> Result<Option<Location>> {
+        let folder = Folder::Disk(self.output.clone());
+        let indexes = dcp::index_names(&folder)?;
+        let first =
+            indexes.first().map(String::as_str).or_else(|| self.own_entries(&folder).next());
+        Ok(first.map(|name| self.output.join(name)).filter(|it| !written.contains(it)))
+    }
+
+    /// Where the checkpoints of the source's kind start, in a loader's order. An adapter and a
+    /// model can share a folder.
+    fn own_entries(&self, folder: &Folder) -> impl Iterator<Item = &'static str> {
+        let stems = [false, true].map(|is_torch| hugging_face::stem(&self.source, is_torch));
+        let is_own = move |entry: &&str| stems.iter().any(|it| entry.split('.').next() == Some(it));
+        hugging_face::entries(folder).filter(is_own)
+    }
+
     pub fn would_replace_companions(&self) -> bool {
         let is_other = |(name, new): &(String, Blob)| {
             let old = self.output.join(name);
@@ -48,7 +78,7 @@ impl Job<'_> {
 
     /// The source is about to be replaced, so whatever the output lacks would be gone for good.
     pub fn refuse_loss(&self, report: &ConvertReport, replaced: &[Location]) -> Result<()> {
-        let is_unread = |old: &&Location| !self.source.files.iter().any(|it| it.is_same_file(old));
+        let is_read = self.is_read();
         let is_part_of_more = self.source.run_step.is_some()
             || matches!(
                 self.source.format,
@@ -66,7 +96,7 @@ impl Job<'_> {
             format!("{} that the cast makes infinite", counted(report.num_overflows, "value"))
         } else if is_part_of_more || !self.source.notes.is_empty() {
             "what it holds beside these tensors".into()
-        } else if let Some(other) = replaced.iter().find(is_unread) {
+        } else if let Some(other) = replaced.iter().find(|it| !is_read(it)) {
             format!("`{other}`")
         } else if self.is_flattened {
             "its nesting".into()

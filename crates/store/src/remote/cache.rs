@@ -5,7 +5,7 @@
 //! or that holds another block, is then a miss, and nobody needs a lock.
 
 use std::fs::{self, DirBuilder, File};
-use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -32,7 +32,7 @@ fn half_of_limit() -> Result<u64> {
 /// A folder in the cache that only this user can read.
 pub(super) fn private_folder(name: &str) -> Result<PathBuf> {
     let cache = cache_folder()?.absolute()?;
-    let folder = cache.path().join(name);
+    let folder = cache_area::private(cache.path().join(name));
     cache
         .create_folder()
         .map_err(|error| error.with_hint("set TRAINIO_CACHE to another folder"))?;
@@ -56,7 +56,8 @@ impl BlockCache {
         let num_slots = (half_of_limit()? / slot_bytes).max(1);
         let shared = private_folder(cache_area::OBJECTS).ok().and_then(|folder| {
             let mut options = File::options();
-            options.read(true).write(true).create(true).open(folder.join("blocks")).ok()
+            options.read(true).write(true).create(true).custom_flags(libc::O_NOFOLLOW);
+            options.open(folder.join(cache_area::BLOCKS)).ok()
         });
         // A job with a read-only home folder can still read.
         let file = shared.map_or_else(tempfile::tempfile, Ok);
@@ -138,12 +139,15 @@ fn use_copy(path: &Path, num_bytes: u64) -> io::Result<File> {
 /// Deletes copies that are not in use, from the one used longest ago, until `room` holds the rest.
 fn evict(folder: &Path, room: u64) {
     let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let copies = paths.filter(|path| path.extension().is_some_and(|it| it == "whole"));
     let described = |path: PathBuf| {
-        let status = path.metadata().ok()?;
+        let id = path.file_name()?.to_str()?.strip_suffix(".whole")?;
+        let status = path
+            .symlink_metadata()
+            .ok()
+            .filter(|it| it.is_file() && Fingerprint::is_spelled(id))?;
         Some((status.modified().ok()?, status.len(), path))
     };
-    let mut copies: Vec<_> = copies.filter_map(described).collect();
+    let mut copies: Vec<_> = paths.filter_map(described).collect();
     copies.sort();
     let mut total: u64 = copies.iter().map(|(_, num_bytes, _)| num_bytes).sum();
     for (_, num_bytes, path) in copies {

@@ -1,0 +1,77 @@
+//! The hashes of a result's files, obtained without reading a large file where that is possible.
+//!
+//! A file that trainio writes is hashed on its way to disk. The cache then remembers that hash with
+//! the file's status, so a later check reads the file only if it was edited, touched or copied.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, Once, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use trainio_core::{Progress, Result, Unit};
+use trainio_store::{Fingerprint, Location, Staged, publish};
+
+use crate::Cache;
+use crate::identity::{MIN_REMEMBERED_BYTES, Method, Status};
+
+/// A low estimate of how fast files are read and hashed.
+const BYTES_PER_SECOND: f64 = 500e6;
+const SHORT_WAIT: Duration = Duration::from_millis(50);
+
+/// The hashes of large files that this process has written and not yet recorded, by file status.
+static WRITTEN: Mutex<BTreeMap<String, Fingerprint>> = Mutex::new(BTreeMap::new());
+
+/// Closes a file that a builder has written aside, and keeps its hash for the result's record.
+///
+/// A builder may write files in any other way too. Those are read once more to hash them.
+pub fn finish_file(file: Staged) -> Result<()> {
+    let (target, hash) = (file.target().clone(), file.fingerprint());
+    let is_worth_keeping = target.is_local() && file.num_bytes() >= MIN_REMEMBERED_BYTES;
+    publish([file])?;
+    if is_worth_keeping {
+        let status = Status::of(&target)?;
+        WRITTEN.lock().unwrap_or_else(PoisonError::into_inner).insert(status.text, hash);
+    }
+    Ok(())
+}
+
+/// Hashes files, with the help of a cache's memory if there is one.
+pub(crate) struct Checksums<'a> {
+    cache: Option<&'a Cache>,
+    progress: &'a dyn Progress,
+    stage: Once,
+}
+
+impl<'a> Checksums<'a> {
+    pub fn new(cache: Option<&'a Cache>, progress: &'a dyn Progress) -> Self {
+        Self { cache, progress, stage: Once::new() }
+    }
+
+    /// The hash of the file as it is now.
+    pub fn of(&self, file: &Location, status: &Status) -> Result<Fingerprint> {
+        let written = WRITTEN.lock().unwrap_or_else(PoisonError::into_inner).remove(&status.text);
+        if let Some(hash) = written.or_else(|| self.cache?.recall(Method::Whole, file, status)) {
+            return Ok(hash);
+        } else if status.num_bytes >= MIN_REMEMBERED_BYTES {
+            self.stage.call_once(|| self.progress.begin("checking", None, Unit::Bytes));
+        }
+        let hash = file.open()?.fingerprint(self.progress)?;
+        // A write during the pass changes the status, so this memo would never be used.
+        self.cache.inspect(|cache| cache.remember(Method::Whole, file, status, hash));
+        Ok(hash)
+    }
+
+    /// Remembers the hash of a local file that has just been published.
+    pub fn remember(&self, file: &Location, hash: Fingerprint) {
+        let (Some(cache), Ok(mut status)) = (self.cache, Status::of(file)) else { return };
+        // Until the clock ticks, an edit would not change the status. That wait is often shorter
+        // than hashing the file on the next hit.
+        let hashing = Duration::from_secs_f64(status.num_bytes as f64 / BYTES_PER_SECOND);
+        if status.num_bytes >= MIN_REMEMBERED_BYTES && status.settles_in <= hashing.max(SHORT_WAIT)
+        {
+            thread::sleep(status.settles_in);
+            status.settles_in = Duration::ZERO;
+            cache.remember(Method::Whole, file, &status, hash);
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Writes a set of files into a folder that may hold others, as `convert` does.
+
+use serde_json::{Value, json};
+use trainio_core::{Error, Progress, Result};
+use trainio_store::{Fingerprint, Location, Staged, publish};
+
+use crate::checksums::Checksums;
+use crate::output::place_of;
+use crate::plan::Rights;
+use crate::record::Record;
+use crate::upload::Upload;
+use crate::{Build, Cache, Key, Options, Superseded};
+
+/// The turn to write files into a folder. They appear together when it is finished, and are
+/// recorded as trainio's. One file is open at a time, and none is kept on disk for object storage.
+pub struct FolderWriter {
+    // These are dropped in this order, so that all is undone while the turn lasts.
+    current: Option<(String, Staged)>,
+    upload: Option<Upload>,
+    written: Record,
+    build: Build,
+}
+
+impl FolderWriter {
+    /// Waits for the turn. Until the first file is created, the folder is only the caller's to look at.
+    pub fn begin(folder: &Location, options: &Options, progress: &dyn Progress) -> Result<Self> {
+        let mut build =
+            Build::begin(folder, place_of(folder)?, options, Cache::standard().ok(), progress)?;
+        build.turn.leaves_no_file = true;
+        let written = Record::new(Key::new("converted"), Value::Null);
+        Ok(Self { upload: None, written, current: None, build })
+    }
+
+    /// Closes the file before, and starts the one with this relative name.
+    pub fn create(&mut self, name: &str, progress: &dyn Progress) -> Result<&mut Staged> {
+        self.close_file()?;
+        let Build { output, work, .. } = &mut self.build;
+        if self.written.files.contains_key(name) {
+            return Err(Error::usage(format!("two files would both be `{}`", output.join(name))));
+        } else if !output.is_local() && self.upload.is_none() {
+            self.upload = Some(Upload::begin(output)?);
+        }
+        let file = match &self.upload {
+            Some(upload) => upload.create(name, progress)?,
+            None => work.open().and_then(|()| Staged::create(&work.aside().join(name)))?,
+        };
+        Ok(&mut self.current.insert((name.into(), file)).1)
+    }
+
+    /// The size of a file that has been created.
+    pub fn num_bytes(&self, name: &str) -> Option<u64> {
+        let current = self.current.as_ref().filter(|(current, _)| current == name);
+        current.map(|(_, file)| file.num_bytes()).or(self.written.files.get(name).copied())
+    }
+
+    fn close_file(&mut self) -> Result<()> {
+        let Some((name, file)) = self.current.take() else { return Ok(()) };
+        self.written.add(&name, file.num_bytes(), file.fingerprint());
+        match &mut self.upload {
+            Some(upload) => upload.add(&name, file),
+            None => publish([file]),
+        }
+    }
+
+    /// Publishes the files, and deletes what they supersede as far as that is trainio's to delete.
+    pub fn finish(mut self, superseded: &Superseded, progress: &dyn Progress) -> Result<()> {
+        self.close_file()?;
+        let content = Fingerprint::of_json(&json!(self.written.hashes));
+        self.written.key = self.written.key.clone().with("converted", content.to_string());
+        let rights = Rights { overwrite: self.build.options.overwrite, part: Some(superseded) };
+        match self.upload.take() {
+            Some(upload) => {
+                let checksums = &Checksums::new(self.build.memory.as_ref(), progress);
+                upload.finish(&self.written, rights, checksums, progress)
+            }
+            None => self.build.publish(&self.written, rights, progress).map(drop),
+        }
+    }
+}

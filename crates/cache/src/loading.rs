@@ -1,0 +1,158 @@
+//! Which names decide what a program loads from a model's folder.
+//!
+//! Files that trainio did not write stay in a result's folder. Most do no harm there, but a few
+//! would make transformers, Megatron or trainio load something other than the result.
+
+use std::collections::BTreeSet;
+
+use trainio_core::{Error, ErrorKind, Result};
+use trainio_store::Location;
+
+use crate::files::{if_present, names_in, within};
+use crate::inspect::{Condition, Recorded};
+use crate::record::{Record, file_of};
+
+const TRACKER: &str = "latest_checkpointed_iteration.txt";
+/// Megatron-Bridge prefers this to the tracker.
+const TRAIN_STATE: &str = "latest_train_state.pt";
+const ADAPTER_CONFIG: &str = "adapter_config.json";
+const DCP_INDEX: &str = ".metadata";
+const NEMO_INDEX: &str = "weights/.metadata";
+/// The files that loading a whole model starts from. An earlier one wins over a later one.
+const ENTRIES: [&str; 8] = [
+    DCP_INDEX,
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    TRAIN_STATE,
+    TRACKER,
+    NEMO_INDEX,
+];
+
+/// Sets of weights that can share a folder with each other, but not with another of their kind.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Weights {
+    Model,
+    Adapter,
+    Diffusion,
+}
+
+impl Weights {
+    /// The kind that a file of this name belongs to. A variant such as `model.fp16.safetensors` has
+    /// none, because it is loaded only on request.
+    fn of(name: &str) -> Option<Self> {
+        let is_dcp_index = name == DCP_INDEX || name.starts_with("__") && name.ends_with(DCP_INDEX);
+        if is_dcp_index || name.ends_with(".distcp") || [TRACKER, TRAIN_STATE].contains(&name) {
+            return Some(Self::Model);
+        }
+        let name = name.strip_suffix(".index.json").unwrap_or(name);
+        let stem = name.strip_suffix(".safetensors").or(name.strip_suffix(".bin"))?;
+        let stem = match stem.split_once('-') {
+            Some((stem, numbers)) if numbers.contains("-of-") => {
+                stem.trim_end_matches(".safetensors")
+            }
+            _ => stem,
+        };
+        match stem {
+            "model" | "pytorch_model" => Some(Self::Model),
+            "adapter_model" => Some(Self::Adapter),
+            "diffusion_pytorch_model" => Some(Self::Diffusion),
+            _ => None,
+        }
+    }
+}
+
+fn split(name: &str) -> (&str, &str) {
+    name.rsplit_once('/').unwrap_or(("", name))
+}
+
+/// Whether this is a config, a tokenizer or another file that goes with weights in the top folder.
+pub fn is_companion(name: &str) -> bool {
+    let (folder, file) = split(name);
+    let is_of_weights = Weights::of(file).is_some() || file == ADAPTER_CONFIG;
+    !is_of_weights && ["", "additional_chat_templates"].contains(&folder)
+}
+
+/// `names` in the order in which to publish them: a loader can start only when all it needs is there.
+pub fn in_order<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<&'a str> {
+    let mut names = Vec::from_iter(names);
+    names.sort_by_key(|name| match split(name).1 {
+        TRACKER | TRAIN_STATE => 4,
+        "metadata.json" => 3,
+        file if file == DCP_INDEX || file.ends_with(".index.json") => 2,
+        file => u8::from(Weights::of(file).is_some()),
+    });
+    names
+}
+
+/// The files at `result` that would be mistaken for a part of `written`, or be loaded in its place.
+pub fn rivals(
+    result: &Location,
+    written: &BTreeSet<&str>,
+    is_in_place: bool,
+) -> Result<Vec<String>> {
+    let kind_of = |name| Some((split(name).0, Weights::of(split(name).1)?));
+    let mut kinds: BTreeSet<_> = written.iter().copied().filter_map(kind_of).collect();
+    kinds.extend(written.contains(NEMO_INDEX).then_some(("", Weights::Model)));
+    let mut rivals = Vec::new();
+    for (folder, kind) in kinds {
+        let writes = |name: &str| written.contains(&*within(folder, name));
+        let is_rival = |name: &String| match name.as_str() {
+            name if writes(name) => false,
+            // `from_pretrained` applies an adapter that lies beside a model.
+            ADAPTER_CONFIG => kind == Weights::Model && !is_in_place,
+            // Megatron and a run's step describe their distributed checkpoint in these.
+            "common.pt" | "metadata.json" | "trainio.json" => writes(DCP_INDEX),
+            name => Weights::of(name) == Some(kind),
+        };
+        let present = names_in(&file_of(result, folder))?;
+        rivals.extend(present.into_iter().filter(is_rival).map(|name| within(folder, &name)));
+    }
+    Ok(rivals)
+}
+
+/// A file that was added to a result, and that loaders prefer to the result's own.
+pub fn loaded_instead(result: &Location, record: &Record) -> Result<Option<Location>> {
+    let is_ours = |name: &&str| record.files.contains_key(*name);
+    let Some(position) = ENTRIES.iter().position(is_ours) else { return Ok(None) };
+    let is_for_transformers = ENTRIES[position].contains("model");
+    let preferred = ENTRIES[..position].iter().copied();
+    let mut preferred = preferred.chain(is_for_transformers.then_some(ADAPTER_CONFIG));
+    let present = names_in(result)?;
+    let added = preferred.find(|name| !is_ours(name) && present.iter().any(|it| it == name));
+    Ok(added.map(|name| result.join(name)))
+}
+
+/// The refusal to give if Megatron has saved a step in `result`, and would resume from it.
+pub fn training_in(result: &Location, recorded: Option<&Recorded<'_>>) -> Result<Option<Error>> {
+    if !result.try_is_folder()? {
+        return Ok(None);
+    }
+    let (present, ours) = (names_in(result)?, recorded.map(|it| it.record.folders()));
+    let has = |name: &str| present.iter().any(|it| it == name);
+    let number = |name: &str| name.strip_prefix("iter_")?.parse::<u64>().ok().filter(|&it| it > 0);
+    let foreign = present.iter().filter(|it| !ours.iter().any(|ours| ours.contains(it.as_str())));
+    let steps: BTreeSet<_> = foreign.filter_map(|name| Some((number(name)?, name))).collect();
+    let Some(newest) = steps.last() else { return Ok(None) };
+
+    let tracker = has(TRACKER).then(|| if_present(result.join(TRACKER).read())).transpose()?;
+    let tracked = tracker.flatten().and_then(|it| str::from_utf8(&it).ok()?.trim().parse().ok());
+    let is_our_state = || match recorded {
+        Some(it) => Ok(!matches!(it.condition(TRAIN_STATE)?, Condition::Changed(_))),
+        None => Ok::<_, Error>(false),
+    };
+    let (pointer, (_, step)) = match steps.iter().find(|(number, _)| Some(*number) == tracked) {
+        Some(step) => (TRACKER, step),
+        None if has(TRAIN_STATE) && !is_our_state()? => (TRAIN_STATE, newest),
+        None => return Ok(None),
+    };
+    let message = format!(
+        "`{result}` holds a training run: `{step}` was saved there, and `{pointer}` resumes from it"
+    );
+    Ok(Some(Error::new(ErrorKind::Exists, message).with_hint(
+        "nothing was changed; move that folder to a place of its own and give it to Megatron as \
+         --load and --save, or choose another output. Give an imported folder only as \
+         --pretrained-checkpoint, and the import can be repeated at every start",
+    )))
+}

@@ -1,0 +1,115 @@
+//! Decides what publishing into an existing folder replaces, deletes, keeps or refuses.
+//!
+//! The rules are the same on disk and in object storage. A file is deleted only if the old record
+//! lists it and it is unchanged, or if it is the source of a conversion in place.
+
+use std::collections::BTreeSet;
+
+use trainio_core::display::names;
+use trainio_core::{Error, ErrorKind, Result};
+use trainio_store::Location;
+
+use crate::checksums::Checksums;
+use crate::inspect::{Condition, Recorded};
+use crate::loading;
+use crate::record::Record;
+
+/// The part of a folder that a [`FolderWriter`](crate::FolderWriter) replaces, by relative names.
+#[derive(Clone, Debug, Default)]
+pub struct Superseded {
+    /// The files of the checkpoint that is there. Those that trainio wrote are deleted.
+    pub files: Vec<String>,
+    /// Whether that checkpoint is the job's source, so that its files go whoever wrote them.
+    pub is_source: bool,
+    /// Whether the config and tokenizer that trainio wrote for it go too.
+    pub has_companions: bool,
+}
+
+/// What a job may replace.
+#[derive(Clone, Copy)]
+pub(crate) struct Rights<'a> {
+    pub overwrite: bool,
+    /// `None` for a job that replaces the whole earlier result.
+    pub part: Option<&'a Superseded>,
+}
+
+/// The changes to a folder, beside writing the new files.
+pub(crate) struct Plan {
+    pub old: Option<Record>,
+    /// The folder's next record.
+    pub record: Record,
+    pub removed: Vec<String>,
+}
+
+impl Plan {
+    pub fn new(
+        result: &Location,
+        new: &Record,
+        rights: Rights<'_>,
+        checksums: &Checksums<'_>,
+    ) -> Result<Self> {
+        let old = Record::find(result)?;
+        let recorded = old.as_ref().map(|record| Recorded { result, record, checksums });
+        if rights.part.is_none() {
+            loading::training_in(result, recorded.as_ref())?.map_or(Ok(()), Err)?;
+        }
+        let written = new.names();
+        if !rights.overwrite {
+            let as_new = Recorded { result, record: new, checksums };
+            for (name, condition) in as_new.conditions(written.iter().copied())? {
+                let is_mended = |old: &Recorded<'_>| {
+                    Ok::<_, Error>(rights.part.is_none() && old.may_delete(name)?)
+                };
+                if matches!(condition, Condition::Changed(_))
+                    && !recorded.as_ref().map_or(Ok(false), is_mended)?
+                {
+                    return Err(Error::exists(result, format!("has another `{name}`")));
+                }
+            }
+        }
+
+        let is_in_place = rights.overwrite && rights.part.is_some_and(|it| it.is_source);
+        let sources = rights.part.iter().filter(|_| is_in_place).flat_map(|it| &it.files);
+        let mut removed: BTreeSet<_> =
+            sources.map(String::as_str).filter(|it| !written.contains(it)).collect();
+        let mut record = new.clone();
+        if let Some(old) = &recorded {
+            for name in old.record.names().into_iter().filter(|it| !written.contains(it)) {
+                if removed.contains(name) {
+                    continue;
+                } else if !rights.retires(name) {
+                    record.inherit(old.record, name);
+                } else if old.may_delete(name)? {
+                    removed.insert(name);
+                }
+            }
+        }
+        let mut rivals = loading::rivals(result, &written, is_in_place)?;
+        rivals.retain(|name| !removed.contains(name.as_str()));
+        if !rivals.is_empty() {
+            let why = "would be left beside the new weights, and could be loaded in their place";
+            return Err(in_the_way(result, &rivals, why));
+        }
+        let removed = loading::in_order(removed).into_iter().map(String::from).collect();
+        Ok(Self { old, record, removed })
+    }
+}
+
+impl Rights<'_> {
+    /// Whether a file of the earlier result has no place beside the new one.
+    fn retires(self, name: &str) -> bool {
+        self.part.is_none_or(|part| {
+            let is_companion = part.has_companions && loading::is_companion(name);
+            self.overwrite && (is_companion || part.files.iter().any(|it| it == name))
+        })
+    }
+}
+
+/// The refusal to write `result` while `files` are in it.
+pub(crate) fn in_the_way(result: &Location, files: &[String], why: &str) -> Error {
+    Error::new(ErrorKind::Exists, format!("cannot write `{result}`: {} {why}", names(files)))
+        .with_hint(
+            "trainio deletes only files that it wrote and that have not changed; move or delete \
+             these yourself, or choose another output",
+        )
+}

@@ -1,0 +1,248 @@
+//! Moves a result from its work folder to its place on disk.
+//!
+//! A new folder appears in one rename. In a folder that exists, only the result's files change, in
+//! one [`Replacement`], so the folder keeps its mode, its owner and all other files.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::Value;
+use trainio_core::{Error, Result};
+use trainio_store::{Location, Replacement, Staged, Versioned};
+
+use crate::checksums::Checksums;
+use crate::files::{self, folders_above, if_present, names_in, resolved, status};
+use crate::inspect::{Found, Recorded, look};
+use crate::loading;
+use crate::output::not_of_this_job;
+use crate::plan::{Plan, Rights, in_the_way};
+use crate::record::{Record, file_of, link_target};
+use crate::work::{self, Work};
+
+pub struct Publication<'a> {
+    /// The name that the caller gave.
+    pub output: &'a Location,
+    /// That name with links followed.
+    pub place: &'a Path,
+    pub work: &'a mut Work,
+    /// What is in the work folder.
+    pub new: &'a Record,
+    pub rights: Rights<'a>,
+    pub sources: &'a [Location],
+    pub checksums: &'a Checksums<'a>,
+}
+
+/// The record at `place` as it is stored. It changes whenever a job publishes another result there.
+pub fn record_text(place: &Path) -> Result<Option<Vec<u8>>> {
+    let place = Location::from(place);
+    if_present(Record::location(&place, place.try_is_folder()?).read())
+}
+
+impl Publication<'_> {
+    /// Where locks do not reach other machines, another job may have published since this one saw
+    /// `first_record`. If its result is the same, its report is returned and nothing changes.
+    pub fn run(mut self, first_record: Option<&[u8]>) -> Result<Option<Value>> {
+        let (aside, place) = (self.work.aside(), Location::from(self.place));
+        aside.local_path().map_or(Ok(()), files::sync)?;
+        let is_folder = aside.try_is_folder()?;
+        if !(is_folder && self.rename_if_free()?) {
+            // Staging the record keeps the jobs of all machines away until the files are replaced.
+            let was_folder = place.try_is_folder()?;
+            let record = Staged::create(&Record::location(&place, was_folder))?;
+            if !self.rights.overwrite && record_text(self.place)?.as_deref() != first_record {
+                match look(self.output, &self.new.key, self.checksums)? {
+                    Found::Nothing => {}
+                    Found::Whole(report) => return Ok(Some(report)),
+                    _ => {
+                        return Err(not_of_this_job(
+                            self.output,
+                            "another job has just written it",
+                        ));
+                    }
+                }
+            }
+            let is_there = status(self.place)?.is_some();
+            if is_there && !was_folder && !self.rights.overwrite {
+                return Err(not_of_this_job(self.output, "it has appeared while this job ran"));
+            }
+            self.replace(record, is_folder, was_folder)?;
+        }
+        for (name, &hash) in &self.new.hashes {
+            self.checksums.remember(&file_of(self.output, name), hash);
+        }
+        Ok(None)
+    }
+
+    /// Publishes a new folder in one step. False if something is there, or has just got there.
+    fn rename_if_free(&self) -> Result<bool> {
+        let aside = self.work.aside();
+        if status(self.place)?.is_some() {
+            return Ok(false);
+        } else if link_target(&aside).is_some() {
+            return Err(Error::usage(format!(
+                "`{}` would be only a link to a folder",
+                self.output
+            ))
+            .with_hint("make a folder at the given path, and put the link inside it"));
+        }
+        write_record(self.new, &Record::location(&aside, true))?;
+        match aside.rename(&self.place.into()) {
+            Err(_) if status(self.place)?.is_some() => Ok(false),
+            renamed => renamed.map(|()| true),
+        }
+    }
+
+    fn replace(&mut self, mut record: Staged, is_folder: bool, was_folder: bool) -> Result<()> {
+        let (aside, place) = (self.work.aside(), Location::from(self.place));
+        let plan = match is_folder && was_folder {
+            true => Plan::new(self.output, self.new, self.rights, self.checksums)?,
+            false => Plan { old: None, record: self.new.clone(), removed: Vec::new() },
+        };
+        let written = loading::in_order(self.new.names());
+        let clash = match is_folder == was_folder {
+            true => self.first_clash(&written, plan.old.as_ref())?,
+            false => Some(""),
+        };
+        if let Some(name) = clash {
+            drop(record);
+            return self.swap(name);
+        }
+        self.check_links(&written, &plan.removed)?;
+
+        let mut replacement =
+            Replacement::new(&if is_folder { place.clone() } else { place.parent() });
+        for name in &plan.removed {
+            replacement.remove(&place.join(name));
+        }
+        for name in written {
+            replacement.put(&file_of(&aside, name), &file_of(&place, name));
+        }
+        record.append(plan.record.to_json()?.as_bytes())?;
+        replacement.put_staged(record);
+        replacement.commit()?;
+        let kept = self.new.folders();
+        let emptied =
+            plan.old.iter().filter(|_| self.rights.part.is_none()).flat_map(Record::folders);
+        for folder in emptied.filter(|it| !kept.contains(it)).rev() {
+            let _ = fs::remove_dir(self.place.join(folder));
+        }
+        self.new.empty_folders.iter().try_for_each(|it| place.join(it).create_folder())
+    }
+
+    /// A name that cannot be replaced file by file: it changes between file and folder, or is a
+    /// builder's link, which must not be followed.
+    fn first_clash<'n>(
+        &self,
+        written: &[&'n str],
+        old: Option<&Record>,
+    ) -> Result<Option<&'n str>> {
+        let place = Location::from(self.place);
+        let is_our_link = |name: &str| {
+            let target = old.and_then(|old| old.links.get(name));
+            target.is_some() && target == link_target(&place.join(name)).as_ref()
+        };
+        if let Some(link) = written.iter().find(|it| self.new.links.contains_key(**it)) {
+            return Ok(Some(link));
+        }
+        for &name in written.iter().filter(|it| !it.is_empty()) {
+            for folder in folders_above(name) {
+                let exists = status(&self.place.join(folder))?.is_some();
+                if exists && (is_our_link(folder) || !place.join(folder).try_is_folder()?) {
+                    return Ok(Some(folder));
+                }
+            }
+            if is_our_link(name)
+                || place.join(name).try_is_folder()?
+                || place.join(name).is_stream()
+            {
+                return Ok(Some(name));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Replaces all that is at the place, because of `clash`. Nothing there may be the user's.
+    fn swap(&mut self, clash: &str) -> Result<()> {
+        let (aside, place) = (self.work.aside(), Location::from(self.place));
+        let (old, was_folder) = (Record::find(&place)?, place.try_is_folder()?);
+        if was_folder {
+            let foreign = match &old {
+                _ if self.rights.part.is_some() => Some(clash.to_owned()),
+                Some(record) => Recorded { result: &place, record, checksums: self.checksums }
+                    .first_foreign()?,
+                None => names_in(&place)?.into_iter().find(|name| !work::is_scratch(name)),
+            };
+            if let Some(name) = foreign {
+                let clash = file_of(self.output, clash);
+                let why = format!("would be lost, because `{clash}` has to be made anew");
+                return Err(in_the_way(self.output, &[name], &why));
+            }
+        }
+        if !aside.is_folder() {
+            // This record does not fit the old result, so it can come first.
+            write_record(self.new, &Record::location(&place, false))?;
+            return self.work.swap();
+        }
+        write_record(self.new, &Record::location(&aside, true))?;
+        let kept = self.new.folders().into_iter().chain(self.new.names());
+        for name in kept.filter(|_| was_folder) {
+            copy_mode(&file_of(&place, name), &file_of(&aside, name))?;
+        }
+        self.work.swap()?;
+        if !was_folder && old.is_some() {
+            Record::location(&place, false).remove()?;
+        }
+        Ok(())
+    }
+
+    /// A link is followed, unless that would damage something that the job was not asked to replace.
+    fn check_links(&self, written: &[&str], removed: &[String]) -> Result<()> {
+        let is_in_place = self.rights.part.is_some_and(|it| it.is_source);
+        let removed_link = removed.iter().find(|name| self.place.join(name).is_symlink());
+        let sources: Vec<_> =
+            self.sources.iter().filter_map(|it| resolved(it.local_path()?).ok()).collect();
+        for name in written.iter().filter(|it| !it.is_empty()) {
+            let real = resolved(&self.place.join(name))?;
+            let above = |count| real.ancestors().nth(count).and_then(|it| it.file_name()?.to_str());
+            let is_ours =
+                |source: &Path| real.starts_with(self.place) && self.place.starts_with(source);
+            let victim = if real == self.place.join(name) {
+                continue;
+            } else if above(1) == Some("blobs")
+                && above(2).is_some_and(|it| it.starts_with("models--"))
+            {
+                "a file in the Hub's cache".into()
+            } else if sources.iter().any(|source| real.starts_with(source) && !is_ours(source)) {
+                "a part of the source".into()
+            } else if let Some(other) = removed_link.filter(|_| is_in_place) {
+                format!("a part of the checkpoint there, and not its `{other}`")
+            } else {
+                continue;
+            };
+            return Err(Error::usage(format!(
+                "cannot write `{}`: it is a link to `{}`, so that would replace {victim}",
+                self.output.join(name),
+                real.display()
+            ))
+            .with_hint("name a new folder as the output"));
+        }
+        Ok(())
+    }
+}
+
+fn write_record(record: &Record, file: &Location) -> Result<()> {
+    file.write(record.to_json()?.as_bytes())
+}
+
+/// Gives `to` the mode of `from`, if both are files or both are folders.
+fn copy_mode(from: &Location, to: &Location) -> Result<()> {
+    let (Some(from), Some(to)) = (from.local_path(), to.local_path()) else { return Ok(()) };
+    if let (Ok(old), Some(new)) = (from.metadata(), status(to)?)
+        && old.file_type() == new.file_type()
+        && old.permissions() != new.permissions()
+    {
+        fs::set_permissions(to, old.permissions())
+            .map_err(|it| Error::io("write", to.display(), it))?;
+    }
+    Ok(())
+}

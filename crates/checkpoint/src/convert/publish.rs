@@ -1,0 +1,90 @@
+//! Takes the turn at a conversion's output, and then finds it finished, refuses it or writes it.
+
+use trainio_cache::{FolderWriter, Options, Superseded};
+use trainio_core::{Error, ErrorKind, Progress, Result, Unit};
+use trainio_store::{Location, Staged, publish};
+
+use super::{ConvertOptions, ConvertReport, Job};
+use crate::output::{Comparison, FolderFiles};
+
+pub(super) fn run(
+    job: &Job,
+    options: &ConvertOptions,
+    progress: &dyn Progress,
+) -> Result<ConvertReport> {
+    match job.is_folder {
+        true => to_folder(job, options.overwrite, progress),
+        false => to_file(job, options.overwrite, progress),
+    }
+}
+
+fn to_file(job: &Job, overwrite: bool, progress: &dyn Progress) -> Result<ConvertReport> {
+    let mut file = Staged::create_with_progress(job.output, progress)?;
+    let replaced = job.replaced_files()?;
+    if !overwrite && !replaced.is_empty() {
+        return compare(job, progress);
+    }
+    progress.begin("converting", Some(num_bytes(job)), Unit::Bytes);
+    let simplified = job.write(&mut file, progress)?;
+    let report = job.report(vec![(job.output.clone(), file.num_bytes())], simplified);
+    if job.reads_any(&replaced) {
+        job.refuse_loss(&report, &replaced)?;
+    }
+    if overwrite {
+        file.overwrite();
+    }
+    publish([file]).map(|()| report)
+}
+
+fn to_folder(job: &Job, overwrite: bool, progress: &dyn Progress) -> Result<ConvertReport> {
+    let folder = job.output;
+    let is_in_place = job.source.files.iter().any(|it| it.parent().is_same_file(folder));
+    // No link in the output may lead the job to replace a source that is elsewhere.
+    let source_folder = job.source.model_entry.as_ref().map(Location::parent);
+    let sources = job.source.files.iter().cloned().chain(source_folder).filter(|_| !is_in_place);
+    let options = Options { overwrite, sources: sources.collect(), ..Options::default() };
+    let writer = FolderWriter::begin(folder, &options, progress)?;
+    let replaced = job.replaced_files()?;
+    if !overwrite && (!replaced.is_empty() || job.would_replace_companions()) {
+        let report = compare(job, progress)?;
+        // The same shards are not the same checkpoint if a loader would start from another file.
+        return match job.loaded_instead(&report.files)? {
+            Some(other) => Err(Error::exists(folder, format!("has other content in `{other}`"))),
+            None => Ok(report),
+        };
+    }
+
+    progress.begin("converting", Some(num_bytes(job)), Unit::Bytes);
+    let mut output = FolderFiles { folder, writer, files: Vec::new(), progress };
+    let simplified = job.write(&mut output, progress)?;
+    let FolderFiles { writer, files, .. } = output;
+    let size = |file: &Location| writer.num_bytes(&file.path_below(folder)).unwrap_or_default();
+    let report = job.report(files.iter().map(|it| (it.clone(), size(it))).collect(), simplified);
+    let replaces_source = job.reads_any(&replaced);
+    if replaces_source {
+        job.refuse_loss(&report, &replaced)?;
+    }
+    let superseded = Superseded {
+        files: replaced.iter().map(|file| file.path_below(folder)).collect(),
+        is_source: replaces_source && is_in_place,
+        has_companions: !is_in_place && job.companions.iter().any(|it| it.0 == "config.json"),
+    };
+    writer.finish(&superseded, progress).map(|()| report)
+}
+
+/// The report of a job whose output is there already, byte for byte.
+fn compare(job: &Job, progress: &dyn Progress) -> Result<ConvertReport> {
+    progress.begin("comparing", Some(num_bytes(job)), Unit::Bytes);
+    let mut old = Comparison::default();
+    match job.write(&mut old, progress).and_then(|it| old.end_file().map(|()| it)) {
+        Ok(simplified) => Ok(ConvertReport { cached: true, ..job.report(old.files, simplified) }),
+        Err(error) if error.kind() == ErrorKind::Exists => {
+            Err(Error::exists(job.output, format!("has other content: {}", error.message())))
+        }
+        Err(error) => Err(error),
+    }
+}
+
+fn num_bytes(job: &Job) -> u64 {
+    job.tensors.iter().map(|(_, tensor)| tensor.num_bytes()).sum()
+}

@@ -22,6 +22,8 @@ RELEASES = sorted(folder.name for folder in jobs.FIXTURES.iterdir() if folder.is
 OPENED = set()
 # Copies of others' bytes, which hold no record of ours, and are checked by hash or not kept.
 UNRECORDED = {"objects-v1", "uploads-v1", "tokenizers-v1"}
+# A journal knows its files by their dates, which git does not keep. tests/safety makes real ones.
+UNRECORDED |= {"trainio.replacement"}
 
 
 def opens(*formats):

@@ -107,7 +107,8 @@ def change_an_option(job):
 
 
 def change_the_saved_tokens(job):
-    with (job.out / ".corpus_text_document.bin.partial").open("r+b") as file:
+    (partial,) = job.out.glob(".*.corpus_text_document.bin.partial")
+    with partial.open("r+b") as file:
         file.write(b"\xff\xff")
 
 

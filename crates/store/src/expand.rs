@@ -1,9 +1,12 @@
 //! From the names, folders and globs that a user gives to a list of files.
 
+use std::path::{Path, PathBuf};
+
 use glob::{MatchOptions, Pattern};
 use trainio_core::{Error, ErrorKind, Result};
 
 use crate::listing::Kind;
+use crate::local::found;
 use crate::remote::{Link, wait};
 use crate::{Entry, Location};
 
@@ -26,7 +29,7 @@ pub fn expand_location(
 ) -> Result<Vec<Location>> {
     let mut matches = match pattern.kind()? {
         Some(kind) => vec![(pattern.clone(), kind)],
-        None if pattern.is_local() => local_matches(&pattern.to_string())?,
+        None if pattern.is_local() => local_matches(pattern)?,
         None => remote_matches(pattern)?,
     };
     if matches.is_empty() {
@@ -63,15 +66,81 @@ const GLOB: MatchOptions = MatchOptions {
 };
 const WILD: [char; 3] = ['*', '?', '['];
 
-fn local_matches(pattern: &str) -> Result<Vec<(Location, Kind)>> {
-    let mut matches = Vec::new();
+/// The `glob` crate's own walk would take a failed `stat` for absence, and would miss a file that
+/// a killed job had moved aside.
+fn local_matches(pattern: &Location) -> Result<Vec<(Location, Kind)>> {
+    let text = pattern.path().to_string_lossy();
     // A name that is not a valid glob is a missing file like any other.
-    for path in glob::glob_with(pattern, GLOB).into_iter().flatten() {
-        let path = path.map_err(|cause| Error::io("list", pattern, cause.into()))?;
-        let kind = Kind::of(path.is_dir());
-        matches.push((Location::from(path), kind));
+    if !text.contains(WILD) || Pattern::new(&text).is_err() {
+        return Ok(Vec::new());
+    }
+    let parts: Vec<_> = text.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+    let mut paths = vec![PathBuf::from(if text.starts_with('/') { "/" } else { "" })];
+    for (number, &part) in parts.iter().enumerate() {
+        let Ok(glob) = Pattern::new(part) else { return Ok(Vec::new()) };
+        for folder in std::mem::take(&mut paths) {
+            if part == "**" {
+                // It stands for no folder at all only if more follows.
+                paths.extend((number + 1 < parts.len()).then(|| folder.clone()));
+                folders_below(&folder, &mut Vec::new(), &mut paths)?;
+            } else if part.contains(WILD) {
+                let is_match = |it: &PathBuf| glob.matches_with(&file_name(it), GLOB);
+                paths.extend(children(&folder)?.into_iter().filter(is_match));
+            } else {
+                paths.push(folder.join(part));
+            }
+        }
+    }
+    paths.sort();
+    paths.dedup();
+    let mut matches = Vec::new();
+    for location in paths.into_iter().map(Location::from) {
+        // A link that dangles is a match, so that reading it fails and leaves no gap.
+        let kind = location.kind()?.or_else(|| location.path().is_symlink().then_some(Kind::File));
+        let kind = kind.filter(|kind| *kind == Kind::Folder || !text.ends_with('/'));
+        matches.extend(kind.map(|kind| (location, kind)));
     }
     Ok(matches)
+}
+
+fn file_name(path: &Path) -> std::borrow::Cow<'_, str> {
+    path.file_name().unwrap_or_default().to_string_lossy()
+}
+
+/// The empty path stands for the working folder, whose entries are named without `./`.
+fn as_folder(path: &Path) -> Location {
+    if path.as_os_str().is_empty() { Path::new(".") } else { path }.into()
+}
+
+/// The entries of `folder`. A file has none.
+fn children(folder: &Path) -> Result<Vec<PathBuf>> {
+    let location = as_folder(folder);
+    let entries = if location.try_is_folder()? { location.list()? } else { Vec::new() };
+    Ok(entries.iter().filter_map(|it| Some(folder.join(it.path().file_name()?))).collect())
+}
+
+fn folders_below(
+    folder: &Path,
+    ancestors: &mut Vec<PathBuf>,
+    all: &mut Vec<PathBuf>,
+) -> Result<()> {
+    let resolve = |path: &Path| {
+        found(as_folder(path).path().canonicalize())
+            .map_err(|it| Error::io("list", path.display(), it))
+    };
+    let Some(resolved) = resolve(folder)? else { return Ok(()) };
+    ancestors.push(resolved);
+    for child in children(folder)?.into_iter().filter(|it| !file_name(it).starts_with('.')) {
+        // A link back to an enclosing folder would list its files again and again.
+        if as_folder(&child).try_is_folder()?
+            && resolve(&child)?.is_some_and(|it| !ancestors.contains(&it))
+        {
+            folders_below(&child, ancestors, all)?;
+            all.push(child);
+        }
+    }
+    ancestors.pop();
+    Ok(())
 }
 
 /// Lists only the folders that the pattern can reach, and there only the names that start right.

@@ -1,11 +1,12 @@
 //! Whole folders, moved in one step.
 
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::{fs, io};
 
 use trainio_core::{Error, Result};
 
 use crate::Location;
-use crate::local::{Access, folder_of, sync_folder};
+use crate::local::{Access, folder_of, found, is_mine, sync_folder};
 
 impl Location {
     /// Gives this file or folder a name that is free, durably. Both must be local.
@@ -17,6 +18,31 @@ impl Location {
         renamed.map_err(|cause| Error::io("rename", self, cause))?;
         sync_folder(folder_of(target.path()));
         Ok(())
+    }
+
+    /// Makes this folder, and keeps out of it whoever may not read `file`, if that exists.
+    pub fn create_folder_for(&self, file: &Self) -> Result<()> {
+        self.create_folder()?;
+        let Some((folder, file)) = self.local_path().zip(file.local_path()) else { return Ok(()) };
+        let restrict = || {
+            let (Some(file), now) = (found(file.metadata())?, folder.metadata()?) else {
+                return Ok(());
+            };
+            let may_read = |bit: u32| file.mode() & bit != 0;
+            let group = if may_read(0o004) || may_read(0o040) && file.gid() == now.gid() {
+                0
+            } else {
+                0o070
+            };
+            let closed = group | if may_read(0o004) { 0 } else { 0o007 };
+            match now.mode() & closed != 0 && is_mine(&now) {
+                true => {
+                    fs::set_permissions(folder, fs::Permissions::from_mode(now.mode() & !closed))
+                }
+                false => Ok(()),
+            }
+        };
+        restrict().map_err(|cause| Error::io("create the folder", self, cause))
     }
 
     /// Makes this folder appear as `target`. A folder that has that name moves to `aside`,

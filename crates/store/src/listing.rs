@@ -167,6 +167,16 @@ impl Location {
         remove_file(path).map_err(|cause| Error::io("remove", self, cause))
     }
 
+    /// [`Location::remove_file`] for many files. Objects are deleted side by side.
+    pub fn remove_files(files: &[Self]) -> Result<()> {
+        let (local, remote): (Vec<_>, Vec<_>) = files.iter().partition(|file| file.is_local());
+        local.into_iter().try_for_each(Self::remove_file)?;
+        if remote.is_empty() {
+            return Ok(());
+        }
+        wait(stream::iter(remote).map(delete).buffer_unordered(NUM_DELETIONS_AT_ONCE).try_collect())
+    }
+
     /// Deletes this folder if it is empty, and says whether it is gone.
     pub fn remove_empty_folder(&self) -> Result<bool> {
         let Some(path) = self.local_path() else { return Ok(!self.try_exists()?) };

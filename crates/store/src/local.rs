@@ -172,9 +172,11 @@ mod list {
     use rustix::fs::{XattrFlags, getxattr, removexattr, setxattr};
 
     const NAME: &str = "system.posix_acl_access";
+    /// No attribute is larger.
+    const MAX_BYTES: usize = 64 << 10;
 
     pub fn read(path: &Path) -> Option<Vec<u8>> {
-        let mut list = vec![0; getxattr(path, NAME, &mut [0_u8; 0][..]).ok()?];
+        let mut list = vec![0; MAX_BYTES];
         let num_bytes = getxattr(path, NAME, &mut list[..]).ok()?;
         list.truncate(num_bytes);
         Some(list)

@@ -8,7 +8,7 @@ use std::{fs, io};
 use serde::Deserialize;
 use trainio_core::{Error, Result};
 
-use crate::local::destination;
+use crate::local::{destination, folder_of, is_mine, is_sticky};
 use crate::remote::{Address, Link, wait};
 use crate::replace::recover_file;
 use crate::{Source, Staged, StorageOptions, publish};
@@ -128,6 +128,25 @@ impl Location {
     pub fn absolute(&self) -> Result<Self> {
         let Some(path) = self.local_path() else { return Ok(self.clone()) };
         std::path::absolute(path).map(Self::from).map_err(|cause| Error::io("find", self, cause))
+    }
+
+    /// The file that a write to this name reaches. Links are followed, even to a missing file.
+    pub fn destination(&self) -> Result<Self> {
+        let Some(path) = self.local_path() else { return Ok(self.clone()) };
+        destination(path).map(Self::from).map_err(|cause| Error::io("write", self, cause))
+    }
+
+    /// This name for a working file. If a colleague's file has it and cannot be replaced, as in
+    /// `/tmp`, the name gets this user's id as a suffix.
+    pub fn or_own_name(self) -> Self {
+        let is_protected = self.local_path().is_some_and(|path| {
+            path.symlink_metadata().is_ok_and(|file| !is_mine(&file))
+                && folder_of(path).metadata().is_ok_and(|it| is_sticky(&it) && !is_mine(&it))
+        });
+        match is_protected {
+            true => self.with_suffix(&format!("-{}", rustix::process::geteuid().as_raw())),
+            false => self,
+        }
     }
 
     /// Whether this is a pipe or a device, which can be read only once, from its start.

@@ -20,7 +20,8 @@ impl Scratch {
     /// the system's temporary folder is often small or held in memory. For a remote output it
     /// is on the disk of the cache.
     pub fn beside(output: &Location) -> Result<Self> {
-        let folder = if output.is_local() { output.parent() } else { spool_folder()? };
+        let folder =
+            if output.is_local() { output.destination()?.parent() } else { spool_folder()? };
         folder.create_folder()?;
         let file = tempfile::tempfile_in(folder.path());
         let file = file.map_err(|cause| Error::io("write in", &folder, cause))?;

@@ -1,6 +1,6 @@
 //! Output that is built aside, synced, then renamed.
 //!
-//! A writer waits for its [turn](crate::turn), and builds the file under a hidden name of its own
+//! A writer waits for its turn, and builds the file under a hidden name of its own
 //! in the same folder. A remote target has such a file too, in the cache: see `staged_remote`.
 
 use std::fs::File;

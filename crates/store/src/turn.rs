@@ -23,6 +23,8 @@ use crate::{Location, WriterId};
 const HEADER: &str = "trainio.lock 1\n";
 /// The bytes are worth continuing.
 const SAVED: &str = "saved";
+/// They no longer are.
+const DISCARDED: &str = "discarded";
 /// The writer has let go, and left its bytes for the next one.
 pub(crate) const RELEASED: &str = "released";
 /// The time that a writer has to put its name into a lock file that it has made.
@@ -45,17 +47,27 @@ pub(crate) struct Queue {
     file: PathBuf,
     /// How many dead lock files were passed over, because they cannot be deleted.
     num_passed: usize,
+    /// Whether this writer's partial file was made before its turn.
+    has_bytes: bool,
     watch: Watch,
 }
 
 impl Queue {
     pub fn new(file: &Path) -> Self {
         let (id, watch) = (WriterId::unique(), Watch::default());
-        Self { id, file: file.to_owned(), num_passed: 0, watch }
+        Self { id, file: file.to_owned(), num_passed: 0, has_bytes: false, watch }
     }
 
     /// The turn, unless another writer has it.
     pub fn try_take(&mut self) -> io::Result<Option<Turn>> {
+        let turn = self.attempt();
+        if std::mem::take(&mut self.has_bytes) && !matches!(turn, Ok(Some(_))) {
+            let _ = remove_file(&own_name(&self.file, self.id, "partial"));
+        }
+        turn
+    }
+
+    fn attempt(&mut self) -> io::Result<Option<Turn>> {
         loop {
             let role = match self.num_passed {
                 0 => "partial".to_owned(),
@@ -74,6 +86,10 @@ impl Queue {
                 return Ok(None);
             } else if lock.can_be_signed() {
                 return self.take_over(lock, path, is_stopped);
+            } else if lock.holds_bytes() {
+                found(fs::rename(path, own_name(&self.file, self.id, "partial")))?;
+                self.has_bytes = true;
+                continue;
             }
             for writer in &lock.writers {
                 let _ = remove_file(&own_name(&self.file, writer, "partial"));
@@ -120,7 +136,9 @@ impl Queue {
             return Ok(None);
         }
         let turn = self.turn(file, path);
-        let mut is_wanted = is_saved;
+        // A failure from here on must not cost the saved bytes.
+        held::set_kept(self.id, is_saved);
+        let mut is_wanted = true;
         for writer in writers.iter().rev() {
             let left = own_name(&self.file, writer, "partial");
             let Some(status) = found(left.symlink_metadata())? else { continue };
@@ -130,13 +148,23 @@ impl Queue {
                     || writer.is_running() == Some(false);
                 let inherited = match is_closed && status.nlink() == 1 {
                     true => fs::rename(&left, &turn.partial),
-                    false => fs::copy(&left, &turn.partial).map(drop),
+                    false if is_saved => fs::copy(&left, &turn.partial).map(drop),
+                    false => Ok(()),
                 };
                 found(inherited)?;
+                if status.mode() & 0o600 != 0o600 {
+                    let mode = Permissions::from_mode(status.mode() | 0o600);
+                    found(fs::set_permissions(&turn.partial, mode))?;
+                }
             }
             let _ = remove_file(&left);
         }
-        sweep(folder_of(path));
+        let has_bytes = found(turn.partial.metadata())?.is_some_and(|status| status.len() > 0);
+        held::set_kept(self.id, has_bytes);
+        // One sweep finds all that a killed job left, so the rest of its files cause no other.
+        if is_stopped {
+            sweep(folder_of(path));
+        }
         Ok(Some(turn))
     }
 
@@ -166,10 +194,10 @@ impl Turn {
 
     /// Sets whether the partial file outlives this writer.
     pub fn set_kept(&self, is_kept: bool) -> io::Result<()> {
-        if is_kept && self.is_held()? {
-            note(&self.lock, SAVED)?;
-        }
         held::set_kept(self.id, is_kept);
+        if self.is_held()? {
+            note(&self.lock, if is_kept { SAVED } else { DISCARDED })?;
+        }
         Ok(())
     }
 }
@@ -262,7 +290,10 @@ impl LockFile {
             status,
             is_writable,
             writers: content.iter().filter_map(|line| WriterId::parse(line)).collect(),
-            is_saved: content.iter().any(|line| line == SAVED),
+            is_saved: content
+                .iter()
+                .rfind(|it| *it == SAVED || *it == DISCARDED)
+                .is_some_and(|it| it == SAVED),
             is_released: content.last().is_some_and(|line| line == RELEASED),
         }))
     }
@@ -270,6 +301,12 @@ impl LockFile {
     /// Whether its last writer is known to write no more.
     fn is_stopped(&self) -> bool {
         self.is_released || self.writers.last().is_some_and(|it| it.is_running() == Some(false))
+    }
+
+    /// Version 0.1.0 built the file in the lock file itself, and may have saved progress there.
+    fn holds_bytes(&self) -> bool {
+        let Self { status, is_writable, writers, .. } = self;
+        *is_writable && is_mine(status) && writers.is_empty() && status.nlink() == 1
     }
 
     fn can_be_signed(&self) -> bool {

@@ -39,6 +39,32 @@ impl FileNames {
         self.idx.exists() || self.bin.exists()
     }
 
+    /// The sidecars of other token files that writing these names would change through links.
+    /// It fails if only half of such a pair would change.
+    pub(super) fn linked_records(&self) -> Result<Vec<Location>> {
+        let mut records: Vec<Location> = Vec::new();
+        for (file, suffix) in [&self.bin, &self.idx].into_iter().zip(SUFFIXES) {
+            let destination = file.destination()?;
+            let prefix = destination.strip_suffix(suffix).filter(|_| destination != *file);
+            let Some(other) = prefix.as_ref().map(Self::new) else { continue };
+            for (ours, theirs) in [(&self.bin, &other.bin), (&self.idx, &other.idx)] {
+                if !ours.is_same_file(theirs) && theirs.try_exists()? {
+                    let message = format!(
+                        "`{file}` is a link to `{destination}`, which would no longer match `{theirs}`"
+                    );
+                    return Err(Error::usage(message)
+                        .with_hint("link both the .bin and the .idx, or choose another output"));
+                }
+            }
+            let is_new =
+                records.iter().chain([&self.record]).all(|it| !it.is_same_file(&other.record));
+            if is_new && other.record.try_exists()? {
+                records.push(other.record);
+            }
+        }
+        Ok(records)
+    }
+
     /// The error for a missing index, with the likeliest reason.
     pub(super) fn not_found(&self) -> Error {
         let error = Error::new(ErrorKind::NotFound, format!("`{}` does not exist", self.idx));

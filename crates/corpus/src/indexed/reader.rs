@@ -64,7 +64,7 @@ impl TokenFile {
     /// A sidecar that is at fault is left out.
     pub fn open_damaged(name: &Location) -> Result<(Self, Vec<Error>)> {
         let names = FileNames::around(name);
-        if !names.idx.exists() {
+        if !names.idx.try_exists()? {
             return Err(names.not_found());
         }
         let (idx_source, bin_source) = (names.idx.open()?, names.bin.open()?);
@@ -103,7 +103,7 @@ impl TokenFile {
         });
         match record {
             Ok(record) => shared.record = record,
-            Err(error) if error.kind() == ErrorKind::Io && !name.is_local() => return Err(error),
+            Err(error) if error.kind() == ErrorKind::Io => return Err(error),
             // A cut-off `.bin` disagrees with its sidecar too, which is no second fault.
             Err(error) if faults.is_empty() => faults.push(error),
             Err(_) => {}

@@ -55,7 +55,7 @@ pub struct TokenizerRecord {
 impl TokenRecord {
     /// The sidecar of `names`, if there is one. It may not belong to the files.
     pub(super) fn read(names: &FileNames) -> Result<Option<Self>> {
-        if !names.record.exists() {
+        if !names.record.try_exists()? {
             return Ok(None);
         }
         let record = Self::from_json(&names.record.read()?);

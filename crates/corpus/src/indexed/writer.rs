@@ -22,7 +22,8 @@ const BLOCK_BYTES: u64 = 256 << 10;
 pub struct WriterClaim {
     /// The tokens, lengths, document ends and modes.
     growing: [Claim; 4],
-    record: Staged,
+    /// The sidecar, and those of any files that the names are links to.
+    records: Vec<Staged>,
     idx: Staged,
 }
 
@@ -41,11 +42,14 @@ impl WriterClaim {
     /// Waits until no other job writes under `prefix`.
     pub fn new(prefix: &Location, progress: &dyn Progress) -> Result<Self> {
         let names = FileNames::new(prefix);
+        let records = [names.record.clone()].into_iter().chain(names.linked_records()?);
         let claim = |suffix| Staged::claim(&prefix.with_suffix(suffix), progress);
         let bin = Staged::claim(&names.bin, progress)?;
         Ok(Self {
             growing: [bin, claim(".idx.lengths")?, claim(".idx.documents")?, claim(".idx.modes")?],
-            record: Staged::create_with_progress(&names.record, progress)?,
+            records: records
+                .map(|it| Staged::create_with_progress(&it, progress))
+                .collect::<Result<_>>()?,
             // Claimed, because it is read back.
             idx: Staged::claim(&names.idx, progress)?.restart()?,
         })
@@ -81,10 +85,12 @@ impl WriterClaim {
         token_type: TokenType,
         start: fn(Claim) -> Result<Staged>,
     ) -> Result<TokenWriter> {
-        let Self { growing, record, idx } = self;
+        let Self { growing, mut records, mut idx } = self;
         let [bin, lengths, ends, modes] = growing.map(start);
-        let (bin, lengths, document_ends, modes) = (bin?, lengths?, ends?, modes?);
-        Ok(TokenWriter { token_type, bin, lengths, document_ends, modes, record, idx })
+        let (bin, mut lengths, mut document_ends, mut modes) = (bin?, lengths?, ends?, modes?);
+        let others = [&mut lengths, &mut document_ends, &mut modes, &mut idx];
+        others.into_iter().chain(&mut records).try_for_each(|it| it.take_mode_of(bin.target()))?;
+        Ok(TokenWriter { token_type, bin, lengths, document_ends, modes, records, idx })
     }
 }
 
@@ -95,7 +101,7 @@ pub struct TokenWriter {
     lengths: Staged,
     document_ends: Staged,
     modes: Staged,
-    record: Staged,
+    records: Vec<Staged>,
     idx: Staged,
 }
 
@@ -107,6 +113,11 @@ impl TokenWriter {
         progress: &dyn Progress,
     ) -> Result<Self> {
         WriterClaim::new(prefix, progress)?.restart(token_type)
+    }
+
+    /// Lets the result replace even files that appear while it is being written.
+    pub fn overwrite(&mut self) {
+        self.records.iter_mut().chain([&mut self.bin, &mut self.idx]).for_each(Staged::overwrite);
     }
 
     /// How much has been appended.
@@ -187,7 +198,8 @@ impl TokenWriter {
     ) -> Result<StagedTokenFile> {
         self.write_index(progress)?;
         let counts = self.counts();
-        let Self { token_type, mut bin, lengths, document_ends, modes, mut record, mut idx } = self;
+        let Self { token_type, mut bin, lengths, document_ends, modes, mut records, mut idx } =
+            self;
         let content = TokenRecord {
             trainio: VERSION.to_owned(),
             dtype: token_type,
@@ -198,9 +210,11 @@ impl TokenWriter {
             tokenizer,
             job,
         };
-        record.append(content.to_json()?.as_bytes())?;
+        let text = content.to_json()?;
+        records.iter_mut().try_for_each(|record| record.append(text.as_bytes()))?;
+        let files = [bin].into_iter().chain(records).chain([idx]).collect();
         let spills = [lengths, document_ends, modes];
-        Ok(StagedTokenFile { record: content, files: [bin, record, idx], spills })
+        Ok(StagedTokenFile { record: content, files, spills })
     }
 
     fn write_index(&mut self, progress: &dyn Progress) -> Result<()> {
@@ -233,7 +247,7 @@ impl TokenWriter {
 /// A token file that is complete, but not yet visible.
 pub struct StagedTokenFile {
     record: TokenRecord,
-    files: [Staged; 3],
+    files: Vec<Staged>,
     spills: [Staged; 3],
 }
 
@@ -246,7 +260,7 @@ impl StagedTokenFile {
     /// Publishes several, so that a reader never finds one of them old and another new.
     pub fn publish_together(all: Vec<Self>) -> Result<Vec<TokenRecord>> {
         let (sets, (records, spills)): (Vec<_>, (Vec<_>, Vec<_>)) =
-            all.into_iter().map(|it| (it.files.into(), (it.record, it.spills))).unzip();
+            all.into_iter().map(|it| (it.files, (it.record, it.spills))).unzip();
         publish_together(sets, None)?;
         spills.into_iter().flatten().for_each(Staged::discard);
         Ok(records)

@@ -249,7 +249,7 @@ fn find_files(pattern: &str) -> Result<Vec<Location>> {
         file.extension().is_some_and(|ending| endings.contains(&ending.as_str()))
     };
     let mut files = expand(pattern, &mut |file| has_ending(file, &["parquet", "pq"]))?;
-    if !Location::parse(pattern)?.exists() {
+    if !Location::parse(pattern)?.try_exists()? {
         // A glob such as `train*` also matches sidecars and metadata.
         files.retain(|file| has_ending(file, &["parquet", "pq", "npy"]));
     }

@@ -69,7 +69,7 @@ impl NemoMetadata {
     ) -> Result<Staged> {
         // Staged first: that is the lock which keeps a second job from losing our entries.
         let mut staged = Staged::create(path)?;
-        let text = if path.exists() { path.read_text()? } else { "[]".to_owned() };
+        let text = if path.try_exists()? { path.read_text()? } else { "[]".to_owned() };
         let old: Vec<serde_json::Map<String, Value>> =
             serde_json::from_str(&text).map_err(|cause| not_metadata(path, &cause))?;
         if old.iter().any(|entry| !entry.contains_key("max_samples_per_bin")) {

@@ -2,9 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 use trainio_core::{Error, ErrorKind, Progress, Result};
-use trainio_store::{Fingerprint, Location, Staged, Versioned};
+use trainio_store::{Fingerprint, Location, Staged, Versioned, WriterId};
 
 use crate::tokenize::Shard;
+
+const DIVISION: &str = "division.json";
 
 /// How the input was divided. A rerun divides it alike, even on a cluster of another size.
 #[derive(Serialize, Deserialize)]
@@ -42,7 +44,7 @@ impl ShardFolder {
 
     /// Makes the folder ready. Returns the number of shards, and whether an earlier run chose it.
     pub fn open(&self, num_wanted_shards: u32, num_input_bytes: u64) -> Result<(u32, bool)> {
-        let file = self.location.join("division.json");
+        let file = self.location.join(DIVISION);
         let earlier = match file.read() {
             Ok(text) => Division::from_json(&text).ok(),
             Err(error) if error.kind() == ErrorKind::NotFound => None,
@@ -54,7 +56,7 @@ impl ShardFolder {
                 && earlier.num_input_bytes.abs_diff(num_input_bytes) <= num_input_bytes / 2
         });
         if earlier.is_none() {
-            self.location.remove()?;
+            self.clear()?;
             let division = Division { num_shards: num_wanted_shards, num_input_bytes };
             file.write(division.to_json()?.as_bytes())?;
         }
@@ -70,8 +72,53 @@ impl ShardFolder {
     }
 
     pub fn close(&self, keep_shards: bool) -> Result<()> {
-        if keep_shards { self.beacon.remove() } else { self.location.remove() }
+        if keep_shards {
+            return self.beacon.remove_file();
+        }
+        self.clear()?;
+        if self.location.is_local() {
+            self.location.remove_empty_folder().map(drop)
+        } else {
+            Ok(())
+        }
     }
+
+    /// Deletes what jobs have written into the folder. Anything else stays.
+    fn clear(&self) -> Result<()> {
+        let entries = match self.location.entries() {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            other => other?,
+        };
+        let files = entries.into_iter().filter(|it| !it.is_folder).map(|it| it.location);
+        Location::remove_files(&files.filter(|it| is_ours(&it.file_name())).collect::<Vec<_>>())
+    }
+}
+
+/// Whether a job gives a file this name: a shard such as `3-of-16.tokens`, one of the folder's own
+/// records, or a hidden file in which one of those is built.
+fn is_ours(name: &str) -> bool {
+    if let Some(hidden) = name.strip_prefix('.') {
+        let Some((name, role)) = hidden.rsplit_once('.') else { return false };
+        let own = name.split_once('.').filter(|(writer, _)| WriterId::parse(writer).is_some());
+        return match role {
+            "partial" | "previous" | "lock" => is_ours(own.map_or(name, |(_, name)| name)),
+            "progress" => is_ours(&format!("{name}.bin")),
+            _ => false,
+        };
+    } else if let Some(run) = name.strip_prefix("run-") {
+        return run.len() == Fingerprint(0).to_string().len()
+            && u128::from_str_radix(run, 16).is_ok();
+    }
+    let Some((index, rest)) = name.split_once("-of-") else { return name == DIVISION };
+    let suffix = rest.trim_start_matches(|it: char| it.is_ascii_digit());
+    let is_token_file = |ending: &&str| {
+        let stem = suffix.strip_suffix(ending).filter(|stem| stem.starts_with('_'));
+        stem.is_some_and(|stem| stem.ends_with("_document") || stem.ends_with("_sentence"))
+    };
+    let endings = [".bin", ".idx", ".trainio.json", ".idx.lengths", ".idx.documents", ".idx.modes"];
+    index.parse::<u32>().is_ok()
+        && suffix.len() < rest.len()
+        && (matches!(suffix, ".tokens" | ".json") || endings.iter().any(is_token_file))
 }
 
 pub(super) fn not_shared(what: String) -> Error {

@@ -28,6 +28,9 @@ pub(crate) trait Job {
     /// Every output. The shards are kept beside the first.
     fn outputs(&self) -> Vec<&Location>;
 
+    /// The files that will hold the tokens. The shards are kept as private as those are.
+    fn token_files(&self) -> Vec<Location>;
+
     /// Publishes the shard, unless it is there already.
     fn run_shard(&self, place: Shard, name: &Location, context: Context) -> Result<ShardResult>;
 

@@ -122,6 +122,10 @@ impl<J: Job> State<J> {
             self.folder.check_is_shared()?;
         }
         let (parts, numbers) = self.job.parts();
+        self.job
+            .token_files()
+            .iter()
+            .try_for_each(|it| self.folder.location.create_folder_for(it))?;
         let (num_shards, is_resumed) =
             self.folder.open(self.setting.num_wanted_shards, parts.num_bytes(numbers))?;
         Ok(Merger { merge, num_shards, is_resumed, num_appended: 0, receipts: Receipts::NONE })

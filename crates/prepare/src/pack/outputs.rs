@@ -59,7 +59,7 @@ impl Outputs {
             if outputs[..index].iter().any(|other| other.is_same_file(output)) {
                 return Err(Error::usage(format!("`{output}` is named for two outputs")));
             }
-            if output.exists()
+            if output.try_exists()?
                 && input.files().iter().any(|file| file.location.is_same_file(output))
             {
                 return Err(Error::usage(format!("`{output}` is both an input and an output"))
@@ -94,7 +94,14 @@ pub struct Claim {
 impl Claim {
     /// Takes the outputs of `plan`.
     pub fn new(plan: &Plan, progress: &dyn Progress) -> Result<Self> {
-        let stage = |output| Staged::create_with_progress(output, progress);
+        let stage = |output| {
+            let mut file = Staged::create_with_progress(output, progress)?;
+            file.take_mode_of(&plan.outputs.train)?;
+            if plan.outputs.overwrite {
+                file.overwrite();
+            }
+            Ok::<_, Error>(file)
+        };
         let train = stage(&plan.outputs.train)?;
         Ok(Self { train, valid: plan.outputs.valid.as_ref().map(stage).transpose()? })
     }

@@ -122,6 +122,10 @@ impl Job for SpreadJob {
         self.plan.outputs.packed().chain(&self.plan.outputs.metadata).collect()
     }
 
+    fn token_files(&self) -> Vec<Location> {
+        self.plan.outputs.packed().cloned().collect()
+    }
+
     fn run_shard(&self, place: Place, name: &Location, context: Context) -> Result<ShardResult> {
         let Context { num_threads, progress, .. } = context;
         let origin = Fingerprint::of_json(&json!([self.identity, place]));

@@ -15,8 +15,8 @@ pub(super) fn finished_result(
 ) -> Result<Option<TokenRecord>> {
     let names = FileNames::new(prefix);
     if !names.idx.try_exists()? {
-        // A kill between two renames leaves a lone `.bin`. Any other may be someone's data.
-        let is_foreign = names.bin.try_exists()? && !claim.has_leftovers();
+        // In object storage, a kill can leave a lone `.bin`. Any other may be someone's data.
+        let is_foreign = names.bin.try_exists()? && (prefix.is_local() || !claim.has_leftovers());
         return if is_foreign { Err(Error::exists(&names.bin, "has no index")) } else { Ok(None) };
     }
     let damaged = |error: Error| match error.kind() {

@@ -3,10 +3,12 @@
 //! The tokens stay in the staged output; the journal only says how much of it is good. It is
 //! believed only if the options, the parts already read and the staged bytes all still match.
 
+use std::fs::File;
+use std::io::ErrorKind::PermissionDenied;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use trainio_core::Result;
+use trainio_core::{ErrorKind, Result};
 use trainio_corpus::indexed::{SavedWriter, TokenWriter};
 use trainio_rows::SkippedRows;
 use trainio_store::{Location, Staged, Versioned, publish};
@@ -103,6 +105,8 @@ impl Versioned for Entry {
 /// The journal of one output. Only the holder of that output's claim may use it.
 pub(super) struct Journal {
     file: Location,
+    /// The output's tokens. The journal quotes rows, so it is as private as they are.
+    bin: Location,
     save_every: Option<f64>,
     opened: Instant,
     last_saved: Instant,
@@ -110,21 +114,33 @@ pub(super) struct Journal {
 
 impl Journal {
     pub fn new(prefix: &Location, save_every: Option<f64>) -> Self {
-        let file = prefix.parent().join(format!(".{}.progress", prefix.file_name()));
-        Self { file, save_every, opened: Instant::now(), last_saved: Instant::now() }
+        let file = prefix.parent().join(format!(".{}.progress", prefix.file_name())).or_own_name();
+        Self {
+            file,
+            bin: prefix.with_suffix(".bin"),
+            save_every,
+            opened: Instant::now(),
+            last_saved: Instant::now(),
+        }
     }
 
     pub fn folder(&self) -> Location {
         self.file.parent()
     }
 
-    pub fn exists(&self) -> bool {
-        self.file.try_exists().unwrap_or(false)
+    pub fn exists(&self) -> Result<bool> {
+        self.file.try_exists()
     }
 
-    /// The last entry. One that cannot be read only costs time, so it counts as none.
-    pub fn read(&self) -> Option<Entry> {
-        Entry::from_json(&self.file.read().ok()?).ok()
+    /// The last entry. One that is damaged, or is a colleague's private file, counts as none.
+    pub fn read(&self) -> Result<Option<Entry>> {
+        let is_private = |path| File::open(path).is_err_and(|it| it.kind() == PermissionDenied);
+        match self.file.read() {
+            Ok(text) => Ok(Entry::from_json(&text).ok()),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(_) if self.file.local_path().is_some_and(is_private) => Ok(None),
+            Err(error) => Err(error),
+        }
     }
 
     /// By default a kill loses at most half of the work, and at most half a minute.
@@ -136,6 +152,7 @@ impl Journal {
 
     pub fn write(&mut self, entry: &Entry) -> Result<()> {
         let mut staged = Staged::create(&self.file)?;
+        staged.take_mode_of(&self.bin)?;
         staged.append(entry.to_json()?.as_bytes())?;
         publish([staged])?;
         self.last_saved = Instant::now();
@@ -145,6 +162,6 @@ impl Journal {
     pub fn remove(&self) -> Result<()> {
         // Staging it also clears away an entry that a kill left half written.
         let _staged = Staged::create(&self.file)?;
-        self.file.remove()
+        self.file.remove_file()
     }
 }

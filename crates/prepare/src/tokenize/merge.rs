@@ -119,6 +119,9 @@ pub fn merge(
     };
     let cached = !overwrite && finished_result(&output, &claim, progress, difference)?.is_some();
     let mut writer = claim.restart(dtype)?;
+    if overwrite {
+        writer.overwrite();
+    }
     if !cached {
         progress.begin("merging", Some(counts.num_tokens * dtype.num_bytes() as u64), Unit::Bytes);
         for source in &sources {

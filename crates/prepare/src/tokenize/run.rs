@@ -48,7 +48,7 @@ fn discard(writers: Vec<TokenWriter>, journal: &Journal) -> Result<()> {
 }
 
 fn mention_progress(error: Error, journal: &Journal) -> Error {
-    if !journal.exists() {
+    if journal.exists() != Ok(true) {
         return error;
     }
     let folder = journal.folder();
@@ -111,13 +111,16 @@ impl Run<'_> {
         let finished = if overwrite { None } else { self.finished_results(&claims)? };
         let saved =
             if finished.is_some() { None } else { self.saved_progress(&journal, &mut claims)? };
-        let has_stale_journal = saved.is_none() && journal.exists();
+        let has_stale_journal = saved.is_none() && journal.exists()?;
         if has_stale_journal {
             journal.remove()?;
         }
         let start = if saved.is_some() { WriterClaim::resume } else { WriterClaim::restart };
         let writers = claims.into_iter().map(|claim| start(claim, self.plan.recipe.dtype));
         let mut writers = writers.collect::<Result<Vec<_>>>()?;
+        if overwrite {
+            writers.iter_mut().for_each(TokenWriter::overwrite);
+        }
         if let Some(records) = finished {
             return Ok(Written { records, num_resumed_rows: 0, cached: true, has_stale_journal });
         }
@@ -207,7 +210,7 @@ impl Run<'_> {
         claims: &mut [WriterClaim],
     ) -> Result<Option<(Position, Checkpoint)>> {
         let Plan { parts, recipe, .. } = self.plan;
-        let entry = journal.read().filter(|entry| entry.suits(recipe, self.shard));
+        let entry = journal.read()?.filter(|entry| entry.suits(recipe, self.shard));
         let Some(Entry { latest, before_open_part, .. }) = entry else { return Ok(None) };
         let Position { num_parts, input, open_part, .. } = latest.position;
         let has_same_start = parts.input.is_repeatable()

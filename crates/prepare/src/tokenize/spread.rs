@@ -128,6 +128,10 @@ impl Job for SpreadJob {
         vec![&self.output]
     }
 
+    fn token_files(&self) -> Vec<Location> {
+        self.plan.prefixes(&self.output).iter().map(|prefix| prefix.with_suffix(".bin")).collect()
+    }
+
     fn run_shard(&self, place: Shard, name: &Location, context: Context) -> Result<ShardResult> {
         self.plan.load_vocabulary(|| match context.tokenizer()? {
             Some(sent) => Ok(Vocabulary::Tokenizer(sent.clone())),
@@ -167,11 +171,14 @@ impl Job for SpreadJob {
         let finished = if self.options.overwrite { None } else { run.finished_results(&claims)? };
         // What an interrupted run on one machine has saved is about to be written over.
         let journal = Journal::new(&run.prefixes[0], None);
-        if journal.exists() {
+        if journal.exists()? {
             journal.remove()?;
         }
         let writers = claims.into_iter().map(|it| Ok((it.restart(self.plan.recipe.dtype)?, None)));
-        let writers = writers.collect::<Result<_>>()?;
+        let mut writers: Self::Merge = writers.collect::<Result<_>>()?;
+        if self.options.overwrite {
+            writers.iter_mut().for_each(|(writer, _)| writer.overwrite());
+        }
         Ok(finished.map_or(Merging::Needed(writers), Merging::Needless))
     }
 

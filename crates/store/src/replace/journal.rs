@@ -112,8 +112,6 @@ pub(super) struct Plan {
     leader: Option<Name>,
     followers: Vec<Name>,
     changes: Vec<Change>,
-    /// Whether it keeps out other such replacements in its folder, whichever files they name.
-    is_exclusive: bool,
 }
 
 impl Versioned for Plan {
@@ -122,14 +120,9 @@ impl Versioned for Plan {
 }
 
 impl Plan {
-    pub fn leading(
-        folder: &Path,
-        followers: &[PathBuf],
-        changes: Vec<Change>,
-        is_exclusive: bool,
-    ) -> Self {
+    pub fn leading(folder: &Path, followers: &[PathBuf], changes: Vec<Change>) -> Self {
         let followers = followers.iter().map(|it| Name::between(folder, it)).collect();
-        Self { leader: None, followers, changes, is_exclusive }
+        Self { leader: None, followers, changes }
     }
 
     pub fn following(folder: &Path, leader: &Path, changes: Vec<Change>) -> Self {
@@ -274,8 +267,7 @@ impl Journal {
             if label.id != self.label.id
                 && label.state != State::Committed
                 && let Some(other) = Self::open(&self.folder, label)?
-                && (self.plan.is_exclusive && other.plan.is_exclusive
-                    || other.names().any(|name| names.contains(&name)))
+                && other.names().any(|name| names.contains(&name))
             {
                 return Ok(true);
             }

@@ -1,6 +1,6 @@
 //! Replacing several local files as one.
 //!
-//! The writer first stores a [journal](journal) in each folder that it will change. It then moves
+//! The writer first stores a [`journal`] in each folder that it will change. It then moves
 //! the old files aside, moves the new ones in, and commits by renaming its first journal. Only then
 //! are the old files deleted. If it is killed, the next reader or writer finds the journal
 //! and [`recover`]s: before the commit it puts the old files back, and after it it tidies up.
@@ -75,8 +75,6 @@ pub(crate) enum Replaces {
     Only(Option<Stamp>),
 }
 
-type Condition<'a> = Box<dyn FnOnce() -> Result<bool> + 'a>;
-
 /// A request, with its links followed.
 struct Step<'a> {
     request: &'a Request,
@@ -129,28 +127,16 @@ impl Replacement {
     }
 
     /// Makes all the changes, durably. If it fails, the old files are in place.
-    pub fn commit(self) -> Result<()> {
-        self.run(None).map(drop)
-    }
-
-    /// [`Replacement::commit`] if `condition` holds, and says whether it did. No other such commit
-    /// in the folder, on any node, comes between the two. If it is false, nothing is changed.
-    ///
-    /// Readers of the targets wait meanwhile, so `condition` should be quick.
-    pub fn commit_if(self, condition: impl FnOnce() -> Result<bool>) -> Result<bool> {
-        self.run(Some(Box::new(condition)))
-    }
-
-    fn run(mut self, condition: Option<Condition<'_>>) -> Result<bool> {
+    pub fn commit(mut self) -> Result<()> {
         let put = self.requests.iter().filter(|it| it.new.is_some());
         let put: HashSet<_> = put.map(|it| it.target.clone()).collect();
         self.requests.retain(|it| it.new.is_some() || !put.contains(&it.target));
         let copied = self.requests.iter_mut().map(Request::store).collect::<Result<Vec<_>>>()?;
         let steps = self.steps()?;
-        let is_committed = match (&steps[..], condition) {
-            ([], None) => true,
+        match &steps[..] {
+            [] => {}
             // One rename is atomic by itself.
-            ([step @ Step { source: Some(source), .. }], None) => {
+            [step @ Step { source: Some(source), .. }] => {
                 recover_file(&step.path)?;
                 let old = step.prepare(None)?.old;
                 let _committing = Committing::begin();
@@ -158,12 +144,11 @@ impl Replacement {
                     old.is_some() || matches!(step.request.replaces, Replaces::Anything);
                 step.move_in(source, may_replace)?;
                 sync_folder(folder_of(&step.path));
-                true
             }
-            (_, condition) => self.commit_with_journals(&steps, condition)?,
-        };
-        copied.iter().flatten().filter(|_| is_committed).for_each(|file| drop(file.remove_file()));
-        Ok(is_committed)
+            _ => self.commit_with_journals(&steps)?,
+        }
+        copied.iter().flatten().for_each(|file| drop(file.remove_file()));
+        Ok(())
     }
 
     fn steps(&self) -> Result<Vec<Step<'_>>> {
@@ -192,11 +177,7 @@ impl Replacement {
         Ok(steps)
     }
 
-    fn commit_with_journals(
-        &self,
-        steps: &[Step<'_>],
-        mut condition: Option<Condition<'_>>,
-    ) -> Result<bool> {
+    fn commit_with_journals(&self, steps: &[Step<'_>]) -> Result<()> {
         let first = local(&self.folder)?.canonicalize();
         let mut folders = vec![first.map_err(|cause| Error::io("write in", &self.folder, cause))?];
         for folder in steps.iter().map(|step| folder_of(&step.path)) {
@@ -204,12 +185,11 @@ impl Replacement {
                 folders.push(folder.to_owned());
             }
         }
-        let is_exclusive = condition.is_some();
         loop {
             for folder in &folders {
                 let inside = steps.iter().filter(|step| folder_of(&step.path) == folder);
                 let names: HashSet<_> = inside.filter_map(|step| step.path.file_name()).collect();
-                recover::settle(folder, &|name| is_exclusive || names.contains(name))?;
+                recover::settle(folder, &|name| names.contains(name))?;
             }
             // A file with a new name is no more open than those whose place it takes.
             let removed = steps.iter().rev().filter(|step| step.source.is_none());
@@ -219,30 +199,23 @@ impl Replacement {
 
             let committing = Committing::begin();
             let (id, mut journals) = (WriterId::unique(), Vec::new());
-            let mut attempt = || {
-                if !announce(id, &folders, steps, &changes, is_exclusive, &mut journals)? {
-                    return Ok(None);
-                } else if !condition.take().map_or(Ok(true), |it| recover::as_writer(id, it))? {
-                    return Ok(Some(false));
-                }
-                swap(id, &self.folder, steps, &changes, &mut journals).map(|()| Some(true))
-            };
-            let outcome: Result<_> = attempt();
-            if outcome == Ok(Some(true)) {
+            let outcome =
+                announce(id, &folders, steps, &changes, &mut journals).and_then(|is_alone| {
+                    is_alone.then(|| swap(id, steps, &changes, &mut journals)).transpose()
+                });
+            if let Ok(Some(())) = outcome {
                 // The new files stand. Whatever cannot be tidied now is left to the next command.
                 let _ = journals.iter_mut().rev().try_for_each(Journal::finish);
-                return Ok(true);
+                return Ok(());
             }
             let undone: Vec<_> = journals.iter_mut().rev().map(Journal::undo).collect();
-            match outcome {
-                Ok(None) => {}
-                Ok(Some(_)) => return Ok(false),
-                Err(error) if undone.iter().all(io::Result::is_ok) => return Err(error),
-                Err(error) => {
-                    return Err(
+            if let Err(error) = outcome {
+                return Err(match undone.iter().all(io::Result::is_ok) {
+                    true => error,
+                    false => {
                         error.with_hint("the next command that opens it puts the old files back")
-                    );
-                }
+                    }
+                });
             }
             drop((journals, committing));
             // Both writers may have stepped back.
@@ -257,14 +230,13 @@ fn announce(
     folders: &[PathBuf],
     steps: &[Step<'_>],
     changes: &[Change],
-    is_exclusive: bool,
     journals: &mut Vec<Journal>,
 ) -> Result<bool> {
     for (number, folder) in folders.iter().enumerate() {
         let inside = steps.iter().zip(changes).filter(|(step, _)| folder_of(&step.path) == folder);
         let changes = inside.map(|(_, change)| change.clone()).collect();
         let plan = match number {
-            0 => Plan::leading(folder, &folders[1..], changes, is_exclusive),
+            0 => Plan::leading(folder, &folders[1..], changes),
             _ => Plan::following(folder, &folders[0], changes),
         };
         journals.push(Journal::create(folder, id, plan)?);
@@ -285,7 +257,6 @@ fn announce(
 /// Moves the old files out and the new ones in, and commits.
 fn swap(
     id: WriterId,
-    folder: &Location,
     steps: &[Step<'_>],
     changes: &[Change],
     journals: &mut [Journal],
@@ -314,7 +285,7 @@ fn swap(
         }
     }
     journals.iter().for_each(|journal| sync_folder(&journal.folder));
-    let entry = steps.last().map_or(folder, |step| &step.request.target);
+    let entry = &steps[steps.len() - 1].request.target;
     journals[0].set_state(State::Committed).map_err(|cause| match cause.kind() {
         ErrorKind::NotFound => taken_over(entry),
         _ => Error::io("publish", entry, cause),

@@ -1,6 +1,5 @@
 //! Finishing or undoing the replacements that killed writers left.
 
-use std::cell::Cell;
 use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
 use std::path::Path;
@@ -18,19 +17,6 @@ use crate::{Location, WriterId, turn};
 /// A replacement takes a moment, so one that stands still for this long has been suspended.
 const MAX_STANDSTILL: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(5);
-
-thread_local! {
-    /// The replacement whose condition this thread is checking. It has not yet moved a file.
-    static CHECKING: Cell<Option<WriterId>> = const { Cell::new(None) };
-}
-
-/// Runs `read`, which does not wait for the replacement `id`.
-pub(super) fn as_writer<T>(id: WriterId, read: impl FnOnce() -> T) -> T {
-    let outer = CHECKING.replace(Some(id));
-    let result = read();
-    CHECKING.set(outer);
-    result
-}
 
 /// Finishes or undoes a killed replacement of this file, of the files with this prefix, or of
 /// files in this folder. A replacement that is under way is waited for.
@@ -89,13 +75,15 @@ pub(super) fn settle(folder: &Path, is_wanted: &dyn Fn(&OsStr) -> bool) -> Resul
     if labels.is_empty() {
         let _ = fs::remove_dir(&journals);
     }
-    let mut others = labels.into_iter().filter(|label| Some(label.id) != CHECKING.get());
-    others.try_for_each(|label| settle_one(folder, label, is_wanted))
+    labels.into_iter().try_for_each(|label| settle_one(folder, label, is_wanted))
 }
 
 fn settle_one(folder: &Path, label: Label, is_wanted: &dyn Fn(&OsStr) -> bool) -> Result<()> {
     let mut watch = Watch::default();
-    let mut next = Journal::open(folder, label)?;
+    let mut next = match Journal::open(folder, label) {
+        Err(_) if label.state == State::Committed => return Ok(()),
+        other => other?,
+    };
     loop {
         let Some(mut journal) = next.map_or_else(|| find(folder, label.id), |it| Ok(Some(it)))?
         else {

@@ -52,7 +52,7 @@ fn read_checksum(source: &Source) -> Result<Option<Checksum>> {
 pub(super) fn read_record(source: &Source) -> Result<Option<PackedRecord>> {
     let file = source.location();
     let sidecar = PackedRecord::sidecar(file);
-    if !sidecar.exists() {
+    if !sidecar.try_exists()? {
         return Ok(None);
     }
     let record = PackedRecord::from_json(&sidecar.read()?);

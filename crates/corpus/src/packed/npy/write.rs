@@ -54,9 +54,21 @@ impl NpyWriter {
         staged.append(&checksum.fingerprint.0.to_le_bytes())?;
         staged.append(ENDING)?;
 
-        let mut sidecar = Staged::create(&PackedRecord::sidecar(staged.target()))?;
-        sidecar.append(PackedRecord { checksum, ..record }.to_json()?.as_bytes())?;
-        Ok(vec![sidecar, staged])
+        // Where the file is a link, it has a record under each of its names.
+        let (text, target) = (PackedRecord { checksum, ..record }.to_json()?, staged.target());
+        let mut names = vec![PackedRecord::sidecar(target)];
+        let linked = PackedRecord::sidecar(&target.destination()?);
+        if !linked.is_same_file(&names[0]) {
+            names.push(linked);
+        }
+        let mut files = Vec::new();
+        for name in &names {
+            let sidecar = files.push_mut(Staged::create(name)?);
+            sidecar.take_mode_of(target)?;
+            sidecar.append(text.as_bytes())?;
+        }
+        files.push(staged);
+        Ok(files)
     }
 }
 

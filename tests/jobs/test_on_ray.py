@@ -9,6 +9,7 @@ import pytest
 
 import trainio
 from support import EXAMPLE_CHATS, EXAMPLE_TOKENIZER, cli, cli_report
+from support.faults import contents
 from support.jobs import PACK, TOKENIZE, content, totals
 from trainio.backend import resolve_backend
 
@@ -121,3 +122,17 @@ def test_a_cluster_of_its_own(rows, ray_environment, tmp_path):
     assert "raylet.out" in logs and "dashboard.log" not in logs
     TOKENIZE.run(rows, tmp_path / "here")
     assert content(tmp_path / "ray") == content(tmp_path / "here")
+
+
+def test_a_job_deletes_only_its_own_shards_and_keeps_them_private(job, rows, on_ray, tmp_path):
+    job.run(rows, tmp_path)
+    for file in tmp_path.iterdir():
+        file.chmod(0o600)
+    shards = job.shards(tmp_path)
+    theirs = dict.fromkeys(["notes.txt", "0-of-2.txt", "kept/0-of-2.json"], b"mine")
+    (shards / "kept").mkdir(parents=True)
+    for name, text in theirs.items():
+        (shards / name).write_bytes(text)
+    job.run(rows, tmp_path, backend=on_ray, overwrite=True)
+    assert contents(shards, hidden=True) == theirs
+    assert shards.stat().st_mode & 0o777 == 0o700

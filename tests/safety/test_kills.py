@@ -4,7 +4,6 @@ Once the next command has looked, the old result or the new one is there, and a 
 """
 
 import json
-import os
 import shutil
 import sys
 from collections.abc import Callable, Sequence
@@ -47,7 +46,7 @@ def write_llama(folder: str, seed: int) -> None:
     shapes |= {f"model.layers.0.{it}_layernorm": (width,) for it in ("input", "post_attention")}
     shapes |= {"model.embed_tokens": (16, width), "lm_head": (16, width), "model.norm": (width,)}
     tensors = {f"{name}.weight": random.random(it, np.float32) for name, it in shapes.items()}
-    os.mkdir(folder)
+    Path(folder).mkdir()
     oracle("safetensors.numpy").save_file(tensors, f"{folder}/model.safetensors", {"format": "pt"})
     config = {
         "model_type": "llama",

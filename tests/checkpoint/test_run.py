@@ -63,7 +63,7 @@ def test_changing_the_state_right_after_save_changes_nothing_saved(tmp_path):
 def test_plain_values_and_generators_come_back_as_they_were(tmp_path):
     values = {
         "tuple": (1, torch.ones(2), (torch.zeros(0),)),
-        "numpy": [np.arange(3, dtype="u4"), np.float32(0.1), np.float64(0.2), np.bool(True)],
+        "numpy": [np.arange(3, dtype="u4"), np.float32(0.1), np.float64(0.2), np.bool_(True)],
         "odd": {1: {}, (1, 2): [], "big": -(2**100), "set": {"a"}, "type": torch.int8, "b": b"\0"},
     }
     generators = {"torch": torch.Generator().manual_seed(3), "numpy": np.random.default_rng(3)}

@@ -128,6 +128,22 @@ def test_parameters_in_several_modules_and_in_none(tmp_path):
     )
 
 
+class Holder:
+    def __init__(self, model):
+        self.state_dict, self.load_state_dict = model.state_dict, model.load_state_dict
+
+
+@pytest.mark.parametrize("hold", [Holder, nn.Module.state_dict])
+def test_a_state_dict_names_parameters_as_its_module_does(tmp_path, hold):
+    old, new = layers(), layers(1)
+    train(old, before := optim.Adam(old.parameters()))
+    after = optim.Adam(list(new.parameters())[::-1])
+    saved(tmp_path, model=hold(old), optimizer=before).restore(
+        {"model": hold(new), "optimizer": after}
+    )
+    assert moments(new, after) == moments(old, before)
+
+
 def scheduled(seed, make_scheduler, *groups):
     model = layers(seed)
     optimizer = optim.AdamW(grouped(model, *groups))
@@ -176,6 +192,21 @@ def test_training_goes_on_the_same_after_a_regrouping(tmp_path, kind, layout):
     train(*old.values())
     train(*new.values())
     assert frozen(new["model"].state_dict()) == frozen(old["model"].state_dict())
+
+
+def test_a_scheduler_is_restored_without_its_optimizer(tmp_path):
+    old = scheduled(0, SCHEDULERS["cosine"], ([0, 1], FAST), ([2], SLOW))
+    train(*old.values())
+    run, model = saved(tmp_path, **old), layers(1)
+
+    def restore(optimizer):
+        run.restore({"model": model, "scheduler": (scheduler := SCHEDULERS["cosine"](optimizer))})
+        return scheduler.last_epoch, scheduler.base_lrs
+
+    assert restore(optim.AdamW(grouped(model, *LAYOUTS["swapped"]))) == (3, [0.01, 0.1])
+    assert restore(optim.SGD(grouped(model, ([0, 1], FAST), ([2], SLOW)))) == (3, [0.1, 0.01])
+    with pytest.raises(trainio.DataError, match="saved for 2 parameter groups"):
+        restore(optim.SGD(model.parameters()))
 
 
 def test_settings_that_tell_the_new_groups_apart_stay(tmp_path, caplog):

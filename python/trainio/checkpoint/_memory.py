@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -58,9 +59,18 @@ def is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, getattr(module, "DTensor", ()))
 
 
+def _chunks(tensor: Any) -> list[Any]:
+    """The boxes of a `DTensor` that this rank holds, as torch's own checkpoints place them."""
+    if hasattr(tensor, "__create_chunk_list__"):
+        return list(tensor.__create_chunk_list__())
+    # Torch 2.4 lacks that method.
+    helpers = import_module("torch.distributed.checkpoint.planner_helpers")
+    return [helpers._create_chunk_from_dtensor(tensor)]
+
+
 def local_share(tensor: Any) -> tuple[torch.Tensor, list[int]]:
     """What this rank holds of a `DTensor`, and where in the whole that starts."""
-    chunks, local = tensor.__create_chunk_list__(), tensor.detach().to_local()
+    chunks, local = _chunks(tensor), tensor.detach().to_local()
     is_partial = any(placement.is_partial() for placement in tensor.placements)
     if is_partial or len(chunks) != 1 or (local.numel() and chunks[0].sizes != local.shape):
         raise UnsupportedError(f"a DTensor placed as {tensor.placements} is not one box on a rank")

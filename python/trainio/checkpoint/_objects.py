@@ -157,11 +157,11 @@ def _laid_out_as(current: Callable[[], Any], saved: Any) -> Any:
 
 def random_state() -> dict[str, Any]:
     """The global generators of Python, NumPy and torch."""
-    state = {
-        "python": random.getstate(),
-        "numpy": np.random.get_state(legacy=False),
-        "torch": torch.get_rng_state(),
-    }
+    of_numpy: Any = np.random.get_state(legacy=False)
+    if of_numpy["bit_generator"] == "MT19937":
+        # Torch 2.4 cannot save `uint32`, so its own tools could not convert the step.
+        of_numpy["state"]["key"] = of_numpy["state"]["key"].astype(np.int64)
+    state = {"python": random.getstate(), "numpy": of_numpy, "torch": torch.get_rng_state()}
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         state["cuda"] = torch.cuda.get_rng_state()
     return state

@@ -1,11 +1,13 @@
 """The parts of a run's state, which may be nested in dicts and lists, and their dotted names."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from trainio.checkpoint import _memory, _state
 from trainio.checkpoint._load import clean_names
@@ -65,7 +67,7 @@ class ParameterNames:
 
     def __init__(self, parts: Mapping[str, Any]) -> None:
         self._in_modules: dict[int, list[tuple[str, str]]] = {}
-        self._tensors = {name: it for name, it in parts.items() if isinstance(it, torch.Tensor)}
+        self._parts = parts
         self._elsewhere: dict[object, list[tuple[str, str]]] | None = None
         for part, module in parts.items():
             if isinstance(module, nn.Module):
@@ -78,7 +80,17 @@ class ParameterNames:
             return names
         if self._elsewhere is None:
             self._elsewhere = {}
-            for full_name, tensor in self._tensors.items():
+            for full_name, tensor in self._other_tensors():
                 part, _, name = full_name.partition(".")
                 self._elsewhere.setdefault(memory_key(tensor), []).append((part, name))
         return self._elsewhere.get(memory_key(parameter), [])
+
+    def _other_tensors(self) -> list[tuple[str, torch.Tensor]]:
+        """The tensors outside modules, such as those in the `state_dict()` of a model's wrapper."""
+        found = list(self._parts.items())
+        for name, thing in self._parts.items():
+            if hasattr(thing, "state_dict") and not isinstance(thing, nn.Module | Optimizer):
+                # Some objects have no state to give until they have been used or loaded.
+                with contextlib.suppress(Exception):
+                    found += walk({name: thing.state_dict()})
+        return [(name, it) for name, it in found if isinstance(it, torch.Tensor)]

@@ -138,12 +138,10 @@ class Restore:
                     f"`{name}` was saved as the scheduler of `{saved_with}`, and now belongs to "
                     f"`{plan.name}`"
                 )
-            if (
-                plan is None
-                and saved_with is not None
-                and parts.keys() & self._parts_of(saved_with)
-            ):
-                plan = matcher.plan(saved_with, optimizer, self._saved_part(saved_with))
+            if plan is None and saved_with is not None:
+                # The optimizer is left out, perhaps because it is a new one that would not match.
+                with contextlib.suppress(DataError):
+                    plan = matcher.plan(saved_with, optimizer, self._saved_part(saved_with))
             if plan is None:
                 _groups.check_num_groups(name, saved, len(optimizer.param_groups))
             else:
@@ -151,12 +149,6 @@ class Restore:
         for note in (note for plan in plans.values() for note in plan.notes):
             logger.warning("%s", note)
         self._actions[:0] = [plan.apply for plan in plans.values()]
-
-    def _parts_of(self, optimizer: str) -> set[str]:
-        """Every dotted prefix of the names of an optimizer's saved parameters."""
-        held = self._descriptions["optimizers"][optimizer]["names"]
-        pieces = [name.split(".") for names in held for name in names]
-        return {".".join(it[:end]) for it in pieces for end in range(1, len(it) + 1)}
 
     def _saved_part(self, name: str) -> Any:
         return _load.as_checkpoint(self._tree | self._own["state"]).select(name).tree()

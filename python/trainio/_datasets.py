@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from trainio._native import datasets as native
 from trainio._native.storage import printable
+from trainio._pickling import reduced
 from trainio._tokenizer import TokenizerLike, tokenizer_spec
 from trainio._values import Report, StrPath, logger
 from trainio.errors import OutOfRangeError, UsageError
@@ -72,7 +73,7 @@ class Dataset:
         return number % self._length
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _reopen, (self._native.save(),)
+        return reduced(_reopen, self._native.save())
 
     def __repr__(self) -> str:
         return repr(self._native)

@@ -7,8 +7,9 @@ import os
 from collections.abc import Iterable, Mapping, MappingView, Set
 from typing import Any, Self, TypeAlias
 
-from trainio._native.storage import printable, redacted
-from trainio.errors import UsageError
+from trainio._native.storage import Location, printable, redacted
+from trainio._pickling import Reduced, reduced
+from trainio.errors import TrainioError, UsageError
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -16,7 +17,10 @@ logger = logging.getLogger("trainio")
 
 
 class PrivateName(str):
-    """A URL as the extension reads it, with its options. It prints without them."""
+    """A URL as the extension reads it, with its options. It prints without them.
+
+    Its pickle holds no secret, unless it is for a worker.
+    """
 
     def __new__(cls, name: str) -> Self:
         # `str(name)` would lose the options of a name that is private already.
@@ -30,6 +34,26 @@ class PrivateName(str):
 
     def __format__(self, spec: str) -> str:
         return format(str(self), spec)
+
+    def __reduce__(self) -> Reduced:
+        text = str.__str__(self)
+        # A URL as the user typed it may have a password or a signed query.
+        if redacted(text) != text:
+            try:
+                text = Location(text, None).spelled()
+            except TrainioError:
+                text = redacted(text)
+        return reduced(PrivateName, text)
+
+
+def with_private_names(value: Any) -> Any:
+    """`value` for a pickle, with each URL that has secrets as a `PrivateName`."""
+    if type(value) in (list, tuple):
+        return type(value)(map(with_private_names, value))
+    if type(value) is dict:
+        return {key: with_private_names(item) for key, item in value.items()}
+    is_private = type(value) is str and value.lower().startswith(("http://", "https://"))
+    return PrivateName(value) if is_private and redacted(value) != value else value
 
 
 def is_url(path: StrPath) -> bool:

@@ -18,7 +18,8 @@ Content: TypeAlias = bytes | TrainioError | None
 class Path(os.PathLike[str]):
     """A local path or a URL, with the options that reach it. Every path argument takes one.
 
-    Names made from it inherit the options. A pickle holds them, and nothing prints them.
+    Names made from it inherit the options. No string or saved pickle holds their secrets. Workers
+    of `multiprocessing` and Ray get those with the path.
 
     Args:
         path: A path, a URL or a glob. If it has options already, those come first.
@@ -27,6 +28,8 @@ class Path(os.PathLike[str]):
 
     def __init__(self, path: StrPath, options: Options | None = None) -> None:
         self._location = native.Location(os.fspath(path), options)
+        # Spelling it also makes its secrets known to the saved paths that lack them.
+        self._name = self._location.spelled()
 
     @property
     def is_local(self) -> bool:
@@ -47,7 +50,7 @@ class Path(os.PathLike[str]):
         return type(self)(self._location.join(os.fspath(name)))
 
     def portable(self) -> Self:
-        """With what this process's variables and profiles add, for a process that has neither."""
+        """With what this process's variables and profiles add, for a worker that has neither."""
         return type(self)(self._location.portable())
 
     def exists(self) -> bool:
@@ -79,8 +82,7 @@ class Path(os.PathLike[str]):
         self._location.remove()
 
     def __fspath__(self) -> str:
-        name = self._location.spelled()
-        return name if self.is_local else PrivateName(name)
+        return self._name if self.is_local else PrivateName(self._name)
 
     def __reduce__(self) -> tuple[type[Self], tuple[str]]:
         return type(self), (os.fspath(self),)

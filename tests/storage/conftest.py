@@ -2,15 +2,18 @@ import os
 
 import pytest
 
+from support.cloud import Cloud
 from support.s3 import FaultProxy, bucket, minio  # noqa: F401
 from support.web import WebServer
 from trainio import storage
+
+SETTINGS = ("AWS_", "AZURE_", "GOOGLE_", "CLOUDSDK_", "STORAGE_", "TRAINIO_STORAGE", "TRAINIO_INST")
 
 
 @pytest.fixture(autouse=True)
 def no_ambient_credentials(monkeypatch, tmp_path):
     for name in [*os.environ]:
-        if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "TRAINIO_STORAGE", "TRAINIO_INSTANCE")):
+        if name.startswith(SETTINGS):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
 
@@ -29,6 +32,12 @@ def proxy(bucket):  # noqa: F811
         proxy.root = lambda **options: storage.Path(bucket.url, through | options)
         proxy.env = os.environ | bucket.env | {"AWS_ENDPOINT_URL": proxy.endpoint}
         yield proxy
+
+
+@pytest.fixture
+def cloud():
+    with Cloud() as server:
+        yield server
 
 
 @pytest.fixture

@@ -113,7 +113,7 @@ def test_options_come_before_variables_and_those_before_profiles(bucket, tmp_pat
     assert "InvalidAccessKeyId" in outcome()
     assert outcome(profile="work") == "b'a'"
     assert "profile `typo` does not exist" in outcome(profile="typo")
-    assert "aws configure export-credentials" in outcome(profile="sso")
+    assert "`[sso-session company]`, which does not exist" in outcome(profile="sso")
     monkeypatch.setenv("AWS_PROFILE", "work")
     assert outcome() == "b'a'"
     set_all(monkeypatch, {f"AWS_{name.upper()}": value for name, value in WRONG.items()})

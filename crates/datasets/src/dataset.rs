@@ -195,10 +195,11 @@ impl Dataset {
     }
 
     /// A text from which [`Dataset::reopen`] gives this dataset in another process. It holds
-    /// the options of any URL, credentials included.
+    /// the options of any URL, but no credentials.
     pub fn save(&self) -> Result<String> {
         let saved = Saved { recipe: self.recipe.clone(), identity: self.identity() };
-        trainio_store::with_secrets(|| saved.to_json())
+        let json = trainio_store::with_spelled_locations(|| saved.to_json())?;
+        Ok(trainio_store::without_secrets(&json))
     }
 
     /// Opens a [saved](Dataset::save) dataset. Files that have changed since are refused.

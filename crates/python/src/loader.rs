@@ -237,7 +237,7 @@ impl RunFile {
 
     fn packed_options<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
         let Data::Packed(options) = &self.0.data else { return Ok(None) };
-        trainio_store::with_secrets(|| to_python(py, options)).map(Some)
+        trainio_store::with_spelled_locations(|| to_python(py, options)).map(Some)
     }
 
     fn build_datasets(&self, py: Python<'_>) -> PyResult<Vec<Option<datasets::Dataset>>> {

@@ -49,8 +49,8 @@ impl PyLocation {
         self.0.join(name).spelled()
     }
 
-    fn portable(&self) -> PyResult<String> {
-        Ok(self.0.portable().or_raise()?.spelled())
+    fn portable(&self, py: Python<'_>) -> PyResult<String> {
+        Ok(py.detach(|| self.0.portable()).or_raise()?.spelled())
     }
 
     fn exists(&self, py: Python<'_>) -> PyResult<bool> {
@@ -209,7 +209,23 @@ fn location_of(path: &Bound<'_, PyAny>) -> Result<Location> {
 
 #[pyfunction]
 fn portable_options<'py>(options: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    to_python(options.py(), &storage_options(options)?.to_portable_json())
+    let (py, options) = (options.py(), storage_options(options)?);
+    to_python(py, &py.detach(|| options.to_portable_json()))
+}
+
+#[pyfunction]
+fn options_without_secrets<'py>(options: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    to_python(options.py(), &storage_options(options)?.to_json_without_secrets())
+}
+
+#[pyfunction]
+fn export_secrets(text: Option<&str>) -> Option<Vec<u8>> {
+    trainio_store::export_secrets(text)
+}
+
+#[pyfunction]
+fn import_secrets(message: &[u8]) -> PyResult<()> {
+    trainio_store::import_secrets(message).or_raise()
 }
 
 #[pyfunction]
@@ -225,6 +241,9 @@ fn printable(text: &str) -> String {
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Files>()?;
     module.add_class::<PyLocation>()?;
+    module.add_function(wrap_pyfunction!(export_secrets, module)?)?;
+    module.add_function(wrap_pyfunction!(import_secrets, module)?)?;
+    module.add_function(wrap_pyfunction!(options_without_secrets, module)?)?;
     module.add_function(wrap_pyfunction!(portable_options, module)?)?;
     module.add_function(wrap_pyfunction!(printable, module)?)?;
     module.add_function(wrap_pyfunction!(redacted, module)?)

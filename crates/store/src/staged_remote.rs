@@ -77,6 +77,7 @@ impl Staged {
 
     /// Does all that can be done unseen.
     fn prepare(&mut self) -> Result<()> {
+        self.upload.iter_mut().for_each(|upload| upload.fit(self.num_bytes));
         let Some(upload) = &self.upload else { return self.sync().and_then(|()| self.confirm()) };
         if self.num_bytes > upload.part_bytes() {
             self.send_spooled()?;

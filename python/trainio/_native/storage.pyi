@@ -1,7 +1,16 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Self, final
 
-__all__ = ["Files", "Location", "portable_options", "printable", "redacted"]
+__all__ = [
+    "Files",
+    "Location",
+    "export_secrets",
+    "import_secrets",
+    "options_without_secrets",
+    "portable_options",
+    "printable",
+    "redacted",
+]
 
 @final
 class Location:
@@ -32,6 +41,9 @@ class Files:
     def __iter__(self) -> Self: ...
     def __next__(self) -> Any: ...
 
+def export_secrets(text: str | None) -> bytes | None: ...
+def import_secrets(message: bytes) -> None: ...
+def options_without_secrets(options: Mapping[str, Any] | None) -> dict[str, dict[str, str]]: ...
 def portable_options(options: Mapping[str, Any] | None) -> dict[str, dict[str, str]]: ...
 def printable(text: str) -> str: ...
 def redacted(text: str) -> str: ...

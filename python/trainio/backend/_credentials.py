@@ -5,9 +5,11 @@ import os
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from trainio import storage
+from trainio._native.storage import options_without_secrets
+from trainio._pickling import Reduced, is_for_worker
 from trainio._values import StrPath
 from trainio.backend._remote import origin_of
 from trainio.errors import NotFoundError, UsageError
@@ -17,7 +19,7 @@ RoleOptions: TypeAlias = Mapping[str, Any] | StrPath | None
 
 
 class Credentials(Mapping[str, Any]):
-    """The storage options of one role. Printing it shows their names and never their values."""
+    """The storage options of one role. Neither printing nor saving it gives away a secret."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = deepcopy(dict(options))
@@ -34,6 +36,13 @@ class Credentials(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._options)
+
+    def __reduce__(self) -> Reduced:
+        options = self._options if is_for_worker() else options_without_secrets(self._options)
+        return type(self), (options,)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return type(self)(self._options)
 
     def __repr__(self) -> str:
         return f"<Credentials: {', '.join(self) or 'from the environment'}>"

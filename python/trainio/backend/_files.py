@@ -11,6 +11,7 @@ from traceback import format_tb
 from typing import Any
 
 from trainio import storage
+from trainio._pickling import AllSecrets
 from trainio.backend import _frames
 from trainio.backend._frames import Column
 from trainio.errors import UsageError
@@ -115,6 +116,7 @@ class Portable:
         options = storage.portable_options(reader.settings["options"])
         self._reader = replace(reader, settings={**reader.settings, "options": options})
         self._folder = Path.cwd()
+        self._secrets = AllSecrets()
 
     def stream(self, paths: list[Any]) -> Iterator[Any]:
         for result in self._reader.stream(map(self._absolute, paths)):

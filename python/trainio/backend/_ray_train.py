@@ -10,11 +10,12 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
 from trainio._extras import require
+from trainio._pickling import AllSecrets
 from trainio._values import logger
 from trainio.backend import _cluster, _ranks, _ray_tasks
 from trainio.backend._devices import TorchSettings
@@ -34,6 +35,7 @@ class Job:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     settings: TorchSettings
+    secrets: AllSecrets = field(default_factory=AllSecrets)
 
     def run(self, num_restarts: int) -> tuple[list[bytes], bytes | None] | None:
         """On rank 0, what each rank returned and the weights. Ray Train returns no tensors."""

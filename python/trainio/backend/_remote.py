@@ -13,7 +13,7 @@ from trainio import storage
 class RemoteInput(os.PathLike[str]):
     """Reads as a `storage.Path` does. To pandas, `open` and the like it is a local copy.
 
-    The `fspath` of a `storage.Path` holds its keys, which other libraries would print.
+    Other libraries cannot open the `fspath` of a `storage.Path`, so they get the copy.
 
     Attributes:
         origin: The `storage.Path`. A backend reads that, so its workers need not see the copy.

@@ -12,6 +12,7 @@ import torch
 
 from trainio._loader import Loader
 from trainio._native.loader import Schedule
+from trainio._values import with_private_names
 from trainio.errors import UsageError
 from trainio.lightning._nemo import DataSampler
 from trainio.lightning._trainer import (
@@ -293,7 +294,8 @@ class DataModule(pl.LightningDataModule):
         """A copy, as `ddp_spawn` makes, opens its data anew."""
         state = self.state_dict() if self._trained_by else self._pending_state
         closed: dict[str, Any] = {"_training": None, "_trained_by": None, "_evaluation": {}}
-        return vars(self) | closed | {"_pending_state": state}
+        attributes: dict[str, Any] = with_private_names(vars(self) | closed)
+        return attributes | {"_pending_state": state}
 
     @cached_property
     def __io__(self) -> Any:

@@ -1,9 +1,11 @@
 //! The part of a URL that is not its path.
 //!
 //! Options are spelled in front, as in `s3+options=BASE64://bucket/key`, so that they pass through
-//! everything that takes a name, a prefix or a glob as text. A password and a query become options
-//! too, so one rule keeps all secrets out of sight.
+//! everything that takes a name, a prefix or a glob as text. Secrets are not among them: they stay
+//! in the [vault], and the text holds their id. A URL's password and query become options too, so
+//! the same rule covers them.
 
+use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::hash::{Hash, Hasher};
 use std::path::{Path, PathBuf};
@@ -12,12 +14,13 @@ use std::sync::OnceLock;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
 use reqwest::Url;
-use trainio_core::display::OPTIONS_MARK;
+use trainio_core::display::{OPTIONS_MARK, redacted};
 use trainio_core::{Error, Result};
 
-use super::StorageOptions;
-use super::options::{PASSWORD, QUERY, USER, Values};
+use super::options::{CREDENTIALS_ID, IS_COMPLETE, PASSWORD, QUERY, USER, Values};
 use super::settings::{self, Settings};
+use super::{StorageOptions, aws, vault};
+use crate::Location;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Scheme {
@@ -71,6 +74,7 @@ impl Address {
         let mut options = decode(options).ok_or_else(|| {
             Error::usage(format!("the options of a `{}://` URL are cut off", scheme.name()))
         })?;
+        vault::reveal(&mut options);
         let (host, path) = match scheme.is_web() {
             true => split_web_url(scheme, rest, &mut options)?,
             false => split_key(scheme, rest)?,
@@ -83,12 +87,13 @@ impl Address {
         format!("{}{}", self.scheme.name(), self.after_scheme(path))
     }
 
-    /// The text from which [`Address::parse`] makes the same address and path.
+    /// The text from which [`Address::parse`] makes the same address and path, in any process
+    /// that has its secrets.
     pub fn spelled(&self, path: &Path) -> String {
         if self.options.is_empty() {
             return self.shown(path);
         }
-        let options = BASE64.encode(serde_json::json!(self.options).to_string());
+        let options = encode(&vault::conceal(&self.options));
         format!("{}{OPTIONS_MARK}{options}{}", self.scheme.name(), self.after_scheme(path))
     }
 
@@ -99,33 +104,130 @@ impl Address {
 
     /// This address with `options` under its own.
     pub fn with_options(&self, options: &StorageOptions) -> Self {
-        let mut values = options.of(self.scheme);
-        settings::lay_over(&mut values, self.options.clone());
+        let (mut values, mut own) = (options.of(self.scheme), self.options.clone());
+        if own.contains_key(CREDENTIALS_ID) {
+            // These may be the very secrets that a saved path lacks. Others can replace its keys.
+            vault::conceal(&values);
+            vault::reveal(&mut own);
+            if settings::names_identity(&values) {
+                own.remove(CREDENTIALS_ID);
+            }
+        }
+        settings::lay_over(&mut values, own);
         Self::new(self.scheme, self.host.clone(), values)
     }
 
     /// This address with all that the environment and the profile add to it.
     pub fn portable(&self) -> Result<Self> {
-        let mut values = self.settings()?.values;
-        values.extend(self.options.clone().into_iter().filter(|_| self.scheme.is_web()));
+        let settings = self.settings()?;
+        let mut values = settings.values.clone();
+        if self.scheme.is_web() {
+            values.extend(self.usable_options()?.into_owned());
+        } else {
+            let bucket = Location::from(PathBuf::from(self.shown(Path::new(""))));
+            aws::lend(&settings, &mut values, &bucket)?;
+            values.insert(IS_COMPLETE.to_owned(), "true".to_owned());
+        }
         Ok(Self::new(self.scheme, self.host.clone(), values))
+    }
+
+    /// The options with their secrets. A path from a file lacks those until this process is given
+    /// the same ones, and no others are used in their place.
+    pub(super) fn usable_options(&self) -> Result<Cow<'_, Values>> {
+        if !self.options.contains_key(CREDENTIALS_ID) {
+            return Ok(Cow::Borrowed(&self.options));
+        }
+        let mut options = self.options.clone();
+        let mut bare = Self::new(self.scheme, self.host.clone(), options.clone());
+        bare.options.retain(|name, _| name != CREDENTIALS_ID && name != IS_COMPLETE);
+        if let Ok(Settings { mut values, .. }) = Settings::resolve(&bare, self.variables()) {
+            // The secrets may be in the environment or a profile, with or without further ones.
+            vault::conceal(&values);
+            values.retain(|name, _| settings::is_credential(name));
+            vault::conceal(&values);
+        }
+        vault::reveal(&mut options);
+        if !options.contains_key(CREDENTIALS_ID) {
+            return Ok(Cow::Owned(options));
+        }
+        let url = self.shown(Path::new(""));
+        Err(settings::refusal(format!(
+            "this process lacks the credentials that the path to `{url}` was made with"
+        ))
+        .with_hint(
+            "strings and saved files hold no credentials; give the same ones in variables or in \
+             any `storage.Path`, or others with `storage.Path(path, options)`",
+        ))
+    }
+
+    fn variables(&self) -> &Values {
+        self.variables.get_or_init(settings::variables)
     }
 
     /// Profiles are read each time, so that a long job gets renewed keys.
     pub(super) fn settings(&self) -> Result<Settings> {
-        Settings::resolve(self, self.variables.get_or_init(settings::variables))
+        Settings::resolve(self, self.variables())
     }
 
     /// What tells this bucket from one of the same name on another server.
     pub fn identity(&self) -> String {
         let server = self.settings().map(|settings| settings.server()).unwrap_or_default();
-        let query = self.options.get(QUERY).map_or("", String::as_str);
+        let options = self.usable_options().unwrap_or(Cow::Borrowed(&self.options));
+        let query = options.get(QUERY).map_or("", String::as_str);
         format!("{} {server} {} {query}", self.scheme.name(), self.host)
     }
 
     fn fields(&self) -> (Scheme, &str, &Values) {
         (self.scheme, &self.host, &self.options)
     }
+}
+
+/// The ids of the secrets of each spelled URL in `text`.
+pub(crate) fn ids_in(text: &str) -> Vec<String> {
+    let options = text.split(OPTIONS_MARK).skip(1).filter_map(|it| decode(it.split_once("://")?.0));
+    options.filter_map(|mut options| options.remove(CREDENTIALS_ID)).collect()
+}
+
+/// `text` with the secrets themselves in each spelled URL.
+pub(crate) fn with_secrets_inline(text: &str) -> String {
+    change_options(text, |mut options| {
+        vault::reveal(&mut options);
+        options
+    })
+}
+
+/// `text` with an id in place of the secrets of each URL in it, whether spelled or as it was typed.
+pub fn without_secrets(text: &str) -> String {
+    let is_end = |c: char| c.is_whitespace() || "`\"\\".contains(c);
+    let respelled = |piece: &str| {
+        let word = piece.strip_suffix(is_end).unwrap_or(piece);
+        let lower_case = word.to_ascii_lowercase();
+        let start = ["http://", "https://"].iter().filter_map(|it| lower_case.find(it)).min()?;
+        let (url, shown) = (&word[start..], redacted(&word[start..]));
+        (shown != url).then(|| {
+            let spelled =
+                Location::parse(url).map_or_else(|_| shown.into_owned(), |it| it.spelled());
+            [&word[..start], &spelled, &piece[word.len()..]].concat()
+        })
+    };
+    let pieces = text.split_inclusive(is_end);
+    let text: String =
+        pieces.map(|it| respelled(it).map_or(Cow::Borrowed(it), Cow::Owned)).collect();
+    change_options(&text, |options| vault::conceal(&options))
+}
+
+fn change_options(text: &str, change: impl Fn(Values) -> Values) -> String {
+    let changed = |piece: &str| {
+        let (options, rest) = piece.split_once("://")?;
+        Some(format!("{}://{rest}", encode(&change(decode(options)?))))
+    };
+    let mut pieces = text.split(OPTIONS_MARK);
+    let start = pieces.next().unwrap_or_default().to_owned();
+    pieces.fold(start, |text, it| text + OPTIONS_MARK + changed(it).as_deref().unwrap_or(it))
+}
+
+fn encode(options: &Values) -> String {
+    BASE64.encode(serde_json::json!(options).to_string())
 }
 
 fn decode(options: &str) -> Option<Values> {

@@ -3,6 +3,8 @@
 //! The libraries' own messages quote URLs and whole error pages, which may hold secrets. Only a
 //! status, an error code and the innermost cause get through.
 
+use std::fmt;
+
 use object_store::client::{HttpError, HttpErrorKind};
 use reqwest::StatusCode;
 use trainio_core::display::excerpt;
@@ -25,6 +27,8 @@ pub(crate) enum Failure {
     Stalled,
     /// The object is no longer the one that was opened.
     Changed,
+    /// Getting credentials failed, so the store was not asked and nothing is known of the object.
+    NoCredentials(Box<Self>),
     /// Anything that another try would not mend.
     Refused(String),
 }
@@ -35,9 +39,20 @@ impl Failure {
             Self::Answered(501 | 505, _) | Self::Changed | Self::Refused(_) => false,
             Self::Answered(status, code) => {
                 matches!(status, 408 | 429 | 500..)
-                    || matches!(code.as_deref(), Some("RequestTimeout" | "IncompleteBody"))
+                    || matches!(
+                        code.as_deref(),
+                        Some("RequestTimeout" | "IncompleteBody" | "Throttling")
+                    )
             }
             Self::Unreachable(_) | Self::Broken(_) | Self::Stalled => true,
+            Self::NoCredentials(cause) => cause.is_passing(),
+        }
+    }
+
+    pub fn is_unreachable(&self) -> bool {
+        match self {
+            Self::NoCredentials(cause) => cause.is_unreachable(),
+            other => matches!(other, Self::Unreachable(_)),
         }
     }
 
@@ -60,6 +75,19 @@ impl Failure {
         let cause = match self {
             _ if self.is_missing_bucket() => format!("there is no bucket `{}`", settings.host),
             Self::Answered(404, _) if !settings.scheme.is_web() => "it does not exist".into(),
+            _ => self.cause(&server, settings),
+        };
+        let is_absent = matches!(self, Self::Answered(404 | 410, _));
+        let kind = if is_absent { ErrorKind::NotFound } else { ErrorKind::Io };
+        let message = format!("cannot {action} `{location}`: {}", settings.scrubbed(&cause));
+        match self.hint(settings) {
+            Some(hint) => Error::new(kind, message).with_hint(hint),
+            None => Error::new(kind, message),
+        }
+    }
+
+    fn cause(&self, server: &str, settings: &Settings) -> String {
+        match self {
             Self::Answered(status, code) => {
                 let reason =
                     StatusCode::from_u16(*status).ok().and_then(|it| it.canonical_reason());
@@ -71,14 +99,10 @@ impl Failure {
             Self::Broken(cause) => format!("the connection to {server} broke: {cause}"),
             Self::Stalled => format!("{server} was silent for {:?}", settings.timeout),
             Self::Changed => "it was replaced after it was opened".into(),
+            Self::NoCredentials(cause) => {
+                format!("getting credentials failed: {}", cause.cause("their source", settings))
+            }
             Self::Refused(cause) => cause.clone(),
-        };
-        let is_absent = matches!(self, Self::Answered(404 | 410, _));
-        let kind = if is_absent { ErrorKind::NotFound } else { ErrorKind::Io };
-        let message = format!("cannot {action} `{location}`: {}", settings.scrubbed(&cause));
-        match self.hint(settings) {
-            Some(hint) => Error::new(kind, message).with_hint(hint),
-            None => Error::new(kind, message),
         }
     }
 
@@ -91,6 +115,10 @@ impl Failure {
                  TRAINIO_STORAGE_TIMEOUT set how long trainio keeps trying"
             }
             _ if settings.scheme.is_web() => return None,
+            (Self::NoCredentials(_), _) if settings.plan.is_some() => {
+                "check the profile or the variables that name the credentials; an SSO session is \
+                 renewed with `aws sso login`"
+            }
             _ if self.is_missing_bucket() => "check its name and the endpoint, or create it",
             (_, "InvalidAccessKeyId") => "the access key id is wrong, or is for another endpoint",
             (_, "SignatureDoesNotMatch") => "the secret key is wrong",
@@ -112,9 +140,32 @@ impl Failure {
     }
 }
 
+/// Only so that a failure can pass through the libraries as an error. Users see [`Failure::explain`].
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a request failed")
+    }
+}
+
+impl std::error::Error for Failure {}
+
+impl From<Failure> for object_store::Error {
+    fn from(failure: Failure) -> Self {
+        Self::Generic { store: "trainio", source: failure.into() }
+    }
+}
+
+/// The code in an error page of S3, STS or Azure.
+pub(super) fn error_code(page: &str) -> Option<String> {
+    Some(page.split_once("<Code>")?.1.split_once('<')?.0.to_owned())
+}
+
 impl From<object_store::Error> for Failure {
     fn from(error: object_store::Error) -> Self {
         use object_store::Error::{AlreadyExists, NotFound, Precondition};
+        if let Some(ours) = causes(&error).find_map(|it| it.downcast_ref::<Self>()) {
+            return ours.clone();
+        }
         if let Some(http) = causes(&error).find_map(|it| it.downcast_ref::<HttpError>()) {
             return match http.kind() {
                 HttpErrorKind::Connect => Self::Unreachable(innermost(http)),
@@ -126,7 +177,7 @@ impl From<object_store::Error> for Failure {
         let text = error.to_string();
         let after = |mark: &str| Some(text.split_once(mark)?.1);
         let status = after("non-2xx status code: ").and_then(|it| it.get(..3)?.parse().ok());
-        let code = after("<Code>").and_then(|it| Some(it.split_once('<')?.0.to_owned()));
+        let code = error_code(&text);
         match (&error, status) {
             (AlreadyExists { .. } | Precondition { .. }, _) => Self::Answered(412, code),
             (_, Some(status)) => Self::Answered(status, code),

@@ -12,10 +12,11 @@ use object_store::path::Path as Key;
 use object_store::{GetOptions, ObjectStoreExt};
 use trainio_core::{Error, Result};
 
+use super::address::Scheme;
 use super::client::{Client, Store, Transport};
 use super::failure::{Attempt, Failure};
 use super::process::Process;
-use super::web;
+use super::{odd_keys, web};
 use crate::{Entry, Location};
 
 /// What the store says of an object.
@@ -195,7 +196,13 @@ impl Link {
     /// The flag says whether the folder exists, which an empty marker object also shows.
     pub async fn list(&self, start: &str, enough: Option<usize>) -> Result<(Vec<Entry>, bool)> {
         let folder = if self.is_root() { String::new() } else { format!("{}/", self.key) };
-        let prefix = Some(format!("{folder}{start}")).filter(|prefix| !prefix.is_empty());
+        // object_store's Azure client leaves out a blob whose name is the whole prefix.
+        let mut asked = start.to_owned();
+        if self.client.settings.scheme == Scheme::Azure {
+            asked.pop();
+        }
+        let prefix = Some(odd_keys::restore(&format!("{folder}{asked}")))
+            .filter(|prefix| !prefix.is_empty());
         let (mut entries, mut exists, mut page_token) = (Vec::new(), self.is_root(), None);
         loop {
             let options = PaginatedListOptions {
@@ -212,7 +219,8 @@ impl Link {
             let files = files.map(|it| (it.location, false, it.size, it.e_tag));
             for (key, is_folder, num_bytes, version) in folders.chain(files) {
                 exists = true;
-                if let Some(name) = key.as_ref().strip_prefix(&folder).filter(|it| !it.is_empty()) {
+                let name = key.as_ref().strip_prefix(&folder);
+                if let Some(name) = name.filter(|it| !it.is_empty() && it.starts_with(start)) {
                     let location = self.location.join(name);
                     entries.push(Entry { location, is_folder, num_bytes, version });
                 }
@@ -227,6 +235,10 @@ impl Link {
 
     /// Deletes the object, which need not exist.
     pub async fn delete(&self) -> Result<()> {
+        // Azure's client names the key in the request's body, where it is not restored.
+        if self.client.settings.scheme == Scheme::Azure && odd_keys::is_escaped(self.key.as_ref()) {
+            return Err(self.error("remove", &odd_keys::refused()));
+        }
         match self.call(0, |store| store.delete(&self.key)).await {
             Err(failure) if !failure.is_missing() => Err(self.error("remove", &failure)),
             _ => Ok(()),

@@ -6,21 +6,26 @@
 //! a forked child never touches: it makes its own.
 
 mod address;
-mod aws_profile;
+mod aws;
+mod azure;
 mod cache;
 mod client;
 mod failure;
+mod google;
 mod lease;
 mod link;
 mod object;
+mod odd_keys;
 mod options;
 mod process;
 mod read_ahead;
 mod settings;
 mod upload;
+pub(crate) mod vault;
 mod web;
 
-pub(crate) use address::Address;
+pub use address::without_secrets;
+pub(crate) use address::{Address, ids_in, with_secrets_inline};
 pub(crate) use lease::{delete, release_all};
 pub(crate) use link::{Link, Status};
 pub(crate) use object::{Object, prefetch};

@@ -11,19 +11,38 @@ use trainio_core::display::excerpt;
 use trainio_core::{Error, Result};
 
 use super::address::{Address, Scheme};
+use super::{aws, azure, vault};
 
-/// Options of one scheme, by their one true name.
+/// Options of one scheme, each under the name that object_store prefers.
 pub(crate) type Values = BTreeMap<String, String>;
 
 pub(super) const TIMEOUT: &str = "timeout";
 pub(super) const RETRIES: &str = "retries";
+pub(super) const PART_SIZE: &str = "part_size";
 pub(super) const INSTANCE_ROLE: &str = "instance_role";
 pub(super) const PROFILE: &str = "profile";
 pub(super) const USER: &str = "url_user";
 pub(super) const PASSWORD: &str = "url_password";
 pub(super) const QUERY: &str = "url_query";
-/// What the name of an HTTP header is put after.
+/// Stands for secrets that are kept in the [vault].
+pub(super) const CREDENTIALS_ID: &str = "credentials_id";
+/// Set on options that were resolved for a worker, whose own environment must not change them.
+pub(super) const IS_COMPLETE: &str = "is_complete";
+/// The names of the settings that an AWS profile gave, which do not apply to another profile.
+pub(super) const FROM_PROFILE: &str = "from_profile";
+/// The prefix of an option that is an HTTP header.
 pub(super) const HEADER: &str = "header:";
+
+/// Settings of AWS's own tools that object_store does not have.
+const AWS_OPTIONS: [&str; 7] = [
+    aws::ADDRESSING_STYLE,
+    aws::USE_ACCELERATE,
+    aws::USE_DUALSTACK,
+    aws::USE_FIPS,
+    aws::EXTERNAL_ID,
+    aws::CONTAINER_TOKEN,
+    aws::LOAN,
+];
 
 /// Credentials and settings for object stores. They are never shown.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -52,31 +71,51 @@ impl StorageOptions {
         Scheme::ALL.into_iter().map(resolved).collect::<Map<_, _>>().into()
     }
 
+    /// These options as JSON that may be saved, with an id in place of their secrets.
+    pub fn to_json_without_secrets(&self) -> Value {
+        let concealed = |(scheme, values): (&Scheme, _)| {
+            (scheme.name().to_owned(), json!(vault::conceal(values)))
+        };
+        self.0.iter().map(concealed).collect::<Map<_, _>>().into()
+    }
+
     pub(super) fn of(&self, scheme: Scheme) -> Values {
-        self.0.get(&scheme).cloned().unwrap_or_default()
+        let mut values = self.0.get(&scheme).cloned().unwrap_or_default();
+        vault::reveal(&mut values);
+        values
     }
 
     fn add(&mut self, schemes: &[Scheme], options: &Map<String, Value>) -> Result<()> {
-        let mut sections = Vec::new();
+        let (mut sections, mut own) = (Vec::new(), Self::default());
         for (name, value) in options.iter().filter(|(_, value)| !value.is_null()) {
             match (value, section(name)) {
                 (Value::Object(inner), Some(scheme)) => sections.push((vec![scheme], inner)),
-                (Value::Object(inner), None) if name == "client_kwargs" => {
-                    self.add(schemes, inner)?;
+                (Value::Object(inner), None)
+                    if name == "client_kwargs" || name == "config_kwargs" =>
+                {
+                    own.add(schemes, inner)?;
                 }
-                _ => self.add_one(schemes, name, value)?,
+                _ => own.add_one(schemes, name, value)?,
             }
+        }
+        for (scheme, values) in own.0 {
+            self.0.entry(scheme).or_default().extend(values);
         }
         sections.into_iter().try_for_each(|(schemes, inner)| self.add(&schemes, inner))
     }
 
     fn add_one(&mut self, schemes: &[Scheme], name: &str, value: &Value) -> Result<()> {
-        let mut is_known = false;
+        let (mut is_known, lower_case) = (false, name.to_ascii_lowercase());
         for &scheme in schemes {
-            if let Some(values) = translate(scheme, &name.to_ascii_lowercase(), value) {
-                self.0.entry(scheme).or_default().extend(values);
-                is_known = true;
+            let Some(values) = translate(scheme, &lower_case, value)? else { continue };
+            let all = self.0.entry(scheme).or_default();
+            let accounts = all.get(azure::ACCOUNT).zip(values.get(azure::ACCOUNT));
+            if accounts.is_some_and(|(old, new)| old != new) {
+                return Err(Error::usage("the storage options name two Azure accounts")
+                    .with_hint("give `account_name` or `connection_string`, not both"));
             }
+            all.extend(values);
+            is_known = true;
         }
         if is_known {
             return Ok(());
@@ -104,18 +143,27 @@ fn section(name: &str) -> Option<Scheme> {
 }
 
 /// What one option sets for `scheme`, or `None` if that has no such option.
-pub(super) fn translate(scheme: Scheme, name: &str, value: &Value) -> Option<Values> {
+pub(super) fn translate(scheme: Scheme, name: &str, value: &Value) -> Result<Option<Values>> {
+    match (scheme, name, value.as_str()) {
+        (Scheme::Azure, "connection_string" | "azure_storage_connection_string", Some(text)) => {
+            azure::parse_connection_string(text).map(Some)
+        }
+        _ => Ok(rename(scheme, name, value)),
+    }
+}
+
+fn rename(scheme: Scheme, name: &str, value: &Value) -> Option<Values> {
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    let renamed = |name| translate(scheme, name, value);
+    let renamed = |name| rename(scheme, name, value);
     let one = |name: &str| Some(Values::from([(name.to_owned(), text(value))]));
     match (scheme, name) {
-        (_, TIMEOUT | RETRIES) => one(name),
+        (_, TIMEOUT | RETRIES | CREDENTIALS_ID) => one(name),
         (Scheme::Http | Scheme::Https, "headers") => {
             let headers = value.as_object()?.iter();
             Some(headers.map(|(name, value)| (format!("{HEADER}{name}"), text(value))).collect())
         }
         (Scheme::Http | Scheme::Https, _) => one(name).filter(|_| name.starts_with(HEADER)),
-        (_, INSTANCE_ROLE) => one(name),
+        (_, INSTANCE_ROLE | PART_SIZE | IS_COMPLETE) => one(name),
         (_, "anon" | "anonymous") => renamed("skip_signature"),
 
         (Scheme::S3, PROFILE | "profile_name") => one(PROFILE),
@@ -124,38 +172,33 @@ pub(super) fn translate(scheme: Scheme, name: &str, value: &Value) -> Option<Val
         (Scheme::S3, "region_name" | "default_region" | "aws_default_region") => renamed("region"),
         (Scheme::S3, "aws_endpoint_url_s3") => renamed("endpoint"),
         (Scheme::S3, "requester_pays") => renamed("request_payer"),
-        (Scheme::S3, _) => one(name.parse::<AmazonS3ConfigKey>().ok()?.as_ref()),
+        (Scheme::S3, "aws_security_token") => renamed("session_token"),
+        (Scheme::S3, FROM_PROFILE) => one(name),
+        (Scheme::S3, _) => {
+            let prefixed = format!("aws_{}", name.strip_prefix("aws_").unwrap_or(name));
+            match AWS_OPTIONS.contains(&prefixed.as_str()) {
+                true => one(&prefixed),
+                false => one(name.parse::<AmazonS3ConfigKey>().ok()?.as_ref()),
+            }
+        }
 
         (Scheme::Google, "endpoint" | "endpoint_url") => renamed("base_url"),
         // gcsfs needs it only to list buckets.
         (Scheme::Google, "project") => Some(Values::new()),
         (Scheme::Google, "token") => match value.as_str() {
             Some("google_default") => Some(Values::new()),
-            Some("anon") => translate(scheme, "anonymous", &true.into()),
-            Some("cloud") => translate(scheme, INSTANCE_ROLE, &true.into()),
+            Some("anon") => rename(scheme, "anonymous", &true.into()),
+            Some("cloud") => rename(scheme, INSTANCE_ROLE, &true.into()),
             Some(_) => renamed("application_credentials"),
             None => renamed("service_account_key"),
         },
         (Scheme::Google, _) => one(name.parse::<GoogleConfigKey>().ok()?.as_ref()),
 
-        (Scheme::Azure, "endpoint_url") => renamed("endpoint"),
+        (Scheme::Azure, "endpoint_url" | "azure_storage_service_endpoint") => renamed("endpoint"),
+        (Scheme::Azure, "endpoint_suffix" | azure::SUFFIX) => one(azure::SUFFIX),
+        (Scheme::Azure, azure::PROTOCOL) => one(name),
         (Scheme::Azure, "azure_storage_account") => renamed("account_name"),
         (Scheme::Azure, "azure_storage_key") => renamed("account_key"),
-        (Scheme::Azure, "connection_string" | "azure_storage_connection_string") => {
-            Some(value.as_str()?.split(';').filter_map(connection_field).flatten().collect())
-        }
         (Scheme::Azure, _) => one(name.parse::<AzureConfigKey>().ok()?.as_ref()),
     }
-}
-
-fn connection_field(field: &str) -> Option<Values> {
-    let (name, value) = field.split_once('=')?;
-    let name = match name.trim() {
-        "AccountName" => "account_name",
-        "AccountKey" => "account_key",
-        "BlobEndpoint" => "endpoint",
-        "SharedAccessSignature" => "sas_token",
-        _ => return None,
-    };
-    translate(Scheme::Azure, name, &value.into())
 }

@@ -19,6 +19,7 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use trainio_core::{Error, Result, interrupt, parallel};
 
+use super::aws::{Plan, Renewing};
 use super::cache::BlockCache;
 use super::client::Client;
 use super::lease::Leases;
@@ -33,6 +34,7 @@ pub(super) struct Process {
     pub token: u64,
     runtime: Runtime,
     pub clients: Mutex<HashMap<Settings, Arc<Client>>>,
+    pub aws_keys: Mutex<HashMap<Plan, Arc<Renewing>>>,
     pub web: OnceLock<Result<reqwest::Client>>,
     pub blocks: OnceLock<Result<BlockCache>>,
     pub streams: Mutex<Streams>,
@@ -72,6 +74,7 @@ impl Process {
             token: random(),
             runtime,
             clients: Mutex::default(),
+            aws_keys: Mutex::default(),
             web: OnceLock::new(),
             blocks: OnceLock::new(),
             streams: Mutex::default(),

@@ -16,9 +16,14 @@ use super::process::{Task, wait};
 use crate::lock::Waiting;
 use crate::{Fingerprint, Location};
 
-const FIRST_PART_BYTES: u64 = 8 << 20;
-/// A store takes 10,000 parts, and the size is not known beforehand, so the parts grow.
-const PARTS_PER_DOUBLING: usize = 1000;
+const MAX_PARTS: usize = 10_000;
+const PART_BYTES: u64 = 8 << 20;
+/// Cloudflare R2 takes only parts of one size, so there they start large enough for 625 GiB.
+const R2_PART_BYTES: u64 = 64 << 20;
+/// Elsewhere, a stream that is about to run out of parts goes on with larger ones.
+const NUM_EQUAL_PARTS: usize = 8000;
+const PARTS_PER_DOUBLING: usize = 200;
+const MAX_PART_BYTES: u64 = 5 << 30;
 const MAX_BYTES_IN_FLIGHT: u64 = 64 << 20;
 
 /// Where the bytes of remote files wait on this machine.
@@ -35,6 +40,8 @@ pub(crate) struct Upload {
     /// Those that have arrived, of the `num_parts` that were sent.
     parts: Vec<PartId>,
     num_parts: usize,
+    /// The size of every part but the last, where the options, the store or the file decide it.
+    fixed_part_bytes: Option<u64>,
     /// Whether parts are sent as they fill, and not only at the end.
     pub is_streamed: bool,
     pub num_sent_bytes: u64,
@@ -43,7 +50,10 @@ pub(crate) struct Upload {
 impl Upload {
     /// Waits for the right to write. The caller has locked `spool`, as any writer here would.
     pub fn begin(link: Link, spool: &Location, waiting: &mut Waiting<'_>) -> Result<Self> {
+        let settings = &link.client.settings;
+        let is_r2 = settings.endpoint().is_some_and(|it| it.contains(".r2.cloudflarestorage.com"));
         Ok(Self {
+            fixed_part_bytes: settings.part_bytes.or(is_r2.then_some(R2_PART_BYTES)),
             in_flight: VecDeque::new(),
             lease: Lease::acquire(&link, lock_identity(spool), waiting)?,
             link,
@@ -57,11 +67,29 @@ impl Upload {
 
     /// The size of the next part, unless it is the last.
     pub fn part_bytes(&self) -> u64 {
-        FIRST_PART_BYTES << (self.num_parts / PARTS_PER_DOUBLING).min(9)
+        self.fixed_part_bytes.unwrap_or_else(|| stream_part_bytes(self.num_parts))
+    }
+
+    /// Chooses equal parts that hold a file of `num_bytes`, unless a part has been sent already.
+    pub fn fit(&mut self, num_bytes: u64) {
+        if self.num_parts == 0 {
+            self.fixed_part_bytes =
+                Some(self.part_bytes().max(num_bytes.div_ceil(MAX_PARTS as u64)));
+        }
     }
 
     /// Starts sending a part, once there is room for it.
     pub fn send(&mut self, part: Bytes) -> Result<()> {
+        if self.num_parts == MAX_PARTS {
+            let message = format!(
+                "cannot write `{}`: it takes more than {MAX_PARTS} parts of {} bytes",
+                self.link.location,
+                self.part_bytes()
+            );
+            return Err(Error::unsupported(message).with_hint(
+                "set TRAINIO_STORAGE_PART_SIZE or the option `part_size` to more bytes",
+            ));
+        }
         let id = self.id()?;
         self.wait_for_parts((MAX_BYTES_IN_FLIGHT / self.part_bytes()).max(2) as usize - 1)?;
         let (link, number) = (self.link.clone(), self.num_parts);
@@ -135,10 +163,29 @@ impl Upload {
     }
 }
 
+/// The size of the part after `num_parts` others, in a stream of unknown length.
+fn stream_part_bytes(num_parts: usize) -> u64 {
+    let num_doublings =
+        (num_parts + 1).saturating_sub(NUM_EQUAL_PARTS).div_ceil(PARTS_PER_DOUBLING);
+    (PART_BYTES << num_doublings).min(MAX_PART_BYTES)
+}
+
 /// Equal only for the same lock file under the same running kernel.
 fn lock_identity(spool: &Location) -> Option<Fingerprint> {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
     let folder = spool.parent().path().metadata().ok()?;
     let identity = format!("{boot} {} {} {spool}", folder.dev(), folder.ino());
     Some(Fingerprint::of(identity.as_bytes()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stream_has_equal_parts_for_62_gib_and_room_for_2_tib() {
+        let sizes: Vec<_> = (0..MAX_PARTS).map(stream_part_bytes).collect();
+        assert!(sizes.iter().take_while(|&&it| it == PART_BYTES).sum::<u64>() > 62 << 30);
+        assert!(sizes.iter().sum::<u64>() > 2 << 40);
+    }
 }

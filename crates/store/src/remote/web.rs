@@ -24,7 +24,8 @@ async fn send(
     (address, path): (&Address, &Path),
     range: Option<&Range<u64>>,
 ) -> Attempt<Response> {
-    let option = |name| address.options.get(name).map(String::as_str);
+    let options = address.usable_options().map_err(|it| Failure::Refused(it.message().into()))?;
+    let option = |name| options.get(name).map(String::as_str);
     let mut url =
         Url::parse(&address.shown(path)).map_err(|it| Failure::Refused(it.to_string()))?;
     url.set_query(option(QUERY));
@@ -38,7 +39,7 @@ async fn send(
             let _ = target.set_password(option(PASSWORD));
         }
         let mut request = client.get(target);
-        for (name, value) in address.options.iter().filter(|_| is_named) {
+        for (name, value) in options.iter().filter(|_| is_named) {
             if let Some(name) = name.strip_prefix(HEADER) {
                 request = request.header(name, value);
             }

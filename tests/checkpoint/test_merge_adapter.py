@@ -157,6 +157,55 @@ def test_values_are_rounded_once(stored, asked, pair):
     assert (weight != weight.bfloat16()).float().mean() > 0.9
 
 
+def save_tokenizer(folder, size, added=()):
+    tokenizers = oracle("tokenizers")
+    core = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{i}": i for i in range(size)}, "w0")
+    )
+    core.add_special_tokens(list(added))
+    oracle("transformers").PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(folder)
+
+
+@pytest.mark.parametrize("kind", ["vocabulary", "added", "vocab.txt", "tokenizer.model"])
+def test_a_tokenizer_with_more_ids_than_rows_is_refused(pair, kind):
+    adapter = pair / "adapter"
+    save_tokenizer(pair / "base", 61)
+    if kind == "vocab.txt":
+        (adapter / kind).write_text("".join(f"w{i}\n" for i in range(62)))
+    elif kind == "tokenizer.model":
+        text = iter([" ".join(f"w{i}" for i in range(200))])
+        with (adapter / kind).open("wb") as file:
+            oracle("sentencepiece").SentencePieceTrainer.train(
+                sentence_iterator=text, model_writer=file, vocab_size=62, model_type="bpe"
+            )
+    else:
+        save_tokenizer(adapter, *((61, ["<new>"]) if kind == "added" else (62,)))
+    with pytest.raises(DataError, match="62 ids, but the merged model would have 61 rows"):
+        merge(pair)
+    assert not (pair / "merged").exists()
+
+
+def test_a_token_that_the_base_has_no_row_for_either_is_no_obstacle(pair):
+    for name in ("base", "adapter"):
+        save_tokenizer(pair / name, 61, ["<image>"])
+    assert "saved with the adapter" in merge(pair).notes[-1]
+    save_tokenizer(pair / "adapter", 61, ["<image>", "<new>"])
+    with pytest.raises(DataError, match="none for `<new>`"):
+        merge(pair, "other")
+
+
+def test_the_tokenizer_must_fit_the_resized_embedding(tmp_path):
+    base = save_model(tmp_path / "base", **TIED)
+    save_tokenizer(base, 61)
+    save_adapter(tmp_path / "adapter", base, vocab_size=50)
+    with pytest.raises(DataError, match="61 ids, but the merged model would have 50 rows"):
+        merge(tmp_path)
+    save_adapter(tmp_path / "adapter", base, vocab_size=70)
+    save_tokenizer(tmp_path / "adapter", 70)
+    merge(tmp_path)
+    assert len(oracle("transformers").AutoTokenizer.from_pretrained(tmp_path / "merged")) == 70
+
+
 def test_the_command_with_shards_a_pickle_and_the_adapters_tokenizer(pair, saved):
     base, adapter, merged = pair / "base", pair / "adapter", pair / "merged"
     checkpoint.convert(base, base, max_shard_size="20KB", overwrite=True)
@@ -164,7 +213,8 @@ def test_the_command_with_shards_a_pickle_and_the_adapters_tokenizer(pair, saved
     torch.save(safetensors.load_file(weights), adapter / "adapter_model.bin")
     weights.unlink()
     (base / "tokenizer.model").write_text("the base's")
-    shutil.copytree(EXAMPLE_TOKENIZER, adapter, dirs_exist_ok=True)
+    save_tokenizer(adapter, 61)
+    shutil.copy(EXAMPLE_TOKENIZER / "chat_template.jinja", adapter)
 
     done = cli("convert", base, merged, "--merge-adapter", adapter)
     assert "4 weights" in done.stdout

@@ -20,6 +20,7 @@
 pub mod adapter;
 mod blob;
 mod cast;
+mod contents;
 mod convert;
 mod diff;
 mod dtype;
@@ -41,13 +42,14 @@ mod tests;
 mod tree;
 
 pub use cast::{CastRule, KeptBecause};
+pub use contents::FileKind;
 pub use convert::{
     ConvertOptions, ConvertReport, MergeReport, Target, convert, convert_merged, parse_size,
     save_torch,
 };
 pub use diff::{Diff, DiffOptions, Difference, diff, same_elements};
 pub use dtype::Dtype;
-pub use examine::{Inspection, NonFinite, TensorInfo, Verification, inspect, verify};
+pub use examine::{Inspection, NonFinite, OtherFile, TensorInfo, Verification, inspect, verify};
 pub use layouts::{TorchDist, open_torch_dist, save_safetensors_folder};
 pub use measure::{Measurement, OUTLIER_FACTOR, Statistics, measure};
 pub use names::{best_prefix, match_names};

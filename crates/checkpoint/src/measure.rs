@@ -3,10 +3,11 @@
 use trainio_core::{Progress, Result, Unit, parallel};
 use trainio_store::Location;
 
-use crate::examine::{list, split};
+use crate::contents::Contents;
+use crate::examine::{all_tensors, check_files, list};
 use crate::numbers::{BATCH, decode};
 use crate::run::is_damage;
-use crate::{Inspection, Tensor, TensorInfo, open};
+use crate::{Inspection, Tensor, TensorInfo};
 
 /// An outlier is this many times the bulk of its tensor, or more.
 pub const OUTLIER_FACTOR: u64 = 128;
@@ -19,8 +20,13 @@ const NUM_EXPONENTS: usize = 1 << 11;
 pub struct Measurement {
     /// What the checkpoint holds.
     pub inspection: Inspection,
-    /// For each of its tensors, the values or the damage that hides them. A tie has neither.
+    /// For each of [`Inspection::all_tensors`], the values or the damage that hides them. A tie has
+    /// neither.
     pub statistics: Vec<Option<Result<Statistics>>>,
+    /// The files beside the weights that are damaged or missing.
+    pub faults: Vec<String>,
+    /// What was not read, each with the reason.
+    pub not_read: Vec<(String, String)>,
 }
 
 /// The values of one tensor. A complex number counts as two.
@@ -41,9 +47,11 @@ pub struct Statistics {
 
 /// [`inspect`](crate::inspect), and a reading of every value.
 pub fn measure(location: &Location, progress: &dyn Progress) -> Result<Measurement> {
-    let checkpoint = open(location)?;
-    let (inspection, (tensors, _)) = (list(&checkpoint), split(&checkpoint.root));
-    progress.begin("reading tensors", Some(inspection.num_bytes), Unit::Bytes);
+    let contents = Contents::open(location)?;
+    let (inspection, tensors, files) =
+        (list(&contents), all_tensors(&contents), check_files(&contents)?);
+    let untied = inspection.all_tensors().filter(|it| it.tied_to.is_none());
+    progress.begin("reading tensors", Some(untied.map(|it| it.num_bytes).sum()), Unit::Bytes);
     let read = |(): &mut (), ((_, tensor), info): (&(String, Tensor), &TensorInfo)| {
         let found = info.tied_to.is_none().then(|| read_tensor(tensor, progress));
         match found {
@@ -56,9 +64,9 @@ pub fn measure(location: &Location, progress: &dyn Progress) -> Result<Measureme
         statistics.push(found);
         Ok(())
     };
-    let items = tensors.iter().zip(&inspection.tensors).map(Ok);
+    let items = tensors.iter().zip(inspection.all_tensors()).map(Ok);
     parallel::for_each_ordered(parallel::num_workers(None)?, items, || (), read, keep)?;
-    Ok(Measurement { inspection, statistics })
+    Ok(Measurement { inspection, statistics, faults: files.faults, not_read: files.not_read })
 }
 
 fn read_tensor(tensor: &Tensor, progress: &dyn Progress) -> Result<Statistics> {

@@ -1,5 +1,9 @@
 //! Finds out from its content what kind of checkpoint a path holds, and reads it.
 
+mod lookup;
+
+use std::collections::HashSet;
+
 use serde::Serialize;
 use trainio_core::display::names;
 use trainio_core::{Error, Result, choice};
@@ -15,6 +19,8 @@ use crate::{Dict, Node, damaged, expansion_limit, run};
 
 const TRACKER: &str = "latest_checkpointed_iteration.txt";
 const EXTENSIONS: [&str; 5] = ["safetensors", "pt", "pth", "ckpt", "nemo"];
+/// Where Accelerate puts the weights of a model under FSDP: a distributed checkpoint, or one file.
+const FSDP_WEIGHTS: [&str; 2] = ["pytorch_model_fsdp_0", "pytorch_model_fsdp.bin"];
 /// Folders lead to other folders, and links can make that a loop.
 const MAX_HOPS: usize = 8;
 
@@ -55,6 +61,12 @@ pub struct Checkpoint {
     pub metadata: Metadata,
     /// The files on disk that hold it. The one that is opened first comes last.
     pub files: Vec<Location>,
+    /// The full names of the other files that were read for it, such as members of an archive.
+    pub(crate) members: Vec<String>,
+    /// The folder or archive that was opened, if it was no single file.
+    pub(crate) top: Option<Folder>,
+    /// The full name of its own folder, which is further down if `top` holds several steps.
+    pub(crate) home: Option<String>,
     /// That first file, in a Hugging Face folder.
     pub(crate) model_entry: Option<Location>,
     /// The step of a run that it is.
@@ -76,11 +88,27 @@ impl Checkpoint {
             notes,
             metadata,
             files,
+            members: Vec::new(),
+            top: None,
+            home: None,
             model_entry,
             run_step,
             named_step,
             num_arrays: 0,
         }
+    }
+
+    /// Records that the file `name` of `folder` holds some of it.
+    pub(crate) fn add_file(&mut self, folder: &Folder, name: &str) {
+        match folder.location(name) {
+            Some(file) => self.files.push(file),
+            None => self.members.push(folder.name_of(name)),
+        }
+    }
+
+    /// The full names of all files that were read for it.
+    pub(crate) fn own_names(&self) -> HashSet<String> {
+        self.files.iter().map(Location::to_string).chain(self.members.iter().cloned()).collect()
     }
 
     /// The training step, if the checkpoint says.
@@ -112,12 +140,18 @@ pub fn open(location: &Location) -> Result<Checkpoint> {
 }
 
 fn open_once(location: &Location) -> Result<Checkpoint> {
-    let without_suffix = location.strip_suffix(".ckpt");
     // NeMo names its folders with a suffix that they do not have.
-    let nemo_folder = without_suffix.filter(|it: &Location| !location.exists() && it.is_folder());
+    let nemo_folder = match location.strip_suffix(".ckpt") {
+        Some(folder) if !location.try_exists()? && folder.try_is_folder()? => Some(folder),
+        _ => None,
+    };
     let location = nemo_folder.as_ref().unwrap_or(location);
+    let open_top = |folder: Folder| {
+        let checkpoint = open_folder(&folder, MAX_HOPS)?;
+        Ok::<_, Error>(Checkpoint { top: Some(folder), ..checkpoint })
+    };
     if location.try_is_folder()? {
-        return open_folder(&Folder::Disk(location.clone()), MAX_HOPS);
+        return open_top(Folder::Disk(location.clone()));
     } else if hugging_face::is_index(&location.file_name()) {
         return hugging_face::read(&Folder::Disk(location.parent()), &location.file_name());
     }
@@ -129,7 +163,7 @@ fn open_once(location: &Location) -> Result<Checkpoint> {
     };
     let checkpoint = match archive {
         Some(tar) if Signature::of(&tar)? == Some(Signature::Tar) => {
-            open_folder(&Folder::of_tar(&tar)?, MAX_HOPS)?
+            open_top(Folder::of_tar(&tar)?)?
         }
         Some(file) => open_weights(&file)?,
         None => open_weights(&blob)?,
@@ -162,7 +196,8 @@ pub fn looks_like_checkpoint(location: &Location) -> bool {
         let is_dataset = |file: &Location| {
             matches!(file.extension().as_deref(), Some("parquet" | "npy" | "idx"))
         };
-        let is_known = Layout::of(&Folder::Disk(location.clone())).is_ok_and(|it| it.is_some());
+        // If the folder cannot be read, `open` says why.
+        let is_known = !matches!(Layout::of(&Folder::Disk(location.clone())), Ok(None));
         return is_known || location.list().is_ok_and(|files| !files.iter().any(is_dataset));
     }
     let signature = Blob::open(location).and_then(|blob| Signature::of(&blob));
@@ -183,7 +218,10 @@ enum Layout {
     Ranks(Vec<String>),
     /// Files or folders that are each a step: the number and the name, newest first.
     Steps(Vec<(i64, String)>),
-    OneFile(String),
+    /// The one file or folder that holds the weights.
+    Weights(String),
+    /// A trainer's state with no whole weights beside it, and whether DeepSpeed holds them in shares.
+    OnlyState(bool),
 }
 
 impl Layout {
@@ -192,12 +230,12 @@ impl Layout {
         let matching = |wanted: fn(&str) -> bool| -> Vec<String> {
             listed.iter().filter(|name| wanted(name)).cloned().collect()
         };
+        let first_of = |names: &[&'static str]| {
+            names.iter().copied().find(|it| listed.iter().any(|name| name == it))
+        };
         let nemo = ["weights", "model_weights", "model_weights.ckpt"];
         let ranks = matching(|name| name.starts_with("mp_rank_") || name.starts_with("tp_rank_"));
-        let files = matching(|name| {
-            let extension = name.rsplit_once('.').map(|it| it.1.to_lowercase()).unwrap_or_default();
-            !name.starts_with('.') && EXTENSIONS.contains(&extension.as_str())
-        });
+        let files = matching(has_extension);
         let mut steps: Vec<_> =
             listed.iter().filter_map(|name| Some((step_in_name(name)?, name.clone()))).collect();
         steps.sort_by(|a, b| b.cmp(a));
@@ -206,64 +244,110 @@ impl Layout {
             Folder::Disk(run) if listed.iter().any(|it| run::step_number(it).is_some()) => {
                 Self::Run(run.clone())
             }
-            _ if let Some(entry) = hugging_face::entries(folder).next() => Self::Model(entry),
-            _ if folder.has_file(TRACKER) => Self::Tracked,
-            _ if let Some(name) = nemo.iter().find(|it| listed.iter().any(|name| name == *it)) => {
-                Self::Nemo(name)
-            }
+            _ if let Some(entry) = first_of(&hugging_face::ENTRIES) => Self::Model(entry),
+            _ if first_of(&[TRACKER]).is_some() => Self::Tracked,
+            _ if let Some(name) = first_of(&FSDP_WEIGHTS) => Self::Weights(name.into()),
+            _ if let Some(name) = first_of(&nemo) => Self::Nemo(name),
             _ if !ranks.is_empty() => Self::Ranks(ranks),
             _ if !steps.is_empty() => Self::Steps(steps),
             // That is the small part of a Megatron checkpoint whose tensors are in another format.
             _ if files == ["common.pt"] => return Ok(None),
-            _ if let [only] = &files[..] => Self::OneFile(only.clone()),
+            _ if let [only] = &matching(is_weights)[..] => Self::Weights(only.clone()),
+            _ if first_of(&["trainer_state.json", "random_states_0.pkl"]).is_some() => {
+                let is_deepspeeds =
+                    |name: &str| name.starts_with("global_step") || name == "latest";
+                Self::OnlyState(!matching(is_deepspeeds).is_empty())
+            }
+            _ if let [only] = &files[..] => Self::Weights(only.clone()),
             _ => return Ok(None),
         }))
     }
 }
 
-/// The step in a name that MegaTTS3 or transformers' `Trainer` gave.
-fn step_in_name(name: &str) -> Option<i64> {
+fn has_extension(name: &str) -> bool {
+    let extension = name.rsplit_once('.').map(|it| it.1.to_lowercase()).unwrap_or_default();
+    !name.starts_with('.') && EXTENSIONS.contains(&extension.as_str())
+}
+
+fn is_weights(name: &str) -> bool {
+    has_extension(name) && !is_training_state(name)
+}
+
+/// Whether `Trainer` or Accelerate keeps something other than weights under this name, which may
+/// have a number, as `optimizer_1.bin` and `rng_state_3.pth` do.
+pub(crate) fn is_training_state(name: &str) -> bool {
+    const STEMS: [&str; 7] = [
+        "optimizer",
+        "scheduler",
+        "scaler",
+        "sampler",
+        "rng_state",
+        "random_states",
+        "trainer_state",
+    ];
+    let stem = name.split('.').next().unwrap_or(name);
+    STEMS.contains(&stem.trim_end_matches(|c: char| c == '_' || c.is_ascii_digit()))
+}
+
+/// The step in a name that MegaTTS3, `Trainer` or Accelerate gave.
+pub(crate) fn step_in_name(name: &str) -> Option<i64> {
     let of_megatts = name.strip_prefix("model_ckpt_steps_").and_then(|it| it.strip_suffix(".ckpt"));
-    let digits = of_megatts.or(name.strip_prefix("checkpoint-"))?;
+    let digits =
+        of_megatts.or(name.strip_prefix("checkpoint-")).or(name.strip_prefix("checkpoint_"))?;
     digits.parse().ok().filter(|_| digits.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
 fn open_folder(folder: &Folder, hops: usize) -> Result<Checkpoint> {
     let here = folder.name();
     let hops = hops.checked_sub(1).ok_or_else(|| damaged(&here, "its folders lead in a circle"))?;
-    let entry = |name: &str| match folder.subfolder(name) {
-        Some(inner) => open_folder(&inner, hops),
-        None => {
-            let files = Vec::from_iter(folder.location(name));
-            let file = files.first().map(open);
-            file.unwrap_or_else(|| open_weights(&folder.file(name)?))
-        }
+    let entry = |name: &str| match (folder.try_subfolder(name)?, folder.location(name)) {
+        (Some(inner), _) => open_folder(&inner, hops),
+        (None, Some(file)) => open(&file),
+        (None, None) => Ok(Checkpoint {
+            members: vec![folder.name_of(name)],
+            ..open_weights(&folder.file(name)?)?
+        }),
     };
     refuse_unfinished(folder)?;
-    match Layout::of(folder)?.ok_or_else(|| no_checkpoint(folder))? {
+    let layout = Layout::of(folder)?.ok_or_else(|| no_checkpoint(folder))?;
+    let holds_steps = matches!(layout, Layout::Run(_) | Layout::Tracked | Layout::Steps(_));
+    let checkpoint = match layout {
         Layout::Distributed(indexes) => distributed(folder, &indexes),
         Layout::Run(location) => run::open_newest(&location),
         Layout::Model(entry) => hugging_face::read(folder, entry),
         Layout::Nemo(name) => Ok(Checkpoint { format: Format::Nemo, ..entry(name)? }),
-        Layout::OneFile(name) => entry(&name),
+        Layout::Weights(name) => entry(&name),
+        Layout::OnlyState(false) => Err(damaged(&here, "it has a trainer's state, but no weights")),
+        Layout::OnlyState(true) => Ok(Checkpoint {
+            notes: vec!["its weights are in DeepSpeed's files, and are not joined".into()],
+            ..Checkpoint::new(Format::HuggingFace, Node::Dict(Dict::default()))
+        }),
         Layout::Tracked => {
             let text = String::from_utf8_lossy(&folder.file(TRACKER)?.head(64)?).trim().to_owned();
             let named_step = text.parse::<i64>().ok();
             let name = named_step.map_or("release".into(), |step| format!("iter_{step:07}"));
-            let inner = folder.subfolder(&name).filter(|_| named_step.is_some() || text == name);
+            let inner =
+                folder.try_subfolder(&name)?.filter(|_| named_step.is_some() || text == name);
             let missing =
                 || damaged(&here, format!("`{TRACKER}` names `{text}`, which is missing"));
-            Ok(Checkpoint { named_step, ..open_folder(&inner.ok_or_else(missing)?, hops)? })
+            let mut step = open_folder(&inner.ok_or_else(missing)?, hops)?;
+            step.members.push(folder.name_of(TRACKER));
+            Ok(Checkpoint { named_step, ..step })
         }
         Layout::Ranks(ranks) => {
             let mut whole = Checkpoint::new(Format::MegatronLegacy, Node::None);
             let mut entries = Vec::new();
             for rank in ranks {
-                let inner = folder.subfolder(&rank).filter(|it| it.has_file("model_optim_rng.pt"));
-                let name = inner.map_or(rank.clone(), |_| format!("{rank}/model_optim_rng.pt"));
+                let name = match folder.try_subfolder(&rank)? {
+                    Some(inner) if inner.try_has_file("model_optim_rng.pt")? => {
+                        format!("{rank}/model_optim_rng.pt")
+                    }
+                    _ => rank.clone(),
+                };
                 let part = entry(&name)?;
                 whole.named_step = part.step();
                 whole.files.extend(part.files);
+                whole.members.extend(part.members);
                 entries.push((rank, part.root));
             }
             whole
@@ -277,7 +361,8 @@ fn open_folder(folder: &Folder, hops: usize) -> Result<Checkpoint> {
             };
             newest_whole(&here, steps.iter().map(|step| (step.1.clone(), open(step))))
         }
-    }
+    }?;
+    Ok(if holds_steps { checkpoint } else { Checkpoint { home: Some(here), ..checkpoint } })
 }
 
 /// The first of `steps` that opened, with a note on each before it.
@@ -304,7 +389,7 @@ pub(crate) fn newest_whole(
 fn refuse_unfinished(folder: &Folder) -> Result<()> {
     let Folder::Disk(location) = folder else { return Ok(()) };
     let marker = location.parent().join(format!("{}-unfinished", location.file_name()));
-    match marker.exists() {
+    match marker.try_exists()? {
         true => {
             Err(Error::bad_input(format!("`{location}` is an unfinished save: `{marker}` exists"))
                 .with_hint("wait for the save to end, or use an earlier one"))
@@ -314,7 +399,10 @@ fn refuse_unfinished(folder: &Folder) -> Result<()> {
 }
 
 fn no_checkpoint(folder: &Folder) -> Error {
-    let (here, listed) = (folder.name(), folder.list().unwrap_or_default());
+    let (here, listed) = match folder.list() {
+        Ok(listed) => (folder.name(), listed),
+        Err(error) => return error,
+    };
     let backend = folder.json("metadata.json").map(|mut it| it["sharded_backend"].take());
     if let Some(backend) = backend.as_ref().ok().and_then(|it| it.as_str())
         && backend != "torch_dist"
@@ -324,7 +412,7 @@ fn no_checkpoint(folder: &Folder) -> Error {
     {
         return not_read(&here, "a zarr store");
     } else if listed.iter().any(|name| name.ends_with(".distcp")) {
-        return damaged(&here, format!("it has no `{}`, so its save did not finish", dcp::INDEX));
+        return dcp::unfinished(folder);
     }
     Error::bad_input(format!(
         "`{here}` is not the folder of one checkpoint; it holds {}",
@@ -339,19 +427,24 @@ fn distributed(folder: &Folder, indexes: &[String]) -> Result<Checkpoint> {
     if let Folder::Disk(location) = folder {
         checkpoint.run_step = run::Step::within(location)?;
     }
-    with_common_state(folder, checkpoint)
+    if checkpoint.run_step.is_none() {
+        return with_common_state(folder, checkpoint);
+    }
+    checkpoint.members.push(folder.name_of(run::MANIFEST));
+    Ok(checkpoint)
 }
 
 /// Adds what Megatron keeps unsharded, if the folder is one of its own.
 pub(crate) fn with_common_state(folder: &Folder, mut checkpoint: Checkpoint) -> Result<Checkpoint> {
-    if !folder.has_file("metadata.json") {
+    if !folder.try_has_file("metadata.json")? {
         return Ok(checkpoint);
     }
     checkpoint.format = Format::TorchDist;
     let Node::Dict(root) = &mut checkpoint.root else { return Ok(checkpoint) };
+    let has_common = folder.try_has_file("common.pt")?;
     let is_common = |(key, _): &(Node, Node)| key.as_key() == "common_state/shard_0_1";
     let common = match root.entries.iter().position(is_common).map(|at| root.entries.remove(at).1) {
-        _ if folder.has_file("common.pt") => open_weights(&folder.file("common.pt")?)?.root,
+        _ if has_common => open_weights(&folder.file("common.pt")?)?.root,
         Some(Node::List(mut shards)) if shards.len() == 1 => shards.remove(0),
         other => other.unwrap_or(Node::Dict(Dict::default())),
     };
@@ -359,7 +452,9 @@ pub(crate) fn with_common_state(folder: &Folder, mut checkpoint: Checkpoint) -> 
         Node::Dict(common) => root.entries.extend(common.entries),
         other => root.entries.push((Node::Str("common_state".into()), other)),
     }
-    let own = ["common.pt", "metadata.json"].into_iter().filter(|name| folder.has_file(name));
-    checkpoint.files.splice(..0, own.filter_map(|name| folder.location(name)));
+    let data = std::mem::take(&mut checkpoint.files);
+    let own = has_common.then_some("common.pt").into_iter().chain(["metadata.json"]);
+    own.for_each(|name| checkpoint.add_file(folder, name));
+    checkpoint.files.extend(data);
     Ok(checkpoint)
 }

@@ -23,7 +23,7 @@ pub struct ConvertArgs {
     #[arg(long, value_parser = choice::<Target>())]
     to: Option<Target>,
 
-    /// Cast floats to bf16, fp16, fp32 or fp64, with torch's rounding
+    /// Cast floats to bf16, fp16, fp32 or fp64; routers, quantisation scales and step counters keep their type
     #[arg(long)]
     dtype: Option<String>,
 
@@ -76,6 +76,10 @@ pub struct DiffArgs {
     /// Accept differences up to this size, and other types [default: bit for bit]
     #[arg(long)]
     tolerance: Option<f64>,
+
+    /// Leave out the other files of a folder, such as the config and the optimizer
+    #[arg(long)]
+    weights_only: bool,
 }
 
 pub fn convert(args: ConvertArgs, progress: &dyn Progress) -> Result<Outcome> {
@@ -120,6 +124,9 @@ fn summarise(report: &ConvertReport) -> Summary {
     if report.num_cast > 0 {
         summary.field("cast", counted(report.num_cast as u64, "tensor"));
     }
+    if !report.kept.is_empty() {
+        summary.field("not cast", counted(report.kept.len() as u64, "tensor"));
+    }
     summary.list("note", &report.notes);
     summary
 }
@@ -129,14 +136,22 @@ pub fn diff(args: DiffArgs, progress: &dyn Progress) -> Result<Outcome> {
         select_a: args.select_a.or(args.select.clone()),
         select_b: args.select_b.or(args.select),
         tolerance: args.tolerance,
+        weights_only: args.weights_only,
     };
     let report = checkpoint::diff(&args.a, &args.b, &options, progress)?;
-    let mut summary = Summary::new(if report.equal {
-        "The checkpoints are equal"
-    } else {
-        "The checkpoints differ"
+    let mut summary = Summary::new(match (report.equal, report.not_read.is_empty()) {
+        (true, true) => "The checkpoints are equal",
+        (true, false) => "The checkpoints are equal, apart from what was not read",
+        (false, _) => "The checkpoints differ",
     });
     summary.field("equal", counted(report.num_equal as u64, "tensor"));
+    for (label, files) in
+        [("equal files", &report.equal_files), ("files differ", &report.different_files)]
+    {
+        if !files.is_empty() {
+            summary.field(label, names(files));
+        }
+    }
     if report.max_difference > 0.0 {
         summary.field("largest gap", format!("{:.3e}", report.max_difference));
     }
@@ -168,6 +183,6 @@ pub fn diff(args: DiffArgs, progress: &dyn Progress) -> Result<Outcome> {
             format!("other values that only one has: {}", names(&report.unmatched_values)),
         );
     }
-    summary.list("note", &report.notes);
+    summary.not_read(&report.not_read).list("note", &report.notes);
     Ok(Outcome { is_success: report.equal, ..Outcome::new(&report, summary)? })
 }

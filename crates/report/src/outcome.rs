@@ -1,8 +1,10 @@
 //! What a command has to say, for people and for programs.
 
+use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 
 use serde::Serialize;
+use trainio_core::display::names;
 use trainio_core::{Error, Result};
 
 /// Lists in a text report stop here. The JSON report has them whole.
@@ -53,11 +55,23 @@ impl Summary {
         self
     }
 
+    /// Names what a check has not read, with one line for each reason.
+    pub fn not_read(&mut self, entries: &[(String, String)]) -> &mut Self {
+        self.list("not read", &by_reason(entries))
+    }
+
     /// Adds a blank line, then `text`.
     pub fn paragraph(&mut self, text: impl Display) -> &mut Self {
         let _ = writeln!(self.0, "\n{text}");
         self
     }
+}
+
+/// Names with their reasons, as one phrase for each reason.
+pub(crate) fn by_reason(entries: &[(String, String)]) -> Vec<String> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    entries.iter().for_each(|(name, reason)| groups.entry(reason).or_default().push(name));
+    groups.into_iter().map(|(reason, group)| format!("{} ({reason})", names(group))).collect()
 }
 
 impl From<Summary> for String {

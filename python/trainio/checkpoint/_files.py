@@ -65,6 +65,7 @@ def open(path: StrPath, *, select: str | None = None) -> Checkpoint:
     """Open a file or folder of any format without reading a tensor or running any of its code.
 
     A folder of several steps gives the newest that is whole, and logs those that it passes over.
+    All tensors are those of one save: reading one whose file has since been replaced is an error.
     """
     checkpoint = Checkpoint(native.Checkpoint(os.fspath(path)))
     log_notes(path, checkpoint.notes)
@@ -72,12 +73,15 @@ def open(path: StrPath, *, select: str | None = None) -> Checkpoint:
 
 
 def inspect(path: StrPath) -> Report:
-    """What `trainio inspect --json` prints: the tensors, their sizes, and the other values."""
+    """What `trainio inspect --json` prints: the tensors, the other values and the other files."""
     return Report(native.inspect(os.fspath(path)))
 
 
 def verify(path: StrPath, *, allow_non_finite: bool = False) -> Report:
-    """Read everything, and check structure, checksums and values. The verdict is `report.ok`."""
+    """Read a checkpoint and the other files in its folder. Check structure, checksums and values.
+
+    The verdict is `report.ok`, and `report.not_read` names what it does not cover.
+    """
     return Report(native.verify(os.fspath(path), allow_non_finite))
 
 
@@ -89,10 +93,19 @@ def diff(
     select_a: str | None = None,
     select_b: str | None = None,
     tolerance: float | None = None,
+    weights_only: bool = False,
 ) -> Report:
-    """Compare two checkpoints of any formats. The verdict is `report.equal`."""
-    selects = {"select_a": select_a or select, "select_b": select_b or select}
-    return Report(native.diff(os.fspath(a), os.fspath(b), selects | {"tolerance": tolerance}))
+    """Compare two checkpoints of any formats, and the other files in their folders.
+
+    The verdict is `report.equal`, and `report.not_read` names what it does not cover.
+    """
+    options = {
+        "select_a": select_a or select,
+        "select_b": select_b or select,
+        "tolerance": tolerance,
+        "weights_only": weights_only,
+    }
+    return Report(native.diff(os.fspath(a), os.fspath(b), options))
 
 
 def convert(
@@ -110,8 +123,9 @@ def convert(
 ) -> Report:
     """Write a checkpoint in another format, as `trainio convert` does, and log what did not fit.
 
-    `merge_adapter` is a LoRA, rsLoRA or DoRA adapter of PEFT's. It and `source` may also be on
-    the Hub, as `hf://org/name`.
+    `dtype` leaves routers, quantisation scales and step counters alone, and `report.kept` lists
+    them. `merge_adapter` is a LoRA, rsLoRA or DoRA adapter of PEFT's. It and `source` may
+    also be on the Hub, as `hf://org/name`.
     """
     options = {
         "to": to,

@@ -12,6 +12,7 @@ use crate::Tensor;
 use crate::blob::Blob;
 use crate::folder::Folder;
 use crate::formats::hugging_face::{self, Companion};
+use crate::one_save::of_one_save;
 
 const CONFIG: &str = "adapter_config.json";
 const TOKENIZER_FILES: [&str; 11] = [
@@ -87,8 +88,12 @@ impl Peft {
             folder = folder.parent();
         }
         let files = Folder::Disk(folder.clone());
-        let weights = WEIGHTS.into_iter().find(|name| files.has_file(name));
-        let Some(weights) = weights.filter(|_| files.has_file(CONFIG)) else {
+        let mut present = Vec::new();
+        for name in WEIGHTS.into_iter().chain([CONFIG]) {
+            present.extend(files.try_has_file(name)?.then_some(name));
+        }
+        let weights = WEIGHTS.into_iter().find(|name| present.contains(name));
+        let Some(weights) = weights.filter(|_| present.contains(&CONFIG)) else {
             let lacking = if weights.is_some() { CONFIG } else { WEIGHTS[0] };
             return Err(Error::bad_input(format!(
                 "`{source}` is no PEFT adapter: it lacks `{lacking}`"
@@ -97,9 +102,11 @@ impl Peft {
                 "give the folder that PEFT saved; for NeMo's adapters, use `trainio export`",
             ));
         };
-        let config = Config::parse(files.json(CONFIG)?);
-        let config = config.map_err(|it| it.at(format!("`{}`", folder.join(CONFIG))))?;
-        let tensors = hugging_face::read(&files, weights)?.root.tensors()?;
+        let read = || Ok((files.json(CONFIG)?, hugging_face::read(&files, weights)?.root));
+        let ((config, root), _) = of_one_save(read)?;
+        let config =
+            Config::parse(config).map_err(|it| it.at(format!("`{}`", folder.join(CONFIG))))?;
+        let tensors = root.tensors()?;
         Self::sort(folder, config, tensors).map_err(|it| it.at(format!("the adapter `{source}`")))
     }
 
@@ -162,7 +169,11 @@ impl Peft {
     fn replace_tokenizer(&self, companions: &mut Vec<Companion>) -> Result<Option<String>> {
         // With this file in its folder, transformers would take the result for an adapter.
         companions.retain(|(name, _)| name != CONFIG);
-        let has = |name: &&str| self.folder.join(name).exists();
+        let mut present = Vec::new();
+        for name in TOKENIZER_FILES {
+            present.extend(self.folder.join(name).try_exists()?.then_some(name));
+        }
+        let has = |name: &&str| present.contains(name);
         if !["tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"]
             .iter()
             .any(has)

@@ -15,7 +15,7 @@ use crate::{Checkpoint, Dtype, Format, Node, Tensor, damaged, json};
 
 const INDEX_SUFFIX: &str = ".index.json";
 /// The files that a loader looks for, in its order.
-const ENTRIES: [&str; 9] = [
+pub(crate) const ENTRIES: [&str; 9] = [
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -57,7 +57,7 @@ pub(crate) fn read(folder: &Folder, entry: &str) -> Result<Checkpoint> {
         true => read_shards(folder, entry)?,
         false => open_weights(&folder.file(entry)?)?,
     };
-    checkpoint.files.extend(folder.location(entry));
+    checkpoint.add_file(folder, entry);
     checkpoint.model_entry = folder.location(entry);
     Ok(Checkpoint { format: Format::HuggingFace, ..checkpoint })
 }
@@ -95,7 +95,7 @@ fn read_shards(folder: &Folder, index: &str) -> Result<Checkpoint> {
             }
         }
         whole.metadata.extend(shard.metadata);
-        whole.files.extend(folder.location(file));
+        whole.add_file(folder, file);
     }
     Ok(Checkpoint { root: Node::dict(entries), ..whole })
 }
@@ -159,7 +159,7 @@ pub(crate) fn companions(
     };
     let mut files = folder.list()?;
     let templates = folder.join("additional_chat_templates");
-    if templates.is_folder() {
+    if templates.try_is_folder()? {
         files.retain(|file| *file != templates);
         files.extend(templates.list()?);
     }
@@ -168,7 +168,7 @@ pub(crate) fn companions(
         let is_weights = file.extension().is_some_and(|it| WEIGHTS.contains(&it.as_str()));
         if name.starts_with('.') {
             continue;
-        } else if is_weights || is_index(&name) || file.is_folder() || file.is_stream() {
+        } else if is_weights || is_index(&name) || file.try_is_folder()? || file.is_stream() {
             passed_over.push(name);
             continue;
         }
@@ -192,9 +192,10 @@ pub(crate) fn companions(
 pub(crate) fn config(source: &Checkpoint) -> Result<Value> {
     let entry = source.model_entry.as_ref().or(source.files.last());
     let folder = entry.map(|entry| Folder::Disk(entry.parent()));
-    folder
-        .filter(|it| it.has_file("config.json"))
-        .map_or(Ok(Value::Null), |it| json::read(&it.file("config.json")?))
+    match folder {
+        Some(it) if it.try_has_file("config.json")? => json::read(&it.file("config.json")?),
+        _ => Ok(Value::Null),
+    }
 }
 
 pub(crate) fn replace_config(

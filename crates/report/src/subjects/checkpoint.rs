@@ -7,6 +7,7 @@ use trainio_core::display::{counted, excerpt, grouped};
 use trainio_core::{Progress, Result};
 use trainio_store::Location;
 
+use crate::outcome::by_reason;
 use crate::page::numbers::{bytes, compact, value_text};
 use crate::page::table::Table;
 use crate::page::tree::{Leaf, Tree};
@@ -74,11 +75,12 @@ fn range_text(tensor: &TensorInfo, range: [f64; 2]) -> String {
 }
 
 pub fn page(location: &Location, progress: &dyn Progress) -> Result<Page> {
-    let Measurement { inspection, statistics } = measure(location, progress)?;
+    let Measurement { inspection, statistics, faults, not_read } = measure(location, progress)?;
     let kind = format!("Checkpoint, {} format", inspection.format);
     let mut page = Page::new(kind, &location.to_string());
+    page.faults.extend(faults.iter().map(|fault| sentence(fault)));
     let (mut leaves, mut num_with_flag) = (Vec::new(), [0; Flag::ALL.len()]);
-    for (tensor, found) in inspection.tensors.iter().zip(statistics) {
+    for (tensor, found) in inspection.all_tensors().zip(statistics) {
         let mut leaf = unread_leaf(tensor);
         match found {
             Some(Ok(found)) => {
@@ -114,9 +116,18 @@ pub fn page(location: &Location, progress: &dyn Progress) -> Result<Page> {
     let sizes: Vec<_> = inspection.bytes_by_dtype.iter().map(|(it, &size)| (it, size)).collect();
     page.section("Size by type").table(Table::of_parts("Type", "Bytes", &sizes));
     page.wide_section("Tensors").add(Block::Tree(Tree::new(&leaves)));
-    for (title, entries) in
-        [("Other values", &inspection.values), ("Metadata", &inspection.metadata)]
-    {
+    if !inspection.other_files.is_empty() || !not_read.is_empty() {
+        let rows = inspection.other_files.iter().map(|file| {
+            let num_tensors = grouped(file.tensors.len() as u64);
+            [file.name.clone(), file.kind.to_string(), num_tensors, bytes(file.num_bytes)]
+        });
+        let unread = by_reason(&not_read).into_iter().map(|it| format!("not read: {it}"));
+        let table = Table::new(["File", "Kind", "Tensors", "Size"], 2, rows);
+        page.wide_section("Other files").table(table).notes(unread.collect());
+    }
+    let mut values = inspection.values.clone();
+    values.extend(inspection.other_files.iter().flat_map(|file| file.values.clone()));
+    for (title, entries) in [("Other values", &values), ("Metadata", &inspection.metadata)] {
         if !entries.is_empty() {
             let entries =
                 entries.iter().map(|(name, it)| (name.clone(), it.as_str().unwrap_or("").into()));
@@ -141,9 +152,10 @@ fn unread_leaf(tensor: &TensorInfo) -> Leaf {
 fn add_figures(page: &mut Page, inspection: &Inspection, leaves: &[Leaf]) {
     let Inspection { num_elements, num_bytes, .. } = *inspection;
     let num_tensors = leaves.len() as u64;
-    let num_tied = inspection.tensors.iter().filter(|tensor| tensor.tied_to.is_some()).count();
+    let num_tied = inspection.all_tensors().filter(|tensor| tensor.tied_to.is_some()).count();
     page.figure("Tensors", grouped(num_tensors), format!("{} tied", grouped(num_tied as u64)));
-    page.figure("Elements", compact(num_elements), counted(num_elements, "element"));
+    let scope = if leaves.len() > inspection.tensors.len() { " in the weights" } else { "" };
+    page.figure("Elements", compact(num_elements), counted(num_elements, "element") + scope);
     let files = counted(inspection.files.len() as u64, "file");
     page.figure("Size", bytes(num_bytes), format!("in {files}"));
     if let Some(step) = inspection.step {

@@ -39,7 +39,8 @@ impl Subject {
         let location = Location::parse(path)?;
         // A store that cannot be asked is reported once, and not after every guess.
         location.try_exists()?;
-        let is_prefix = [".idx", ".bin"].iter().any(|suffix| location.with_suffix(suffix).exists());
+        let has = |suffix| location.with_suffix(suffix).try_exists();
+        let is_prefix = has(".idx")? || has(".bin")?;
         let extension = location.extension().unwrap_or_default();
         let has_index = || {
             let name = location.file_name();

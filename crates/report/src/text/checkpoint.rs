@@ -1,7 +1,8 @@
 //! `inspect` and `verify` for a checkpoint.
 
 use trainio_checkpoint as checkpoint;
-use trainio_core::display::{counted, grouped};
+use trainio_checkpoint::{OtherFile, TensorInfo};
+use trainio_core::display::{counted, grouped, names};
 use trainio_core::{Progress, Result};
 use trainio_store::Location;
 
@@ -19,19 +20,37 @@ pub fn inspect(location: &Location) -> Result<Outcome> {
     for (dtype, &num_bytes) in &report.bytes_by_dtype {
         summary.field(dtype.name(), counted(num_bytes, "byte"));
     }
-    summary.list("note", &report.notes);
+    let files: Vec<_> = report.other_files.iter().map(describe_file).collect();
+    summary.list("other file", &files).not_read(&report.not_read).list("note", &report.notes);
 
-    let tensors = report.tensors.iter().map(|it| {
+    summary.paragraph(outline_of(&report.values, &report.tensors));
+    for file in report.other_files.iter().filter(|it| it.values.len() + it.tensors.len() > 0) {
+        summary.paragraph(outline_of(&file.values, &file.tensors));
+    }
+    Outcome::new(&report, summary)
+}
+
+fn describe_file(file: &OtherFile) -> String {
+    let mut text = format!("{}, {}", file.name, counted(file.num_bytes, "byte"));
+    if !file.tensors.is_empty() {
+        text += &format!(", {}", counted(file.tensors.len() as u64, "tensor"));
+    }
+    text + &file.fault.as_ref().map(|fault| format!(": {fault}")).unwrap_or_default()
+}
+
+fn outline_of(
+    values: &serde_json::Map<String, serde_json::Value>,
+    tensors: &[TensorInfo],
+) -> String {
+    let tensors = tensors.iter().map(|it| {
         let tie = it.tied_to.as_ref().map(|name| format!(", tied to {name}")).unwrap_or_default();
         (
             it.name.as_str(),
             format!("{} {:?}, {}{tie}", it.dtype, it.shape, counted(it.num_bytes, "byte")),
         )
     });
-    let values =
-        report.values.iter().map(|(name, it)| (name.as_str(), it.as_str().unwrap_or("").into()));
-    summary.paragraph(outline(values.chain(tensors)));
-    Outcome::new(&report, summary)
+    let values = values.iter().map(|(name, it)| (name.as_str(), it.as_str().unwrap_or("").into()));
+    outline(values.chain(tensors))
 }
 
 /// Dotted names as an indented tree. A branch with one leaf stays on one line.
@@ -72,11 +91,18 @@ pub fn verify(
     progress: &dyn Progress,
 ) -> Result<Outcome> {
     let report = checkpoint::verify(location, allow_non_finite, progress)?;
-    let mut summary =
-        Summary::new(format!("{location} {}", if report.ok { "is sound" } else { "has faults" }));
+    let verdict = match (report.ok, report.not_read.is_empty()) {
+        (true, true) => "is sound",
+        (true, false) => "is sound, apart from what was not read",
+        (false, _) => "has faults",
+    };
+    let mut summary = Summary::new(format!("{location} {verdict}"));
     summary.field("tensors", grouped(report.num_tensors as u64));
     summary.field("checksummed", grouped(report.num_checksummed as u64));
-    summary.list("fault", &report.faults);
+    if !report.other_files.is_empty() {
+        summary.field("other files", names(&report.other_files));
+    }
+    summary.not_read(&report.not_read).list("fault", &report.faults);
     let non_finite = report.non_finite.iter().map(|it| {
         format!("{}: {} NaN, {} infinite", it.name, grouped(it.num_nan), grouped(it.num_infinite))
     });

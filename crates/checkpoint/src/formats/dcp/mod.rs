@@ -6,7 +6,7 @@ mod read;
 mod write;
 
 pub(crate) use index::Index;
-pub(crate) use read::{index_names, read, read_some};
+pub(crate) use read::{index_names, is_index, read, read_some, unfinished};
 pub use write::Share;
 pub(crate) use write::{Flat, flatten, write};
 

@@ -21,11 +21,19 @@ const MAX_USES: u64 = 64;
 
 /// The one index, or else each rank's. Empty if the folder is no distributed checkpoint.
 pub(crate) fn index_names(folder: &Folder) -> Result<Vec<String>> {
-    if folder.has_file(INDEX) {
+    if folder.try_has_file(INDEX)? {
         return Ok(vec![INDEX.into()]);
     }
-    let is_index = |name: &String| name.starts_with("__") && name.ends_with(INDEX);
-    Ok(folder.list()?.into_iter().filter(is_index).collect())
+    Ok(folder.list()?.into_iter().filter(|name| is_index(name)).collect())
+}
+
+pub(crate) fn is_index(name: &str) -> bool {
+    name == INDEX || name.starts_with("__") && name.ends_with(INDEX)
+}
+
+/// The error for data files that have no index.
+pub(crate) fn unfinished(folder: &Folder) -> Error {
+    damaged(&folder.name(), format!("it has no `{INDEX}`, so its save did not finish"))
 }
 
 pub(crate) fn read(folder: &Folder, index_names: &[String]) -> Result<Checkpoint> {
@@ -107,8 +115,7 @@ pub(crate) fn read_some(
     checkpoint.num_arrays = budget.num_arrays;
     let mut names: Vec<_> = files.keys().collect();
     names.sort();
-    checkpoint.files =
-        names.into_iter().chain(index_names).filter_map(|it| folder.location(it)).collect();
+    names.into_iter().chain(index_names).for_each(|name| checkpoint.add_file(folder, name));
     Ok(checkpoint)
 }
 

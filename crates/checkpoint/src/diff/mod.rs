@@ -1,13 +1,16 @@
 //! Two checkpoints compared by name, whatever their formats.
 
+mod files;
+
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 use trainio_core::{Error, Progress, Result, Unit, parallel};
 use trainio_store::Location;
 
+use crate::contents::Contents;
 use crate::examine::describe;
-use crate::{BLOCK_BYTES, Node, Tensor, numbers, open};
+use crate::{BLOCK_BYTES, Node, Tensor, json, numbers};
 
 /// The options of [`diff`].
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -19,6 +22,8 @@ pub struct DiffOptions {
     pub select_b: Option<String>,
     /// The largest difference that still counts as equal. With one, types may differ too.
     pub tolerance: Option<f64>,
+    /// Leaves out the other files of a folder, such as the config and the optimizer.
+    pub weights_only: bool,
 }
 
 /// Two tensors of one name that are not the same.
@@ -41,24 +46,37 @@ pub struct Difference {
 /// The result of [`diff`].
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Diff {
-    /// Whether both have the same tensors, and agree on the other values that both have.
+    /// Whether both have the same tensors, and agree on the other values and files that both have.
     pub equal: bool,
     /// The tensors that both have and that count as equal.
     pub num_equal: usize,
     /// The largest difference between finite values, in any tensor.
     pub max_difference: f64,
-    /// Tensors that only the first has.
+    /// Tensors that only the first has, and the files of a training run that only it has.
     pub only_in_a: Vec<String>,
-    /// Tensors that only the second has.
+    /// The same for the second.
     pub only_in_b: Vec<String>,
     /// Tensors that differ.
     pub different: Vec<Difference>,
-    /// Other values that differ: the name and both sides.
+    /// Other values that differ, and files whose bytes do: the name and both sides.
     pub different_values: Vec<(String, String, String)>,
     /// Other values that only one has. Not every format can hold them, so they are no difference.
     pub unmatched_values: Vec<String>,
+    /// The files beside the weights that count as equal.
+    pub equal_files: Vec<String>,
+    /// Those that differ. A tensor or value in one is named `FILE/NAME`.
+    pub different_files: Vec<String>,
+    /// What the verdict does not cover, each with the reason.
+    pub not_read: Vec<(String, String)>,
     /// What opening either one had to say.
     pub notes: Vec<String>,
+}
+
+impl Diff {
+    fn num_differences(&self) -> usize {
+        let Self { only_in_a, only_in_b, different, different_values, .. } = self;
+        only_in_a.len() + only_in_b.len() + different.len() + different_values.len()
+    }
 }
 
 /// Compares names, shapes, types and elements. Without a tolerance, equal means bit for bit.
@@ -73,21 +91,45 @@ pub fn diff(
     }
     let side = |location: &Location, select: &Option<String>| -> Result<_> {
         let here = |error: Error| error.at(format!("`{location}`"));
-        let checkpoint = open(location)?.select(select.as_deref()).map_err(here)?;
-        Ok((checkpoint.root.tensors().map_err(here)?, checkpoint))
+        let mut contents = Contents::open(location)?;
+        contents.weights = contents.weights.select(select.as_deref()).map_err(here)?;
+        Ok((contents.weights.root.tensors().map_err(here)?, contents))
     };
     let ((ours, a), (theirs, b)) = (side(a, &options.select_a)?, side(b, &options.select_b)?);
-    let mut report = Diff { notes: [a.notes, b.notes].concat(), ..Diff::default() };
+    let notes = [&a.weights.notes[..], &b.weights.notes].concat();
+    let mut report = Diff { notes, ..Diff::default() };
+    compare_tensors(&ours, &theirs, options.tolerance, &mut report, progress)?;
+    compare_values(&a.weights.root, &b.weights.root, &mut report);
+    // The header of safetensors names its framework, which says nothing about the tensors.
+    let [of_a, of_b] = [&a, &b].map(|side| {
+        let strings = side.weights.metadata.iter().filter(|(key, _)| *key != "format");
+        Node::dict(
+            strings.map(|(key, it)| (format!("__metadata__.{key}"), json::to_node(it.clone()))),
+        )
+    });
+    compare_values(&of_a, &of_b, &mut report);
+    files::compare([&a, &b], options, &mut report, progress)?;
+    report.equal = report.num_differences() == 0;
+    Ok(report)
+}
+
+fn compare_tensors(
+    ours: &[(String, Tensor)],
+    theirs: &[(String, Tensor)],
+    tolerance: Option<f64>,
+    report: &mut Diff,
+    progress: &dyn Progress,
+) -> Result<()> {
     let mut unpaired: HashMap<_, _> = theirs.iter().map(|(name, tensor)| (name, tensor)).collect();
     let mut pairs = Vec::new();
-    for (name, tensor) in &ours {
+    for (name, tensor) in ours {
         match unpaired.remove(name) {
             Some(other) => pairs.push((name, tensor, other)),
             None => report.only_in_a.push(name.clone()),
         }
     }
     let left_over = theirs.iter().map(|(name, _)| name).filter(|name| unpaired.contains_key(name));
-    report.only_in_b = left_over.cloned().collect();
+    report.only_in_b.extend(left_over.cloned());
 
     progress.begin("comparing", Some(pairs.iter().map(|it| it.1.num_bytes()).sum()), Unit::Bytes);
     let work = |(): &mut (), (name, a, b): (&String, &Tensor, &Tensor)| {
@@ -95,7 +137,7 @@ pub fn diff(
     };
     let tally = |(found, is_same_type): (Difference, bool)| {
         report.max_difference = report.max_difference.max(found.max_difference.unwrap_or(0.0));
-        let is_equal = match options.tolerance {
+        let is_equal = match tolerance {
             Some(limit) => {
                 found.num_non_finite == 0 && found.max_difference.is_some_and(|it| it <= limit)
             }
@@ -114,12 +156,7 @@ pub fn diff(
         || (),
         work,
         tally,
-    )?;
-
-    compare_values(&a.root, &b.root, &mut report);
-    report.equal = report.only_in_a.len() + report.only_in_b.len() == 0
-        && report.different.len() + report.different_values.len() == 0;
-    Ok(report)
+    )
 }
 
 /// Whether two tensors are the same bit for bit.

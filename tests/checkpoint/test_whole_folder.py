@@ -262,3 +262,25 @@ def test_a_failed_stat_is_neither_absence_nor_damage(
     (run / name).symlink_to(Path(name).name)
     with pytest.raises(StorageError, match="symbolic links"):
         checkpoint.open(run)
+
+
+def test_the_newest_step_of_a_run_with_the_users_files(tmp_path: Path) -> None:
+    with checkpoint.Run(tmp_path) as run:
+        for number in (1, 2):
+            run.save(number, {"w": torch.ones(2)})
+    for path in (tmp_path, tmp_path / "step-000000002"):
+        (tmp_path / "step-000000002/metadata.json").write_text("{}")
+        report = checkpoint.verify(path)
+        assert report.ok and report.format == "dcp" and report.other_files == ["metadata.json"]
+        assert ("step-000000001" in dict(report.not_read)) == (path == tmp_path)
+        (tmp_path / "step-000000002/metadata.json").write_text("{")
+        assert not checkpoint.verify(path).ok
+
+
+def test_megatrons_train_state_wins_over_its_tracker_file(step: Path, tmp_path: Path) -> None:
+    for number in (1, 2):
+        checkpoint.convert(step / "model.safetensors", tmp_path / f"iter_{number:07}", to="dcp")
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("1")
+    assert checkpoint.open(tmp_path).step == 1
+    torch.save({"step": torch.tensor(2)}, tmp_path / "latest_train_state.pt")
+    assert checkpoint.open(tmp_path).step == 2

@@ -18,6 +18,7 @@ use crate::one_save::of_one_save;
 use crate::{Dict, Node, damaged, expansion_limit, run};
 
 const TRACKER: &str = "latest_checkpointed_iteration.txt";
+const LATEST_STATE: &str = "latest_train_state.pt";
 const EXTENSIONS: [&str; 5] = ["safetensors", "pt", "pth", "ckpt", "nemo"];
 /// Where Accelerate puts the weights of a model under FSDP: a distributed checkpoint, or one file.
 const FSDP_WEIGHTS: [&str; 2] = ["pytorch_model_fsdp_0", "pytorch_model_fsdp.bin"];
@@ -135,11 +136,11 @@ impl Checkpoint {
 ///
 /// All its tensors are those of one save: reading one whose file has since been replaced is an error.
 pub fn open(location: &Location) -> Result<Checkpoint> {
-    trainio_cache::recover(location)?;
     Ok(of_one_save(|| open_once(location))?.0)
 }
 
 fn open_once(location: &Location) -> Result<Checkpoint> {
+    trainio_cache::recover(location)?;
     // NeMo names its folders with a suffix that they do not have.
     let nemo_folder = match location.strip_suffix(".ckpt") {
         Some(folder) if !location.try_exists()? && folder.try_is_folder()? => Some(folder),
@@ -192,7 +193,10 @@ pub(crate) fn open_weights(blob: &Blob) -> Result<Checkpoint> {
 /// Whether [`open`] is the way to read a path, even if it will only say what is wrong with it.
 pub fn looks_like_checkpoint(location: &Location) -> bool {
     let has_extension = location.extension().is_some_and(|it| EXTENSIONS.contains(&it.as_str()));
-    if location.is_folder() {
+    // A killed job may have left the folder under another name. If that fails, `open` says why.
+    if location.is_local() && trainio_cache::recover(location).is_err() {
+        return true;
+    } else if location.is_folder() {
         let is_dataset = |file: &Location| {
             matches!(file.extension().as_deref(), Some("parquet" | "npy" | "idx"))
         };
@@ -245,7 +249,7 @@ impl Layout {
                 Self::Run(run.clone())
             }
             _ if let Some(entry) = first_of(&hugging_face::ENTRIES) => Self::Model(entry),
-            _ if first_of(&[TRACKER]).is_some() => Self::Tracked,
+            _ if first_of(&[LATEST_STATE, TRACKER]).is_some() => Self::Tracked,
             _ if let Some(name) = first_of(&FSDP_WEIGHTS) => Self::Weights(name.into()),
             _ if let Some(name) = first_of(&nemo) => Self::Nemo(name),
             _ if !ranks.is_empty() => Self::Ranks(ranks),
@@ -300,8 +304,14 @@ pub(crate) fn step_in_name(name: &str) -> Option<i64> {
 fn open_folder(folder: &Folder, hops: usize) -> Result<Checkpoint> {
     let here = folder.name();
     let hops = hops.checked_sub(1).ok_or_else(|| damaged(&here, "its folders lead in a circle"))?;
+    let open_inner = |inner: &Folder| {
+        if let Folder::Disk(location) = inner {
+            trainio_cache::recover(location)?;
+        }
+        open_folder(inner, hops)
+    };
     let entry = |name: &str| match (folder.try_subfolder(name)?, folder.location(name)) {
-        (Some(inner), _) => open_folder(&inner, hops),
+        (Some(inner), _) => open_inner(&inner),
         (None, Some(file)) => open(&file),
         (None, None) => Ok(Checkpoint {
             members: vec![folder.name_of(name)],
@@ -313,7 +323,11 @@ fn open_folder(folder: &Folder, hops: usize) -> Result<Checkpoint> {
     let holds_steps = matches!(layout, Layout::Run(_) | Layout::Tracked | Layout::Steps(_));
     let checkpoint = match layout {
         Layout::Distributed(indexes) => distributed(folder, &indexes),
-        Layout::Run(location) => run::open_newest(&location),
+        Layout::Run(location) => run::open_newest(&location).map(|mut step| {
+            let own = step.run_step.as_ref().map(|it| run::step_folder(&location, it.number));
+            step.members.extend(own.iter().map(|it| it.join(run::MANIFEST).to_string()));
+            Checkpoint { home: own.map(|it| it.to_string()), ..step }
+        }),
         Layout::Model(entry) => hugging_face::read(folder, entry),
         Layout::Nemo(name) => Ok(Checkpoint { format: Format::Nemo, ..entry(name)? }),
         Layout::Weights(name) => entry(&name),
@@ -323,15 +337,15 @@ fn open_folder(folder: &Folder, hops: usize) -> Result<Checkpoint> {
             ..Checkpoint::new(Format::HuggingFace, Node::Dict(Dict::default()))
         }),
         Layout::Tracked => {
-            let text = String::from_utf8_lossy(&folder.file(TRACKER)?.head(64)?).trim().to_owned();
+            let (pointer, text) = latest_step(folder)?;
             let named_step = text.parse::<i64>().ok();
             let name = named_step.map_or("release".into(), |step| format!("iter_{step:07}"));
             let inner =
                 folder.try_subfolder(&name)?.filter(|_| named_step.is_some() || text == name);
             let missing =
-                || damaged(&here, format!("`{TRACKER}` names `{text}`, which is missing"));
-            let mut step = open_folder(&inner.ok_or_else(missing)?, hops)?;
-            step.members.push(folder.name_of(TRACKER));
+                || damaged(&here, format!("`{pointer}` names `{text}`, which is missing"));
+            let mut step = open_inner(&inner.ok_or_else(missing)?)?;
+            step.members.push(folder.name_of(pointer));
             Ok(Checkpoint { named_step, ..step })
         }
         Layout::Ranks(ranks) => {
@@ -363,6 +377,24 @@ fn open_folder(folder: &Folder, hops: usize) -> Result<Checkpoint> {
         }
     }?;
     Ok(if holds_steps { checkpoint } else { Checkpoint { home: Some(here), ..checkpoint } })
+}
+
+/// The file that Megatron-LM and Bridge would follow, and what it names: a step, or `release`.
+fn latest_step(folder: &Folder) -> Result<(&'static str, String)> {
+    if !folder.try_has_file(LATEST_STATE)? {
+        let text = folder.file(TRACKER)?.head(64)?;
+        return Ok((TRACKER, String::from_utf8_lossy(&text).trim().into()));
+    }
+    let state = open_weights(&folder.file(LATEST_STATE)?)?.root;
+    let number = |name| match state.get(name) {
+        Some(Node::Tensor(it)) if it.region().volume() == 1 => it.values().map(|it| Some(it[0])),
+        _ => Ok(None),
+    };
+    match (number("release")?, number("step")?) {
+        (Some(1.0), _) => Ok((LATEST_STATE, "release".into())),
+        (_, Some(step)) => Ok((LATEST_STATE, step.to_string())),
+        _ => Err(damaged(&folder.name_of(LATEST_STATE), "it does not give the latest step")),
+    }
 }
 
 /// The first of `steps` that opened, with a note on each before it.

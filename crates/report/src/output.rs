@@ -41,6 +41,9 @@ impl Subject {
         progress: &dyn Progress,
     ) -> Result<Report> {
         let mut staged = Staged::create_with_progress(output, progress)?;
+        if options.overwrite {
+            staged.overwrite();
+        }
         let exists = output.try_exists()?;
         // This is known before the data is read, which may take minutes.
         if exists && !is_our_page(output)? {

@@ -76,6 +76,7 @@ impl Peft {
             Some(model) => model.snapshot(choose, progress)?.folder,
             None => Location::parse(source)?,
         };
+        trainio_cache::recover(&folder)?;
         if !folder.try_exists()? {
             return Err(Error::new(
                 ErrorKind::NotFound,

@@ -12,6 +12,7 @@ use crate::blob::{Blob, Codec};
 use crate::folder::Folder;
 use crate::formats::pickled::Budget;
 use crate::formats::{Signature, not_read, torch};
+use crate::one_save::of_one_save;
 use crate::tensor::Elements;
 use crate::tree::name_clash;
 use crate::{Checkpoint, Dict, Dtype, Format, Node, Region, Tensor, damaged, expansion_limit};
@@ -37,7 +38,7 @@ pub(crate) fn unfinished(folder: &Folder) -> Error {
 }
 
 pub(crate) fn read(folder: &Folder, index_names: &[String]) -> Result<Checkpoint> {
-    read_some(folder, index_names, &mut |_| true)
+    Ok(of_one_save(|| read_some(folder, index_names, &mut |_| true))?.0)
 }
 
 pub(crate) fn read_some(

@@ -16,6 +16,8 @@ from trainio.errors import UnsupportedError
 # stored as a dict with one of these keys.
 _ARRAY, _SCALAR, _TUPLE = "__numpy_array__", "__numpy_scalar__", "__tuple__"
 _ALIGNMENT = 64
+_TENSORS = (torch.Tensor, Tensor)
+_STORED_AS_THEY_ARE = frozenset({type(None), bool, int, float, str, bytes, Tensor, Name, Record})
 
 _MAKERS: dict[str, Callable[..., object]] = {
     "builtins.bytearray": bytearray,
@@ -37,18 +39,20 @@ def plain(value: Any, name: str, *, for_run: bool = False) -> Any:
 
     Other programs read all but a run's state, so only there do NumPy's scalars keep their type.
     """
-
-    def inner(item: Any, key: object = "") -> Any:
-        return plain(item, f"{name}.{key}".strip("."), for_run=for_run)
-
     if isinstance(value, np.generic) and not (for_run and value.dtype.kind in "biufc"):
         value = value.item()
     kind = type(value)
-    if value is None or kind in (bool, int, float, str, bytes, Tensor, Name, Record):
+    if kind in _STORED_AS_THEY_ARE:
         return value
     if isinstance(value, torch.Tensor):
         _check_tensor(value, name)
         return value
+
+    def inner(item: Any, key: object = "") -> Any:
+        if type(item) in _STORED_AS_THEY_ARE:
+            return item
+        return plain(item, f"{name}.{key}".strip("."), for_run=for_run)
+
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         tag = _ARRAY if isinstance(value, np.ndarray) else _SCALAR
         return {tag: torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))}
@@ -91,9 +95,12 @@ def _arguments(value: Any) -> tuple[Any, ...] | None:
 
 def _check_tensor(tensor: torch.Tensor, name: str) -> None:
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    if is_dense and not (is_wrapper or tensor.is_meta or tensor.is_quantized):
+        return
     faults = {
         "on the meta device": tensor.is_meta,
-        "sparse or nested": tensor.layout != torch.strided or tensor.is_nested,
+        "sparse or nested": not is_dense,
         "quantised": tensor.is_quantized,
         f"a `{type(tensor).__name__}`": is_wrapper and not _memory.is_dtensor(tensor),
     }
@@ -104,7 +111,7 @@ def _check_tensor(tensor: torch.Tensor, name: str) -> None:
 def holds_tensors(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         return any(map(holds_tensors, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, torch.Tensor | Tensor)
+    return isinstance(value, _TENSORS)
 
 
 def _like(model: Mapping[Any, Any], entries: Any, convert: Callable[[Any], Any]) -> dict[Any, Any]:
@@ -117,19 +124,20 @@ def _like(model: Mapping[Any, Any], entries: Any, convert: Callable[[Any], Any])
     return made
 
 
+def _is_branch(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(isinstance(item, _TENSORS) or _is_branch(item) for item in value)
+    return isinstance(value, dict)
+
+
 def map_leaves(tree: Any, change: Callable[[str, Any], Any], key: str = "") -> Any:
     """Replace the values that a distributed checkpoint gives a key each: all but dicts, and lists
     that hold a dict or a tensor."""
 
-    def is_branch(value: Any) -> bool:
-        if isinstance(value, list):
-            return any(isinstance(item, torch.Tensor | Tensor) or is_branch(item) for item in value)
-        return isinstance(value, dict)
-
     def child(step: object, item: Any) -> Any:
         return map_leaves(item, change, f"{key}.{step}" if key else str(step))
 
-    if not is_branch(tree):
+    if not _is_branch(tree):
         return change(key, tree)
     if isinstance(tree, list):
         return [child(index, item) for index, item in enumerate(tree)]

@@ -7,33 +7,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-from without_gpu import patch_megatron_core
+from without_gpu import logits_of, patch_megatron_core, start_one_rank
 
 
 def import_bridge():
     """Bridge's package roots import Transformer Engine, which needs a GPU. Its providers do not."""
-    for name in ("", ".models", ".models.conversion", ".models.bert"):
+    for name in ("", ".models", ".models.conversion", ".models.bert", ".models.qwen"):
         package = ModuleType(f"megatron.bridge{name}")
         package.__path__ = list(find_spec(package.__name__).submodule_search_locations)
         sys.modules[package.__name__] = package
     models = sys.modules["megatron.bridge.models"]
     models.GPTModelProvider = import_module(f"{models.__name__}.gpt_provider").GPTModelProvider
     models.T5ModelProvider = import_module(f"{models.__name__}.t5_provider").T5ModelProvider
-
-
-def start_group(folder):
-    import torch
-    from megatron.core import parallel_state
-    from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
-
-    # This release keeps the table of angles on a GPU.
-    RotaryEmbedding._get_cached_emb = lambda rotary, length, offset, *_: [
-        rotary.get_emb(length, offset)
-    ]
-
-    store = torch.distributed.FileStore(str(folder / "store"), 1)
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    parallel_state.initialize_model_parallel()
 
 
 def run(root, tokens):
@@ -65,13 +50,7 @@ def run(root, tokens):
     layout = dist_checkpointing.load_content_metadata(folder)
     state = dist_checkpointing.load({"model": model.sharded_state_dict(metadata=layout)}, folder)
     model.load_state_dict(state["model"])
-    tokens = torch.tensor(tokens)
-    with torch.no_grad():
-        if is_bert:
-            logits = model(tokens, torch.ones_like(tokens), torch.zeros_like(tokens))[0]
-        else:
-            logits = model(tokens, torch.arange(tokens.shape[1]).expand_as(tokens), None)
-    torch.save(logits, f"{root}.pt")
+    torch.save(logits_of(model, tokens, is_bert), f"{root}.pt")
     save_again(provider, model, Path(f"{root}-saved"))
 
 
@@ -94,7 +73,7 @@ def save_again(provider, model, root):
 if __name__ == "__main__":
     patch_megatron_core()
     import_bridge()
-    start_group(Path(sys.argv[2]).parent)
+    start_one_rank(Path(sys.argv[2]).parent)
     for name in sys.argv[2:]:
         print(name, flush=True)
         run(Path(name), json.loads(sys.argv[1]))

@@ -34,3 +34,30 @@ def patch_megatron_core():
 
     fused_layer_norm.HAVE_FUSED_LAYER_NORM = True
     fused_layer_norm.FusedLayerNormAffineFunction = Kernel
+
+
+def start_one_rank(folder):
+    """Starts the process groups of megatron-core 0.21 for one process."""
+    import torch
+    from megatron.core import parallel_state
+    from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+
+    # This release keeps the table of angles on a GPU.
+    RotaryEmbedding._get_cached_emb = lambda rotary, length, offset, *_: [
+        rotary.get_emb(length, offset)
+    ]
+
+    torch.cuda.get_rng_state = torch.get_rng_state
+    store = torch.distributed.FileStore(str(folder / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    parallel_state.initialize_model_parallel()
+
+
+def logits_of(model, tokens, is_bert):
+    import torch
+
+    tokens = torch.tensor(tokens)
+    with torch.no_grad():
+        if is_bert:
+            return model.eval()(tokens, torch.ones_like(tokens), torch.zeros_like(tokens))[0]
+        return model.eval()(tokens, torch.arange(tokens.shape[1]).expand_as(tokens), None)

@@ -128,5 +128,32 @@ fn outcome(verb: &str, report: &Report) -> Result<Outcome> {
     for note in &content.notes {
         summary.field("note", note);
     }
+    if !report.megatron_flags.is_empty() {
+        summary.paragraph(format!(
+            "Start Megatron-LM with these flags; --use-checkpoint-args does not restore them all:\n{}",
+            as_shell_lines(&report.megatron_flags)
+        ));
+    }
     Outcome::new(report, summary)
+}
+
+/// Arguments to paste into a shell, on continued lines that keep each flag with its value.
+fn as_shell_lines(arguments: &[String]) -> String {
+    const WIDTH: usize = 92;
+    let mut lines: Vec<String> = Vec::new();
+    for group in arguments.chunk_by(|_, next| !next.starts_with("--")) {
+        let text = group.iter().map(|it| shell_quoted(it)).collect::<Vec<_>>().join(" ");
+        match lines.last_mut() {
+            Some(line) if line.len() + text.len() < WIDTH => *line += &format!(" {text}"),
+            _ => lines.push(format!("  {text}")),
+        }
+    }
+    lines.join(" \\\n")
+}
+
+fn shell_quoted(word: &str) -> String {
+    match word.chars().all(|it| it.is_ascii_alphanumeric() || "-_./,:=+@".contains(it)) {
+        true => word.into(),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    }
 }

@@ -1,14 +1,14 @@
 //! What travels with a model and is no weight: tokenizer, chat template and generation config.
 //!
-//! An import keeps them, and the original `config.json`, in the tokenizer's folder. NeMo and Bridge
-//! copy that folder into each checkpoint that they save, so an export after training still has them.
+//! An import keeps them, and the original `config.json`, in the tokenizer's folder. NeMo copies that
+//! folder into each checkpoint. Bridge and Megatron-LM save only the tokenizer, and name the folder.
 
 use serde_json::{Value, json};
 use trainio_core::{Error, ErrorKind, Result};
 use trainio_store::Location;
 use trainio_tokenizer::{Files, Tokenizer};
 
-use crate::files::SmallFiles;
+use crate::files::{SmallFiles, first_folder, if_exists};
 use crate::report::Remarks;
 use crate::spec::{Object, given, object};
 
@@ -31,7 +31,7 @@ impl Assets {
     /// Whatever of them a folder has.
     pub fn in_folder(folder: &Location) -> Result<Self> {
         let mut assets = Self::default();
-        if !folder.is_folder() {
+        if !folder.try_is_folder()? {
             return Ok(assets);
         }
         match assets.use_tokenizer(&folder.spelled()) {
@@ -39,8 +39,8 @@ impl Assets {
             _ => {}
         }
         for name in [CONFIG, GENERATION_CONFIG] {
-            if folder.join(name).exists() {
-                assets.files.add(name, folder.join(name).read()?);
+            if let Some(file) = if_exists(folder.join(name))? {
+                assets.files.add(name, file.read()?);
             }
         }
         Ok(assets)
@@ -50,9 +50,11 @@ impl Assets {
     pub fn use_tokenizer(&mut self, name: &str) -> Result<()> {
         let mut contents = Files::read(name)?.contents;
         contents.remove(CONFIG);
-        if let Some(folder) = Location::parse(name).ok().filter(Location::is_folder) {
-            for name in SLOW_VOCABULARIES.into_iter().filter(|it| folder.join(it).exists()) {
-                contents.insert(name.into(), folder.join(name).read()?);
+        if let Some(folder) = first_folder(Location::parse(name))? {
+            for name in SLOW_VOCABULARIES {
+                if let Some(file) = if_exists(folder.join(name))? {
+                    contents.insert(name.into(), file.read()?);
+                }
             }
         }
         self.files.0.retain(|name, _| [CONFIG, GENERATION_CONFIG].contains(&name.as_str()));
@@ -105,10 +107,14 @@ impl Assets {
             return Err(Error::usage("a chat template needs a tokenizer, and the source has none")
                 .with_hint("pass --tokenizer as well"));
         }
+        self.set_chat_template(&template);
+        Ok(())
+    }
+
+    pub fn set_chat_template(&mut self, template: &str) {
         self.files.0.retain(|name, _| !name.contains("chat_template"));
         self.edit_tokenizer_config(|config| drop(config.shift_remove("chat_template")));
         self.files.add(TEMPLATE, template);
-        Ok(())
     }
 
     /// Respells what transformers 5 saves and version 4, which NeMo runs on, cannot read.

@@ -1,35 +1,17 @@
-//! Megatron-Bridge's `run_config.yaml` and train state.
+//! Writes the `run_config.yaml` and the train state that Megatron-Bridge expects beside the weights.
 
-use serde_json::{Value, json};
+use serde_json::json;
 use trainio_checkpoint::{Dtype, Node, Tensor};
-use trainio_core::{Error, Result};
+use trainio_core::Result;
 
 use crate::files::SmallFiles;
 use crate::import::{Model, Wrapping, megatron_common};
-use crate::megatron::TRACKER;
-use crate::megatron::config::{self, short_name};
+use crate::megatron::run_config::RUN_CONFIG;
+use crate::megatron::{LATEST_STATE, TRACKER, config};
 use crate::report::main_dtype;
-use crate::spec::{Object, Stack, given, object, setting};
+use crate::spec::{Stack, object};
 
-pub(crate) const RUN_CONFIG: &str = "run_config.yaml";
-pub(crate) const LATEST_STATE: &str = "latest_train_state.pt";
 const FOLDER: &str = "iter_0000000";
-
-/// The providers that build megatron-core's plain models, by the start of their names. Earlier
-/// releases have one for each size of each family.
-const PROVIDERS: [&str; 9] = [
-    "GPTModel",
-    "GPTProvider",
-    "BertModel",
-    "Llama",
-    "CodeLlama",
-    "Mistral",
-    "Mixtral",
-    "Qwen2",
-    "Qwen3",
-];
-/// Those among them that build something else.
-const OTHER_PROVIDERS: [&str; 6] = ["Llama4", "Nemotron", "VL", "Next", "Omni", "Qwen35"];
 
 pub(crate) fn wrap(model: &Model) -> Result<Wrapping> {
     let (spec, dtype) = (&model.spec, main_dtype(&model.weights));
@@ -71,7 +53,7 @@ pub(crate) fn wrap(model: &Model) -> Result<Wrapping> {
         run["tokenizer"] = json!({
             "_target_": "megatron.bridge.training.tokenizers.config.TokenizerConfig",
             "tokenizer_type": "HuggingFaceTokenizer",
-            "tokenizer_model": model.hub_id,
+            "tokenizer_model": model.tokenizer_id,
         });
     }
 
@@ -100,35 +82,4 @@ fn fresh_train_state() -> Result<Node> {
         Ok((name, Node::Tensor(Tensor::zeros(dtype.parse::<Dtype>()?, &[])?)))
     };
     Ok(Node::dict(fields.into_iter().map(zero).collect::<Result<Vec<_>>>()?))
-}
-
-/// The model's fields in a run config, if it describes one.
-pub(crate) fn model_config(run: &Object) -> Result<Option<Object>> {
-    let Some(mut model) = setting::<Object>(run, "model")? else { return Ok(None) };
-    if given(run, "peft").is_some() {
-        return Err(Error::unsupported("it is a Bridge adapter checkpoint (`peft` is set)")
-            .with_hint("merge it with Bridge first; NeMo's adapters are read directly"));
-    }
-    let class = short_name(given(&model, "_target_").and_then(Value::as_str).unwrap_or("GPTModel"));
-    if !PROVIDERS.iter().any(|it| class.starts_with(it))
-        || OTHER_PROVIDERS.iter().any(|it| class.contains(it))
-    {
-        return Err(crate::family::unknown_architecture(class));
-    }
-    // A builder's config keeps the transformer's fields one level down.
-    let mut fields = setting::<Object>(&model, "transformer")?.unwrap_or_default();
-    model.retain(|key, value| !(value.is_null() && fields.contains_key(key)));
-    fields.extend(model);
-    Ok(Some(fields))
-}
-
-/// The Hub model or folder that a run's tokenizer came from.
-pub(crate) fn tokenizer_name(run: &Object) -> Option<String> {
-    let run = Value::from(run.clone());
-    let places = [
-        "/tokenizer/tokenizer_model",
-        "/model/extra_checkpoint_metadata/hf_model_id",
-        "/model/hf_model_id",
-    ];
-    places.iter().find_map(|place| run.pointer(place)?.as_str()).map(Into::into)
 }

@@ -4,13 +4,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use trainio_cache::{Cache, Key, Options};
 use trainio_checkpoint::{Dtype, Tensor, parse_size, save_safetensors_folder};
+use trainio_core::display::names;
 use trainio_core::{Error, Progress, Result, Unit, choice};
 use trainio_store::{Fingerprint, Location};
+use trainio_tokenizer::Tokenizer;
 
 use crate::assets::{Assets, CONFIG, GENERATION_CONFIG, TOKEN_IDS};
 use crate::family::{FAMILIES, Family};
 use crate::files::{SmallFiles, existing};
-use crate::identify::{GivenConfig, configs_beside, identify, size_vocabulary};
+use crate::identify::{GivenConfig, configs_in, identify, size_vocabulary};
 use crate::megatron::stored::Stored;
 use crate::nemo::adapter::{self, Updates};
 use crate::report::{Content, Layout, Remarks, Report, main_dtype, parse_dtype};
@@ -76,7 +78,7 @@ pub fn export(
     let inputs = (sources.iter().map(|(folder, _)| folder).chain([source]))
         .chain(options.chat_template.iter().chain(&options.base))
         .cloned()
-        .chain(existing([&options.config, &options.tokenizer]));
+        .chain(existing([&options.config, &options.tokenizer])?);
     let cache_options =
         Options { overwrite: options.overwrite, sources: inputs.collect(), ..Options::default() };
     let (name, config) = (source.absolute()?.file_name(), files.fingerprint());
@@ -146,7 +148,7 @@ impl Plan {
         let (original, tokenizer) = (assets.files.object(CONFIG), assets.tokenizer(&mut remarks));
         let whole = &base.as_ref().unwrap_or(&saved).stored;
         let (mut spec, conventions) = identify(&saved, whole, given, &mut remarks)?;
-        let num_tokens = tokenizer.as_ref().map(|it| it.vocab_size().into());
+        let num_tokens = tokenizer.as_ref().map(|it| count_tokens(it, &saved, &mut remarks));
         let num_rows = size_vocabulary(
             &mut spec,
             (&saved, whole),
@@ -219,7 +221,7 @@ fn open_base(
     options: &ExportOptions,
     remarks: &mut Remarks,
 ) -> Result<Option<Saved>> {
-    if !saved.weights.join(adapter::METADATA).exists() && !saved.stored.mentions(".adapter.") {
+    if !saved.weights.join(adapter::METADATA).try_exists()? && !saved.stored.mentions(".adapter.") {
         return match options.adapter == AdapterOutput::Peft || options.base.is_some() {
             true => Err(Error::bad_input(format!(
                 "`{}` is a whole model, and no adapter",
@@ -259,16 +261,39 @@ fn choose_assets(
     if let Some(config) = given.and_then(|given| given.assets.files.0.get(CONFIG)) {
         assets.files.add(CONFIG, config.clone());
     }
+    let named =
+        saved.tokenizer_name().filter(|_| !assets.has_tokenizer && options.tokenizer.is_none());
+    if let Some(name) = &named {
+        saved.use_named_tokenizer(name, &mut assets)?;
+    }
+    for origin in saved.origins() {
+        if !assets.files.0.contains_key(CONFIG) {
+            // A checkpoint that holds its tokenizer exports without the network.
+            let may_download = named.as_ref() == Some(&origin);
+            assets.fill_from(&configs_in(&origin, saved, may_download, progress)?);
+        }
+    }
     if let Some(name) = &options.tokenizer {
         assets.replace_tokenizer(name, remarks)?;
     } else if !assets.has_tokenizer {
-        match saved.add_named_tokenizer(&mut assets)? {
-            Some(name) => assets.fill_from(&configs_beside(&name, saved, progress)?),
-            None => remarks.note("the source has no tokenizer; pass --tokenizer to add one"),
-        }
+        remarks.note("the source has no tokenizer; pass --tokenizer to add one");
     }
     options.chat_template.iter().try_for_each(|file| assets.use_chat_template(file))?;
     Ok(assets)
+}
+
+/// The size of the run's vocabulary, which includes the special tokens that it added.
+fn count_tokens(tokenizer: &Tokenizer, saved: &Saved, remarks: &mut Remarks) -> u64 {
+    let added: Vec<_> =
+        saved.special_tokens().filter(|it| tokenizer.token_id(it).is_none()).collect();
+    if !added.is_empty() {
+        remarks.note(format!(
+            "the run added {} to its tokenizer and did not save it; their rows are kept, and \
+             --tokenizer takes a tokenizer that has them",
+            names(&added)
+        ));
+    }
+    u64::from(tokenizer.vocab_size()) + added.len() as u64
 }
 
 /// The family's keys, and of the original config those that do not describe the computation.

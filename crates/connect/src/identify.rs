@@ -1,15 +1,16 @@
 //! Which model a checkpoint holds, from its saved config, from `--config`, and from its tensors.
 
+use serde::Deserialize;
 use serde_json::Value;
 use trainio_core::display::{grouped, names};
 use trainio_core::{Error, ErrorKind, Progress, Result};
-use trainio_store::{Location, hub};
+use trainio_store::hub;
 
 use crate::assets::{Assets, CONFIG};
-use crate::bridge;
 use crate::family::Family;
-use crate::files::read_object;
+use crate::files::{existing_path, read_object};
 use crate::megatron::config::{self, Conventions};
+use crate::megatron::run_config::RunConfig;
 use crate::megatron::stored::Stored;
 use crate::model_source::ModelSource;
 use crate::report::Remarks;
@@ -46,9 +47,9 @@ pub(crate) struct GivenConfig {
 impl GivenConfig {
     /// Reads a Hugging Face model's config, or a file with megatron-core's fields.
     pub fn read(name: &str, progress: &dyn Progress) -> Result<Self> {
-        let local = Location::parse(name).ok().filter(Location::exists);
-        let (config, mut assets) = match local {
-            Some(file) if !file.is_folder() => (read_object(&file)?, Assets::default()),
+        let local = existing_path(name)?;
+        let (config, mut assets) = match &local {
+            Some(file) if !file.try_is_folder()? => (read_object(file)?, Assets::default()),
             _ => {
                 let is_bare_name =
                     local.is_none() && !name.contains(':') && !name.ends_with(".json");
@@ -66,17 +67,32 @@ impl GivenConfig {
             assets.files.add_json(CONFIG, config);
             return Ok(Self { spec, conventions: None, assets });
         }
-        let section = bridge::model_config(&config)?.or(setting(&config, "config")?);
+        let run = RunConfig::deserialize(&config)
+            .map_err(|cause| in_option(Error::bad_input(cause.to_string())))?;
+        let section = run.model_config()?.or(setting(&config, "config")?);
         let (spec, conventions) = config::read(&section.unwrap_or(config)).map_err(in_option)?;
         Ok(Self { spec, conventions: Some(conventions), assets })
     }
 }
 
-/// The configs that lie beside the tokenizer `name`, if they are those of a model of `saved`'s sizes.
+/// The configs in the folder or Hub model `name`, if they are those of a model of `saved`'s sizes.
 ///
-/// Megatron's saves keep no files of the model that training began with, and only name its tokenizer.
-pub(crate) fn configs_beside(name: &str, saved: &Saved, progress: &dyn Progress) -> Result<Assets> {
-    if Location::parse(name).is_ok_and(|it| it.exists() && !it.is_folder()) {
+/// Bridge and Megatron keep no files of the model that training began with, and only name it or its
+/// tokenizer. The Hub is asked only if `may_download`.
+pub(crate) fn configs_in(
+    name: &str,
+    saved: &Saved,
+    may_download: bool,
+    progress: &dyn Progress,
+) -> Result<Assets> {
+    let in_origin = |error: Error| {
+        error.at("the model that the checkpoint names").with_hint("pass --config with that model")
+    };
+    let has_folder = match existing_path(name).map_err(in_origin)? {
+        Some(path) => path.try_is_folder().map_err(in_origin)?,
+        None => may_download,
+    };
+    if !has_folder {
         return Ok(Assets::default());
     }
     let has_sizes = |spec: &Spec| {
@@ -86,6 +102,7 @@ pub(crate) fn configs_beside(name: &str, saved: &Saved, progress: &dyn Progress)
     match GivenConfig::read(name, progress) {
         Ok(beside) if has_sizes(&beside.spec) => Ok(beside.assets),
         Err(error) if error.kind() == ErrorKind::Cancelled => Err(error),
+        Err(error) if error.kind() == ErrorKind::Io => Err(in_origin(error)),
         // A tokenizer need not come with a model, or with one of a known family.
         _ => Ok(Assets::default()),
     }
@@ -118,11 +135,19 @@ pub(crate) fn identify(
         }
     };
     observe(&mut spec, stored);
-    let capacity = saved.config.as_ref().and_then(|it| it.get("moe_expert_capacity_factor"));
-    if spec.num_moe_experts > 0 && capacity.is_some_and(|it| !it.is_null()) {
-        remarks.note(
-            "`moe_expert_capacity_factor` drops tokens at full experts, and transformers drops none",
-        );
+    for key in ["moe_expert_capacity_factor", "moe_expert_rank_capacity_factor"] {
+        let capacity = saved.config.as_ref().and_then(|it| it.get(key));
+        if spec.num_moe_experts > 0 && capacity.is_some_and(|it| !it.is_null()) {
+            remarks
+                .note(format!("`{key}` drops tokens at full experts, and transformers drops none"));
+        }
+    }
+    // Megatron-LM records `--vocab-size` even where the tokenizer decides the rows.
+    if let Some(padded) = saved.number("padded_vocab_size")
+        && spec.vocab_size > 0
+        && (spec.vocab_size > padded || would_cut_tokens(spec.vocab_size, (saved, stored))?)
+    {
+        spec.vocab_size = 0;
     }
     let Some(given) = given else { return Ok((spec, conventions)) };
 
@@ -192,12 +217,17 @@ fn observe(spec: &mut Spec, stored: &Stored) {
         stored.num_rows("embedding.tokentype_embeddings.weight", false).unwrap_or(0);
 }
 
+/// Megatron pads the vocabulary to a multiple of the product of these two.
+fn padding_factors(saved: &Saved) -> [u64; 2] {
+    ["make_vocab_size_divisible_by", "tensor_model_parallel_size"]
+        .map(|key| saved.number(key).unwrap_or(1))
+}
+
 /// Whether the embedding's rows past `size` are neither zeros nor as many as Megatron pads with.
 fn would_cut_tokens(size: u64, (saved, stored): (&Saved, &Stored)) -> Result<bool> {
     const LARGEST_POWER: u32 = 13; // 128 rows for each of 64 ranks.
     let num_rows = stored.num_rows(EMBEDDING, true).unwrap_or(0);
-    let [divisor, num_ranks] = ["make_vocab_size_divisible_by", "tensor_model_parallel_size"]
-        .map(|key| saved.number(key).unwrap_or(1));
+    let [divisor, num_ranks] = padding_factors(saved);
     let is_next_multiple =
         |power: u32| size.checked_next_multiple_of(1_u64 << power) == Some(num_rows);
     // Megatron's tokenizers may add a few ids of their own first, which can cost a whole block.
@@ -220,11 +250,16 @@ pub(crate) fn size_vocabulary(
         stored.num_rows(EMBEDDING, true).ok_or_else(|| crate::hugging_face::missing(EMBEDDING))?;
     let stated = Some(spec.vocab_size).filter(|size| *size > 0);
     let number = |key| original.and_then(|it| given(it, key)).and_then(Value::as_u64);
-    let first = number("vocab_size").filter(|&vocab_size| {
-        let padded = || Spec { vocab_size, ..spec.clone() }.padded_vocab_size();
-        (1..=num_rows).contains(&vocab_size)
-            && stated.is_none_or(|it| it == vocab_size || it == padded())
-    });
+    let [divisor, num_ranks] = padding_factors(saved);
+    let first = match (number("vocab_size").filter(|it| (1..=num_rows).contains(it)), stated) {
+        (Some(size), None) => (!would_cut_tokens(size, (saved, stored))?).then_some(size),
+        (Some(size), Some(stated)) => {
+            let by_import = Spec { vocab_size: size, ..spec.clone() }.padded_vocab_size();
+            let by_run = size.checked_next_multiple_of(divisor.saturating_mul(num_ranks));
+            (stated == size || stated == by_import || Some(stated) == by_run).then_some(size)
+        }
+        (None, _) => None,
+    };
     if spec.position_embedding_type == Positions::Rope {
         // Training on shorter sequences does not shorten what the model can take.
         spec.seq_length = spec.seq_length.max(number("max_position_embeddings").unwrap_or(0));
@@ -253,7 +288,10 @@ pub(crate) fn size_vocabulary(
         }
         Some(size) => size,
         None => {
-            remarks.note("nothing says how many embedding rows are padding, so all are kept");
+            remarks.note(
+                "nothing says how many embedding rows are padding, so all are kept; --config with \
+                 the original model gives the true size",
+            );
             num_rows
         }
     };

@@ -10,7 +10,7 @@ use trainio_store::Location;
 use crate::assets::{Assets, CONFIG};
 use crate::family::Family;
 use crate::files::{SmallFiles, existing};
-use crate::megatron::{TRACKER, args, torch_dist};
+use crate::megatron::{RELEASE, TRACKER, args, flags, torch_dist};
 use crate::model_source::ModelSource;
 use crate::parts::Weights;
 use crate::report::{Content, Layout, Remarks, Report, main_dtype, parse_dtype};
@@ -55,6 +55,8 @@ pub(crate) struct Model {
     pub weights: Weights,
     pub assets: Assets,
     pub hub_id: Option<String>,
+    /// The Hub model that has its tokenizer, which is none if `--tokenizer` replaced that.
+    pub tokenizer_id: Option<String>,
 }
 
 /// What a framework puts around the tensors.
@@ -81,17 +83,24 @@ pub fn import(
     source.check_no_adapter()?;
     let mut tokenizer = Assets::default();
     options.tokenizer.iter().try_for_each(|name| tokenizer.use_tokenizer(name))?;
-    let settings = json!({
+    let mut settings = json!({
         "to": options.to,
         "dtype": dtype.map(Dtype::name),
         "tokenizer": tokenizer.has_tokenizer.then(|| tokenizer.files.fingerprint()),
     });
+    if tokenizer.has_tokenizer
+        && options.to != Framework::Nemo
+        && matches!(source, ModelSource::Hub(..))
+    {
+        // Results from 0.1.0 lack this, and name the Hub model's tokenizer in place of the given one.
+        settings["names_hub_tokenizer"] = false.into();
+    }
     let key = |progress: &dyn Progress| {
         let key = Key::new(source.name()?).with("source", source.identity(progress)?);
         Ok(key.with("options", settings).with("converter", CONVERTER_VERSION))
     };
     let build = |aside: &Location| convert(source, aside, options, dtype, progress);
-    let mut sources = existing([&options.tokenizer]);
+    let mut sources = existing([&options.tokenizer])?;
     if let ModelSource::Folder(folder) = source {
         sources.push(folder.clone());
     }
@@ -103,6 +112,9 @@ pub fn import(
         }
     })?;
     report.content.notes.extend(source.staleness());
+    if options.to == Framework::Megatron {
+        report.megatron_flags = flags::for_import(&report.path)?;
+    }
     Ok(report)
 }
 
@@ -115,10 +127,10 @@ fn convert(
 ) -> Result<Value> {
     let (mut remarks, name) = (Remarks::default(), format!("`{}`", source.name()?));
     let mut model = read(source, dtype, &mut remarks, progress)?;
-    options
-        .tokenizer
-        .iter()
-        .try_for_each(|name| model.assets.replace_tokenizer(name, &mut remarks))?;
+    if let Some(name) = &options.tokenizer {
+        model.assets.replace_tokenizer(name, &mut remarks)?;
+        model.tokenizer_id = None;
+    }
     model.assets.suit_older_readers();
     if !model.assets.has_tokenizer {
         remarks.note("the source has no tokenizer; pass --tokenizer to add one");
@@ -126,7 +138,7 @@ fn convert(
     let (layout, wrapping) = match options.to {
         Framework::Nemo => (Layout::Nemo, nemo::wrap(&mut model, &mut remarks)),
         Framework::Bridge => (Layout::Bridge, bridge::wrap(&model)),
-        Framework::Megatron => (Layout::Megatron, wrap_for_megatron(&model)),
+        Framework::Megatron => (Layout::Megatron, wrap_for_megatron(&model, &mut remarks)),
     };
     let Wrapping { folder, key_prefix, common, files, states } =
         wrapping.map_err(|it| it.at(&name))?;
@@ -169,7 +181,8 @@ fn read(
         config.insert("_name_or_path".into(), id.as_str().into());
         assets.files.add_json(CONFIG, config);
     }
-    Ok(Model { family, spec, weights: weights.map_err(in_source)?, assets, hub_id })
+    let (weights, tokenizer_id) = (weights.map_err(in_source)?, hub_id.clone());
+    Ok(Model { family, spec, weights, assets, hub_id, tokenizer_id })
 }
 
 /// The state that says how Megatron's keys are laid out.
@@ -183,13 +196,19 @@ pub(crate) fn megatron_common(more: impl IntoIterator<Item = (&'static str, Node
     Node::dict(always.into_iter().chain(more))
 }
 
-fn wrap_for_megatron(model: &Model) -> Result<Wrapping> {
+fn wrap_for_megatron(model: &Model, remarks: &mut Remarks) -> Result<Wrapping> {
+    if model.spec.num_tokentypes > 0 && !model.spec.bert_binary_head {
+        remarks.note(
+            "Megatron-LM's `pretrain_bert.py` builds token types only with a next-sentence head, \
+             which this model lacks; build it with `num_tokentypes`, or import it with --to bridge",
+        );
+    }
     let mut args = args::write(&model.spec, main_dtype(&model.weights))?;
     args.insert("tokenizer_type".into(), "HuggingFaceTokenizer".into());
-    args.insert("tokenizer_model".into(), model.hub_id.clone().into());
+    args.insert("tokenizer_model".into(), model.tokenizer_id.clone().into());
     let mut files = SmallFiles::default();
-    files.add(TRACKER, "release");
-    files.add_folder("release/tokenizer", &model.assets.files);
+    files.add(TRACKER, RELEASE);
+    files.add_folder(&format!("{RELEASE}/tokenizer"), &model.assets.files);
     let common = megatron_common([("args", args::to_namespace(&args))]);
-    Ok(Wrapping { folder: "release", key_prefix: "", common, files, states: Vec::new() })
+    Ok(Wrapping { folder: RELEASE, key_prefix: "", common, files, states: Vec::new() })
 }

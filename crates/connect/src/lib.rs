@@ -32,6 +32,7 @@ mod parts;
 mod report;
 mod saved;
 mod spec;
+mod steps;
 
 pub use export::{AdapterOutput, ExportOptions, export};
 pub use import::{Framework, ImportOptions, import};
@@ -69,7 +70,7 @@ pub fn locate_with_note(
 /// The `model_type` of a Hugging Face model, known or not, or the family of a checkpoint.
 pub fn family_of(source: &str, progress: &dyn Progress) -> Result<String> {
     match ModelSource::find(source, progress)? {
-        ModelSource::Folder(folder) if !folder.join(assets::CONFIG).exists() => {
+        ModelSource::Folder(folder) if !folder.join(assets::CONFIG).try_exists()? => {
             Ok(export::Plan::new(&folder, &ExportOptions::default(), progress)?.content.family)
         }
         model => Ok(spec::setting(&model.config(progress)?, "model_type")?.unwrap_or_default()),

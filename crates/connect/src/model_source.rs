@@ -23,7 +23,7 @@ impl ModelSource {
             return Ok(Self::Hub(model.id().into(), model.resolve_with_progress(progress)?));
         }
         let folder = Location::parse(source)?;
-        if folder.is_folder() {
+        if folder.try_is_folder()? {
             return Ok(Self::Folder(folder));
         }
         let (kind, fault) = match folder.try_exists()? {
@@ -71,7 +71,7 @@ impl ModelSource {
     pub fn check_no_adapter(&self) -> Result<()> {
         let has_adapter = match self {
             Self::Hub(_, revision) => revision.files().iter().any(|it| it == ADAPTER_CONFIG),
-            Self::Folder(folder) => folder.join(ADAPTER_CONFIG).exists(),
+            Self::Folder(folder) => folder.join(ADAPTER_CONFIG).try_exists()?,
         };
         if has_adapter {
             return Err(Error::bad_input(format!("`{}` holds an adapter", self.name()?))
@@ -82,7 +82,7 @@ impl ModelSource {
 
     pub fn config(&self, progress: &dyn Progress) -> Result<Object> {
         let (name, folder) = (self.name()?, self.fetch(|name| name == CONFIG, progress)?);
-        if folder.join(CONFIG).exists() {
+        if folder.join(CONFIG).try_exists()? {
             return read_object(&folder.join(CONFIG));
         }
         self.check_no_adapter()?;

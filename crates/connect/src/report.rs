@@ -44,6 +44,8 @@ pub struct Report {
     pub cached: bool,
     /// Why the cache did not have it, if the cache has another result of this name.
     pub cache_miss: Option<String>,
+    /// After an import for Megatron-LM, the command-line arguments that build the model and load it.
+    pub megatron_flags: Vec<String>,
     /// What is in it.
     #[serde(flatten)]
     pub content: Content,
@@ -84,7 +86,7 @@ impl Report {
                 .with_hint("pass --overwrite to convert again")
         })?;
         let (path, cache_miss) = (entry.path.clone(), entry.miss.clone());
-        Ok(Self { path, cached: entry.cached, cache_miss, content })
+        Ok(Self { path, cached: entry.cached, cache_miss, megatron_flags: Vec::new(), content })
     }
 }
 

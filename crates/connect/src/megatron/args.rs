@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use trainio_checkpoint::{Dtype, Node};
 use trainio_core::{Error, Result};
 
-use super::config;
+use super::{config, flags};
 use crate::spec::{Activation, Object, Positions, Spec, given, object, setting};
 
 /// A flag, and the config field that it sets.
@@ -44,6 +44,7 @@ pub(crate) fn write(spec: &Spec, dtype: Dtype) -> Result<Object> {
         "expert_model_parallel_size": 1,
     })));
     config::check_written("Megatron-LM", &as_config(&args)?, spec)?;
+    flags::describing(&args)?;
     Ok(args)
 }
 
@@ -58,11 +59,13 @@ pub(crate) fn as_config(args: &Object) -> Result<Object> {
     for (flag, field) in RENAMED {
         config.extend(given(args, flag).map(|value| (field.into(), value.clone())));
     }
+    // Only the models from before megatron-core obey `--openai-gelu`.
+    let is_core = flag("use_mcore_models", false)? || !flag("use_legacy_models", true)?;
     let (activation, is_gated) = match () {
         () if flag("swiglu", false)? => ("silu", true),
         () if flag("squared_relu", false)? => ("squared_relu", false),
         () if flag("quick_geglu", false)? => ("quick_gelu", true),
-        () if flag("openai_gelu", false)? => ("openai_gelu", false),
+        () if flag("openai_gelu", false)? && !is_core => ("openai_gelu", false),
         () => ("gelu", false),
     };
     config.extend(object(json!({
@@ -86,7 +89,9 @@ pub(crate) fn from_node(node: &Node) -> Value {
         Node::None => Value::Null,
         Node::Bool(flag) => (*flag).into(),
         Node::Int(number) => (*number).into(),
-        Node::Float(number) => (*number).into(),
+        Node::Float(number) if number.is_finite() => (*number).into(),
+        // JSON would make this null, which stands for the default.
+        Node::Float(number) => number.to_string().into(),
         Node::Str(text) => text.as_str().into(),
         Node::List(items) | Node::Tuple(items) => items.iter().map(from_node).collect(),
         Node::Dict(dict) => {

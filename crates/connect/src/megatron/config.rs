@@ -5,6 +5,7 @@ use trainio_checkpoint::Dtype;
 use trainio_core::display::excerpt;
 use trainio_core::{Error, Result};
 
+use super::layer_spec;
 use crate::spec::{
     Activation, Object, Positions, RopeScaling, Spec, Stack, given, literal, object, require,
     setting,
@@ -42,7 +43,7 @@ const SAME_FOR_EXPERTS: [&str; 5] = [
 ];
 
 /// Settings that change the output and that no family has, each with its value of no effect.
-const REFUSED: [(&str, &str); 21] = [
+const REFUSED: [(&str, &str); 26] = [
     ("apply_residual_connection_post_layernorm", "false"),
     ("multi_latent_attention", "false"),
     ("experimental_attention_variant", "null"),
@@ -51,6 +52,8 @@ const REFUSED: [(&str, &str); 21] = [
     ("hybrid_override_pattern", "null"),
     ("hybrid_layer_pattern", "null"),
     ("heterogeneous_block_specs", "false"),
+    ("heterogeneous_layers_config_path", "null"),
+    ("heterogeneous_layers_config_encoded_json", "null"),
     ("mtp_num_layers", "0"),
     ("softmax_type", "vanilla"),
     ("attn_logit_softcapping", "null"),
@@ -60,12 +63,16 @@ const REFUSED: [(&str, &str); 21] = [
     ("glu_linear_offset", "0"),
     ("activation_func_clamp_value", "null"),
     ("activation_func_tanh_clamp_scale", "null"),
+    ("activation_func_tanh_clamp_scale_linear", "null"),
     ("use_mup", "false"),
     ("enable_mhc_connections", "false"),
     ("wide_residual", "null"),
+    ("wide_residual_num_streams", "null"),
     ("moe_mlp_glu_interleave_size", "null"),
+    // ModelOpt's quantisation, pruning and draft models.
+    ("transformations", "null"),
 ];
-const REFUSED_FOR_EXPERTS: [(&str, &str); 9] = [
+const REFUSED_FOR_EXPERTS: [(&str, &str); 12] = [
     ("moe_shared_expert_intermediate_size", "null"),
     ("moe_router_score_function", "softmax"),
     ("moe_router_enable_expert_bias", "false"),
@@ -73,19 +80,15 @@ const REFUSED_FOR_EXPERTS: [(&str, &str); 9] = [
     ("moe_router_group_topk", "null"),
     ("moe_router_topk_limited_devices", "null"),
     ("moe_apply_probs_on_input", "false"),
+    ("moe_router_force_load_balancing", "false"),
+    ("moe_router_force_biased", "null"),
+    ("moe_num_hash_layers", "0"),
     ("moe_latent_size", "null"),
     ("moe_shortcut_connection", "false"),
 ];
 
-/// The functions that build megatron-core's ordinary layer. Another may compute anything.
-const LAYER_SPECS: [&str; 6] = [
-    "default_layer_spec",
-    "local_layer_spec",
-    "transformer_engine_layer_spec",
-    "transformer_engine_full_layer_spec",
-    "get_bert_layer_with_transformer_engine_spec",
-    "get_bert_layer_local_spec",
-];
+/// The kinds of load balancing that only add a loss. The others change which experts are chosen.
+const BALANCING_LOSSES: [&str; 4] = ["none", "aux_loss", "seq_aux_loss", "global_aux_loss"];
 
 /// The values that megatron-core's own Llama 3 scaling has built in.
 const LLAMA3: (f64, f64, u64) = (1.0, 4.0, 8192);
@@ -111,6 +114,13 @@ pub(crate) fn target(value: &Value) -> Option<&str> {
 /// The last part of a dotted name.
 pub(crate) fn short_name(name: &str) -> &str {
     name.rsplit('.').next().unwrap_or(name)
+}
+
+/// The last part of a name from torch, Megatron or NeMo. A name from other code stays whole, so
+/// that it matches none of theirs.
+pub(super) fn known_name(name: &str) -> &str {
+    let is_known = ["torch.", "megatron.", "nemo."].iter().any(|it| name.starts_with(it));
+    if is_known { short_name(name) } else { name }
 }
 
 /// The fields that every framework has. `tanh_gelu` is its function of that name.
@@ -182,8 +192,11 @@ pub(crate) fn read(config: &Object) -> Result<(Spec, Conventions)> {
     let flag = |key| Ok::<_, Error>(setting(config, key)?.unwrap_or(false));
     let is_fused =
         flag("bias_activation_fusion")? && (spec.add_bias_linear || spec.gated_linear_unit);
-    spec.activation = match given(config, "activation_func").map(|it| target(it).map(short_name)) {
-        None | Some(Some("gelu")) if is_fused => Activation::GeluNew,
+    let is_in_engine = config.get("transformer_impl").is_none_or(|it| it != "local")
+        && (flag("use_te_activation_func")? || flag("use_transformer_engine_op_fuser")?);
+    spec.activation = match given(config, "activation_func").map(|it| target(it).map(known_name)) {
+        // The fused kernel and Transformer Engine's both compute the approximation by tanh.
+        None | Some(Some("gelu")) if is_fused || is_in_engine => Activation::GeluNew,
         None | Some(Some("gelu")) => Activation::Gelu,
         Some(Some("silu")) => Activation::Silu,
         Some(Some("openai_gelu" | "fast_gelu" | "unfused_fast_gelu")) => Activation::GeluNew,
@@ -252,7 +265,7 @@ pub(crate) fn check_core_model(holder: &str, spec: &Spec) -> Result<()> {
         .with_hint("import it with --to nemo"))
 }
 
-fn no_counterpart(key: &str, value: &str) -> Error {
+pub(super) fn no_counterpart(key: &str, value: &str) -> Error {
     Error::unsupported(format!("`{key}` is `{}`, which no known family has", excerpt(value)))
 }
 
@@ -266,16 +279,15 @@ fn refuse_other_computation(config: &Object, spec: &Spec) -> Result<()> {
     {
         require(config, "softmax_scale", &usual_scale.into())?;
     }
-    let balancing = given(config, "moe_router_load_balancing_type").map(Value::to_string);
-    if spec.num_moe_experts > 0 && balancing.is_some_and(|it| it.contains("sinkhorn")) {
-        return Err(no_counterpart("moe_router_load_balancing_type", "sinkhorn"));
-    }
-    match given(config, "transformer_layer_spec").map(|it| target(it).unwrap_or("an object")) {
-        Some(name) if !LAYER_SPECS.contains(&short_name(name)) => {
-            Err(no_counterpart("transformer_layer_spec", short_name(name)))
+    if spec.num_moe_experts > 0 {
+        const KEY: &str = "moe_router_load_balancing_type";
+        let kinds = given(config, KEY).map(|it| it.as_array().cloned().unwrap_or(vec![it.clone()]));
+        let is_loss = |kind: &Value| BALANCING_LOSSES.iter().any(|it| kind == it);
+        if let Some(kind) = kinds.into_iter().flatten().find(|kind| !is_loss(kind)) {
+            return Err(no_counterpart(KEY, kind.to_string().trim_matches('"')));
         }
-        _ => Ok(()),
     }
+    layer_spec::check(config)
 }
 
 fn read_rope_scaling(config: &Object) -> Result<Option<RopeScaling>> {

@@ -32,12 +32,12 @@ pub(crate) struct Stored {
 impl Stored {
     /// Opens a `torch_dist` folder, or one of `mp_rank_*` folders.
     pub fn open(folder: &Location, remarks: &mut Remarks) -> Result<Self> {
-        if folder.join("modelopt_state").exists() {
+        if folder.join("modelopt_state").try_exists()? {
             return Err(Error::unsupported(format!(
                 "`{folder}` has ModelOpt state, so the model is quantised, pruned or distilled"
             ))
             .with_hint("export it with ModelOpt, or export the model that it was made from"));
-        } else if !folder.join(".metadata").exists() {
+        } else if !folder.join(".metadata").try_exists()? {
             let opened = checkpoint::open(folder)?;
             return match opened.format {
                 Format::MegatronLegacy => legacy::read(&opened, remarks),
@@ -46,7 +46,7 @@ impl Stored {
                 ))
                 .with_hint("`trainio convert` changes a format and keeps the names")),
             };
-        } else if !folder.join("metadata.json").exists() {
+        } else if !folder.join("metadata.json").try_exists()? {
             return Err(Error::bad_input(format!(
                 "`{folder}` is an unfinished save, or not in `torch_dist` format: it has no \
                  `metadata.json`, which Megatron writes last"

@@ -10,7 +10,7 @@ use trainio_core::{Error, ErrorKind, Result};
 use trainio_store::Location;
 
 use crate::family::Family;
-use crate::files::read_object;
+use crate::files::{first_folder, read_object};
 use crate::hugging_face::split_by_module;
 use crate::megatron::config::short_name;
 use crate::megatron::stored::Stored;
@@ -28,7 +28,7 @@ pub(crate) fn find_base(weights: &Location) -> Result<Location> {
     let named = named.unwrap_or_default();
     // The name of a checkpoint may have a suffix that its folder has not.
     let candidates = [named.as_str(), named.trim_end_matches(".ckpt")].map(Location::parse);
-    candidates.into_iter().flatten().find(Location::is_folder).ok_or_else(|| {
+    first_folder(candidates.into_iter().flatten())?.ok_or_else(|| {
         Error::new(ErrorKind::NotFound, format!("the adapter's base, `{named}`, is not there"))
             .with_hint("pass --base with the checkpoint that it was trained on")
     })

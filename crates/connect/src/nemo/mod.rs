@@ -9,7 +9,7 @@ use trainio_core::{Error, Result};
 use trainio_store::Location;
 
 use crate::family::{FAMILIES, unknown_architecture};
-use crate::files::{SmallFiles, read_object};
+use crate::files::{SmallFiles, if_exists, read_object};
 use crate::import::{Model, Wrapping};
 use crate::megatron::config::{self, short_name, target};
 use crate::parts::head_bias;
@@ -111,8 +111,8 @@ pub(crate) struct Context {
 impl Context {
     /// `io.json` decides, as it does for NeMo, and `model.yaml` adds the defaults.
     pub fn read(folder: &Location) -> Result<Option<Self>> {
-        let [yaml, json] =
-            ["model.yaml", "io.json"].map(|name| Some(folder.join(name)).filter(Location::exists));
+        let yaml = if_exists(folder.join("model.yaml"))?;
+        let json = if_exists(folder.join("io.json"))?;
         let defaults = yaml.as_ref().map(read_object).transpose()?.map(Value::from);
         let decode = |file: &Location| {
             graph::decode_model(&read_object(file)?).map_err(|it| it.at(format!("`{file}`")))

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from support.models import save_model
+from support import run_oracle_script
+from support.models import TOKENS, save_model
 from support.ranks import run_script
 
 
@@ -23,5 +24,17 @@ def in_megatron(tmp_path_factory):
         file = tmp_path_factory.mktemp("jobs") / "jobs.json"
         file.write_text(json.dumps(jobs, default=str))
         run_script(Path(__file__).with_name("in_megatron.py"), file)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def in_bridge_environment(tmp_path_factory):
+    """Runs a script's jobs where Bridge 0.8 and Megatron-LM 0.21 are installed."""
+
+    def run(script, jobs):
+        file = tmp_path_factory.mktemp("jobs") / "jobs.json"
+        file.write_text(json.dumps([TOKENS, jobs], default=str))
+        run_oracle_script("bridge", Path(__file__).with_name(script), file)
 
     return run

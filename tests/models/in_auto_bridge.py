@@ -5,6 +5,7 @@ The logits go to `logits.pt` beside the saved step.
 """
 
 import copy
+import functools
 import json
 import sys
 from importlib import import_module
@@ -14,7 +15,14 @@ from unittest.mock import MagicMock
 from in_bridge import import_bridge
 from without_gpu import logits_of, patch_megatron_core, start_one_rank
 
-BRIDGES = ["llama.llama", "mistral.mistral", "qwen.qwen2", "qwen.qwen3", "qwen.qwen3_moe", "bert.bert"]
+BRIDGES = [
+    "llama.llama",
+    "mistral.mistral",
+    "qwen.qwen2",
+    "qwen.qwen3",
+    "qwen.qwen3_moe",
+    "bert.bert",
+]
 # These choose kernels that a CPU has. The saved config keeps Bridge's own choices.
 ON_CPU = {
     "transformer_impl": "local",
@@ -64,15 +72,32 @@ def build(config, is_bert):
     return config.provide()
 
 
+def layer_spec(kind, model_config):
+    """One of the ways in which a user can ask for the ordinary layer."""
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+
+    partial = functools.partial(get_gpt_decoder_block_spec, use_transformer_engine=False)
+    config = copy.deepcopy(model_config.transformer)
+    config.moe_grouped_gemm = False
+    modules = partial(config, normalization="RMSNorm").layer_specs[0]
+    return {"modules": modules, "partial": partial, "lambda": lambda it: partial(it)}[kind]
+
+
 def run(auto_bridge, job, tokens):
     import torch
 
     bridge, is_bert = auto_bridge.from_hf_pretrained(job["source"]), job.get("is_bert", False)
-    config = bridge.to_megatron_provider(load_weights=False) if is_bert else bridge.get_model_config()
-    for name, value in ({"use_cpu_initialization": True} | job.get("fields", {})).items():
+    config = (
+        bridge.to_megatron_provider(load_weights=False) if is_bert else bridge.get_model_config()
+    )
+    fields = {"use_cpu_initialization": True} | job.get("fields", {})
+    kind = fields.pop("transformer_layer_spec", None)
+    for name, value in fields.items():
         setattr(config, name, value)
     model = build(config, is_bert)
     bridge.load_hf_weights([model])
+    if kind:
+        config.transformer_layer_spec = layer_spec(kind, config)
     model.model_config = config
     bridge.save_megatron_model([model], job["save"], hf_tokenizer_path=job["source"])
     torch.save(logits_of(model, tokens, is_bert), Path(job["save"], "logits.pt"))

@@ -141,6 +141,24 @@ def test_casts_round_as_torch_does_and_shards_load(original, tmp_path):
     assert transformers.AutoModelForCausalLM.from_pretrained(out).dtype == torch.bfloat16
 
 
+@pytest.mark.parametrize(("flag", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_cast_gives_the_types_that_transformers_loads(original, tmp_path, name, flag, dtype):
+    source, to = original(name), "nemo" if name == "bert" else "bridge"
+    model = getattr(transformers, MODELS[name][0]).from_pretrained(source, dtype=dtype)
+    model.save_pretrained(tmp_path / "expected")
+    expected = tensors_in(tmp_path / "expected")
+
+    early = import_checkpoint(source, to=to, dtype=flag)
+    late = export_checkpoint(import_checkpoint(source, to=to), dtype=flag)
+    assert_same_tensors(export_checkpoint(early).path, expected)
+    assert_same_tensors(late.path, expected)
+    for report in (early, late):
+        assert {name for name, _ in report.kept} == {
+            k for k, it in expected.items() if it.dtype != dtype
+        }
+
+
 def test_a_tokenizer_and_a_template_can_be_given(original, tmp_path):
     source = shutil.copytree(
         original("llama"),
@@ -231,19 +249,20 @@ def test_a_copy_or_an_export_named_like_a_step_is_no_step(original, tmp_path):
         assert export_checkpoint(run, run / name).family == "llama"
 
 
-def test_a_hub_snapshot_that_gains_its_tokenizer_is_imported_again(original, tmp_path, monkeypatch):
+def test_a_hub_snapshot_is_imported_only_once_it_is_whole(original, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     snapshot = tmp_path / "models--org--model/snapshots" / ("a" * 40)
     shutil.copytree(original("llama"), snapshot, ignore=shutil.ignore_patterns("tokenizer*"))
     uri = f"hf://org/model@{snapshot.name}"
-    assert "no tokenizer" in str(import_checkpoint(uri).notes)
+    with pytest.raises(trainio.errors.NotFoundError, match="tokenizer"):
+        import_checkpoint(uri)
     shutil.copytree(EXAMPLE_TOKENIZER, snapshot, dirs_exist_ok=True)
+    (snapshot / ".gitattributes").touch()
     report = import_checkpoint(uri)
     assert (report.path / "context/nemo_tokenizer/tokenizer.json").exists()
-    assert "the cached commit" in str(report.notes)
 
-    assert "the cached commit" in str(trainio.checkpoint.convert(uri, tmp_path / "by python").notes)
+    trainio.checkpoint.convert(uri, tmp_path / "by python")
     cli_report("convert", uri, tmp_path / "by command")
     for name in ("by python", "by command"):
         assert_same_tensors(tmp_path / name, original("llama"))

@@ -187,7 +187,8 @@ impl Plan {
             files.add_json("adapter_config.json", config);
             (tensors, "adapter_model", Layout::Peft)
         } else {
-            gather::settle(&mut weights, &updates, (&spec, conventions), dtype, &mut remarks)?;
+            let model = (family, &spec, conventions);
+            gather::settle(&mut weights, &updates, model, dtype, &mut remarks)?;
             let token_ids = Assets::token_ids(tokenizer.as_ref());
             let config = write_config((family, &spec), main_dtype(&weights), original, token_ids);
             if spec.stack == Stack::Decoder && !files.0.contains_key(GENERATION_CONFIG) {

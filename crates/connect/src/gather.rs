@@ -3,8 +3,9 @@
 use trainio_checkpoint::{Dtype, Tensor};
 use trainio_core::Result;
 
+use crate::family::Family;
 use crate::fuse::to_rotary_halves;
-use crate::hugging_face::missing;
+use crate::hugging_face::{missing, name_weights};
 use crate::megatron::config::Conventions;
 use crate::megatron::stored::Stored;
 use crate::megatron::torch_dist::Place;
@@ -59,14 +60,24 @@ pub(crate) fn take_weights(
 pub(crate) fn settle(
     weights: &mut Weights,
     updates: &Updates,
-    (spec, conventions): (&Spec, Conventions),
+    (family, spec, conventions): (&Family, &Spec, Conventions),
     dtype: Option<Dtype>,
     remarks: &mut Remarks,
 ) -> Result<()> {
+    let rule = match dtype {
+        Some(to) => {
+            let named = name_weights(weights, (family, spec))?;
+            Some(remarks.plan_cast(to, &family.write_config(spec), &named))
+        }
+        None => None,
+    };
     // Both lists follow the order of the slots.
     let mut updates = updates.iter().peekable();
     for (slot, tensor) in weights {
-        let (to, mut exact) = (dtype.unwrap_or(tensor.dtype()), tensor.clone());
+        // The modules that Megatron fuses into one tensor have one type.
+        let name = format!("{}.{}", family.modules(slot)[0], slot.kind());
+        let to = rule.as_ref().map_or(tensor.dtype(), |it| it.dtype_of(&name, tensor.dtype()));
+        let mut exact = tensor.clone();
         if let Some((_, update)) = updates.next_if(|(own, _)| own == slot) {
             exact = update.merge_as(&exact, to, &remarks.num_overflows)?;
         }

@@ -171,8 +171,12 @@ fn read(
     let folder = source.fetch_all(progress)?;
     let opened = trainio_checkpoint::open(&folder)?;
     opened.notes.iter().for_each(|note| remarks.note(note));
-    let cast = |(name, tensor)| Ok((name, remarks.cast(&tensor, dtype)?));
-    let tensors = opened.root.tensors()?.into_iter().map(cast).collect::<Result<_>>()?;
+    let mut tensors = opened.root.tensors()?;
+    if let Some(rule) = dtype.map(|to| remarks.plan_cast(to, &config, &tensors)) {
+        for (name, tensor) in &mut tensors {
+            *tensor = remarks.cast(tensor, Some(rule.dtype_of(name, tensor.dtype())))?;
+        }
+    }
     let weights = hugging_face::read_weights(tensors, (family, &mut spec), remarks, progress);
 
     let hub_id = if let ModelSource::Hub(id, _) = source { Some(id.clone()) } else { None };

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use trainio_cache::Entry;
-use trainio_checkpoint::{Dtype, Tensor};
+use trainio_checkpoint::{CastRule, Dtype, KeptBecause, Tensor};
 use trainio_core::display::{counted, names};
 use trainio_core::{Error, Result, choice};
 use trainio_store::Location;
@@ -71,6 +71,9 @@ pub struct Content {
     pub vocab_size: u64,
     /// The embedding's rows on Megatron's side.
     pub padded_vocab_size: u64,
+    /// The tensors that `--dtype` left in their own type, by transformers' names, with the reason.
+    #[serde(default)]
+    pub kept: Vec<(String, KeptBecause)>,
     /// Finite values that a cast made infinite.
     pub num_overflows: u64,
     /// The source's entries that the result does not have.
@@ -94,6 +97,7 @@ impl Report {
 #[derive(Default)]
 pub(crate) struct Remarks {
     left_out: Vec<String>,
+    kept: Vec<(String, KeptBecause)>,
     notes: Vec<String>,
     pub num_overflows: Arc<AtomicU64>,
 }
@@ -117,7 +121,21 @@ impl Remarks {
         self.left_out.extend(entries);
     }
 
-    /// A tensor in the type that `--dtype` asks for. Any but a wide float is left to be refused.
+    /// What a cast to `to` does to a model's `tensors`. Those that it leaves alone are reported.
+    pub fn plan_cast(
+        &mut self,
+        to: Dtype,
+        config: &Object,
+        tensors: &[(String, Tensor)],
+    ) -> CastRule {
+        let rule = CastRule::new(to, &config.clone().into(), tensors);
+        let kept = tensors.iter().filter_map(|(name, _)| Some((name.clone(), rule.keeps(name)?)));
+        self.kept = kept.collect();
+        self.notes.extend(CastRule::notes(&self.kept));
+        rule
+    }
+
+    /// A tensor in the type `to`. Any but a float of 16 bits or more is left as it is, to be refused.
     pub fn cast(&self, tensor: &Tensor, to: Option<Dtype>) -> Result<Tensor> {
         match to.filter(|_| tensor.dtype().is_wide_float()) {
             Some(to) => tensor.cast(to, &self.num_overflows),
@@ -131,7 +149,8 @@ impl Remarks {
         if num_overflows > 0 {
             self.note(format!("the cast made {} infinite", counted(num_overflows, "finite value")));
         }
-        json!(Content { num_overflows, left_out: self.left_out, notes: self.notes, ..content })
+        let Self { left_out, kept, notes, .. } = self;
+        json!(Content { num_overflows, left_out, kept, notes, ..content })
     }
 }
 
@@ -147,6 +166,7 @@ impl Content {
             num_parameters: weights.iter().map(|(_, tensor)| tensor.region().volume()).sum(),
             vocab_size,
             padded_vocab_size: vocab_size,
+            kept: Vec::new(),
             num_overflows: 0,
             left_out: Vec::new(),
             notes: Vec::new(),

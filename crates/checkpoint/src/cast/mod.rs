@@ -13,7 +13,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use trainio_core::Result;
 use trainio_core::display::{counted, grouped};
@@ -22,7 +22,7 @@ use crate::formats::hugging_face;
 use crate::{Checkpoint, Dtype, Format, Node, Tensor};
 
 /// Why a cast leaves a tensor in its type.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum KeptBecause {

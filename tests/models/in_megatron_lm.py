@@ -16,8 +16,9 @@ ON_CPU = """
     --no-persist-layer-norm --no-masked-softmax-fusion --no-rope-fusion
     --no-gradient-accumulation-fusion --moe-token-dispatcher-type allgather --no-moe-grouped-gemm
     --micro-batch-size 1 --seq-length 12 --train-iters 20 --lr 1e-4 --mock-data
-    --eval-iters 0 --eval-interval 20 --save-interval 20 --no-save-optim --no-save-rng --no-one-logger
-""".split()
+    --eval-iters 0 --eval-interval 20 --save-interval 20 --no-save-optim --no-save-rng
+    --no-one-logger
+"""
 
 
 def build(config, is_bert):
@@ -45,7 +46,7 @@ def run(job, tokens):
     from megatron.training.models import BertModelConfig
 
     is_bert, root = job.get("is_bert", False), Path(job["save"])
-    sys.argv = ["pretrain", *ON_CPU, *["--spec", "local"] * is_bert, "--save", str(root)]
+    sys.argv = ["pretrain", *ON_CPU.split(), *["--spec", "local"] * is_bert, "--save", str(root)]
     sys.argv += job["flags"]
     global_vars.unset_global_variables()
     args = arguments.parse_and_validate_args()

@@ -22,7 +22,7 @@ JOBS = {
     name: (name, {}, {})
     for name in ["llama", "llama-tied-padded", "llama-3", "mistral", "qwen2", "qwen3", "qwen3_moe"]
 } | {
-    "linear scaling": ("llama-linear-biased", {}, {}),
+    "linear scaling": ("llama-linear-biased", {"attention_bias": False, "mlp_bias": False}, {}),
     "spare rows": ("qwen2", {"vocab_size": VOCAB_SIZE + 64}, {}),
     "softmax first": ("qwen3_moe", {"norm_topk_prob": False}, {}),
     "padded by Bridge": (

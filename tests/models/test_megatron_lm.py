@@ -1,4 +1,4 @@
-"""Megatron-LM 0.21 takes the flags that we print, and we export what its `save_checkpoint` wrote."""
+"""Megatron-LM 0.21 takes the flags that we print, and we export what it saves."""
 
 import json
 import shutil

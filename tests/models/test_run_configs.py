@@ -24,8 +24,9 @@ BRIDGE = "megatron.bridge.models.gpt.model_config.BridgeGPTModelConfig"
 OUTER = """
     vocab_size should_pad_vocab make_vocab_size_divisible_by seq_length rotary_base rope_scaling
     rope_scaling_factor seq_len_interpolation_factor position_embedding_type
-    share_embeddings_and_output_weights transformer_layer_spec mtp_layer_spec transformations _builder_
-""".split()
+    share_embeddings_and_output_weights transformer_layer_spec mtp_layer_spec transformations
+    _builder_
+"""
 STATE, TRACKER = "latest_train_state.pt", "latest_checkpointed_iteration.txt"
 
 
@@ -38,7 +39,7 @@ def saved_run(source, root, model_class=BRIDGE, sections=None, **changes):
     fields |= {"_target_": "megatron.core.transformer.transformer_config.TransformerConfig"}
     fields["activation_func"] = fields["activation_func"]["_target_"].rpartition(".")[2]
     fields |= changes
-    model = {key: fields.pop(key) for key in OUTER if key in fields}
+    model = {key: fields.pop(key) for key in OUTER.split() if key in fields}
     run = {
         "model": model | {"_target_": model_class, "transformer": fields},
         "optimizer": {"grad_norm_skip_threshold": math.inf},
@@ -63,7 +64,8 @@ def test_a_builders_config_gives_the_model(original, tmp_path, name, model_class
 SHARED = {"a": [1]}
 DUMPED = {
     "numbers": [math.inf, -math.inf, math.nan, 1e-8, 1e300, 2**64, -(2**200)],
-    "keys": {0: "a", None: "b", 1.5: "c", False: "d", math.inf: "e", "k" * 2000: "f", "": "g"},
+    "keys": {0: "a", None: "b", 1.5: "c", True: "d", math.inf: "e", "k" * 2000: "f", "": "g"},
+    "tuples as keys": {(1, 2): 3},
     "bytes": b"\xff\x00",
     "set": {1, 2},
     "dates": [datetime.date(2026, 1, 2), datetime.datetime(2026, 1, 2, 3, 4, 5)],

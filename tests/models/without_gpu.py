@@ -14,10 +14,12 @@ def patch_megatron_core():
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
     from megatron.core.transformer.moe import moe_utils
 
-    ones = torch.ones
-    torch.ones = lambda *size, **options: ones(
-        *size, **options | ({"device": "cpu"} if options.get("device") == "cuda" else {})
-    )
+    def on_cpu(make):
+        return lambda *args, **options: make(
+            *args, **options | ({"device": "cpu"} if options.get("device") == "cuda" else {})
+        )
+
+    torch.ones, torch.tensor = on_cpu(torch.ones), on_cpu(torch.tensor)
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     torch.cuda.synchronize, torch.cuda.current_device = lambda *_: None, lambda: "cpu"
     CudaRNGStatesTracker.fork = lambda *_, **__: contextlib.nullcontext()

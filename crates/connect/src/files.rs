@@ -2,54 +2,35 @@
 
 use std::collections::BTreeMap;
 
-use serde::de::DeserializeOwned;
 use serde_json::Value;
-use serde_saphyr::NonFiniteFloatPolicy;
 use trainio_core::{Error, Result};
 use trainio_store::{Fingerprint, Hasher, Location, Staged, publish};
 
 use crate::spec::Object;
+use crate::yaml;
 
 /// Far above any config, and far below the weights that someone may name by mistake.
 const MAX_BYTES: u64 = 64 << 20;
 
 /// Reads a YAML file if its name says so, and else a JSON file. Either is read as data alone.
 pub(crate) fn read_object(file: &Location) -> Result<Object> {
-    read_settings(file)
-}
-
-/// [`read_object`] into a type, which skips the keys that it has no field for.
-pub(crate) fn read_settings<T: DeserializeOwned>(file: &Location) -> Result<T> {
     if file.open()?.num_bytes() > MAX_BYTES {
         return Err(Error::bad_input(format!("`{file}` is too large for a config")));
     }
     let text = file.read_text()?;
     let parsed = match file.extension().as_deref() {
-        Some("yaml" | "yml") => parse_yaml(&text).map_err(|it| it.to_string()),
-        _ => parse_json(&text).and_then(serde_json::from_value).map_err(|it| it.to_string()),
+        Some("yaml" | "yml") => yaml::parse(&text).map_err(|it| it.to_string()),
+        _ => parse_json(&text).map_err(|it| it.to_string()),
     };
-    parsed.and_then(|it: Option<T>| it.ok_or("it holds no settings".into())).map_err(|cause| {
-        let cause = cause.lines().next().unwrap_or_default();
-        Error::bad_input(format!("`{file}` is cut off or damaged: {cause}"))
-            .with_hint("copy or download it again")
-    })
-}
-
-/// Reads what PyYAML's safe dumper writes.
-fn parse_yaml<T: DeserializeOwned>(text: &str) -> Result<T, serde_saphyr::Error> {
-    let mut options = serde_saphyr::Options::default();
-    // As text, `.inf` and `.nan` are refused by any setting that needs a number. As null, they
-    // would be taken for the default.
-    options.non_finite_float_policy = NonFiniteFloatPolicy::AsString;
-    (options.null_as_string, options.ignore_binary_tag_for_string) = (true, true);
-    // A blend lists every data file of the run, so only the file's size limits what it holds.
-    // What aliases expand to has its own limit.
-    if let Some(budget) = &mut options.budget {
-        budget.max_nodes = budget.max_nodes.max(text.len());
-        budget.max_events = budget.max_events.max(text.len());
-        budget.enforce_alias_anchor_ratio = false;
+    match parsed {
+        Ok(Value::Object(entries)) => Ok(entries),
+        other => {
+            let cause = other.err().unwrap_or_else(|| "it holds no settings".into());
+            let cause = cause.lines().next().unwrap_or_default();
+            Err(Error::bad_input(format!("`{file}` is cut off or damaged: {cause}"))
+                .with_hint("copy or download it again"))
+        }
     }
-    serde_saphyr::from_str_with_options(text, options)
 }
 
 /// Python writes three numbers that JSON has not, and they are read as null.

@@ -1,6 +1,5 @@
 //! Which model a checkpoint holds, from its saved config, from `--config`, and from its tensors.
 
-use serde::Deserialize;
 use serde_json::Value;
 use trainio_core::display::{grouped, names};
 use trainio_core::{Error, ErrorKind, Progress, Result};
@@ -67,9 +66,8 @@ impl GivenConfig {
             assets.files.add_json(CONFIG, config);
             return Ok(Self { spec, conventions: None, assets });
         }
-        let run = RunConfig::deserialize(&config)
-            .map_err(|cause| in_option(Error::bad_input(cause.to_string())))?;
-        let section = run.model_config()?.or(setting(&config, "config")?);
+        let of_run = RunConfig::new(&config).and_then(|it| it.model_config()).map_err(in_option)?;
+        let section = of_run.or(setting(&config, "config")?);
         let (spec, conventions) = config::read(&section.unwrap_or(config)).map_err(in_option)?;
         Ok(Self { spec, conventions: Some(conventions), assets })
     }

@@ -33,6 +33,7 @@ mod report;
 mod saved;
 mod spec;
 mod steps;
+mod yaml;
 
 pub use export::{AdapterOutput, ExportOptions, export};
 pub use import::{Framework, ImportOptions, import};

@@ -12,6 +12,7 @@ use trainio_core::{Error, Result, choice};
 use trainio_store::Location;
 
 use crate::parts::Weights;
+use crate::spec::Object;
 
 /// How a model's files are laid out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use trainio_core::{Error, ErrorKind, Result};
 use trainio_store::Location;
 
 use crate::assets::Assets;
-use crate::files::{first_folder, if_exists, if_folder};
+use crate::files::{first_folder, if_exists, if_folder, read_object};
 use crate::megatron::args;
 use crate::megatron::run_config::{RUN_CONFIG, RunConfig};
 use crate::megatron::stored::Stored;
@@ -54,7 +54,7 @@ impl Saved {
         let inner = |name| if_folder(folder.join(name)).map(|it| it.unwrap_or(folder.clone()));
         let (weights, context) = (inner("weights")?, Context::read(&inner("context")?)?);
         let run = if_exists(folder.join(RUN_CONFIG))?;
-        let run = run.as_ref().map(RunConfig::read).transpose()?.unwrap_or_default();
+        let run = RunConfig::new(&run.as_ref().map(read_object).transpose()?.unwrap_or_default())?;
         let of_run = run.model_config()?;
         let mut stored = Stored::open(&weights, remarks)?;
         stored.step = named_step.and_then(|step| step.try_into().ok()).or(stored.step);

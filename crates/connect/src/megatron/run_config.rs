@@ -3,14 +3,10 @@
 //! The file holds the whole run's settings. Its `model` section names a class, and only classes
 //! that build megatron-core's plain models are read, because another may change the model in code.
 
-use serde::Deserialize;
-use serde_json::Value;
 use trainio_core::{Error, Result};
-use trainio_store::Location;
 
 use super::config::short_name;
 use crate::family::unknown_architecture;
-use crate::files::read_settings;
 use crate::spec::{Object, given, setting};
 
 pub(crate) const RUN_CONFIG: &str = "run_config.yaml";
@@ -34,20 +30,23 @@ const PLAIN_MODELS: [&str; 11] = [
 const OTHER_MODELS: [&str; 8] =
     ["Llama4", "Nemotron", "VL", "Next", "Omni", "Qwen35", "Audio", "ASR"];
 
-/// The sections that describe the model. The others are skipped, whatever they hold.
-#[derive(Default, Deserialize)]
-#[serde(default)]
+/// The sections that describe the model.
+#[derive(Default)]
 pub(crate) struct RunConfig {
-    #[serde(rename = "_target_")]
     class: Option<String>,
     model: Option<Object>,
-    peft: Option<Value>,
+    has_adapter: bool,
     pub tokenizer: Option<Object>,
 }
 
 impl RunConfig {
-    pub fn read(file: &Location) -> Result<Self> {
-        read_settings(file)
+    pub fn new(run: &Object) -> Result<Self> {
+        Ok(Self {
+            class: setting(run, "_target_")?,
+            model: setting(run, "model")?,
+            has_adapter: given(run, "peft").is_some(),
+            tokenizer: run.get("tokenizer").and_then(|it| it.as_object()).cloned(),
+        })
     }
 
     /// Whether Megatron-LM wrote it. Otherwise Bridge did.
@@ -64,7 +63,7 @@ impl RunConfig {
     /// As in Megatron's `args`, `vocab_size` is the size without padding, and may be missing.
     pub fn model_config(&self) -> Result<Option<Object>> {
         let Some(mut model) = self.model.clone() else { return Ok(None) };
-        if self.peft.is_some() {
+        if self.has_adapter {
             return Err(Error::unsupported("it is a Bridge adapter checkpoint (`peft` is set)")
                 .with_hint("merge it with Bridge first; NeMo's adapters are read directly"));
         }

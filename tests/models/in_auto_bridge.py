@@ -90,12 +90,18 @@ def run(auto_bridge, job, tokens):
     config = (
         bridge.to_megatron_provider(load_weights=False) if is_bert else bridge.get_model_config()
     )
-    fields = {"use_cpu_initialization": True} | job.get("fields", {})
+    config.use_cpu_initialization = True
+    imported = build(config, is_bert)
+    bridge.load_hf_weights([imported])
+
+    # A training run overrides fields, which may pad the embedding, and then loads the import.
+    fields = job.get("fields", {})
     kind = fields.pop("transformer_layer_spec", None)
     for name, value in fields.items():
         setattr(config, name, value)
     model = build(config, is_bert)
-    bridge.load_hf_weights([model])
+    for parameter, loaded in zip(model.parameters(), imported.parameters(), strict=True):
+        parameter.data[: len(loaded)] = loaded.data
     if kind:
         config.transformer_layer_spec = layer_spec(kind, config)
     model.model_config = config

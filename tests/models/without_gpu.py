@@ -45,9 +45,9 @@ def start_one_rank(folder):
     from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
 
     # This release keeps the table of angles on a GPU.
-    RotaryEmbedding._get_cached_emb = lambda rotary, length, offset, *_: [
-        rotary.get_emb(length, offset)
-    ]
+    RotaryEmbedding._get_cached_emb = lambda rotary, length, offset, *_: rotary._get_emb_and_scale(
+        length, offset
+    )
 
     torch.cuda.get_rng_state = torch.get_rng_state
     store = torch.distributed.FileStore(str(folder / "store"), 1)

@@ -23,6 +23,7 @@ impl ModelSource {
             return Ok(Self::Hub(model.id().into(), model.resolve_with_progress(progress)?));
         }
         let folder = Location::parse(source)?;
+        trainio_cache::recover(&folder)?;
         if folder.try_is_folder()? {
             return Ok(Self::Folder(folder));
         }

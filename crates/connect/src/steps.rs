@@ -42,6 +42,7 @@ pub(crate) fn find_step(
     wanted: Option<u64>,
     remarks: &mut Remarks,
 ) -> Result<(Location, Option<u64>)> {
+    trainio_cache::recover(source)?;
     // NeMo names its folders with a suffix that they do not have.
     let without_suffix = source.strip_suffix(".ckpt").map(if_folder).transpose()?.flatten();
     let source = without_suffix.unwrap_or(source.clone());

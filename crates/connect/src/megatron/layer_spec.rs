@@ -27,7 +27,7 @@ const HARMLESS_ARGUMENTS: [&str; 4] =
 
 /// The modules of that layer, and the classes that hold them. Which norms a layer has, and of which
 /// kind, shows in its tensors.
-const MODULES: [&str; 29] = [
+const MODULES: [&str; 30] = [
     "ModuleSpec",
     "TransformerBlockSubmodules",
     "TransformerLayer",
@@ -53,7 +53,9 @@ const MODULES: [&str; 29] = [
     "MoESubmodules",
     "TopKRouter",
     "SequentialMLP",
+    // These two are built only if `moe_shared_expert_intermediate_size` is set, which is refused.
     "SharedExpertMLP",
+    "_build_shared_experts",
     "TEGroupedMLP",
     "TEColumnParallelGroupedLinear",
     "TERowParallelGroupedLinear",

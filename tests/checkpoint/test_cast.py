@@ -58,9 +58,10 @@ def disagreements(model_type: str, folder: Path) -> list[str] | None:
         return None
     own = {name: escapes for name, _, escapes in tensors}
     stored = {name: escapes for _, names, escapes in tensors for name in names}
-    # Trainio keeps a router that has a bias in every model.
-    has_bias = any(re.search("e_score_correction_bias|expert_bias", name) for name in own)
-    optional = r"e_score_correction_bias|expert_bias|\.gate\.weight$" if has_bias else "^$"
+    # In every model, trainio keeps quantisation scales, and a router that has a bias.
+    optional = "weight_(scale|amax)$"
+    if any(re.search("e_score_correction_bias|expert_bias", name) for name in own):
+        optional += r"|e_score_correction_bias|expert_bias|\.gate\.weight$"
     found = []
     for expected in filter(None, (own, stored) if own != stored else (own,)):
         for dtype in CASTS:

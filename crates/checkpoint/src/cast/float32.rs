@@ -70,7 +70,8 @@ const TABLE: &[Row] = &[
     (
         "inkling2*",
         "(attention|final|message|mlp)_input|(forget|message)_gate_proj|mlp.gate.(weight|bias)|\
-         post_(attention|mlp)_convolution|sconv|attn_res|(forget|gain)_weight|cross_pass.*queries",
+         post_(attention|mlp)_convolution|sconv.(conv1d|weight$)|attn_res|\
+         (forget|gain)_weight|cross_pass.*queries",
         "message_gate.down_proj|controllers.*down_weight",
     ),
     ("instructblip instructblipvideo", "", "query_tokens"),

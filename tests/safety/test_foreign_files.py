@@ -95,6 +95,17 @@ class Foreign:
             return path.readlink()
         return path.read_bytes() if path.is_file() else path.is_dir()
 
+    def follow_steps(self, run):
+        """Saving an earlier step moves the later ones, with all that they hold, to `superseded`."""
+        for path, content in list(self.placed.items()):
+            if not path.is_relative_to(run) or os.path.lexists(path):
+                continue
+            step, *rest = path.relative_to(run).parts
+            for moved in (it.joinpath(*rest) for it in run.glob(f"superseded/{step}*")):
+                if moved not in self.placed and self.describe(moved) == content:
+                    self.placed[moved] = self.placed.pop(path)
+                    break
+
     def harmed(self):
         return [path for path, content in self.placed.items() if self.describe(path) != content]
 
@@ -251,6 +262,7 @@ def test_foreign_files_survive(kind, seed, tmp_path, monkeypatch):
             num_done += 1
         except trainio.TrainioError as error:
             assert foreign.is_named_in(str(error)), error
+        foreign.follow_steps(place / "run")
         assert foreign.harmed() == []
         foreign.scatter(place, names, 4)
     cli_report("cache", "prune")

@@ -70,6 +70,23 @@ def test_a_hit_downloads_no_weights_and_trained_steps_stay(store, tmp_path):
     assert objects(store) == before
 
 
+def test_an_export_that_was_killed_in_its_upload_is_simply_run_again(store, tmp_path):
+    def kill(request):
+        if request.method == "PUT" and request.path.endswith("/out/model.safetensors"):
+            process.kill()
+            return "drop"
+
+    job = ["export", import_checkpoint(write_llama(tmp_path / "model")).path]
+    job += ["-o", f"{store.url}/out"]
+    with FaultProxy(store.server, kill) as proxy:
+        variables = os.environ | store.env | {"AWS_ENDPOINT_URL": proxy.endpoint}
+        process = subprocess.Popen([*COMMAND, *job], env=variables)
+        assert process.wait() == -9
+        proxy.fault = lambda request: None
+        assert not cli_report(*job, env=variables)["cached"]
+    assert [key for key in store.keys("out/") if "/." in key] == [f"out/{RECORD}"]
+
+
 @pytest.mark.full("backend")
 def test_open_files_do_not_grow_with_the_uploads(store, tmp_path):
     def limit():

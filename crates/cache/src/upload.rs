@@ -72,10 +72,13 @@ pub fn recover(output: &Location) -> Result<()> {
 fn undo(output: &Location, progress: &dyn Progress) -> Result<()> {
     let marks = if_present(walk(&work_folder(output).join(MARKS), &|_| true))?;
     for (name, mark) in marks.into_iter().flatten() {
-        if let Some(file) = if_present(output.join(&name).open())?
+        let target = output.join(&name);
+        // The lease of the file that was being uploaded. Deleting it also aborts that upload.
+        target.parent().join(format!(".{}.lock", target.file_name())).remove_file()?;
+        if let Some(file) = if_present(target.open())?
             && file.fingerprint(progress)?.to_string().as_bytes() == mark.read()?
         {
-            output.join(name).remove_file()?;
+            target.remove_file()?;
         }
     }
     work_folder(output).remove()
@@ -157,6 +160,10 @@ impl Upload {
     }
 
     pub fn create(&self, name: &str, progress: &dyn Progress) -> Result<Staged> {
+        if self.waiting_in.is_none() {
+            // The mark gets the file's hash later. Until then it only points to the file's lease.
+            work_folder(&self.output).join(MARKS).join(name).write(b"")?;
+        }
         let folder = self.waiting_in.as_ref().map(|it| work_folder(&self.output).join(it));
         Staged::create_with_progress(&folder.as_ref().unwrap_or(&self.output).join(name), progress)
     }

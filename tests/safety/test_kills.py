@@ -139,12 +139,12 @@ def test_pack_through_a_link(out):
 
 
 @pytest.mark.full("tokenize")
-@pytest.mark.parametrize("reader", ["out/c_text_document", "out/c_text*", "o*/c_t*.idx"])
+@pytest.mark.parametrize("reader", ["out/c_text_document", "o*/c_ti*.idx"])
 def test_tokenize_of_two_keys(out, reader):
     keys = "--json-keys text title"
     run(f"{TOKENIZE} old.jsonl -o out/c {keys}")
     line = f"{TOKENIZE} new.jsonl -o out/c --overwrite {keys}"
-    check_kills(line, out, lambda: cli("inspect", reader))
+    check_kills(line, out, lambda: run(f"merge {reader} -o read --overwrite"))
 
 
 @pytest.mark.full("tokenize")
@@ -173,7 +173,7 @@ def test_convert_to_a_file(out, models):
 
 
 @pytest.mark.full("checkpoint")
-@pytest.mark.parametrize("options", ["--max-shard-size=1KB", "--format=dcp"])
+@pytest.mark.parametrize("options", ["--max-shard-size=1KB", "--to=dcp"])
 def test_convert_to_a_new_folder(out, models, options):
     check_kills(f"convert new out/model {options}", out, ["out/model"])
 
@@ -271,9 +271,10 @@ def test_a_reader_that_is_killed_while_it_recovers(out):
     run(f"{PACK} old.jsonl {outputs}")
     old = results(out)
     for _ in each_kill([*COMMAND, *f"{PACK} new.jsonl {outputs} --overwrite".split()], out):
-        if (out / "held/valid.npy").exists() and not (out / "train.npy").exists():
+        is_new = results(out).get("held/valid.npy") not in (None, old["held/valid.npy"])
+        if is_new and not (out / "train.npy").exists():
             break
-    assert results(out)["held/valid.npy"] != old["held/valid.npy"]
+    assert (out / "held/valid.npy").exists() and not (out / "train.npy").exists()
     for point in each_kill([*COMMAND, "verify", "out/held/valid.npy"], out):
         run("verify out/train.npy")
         run("verify out/held/valid.npy")

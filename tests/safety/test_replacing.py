@@ -409,10 +409,11 @@ def test_thousands_of_inputs_take_few_descriptors(out):
     Path("rows").mkdir()
     Path("shards").mkdir()
     run(f"{TOKENIZE} old.jsonl -o one")
+    tokens = Path("one_text_document.bin").read_bytes()
     for number in range(1500):
         write_jsonl(Path(f"rows/{number}.jsonl"), [{"text": f"Row {number}."}])
-        for suffix in (".bin", ".idx"):
-            shutil.copy(f"one_text_document{suffix}", f"shards/{number}{suffix}")
+        shutil.copy("one_text_document.idx", f"shards/{number}.idx")
+        Path(f"shards/{number}.bin").write_bytes(struct.pack("<H", number) + tokens[2:])
     for line in (f"{PACK} rows -o out/t.npy", f"{TOKENIZE} rows -o out/t"):
         cli_report(*line.split(), preexec_fn=limit)
     assert cli_report("merge", "shards", "-o", "out/all", preexec_fn=limit)["num_inputs"] == 1500

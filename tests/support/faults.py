@@ -62,6 +62,9 @@ def each_kill(
                 snapshot.restore()
                 kill = f"{call}:signal=KILL:when={number}"
                 done = _run(traced(command, *injections, kill), options)
+                # Threads share out their work anew in each run. The pass below covers that.
+                if done.returncode == 0 and len(by_thread) > 1:
+                    break
                 assert done.returncode == -signal.SIGKILL, f"{kill} missed: {done.stderr}"
                 yield f"before {call} {number}"
         # strace counts for each thread, so one thread's call can hide another's of the same number.

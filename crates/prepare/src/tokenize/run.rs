@@ -112,7 +112,8 @@ impl Run<'_> {
         let saved =
             if finished.is_some() { None } else { self.saved_progress(&journal, &mut claims)? };
         let has_stale_journal = saved.is_none() && journal.exists()?;
-        if has_stale_journal {
+        // A job that was killed while it removed its journal has left the lock on it.
+        if has_stale_journal || saved.is_none() && self.prefixes[0].is_local() {
             journal.remove()?;
         }
         let start = if saved.is_some() { WriterClaim::resume } else { WriterClaim::restart };

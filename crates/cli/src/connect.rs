@@ -31,7 +31,7 @@ pub struct ImportArgs {
     #[arg(long)]
     tokenizer: Option<String>,
 
-    /// Convert again, and replace what is there
+    /// Convert again, and replace the earlier result. Other files in its folder stay
     #[arg(long)]
     overwrite: bool,
 }
@@ -79,7 +79,7 @@ pub struct ExportArgs {
     #[arg(long, value_name = "SIZE")]
     max_shard_size: Option<String>,
 
-    /// Replace what is there
+    /// Replace the earlier result. Other files in its folder stay
     #[arg(long)]
     overwrite: bool,
 }

@@ -62,7 +62,7 @@ pub enum Claim {
     /// There is nothing to do.
     Done(Entry),
     /// The caller builds it, while every other caller waits.
-    Build(Build),
+    Build(Box<Build>),
 }
 
 /// The turn to build a result. Dropping it deletes what was written and leaves the old result.

@@ -124,7 +124,7 @@ impl Cache {
             turn.in_use = in_use;
             let turn = turn.start(progress).map_err(with_remedy)?;
             turn.aside().create_folder()?;
-            return Ok(Claim::Build(turn));
+            return Ok(Claim::Build(turn.into()));
         }
     }
 

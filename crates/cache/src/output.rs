@@ -71,7 +71,7 @@ pub fn claim_output(
     let memory = Cache::standard().ok();
     let checksums = &Checksums::new(memory.as_ref(), progress);
     if options.overwrite {
-        return begin(output, options, progress)?.start(progress).map(Claim::Build);
+        return begin(output, options, progress)?.start(progress).map(|it| Claim::Build(it.into()));
     } else if let Found::Whole(report) = look(output, key, checksums)? {
         if let Some(path) = output.local_path() {
             work::sweep_without_lock(&resolved(path)?);
@@ -80,7 +80,7 @@ pub fn claim_output(
     }
     let turn = begin(output, options, progress)?;
     match look(output, key, checksums)? {
-        Found::Nothing => turn.start(progress).map(Claim::Build),
+        Found::Nothing => turn.start(progress).map(|it| Claim::Build(it.into())),
         Found::Whole(report) => Ok(Claim::Done(Entry::hit(output, report))),
         Found::Trained(refusal) => Err(refusal),
         Found::Incomplete(how) | Found::Other(how) => Err(not_of_this_job(output, &how)),

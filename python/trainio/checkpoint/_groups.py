@@ -162,7 +162,7 @@ class Regrouping:
     def _reordered(self, name: str, live: Any, saved: Any) -> Any:
         if not isinstance(live, dict) or not isinstance(saved, dict):
             return saved
-        changed = {}
+        changed: dict[Any, Any] = {}
         for key, theirs in saved.items():
             ours, place = live.get(key), f"{name}.{key}"
             if key == "_schedulers" and isinstance(ours, list) and len(ours) == len(theirs):

@@ -158,11 +158,9 @@ class Matcher:
         self._names, self._strict = names, strict
 
     def plan(self, name: str, optimizer: Optimizer, saved: Any) -> "Plan":
-        if not _is_state(saved):
-            raise DataError(f"what is saved as `{name}` is not the state of an optimizer")
         description = self._descriptions.get(name)
-        if description is None:
-            return Plan(name, optimizer, saved, _by_position(name, optimizer, saved))
+        if description is None or not _is_state(saved):
+            return plan_by_position(name, optimizer, saved)
         theirs, ours = description["classes"], _classes(optimizer)
         if theirs[0] not in ours and ours[0] not in theirs:
             raise DataError(
@@ -296,8 +294,10 @@ def _cannot_match(name: str, num_live: int, num_saved: int) -> DataError:
     )
 
 
-def _by_position(name: str, optimizer: Optimizer, saved: Any) -> list[int | None]:
+def plan_by_position(name: str, optimizer: Optimizer, saved: Any) -> "Plan":
     """For state that was saved with no description, and so must have the same groups."""
+    if not _is_state(saved):
+        raise DataError(f"what is saved as `{name}` is not the state of an optimizer")
     theirs, ours = (
         [len(group["params"]) for group in groups]
         for groups in (saved["param_groups"], optimizer.param_groups)
@@ -319,7 +319,7 @@ def _by_position(name: str, optimizer: Optimizer, saved: Any) -> list[int | None
                     f"parameter {at} of `{name}` has the shape {list(parameter.shape)}, and its "
                     f"saved `{key}` has {list(shape)}"
                 )
-    return sources
+    return Plan(name, optimizer, saved, sources)
 
 
 class Plan:

@@ -17,7 +17,7 @@ from torch import nn  # noqa: E402
 from trainio import checkpoint as checkpoints  # noqa: E402
 from trainio import storage  # noqa: E402
 from trainio._values import StrPath, is_url, logger  # noqa: E402
-from trainio.checkpoint import Checkpoint, LoadReport, _load, _objects  # noqa: E402
+from trainio.checkpoint import Checkpoint, LoadReport, _load, _optimizers  # noqa: E402
 from trainio.errors import DataError, NotFoundError, UsageError  # noqa: E402
 
 __all__ = [
@@ -124,13 +124,13 @@ def load_ckpt(
         plans = [_load.Plan(it, weights, name) for it, name in zip(modules, names, strict=True)]
         is_mismatch_fatal = not delete_unmatch and any(plan.report.mismatched for plan in plans)
         _load.review(plans, strict=strict or is_mismatch_fatal)
-        restorers = _optimizer_restorers(tree, opts or ()) if load_opt else []
+        optimizers = _plan_optimizers(tree, opts or ()) if load_opt else []
         for plan in plans:
             plan.apply("cpu")
             if not silent:
                 print(f"| loaded '{plan.prefix[:-1]}' from '{os.fspath(path)}'.")
-        for restore in restorers:
-            restore()
+        for optimizer in optimizers:
+            optimizer.apply()
         step = tree.get("global_step", 0)
         return int(step.numpy() if isinstance(step, checkpoints.Tensor) else step)
 
@@ -170,14 +170,14 @@ def _is_file(path: Path | storage.Path) -> bool:
     return path.exists() and not path.is_dir()
 
 
-def _optimizer_restorers(tree: Any, optimizers: Sequence[Any]) -> list[Any]:
+def _plan_optimizers(tree: Any, optimizers: Sequence[Any]) -> list[_optimizers.Plan]:
     states = tree.get("optimizer_states", [])
     if len(states) != len(optimizers):
         raise DataError(
             f"the checkpoint has {len(states)} optimizers, and `opts` {len(optimizers)}"
         )
     return [
-        _objects.restorer(f"optimizer_states.{index}", optimizer, states[index])
+        _optimizers.plan_by_position(f"optimizer_states.{index}", optimizer, states[index])
         for index, optimizer in enumerate(optimizers)
         if optimizer is not None
     ]

@@ -66,10 +66,10 @@ pub(super) fn clear(save: &Unfinished) -> Result<()> {
                 stale.iter().try_for_each(|name| save.step.join(name).remove_file())?;
             }
         }
-        (None, Some(index)) if has(INDEX) && !has(MANIFEST) => {
-            if save.step.join(INDEX).read()? == index {
-                save.step.join(INDEX).remove_file()?;
-            }
+        (None, Some(index))
+            if has(INDEX) && !has(MANIFEST) && save.step.join(INDEX).read()? == index =>
+        {
+            save.step.join(INDEX).remove_file()?;
         }
         _ => {}
     }

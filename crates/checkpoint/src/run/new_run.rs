@@ -18,15 +18,13 @@ const MAX_DEPTH: usize = 4;
 const MAX_FOLDERS: usize = 256;
 const EXTENSIONS: [&str; 9] =
     ["safetensors", "pt", "pth", "ckpt", "nemo", "distcp", "gguf", "msgpack", "keras"];
-/// The files by which torch, Megatron, Orbax and Accelerate mark their checkpoints.
-const MARKERS: [&str; 6] = [
-    INDEX,
-    "latest_checkpointed_iteration.txt",
-    "_CHECKPOINT_METADATA",
-    "_METADATA",
-    "optimizer.bin",
-    "adapter_model.bin",
-];
+/// Data sets and logs have these extensions too, so the file's name must also suggest a checkpoint.
+const SHARED_EXTENSIONS: [&str; 7] = ["bin", "tar", "npz", "pkl", "pickle", "h5", "hdf5"];
+const CHECKPOINT_WORDS: [&str; 7] =
+    ["model", "weights", "checkpoint", "ckpt", "optimizer", "pt", "pth"];
+/// The files by which torch, Megatron and Orbax mark their checkpoints.
+const MARKERS: [&str; 4] =
+    [INDEX, "latest_checkpointed_iteration.txt", "_CHECKPOINT_METADATA", "_METADATA"];
 /// How trainers start the name of a step's folder, before its number.
 const STEP_NAMES: [&str; 6] = ["step", "checkpoint", "ckpt", "iter", "global_step", "epoch"];
 
@@ -103,9 +101,14 @@ fn find_checkpoint(run: &Location, unfinished: &[u64]) -> Result<Option<Location
 
 fn is_weights(file: &Location) -> bool {
     let (name, extension) = (file.file_name(), file.extension().unwrap_or_default());
+    let suggests_checkpoint = || {
+        let mut words = name.split(|it: char| !it.is_ascii_alphabetic());
+        words.any(|word| CHECKPOINT_WORDS.contains(&word))
+            || name.split('.').next().is_some_and(is_step_name)
+    };
     EXTENSIONS.contains(&extension.as_str())
         || MARKERS.contains(&name.as_str())
-        || name.starts_with("pytorch_model") && extension == "bin"
+        || SHARED_EXTENSIONS.contains(&extension.as_str()) && suggests_checkpoint()
 }
 
 /// Such as `step-1000`, `checkpoint-500` or `iter_0001000`.

@@ -193,6 +193,13 @@ def test_which_server_is_asked(cloud, set_up, read, monkeypatch, config, variabl
     assert [it.host + it.path for it in cloud.seen] == [url.replace("PORT", str(cloud.server_port))]
 
 
+def test_the_endpoint_of_the_clis_plugin_is_kept(cloud, set_up, monkeypatch):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    plugin = "[plugins]\nendpoint = awscli_plugin_endpoint\n"
+    set_up(f"{plugin}[default]\n{ALICE}s3 =\n  endpoint_url = SERVER\n")
+    assert storage.portable_options()["s3"]["aws_endpoint"] == cloud.endpoint
+
+
 def test_each_service_has_its_own_endpoint(cloud, set_up, read, monkeypatch):
     monkeypatch.delenv("AWS_ENDPOINT_URL")
     set_up(

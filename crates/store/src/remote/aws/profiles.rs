@@ -91,13 +91,15 @@ impl Profiles {
     }
 
     /// The endpoint of a service in its `[services]` section, or else the one for all services.
+    /// Between them comes the one under `s3 =`, which the CLI's endpoint plugin reads.
     pub fn endpoint(&self, service: &str) -> Option<&str> {
         let own = self.get("services").and_then(|section| {
             let key = PropertiesKey::builder().section_key("services").section_name(section);
             let key = key.property_name(service).sub_property_name("endpoint_url").build().ok()?;
             self.files.merged.other_sections().get(&key)
         });
-        own.map(String::as_str).or(self.get("endpoint_url"))
+        let of_plugin = self.of_s3("endpoint_url").filter(|_| service == "s3");
+        own.map(String::as_str).or(of_plugin).or(self.get("endpoint_url"))
     }
 
     fn check_services(&self) -> Result<()> {

@@ -47,8 +47,11 @@ def test_a_sas_connection_string_needs_no_account(cloud):
     assert storage.Path("az://bucket/a", options).read_bytes() == b"a"
 
 
-def test_an_account_does_not_get_the_endpoint_or_key_of_another(monkeypatch):
-    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", f"{ACME}BlobEndpoint=http://acme.b.test")
+@pytest.mark.parametrize(
+    "text", [f"{ACME}BlobEndpoint=http://acme.b.test", f"BlobEndpoint=http://acme.blob.test/;{SAS}"]
+)
+def test_an_account_does_not_get_the_endpoint_or_key_of_another(monkeypatch, text):
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", text)
     resolved = storage.portable_options({"account_name": "other", "sas_token": "sig=1"})["az"]
     assert "acme" not in str(resolved) and KEY not in str(resolved)
     with pytest.raises(trainio.StorageError, match="no credentials"):

@@ -58,7 +58,10 @@ pub(super) fn parse_connection_string(text: &str) -> Result<Values> {
 
 /// Removes from `lower` what would send the account of `upper` to another server or identity.
 pub(super) fn make_room(lower: &mut Values, upper: &Values) {
-    let replaced = lower.get(ACCOUNT).filter(|old| upper.get(ACCOUNT).is_some_and(|it| it != *old));
+    // A SAS connection string names its account only in the endpoint.
+    let in_host = lower.get(ENDPOINT).filter(|it| it.contains(".blob."));
+    let old = lower.get(ACCOUNT).cloned().or_else(|| account_in(in_host?));
+    let replaced = old.as_ref().filter(|old| upper.get(ACCOUNT).is_some_and(|it| it != *old));
     let is_of_replaced = replaced
         .zip(lower.get(ENDPOINT))
         .is_some_and(|(old, endpoint)| account_in(endpoint).as_ref() == Some(old));

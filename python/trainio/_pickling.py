@@ -23,6 +23,8 @@ _SENDERS = {
     "ray._private.function_manager",
     "ray._private.serialization",
     "ray.remote_function",
+    "ray.util.client.client_pickler",
+    "ray.util.client.server.server_pickler",
     "torch.distributed.distributed_c10d",
 }
 # These pickle on behalf of whoever calls them.

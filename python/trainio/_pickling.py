@@ -59,7 +59,8 @@ class AllSecrets:
     def __reduce__(self) -> Reduced:
         if is_for_worker() and (secrets := export_secrets(None)):
             return _received, (secrets, AllSecrets)
-        return tuple, ()
+        # A spawned process keeps this object, to pass on the secrets that it is given later.
+        return AllSecrets, ()
 
 
 def _received(secrets: bytes, make: Callable[..., T], *arguments: object) -> T:

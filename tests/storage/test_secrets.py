@@ -158,6 +158,25 @@ def test_a_pool_gets_credentials(bucket, root, web, method):
         assert pool.apply(storage.Path.read_bytes, (late,)) == b"b"
 
 
+def test_a_spawned_rank_passes_on_its_own_credentials(bucket, tmp_path):
+    bucket.put("a", b"a")
+    (tmp_path / "train.py").write_text(f"""
+import multiprocessing, os
+from trainio import storage
+
+context = multiprocessing.get_context("spawn")
+
+def rank():
+    joined = os.path.join(storage.Path({bucket.url!r}, {bucket.options}), "a")
+    with context.Pool(1) as pool:
+        print(pool.apply(storage.read_files, ([joined],)))
+
+if __name__ == "__main__":
+    context.Process(target=rank).start()
+""")
+    assert subprocess.check_output([sys.executable, tmp_path / "train.py"]) == b"[b'a']\n"
+
+
 @pytest.mark.full("loader")
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_the_workers_of_a_data_loader_get_credentials(data, method):

@@ -150,6 +150,15 @@ def test_a_key_with_dots_is_hidden_and_never_stands_for_another(cloud, folder, t
     assert "b.jsonl" in cloud.objects
 
 
+def test_a_key_with_a_single_dot_is_read_or_refused(cloud, folder, tmp_path):
+    cloud.objects = {key: row(key) for key in ("data/a.jsonl", "data/./b.jsonl")}
+    if str(folder).startswith("gs:"):
+        assert num_documents(folder, tmp_path) == 2
+    else:
+        with pytest.raises(trainio.StorageError, match="rename the object"):
+            num_documents(folder, tmp_path)
+
+
 def test_a_glob_may_end_in_a_whole_name(cloud, folder, tmp_path):
     cloud.objects = {f"data/{key}": row(key) for key in ("1/a.jsonl", "1/a.json", "2/a.jsonl")}
     assert num_documents(folder / "*/a.jsonl", tmp_path) == 2

@@ -3,8 +3,9 @@
 //! Other programs write such keys, and object_store fails a whole listing on one of them. So a
 //! layer under it escapes them in each listing, and restores them in each request.
 //!
-//! An escape is [`MARK`], alone after an empty part or a part of dots, and followed by two hex
-//! digits for a control character.
+//! An escape is [`MARK`], alone after an empty part or after `..`, and followed by two hex
+//! digits for a control character. It comes before a single dot, so that what is in `data/./` is
+//! not taken for hidden.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -142,7 +143,8 @@ fn escape(key: &str) -> Cow<'_, str> {
     let mut escaped = String::new();
     for part in key.split_inclusive('/') {
         let mut rest = part.strip_suffix('/').unwrap_or(part);
-        let is_odd = matches!(rest, "" | "." | "..");
+        let is_odd = matches!(rest, "" | "..");
+        escaped.extend((rest == ".").then_some(MARK));
         while let Some(first) = rest.chars().next() {
             let (meant, length) = reference(rest).unwrap_or((first, first.len_utf8()));
             match meant.is_ascii_control() {

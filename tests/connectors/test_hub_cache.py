@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -109,3 +111,13 @@ def test_a_revision_that_the_hub_no_longer_has_is_not_served(hub):
     hub.refusals = [(404, None, "RevisionNotFound")]
     with pytest.raises(NotFoundError, match="has no revision `main`"):
         eos()
+
+
+def test_ctrl_c_ends_the_wait_for_a_tokenizer(hub):
+    hub.refusals = [(429, {"Retry-After": 30})]
+    code = "import signal, trainio; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    with subprocess.Popen([sys.executable, "-c", f"{code}trainio.Tokenizer.load({NAME!r})"]) as job:
+        while not hub.requests and job.poll() is None:
+            time.sleep(0.05)
+        job.send_signal(signal.SIGINT)
+        assert job.wait(10) == -signal.SIGINT

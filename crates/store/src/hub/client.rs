@@ -10,7 +10,7 @@ use jiff::fmt::rfc2822::DateTimeParser;
 use reqwest::header::{ACCEPT_ENCODING, RANGE};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use tokio::runtime::{self, Runtime};
-use trainio_core::{Error, ErrorKind, Progress, Result};
+use trainio_core::{Error, ErrorKind, Progress, Result, interrupt};
 
 use super::{Model, settings};
 use crate::http::{self, MAX_REDIRECTS, header};
@@ -77,7 +77,7 @@ impl<'a> Client<'a> {
     pub fn pause(&self, time: Duration) -> Result<()> {
         let started = Instant::now();
         while started.elapsed() < time {
-            self.progress.advance(0)?;
+            self.check_cancelled()?;
             std::thread::sleep(POLL.min(time));
         }
         Ok(())
@@ -174,9 +174,15 @@ impl<'a> Client<'a> {
                 } else if started.elapsed() > timeout {
                     return Err(self.unreachable(&format!("no answer in {} s", timeout.as_secs())));
                 }
-                self.progress.advance(0)?;
+                self.check_cancelled()?;
             }
         })
+    }
+
+    /// A tokenizer is fetched with no `progress` that could tell of Ctrl-C.
+    fn check_cancelled(&self) -> Result<()> {
+        interrupt::check()?;
+        self.progress.advance(0)
     }
 
     fn refusal(&self, response: &Response, path: &str) -> Error {

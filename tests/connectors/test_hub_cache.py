@@ -121,3 +121,10 @@ def test_ctrl_c_ends_the_wait_for_a_tokenizer(hub):
             time.sleep(0.05)
         job.send_signal(signal.SIGINT)
         assert job.wait(10) == -signal.SIGINT
+
+
+def test_the_cache_serves_a_gated_model_that_has_a_later_commit(hub):
+    fill(hub, "trainio")
+    hub.add(NAME, FILES | {"README.md": b"later"})
+    hub.models[NAME].token = "not ours"
+    assert eos() == "<|im_end|>"

@@ -16,6 +16,7 @@ mod settings;
 use std::fmt;
 use std::path::PathBuf;
 
+use reqwest::Method;
 use serde::Deserialize;
 use trainio_core::{Error, ErrorKind, Progress, Result, Silent, display};
 
@@ -128,6 +129,10 @@ impl Model {
             Err(error) if error.kind() == ErrorKind::Io || client.was_denied() => {
                 self.cached()?.ok_or(error)
             }
+            Ok(latest) => {
+                let older = self.cached()?.filter(|it| it.commit != latest.commit);
+                Ok(older.filter(|_| latest.is_withheld(&client)).unwrap_or(latest))
+            }
             other => other,
         }
     }
@@ -229,6 +234,15 @@ impl Revision {
             }
             other => other.map(|()| folder),
         }
+    }
+
+    /// The Hub describes a gated model to anyone, and refuses only its files.
+    fn is_withheld(&self, client: &Client) -> bool {
+        self.files.iter().find(|name| is_asset(name) && is_plain_path(name)).is_some_and(|name| {
+            let path = format!("{}/resolve/{}/{name}", self.model.id, self.commit);
+            let answer = client.send(Method::HEAD, &path, 0, settings::question_timeout());
+            answer.is_err() && client.was_denied()
+        })
     }
 
     fn folder(&self) -> Location {

@@ -128,3 +128,15 @@ def test_the_cache_serves_a_gated_model_that_has_a_later_commit(hub):
     hub.add(NAME, FILES | {"README.md": b"later"})
     hub.models[NAME].token = "not ours"
     assert eos() == "<|im_end|>"
+
+
+@pytest.mark.parametrize("template", ["an older one", None])
+def test_a_template_in_the_settings_does_not_stand_for_the_file(template, hub, monkeypatch):
+    settings = json.dumps({"chat_template": template}).encode()
+    commit = hub.add(NAME, FILES | {"tokenizer_config.json": settings})
+    fill(hub, "trainio")
+    (hub.folder / "snapshots" / commit / "chat_template.jinja").unlink()
+    shutil.rmtree(hub.folder / "trees")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(NotFoundError, match=r"`chat_template\.jinja`"):
+        eos()

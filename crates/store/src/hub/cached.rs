@@ -121,7 +121,8 @@ fn presumed_files(snapshot: &Path, present: &BTreeSet<String>) -> Result<Vec<&'s
     let has_old_files = has_tokenizer && !sets("added_tokens_decoder") && !sets("backend");
     presume("special_tokens_map.json", has_old_files);
     presume("added_tokens.json", has_old_files);
-    presume("chat_template.jinja", has_tokenizer && !sets("chat_template"));
+    // It comes before a template in the settings.
+    presume("chat_template.jinja", has_tokenizer);
     presume(CONFIG, !has(ADAPTER_CONFIG) && !sets("tokenizer_class"));
     let generates = ["CausalLM", "LMHeadModel", "ConditionalGeneration"];
     presume("generation_config.json", generates.iter().any(|it| config.contains(it)));

@@ -218,6 +218,12 @@ def test_configured_endpoints_can_be_switched_off(set_up):
     assert (given["aws_endpoint"], given["aws_access_key_id"]) == ("http://given.test", "alice")
 
 
+def test_a_worker_gets_the_server_and_profile_when_no_keys_can_be_fetched(cloud, set_up):
+    set_up("[profile locked]\ncredential_process = false", AWS_PROFILE="locked")
+    sent = storage.portable_options()["s3"]
+    assert (sent["aws_endpoint"], sent["profile"]) == (cloud.endpoint, "locked")
+
+
 def test_the_option_for_a_role_is_honoured(cloud, set_up):
     set_up(**BOB)
     for options in ({}, {"profile": "admin"}, {"key": "eve", "secret": "eves-secret"}):

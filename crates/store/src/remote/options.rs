@@ -66,7 +66,10 @@ impl StorageOptions {
     pub fn to_portable_json(&self) -> Value {
         let resolved = |scheme: Scheme| {
             let address = Address::new(scheme, String::new(), self.of(scheme));
-            (scheme.name().to_owned(), json!(address.portable().unwrap_or(address).options))
+            // Where no keys can be fetched now, a worker still gets the server and the profile.
+            let values = address.portable().map(|it| it.options);
+            let values = values.or_else(|_| address.settings().map(|it| it.values));
+            (scheme.name().to_owned(), json!(values.unwrap_or(address.options)))
         };
         Scheme::ALL.into_iter().map(resolved).collect::<Map<_, _>>().into()
     }

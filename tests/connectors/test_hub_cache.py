@@ -140,3 +140,9 @@ def test_a_template_in_the_settings_does_not_stand_for_the_file(template, hub, m
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     with pytest.raises(NotFoundError, match=r"`chat_template\.jinja`"):
         eos()
+
+
+def test_the_hubs_own_offline_variable_comes_first(hub, monkeypatch):
+    monkeypatch.setenv("TRANSFORMERS_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    assert eos() == "<|im_end|>"

@@ -63,7 +63,10 @@ pub fn token() -> Result<Option<String>> {
 }
 
 pub fn is_offline() -> bool {
-    is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE")
+    ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]
+        .into_iter()
+        .find(|name| variable(name).is_some())
+        .is_some_and(is_on)
 }
 
 /// The longest silence while asking about a model or a file.

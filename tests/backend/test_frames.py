@@ -150,6 +150,13 @@ def test_an_index_that_holds_data_is_stored(index, backend, tmp_path):
         assert back["x"].tolist() == [1, 2, 3]
 
 
+def test_a_frame_that_was_written_in_chunks_is_read_as_it_was(tmp_path):
+    engine, frame = LocalBackend().df_engine, pd.DataFrame({"x": [5, 6, 7, 8]})
+    for start in (0, 2):
+        engine.to_parquet(frame[start : start + 2], tmp_path / f"{start}.parquet")
+    pd.testing.assert_frame_equal(engine.read_parquet(tmp_path), frame)
+
+
 def test_an_index_that_counts_the_rows_is_not_stored(backend, tmp_path):
     backend.df_engine.to_parquet(pd.DataFrame({"x": [1, 2]}, index=[0, 1]), tmp_path / "a")
     assert oracle("pyarrow.parquet").read_table(tmp_path / "a").column_names == ["x"]

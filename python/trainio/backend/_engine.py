@@ -194,7 +194,11 @@ class PandasEngine(FrameEngine):
         _parquet.write_table(_frames.to_arrow(frame), path)
 
     def _read(self, files: list[Any]) -> Frame:
-        return _frames.to_pandas(_frames.concat_tables(list(map(_parquet.read_table, files))))
+        tables = list(map(_parquet.read_table, files))
+        # Of a frame that was written in chunks, all but the first store their index.
+        if len({_frames.index_columns(table) for table in tables}) > 1:
+            return self.concat(tables)
+        return _frames.to_pandas(_frames.concat_tables(tables))
 
 
 def as_series(column: Column) -> Column:

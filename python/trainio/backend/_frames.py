@@ -101,7 +101,7 @@ def to_pandas(frame: Frame) -> Frame:
         return frame.to_frame()
     table, converted = to_arrow(frame), {}
     pandas()
-    index = (table.schema.pandas_metadata or {}).get("index_columns", [])
+    index = index_columns(table)
     places = [place for place, name in enumerate(table.column_names) if name not in index]
     for number, place in enumerate(places):
         if (cells := _exact_cells(table.column(place))) is not None:
@@ -112,6 +112,12 @@ def to_pandas(frame: Frame) -> Frame:
     for number, cells in converted.items():
         result.isetitem(number, cells.set_axis(result.index))
     return result
+
+
+def index_columns(table: Frame) -> tuple[str, ...]:
+    """The columns in which a table holds a pandas index."""
+    described = (table.schema.pandas_metadata or {}).get("index_columns", [])
+    return tuple(name for name in described if isinstance(name, str))
 
 
 def _exact_cells(column: Column) -> Column | None:

@@ -15,7 +15,7 @@ import pytest
 
 import trainio
 from support import COMMAND, cli, cli_report, corpora
-from support.faults import LOCAL_FLOCK, each_failure, each_kill
+from support.faults import LOCAL_FLOCK, each_failure, each_kill, traced
 from support.results import RECORD, TRACKER, edit_in_place, start_traced, tree, write_llama
 from trainio import _cache, checkpoint
 from trainio.connectors import ModelConnector, export_checkpoint, import_checkpoint
@@ -78,6 +78,7 @@ def test_an_edit_of_the_same_size_is_never_served(tmp_path, vocab_size):
     again = export_checkpoint(imported)
     assert not again.cached and "left as it is" in again.cache_miss and same(again.path, model)
     assert export_checkpoint(imported).cached
+    assert export_checkpoint(imported, overwrite=True).path == again.path
     [spared] = cli_report("cache", "prune")["spared"]
     assert "model.safetensors" in spared["reason"]
     assert tree(entry) == edited and not again.path.exists()
@@ -158,6 +159,21 @@ def test_a_clone_keeps_all_that_is_not_replaced(model, other, write, tmp_path):
         write(model, clone, max_shard_size=size, overwrite=True)
         assert same(clone, model) and mine.items() <= tree(clone).items()
     assert not list(clone.glob("model-*")) and not work_folders(tmp_path)
+
+
+def test_convert_copies_no_document_over_one_of_the_users(model, other, tmp_path):
+    for source in (model, other):
+        for name in ("README.md", "LICENSE", "USE_POLICY.md"):
+            (source / name).write_text(source.name)
+    (clone := tmp_path / "clone").mkdir()
+    (clone / "README.md").write_text("mine")
+    assert any("README.md" in note for note in checkpoint.convert(model, clone).notes)
+    (clone / "LICENSE").write_text("edited")
+    assert checkpoint.convert(model, clone).cached
+    checkpoint.convert(other, clone, overwrite=True)
+    expected = {"README.md": b"mine", "LICENSE": b"edited", "USE_POLICY.md": b"other"}
+    assert same(clone / "model.safetensors", other / "model.safetensors")
+    assert expected.items() <= tree(clone).items()
 
 
 @pytest.mark.parametrize(
@@ -243,6 +259,10 @@ def test_no_link_leads_a_job_into_its_source_or_the_hubs_cache(model, tmp_path):
         (snapshot / blob.name).symlink_to(blob)
     with pytest.raises(UsageError, match="the Hub's cache"):
         checkpoint.convert(snapshot, snapshot, dtype="bf16", overwrite=True)
+    (file := snapshot / "model.safetensors").unlink()
+    file.symlink_to("../../blobs/model.safetensors")
+    with pytest.raises(UsageError, match="the Hub's cache"):
+        checkpoint.convert(file, file, dtype="bf16", overwrite=True)
     assert tree(blobs) == before
 
 
@@ -390,6 +410,16 @@ def test_a_killed_prune_leaves_nothing_that_is_served_or_that_stays(model, cache
     for point in each_kill([*COMMAND, "cache", "prune"], cache):
         assert (import_checkpoint(model).path, tree(entry)) == (entry, whole), point
         assert cli_report("cache", "prune")["num_bytes_left"] == 0 and not entry.exists(), point
+
+
+def test_an_import_that_is_killed_in_an_empty_folder_is_simply_run_again(model, tmp_path):
+    (output := tmp_path / "out").mkdir()
+    # The job's first rename to this name is the one that publishes the file.
+    kill = [f"--trace-path={output / TRACKER}", *COMMAND, "import", model, "-o", output]
+    killed = subprocess.run(traced([*kill, "--to=megatron"], "renameat2:signal=KILL"))
+    assert killed.returncode == -signal.SIGKILL and (output / "release").is_dir()
+    assert not import_checkpoint(model, output, to="megatron").cached
+    assert checkpoint.verify(output).ok
 
 
 def test_a_hit_deletes_what_a_killed_job_left(model, tmp_path):

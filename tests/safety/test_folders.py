@@ -251,6 +251,8 @@ def test_no_link_leads_a_job_into_its_source_or_the_hubs_cache(model, tmp_path):
     before = tree(model)
     with pytest.raises(UsageError, match="a part of the source"):
         checkpoint.convert(model, output, dtype="bf16", overwrite=True)
+    with pytest.raises(UsageError, match="a part of the source"):
+        checkpoint.convert(model, output / "model.safetensors", dtype="bf16", overwrite=True)
     assert tree(model) == before
 
     blobs = shutil.copytree(model, tmp_path / "models--org--name/blobs")
@@ -263,6 +265,11 @@ def test_no_link_leads_a_job_into_its_source_or_the_hubs_cache(model, tmp_path):
     file.symlink_to("../../blobs/model.safetensors")
     with pytest.raises(UsageError, match="the Hub's cache"):
         checkpoint.convert(file, file, dtype="bf16", overwrite=True)
+    with (
+        pytest.raises(UsageError, match="the Hub's cache"),
+        _cache.result("job", {}, output=file, overwrite=True) as result,
+    ):
+        result.aside.write_text("new")
     assert tree(blobs) == before
 
 

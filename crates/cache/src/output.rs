@@ -132,6 +132,7 @@ fn refuse_to_replace(output: &Location, options: &Options) -> Result<()> {
         }
         return Ok(());
     };
+    output.refuse_link_into_hub()?;
     let place = resolved(path)?;
     if !output.exists() {
         return Ok(());

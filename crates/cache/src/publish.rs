@@ -203,15 +203,11 @@ impl Publication<'_> {
             self.sources.iter().filter_map(|it| resolved(it.local_path()?).ok()).collect();
         for name in written.iter().filter(|it| !it.is_empty()) {
             let real = resolved(&self.place.join(name))?;
-            let above = |count| real.ancestors().nth(count).and_then(|it| it.file_name()?.to_str());
+            self.output.join(name).refuse_link_into_hub()?;
             let is_ours =
                 |source: &Path| real.starts_with(self.place) && self.place.starts_with(source);
             let victim = if real == self.place.join(name) {
                 continue;
-            } else if above(1) == Some("blobs")
-                && above(2).is_some_and(|it| it.starts_with("models--"))
-            {
-                "a file in the Hub's cache".into()
             } else if sources.iter().any(|source| real.starts_with(source) && !is_ours(source)) {
                 "a part of the source".into()
             } else if let Some(other) = removed_link.filter(|_| is_in_place) {

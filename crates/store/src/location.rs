@@ -136,6 +136,25 @@ impl Location {
         destination(path).map(Self::from).map_err(|cause| Error::io("write", self, cause))
     }
 
+    /// Fails if this is a link into the Hub's cache, whose files are named after their content.
+    pub fn refuse_link_into_hub(&self) -> Result<()> {
+        if !self.local_path().is_some_and(Path::is_symlink) {
+            return Ok(());
+        }
+        let real = self.resolved();
+        let above = |count: usize| real.ancestors().nth(count)?.file_name()?.to_str();
+        let is_repository = |it: &str| it.starts_with("models--") || it.starts_with("datasets--");
+        if above(1) != Some("blobs") || !above(2).is_some_and(is_repository) {
+            return Ok(());
+        }
+        Err(Error::usage(format!(
+            "cannot write `{self}`: it is a link to `{}`, so that would replace a file in the \
+             Hub's cache",
+            real.display()
+        ))
+        .with_hint("choose another output"))
+    }
+
     /// This name for a working file. If a colleague's file has it and cannot be replaced, as in
     /// `/tmp`, the name gets this user's id as a suffix.
     pub fn or_own_name(self) -> Self {

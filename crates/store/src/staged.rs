@@ -67,6 +67,7 @@ impl Staged {
                 return Err(not_a_file(target));
             }
             None => {
+                target.refuse_link_into_hub()?;
                 target.parent().create_folder()?;
                 destination(target.path()).and_then(std::path::absolute).map_err(failed)?
             }

@@ -24,6 +24,7 @@ fn to_file(job: &Job, overwrite: bool, progress: &dyn Progress) -> Result<Conver
     if !overwrite && !replaced.is_empty() {
         return compare(job, progress);
     }
+    job.refuse_link_to_source()?;
     progress.begin("converting", Some(num_bytes(job)), Unit::Bytes);
     let simplified = job.write(&mut file, progress)?;
     let report = job.report(vec![(job.output.clone(), file.num_bytes())], simplified);

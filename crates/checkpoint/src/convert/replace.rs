@@ -41,6 +41,22 @@ impl Job<'_> {
         files.iter().any(self.is_read())
     }
 
+    /// A file is converted in place only under its own name, and not through a link to it.
+    pub fn refuse_link_to_source(&self) -> Result<()> {
+        let output = self.output;
+        let is_named = |it: &Location| {
+            it.file_name() == output.file_name() && it.parent().is_same_file(&output.parent())
+        };
+        let is_link = output.local_path().is_some_and(Path::is_symlink);
+        if !is_link || !self.is_read()(output) || self.source.files.iter().any(is_named) {
+            return Ok(());
+        }
+        Err(Error::usage(format!(
+            "cannot write `{output}`: it is a link, so that would replace a part of the source"
+        ))
+        .with_hint("delete the link, or choose another output"))
+    }
+
     /// Tells whether a file is one of the source's, under any name.
     fn is_read(&self) -> impl Fn(&Location) -> bool {
         let real = |file: &Location| match file.local_path().map(Path::canonicalize) {

@@ -5,6 +5,7 @@ use trainio_core::{Error, Progress, Result};
 use trainio_store::{Fingerprint, Location, Staged, publish};
 
 use crate::checksums::Checksums;
+use crate::inspect::Recorded;
 use crate::output::place_of;
 use crate::plan::Rights;
 use crate::record::Record;
@@ -29,6 +30,18 @@ impl FolderWriter {
         build.turn.leaves_no_file = true;
         let written = Record::new(Key::new("converted"), Value::Null);
         Ok(Self { upload: None, written, current: None, build })
+    }
+
+    /// Whether the folder has a file of this name that trainio did not write, or that has changed.
+    pub fn has_foreign(&self, name: &str, progress: &dyn Progress) -> Result<bool> {
+        let result = &self.build.output;
+        if !result.join(name).try_exists()? {
+            return Ok(false);
+        }
+        let Some(record) = Record::find(result)? else { return Ok(true) };
+        let checksums = &Checksums::new(self.build.memory.as_ref(), progress);
+        let recorded = Recorded { result, record: &record, checksums };
+        Ok(!recorded.may_delete(name)?)
     }
 
     /// Closes the file before, and starts the one with this relative name.

@@ -114,5 +114,5 @@ pub fn convert(
     options: &ConvertOptions,
     progress: &dyn Progress,
 ) -> Result<ConvertReport> {
-    run(&Job::new(source, None, output, options)?, options, progress)
+    run(Job::new(source, None, output, options)?, options, progress)
 }

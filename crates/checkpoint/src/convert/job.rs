@@ -33,7 +33,7 @@ pub(super) struct Job<'a> {
     num_cast: usize,
     kept: Vec<(String, KeptBecause)>,
     num_overflows: Arc<AtomicU64>,
-    notes: Vec<String>,
+    pub notes: Vec<String>,
 }
 
 impl<'a> Job<'a> {

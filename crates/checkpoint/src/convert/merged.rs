@@ -43,5 +43,5 @@ pub fn convert_merged(
             .with_hint("write to another name"));
     }
     let (num_merged, num_replaced) = adapter.counts();
-    Ok(MergeReport { converted: run(&job, options, progress)?, num_merged, num_replaced })
+    Ok(MergeReport { converted: run(job, options, progress)?, num_merged, num_replaced })
 }

@@ -8,13 +8,13 @@ use super::{ConvertOptions, ConvertReport, Job};
 use crate::output::{Comparison, FolderFiles};
 
 pub(super) fn run(
-    job: &Job,
+    mut job: Job,
     options: &ConvertOptions,
     progress: &dyn Progress,
 ) -> Result<ConvertReport> {
     match job.is_folder {
-        true => to_folder(job, options.overwrite, progress),
-        false => to_file(job, options.overwrite, progress),
+        true => to_folder(&mut job, options.overwrite, progress),
+        false => to_file(&job, options.overwrite, progress),
     }
 }
 
@@ -37,7 +37,7 @@ fn to_file(job: &Job, overwrite: bool, progress: &dyn Progress) -> Result<Conver
     publish([file]).map(|()| report)
 }
 
-fn to_folder(job: &Job, overwrite: bool, progress: &dyn Progress) -> Result<ConvertReport> {
+fn to_folder(job: &mut Job, overwrite: bool, progress: &dyn Progress) -> Result<ConvertReport> {
     let folder = job.output;
     let is_in_place = job.source.files.iter().any(|it| it.parent().is_same_file(folder));
     // No link in the output may lead the job to replace a source that is elsewhere.
@@ -45,6 +45,7 @@ fn to_folder(job: &Job, overwrite: bool, progress: &dyn Progress) -> Result<Conv
     let sources = job.source.files.iter().cloned().chain(source_folder).filter(|_| !is_in_place);
     let options = Options { overwrite, sources: sources.collect(), ..Options::default() };
     let writer = FolderWriter::begin(folder, &options, progress)?;
+    job.spare_documents(&writer, progress)?;
     let replaced = job.replaced_files()?;
     if !overwrite && (!replaced.is_empty() || job.would_replace_companions()) {
         let report = compare(job, progress)?;

@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 use std::path::Path;
 
+use trainio_cache::FolderWriter;
 use trainio_core::display::{counted, names};
-use trainio_core::{Error, Result};
+use trainio_core::{Error, Progress, Result};
 use trainio_store::Location;
 
 use super::{ConvertReport, Job};
@@ -84,6 +85,25 @@ impl Job<'_> {
         hugging_face::entries(folder).filter(is_own)
     }
 
+    /// Copies no README or licence over one that trainio did not write, or that was edited since.
+    pub fn spare_documents(
+        &mut self,
+        writer: &FolderWriter,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        let mut spared = Vec::new();
+        for (name, _) in self.companions.iter().filter(|(name, _)| is_document(name)) {
+            if writer.has_foreign(name, progress)? {
+                spared.push(name.clone());
+            }
+        }
+        if !spared.is_empty() {
+            self.companions.retain(|(name, _)| !spared.contains(name));
+            self.notes.push(format!("not copied over the output's own: {}", names(&spared)));
+        }
+        Ok(())
+    }
+
     pub fn would_replace_companions(&self) -> bool {
         let is_other = |(name, new): &(String, Blob)| {
             let old = self.output.join(name);
@@ -124,4 +144,11 @@ impl Job<'_> {
         Err(Error::bad_input(format!("converting `{}` onto itself would lose {lost}", self.output))
             .with_hint("write to another name"))
     }
+}
+
+/// Whether this is written for people, so that no loader reads it.
+fn is_document(name: &str) -> bool {
+    let name = name.to_lowercase();
+    let starts = ["readme", "license", "licence", "notice", "copying"];
+    name.ends_with(".md") || starts.iter().any(|it| name.starts_with(it))
 }

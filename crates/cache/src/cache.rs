@@ -104,14 +104,14 @@ impl Cache {
             turn.miss = Some(match look(&entry, key, checksums)? {
                 Found::Trained(refusal) => return Err(refusal),
                 Found::Nothing => passed_over.unwrap_or_else(|| explain_miss(&entry.parent(), key)),
-                _ if options.overwrite => "overwrite was asked for".into(),
-                Found::Whole(report) => return hit(report, in_use),
-                Found::Incomplete(how) => format!("the entry was incomplete: {how}"),
                 Found::Other(how) => {
                     passed_over =
                         Some(format!("`{entry}` has been changed, and is left as it is: {how}"));
                     continue;
                 }
+                _ if options.overwrite => "overwrite was asked for".into(),
+                Found::Whole(report) => return hit(report, in_use),
+                Found::Incomplete(how) => format!("the entry was incomplete: {how}"),
             });
             let is_inside = |path: &Path| resolved(path).is_ok_and(|it| it.starts_with(&place));
             if let Some(source) =

@@ -151,12 +151,16 @@ impl Recorded<'_> {
     }
 }
 
-/// Whether there is anything at `result` to lose.
+/// Whether there is anything at `result` to lose. Empty folders are not, since a replacement that
+/// was undone leaves those that it made.
 pub fn is_taken(result: &Location) -> Result<bool> {
     if !result.try_is_folder()? {
         return result.try_exists();
     }
-    Ok(!names_in(result)?.iter().all(|name| work::is_scratch(name)))
+    let has_content =
+        |it: &Location| !it.is_local() || link_target(it).is_some() || is_taken(it).unwrap_or(true);
+    let names = names_in(result)?;
+    Ok(names.iter().any(|name| !work::is_scratch(name) && has_content(&result.join(name))))
 }
 
 /// What `result` is to a job with `key`.

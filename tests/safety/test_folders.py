@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import trainio
-from support import COMMAND, cli, cli_report, corpora
+from support import COMMAND, EXAMPLE_TOKENIZER, cli, cli_report, corpora
 from support.faults import LOCAL_FLOCK, each_failure, each_kill, traced
 from support.results import RECORD, TRACKER, edit_in_place, start_traced, tree, write_llama
 from trainio import _cache, checkpoint
@@ -193,6 +193,18 @@ def test_weights_that_would_be_left_behind_are_named(model, other, write, tmp_pa
     with pytest.raises(ExistsError, match=f"`{name}` would be left"):
         write(model, output, overwrite=True)
     assert tree(output) == before
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "special_tokens_map.json"])
+def test_files_of_another_tokenizer_are_named(model, other, write, tmp_path, name):
+    shutil.copy(EXAMPLE_TOKENIZER / "tokenizer.json", model)
+    (model / "tokenizer_config.json").write_text('{"chat_template": "new"}')
+    clone = shutil.copytree(other, tmp_path / "clone")
+    (clone / name).write_text("old")
+    before = tree(clone)
+    with pytest.raises(ExistsError, match=f"`{name}` would be left beside the new tokenizer"):
+        write(model, clone, overwrite=True)
+    assert tree(clone) == before
 
 
 def test_an_edited_file_of_the_earlier_result_is_not_deleted(model, other, write, tmp_path):

@@ -18,6 +18,15 @@ const TRAIN_STATE: &str = "latest_train_state.pt";
 const ADAPTER_CONFIG: &str = "adapter_config.json";
 const DCP_INDEX: &str = ".metadata";
 const NEMO_INDEX: &str = "weights/.metadata";
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+/// transformers prefers what these say to a tokenizer's config or vocabulary.
+const TOKENIZER_OVERRIDES: [&str; 5] = [
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+];
 /// The files that loading a whole model starts from. An earlier one wins over a later one.
 const ENTRIES: [&str; 8] = [
     DCP_INDEX,
@@ -110,6 +119,16 @@ pub fn rivals(
         rivals.extend(present.into_iter().filter(is_rival).map(|name| within(folder, &name)));
     }
     Ok(rivals)
+}
+
+/// The files of another tokenizer at `result` that would change the one among `written`.
+pub fn tokenizer_rivals(result: &Location, written: &BTreeSet<&str>) -> Result<Vec<String>> {
+    if !written.contains(TOKENIZER_CONFIG) {
+        return Ok(Vec::new());
+    }
+    let mut present = names_in(result)?;
+    present.retain(|it| TOKENIZER_OVERRIDES.contains(&it.as_str()) && !written.contains(&**it));
+    Ok(present)
 }
 
 /// A file that was added to a result, and that loaders prefer to the result's own.

@@ -90,6 +90,12 @@ impl Plan {
             let why = "would be left beside the new weights, and could be loaded in their place";
             return Err(in_the_way(result, &rivals, why));
         }
+        let mut rivals = loading::tokenizer_rivals(result, &written)?;
+        rivals.retain(|name| !removed.contains(name.as_str()));
+        if !rivals.is_empty() {
+            let why = "would be left beside the new tokenizer, and would change it";
+            return Err(in_the_way(result, &rivals, why));
+        }
         let removed = loading::in_order(removed).into_iter().map(String::from).collect();
         Ok(Self { old, record, removed })
     }

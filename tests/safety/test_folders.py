@@ -216,6 +216,15 @@ def test_an_edited_file_of_the_earlier_result_is_not_deleted(model, other, write
     assert tree(output) == before
 
 
+def test_a_file_of_the_users_stays_theirs_if_the_source_has_the_same(model, other, tmp_path):
+    (output := tmp_path / "out").mkdir()
+    for folder in (model, output):
+        (folder / "train.py").write_text("mine")
+    checkpoint.convert(model, output)
+    checkpoint.convert(other, output, overwrite=True)
+    assert (output / "train.py").read_text() == "mine"
+
+
 def test_an_old_record_vouches_only_for_files_that_are_not_newer(model):
     entry = import_checkpoint(model).path
     record = json.loads((entry / RECORD).read_text())

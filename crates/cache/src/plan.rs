@@ -53,7 +53,7 @@ impl Plan {
         if rights.part.is_none() {
             loading::training_in(result, recorded.as_ref())?.map_or(Ok(()), Err)?;
         }
-        let written = new.names();
+        let (written, mut record) = (new.names(), new.clone());
         if !rights.overwrite {
             let as_new = Recorded { result, record: new, checksums };
             for (name, condition) in as_new.conditions(written.iter().copied())? {
@@ -65,6 +65,14 @@ impl Plan {
                 {
                     return Err(Error::exists(result, format!("has another `{name}`")));
                 }
+                // A file of the user's does not become trainio's by having the same bytes.
+                if rights.part.is_some()
+                    && condition != Condition::Missing
+                    && !recorded.as_ref().map_or(Ok(false), |old| old.may_delete(name))?
+                {
+                    record.files.remove(name);
+                    record.hashes.remove(name);
+                }
             }
         }
 
@@ -72,7 +80,6 @@ impl Plan {
         let sources = rights.part.iter().filter(|_| is_in_place).flat_map(|it| &it.files);
         let mut removed: BTreeSet<_> =
             sources.map(String::as_str).filter(|it| !written.contains(it)).collect();
-        let mut record = new.clone();
         if let Some(old) = &recorded {
             for name in old.record.names().into_iter().filter(|it| !written.contains(it)) {
                 if removed.contains(name) {

@@ -188,6 +188,20 @@ def test_a_models_config_and_tokenizer_count(saves: Path, tmp_path: Path) -> Non
     assert checkpoint.diff(a, tmp_path / "half", tolerance=0.01).equal
 
 
+def test_an_added_setting_or_adapter_makes_another_model(saves: Path, tmp_path: Path) -> None:
+    base = saves / "base"
+    scaled, adapted = (shutil.copytree(base, tmp_path / it) for it in ("scaled", "adapted"))
+    edit(scaled / "config.json", rope_scaling={"rope_type": "linear", "factor": 4.0})
+    assert checkpoint.diff(base, scaled).different_files == ["config.json"]
+    edit(scaled / "config.json", transformers_version="1.0")
+    assert "apart from values that only one has" in cli("diff", base, scaled).stdout
+
+    for file in (saves / "lora/checkpoint-2").glob("adapter_*"):
+        shutil.copy(file, adapted)
+    report = checkpoint.diff(base, adapted)
+    assert not report.equal and report.only_in_b == ["adapter_config.json"]
+
+
 def test_odd_files_are_neither_faults_nor_called_sound(copy: Path) -> None:
     edit(copy / "trainer_state.json", log_history=[{"grad_norm": float("nan")}])
     (copy / "log.json").write_text('{"a": 1}\n{"a": 2}\n')

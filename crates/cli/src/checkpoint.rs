@@ -140,7 +140,8 @@ pub fn diff(args: DiffArgs, progress: &dyn Progress) -> Result<Outcome> {
     };
     let report = checkpoint::diff(&args.a, &args.b, &options, progress)?;
     let mut summary = Summary::new(match (report.equal, report.not_read.is_empty()) {
-        (true, true) => "The checkpoints are equal",
+        (true, true) if report.unmatched_values.is_empty() => "The checkpoints are equal",
+        (true, true) => "The checkpoints are equal, apart from values that only one has",
         (true, false) => "The checkpoints are equal, apart from what was not read",
         (false, _) => "The checkpoints differ",
     });

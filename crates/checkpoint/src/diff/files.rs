@@ -40,6 +40,8 @@ pub(super) fn compare(
     }
     for (name, pair) in pairs {
         let mut pass_over = |reason: &str| _ = not_read.insert((name.clone(), reason.into()));
+        // Transformers applies an adapter that lies beside the weights.
+        let is_needed = needs_all || a.is_folder && b.is_folder && name == "adapter_config.json";
         match pair {
             _ if is_narrowed => pass_over("only the weights are compared"),
             [Some(a), Some(b)] => {
@@ -50,8 +52,8 @@ pub(super) fn compare(
                     false => report.different_files.push(name.clone()),
                 }
             }
-            [Some(_), None] if needs_all => report.only_in_a.push(name.clone()),
-            [None, Some(_)] if needs_all => report.only_in_b.push(name.clone()),
+            [Some(_), None] if is_needed => report.only_in_a.push(name.clone()),
+            [None, Some(_)] if is_needed => report.only_in_b.push(name.clone()),
             [Some(_), None] => pass_over("only A has it"),
             [None, _] => pass_over("only B has it"),
         }
@@ -126,7 +128,8 @@ fn compare_parts(
 }
 
 /// Takes out of two configs what says nothing about the model. Programs differ in which defaults
-/// they write, so outside a training run a setting that only one has is named and is no difference.
+/// they write. So a setting that only one has is named and is no difference, unless one version of
+/// transformers wrote both, or they belong to a training run.
 fn drop_incidental(
     configs: &mut [serde_json::Value; 2],
     (part, options, needs_all): (&Part, &DiffOptions, bool),
@@ -146,6 +149,8 @@ fn drop_incidental(
         }
     }
     let [a, b] = configs;
+    let version = &a["transformers_version"];
+    let needs_all = needs_all || version.is_string() && *version == b["transformers_version"];
     walk(a, b, "", &mut |name, is_unmatched| match name.rsplit('.').next() {
         Some("transformers_version" | "_name_or_path" | "_from_model_config") => true,
         Some("dtype" | "torch_dtype") if options.tolerance.is_some() => true,

@@ -149,7 +149,20 @@ def test_a_missing_file_is_a_difference(step: Path, copy: Path, name: str) -> No
     (copy / name).unlink()
     report = checkpoint.diff(step, copy)
     assert not report.equal and report.only_in_a == [name]
-    assert checkpoint.verify(copy).ok == (name not in ["scheduler.pt", "trainer_state.json"])
+    assert checkpoint.verify(copy).ok == (name in ["rng_state.pth", "training_args.bin"])
+
+
+def test_a_save_that_was_killed_after_its_weights_is_a_fault(step: Path, tmp_path: Path) -> None:
+    state = shutil.ignore_patterns(*TRAINER[:-1])
+    killed = shutil.copytree(step, tmp_path / "checkpoint-2", ignore=state)
+    assert "trainer_state.json" in checkpoint.verify(killed).faults[0]
+    assert checkpoint.verify(killed.rename(tmp_path / "final")).ok
+
+
+def test_accelerates_save_needs_its_optimizer(saves: Path, tmp_path: Path) -> None:
+    optimizers = shutil.ignore_patterns("optimizer*")
+    copy = shutil.copytree(saves / "accelerate", tmp_path / "copy", ignore=optimizers)
+    assert "optimizer.bin" in checkpoint.verify(copy).faults[0]
 
 
 def test_inspect_lists_the_state_beside_the_weights(step: Path) -> None:

@@ -127,11 +127,24 @@ impl Contents {
         self.parts.iter().any(|part| is_training_state(&part.name))
     }
 
-    /// The files that `Trainer` writes after the optimizer, and without which it does not resume.
+    /// The files without which a trainer does not resume from this save, or starts its optimizer anew.
     pub fn missing_files(&self) -> Vec<&'static str> {
-        let is_trainers = self.has("training_args.bin") && self.has("optimizer.pt");
-        let needed = ["scheduler.pt", "trainer_state.json"].into_iter();
-        needed.filter(|name| is_trainers && !self.has(name)).collect()
+        // FSDP, DeepSpeed and XLA each have names of their own for the optimizer's files.
+        let has_optimizer = self.parts.iter().any(|part| part.name.contains("optim"));
+        let folder_name = self.weights.home.as_deref().and_then(|it| it.rsplit('/').next());
+        let is_step = folder_name.and_then(step_in_name).is_some();
+        let is_trainers = self.has("training_args.bin");
+        let has_state = self.has("optimizer.pt") || self.has("scheduler.pt");
+        let is_accelerates = self.has("random_states_0.pkl");
+        let needed = [
+            ("optimizer.pt", is_trainers && self.has("scheduler.pt") && !has_optimizer),
+            ("scheduler.pt", is_trainers && self.has("optimizer.pt")),
+            // It is written last, so a step without it was not finished.
+            ("trainer_state.json", is_trainers && (has_state || is_step)),
+            ("optimizer.bin", is_accelerates && self.has("scheduler.bin") && !has_optimizer),
+        ];
+        let is_missing = |(name, is_needed): &(&str, bool)| *is_needed && !self.has(name);
+        needed.into_iter().filter(is_missing).map(|(name, _)| name).collect()
     }
 }
 

@@ -139,7 +139,7 @@ pub(crate) fn check_files(contents: &Contents) -> Result<FileChecks> {
     let missing = contents.missing_files().into_iter();
     found
         .faults
-        .extend(missing.map(|name| format!("`{name}` is missing, so `Trainer` cannot resume")));
+        .extend(missing.map(|name| format!("`{name}` is missing, so training cannot resume")));
     Ok(found)
 }
 

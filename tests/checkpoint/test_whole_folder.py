@@ -215,6 +215,18 @@ def test_an_added_setting_or_adapter_makes_another_model(saves: Path, tmp_path: 
     assert not report.equal and report.only_in_b == ["adapter_config.json"]
 
 
+def test_a_tensor_that_the_index_leaves_out_is_not_vouched_for(saves: Path, tmp_path: Path) -> None:
+    folder = tmp_path / "shards"
+    checkpoint.convert(saves / "base", folder, max_shard_size=40_000)
+    index = folder / "model.safetensors.index.json"
+    homes = json.loads(index.read_text())["weight_map"]
+    name = "model.layers.0.input_layernorm.weight"
+    unread = [[f"{homes.pop(name)}/{name}", "the index does not list it"]]
+    edit(index, weight_map=homes)
+    assert checkpoint.verify(folder).not_read == unread
+    assert checkpoint.diff(folder, folder).not_read == unread
+
+
 def test_odd_files_are_neither_faults_nor_called_sound(copy: Path) -> None:
     edit(copy / "trainer_state.json", log_history=[{"grad_norm": float("nan")}])
     (copy / "log.json").write_text('{"a": 1}\n{"a": 2}\n')

@@ -106,6 +106,9 @@ impl Contents {
         let read = || {
             let mut weights = open(location)?;
             let mut walk = Walk { own: weights.own_names(), ..Walk::default() };
+            for name in &weights.unlisted {
+                walk.pass_over(name.clone(), "the index does not list it");
+            }
             let top = weights.top.clone();
             if let Some(top) = &top {
                 walk.down_to(weights.home.as_deref(), top, "")?;

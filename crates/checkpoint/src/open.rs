@@ -64,6 +64,8 @@ pub struct Checkpoint {
     pub files: Vec<Location>,
     /// The full names of the other files that were read for it, such as members of an archive.
     pub(crate) members: Vec<String>,
+    /// The tensors in its shards that the index does not put there.
+    pub(crate) unlisted: Vec<String>,
     /// The folder or archive that was opened, if it was no single file.
     pub(crate) top: Option<Folder>,
     /// The full name of its own folder, which is further down if `top` holds several steps.
@@ -90,6 +92,7 @@ impl Checkpoint {
             metadata,
             files,
             members: Vec::new(),
+            unlisted: Vec::new(),
             top: None,
             home: None,
             model_entry,

@@ -89,9 +89,12 @@ fn read_shards(folder: &Folder, index: &str) -> Result<Checkpoint> {
         for (name, tensor) in &tensors {
             match is_listed[name.as_str()] {
                 true => entries.push((name.clone(), Node::Tensor(tensor.clone()))),
-                false => whole.notes.push(format!(
-                    "`{name}` in `{file}` is left out, because the index does not put it there"
-                )),
+                false => {
+                    whole.unlisted.push(format!("{file}/{name}"));
+                    whole.notes.push(format!(
+                        "`{name}` in `{file}` is left out, because the index does not put it there"
+                    ));
+                }
             }
         }
         whole.metadata.extend(shard.metadata);

@@ -227,6 +227,17 @@ def test_a_tensor_that_the_index_leaves_out_is_not_vouched_for(saves: Path, tmp_
     assert checkpoint.diff(folder, folder).not_read == unread
 
 
+def test_leftovers_beside_whole_weights_are_no_faults(copy: Path) -> None:
+    stale = {"weight_map": {"w": "pytorch_model-00001-of-00002.bin"}}
+    (copy / "pytorch_model.bin.index.json").write_text(json.dumps(stale))
+    (copy / "search.index.json").write_text("{}")
+    (copy / "debug.log").symlink_to("nowhere")
+    report = checkpoint.verify(copy)
+    assert report.ok and "search.index.json" in report.other_files
+    assert sorted(dict(report.not_read)) == ["debug.log", "pytorch_model.bin.index.json"]
+    assert checkpoint.diff(copy, copy).equal
+
+
 def test_odd_files_are_neither_faults_nor_called_sound(copy: Path) -> None:
     edit(copy / "trainer_state.json", log_history=[{"grad_norm": float("nan")}])
     (copy / "log.json").write_text('{"a": 1}\n{"a": 2}\n')

@@ -7,6 +7,7 @@
 use std::collections::HashSet;
 
 use serde::Serialize;
+use serde_json::Value;
 use trainio_core::{Error, ErrorKind, Result, choice};
 use trainio_pickle::Pickle;
 use trainio_store::{Location, Pinned};
@@ -210,8 +211,18 @@ impl Walk {
             self.group(prefix.trim_end_matches('/').into(), read)?;
         }
         for index in names.iter().filter(|name| hugging_face::is_index(name)) {
+            let (path, parsed) = (format!("{prefix}{index}"), folder.json(index));
+            let is_here = |file: &Value| names.iter().any(|name| file == name);
+            match parsed.as_ref().map(|it| it["weight_map"].as_object()) {
+                // Other programs' JSON files have this ending too.
+                Ok(None) => continue,
+                // A download of one format also brings the index of the other.
+                Ok(Some(homes)) if prefix.is_empty() && !homes.values().any(is_here) => {
+                    self.pass_over(path, "none of its shards is here");
+                }
+                _ => self.group(path, hugging_face::read(folder, index))?,
+            }
             self.own.insert(folder.name_of(index));
-            self.group(format!("{prefix}{index}"), hugging_face::read(folder, index))?;
         }
         for name in names {
             if !self.own.contains(&folder.name_of(&name)) {
@@ -255,6 +266,11 @@ impl Walk {
             }
         } else {
             let start = start_of(folder, name);
+            let is_gone = start.as_ref().is_err_and(|it| it.kind() == ErrorKind::NotFound);
+            if is_gone && !must_be_state(name) && !name.ends_with(".json") {
+                self.pass_over(path, "it is a link that leads nowhere");
+                return Ok(());
+            }
             let num_bytes = start.as_ref().map_or(0, |(_, num_bytes)| *num_bytes);
             let content = settled(start.and_then(|(head, _)| content(folder, name, &head)))?;
             let file = Some((folder.clone(), name.into()));

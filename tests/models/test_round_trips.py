@@ -318,3 +318,10 @@ def test_the_published_bert_spells_its_norms_gamma_and_beta(tmp_path):
     out = round_trip("hf://google-bert/bert-base-uncased", tmp_path)
     assert logits_of(load_model(out)).equal(logits_of(expected))
     assert transformers.AutoTokenizer.from_pretrained(out)("Hi").input_ids == [101, 7632, 102]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen2", "qwen3"])
+def test_diff_finds_a_round_trip_equal(original, tmp_path, name):
+    cli_report("import", original(name), "--to", "bridge", "-o", tmp_path / "start")
+    cli_report("export", tmp_path / "start", "-o", tmp_path / "back")
+    assert cli_report("diff", original(name), tmp_path / "back")["equal"]

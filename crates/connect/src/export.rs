@@ -297,6 +297,20 @@ fn count_tokens(tokenizer: &Tokenizer, saved: &Saved, remarks: &mut Remarks) -> 
     u64::from(tokenizer.vocab_size()) + added.len() as u64
 }
 
+/// `config` with the values of `original`, if both describe one model. A setting can have several
+/// spellings: GPT-2's `n_inner` is null for four times the hidden size.
+fn as_spelled_in(original: &Object, config: &Object, family: &Family) -> Option<Object> {
+    let mut respelled = config.clone();
+    for (key, value) in respelled.iter_mut().filter(|(key, _)| family.maps(key)) {
+        if let Some(own) = original.get(key) {
+            *value = own.clone();
+        }
+    }
+    let spec = family.read_config(config).ok()?;
+    let is_same = |other: &Object| family.read_config(other).is_ok_and(|it| it == spec);
+    (is_same(original) && is_same(&respelled)).then_some(respelled)
+}
+
 /// The family's keys, and of the original config those that do not describe the computation.
 fn write_config(
     (family, spec): (&Family, &Spec),
@@ -307,6 +321,9 @@ fn write_config(
     const OUTDATED: [&str; 4] =
         ["transformers_version", "_name_or_path", "quantization_config", "auto_map"];
     let mut config = family.write_config(spec);
+    if let Some(respelled) = original.as_ref().and_then(|it| as_spelled_in(it, &config, family)) {
+        config = respelled;
+    }
     // Version 4 of transformers knows the second name only.
     config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.name().into())));
     let is_kept = |key: &str| !OUTDATED.contains(&key) && !FAMILIES.iter().any(|it| it.maps(key));

@@ -166,12 +166,15 @@ def save_tokenizer(folder, size, added=()):
     oracle("transformers").PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(folder)
 
 
-@pytest.mark.parametrize("kind", ["vocabulary", "added", "vocab.txt", "tokenizer.model"])
+@pytest.mark.parametrize("kind", ["vocabulary", "added", "named", "vocab.txt", "tokenizer.model"])
 def test_a_tokenizer_with_more_ids_than_rows_is_refused(pair, kind):
     adapter = pair / "adapter"
     save_tokenizer(pair / "base", 61)
     if kind == "vocab.txt":
         (adapter / kind).write_text("".join(f"w{i}\n" for i in range(62)))
+    elif kind == "named":
+        save_tokenizer(adapter, 61)
+        edit_json(adapter / "tokenizer_config.json", pad_token="[PAD]")
     elif kind == "tokenizer.model":
         text = iter([" ".join(f"w{i}" for i in range(200))])
         with (adapter / kind).open("wb") as file:

@@ -1,6 +1,6 @@
 //! Whether the tokenizer that a merge writes fits the merged model.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use serde_json::Value;
 use trainio_core::display::{grouped, names};
@@ -40,8 +40,10 @@ pub(crate) fn check_fit(base: Pairing, merged: Pairing) -> Result<()> {
 
 /// The tokens whose ids have no row, by id.
 fn beyond_the_rows((files, num_rows): Pairing) -> Result<BTreeMap<u64, String>> {
-    let mut found = BTreeMap::new();
+    let mut found = BTreeMap::<u64, String>::new();
+    let (mut listed, mut named) = (HashSet::<String>::new(), BTreeSet::<String>::new());
     let mut add = |id: Option<u64>, token: Option<&str>| {
+        listed.extend(token.map(str::to_owned));
         if let Some(id) = id.filter(|id| *id >= num_rows) {
             found.insert(id, token.unwrap_or_default().to_owned());
         }
@@ -58,11 +60,13 @@ fn beyond_the_rows((files, num_rows): Pairing) -> Result<BTreeMap<u64, String>> 
             }
             "tokenizer_config.json" => {
                 let config = json::read(file)?;
+                named.extend(special_tokens(&config));
                 for (id, token) in config["added_tokens_decoder"].as_object().into_iter().flatten()
                 {
                     add(id.parse().ok(), token["content"].as_str());
                 }
             }
+            "special_tokens_map.json" => named.extend(special_tokens(&json::read(file)?)),
             "added_tokens.json" => add_vocabulary(&json::read(file)?, &mut add),
             // Transformers reads these only if there is no `tokenizer.json`.
             _ if has_whole => {}
@@ -78,7 +82,28 @@ fn beyond_the_rows((files, num_rows): Pairing) -> Result<BTreeMap<u64, String>> 
             _ => {}
         }
     }
+    // Transformers gives the next id to a special token that is only named, as it is after
+    // `tokenizer.pad_token = "[PAD]"`.
+    let unlisted = named.into_iter().filter(|token| !listed.contains(token));
+    found.extend((listed.len() as u64..).zip(unlisted).filter(|(id, _)| *id >= num_rows));
     Ok(found)
+}
+
+/// The tokens under keys such as `pad_token` and `additional_special_tokens`.
+fn special_tokens(config: &Value) -> Vec<String> {
+    let mut tokens: Vec<&Value> = Vec::new();
+    for (key, value) in config.as_object().into_iter().flatten() {
+        match value {
+            _ if key.ends_with("_token") => tokens.push(value),
+            Value::Array(items) if key.ends_with("_special_tokens") => tokens.extend(items),
+            Value::Object(roles) if key.ends_with("_special_tokens") => {
+                tokens.extend(roles.values());
+            }
+            _ => {}
+        }
+    }
+    let texts = tokens.into_iter().filter_map(|it| it.get("content").unwrap_or(it).as_str());
+    texts.filter(|it| !it.is_empty()).map(String::from).collect()
 }
 
 /// A dict from tokens to ids, or Unigram's list of tokens with their scores.

@@ -206,6 +206,8 @@ def test_counters_and_settings_keep_their_values(
         "model": model.state_dict(),
         "opt": optimizer.state_dict(),
         "schedule": scheduler.state_dict(),
+        **{it: torch.tensor(4097.0) for it in ("iter_num", "global_steps", "tokens_seen")},
+        "model_ema": {"decay": torch.tensor(0.9999)},
         "grad_scaler": {"scale": torch.tensor([65536.0])},
         "callbacks": {"ModelCheckpoint": {"current_score": torch.tensor(2.345678)}},
     }

@@ -6,31 +6,31 @@ use std::collections::HashSet;
 use super::module_and_leaf;
 use crate::Tensor;
 
-/// Counters and settings, wherever they are.
-const NAMES: [&str; 22] = [
+/// The words that make a single number a counter or a setting, wherever it is.
+const WORDS: [&str; 20] = [
     "step",
     "steps",
-    "global_step",
+    "iter",
+    "iters",
     "iteration",
+    "iterations",
     "epoch",
-    "last_epoch",
-    "num_updates",
-    "n_averaged",
-    "num_batches_tracked",
-    "step_count",
-    "_step_count",
-    "optimization_step",
+    "epochs",
+    "updates",
+    "count",
+    "counter",
+    "averaged",
+    "tracked",
+    "seen",
+    "consumed",
     "lr",
-    "learning_rate",
-    "base_lrs",
-    "_last_lr",
-    "loss_scale",
-    "cur_scale",
-    "growth_tracker",
-    "_growth_tracker",
+    "lrs",
+    "decay",
+    "loss",
     "best",
-    "best_model_score",
 ];
+/// Those whose words could also be a model's.
+const NAMES: [&str; 4] = ["learning_rate", "cur_scale", "growth_tracker", "_growth_tracker"];
 /// Parts of the names under which trainers keep everything but the model.
 const HOLDERS: [&str; 7] = ["optim", "sched", "scaler", "callbacks", "loops", "rng", "metrics"];
 /// What an optimizer keeps for each element of a parameter. Torch casts these with the parameter.
@@ -49,7 +49,9 @@ pub(super) fn find(tensors: &[(String, Tensor)]) -> Vec<bool> {
         // The learning rates of a scheduler are a list, so the last part of their names is a number.
         let own_name = name.rsplit('.').find(|it| it.parse::<u64>().is_err()).unwrap_or(leaf);
         // A gradient scaler that was saved by itself has `scale` at the top.
-        let is_known = NAMES.contains(&own_name) || name == "scale";
+        let is_known = name == "scale"
+            || NAMES.contains(&own_name)
+            || own_name.split('_').any(|word| WORDS.contains(&word));
         let is_state = (is_held || with_step.contains(module)) && !MOMENTS.contains(&leaf);
         is_single(tensor) && (is_known || is_state)
             || has_part("param_groups")

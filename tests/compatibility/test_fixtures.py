@@ -24,6 +24,8 @@ OPENED = set()
 UNRECORDED = {"objects-v1", "uploads-v1", "tokenizers-v1"}
 # A journal knows its files by their dates, which git does not keep. tests/safety makes real ones.
 UNRECORDED |= {"trainio.replacement"}
+# This one names uploads, which live only in their server. tests/storage makes real ones.
+UNRECORDED |= {"trainio.object-replacement"}
 
 
 def opens(*formats):

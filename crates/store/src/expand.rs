@@ -7,7 +7,7 @@ use trainio_core::{Error, ErrorKind, Result};
 
 use crate::listing::Kind;
 use crate::local::found;
-use crate::remote::{Link, wait};
+use crate::replace::objects;
 use crate::{Entry, Location};
 
 /// The files that `pattern` stands for, sorted by name.
@@ -162,7 +162,7 @@ fn remote_matches(pattern: &Location) -> Result<Vec<(Location, Kind)>> {
             if kind == Kind::File {
                 continue;
             }
-            let (entries, exists) = wait(Link::new(&folder)?.list(start, None))?;
+            let (entries, exists) = objects::listing(&folder, start)?;
             let entries =
                 entries.into_iter().filter(|it| glob.matches_with(&it.location.file_name(), GLOB));
             let entries = entries.map(|it| (it.location, Kind::of(it.is_folder)));

@@ -9,7 +9,7 @@ use trainio_core::{Error, ErrorKind, Result};
 
 use crate::local::{found, remove_file};
 use crate::remote::{Link, Status, delete, wait};
-use crate::replace::{JOURNAL_FOLDER, recover_file, recover_folder};
+use crate::replace::{JOURNAL_FOLDER, objects, recover_file, recover_folder};
 use crate::{Location, Staged, publish};
 
 const NUM_DELETIONS_AT_ONCE: usize = 32;
@@ -71,12 +71,14 @@ impl Location {
             return Ok(self.status()?.map(|status| Kind::of(status.is_dir())));
         }
         let link = Link::new(self)?;
-        wait(async {
-            if link.status().await?.is_some() {
-                return Ok(Some(Kind::File));
-            }
-            Ok((!link.is_web() && link.list("", Some(1)).await?.1).then_some(Kind::Folder))
-        })
+        let is_file = || Ok(wait(link.status())?.is_some());
+        if is_file()? {
+            Ok(Some(Kind::File))
+        } else if !link.is_web() && wait(link.list("", Some(1)))?.1 {
+            Ok(Some(Kind::Folder))
+        } else {
+            Ok((objects::recover_object(self)? && is_file()?).then_some(Kind::File))
+        }
     }
 
     /// The status of what a local name leads to, or `None` if that does not exist.
@@ -110,7 +112,7 @@ impl Location {
     /// [`Location::list`] with what it would otherwise take a request each to learn.
     pub fn entries(&self) -> Result<Vec<Entry>> {
         if !self.is_local() {
-            let (entries, exists) = wait(Link::new(self)?.list("", None))?;
+            let (entries, exists) = objects::listing(self, "")?;
             return exists.then_some(entries).ok_or_else(|| self.not_found());
         }
         let describe = |location: Self| {

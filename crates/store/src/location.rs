@@ -10,7 +10,7 @@ use trainio_core::{Error, Result};
 
 use crate::local::{destination, folder_of, is_mine, is_sticky};
 use crate::remote::{Address, Link, wait};
-use crate::replace::recover_file;
+use crate::replace::{objects, recover_file};
 use crate::{Source, Staged, StorageOptions, publish};
 
 /// Where a file or folder is, or will be: a local path, or an `s3`, `gs`, `az` or `http(s)` URL.
@@ -220,9 +220,10 @@ impl Location {
                 recover_file(path)?;
                 fs::read(path).map_err(|cause| Error::io("read", self, cause))
             }
-            None => Ok(wait(Link::new(self)?.download((None, None), &|_| true))?
-                .unwrap_or_default()
-                .into()),
+            None => objects::reading(self, || {
+                let content = wait(Link::new(self)?.download((None, None), &|_| true))?;
+                Ok(content.unwrap_or_default().into())
+            }),
         }
     }
 

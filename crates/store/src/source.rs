@@ -11,7 +11,7 @@ use bytes::Bytes;
 use trainio_core::{Error, Progress, Result};
 
 use crate::remote::{self, Object};
-use crate::replace::recover_file;
+use crate::replace::{objects, recover_file};
 use crate::{Fingerprint, Hasher, Location};
 
 /// An open file. It has no cursor, so clones, threads and forked processes can share it.
@@ -33,7 +33,7 @@ enum Backing {
 impl Source {
     pub(crate) fn open(location: &Location) -> Result<Self> {
         if !location.is_local() {
-            let object = Object::open(location)?;
+            let object = objects::reading(location, || Object::open(location))?;
             let (num_bytes, backing) = (object.status.num_bytes, Backing::Object(object.into()));
             return Ok(Self { location: location.clone(), backing, num_bytes });
         }

@@ -13,7 +13,7 @@ use trainio_core::{Error, Progress, Result, Silent};
 use crate::local::{Access, Stamp, destination};
 use crate::lock::{LOCK_TIMEOUT, Waiting};
 use crate::remote::{Link, Upload};
-use crate::replace::{Replaces, recover_file, taken_over};
+use crate::replace::{Replaces, objects, recover_file, taken_over};
 use crate::turn::{Queue, Turn};
 use crate::{Fingerprint, Hasher, Location, Replacement, Source, staged_remote};
 
@@ -103,6 +103,7 @@ impl Staged {
         if let Some(link) = link {
             let spool = Location::from(staged.destination.as_path());
             staged.upload = Some(Upload::begin(link, &spool, waiting)?.into());
+            objects::finish(target)?;
         }
         Ok(staged)
     }

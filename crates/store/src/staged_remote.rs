@@ -13,8 +13,9 @@ use trainio_core::{Error, Result};
 use crate::held::Committing;
 use crate::listing::MAX_COPY_BYTES;
 use crate::local::{Access, folder_of, sync_folder};
-use crate::remote::{Link, spool_folder, wait};
-use crate::staged::{hidden_sibling, not_a_file};
+use crate::remote::{Link, Upload, spool_folder, wait};
+use crate::replace::objects::{Journal, Member, copy_of};
+use crate::staged::not_a_file;
 use crate::{Fingerprint, Location, Staged};
 
 /// The local name under which a remote target is staged. Every process here finds the same one.
@@ -85,6 +86,26 @@ impl Staged {
         self.close()
     }
 
+    /// Sends even a small file as a multipart upload, which another process could complete.
+    fn as_member(&mut self, old: &Old) -> Result<Option<Member>> {
+        if self.upload.as_ref().is_some_and(|it| it.num_sent_bytes == 0) {
+            self.send_spooled()?;
+            self.close()?;
+        }
+        let (num_bytes, content) = (self.num_bytes, self.fingerprint());
+        let Some((upload, (_, key))) = self.upload.as_mut().zip(old.target.remote()) else {
+            return Ok(None);
+        };
+        Ok(Some(Member {
+            key: key.to_string_lossy().into(),
+            is_entry: old.is_entry,
+            old_version: old.version.clone(),
+            num_bytes,
+            content,
+            upload: upload.sent_parts()?,
+        }))
+    }
+
     /// Publishes a local member of a set that also has remote ones.
     fn rename(&self) -> std::io::Result<()> {
         Access::at(&self.destination)?.map_or(Ok(()), |access| access.give(self.partial()))?;
@@ -119,20 +140,50 @@ pub(crate) fn publish(mut files: Vec<Staged>, entries: Vec<Staged>) -> Result<()
         Old::find(if file.upload.is_some() { file.target() } else { &local }, number >= num_others)
     });
     let olds = olds.collect::<Result<Vec<_>>>()?;
-    let ready = olds.iter().try_for_each(Old::set_aside).and_then(|()| {
-        files.iter().flat_map(|file| &file.upload).try_for_each(|upload| upload.confirm())
-    });
-    ready.inspect_err(|_| drop(olds.iter().try_for_each(Old::forget)))?;
+    let journal = journal_of(&mut files, &olds)?;
+    let remove_journal = || journal.iter().try_for_each(|it| it.remove(&olds[0].target));
+    let ready = (olds.iter().try_for_each(Old::set_aside))
+        .and_then(|()| journal.iter().try_for_each(|it| it.store(&olds[0].target)));
 
     let committing = Committing::begin();
+    // After a kill, the next command needs the uploads that the journal names.
+    uploads(&files).for_each(|it| it.set_aborted_with_lease(journal.is_none()));
+    let ready = ready.and_then(|()| uploads(&files).try_for_each(Upload::confirm));
+    let is_begun = ready.is_ok();
     let mut old_entries = olds.iter().rev().filter(|old| old.is_entry && old.existed);
-    let committed = (old_entries.try_for_each(|old| old.target.remove_file()))
+    let committed = ready
+        .and_then(|()| old_entries.try_for_each(|old| old.target.remove_file()))
         .and_then(|()| files.iter_mut().try_for_each(Staged::commit));
-    // If the way back fails too, there is no entry, and the copies stay for the user.
-    committed.inspect_err(|_| drop(take_back(&olds)))?;
+    if let Err(error) = committed {
+        // If the journal cannot be removed, the next command finishes the work instead.
+        if remove_journal().is_ok() || !is_begun {
+            uploads(&files).for_each(|it| it.set_aborted_with_lease(true));
+            // If the way back fails, there is no entry, and the copies stay for the user.
+            let _ = if is_begun { take_back(&olds) } else { olds.iter().try_for_each(Old::forget) };
+        }
+        return Err(error);
+    }
     drop(committing);
     files.iter_mut().try_for_each(|file| file.set_kept(false))?;
-    olds.iter().try_for_each(Old::forget)
+    olds.iter().try_for_each(Old::forget)?;
+    remove_journal()
+}
+
+fn uploads(files: &[Staged]) -> impl Iterator<Item = &Upload> {
+    files.iter().filter_map(|file| file.upload.as_deref())
+}
+
+/// What lets the next command finish this replacement. A set that is new needs none, and one that
+/// is spread over several buckets or disks cannot have one.
+fn journal_of(files: &mut [Staged], olds: &[Old]) -> Result<Option<Journal>> {
+    let bucket_of = |old: &Old| old.target.with_path("".into());
+    if !olds.iter().any(|old| old.is_entry && old.existed)
+        || olds.iter().any(|old| bucket_of(old) != bucket_of(&olds[0]))
+    {
+        return Ok(None);
+    }
+    let members = files.iter_mut().zip(olds).map(|(file, old)| file.as_member(old));
+    Ok(members.collect::<Result<Option<_>>>()?.map(|files| Journal { files }))
 }
 
 /// What a member of a set replaces.
@@ -166,7 +217,7 @@ impl Old {
     }
 
     fn aside(&self) -> Location {
-        hidden_sibling(&self.target, "previous")
+        copy_of(&self.target)
     }
 
     fn set_aside(&self) -> Result<()> {

@@ -165,7 +165,7 @@ pub(crate) async fn delete(object: &Location) -> Result<()> {
 }
 
 /// False if the upload may still be there.
-async fn abort(target: &Link, upload: Option<String>) -> bool {
+pub(super) async fn abort(target: &Link, upload: Option<String>) -> bool {
     let Some(upload) = upload else { return true };
     let aborted = target.call(0, |store| store.abort_multipart(&target.key, &upload)).await;
     aborted.err().is_none_or(|failure| !failure.is_passing())

@@ -233,6 +233,12 @@ impl Link {
         }
     }
 
+    /// Makes this an object with `content`, in one request.
+    pub async fn put(&self, content: Bytes) -> Result<()> {
+        let put = self.call(content.len() as u64, |it| it.put(&self.key, content.clone().into()));
+        put.await.map(drop).map_err(|failure| self.error("publish", &failure))
+    }
+
     /// Deletes the object, which need not exist.
     pub async fn delete(&self) -> Result<()> {
         // Azure's client names the key in the request's body, where it is not restored.

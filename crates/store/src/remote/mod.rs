@@ -31,4 +31,4 @@ pub(crate) use link::{Link, Status};
 pub(crate) use object::{Object, prefetch};
 pub use options::StorageOptions;
 pub(crate) use process::{lock, wait};
-pub(crate) use upload::{Upload, spool_folder};
+pub(crate) use upload::{SentParts, Upload, spool_folder};

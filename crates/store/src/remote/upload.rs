@@ -5,13 +5,13 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use bytes::Bytes;
-use object_store::ObjectStoreExt;
 use object_store::multipart::PartId;
-use trainio_core::{Error, Result, Silent};
+use serde::{Deserialize, Serialize};
+use trainio_core::{Error, ErrorKind, Result, Silent};
 
 use super::Link;
 use super::cache::private_folder;
-use super::lease::Lease;
+use super::lease::{Lease, abort};
 use super::process::{Task, wait};
 use crate::lock::Waiting;
 use crate::{Fingerprint, Location};
@@ -29,6 +29,33 @@ const MAX_BYTES_IN_FLIGHT: u64 = 64 << 20;
 /// Where the bytes of remote files wait on this machine.
 pub(crate) fn spool_folder() -> Result<Location> {
     private_folder(crate::cache_area::UPLOADS).map(Location::from)
+}
+
+/// A multipart upload whose parts have all arrived. Any process can complete it.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SentParts {
+    id: String,
+    parts: Vec<String>,
+}
+
+impl SentParts {
+    /// Makes the object appear. False if the store no longer has the upload.
+    pub fn complete(&self, link: &Link, num_bytes: u64) -> Result<bool> {
+        let parts = || self.parts.iter().map(|it| PartId { content_id: it.clone() }).collect();
+        // Joining the parts takes far less time than sending them.
+        let completed =
+            link.call(num_bytes / 1024, |it| it.complete_multipart(&link.key, &self.id, parts()));
+        match wait(async { Ok(completed.await) })? {
+            Ok(_) => Ok(true),
+            Err(failure) if failure.is_missing() => Ok(false),
+            Err(failure) => Err(link.error("publish", &failure)),
+        }
+    }
+
+    /// Frees the parts, unless the upload has been completed.
+    pub fn abort(&self, link: &Link) -> Result<()> {
+        wait(async { Ok(abort(link, Some(self.id.clone())).await) }).map(drop)
+    }
 }
 
 pub(crate) struct Upload {
@@ -131,35 +158,43 @@ impl Upload {
         wait(self.lease.confirm())
     }
 
-    /// Makes the object appear: the parts that were sent, or else `only_part`.
-    pub fn commit(&mut self, only_part: Bytes, content: Fingerprint) -> Result<()> {
-        let (link, key) = (&self.link, &self.link.key);
-        let failed = |failure| link.error("publish", &failure);
-        let Some(id) = &self.id else {
-            let put = link.call(only_part.len() as u64, |it| it.put(key, only_part.clone().into()));
-            return wait(async { put.await.map(drop).map_err(failed) });
-        };
+    /// The parts that were sent. The caller has waited for them.
+    pub fn sent_parts(&mut self) -> Result<SentParts> {
         // A part that failed has left a gap, even if the caller went on after the error.
         if self.parts.len() != self.num_parts {
-            return Err(Error::usage(format!(
-                "cannot publish `{}` after a failed write",
-                link.location
-            )));
+            let location = &self.link.location;
+            return Err(Error::usage(format!("cannot publish `{location}` after a failed write")));
         }
-        let joining = self.num_sent_bytes / 1024;
-        let completed = link.call(joining, |it| it.complete_multipart(key, id, self.parts.clone()));
-        match wait(async { Ok(completed.await) })? {
-            Ok(_) => {}
-            // The upload is gone also if an earlier try completed it, and only the answer was lost.
-            Err(failure) if failure.is_missing() && self.has_arrived(content) => {}
-            Err(failure) => return Err(failed(failure)),
+        let parts = self.parts.iter().map(|it| it.content_id.clone()).collect();
+        Ok(SentParts { id: self.id()?, parts })
+    }
+
+    /// Sets whether the upload is aborted when the lease ends, as it is at first.
+    pub fn set_aborted_with_lease(&self, is_aborted: bool) {
+        self.lease.set_upload(self.id.clone().filter(|_| is_aborted));
+    }
+
+    /// Makes the object appear: the parts that were sent, or else `only_part`.
+    pub fn commit(&mut self, only_part: Bytes, content: Fingerprint) -> Result<()> {
+        if self.id.is_none() {
+            return wait(self.link.put(only_part));
         }
+        // The upload is gone also if an earlier try completed it, and only the answer was lost.
+        if !self.sent_parts()?.complete(&self.link, self.num_sent_bytes)?
+            && !self.has_arrived(content)?
+        {
+            let location = &self.link.location;
+            let message = format!("cannot publish `{location}`: the store no longer has its parts");
+            return Err(Error::new(ErrorKind::Io, message).with_hint("run the job again"));
+        }
+        self.id = None;
         self.lease.set_upload(None);
         Ok(())
     }
 
-    fn has_arrived(&self, content: Fingerprint) -> bool {
-        self.link.location.open().and_then(|source| source.fingerprint(&Silent)) == Ok(content)
+    fn has_arrived(&self, content: Fingerprint) -> Result<bool> {
+        Ok(wait(self.link.status())?.is_some()
+            && self.link.location.open()?.fingerprint(&Silent)? == content)
     }
 }
 

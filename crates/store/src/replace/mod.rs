@@ -4,8 +4,11 @@
 //! the old files aside, moves the new ones in, and commits by renaming its first journal. Only then
 //! are the old files deleted. If it is killed, the next reader or writer finds the journal
 //! and [`recover`]s: before the commit it puts the old files back, and after it it tidies up.
+//!
+//! [`objects`] has the journal for object storage, where nothing can be renamed.
 
 mod journal;
+pub(crate) mod objects;
 mod recover;
 
 use std::collections::HashSet;

@@ -379,3 +379,11 @@ def test_ties_between_the_parts_of_a_state(tmp_path):
     state = {"a": {}, "b": None}
     saved(tmp_path / "c", a={"x": shared, "y": shared}, b=[shared]).restore(state)
     assert state["a"]["x"] is state["a"]["y"] is state["b"][0]
+
+
+def test_parameters_with_no_names_cannot_be_regrouped(tmp_path):
+    old, new = layers(), layers(1)
+    train(old, before := optim.Adam(old.parameters()))
+    after = optim.Adam(grouped(new, ([2], {}), ([0, 1], {})))
+    with pytest.raises(trainio.DataError, match=r"groups of \[6\].*now has \[2, 4\]"):
+        saved(tmp_path, optimizer=before).restore({"optimizer": after})

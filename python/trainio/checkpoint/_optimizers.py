@@ -214,6 +214,13 @@ class Matcher:
             sources.append(source)
         if len(unknown) != len(nameless):
             raise _cannot_match(name, len(unknown), len(nameless))
+        theirs = _group_sizes(saved["param_groups"], nameless)
+        if theirs != (ours := _group_sizes(optimizer.param_groups, unknown)):
+            raise DataError(
+                f"`{name}` was saved with groups of {theirs} parameters that have no name, and now "
+                f"has {ours}, so they cannot be matched by position",
+                hint="restore it with the groups that it had, and save it with its model",
+            )
         for at, source in zip(unknown, nameless, strict=True):
             sources[at] = source
         found = Counter(it for it in sources if it is not None)
@@ -278,6 +285,12 @@ class Matcher:
                 raise DataError(message, hint="pass `strict=False` to start it with no state")
             plan.notes.append(f"{message}, so it starts with no state")
             plan.afresh.add(at)
+
+
+def _group_sizes(groups: list[dict[str, Any]], positions: list[int]) -> list[int]:
+    """How many of `positions` are in each group that has any."""
+    owners = [at for at, group in enumerate(groups) for _ in group["params"]]
+    return list(Counter(owners[it] for it in positions).values())
 
 
 def _cannot_match(name: str, num_live: int, num_saved: int) -> DataError:

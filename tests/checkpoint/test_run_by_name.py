@@ -387,3 +387,15 @@ def test_parameters_with_no_names_cannot_be_regrouped(tmp_path):
     after = optim.Adam(grouped(new, ([2], {}), ([0, 1], {})))
     with pytest.raises(trainio.DataError, match=r"groups of \[6\].*now has \[2, 4\]"):
         saved(tmp_path, optimizer=before).restore({"optimizer": after})
+
+
+@pytest.mark.filterwarnings("ignore:.*duplicate parameters")
+@pytest.mark.parametrize("order", [[0, 1, 2], [0, 2, 1], [1, 0]])
+def test_a_tied_parameter_that_a_group_lists_twice(tmp_path, order, caplog):
+    old, new = layers(), layers(1)
+    for model in (old, new):
+        model[2] = model[0]
+    train(old, before := optim.Adam(grouped(old, ([0, 1, 2], {}))))
+    after = optim.Adam(grouped(new, (order, {})))
+    saved(tmp_path, model=old, optimizer=before).restore({"model": new, "optimizer": after})
+    assert moments(new, after) == moments(old, before) and not caplog.text

@@ -77,7 +77,9 @@ def named_state(
     """The state with names for keys. One that is not in torch's form is returned as it is."""
     _check_sharding(name, optimizer)
     state, parameters = optimizer.state_dict(), parameters_of(optimizer)
-    if not _is_state(state) or _keys_of(state) != list(range(len(parameters))):
+    # Torch gives a tied parameter that a group lists twice its last position both times.
+    last = {id(it): at for at, it in enumerate(parameters)}
+    if not _is_state(state) or _keys_of(state) != [last[id(it)] for it in parameters]:
         return state, None
     found = [names.of(parameter) for parameter in parameters]
     # Names are relative to the module that holds all the parameters, if one does.
@@ -90,7 +92,7 @@ def named_state(
         return _full_names(held)[0] if held else label or position
 
     keys = list(map(key, range(len(found)), found, _labels(optimizer.param_groups)))
-    counts = Counter(map(str, keys))
+    counts = Counter(str(keys[at]) for at in last.values())
     renamed = {at: it if counts[str(it)] == 1 else at for at, it in enumerate(keys)}
     groups = [g | {"params": [renamed[at] for at in g["params"]]} for g in state["param_groups"]]
     by_name = {renamed.get(at, at): values for at, values in state["state"].items()}
@@ -176,10 +178,8 @@ class Matcher:
             )
         keys = _keys_of(saved)
         plan = Plan(name, optimizer, saved, sources)
-        taken = set(sources)
-        dropped = [
-            str(it) for at, it in enumerate(keys) if at not in taken and it in saved["state"]
-        ]
+        taken = {keys[it] for it in sources if it is not None}
+        dropped = [str(it) for it in keys if it not in taken and it in saved["state"]]
         added = [held[0] for held, source in zip(names, sources, strict=True) if source is None]
         if added:
             plan.notes.append(f"`{name}` has no saved state for {some_names(added)}")
@@ -223,7 +223,8 @@ class Matcher:
             )
         for at, source in zip(unknown, nameless, strict=True):
             sources[at] = source
-        found = Counter(it for it in sources if it is not None)
+        distinct = dict(zip(map(id, parameters), sources, strict=True))
+        found = Counter(it for it in distinct.values() if it is not None)
         if not found and keys:
             raise DataError(
                 f"`{name}` trains {some_names([it[0] for it in names])}, and none of those is "

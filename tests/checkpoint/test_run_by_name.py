@@ -399,3 +399,13 @@ def test_a_tied_parameter_that_a_group_lists_twice(tmp_path, order, caplog):
     after = optim.Adam(grouped(new, (order, {})))
     saved(tmp_path, model=old, optimizer=before).restore({"model": new, "optimizer": after})
     assert moments(new, after) == moments(old, before) and not caplog.text
+
+
+def test_a_list_of_parameters_is_filled_in_place(tmp_path):
+    old, new = layers(), layers(1)
+    train(old, before := optim.Adam(old.parameters()))
+    after = optim.Adam(grouped(new, ([2, 1, 0], {})))
+    run = saved(tmp_path, weights=list(old.parameters()), optimizer=before)
+    run.restore({"weights": list(new.parameters()), "optimizer": after})
+    assert frozen(new.state_dict()) == frozen(old.state_dict())
+    assert moments(new, after) == moments(old, before)

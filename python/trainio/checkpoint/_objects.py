@@ -77,7 +77,15 @@ def refuse_megatron(name: str, thing: Any) -> None:
 
 def is_filled_in_place(live: Any, saved: Any) -> bool:
     is_dict = isinstance(live, MutableMapping) and isinstance(saved, dict)
-    return isinstance(live, torch.Tensor) or is_dict
+    # An optimizer points at parameters, so replacing a list of them would leave it untrained ones.
+    is_list = isinstance(live, list) and isinstance(saved, list) and _holds_parameters(live)
+    return isinstance(live, torch.Tensor) or is_dict or is_list
+
+
+def _holds_parameters(live: Any) -> bool:
+    if isinstance(live, MutableMapping | list):
+        return any(map(_holds_parameters, live if isinstance(live, list) else live.values()))
+    return isinstance(live, nn.Parameter)
 
 
 def _pairs(live: Any, saved: Any) -> list[tuple[Any, Any, Any]]:

@@ -409,3 +409,15 @@ def test_a_list_of_parameters_is_filled_in_place(tmp_path):
     run.restore({"weights": list(new.parameters()), "optimizer": after})
     assert frozen(new.state_dict()) == frozen(old.state_dict())
     assert moments(new, after) == moments(old, before)
+
+
+def test_torchs_dict_of_an_optimizer_is_restored_by_name(tmp_path):
+    old, new = layers(), layers(1)
+    train(old, before := optim.Adam(old.parameters()))
+    named = oracle("torch.distributed.checkpoint.state_dict").get_optimizer_state_dict(old, before)
+    run = saved(tmp_path, model=old, optimizer=named)
+    after = optim.Adam(grouped(new, ([2, 1, 0], {})))
+    run.restore({"model": new, "optimizer": after})
+    assert moments(new, after) == moments(old, before)
+    with pytest.raises(trainio.DataError, match="other parameters"):
+        run.restore({"model": new, "optimizer": optim.Adam(new[0].parameters())})

@@ -162,7 +162,7 @@ class Matcher:
     def plan(self, name: str, optimizer: Optimizer, saved: Any) -> "Plan":
         description = self._descriptions.get(name)
         if description is None or not _is_state(saved):
-            return plan_by_position(name, optimizer, saved)
+            return self._plan_undescribed(name, optimizer, saved)
         theirs, ours = description["classes"], _classes(optimizer)
         if theirs[0] not in ours and ours[0] not in theirs:
             raise DataError(
@@ -187,6 +187,24 @@ class Matcher:
             plan.notes.append(f"`{name}` no longer trains {some_names(dropped)}")
         self._check_fit(plan, names)
         return plan
+
+    def _plan_undescribed(self, name: str, optimizer: Optimizer, saved: Any) -> "Plan":
+        """A plain dict has names for keys if torch's `get_optimizer_state_dict` made it."""
+        keys = _keys_of(saved) if _is_state(saved) else []
+        if not keys or not all(isinstance(it, str) for it in keys):
+            return plan_by_position(name, optimizer, saved)
+        found = [self._names.of(it) for it in parameters_of(optimizer)]
+        if not all(found):
+            return plan_by_position(name, optimizer, saved)
+        positions = {key: at for at, key in enumerate(keys)}
+        sources = [next((positions[n] for _, n in it if n in positions), None) for it in found]
+        if len(sources) != len(keys) or set(sources) != set(positions.values()):
+            raise DataError(
+                f"`{name}` was saved as a plain dict, for other parameters than it has now: "
+                f"{some_names(list(map(str, keys)))}",
+                hint="restore it with those parameters, and save the optimizer itself",
+            )
+        return Plan(name, optimizer, saved, sources)
 
     def _by_name(
         self, name: str, optimizer: Optimizer, saved: Any, names: list[list[str]]

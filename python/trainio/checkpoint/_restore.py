@@ -125,8 +125,7 @@ class Restore:
     def _plan_optimizers(self, parts: Mapping[str, Any], *, strict: bool) -> None:
         """Plans the optimizers, and puts each scheduler's lists in the order of its groups."""
         described, schedulers = self._descriptions["optimizers"], self._descriptions["schedulers"]
-        needs_names = described and (self._optimizers or schedulers)
-        names = _parts.ParameterNames(parts if needs_names else {})
+        names = _parts.ParameterNames(parts if self._optimizers or schedulers else {})
         matcher = _optimizers.Matcher(self._checkpoint, described, names, strict=strict)
         plans = {id(it[1].param_groups): matcher.plan(*it) for it in self._optimizers}
         for at, (name, thing, saved) in enumerate(self._objects):

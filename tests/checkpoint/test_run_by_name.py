@@ -421,3 +421,23 @@ def test_torchs_dict_of_an_optimizer_is_restored_by_name(tmp_path):
     assert moments(new, after) == moments(old, before)
     with pytest.raises(trainio.DataError, match="other parameters"):
         run.restore({"model": new, "optimizer": optim.Adam(new[0].parameters())})
+
+
+class Container(optim.Optimizer):
+    def __init__(self, model):
+        super().__init__(model.parameters(), {})
+        self.inner = optim.Adam(model.parameters())
+
+    def state_dict(self):
+        return {"inner": self.inner.state_dict()}
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state["inner"])
+
+
+def test_an_optimizer_with_its_own_form_of_state(tmp_path):
+    old, new = layers(), layers(1)
+    before, after = Container(old), Container(new)
+    train(old, before.inner)
+    saved(tmp_path, model=old, optimizer=before).restore({"model": new, "optimizer": after})
+    assert moments(new, after.inner) == moments(old, before.inner)

@@ -71,6 +71,11 @@ def _is_state(saved: Any) -> bool:
     return isinstance(saved, dict) and {"state", "param_groups"} <= saved.keys()
 
 
+def has_own_form(optimizer: Optimizer, saved: Any) -> bool:
+    """Whether only its own `load_state_dict` knows its state, as with a container of optimizers."""
+    return not _is_state(saved) and not _is_state(optimizer.state_dict())
+
+
 def named_state(
     name: str, optimizer: Optimizer, names: ParameterNames
 ) -> tuple[dict[str, Any], Description | None]:

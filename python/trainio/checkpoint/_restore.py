@@ -98,7 +98,7 @@ class Restore:
             if isinstance(saved, dict):
                 saved |= _own_buffers(self._own["buffers"], name)
             self._models.append(_load.Plan(thing, _load.as_checkpoint({name: saved}), name))
-        elif isinstance(thing, Optimizer):
+        elif isinstance(thing, Optimizer) and not _optimizers.has_own_form(thing, saved):
             self._optimizers.append((name, thing, saved))
         elif hasattr(thing, "load_state_dict") or _parts.is_generator(thing):
             _objects.refuse_megatron(name, thing)

@@ -441,3 +441,14 @@ def test_an_optimizer_with_its_own_form_of_state(tmp_path):
     train(old, before.inner)
     saved(tmp_path, model=old, optimizer=before).restore({"model": new, "optimizer": after})
     assert moments(new, after.inner) == moments(old, before.inner)
+
+
+def test_a_fresh_weight_is_not_taken_for_a_frozen_one(tmp_path):
+    def make():
+        model = nn.Sequential(nn.RMSNorm(3).requires_grad_(False), nn.RMSNorm(3), nn.Linear(3, 2))
+        return model, optim.Adam(model[1:].parameters())
+
+    old, before = make()
+    train(old, before)
+    with pytest.raises(trainio.DataError, match="in no module"):
+        saved(tmp_path, model=old, optimizer=before).restore({"optimizer": make()[1]})

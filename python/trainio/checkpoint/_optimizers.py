@@ -229,8 +229,9 @@ class Matcher:
                 source = by_label[label]
                 source = None if names[at] and saved_names[source] else source
             if source is None and not names[at] and not nameless and not label:
-                names[at] = self._recognise(parameter, saved_names)
-                source = next((by_name[it] for it in names[at] if it in by_name), None)
+                # Fresh values may equal those of a frozen weight, so only a trained one counts.
+                names[at] = [it for it in self._recognise(parameter, saved_names) if it in by_name]
+                source = by_name[names[at][0]] if names[at] else None
             if source is None and not self._is_known(names[at], label, saved_names, keys):
                 unknown.append(at)
             names[at] = names[at] or [label or f"parameter {at}"]

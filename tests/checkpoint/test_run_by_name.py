@@ -452,3 +452,21 @@ def test_a_fresh_weight_is_not_taken_for_a_frozen_one(tmp_path):
     train(old, before)
     with pytest.raises(trainio.DataError, match="in no module"):
         saved(tmp_path, model=old, optimizer=before).restore({"optimizer": make()[1]})
+
+
+def test_a_scheduler_inside_another_object_cannot_be_regrouped(tmp_path):
+    class Schedulers:
+        def __init__(self, optimizer):
+            inner = schedules.LambdaLR(optimizer, lambda step: 0.5**step)
+            self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
+
+    def make(*groups):
+        model = layers()
+        optimizer = optim.Adam(grouped(model, *groups))
+        return {"model": model, "optimizer": optimizer, "schedulers": Schedulers(optimizer)}
+
+    fast, slow = ([0], {"lr": 0.1}), ([1, 2], {"lr": 0.01})
+    run = saved(tmp_path, **make(fast, slow))
+    assert run.restore(make(fast, slow)) == 1
+    with pytest.raises(trainio.DataError, match="holds a scheduler"):
+        run.restore(make(slow, fast))

@@ -159,6 +159,15 @@ class Regrouping:
             )
         return self._reordered(name, scheduler.state_dict(), saved)
 
+    def refuse_hidden_scheduler(self, name: str, saved: Any) -> None:
+        """For an object that does not show an optimizer, such as a container of schedulers."""
+        if self.schedules != list(range(len(self._saved))) and _holds_schedule(saved):
+            raise DataError(
+                f"the groups of `{self._name}` have changed, and `{name}` holds a scheduler whose "
+                "groups cannot be matched",
+                hint="give the groups as they were saved, or put the scheduler itself in the state",
+            )
+
     def _reordered(self, name: str, live: Any, saved: Any) -> Any:
         if not isinstance(live, dict) or not isinstance(saved, dict):
             return saved
@@ -193,6 +202,12 @@ class Regrouping:
             "an item for each",
             hint="give the groups in the saved order, or leave the scheduler out of this restore",
         )
+
+
+def _holds_schedule(saved: Any) -> bool:
+    if isinstance(saved, dict):
+        return not _PER_GROUP.isdisjoint(saved) or any(map(_holds_schedule, saved.values()))
+    return isinstance(saved, list | tuple) and any(map(_holds_schedule, saved))
 
 
 def _own_copy(value: Any) -> Any:

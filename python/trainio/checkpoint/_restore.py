@@ -130,6 +130,8 @@ class Restore:
         plans = {id(it[1].param_groups): matcher.plan(*it) for it in self._optimizers}
         for at, (name, thing, saved) in enumerate(self._objects):
             if (optimizer := _objects.optimizer_of(thing)) is None:
+                for it in plans.values():
+                    it.groups.refuse_hidden_scheduler(name, saved)
                 continue
             plan, saved_with = plans.get(id(optimizer.param_groups)), schedulers.get(name)
             if plan is not None and saved_with not in (None, plan.name):

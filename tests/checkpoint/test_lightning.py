@@ -78,10 +78,8 @@ class Scored(Model):
         return super().training_step(batch, index)
 
 
-def files_after_a_fit(folder, plugins, settings):
-    savers = [
-        lightning.callbacks.ModelCheckpoint(folder, every_n_train_steps=1, **it) for it in settings
-    ]
+def files_after_a_fit(folder, plugins, settings, kind=lightning.callbacks.ModelCheckpoint):
+    savers = [kind(folder, every_n_train_steps=1, **it) for it in settings]
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(
         accelerator="cpu", max_steps=6, callbacks=savers, plugins=plugins, **quiet
@@ -129,3 +127,13 @@ def test_saving_over_lightnings_link_spares_the_file_that_it_led_to(tmp_path):
     io.save_checkpoint({"global_step": 2}, tmp_path / "last.ckpt")
     steps = {it.name: checkpoint.open(it).step for it in tmp_path.iterdir()}
     assert steps == {"best.ckpt": 1, "last.ckpt": 2}
+
+
+def test_top_k_under_a_subclass_that_looks_for_files_itself(tmp_path, slow_disk):
+    class Saver(lightning.callbacks.ModelCheckpoint):
+        def file_exists(self, filepath, trainer):
+            return Path(filepath).exists()
+
+    settings = [{"filename": "all", "monitor": "loss", "save_top_k": -1}]
+    files = files_after_a_fit(tmp_path, [CheckpointIO()], settings, Saver)
+    assert sorted(step for step, _ in files.values()) == [1, 2, 3, 4, 5, 6], files

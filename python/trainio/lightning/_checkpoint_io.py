@@ -156,15 +156,26 @@ def _link(target: Path, link: Path) -> None:
 
 @cache
 def _make_model_checkpoint_wait() -> None:
-    """Wraps the two methods in which `ModelCheckpoint` goes to the folder behind a plugin's back.
+    """Wraps the methods in which `ModelCheckpoint` goes to the folder behind a plugin's back.
 
-    One looks for a free name, and the other makes `last.ckpt` a link. They behave as before unless
-    one of these plugins is still writing or removing the very file in question.
+    They look for a free name, or make `last.ckpt` a link. They behave as before unless one of these
+    plugins is still writing or removing a file.
     """
+    free_name = ModelCheckpoint._get_metric_interpolated_filepath_name
     file_exists, link_checkpoint = ModelCheckpoint.file_exists, ModelCheckpoint._link_checkpoint
 
     def plugins_at(path: StrPath) -> list[CheckpointIO]:
         return [it for it in _PLUGINS if it._jobs and _name(path) in it._jobs]
+
+    @wraps(free_name)
+    def name_once_written(
+        self: ModelCheckpoint, metrics: Any, trainer: Trainer, *rest: Any, **options: Any
+    ) -> str:
+        # A subclass may have its own `file_exists`. The save that follows would wait anyway.
+        plugin = trainer.strategy.checkpoint_io
+        if isinstance(plugin, CheckpointIO) and plugin._pending is not None:
+            plugin._pending.exception()
+        return free_name(self, metrics, trainer, *rest, **options)
 
     @wraps(file_exists)
     def exists_once_written(self: ModelCheckpoint, filepath: StrPath, trainer: Trainer) -> bool:
@@ -181,5 +192,6 @@ def _make_model_checkpoint_wait() -> None:
         found[0]._link(filepath, linkpath)
         return trainer.strategy.barrier()
 
+    setattr(ModelCheckpoint, free_name.__name__, name_once_written)
     setattr(ModelCheckpoint, "file_exists", exists_once_written)  # noqa: B010
     setattr(ModelCheckpoint, "_link_checkpoint", staticmethod(link_once_written))  # noqa: B010

@@ -157,6 +157,12 @@ def test_a_frame_that_was_written_in_chunks_is_read_as_it_was(tmp_path):
     pd.testing.assert_frame_equal(engine.read_parquet(tmp_path), frame)
 
 
+def test_an_index_of_several_types_is_refused(tmp_path):
+    frame = pd.DataFrame({"x": [1, 2]}, index=[1, "total"])
+    with pytest.raises(trainio.UsageError, match="cannot hold the frame's index"):
+        LocalBackend().df_engine.to_parquet(frame, tmp_path / "a")
+
+
 def test_an_index_that_counts_the_rows_is_not_stored(backend, tmp_path):
     backend.df_engine.to_parquet(pd.DataFrame({"x": [1, 2]}, index=[0, 1]), tmp_path / "a")
     assert oracle("pyarrow.parquet").read_table(tmp_path / "a").column_names == ["x"]

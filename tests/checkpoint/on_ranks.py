@@ -211,7 +211,19 @@ def some_ranks_act_alone(folder):
     assert run_ranks(2, work) == ["no barrier", True]
 
 
+def each_rank_keeps_its_own_dict_of_generators(folder):
+    def work():
+        old, new = torch.Generator().manual_seed(distributed.get_rank()), torch.Generator()
+        with checkpoint.Run(folder) as run:
+            run.save(1, {"generators": {"noise": old}})
+            run.restore({"generators": {"noise": new}})
+        return new.initial_seed()
+
+    assert run_ranks(2, work) == [0, 1]
+
+
 SCENARIOS = [
+    each_rank_keeps_its_own_dict_of_generators,
     some_ranks_act_alone,
     ddp_resumes_and_writes_each_tensor_once,
     fsdp_resumes_and_restores_on_other_ranks,

@@ -470,3 +470,70 @@ def test_a_scheduler_inside_another_object_cannot_be_regrouped(tmp_path):
     assert run.restore(make(fast, slow)) == 1
     with pytest.raises(trainio.DataError, match="holds a scheduler"):
         run.restore(make(slow, fast))
+
+
+def test_lowered_rates_are_continued_after_a_regrouping(tmp_path):
+    old, new = layers(), layers(1)
+    before = optim.Adam(grouped(old, ([0, 1], {"lr": 0.1}), ([2], {"lr": 0.01})))
+    for group in before.param_groups:
+        group["lr"] *= 0.1
+    after = optim.Adam(grouped(new, ([0], {"lr": 0.1}), ([1, 2], {"lr": 0.01})))
+    saved(tmp_path, model=old, optimizer=before).restore({"model": new, "optimizer": after})
+    assert [it["lr"] for it in after.param_groups] == pytest.approx([0.01, 0.001])
+
+
+def test_a_parameter_cannot_join_a_group_that_keeps_more_state(tmp_path):
+    old, new = layers(), layers(1)
+    train(old, before := optim.Adam(grouped(old, ([0], {"amsgrad": True}), ([1, 2], {}))))
+    after = optim.Adam(grouped(new, ([0, 1], {"amsgrad": True}), ([2], {})))
+    with pytest.raises(trainio.DataError, match="has `amsgrad`"):
+        saved(tmp_path, model=old, optimizer=before).restore({"model": new, "optimizer": after})
+
+
+def test_a_wrapper_of_an_optimizer_needs_the_saved_order(tmp_path):
+    class Wrapper:
+        def __init__(self, model, order):
+            self.optimizer = inner = optim.Adam(grouped(model, (order, {})))
+            self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
+
+    old, new = layers(), layers(1)
+    train(old, (before := Wrapper(old, [0, 1, 2])).optimizer)
+    run = saved(tmp_path, model=old, wrapper=before)
+    with pytest.raises(trainio.DataError, match=r"`model.0.weight` to `model.2.weight`"):
+        run.restore({"model": new, "wrapper": Wrapper(new, [2, 1, 0])})
+    run.restore({"model": new, "wrapper": (after := Wrapper(new, [0, 1, 2]))})
+    assert moments(new, after.optimizer) == moments(old, before.optimizer)
+
+
+def test_an_object_that_holds_the_model_finds_it_restored(tmp_path):
+    class Reference:
+        def __init__(self, model):
+            self.model = model
+
+        def state_dict(self):
+            return {"step": 1}
+
+        def load_state_dict(self, _):
+            self.weights = frozen(self.model.state_dict())
+
+    old, new = layers(), layers(1)
+    run = saved(tmp_path, reference=Reference(old), model=old)
+    run.restore({"reference": (reference := Reference(new)), "model": new})
+    assert reference.weights == frozen(old.state_dict())
+
+
+def test_saving_again_drops_no_member_of_a_dict(tmp_path):
+    models = {"generator": layers(), "critic": layers(1)}
+    fewer = {"models": {"generator": models["generator"]}}
+    with checkpoint.Run(tmp_path) as run:
+        run.save(1, {"models": models})
+        with pytest.raises(trainio.UsageError, match=r"drop its `models.critic`"):
+            run.save(1, fewer)
+    with checkpoint.Run(tmp_path) as run, pytest.raises(trainio.UsageError, match="critic"):
+        run.save(run.restore(fewer), fewer)
+
+
+def test_a_tuple_with_a_gap(tmp_path):
+    old, new = layers(), layers(1)
+    saved(tmp_path, models=(old, None)).restore({"models": (new, None)})
+    assert frozen(new.state_dict()) == frozen(old.state_dict())

@@ -238,6 +238,13 @@ def test_leftovers_beside_whole_weights_are_no_faults(copy: Path) -> None:
     assert checkpoint.diff(copy, copy).equal
 
 
+def test_json_with_comments_is_no_damage(step: Path, copy: Path) -> None:
+    (copy / "ds_config.json").write_text('{"stage": 2} // ZeRO')
+    report = checkpoint.verify(copy)
+    assert report.ok and "ds_config.json" in dict(report.not_read)
+    assert checkpoint.diff(copy, copy).equal
+
+
 def test_odd_files_are_neither_faults_nor_called_sound(copy: Path) -> None:
     edit(copy / "trainer_state.json", log_history=[{"grad_norm": float("nan")}])
     (copy / "log.json").write_text('{"a": 1}\n{"a": 2}\n')

@@ -29,6 +29,10 @@ def is_completion(request):
     return request.method == "POST" and "uploadId=" in request.path
 
 
+def is_commit(request):
+    return is_completion(request) or (request.method == "PUT" and not is_part(request))
+
+
 def once(fault, is_wanted):
     numbers = itertools.count()
     return lambda request: fault if is_wanted(request) and next(numbers) == 0 else None
@@ -105,12 +109,9 @@ def test_half_a_set_is_taken_back(bucket, proxy, corpora):
 def test_a_failed_replacement_puts_the_old_set_back(bucket, root, proxy, corpora, name, fault):
     (first, old), (second, new) = corpora
     trainio.merge([first], root / "web")
-
-    def is_commit(request):
-        is_write = request.method == "PUT" or is_completion(request)
-        return is_write and not is_part(request) and request.path.split("?")[0].endswith(f"/{name}")
-
-    proxy.fault = once(fault, is_commit)
+    proxy.fault = once(
+        fault, lambda it: is_commit(it) and it.path.split("?")[0].endswith(f"/{name}")
+    )
     try:
         trainio.merge([second], proxy.root(retries=0) / "web", overwrite=True)
     except trainio.StorageError:
@@ -175,9 +176,9 @@ def test_writers_on_several_machines_take_turns(bucket, proxy, corpora, tmp_path
     jobs = [merging(corpora[n % 2][0], bucket, proxy.env, tmp_path / f"{n}") for n in range(4)]
     assert [(job.communicate()[1], job.returncode) for job in jobs] == [(b"", 0)] * 4
     assert content(bucket) in [files for _, files in corpora]
-    steps = [it for it in proxy.requests if is_completion(it) or it.path.endswith("/web.idx")]
-    steps = [it.method for it in steps if it.method in ("POST", "PUT")]
-    assert steps == ["POST", "PUT"] * (len(steps) // 2)
+    names = [it.path.split("?")[0].rpartition("/")[2] for it in proxy.requests if is_commit(it)]
+    names = [name for name in names if name in ("web.bin", "web.idx")]
+    assert names == ["web.bin", "web.idx"] * max(len(names) // 2, 1)
 
 
 @pytest.mark.full("backend")
@@ -204,6 +205,45 @@ def test_a_killed_writer_is_cleared_up_after(bucket, proxy, corpora, tmp_path, m
     rerun = merging(corpora[1][0], bucket, proxy.env, tmp_path / machine)
     assert rerun.communicate(timeout=120)[1] == b""
     assert content(bucket) == corpora[1][1]
+
+
+LOOKS = {
+    "read": lambda root: (root / "web.idx").read_bytes(),
+    "exists": lambda root: (root / "web.idx").exists(),
+    "list": lambda root: [*root.iterdir()],
+    "open": lambda root: trainio.TokenFile(root / "web"),
+    "glob": lambda root: trainio.inspect(root / "we*.idx"),
+}
+
+
+def test_a_kill_at_each_request_leaves_the_old_set_or_the_new(
+    bucket, root, proxy, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TRAINIO_CACHE", str(tmp_path / "cache"))
+    first, second = (write_corpus(tmp_path / f"{n}", [[[n] * n]]) for n in (1, 2))
+    sets, found = [], []
+    for prefix in (second, first):
+        trainio.merge([prefix], root / "web", overwrite=True)
+        sets.insert(0, content(bucket))
+    for point, look in enumerate(itertools.cycle(LOOKS.values())):
+        writes = itertools.count()
+
+        def kill(request, point=point, writes=writes):
+            if request.method != "GET" and ".lock" not in request.path and next(writes) == point:
+                job.kill()
+                return "drop"
+
+        proxy.fault = kill
+        with merging(second, bucket, proxy.env, tmp_path / "cache") as job:
+            job.communicate()
+        if job.returncode == 0:
+            break
+        proxy.fault = lambda request: None
+        look(proxy.root())
+        found.append(sets.index({key: bucket.get(key) for key in bucket.keys("web")}))
+        trainio.merge([first], proxy.root() / "web", overwrite=True)
+        assert content(bucket) == sets[0], point
+    assert [state for state, _ in itertools.groupby(found)] == [0, 1]
 
 
 def test_a_writer_that_was_given_up_for_dead_publishes_nothing(bucket, root, proxy):

@@ -18,6 +18,7 @@ const TRAIN_STATE: &str = "latest_train_state.pt";
 const ADAPTER_CONFIG: &str = "adapter_config.json";
 const DCP_INDEX: &str = ".metadata";
 const NEMO_INDEX: &str = "weights/.metadata";
+const CONFIG: &str = "config.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 /// transformers prefers what these say to a tokenizer's config or vocabulary.
 const TOKENIZER_OVERRIDES: [&str; 5] = [
@@ -121,14 +122,15 @@ pub fn rivals(
     Ok(rivals)
 }
 
-/// The files of another tokenizer at `result` that would change the one among `written`.
-pub fn tokenizer_rivals(result: &Location, written: &BTreeSet<&str>) -> Result<Vec<String>> {
-    if !written.contains(TOKENIZER_CONFIG) {
-        return Ok(Vec::new());
-    }
-    let mut present = names_in(result)?;
-    present.retain(|it| TOKENIZER_OVERRIDES.contains(&it.as_str()) && !written.contains(&**it));
-    Ok(present)
+/// The settings at `result` that loaders would apply to the model or tokenizer among `written`.
+pub fn leftover_settings(result: &Location, written: &BTreeSet<&str>) -> Result<Vec<String>> {
+    let present = names_in(result)?;
+    let replaces_model = written.contains(CONFIG) && present.iter().any(|it| it == CONFIG);
+    let has_effect = |name: &str| match name {
+        "generation_config.json" => replaces_model,
+        name => written.contains(TOKENIZER_CONFIG) && TOKENIZER_OVERRIDES.contains(&name),
+    };
+    Ok(present.into_iter().filter(|it| has_effect(it) && !written.contains(&**it)).collect())
 }
 
 /// A file that was added to a result, and that loaders prefer to the result's own.

@@ -97,10 +97,11 @@ impl Plan {
             let why = "would be left beside the new weights, and could be loaded in their place";
             return Err(in_the_way(result, &rivals, why));
         }
-        let mut rivals = loading::tokenizer_rivals(result, &written)?;
+        let mut rivals = loading::leftover_settings(result, &written)?;
         rivals.retain(|name| !removed.contains(name.as_str()));
         if !rivals.is_empty() {
-            let why = "would be left beside the new tokenizer, and would change it";
+            let why =
+                "would be left beside the new model, and would change its tokens or its replies";
             return Err(in_the_way(result, &rivals, why));
         }
         let removed = loading::in_order(removed).into_iter().map(String::from).collect();

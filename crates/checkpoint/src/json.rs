@@ -19,17 +19,26 @@ pub(crate) fn read(file: &Blob) -> Result<Value> {
     formats::refuse_stand_in(file)?;
     let bytes = file.read_all()?;
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    let parse = |text: &[u8]| -> serde_json::Result<Vec<Value>> {
-        Deserializer::from_slice(text).into_iter().collect()
-    };
-    let mut values = parse(text)
-        .or_else(|_| parse(&with_words_quoted(text)))
-        .map_err(|cause| damaged(&file.name, cause))?;
+    let mut values: Vec<Value> =
+        or_with_words(text, |it| Deserializer::from_slice(it).into_iter().collect())
+            .map_err(|cause| damaged(&file.name, cause))?;
     match values.len() {
         0 => Err(damaged(&file.name, "it holds no value")),
         1 => Ok(values.remove(0)),
         _ => Ok(values.into()),
     }
+}
+
+/// The one value in `text`.
+pub fn parse(text: &str) -> serde_json::Result<Value> {
+    or_with_words(text.as_bytes(), |it| serde_json::from_slice(it))
+}
+
+fn or_with_words<T>(
+    text: &[u8],
+    parse: impl Fn(&[u8]) -> serde_json::Result<T>,
+) -> serde_json::Result<T> {
+    parse(text).or_else(|_| parse(&with_words_quoted(text)))
 }
 
 fn with_words_quoted(text: &[u8]) -> Cow<'_, [u8]> {
@@ -42,10 +51,14 @@ fn with_words_quoted(text: &[u8]) -> Cow<'_, [u8]> {
     })
 }
 
-/// An indented file, with those numbers as Python wrote them.
-pub(crate) fn to_blob(value: &Value) -> Blob {
+/// Indented text, with those numbers as Python wrote them.
+pub fn to_text(value: &Value) -> String {
     let unquote = |text: String, word: &&str| text.replace(&format!(r#""\u0000{word}""#), word);
-    Blob::memory(WORDS.iter().fold(format!("{value:#}\n"), unquote).into())
+    WORDS.iter().fold(format!("{value:#}\n"), unquote)
+}
+
+pub(crate) fn to_blob(value: &Value) -> Blob {
+    Blob::memory(to_text(value).into())
 }
 
 pub(crate) fn to_node(value: Value) -> Node {

@@ -27,7 +27,7 @@ mod dtype;
 mod examine;
 mod folder;
 mod formats;
-mod json;
+pub mod json;
 mod layouts;
 mod measure;
 mod names;
@@ -53,7 +53,7 @@ pub use examine::{Inspection, NonFinite, OtherFile, TensorInfo, Verification, in
 pub use layouts::{TorchDist, open_torch_dist, save_safetensors_folder};
 pub use measure::{Measurement, OUTLIER_FACTOR, Statistics, measure};
 pub use names::{best_prefix, match_names};
-pub use open::{Checkpoint, Format, looks_like_checkpoint, open};
+pub use open::{Checkpoint, Format, LatestSave, looks_like_checkpoint, open};
 pub use tensor::{Region, Tensor};
 use trainio_core::Error;
 pub use tree::{Dict, Node};

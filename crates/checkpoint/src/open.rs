@@ -340,13 +340,15 @@ fn open_folder(folder: &Folder, hops: usize) -> Result<Checkpoint> {
             ..Checkpoint::new(Format::HuggingFace, Node::Dict(Dict::default()))
         }),
         Layout::Tracked => {
-            let (pointer, text) = latest_step(folder)?;
-            let named_step = text.parse::<i64>().ok();
+            let (pointer, latest) = LatestSave::find(folder)?;
+            let named_step = match latest {
+                LatestSave::Release => None,
+                LatestSave::Step(step) => Some(step as i64),
+            };
             let name = named_step.map_or("release".into(), |step| format!("iter_{step:07}"));
-            let inner =
-                folder.try_subfolder(&name)?.filter(|_| named_step.is_some() || text == name);
+            let inner = folder.try_subfolder(&name)?;
             let missing =
-                || damaged(&here, format!("`{pointer}` names `{text}`, which is missing"));
+                || damaged(&here, format!("`{pointer}` names `{name}`, which is missing"));
             let mut step = open_inner(&inner.ok_or_else(missing)?)?;
             step.members.push(folder.name_of(pointer));
             Ok(Checkpoint { named_step, ..step })
@@ -382,21 +384,48 @@ fn open_folder(folder: &Folder, hops: usize) -> Result<Checkpoint> {
     Ok(if holds_steps { checkpoint } else { Checkpoint { home: Some(here), ..checkpoint } })
 }
 
-/// The file that Megatron-LM and Bridge would follow, and what it names: a step, or `release`.
-fn latest_step(folder: &Folder) -> Result<(&'static str, String)> {
-    if !folder.try_has_file(LATEST_STATE)? {
-        let text = folder.file(TRACKER)?.head(64)?;
-        return Ok((TRACKER, String::from_utf8_lossy(&text).trim().into()));
+/// What the folder of a Megatron-LM or Bridge run names as its latest save.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LatestSave {
+    /// The weights that the run starts from.
+    Release,
+    /// A training step.
+    Step(u64),
+}
+
+impl LatestSave {
+    /// From the content of `latest_train_state.pt`.
+    pub fn of_train_state(state: &Node) -> Result<Option<Self>> {
+        let number = |name| match state.get(name) {
+            Some(Node::Tensor(it)) if it.region().volume() == 1 => {
+                it.values().map(|it| Some(it[0]))
+            }
+            _ => Ok(None),
+        };
+        Ok(match (number("release")?, number("step")?) {
+            (Some(1.0), _) => Some(Self::Release),
+            (_, Some(step)) if step >= 0.0 && step.fract() == 0.0 => Some(Self::Step(step as u64)),
+            _ => None,
+        })
     }
-    let state = open_weights(&folder.file(LATEST_STATE)?)?.root;
-    let number = |name| match state.get(name) {
-        Some(Node::Tensor(it)) if it.region().volume() == 1 => it.values().map(|it| Some(it[0])),
-        _ => Ok(None),
-    };
-    match (number("release")?, number("step")?) {
-        (Some(1.0), _) => Ok((LATEST_STATE, "release".into())),
-        (_, Some(step)) => Ok((LATEST_STATE, step.to_string())),
-        _ => Err(damaged(&folder.name_of(LATEST_STATE), "it does not give the latest step")),
+
+    /// From the text of the tracker file.
+    pub fn of_tracker(text: &str) -> Option<Self> {
+        match text.trim() {
+            "release" => Some(Self::Release),
+            text => text.parse().ok().map(Self::Step),
+        }
+    }
+
+    /// The file that Megatron-LM and Bridge would follow, and what it names.
+    fn find(folder: &Folder) -> Result<(&'static str, Self)> {
+        let (name, latest) = if folder.try_has_file(LATEST_STATE)? {
+            (LATEST_STATE, Self::of_train_state(&open_weights(&folder.file(LATEST_STATE)?)?.root)?)
+        } else {
+            (TRACKER, Self::of_tracker(&String::from_utf8_lossy(&folder.file(TRACKER)?.head(64)?)))
+        };
+        let unclear = || damaged(&folder.name_of(name), "it does not give the latest step");
+        Ok((name, latest.ok_or_else(unclear)?))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::Value;
+use trainio_checkpoint::json;
 use trainio_core::{Error, Result};
 use trainio_store::{Fingerprint, Hasher, Location, Staged, publish};
 
@@ -20,7 +21,7 @@ pub(crate) fn read_object(file: &Location) -> Result<Object> {
     let text = file.read_text()?;
     let parsed = match file.extension().as_deref() {
         Some("yaml" | "yml") => yaml::parse(&text).map_err(|it| it.to_string()),
-        _ => parse_json(&text).map_err(|it| it.to_string()),
+        _ => json::parse(&text).map_err(|it| it.to_string()),
     };
     match parsed {
         Ok(Value::Object(entries)) => Ok(entries),
@@ -33,15 +34,6 @@ pub(crate) fn read_object(file: &Location) -> Result<Object> {
     }
 }
 
-/// Python writes three numbers that JSON has not, and they are read as null.
-fn parse_json(text: &str) -> serde_json::Result<Value> {
-    serde_json::from_str(text).or_else(|first| {
-        let as_null = |text: String, word: &&str| text.replace(word, ": null");
-        let plain = [": -Infinity", ": Infinity", ": NaN"].iter().fold(text.to_owned(), as_null);
-        serde_json::from_str(&plain).map_err(|_| first)
-    })
-}
-
 /// Files by their paths within a folder.
 #[derive(Clone, Default)]
 pub(crate) struct SmallFiles(pub BTreeMap<String, Vec<u8>>);
@@ -52,7 +44,7 @@ impl SmallFiles {
     }
 
     pub fn add_json(&mut self, name: &str, value: impl Into<Value>) {
-        self.add(name, format!("{:#}\n", value.into()));
+        self.add(name, json::to_text(&value.into()));
     }
 
     pub fn add_yaml(&mut self, name: &str, value: &Value) -> Result<()> {
@@ -68,7 +60,7 @@ impl SmallFiles {
     /// The JSON object in a file, if it is there and is one.
     pub fn object(&self, name: &str) -> Option<Object> {
         let text = str::from_utf8(self.0.get(name)?).ok()?.trim_start_matches('\u{feff}');
-        parse_json(text).ok()?.as_object().cloned()
+        json::parse(text).ok()?.as_object().cloned()
     }
 
     pub fn fingerprint(&self) -> Fingerprint {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use trainio_checkpoint::LatestSave;
 use trainio_core::display::{excerpt, names};
 use trainio_core::{Error, ErrorKind, Result};
 use trainio_store::Location;
@@ -9,13 +10,6 @@ use trainio_store::Location;
 use crate::files::{if_exists, if_folder};
 use crate::megatron::{LATEST_STATE, RELEASE, TRACKER};
 use crate::report::Remarks;
-
-/// What a run's folder names as its latest save.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Latest {
-    Release,
-    Step(u64),
-}
 
 pub(crate) fn is_hugging_face(folder: &Location) -> Result<bool> {
     Ok(folder.join("config.json").try_exists()? && !folder.join(".metadata").try_exists()?)
@@ -58,8 +52,8 @@ pub(crate) fn find_step(
     }
     let latest = if wanted.is_none() { latest_save(&source, remarks)? } else { None };
     let chosen = match latest {
-        Some(Latest::Release) => return Ok((source.join(RELEASE), None)),
-        Some(Latest::Step(step)) => Some(step),
+        Some(LatestSave::Release) => return Ok((source.join(RELEASE), None)),
+        Some(LatestSave::Step(step)) => Some(step),
         None => wanted,
     };
 
@@ -91,14 +85,14 @@ pub(crate) fn find_step(
 }
 
 /// The save that Megatron-LM and Bridge would load: the train state's, or else the tracker file's.
-fn latest_save(root: &Location, remarks: &mut Remarks) -> Result<Option<Latest>> {
+fn latest_save(root: &Location, remarks: &mut Remarks) -> Result<Option<LatestSave>> {
     let tracker = if_exists(root.join(TRACKER))?.map(|file| read_tracker(&file));
     let Some(file) = if_exists(root.join(LATEST_STATE))? else { return tracker.transpose() };
     let latest =
         read_train_state(&file).map_err(|error| error.with_hint("choose a step with --step"))?;
     // Those loaders do not read the tracker file here, so it may even be damaged.
-    if let Some(Ok(Latest::Step(step))) = tracker
-        && latest != Latest::Step(step)
+    if let Some(Ok(LatestSave::Step(step))) = tracker
+        && latest != LatestSave::Step(step)
     {
         remarks.note(format!(
             "`{LATEST_STATE}` chose the step, as it does in Megatron; `{TRACKER}` names another, \
@@ -108,25 +102,15 @@ fn latest_save(root: &Location, remarks: &mut Remarks) -> Result<Option<Latest>>
     Ok(Some(latest))
 }
 
-fn read_train_state(file: &Location) -> Result<Latest> {
-    let state = trainio_checkpoint::open(file)?.root.tensors()?;
-    let number = |name: &str| -> Result<Option<f64>> {
-        let found = state.iter().find(|(key, it)| key == name && it.region().volume() == 1);
-        Ok(found.map(|(_, it)| it.values()).transpose()?.map(|values| values[0]))
-    };
-    match (number("release")?, number("step")?) {
-        (Some(1.0), _) => Ok(Latest::Release),
-        (_, Some(step)) if step >= 0.0 && step.fract() == 0.0 => Ok(Latest::Step(step as u64)),
-        _ => Err(Error::bad_input(format!("`{file}` does not give the latest step"))),
-    }
+fn read_train_state(file: &Location) -> Result<LatestSave> {
+    let latest = LatestSave::of_train_state(&trainio_checkpoint::open(file)?.root)?;
+    latest.ok_or_else(|| Error::bad_input(format!("`{file}` does not give the latest step")))
 }
 
-fn read_tracker(file: &Location) -> Result<Latest> {
-    match file.read_text()?.trim() {
-        RELEASE => Ok(Latest::Release),
-        text => text.parse().map(Latest::Step).map_err(|_| {
-            Error::bad_input(format!("`{file}` gives `{}` as the latest step", excerpt(text)))
-                .with_hint("choose a step with --step")
-        }),
-    }
+fn read_tracker(file: &Location) -> Result<LatestSave> {
+    let text = file.read_text()?;
+    LatestSave::of_tracker(&text).ok_or_else(|| {
+        Error::bad_input(format!("`{file}` gives `{}` as the latest step", excerpt(text.trim())))
+            .with_hint("choose a step with --step")
+    })
 }

@@ -141,8 +141,10 @@ impl Pinned {
     }
 
     fn changed(&self) -> Error {
-        Error::new(ErrorKind::Io, format!("cannot read `{}`: {CHANGED}", self.location))
-            .with_hint("open it again when its writer has finished, or read from a copy")
+        Error::new(ErrorKind::Io, format!("cannot read `{}`: {CHANGED}", self.location)).with_hint(
+            "open it again when its writer has finished, or read from a copy; \
+             `touch` counts as a write, and so does a `chmod` or `chown` that changes nothing",
+        )
     }
 }
 

@@ -174,10 +174,11 @@ fn uploads(files: &[Staged]) -> impl Iterator<Item = &Upload> {
 }
 
 /// What lets the next command finish this replacement. A set that is new needs none, and one that
-/// is spread over several buckets or disks cannot have one.
+/// is spread over several buckets or has no ETags cannot have one.
 fn journal_of(files: &mut [Staged], olds: &[Old]) -> Result<Option<Journal>> {
     let bucket_of = |old: &Old| old.target.with_path("".into());
     if !olds.iter().any(|old| old.is_entry && old.existed)
+        || olds.iter().any(|old| old.existed && old.version.is_none())
         || olds.iter().any(|old| bucket_of(old) != bucket_of(&olds[0]))
     {
         return Ok(None);

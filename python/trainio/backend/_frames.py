@@ -176,7 +176,13 @@ def with_index(frame: Frame) -> Frame:
     # With stand-ins for the columns, Arrow gives the index names that differ from theirs.
     names = list(dict.fromkeys(table.column_names))
     stand_in = pandas().DataFrame(False, index=index, columns=pandas().Index(names, dtype=object))
-    labels = arrow().Table.from_pandas(stand_in, preserve_index=True)
+    try:
+        labels = arrow().Table.from_pandas(stand_in, preserve_index=True)
+    except arrow().ArrowException as error:
+        raise UsageError(
+            f"Parquet cannot hold the frame's index: {error.args[0]}",
+            hint="give its labels one type, or drop it with `reset_index(drop=True)`",
+        ) from None
     for name in labels.column_names[len(names) :]:
         table = table.append_column(name, labels[name]) if names else labels
     metadata = labels.schema.pandas_metadata

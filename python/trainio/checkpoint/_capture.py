@@ -28,6 +28,7 @@ class Capture:
         self._own: dict[str, Any] = {}
         self._locals: dict[str, torch.Tensor] = {}
         self._optimizers: dict[str, _optimizers.Description] = {}
+        self._wrapped: dict[str, list[list[str]]] = {}
         self.modules: dict[str, nn.Module] = {}
         self.shares: dict[str, dict[str, list[int]]] = {}
         self.buffers: set[str] = set()
@@ -44,9 +45,10 @@ class Capture:
         optimizers = {
             id(it.param_groups): n for n, it in parts.items() if isinstance(it, Optimizer)
         }
-        names = _parts.ParameterNames(parts if optimizers else {})
+        drives_optimizer = any(map(_objects.optimizer_of, parts.values()))
+        names = _parts.ParameterNames(parts if optimizers or drives_optimizer else {})
         for name, thing in state.items():
-            is_own = name in self._per_rank or _parts.is_generator(thing)
+            is_own = name in self._per_rank or _parts.is_random(thing)
             taken = _state.plain(self._take(name, thing, names), name, for_run=True)
             (self._own["state"] if is_own else self._shared)[name] = taken
         self._own[DESCRIPTIONS] = self._descriptions(parts, optimizers, ranks.rank)
@@ -100,7 +102,10 @@ class Capture:
         if isinstance(thing, nn.Module):
             self.modules[name] = thing
             self.buffers |= {f"{name}.{buffer}" for buffer in _objects.buffer_names(thing)}
-        return _objects.state_of(thing)
+        state = _objects.state_of(thing)
+        if (wrapped := _objects.optimizer_of(thing)) and _optimizers.holds_state(state):
+            self._wrapped[name] = _optimizers.names_in_order(wrapped, names)
+        return state
 
     def _descriptions(self, parts: Mapping[str, Any], optimizers: dict[int, str], rank: int) -> str:
         """Rank 0 describes every optimizer, and the other ranks only those that are their own."""
@@ -115,7 +120,9 @@ class Capture:
             driven = _objects.optimizer_of(thing) if hasattr(thing, "state_dict") else None
             if driven is not None and optimizers.get(id(driven.param_groups)) in described:
                 schedulers[name] = optimizers[id(driven.param_groups)]
-        return json.dumps({"optimizers": described, "schedulers": schedulers})
+        return json.dumps(
+            {"optimizers": described, "schedulers": schedulers, "wrapped": self._wrapped}
+        )
 
     def snapshot(
         self, snapshots: _state.Snapshots, rank: int, others: set[str], differing: set[str]

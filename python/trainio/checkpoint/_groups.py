@@ -6,6 +6,7 @@ is the same in all of them, before and after. Any other was chosen for the new g
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ Group = dict[str, Any]
 _MEMBERS = ("params", "param_names")
 # Schedulers write these, so they are restored together or not at all.
 _SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum")
+# With these, torch's optimizers keep one more tensor for each parameter.
+_NEED_STATE = ("amsgrad", "centered")
 # The attributes in which torch's schedulers keep one item for each group.
 _PER_GROUP = {
     "_last_lr",
@@ -116,6 +119,13 @@ class Regrouping:
                     f"values of `{key}`",
                     hint=f"keep those groups apart, or give the new group its own `{key}`",
                 )
+        for key in filter(settings.get, _NEED_STATE):
+            if not all(self._saved[n].get(key) for n in self._origins[at]):
+                raise DataError(
+                    f"group {at} of `{self._name}` has `{key}`, and holds parameters that were "
+                    "saved without it, so their state is incomplete",
+                    hint="leave those parameters in a group without it",
+                )
         schedule = self._find_schedule(at, theirs, live)
         self.schedules.append(schedule)
         if schedule is not None:
@@ -139,6 +149,16 @@ class Regrouping:
             and all(_agree([saved[n] for n in theirs], k) for k in _SCHEDULED)
         ):
             return min(self._origins[at])
+        # Rates lowered by hand or on a plateau have no `initial_lr`, but keep their ratios.
+        old = sorted({float(_base_rate(saved[n]) or 0) for n in theirs})
+        new = sorted({float(_base_rate(group) or 0) for group in live})
+        if (
+            len(old) == len(new) > 1
+            and all(math.isclose(a * new[-1], b * old[-1]) for a, b in zip(old, new, strict=True))
+            and not any("initial_lr" in saved[n] for n in theirs)
+        ):
+            lowered = old[new.index(float(rate or 0))]
+            return next(n for n in theirs if float(_base_rate(saved[n]) or 0) == lowered)
         for candidates in (sorted(self._origins[at]), theirs, range(len(saved))):
             found = [n for n in candidates if _same(_base_rate(saved[n]), rate)]
             if found and _agree([saved[n] for n in found], "lr"):

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainio.checkpoint import _memory, _state
+from trainio.checkpoint import _memory, _parts, _state
 from trainio.checkpoint._load import clean_names
 from trainio.checkpoint._values import Tensor
 from trainio.errors import DataError, UnsupportedError
@@ -58,6 +58,15 @@ def optimizer_of(thing: Any) -> Optimizer | None:
         return None
     optimizer = getattr(getattr(thing, "scheduler", thing), "optimizer", None)
     return optimizer if isinstance(optimizer, Optimizer) else None
+
+
+def may_read_models(thing: Any) -> bool:
+    """Whether an object, unless it is a scheduler of torch, holds a model or an optimizer."""
+    if type(getattr(thing, "scheduler", thing)).__module__.startswith("torch.optim.lr_scheduler"):
+        return False
+    held = list(getattr(thing, "__dict__", {}).values())
+    held += [it for of in held if isinstance(of, dict | list | tuple) for _, it in _parts.items(of)]
+    return any(isinstance(it, nn.Module | nn.Parameter | Optimizer) for it in held)
 
 
 def buffer_names(model: nn.Module) -> list[str]:

@@ -71,6 +71,27 @@ def _is_state(saved: Any) -> bool:
     return isinstance(saved, dict) and {"state", "param_groups"} <= saved.keys()
 
 
+def holds_state(state: Any) -> bool:
+    """Whether an optimizer's numbered state is in this, as in that of a wrapper of one."""
+    return _is_state(state) or (isinstance(state, dict) and any(map(holds_state, state.values())))
+
+
+def names_in_order(optimizer: Optimizer, names: ParameterNames) -> list[list[str]]:
+    return [_full_names(names.of(it)) for it in parameters_of(optimizer)]
+
+
+def check_same_order(name: str, saved: list[list[str]], live: list[list[str]]) -> None:
+    """For a wrapper that loads its optimizer itself, and so by position."""
+    for theirs, ours in zip(saved, live, strict=False):
+        if theirs and ours and set(theirs).isdisjoint(ours):
+            raise DataError(
+                f"the optimizer inside `{name}` would give the state of `{theirs[0]}` to "
+                f"`{ours[0]}`",
+                hint="give it its parameters in the saved order; to change the order, save the "
+                "optimizer itself as an entry of the state",
+            )
+
+
 def has_own_form(optimizer: Optimizer, saved: Any) -> bool:
     """Whether only its own `load_state_dict` knows its state, as with a container of optimizers."""
     return not _is_state(saved) and not _is_state(optimizer.state_dict())
@@ -174,7 +195,7 @@ class Matcher:
                 f"`{name}` was saved from `{theirs[0]}`, and is now `{ours[0]}`",
                 hint="leave it out of this restore to start the new optimizer afresh",
             )
-        names = [_full_names(self._names.of(it)) for it in parameters_of(optimizer)]
+        names = names_in_order(optimizer, self._names)
         sources = self._by_name(name, optimizer, saved, names)
         if "LBFGS" in ours and sources != list(range(len(description["names"]))):
             raise DataError(

@@ -41,6 +41,20 @@ def is_collection(thing: Any) -> bool:
     return _may_nest(thing) and any(_is_stateful(it) or is_collection(it) for _, it in items(thing))
 
 
+def is_random(thing: Any) -> bool:
+    """Whether this is a generator, or a dict or list of nothing else. Each rank has its own."""
+    return is_generator(thing) or (
+        is_collection(thing) and all(is_random(it) for _, it in items(thing))
+    )
+
+
+def names_in(state: Any, prefix: str = "") -> set[str]:
+    """The dotted name of each entry of `state`, and of each member of a collection in it."""
+    names = {f"{prefix}{key}" for key, _ in items(state)}
+    collections = ((key, it) for key, it in items(state) if is_collection(it))
+    return names.union(*(names_in(it, f"{prefix}{key}.") for key, it in collections))
+
+
 def walk(state: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each module, optimizer, tensor or other object in `state`, with its dotted name."""
     for key, thing in items(state):

@@ -23,7 +23,8 @@ class Restore:
     """One rank's restore, in three stages, so that a refusal comes before any model changes.
 
     `plan` makes every check that can be made from outside. `offer` gives their state to the objects
-    that make their own checks, such as loaders, and `take_back` undoes that. `apply` does the rest.
+    that make their own checks, such as loaders, and `take_back` undoes that. `apply` does the rest,
+    which includes the objects that hold a model or an optimizer and may read it as they load.
 
     Args:
         checkpoint: The step.
@@ -38,8 +39,10 @@ class Restore:
         self._own = self._tree.get(f"{OWN}{ranks.rank}", {"state": {}, "buffers": {}})
         shared = [name for name in self._tree if not name.startswith(OWN)]
         self.saved_names = {*shared, *self._first["state"]}
+        # The dotted names in the saved collections that were restored, in whole or in part.
+        self.saved_members: set[str] = set()
         self._resize = f"step {checkpoint.step} was saved by {saved_size} ranks"
-        self._descriptions: dict[str, Any] = {"optimizers": {}, "schedulers": {}}
+        self._descriptions: dict[str, Any] = {"optimizers": {}, "schedulers": {}, "wrapped": {}}
         for part in (self._first, self._own):
             for kind, described in json.loads(part.get(DESCRIPTIONS, "{}")).items():
                 self._descriptions[kind] |= described
@@ -49,6 +52,7 @@ class Restore:
         self._parameters: list[tuple[str, torch.Tensor, Tensor]] = []
         self._read: dict[int, torch.Tensor] = {}
         self._actions: list[Callable[[], object]] = []
+        self._last_actions: list[Callable[[], object]] = []
         self._undo: list[Callable[[], object]] = []
 
     def plan(
@@ -68,7 +72,7 @@ class Restore:
         self._plan_optimizers({**known_modules, **dict(_parts.walk(state))}, strict=strict)
         if keeps_rng and "rng" in self._own:
             rng = _state.materialize(self._own["rng"])
-            self._actions.append(partial(_objects.set_random_state, rng))
+            self._last_actions.append(partial(_objects.set_random_state, rng))
         elif keeps_rng and self._ranks.rank >= self._saved_size:
             rank = self._ranks.rank
             logger.warning("%s, so rank %d keeps its random state as it is", self._resize, rank)
@@ -80,7 +84,7 @@ class Restore:
             raise DataError(f"step {self._checkpoint.step} has no `{name}`; it has {saved}")
         if name not in per_rank:
             self._plan_part((state, name), name, thing, self._tree[name])
-        elif self._saved_size != self._ranks.size and not _parts.is_generator(thing):
+        elif self._saved_size != self._ranks.size and not _parts.is_random(thing):
             raise DataError(
                 f"`{name}` is kept per rank, and {self._resize}, not {self._ranks.size}",
                 hint="leave it out of this restore",
@@ -106,12 +110,14 @@ class Restore:
         elif _parts.is_collection(thing):
             for key, item, saved_item in _members(name, thing, saved):
                 self._plan_part((thing, key), f"{name}.{key}", item, saved_item)
+            if isinstance(thing, Mapping):
+                self.saved_members |= {f"{name}.{key}" for key in saved}
         elif _objects.is_filled_in_place(thing, saved):
             self._parameters += _objects.checked_parameters(name, thing, saved)
             self._actions.append(partial(_objects.refill, thing, saved, self._read))
         elif isinstance(slot[0], MutableMapping | MutableSequence):
             self._actions.append(partial(self._replace, *slot, saved))
-        else:
+        elif thing is not None or saved is not None:
             raise UsageError(f"`{name}` is a plain value, so it must be in a dict or a list")
 
     def _replace(self, container: Any, key: Any, saved: Any) -> None:
@@ -125,7 +131,8 @@ class Restore:
     def _plan_optimizers(self, parts: Mapping[str, Any], *, strict: bool) -> None:
         """Plans the optimizers, and puts each scheduler's lists in the order of its groups."""
         described, schedulers = self._descriptions["optimizers"], self._descriptions["schedulers"]
-        names = _parts.ParameterNames(parts if self._optimizers or schedulers else {})
+        wrapped = self._descriptions["wrapped"]
+        names = _parts.ParameterNames(parts if self._optimizers or schedulers or wrapped else {})
         matcher = _optimizers.Matcher(self._checkpoint, described, names, strict=strict)
         plans = {id(it[1].param_groups): matcher.plan(*it) for it in self._optimizers}
         for at, (name, thing, saved) in enumerate(self._objects):
@@ -133,6 +140,9 @@ class Restore:
                 for it in plans.values():
                     it.groups.refuse_hidden_scheduler(name, saved)
                 continue
+            if name in wrapped:
+                live = _optimizers.names_in_order(optimizer, names)
+                _optimizers.check_same_order(name, wrapped[name], live)
             plan, saved_with = plans.get(id(optimizer.param_groups)), schedulers.get(name)
             if plan is not None and saved_with not in (None, plan.name):
                 raise DataError(
@@ -159,7 +169,9 @@ class Restore:
         needs_memory = any(it.is_meta for _, it, _ in self._filled())
         large = []
         for _, thing, saved in self._objects:
-            if _parts.is_generator(thing) or not _state.holds_tensors(saved):
+            if _objects.may_read_models(thing):
+                self._actions.append(partial(_objects.load, thing, saved))
+            elif _parts.is_generator(thing) or not _state.holds_tensors(saved):
                 self._undo.append(_objects.rewinder(thing))
                 _objects.load(thing, saved)
             else:
@@ -181,7 +193,7 @@ class Restore:
         # Optimizers lay their state out as the parameters are, so those come first.
         for model in self._models:
             model.apply("cpu")
-        for action in self._actions:
+        for action in (*self._actions, *self._last_actions):
             action()
 
 

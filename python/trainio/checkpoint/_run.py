@@ -168,13 +168,13 @@ class Run:
             commit = partial(save.commit, ranks.size, scores, self._retention)
             published = self._in_background(steps[0], partial(self._publish, save, written, commit))
         self._pending = _Pending(
-            steps[0], set(state), ranks, saves[0] if saves else None, written, published
+            steps[0], _parts.names_in(state), ranks, saves[0] if saves else None, written, published
         )
         self._modules.update(capture.modules)
 
     def _check_drops_nothing(self, step: int, state: Mapping[str, Any]) -> None:
         last_step, names = self._last
-        if step == last_step and (dropped := sorted(names - state.keys())):
+        if step == last_step and (dropped := sorted(names - _parts.names_in(state))):
             raise UsageError(
                 f"saving step {step} again would drop its `{'`, `'.join(dropped)}`",
                 hint="to attach a metric, call `add_metrics`; otherwise save the whole state, or "
@@ -319,7 +319,7 @@ class Run:
             raise
         ranks.gather(restores[0].apply)
         self._history.continue_from(step)
-        self._last = number, restores[0].saved_names
+        self._last = number, restores[0].saved_names | restores[0].saved_members
         self._modules.update((n, it) for n, it in _parts.walk(state) if isinstance(it, nn.Module))
 
     def __enter__(self) -> Self:

@@ -113,6 +113,28 @@ pub(crate) struct FileChecks {
     pub faults: Vec<String>,
 }
 
+/// Whether transformers, PEFT or a trainer reads the JSON file of this name to load or resume.
+fn is_read_by_loaders(path: &str) -> bool {
+    const STEMS: [&str; 14] = [
+        "config",
+        "generation_config",
+        "adapter_config",
+        "preprocessor_config",
+        "processor_config",
+        "tokenizer",
+        "tokenizer_config",
+        "special_tokens_map",
+        "added_tokens",
+        "vocab",
+        "chat_template",
+        "trainer_state",
+        "metadata",
+        "model_index",
+    ];
+    let stem = path.rsplit('/').next().and_then(|name| name.strip_suffix(".json"));
+    stem.is_some_and(|stem| STEMS.contains(&stem) || stem.ends_with(".index"))
+}
+
 pub(crate) fn check_files(contents: &Contents) -> Result<FileChecks> {
     let mut found = FileChecks::default();
     for part in &contents.parts {
@@ -124,7 +146,13 @@ pub(crate) fn check_files(contents: &Contents) -> Result<FileChecks> {
                 let reason = || format!("trainio does not read its tensors {}", names(&unreadable));
                 Ok((!unreadable.is_empty()).then(reason))
             }
-            Content::Json(file) => json::read(file).map(|_| None),
+            Content::Json(file) => match json::read(file) {
+                // A file of the user's may have comments, or another encoding.
+                Err(error) if is_damage(&error) && !is_read_by_loaders(&part.name) => {
+                    Ok(Some("it is not plain JSON, or it is cut off".into()))
+                }
+                parsed => parsed.map(|_| None),
+            },
             Content::Opaque(reason) => Ok(Some(reason.clone())),
             Content::Failed(error) => Err(error.clone()),
         };

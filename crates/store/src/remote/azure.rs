@@ -69,6 +69,9 @@ pub(super) fn make_room(lower: &mut Values, upper: &Values) {
     if is_of_replaced || upper.contains_key(SUFFIX) || is_on(upper, EMULATOR) {
         lower.remove(ENDPOINT);
     }
+    if is_replaced {
+        lower.remove(PROTOCOL);
+    }
     if is_replaced || upper.contains_key(CLIENT_ID) {
         lower.retain(|name, _| ![KEY, SAS].contains(&name.as_str()));
     }

@@ -1,7 +1,7 @@
 //! What AWS's variables and profiles say about the server and the identity.
 //!
 //! aws-config parses the files and talks to SSO, STS and the container and instance services.
-//! The choice among them is made here, in botocore's order, because aws-config's own chain ends at
+//! The choice among them is made here, in the AWS CLI's order, because aws-config's own chain ends at
 //! the metadata service and moves on to the next identity when one is not complete.
 
 mod endpoint;

@@ -200,6 +200,37 @@ def test_folders_within_folders():
     refuses(["inspect", "a"], "its folders lead in a circle")
 
 
+def beside_weights(name, content, **options):
+    """Puts a file into a folder of weights, and returns the folder."""
+    folder = Path(name).parts[0]
+    put(f"{folder}/model.safetensors", struct.pack("<Q", 2) + b"{}")
+    put(name, content, **options)
+    return folder
+
+
+@tries("A JSON file or bare pickle beside the weights")
+@pytest.mark.parametrize("name", ["trainer_state.json", "state.pkl"])
+def test_a_large_file_beside_the_weights(name):
+    folder = beside_weights(f"a/{name}", b"\x80", size=(256 << 20) + 1)
+    assert report(["verify", folder])["not_read"] == [[name, "it is too large to parse"]]
+
+
+@tries("Folders below a checkpoint's folder")
+def test_folders_below_the_weights():
+    for depth in (7, 8):
+        beside_weights(f"a/{'b/' * depth}c.json", "{}")
+    found = report(["verify", "a"])
+    assert found["other_files"] == ["b/" * 7 + "c.json"]
+    assert [name for name, _ in found["not_read"]] == ["b/" * 7 + "b"]
+
+
+@tries("Differing values that `diff` names in such a file")
+def test_many_differing_values():
+    a, b = (beside_weights(f"{it}/c.json", json.dumps(dict.fromkeys(range(23), it))) for it in "ab")
+    found = checkpoint.diff(a, b)
+    assert len(found.different_values) == 20 and "3 more" in " ".join(found.notes)
+
+
 @tries("A model's config file", "A size in a model's config", "Layers times experts")
 def test_the_config_of_a_model():
     def job(**config):

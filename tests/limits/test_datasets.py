@@ -209,8 +209,8 @@ def test_verify_stops_counting():
 
 
 def test_the_counts_of_several_records_cannot_overflow():
-    rows = put("a.jsonl", '{"text": "a b"}\n')
     for name in ("a.npy", "b.npy"):
+        rows = put("a.jsonl", json.dumps({"text": name}))
         accepts(["pack", rows, "--tokenizer", EXAMPLE_TOKENIZER, "--pack-size", 8, "-o", name])
         record = json.loads(Path(f"{name}.trainio.json").read_text())
         record["counts"]["num_tokens"] = 2**63

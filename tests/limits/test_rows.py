@@ -186,6 +186,16 @@ def test_tool_calls():
     refuses([*PACK, rows, "--pack-size", 64], "more than 65,535 tool calls")
 
 
+@tries("Further renders of one chat, for the samples of its earlier replies")
+def test_the_renders_of_a_chat():
+    turn = "m.content + ('!' if loop.last and m.content == 'b' else '') + eos_token"
+    template = put("a.jinja", f"{{% for m in messages %}}{{{{ {turn} }}}}{{% endfor %}}")
+    rows = put("a.jsonl", json.dumps({"messages": [CHAT[0], CHAT[1] | {"content": "b"}] * 1100}))
+    job = [*PACK, rows, "--chat-template", template, "--pack-size", 1 << 16]
+    Cap(cpu_seconds=60).refuses(job, "too long to be rendered again")
+    accepts([*job, "--turns", "together"])
+
+
 @tries("`--pack-size`")
 def test_the_size_of_a_pack():
     job = [*PACK, put("a.jsonl", json.dumps({"messages": CHAT})), "--pack-size"]

@@ -195,20 +195,23 @@ def test_weights_that_would_be_left_behind_are_named(model, other, write, tmp_pa
     assert tree(output) == before
 
 
-@pytest.mark.parametrize(
-    "name", ["chat_template.jinja", "special_tokens_map.json", "generation_config.json"]
-)
+@pytest.mark.parametrize("name", ["chat_template.jinja", "special_tokens_map.json"])
 def test_settings_of_another_model_are_named(model, other, write, tmp_path, name):
     shutil.copy(EXAMPLE_TOKENIZER / "tokenizer.json", model)
     (model / "tokenizer_config.json").write_text('{"chat_template": "new"}')
-    (model / "generation_config.json").unlink(missing_ok=True)
     clone = shutil.copytree(other, tmp_path / "clone")
-    (clone / "generation_config.json").unlink(missing_ok=True)
     (clone / name).write_text("old")
     before = tree(clone)
     with pytest.raises(ExistsError, match=f"`{name}` would be left beside the new model"):
         write(model, clone, overwrite=True)
     assert tree(clone) == before
+
+
+def test_the_old_models_generation_config_is_named(model, other, tmp_path):
+    clone = shutil.copytree(other, tmp_path / "clone")
+    (clone / "generation_config.json").write_text('{"eos_token_id": 7}')
+    with pytest.raises(ExistsError, match=r"`generation_config\.json` would be left"):
+        checkpoint.convert(model, clone, overwrite=True)
 
 
 def test_an_edited_file_of_the_earlier_result_is_not_deleted(model, other, write, tmp_path):

@@ -223,6 +223,12 @@ def test_an_edited_file_of_the_earlier_result_is_not_deleted(model, other, write
     assert tree(output) == before
 
 
+def test_a_cast_in_place_keeps_the_models_own_settings(model):
+    (settings := model / "generation_config.json").write_text("{}")
+    checkpoint.convert(model, model, dtype="bf16", overwrite=True)
+    assert settings.read_text() == "{}"
+
+
 def test_a_file_of_the_users_stays_theirs_if_the_source_has_the_same(model, other, tmp_path):
     (output := tmp_path / "out").mkdir()
     for folder in (model, output):

@@ -123,9 +123,14 @@ pub fn rivals(
 }
 
 /// The settings at `result` that loaders would apply to the model or tokenizer among `written`.
-pub fn leftover_settings(result: &Location, written: &BTreeSet<&str>) -> Result<Vec<String>> {
+pub fn leftover_settings(
+    result: &Location,
+    written: &BTreeSet<&str>,
+    is_in_place: bool,
+) -> Result<Vec<String>> {
     let present = names_in(result)?;
-    let replaces_model = written.contains(CONFIG) && present.iter().any(|it| it == CONFIG);
+    let replaces_model =
+        !is_in_place && written.contains(CONFIG) && present.iter().any(|it| it == CONFIG);
     let has_effect = |name: &str| match name {
         "generation_config.json" => replaces_model,
         name => written.contains(TOKENIZER_CONFIG) && TOKENIZER_OVERRIDES.contains(&name),

@@ -97,7 +97,7 @@ impl Plan {
             let why = "would be left beside the new weights, and could be loaded in their place";
             return Err(in_the_way(result, &rivals, why));
         }
-        let mut rivals = loading::leftover_settings(result, &written)?;
+        let mut rivals = loading::leftover_settings(result, &written, is_in_place)?;
         rivals.retain(|name| !removed.contains(name.as_str()));
         if !rivals.is_empty() {
             let why =

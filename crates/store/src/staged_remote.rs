@@ -174,12 +174,14 @@ fn uploads(files: &[Staged]) -> impl Iterator<Item = &Upload> {
 }
 
 /// What lets the next command finish this replacement. A set that is new needs none, and one that
-/// is spread over several buckets or has no ETags cannot have one.
+/// is spread over several buckets or has no ETags cannot have one. Nor can one whose parts would
+/// go with the old entry, or whose writer a reader could not tell from a dead one.
 fn journal_of(files: &mut [Staged], olds: &[Old]) -> Result<Option<Journal>> {
     let bucket_of = |old: &Old| old.target.with_path("".into());
     if !olds.iter().any(|old| old.is_entry && old.existed)
         || olds.iter().any(|old| old.existed && old.version.is_none())
         || olds.iter().any(|old| bucket_of(old) != bucket_of(&olds[0]))
+        || Link::new(&olds[0].target).is_ok_and(|it| it.deletes_parts() || !it.has_leases())
     {
         return Ok(None);
     }

@@ -173,12 +173,7 @@ pub(super) async fn abort(target: &Link, upload: Option<String>) -> bool {
 
 impl Held {
     fn is_enforced(&self) -> bool {
-        self.lock
-            .client
-            .settings
-            .values
-            .get("aws_conditional_put")
-            .is_none_or(|it| it != "disabled")
+        self.lock.has_leases()
     }
 
     fn is_ours(&self, found: &Found) -> bool {

@@ -59,8 +59,11 @@ impl Journal {
         let place = hidden_sibling(file, ROLE);
         match wait(Link::new(&place)?.download((None, None), &|_| true)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            // What is no journal is a file of the user's, and stays.
-            text => Ok(Self::from_json(&text?.unwrap_or_default()).ok()),
+            // What is no journal is a file of the user's, and stays. So does a journal that was
+            // copied here with its folder, and is about the files of the original.
+            text => Ok(Self::from_json(&text?.unwrap_or_default())
+                .ok()
+                .filter(|it| it.located(file).any(|(member, _)| member == *file))),
         }
     }
 

@@ -411,6 +411,17 @@ def test_a_list_of_parameters_is_filled_in_place(tmp_path):
     assert moments(new, after) == moments(old, before)
 
 
+@pytest.mark.parametrize("hold", [list, tuple, lambda it: {"all": tuple(it)}])
+@pytest.mark.parametrize("make", [nn.Parameter, torch.Tensor.requires_grad_])
+def test_whatever_an_optimizer_may_train_is_filled_in_place(tmp_path, hold, make):
+    old, new = ([make(torch.randn(3)) for _ in range(2)] for _ in range(2))
+    run = saved(tmp_path, weights=hold(old))
+    run.restore({"weights": hold(new)})
+    assert all(map(torch.equal, old, new))
+    with pytest.raises(trainio.DataError, match="has 3 items"):
+        run.restore({"weights": hold([*new, make(torch.randn(3))])})
+
+
 def test_torchs_dict_of_an_optimizer_is_restored_by_name(tmp_path):
     old, new = layers(), layers(1)
     train(old, before := optim.Adam(old.parameters()))

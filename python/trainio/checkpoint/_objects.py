@@ -87,20 +87,29 @@ def refuse_megatron(name: str, thing: Any) -> None:
 def is_filled_in_place(live: Any, saved: Any) -> bool:
     is_dict = isinstance(live, MutableMapping) and isinstance(saved, dict)
     # An optimizer points at parameters, so replacing a list of them would leave it untrained ones.
-    is_list = isinstance(live, list) and isinstance(saved, list) and _holds_parameters(live)
-    return isinstance(live, torch.Tensor) or is_dict or is_list
+    is_sequence = _holds_parameters(live) and (
+        isinstance(live, list) or (isinstance(live, tuple) and all(map(_holds_parameters, live)))
+    )
+    return isinstance(live, torch.Tensor) or is_dict or is_sequence
+
+
+def _is_parameter(live: Any) -> bool:
+    is_trained = isinstance(live, torch.Tensor) and live.requires_grad and live.is_leaf
+    return is_trained or isinstance(live, nn.Parameter)
 
 
 def _holds_parameters(live: Any) -> bool:
-    if isinstance(live, MutableMapping | list):
-        return any(map(_holds_parameters, live if isinstance(live, list) else live.values()))
-    return isinstance(live, nn.Parameter)
+    if isinstance(live, MutableMapping | list | tuple):
+        return any(_holds_parameters(it) for _, it in _parts.items(live))
+    return _is_parameter(live)
 
 
 def _pairs(live: Any, saved: Any) -> list[tuple[Any, Any, Any]]:
     """The key, the live value and the saved one, for each part of a saved dict or list."""
     if isinstance(live, MutableMapping) and isinstance(saved, dict) and not _state.is_tag(saved):
         return [(key, live.get(key), item) for key, item in saved.items()]
+    if isinstance(live, tuple) and _holds_parameters(live):
+        live, saved = list(live), _state.items_of_tuple(saved)
     if isinstance(live, list) and isinstance(saved, list):
         return [(at, live[at] if at < len(live) else None, item) for at, item in enumerate(saved)]
     return []
@@ -117,7 +126,10 @@ def checked_parameters(
 
     A tensor that is no parameter need not fit if it is nested, because it can be replaced there.
     """
-    must_fit = isinstance(live, nn.Parameter if is_nested else torch.Tensor)
+    is_sequence = isinstance(live, list | tuple) and _holds_parameters(live)
+    if is_sequence and len(live) != (count := len(_pairs(live, saved))):
+        raise DataError(f"`{name}` has {len(live)} items, and was saved with {count}")
+    must_fit = _is_parameter(live) if is_nested else isinstance(live, torch.Tensor)
     if must_fit and not _fits(live, saved):
         raise DataError(f"`{name}` is saved as {saved}, and wanted as {list(live.shape)}")
     found: list[tuple[str, torch.Tensor, Tensor]] = []
@@ -139,7 +151,7 @@ def refill(live: Any, saved: Any, read: dict[int, torch.Tensor]) -> None:
 def _refilled(live: Any, saved: Any, read: dict[int, torch.Tensor]) -> Any:
     """`saved`, in the live tensors and containers where it fits: others may point at those."""
     if isinstance(live, torch.Tensor) and isinstance(saved, Tensor):
-        is_alike = isinstance(live, nn.Parameter) or live.dtype == _memory.torch_dtype(saved.dtype)
+        is_alike = _is_parameter(live) or live.dtype == _memory.torch_dtype(saved.dtype)
         if not (is_alike and _fits(live, saved)):
             return _state.materialize(saved, live.device, read).to(live.device)
         _memory.fill(live, saved)
@@ -147,6 +159,8 @@ def _refilled(live: Any, saved: Any, read: dict[int, torch.Tensor]) -> Any:
     parts = {key: _refilled(item, it, read) for key, item, it in _pairs(live, saved)}
     if isinstance(live, list) and isinstance(saved, list):
         live[:] = parts.values()
+    elif isinstance(live, tuple) and parts:
+        return live if all(live[at] is it for at, it in parts.items()) else tuple(parts.values())
     elif isinstance(live, MutableMapping) and isinstance(saved, dict) and not _state.is_tag(saved):
         live.clear()
         for key, value in parts.items():

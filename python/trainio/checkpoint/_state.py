@@ -196,6 +196,13 @@ def _allocate(num_bytes: int, *, is_pinned: bool) -> torch.Tensor:
         return torch.from_numpy(np.empty(num_bytes, np.uint8))
 
 
+def items_of_tuple(saved: Any) -> Any:
+    """A saved tuple as a list, with no tensor read. Any other value is returned as it is."""
+    if isinstance(saved, dict) and saved.keys() == {_TUPLE}:
+        return saved[_TUPLE]
+    return list(saved) if isinstance(saved, tuple) else saved
+
+
 def materialize(tree: Any, device: Any = "cpu", read: dict[int, torch.Tensor] | None = None) -> Any:
     """The reverse of `plain`, with every tensor read.
 

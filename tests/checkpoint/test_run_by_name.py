@@ -454,6 +454,13 @@ def test_an_optimizer_with_its_own_form_of_state(tmp_path):
     assert moments(new, after.inner) == moments(old, before.inner)
 
 
+def test_an_optimizer_with_its_own_form_cannot_be_reordered(tmp_path):
+    old, new = layers(), layers(1)
+    run = saved(tmp_path, model=old, optimizer=Container(old))
+    with pytest.raises(trainio.DataError, match="would give the state"):
+        run.restore({"model": new, "optimizer": Container(new[::-1])})
+
+
 def test_a_fresh_weight_is_not_taken_for_a_frozen_one(tmp_path):
     def make():
         model = nn.Sequential(nn.RMSNorm(3).requires_grad_(False), nn.RMSNorm(3), nn.Linear(3, 2))

@@ -45,7 +45,7 @@ class Capture:
         optimizers = {
             id(it.param_groups): n for n, it in parts.items() if isinstance(it, Optimizer)
         }
-        drives_optimizer = any(map(_objects.optimizer_of, parts.values()))
+        drives_optimizer = any(map(_objects.held_optimizer, parts.values()))
         names = _parts.ParameterNames(parts if optimizers or drives_optimizer else {})
         for name, thing in state.items():
             is_own = name in self._per_rank or _parts.is_random(thing)
@@ -98,12 +98,14 @@ class Capture:
         if isinstance(thing, Optimizer):
             state, description = _optimizers.named_state(name, thing, names)
             self._optimizers |= {name: description} if description else {}
+            if description is None:
+                self._wrapped[name] = _optimizers.names_in_order(thing, names)
             return state
         if isinstance(thing, nn.Module):
             self.modules[name] = thing
             self.buffers |= {f"{name}.{buffer}" for buffer in _objects.buffer_names(thing)}
         state = _objects.state_of(thing)
-        if (wrapped := _objects.optimizer_of(thing)) and _optimizers.holds_state(state):
+        if (wrapped := _objects.held_optimizer(thing)) and _optimizers.holds_state(state):
             self._wrapped[name] = _optimizers.names_in_order(wrapped, names)
         return state
 

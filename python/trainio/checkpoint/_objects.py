@@ -60,11 +60,19 @@ def optimizer_of(thing: Any) -> Optimizer | None:
     return optimizer if isinstance(optimizer, Optimizer) else None
 
 
+def held_optimizer(thing: Any) -> Optimizer | None:
+    """The optimizer that an object is, drives, or holds as an attribute of any name."""
+    if isinstance(thing, nn.Module):
+        return None
+    candidates = thing, optimizer_of(thing), *getattr(thing, "__dict__", {}).values()
+    return next((it for it in candidates if isinstance(it, Optimizer)), None)
+
+
 def may_read_models(thing: Any) -> bool:
     """Whether an object, unless it is a scheduler of torch, holds a model or an optimizer."""
     if type(getattr(thing, "scheduler", thing)).__module__.startswith("torch.optim.lr_scheduler"):
         return False
-    held = list(getattr(thing, "__dict__", {}).values())
+    held = [thing, *getattr(thing, "__dict__", {}).values()]
     held += [it for of in held if isinstance(of, dict | list | tuple) for _, it in _parts.items(of)]
     return any(isinstance(it, nn.Module | nn.Parameter | Optimizer) for it in held)
 

@@ -82,8 +82,11 @@ def names_in_order(optimizer: Optimizer, names: ParameterNames) -> list[list[str
 
 def check_same_order(name: str, saved: list[list[str]], live: list[list[str]]) -> None:
     """For a wrapper that loads its optimizer itself, and so by position."""
+    # Names from another part of the state, as when the model is left out, cannot be compared.
+    parts = {it.partition(".")[0] for held in saved for it in held}
     for theirs, ours in zip(saved, live, strict=False):
-        if theirs and ours and set(theirs).isdisjoint(ours):
+        is_comparable = any(it.partition(".")[0] in parts for it in ours)
+        if theirs and is_comparable and set(theirs).isdisjoint(ours):
             raise DataError(
                 f"the optimizer inside `{name}` would give the state of `{theirs[0]}` to "
                 f"`{ours[0]}`",

@@ -136,13 +136,13 @@ class Restore:
         matcher = _optimizers.Matcher(self._checkpoint, described, names, strict=strict)
         plans = {id(it[1].param_groups): matcher.plan(*it) for it in self._optimizers}
         for at, (name, thing, saved) in enumerate(self._objects):
+            if name in wrapped and (held := _objects.held_optimizer(thing)):
+                live = _optimizers.names_in_order(held, names)
+                _optimizers.check_same_order(name, wrapped[name], live)
             if (optimizer := _objects.optimizer_of(thing)) is None:
                 for it in plans.values():
                     it.groups.refuse_hidden_scheduler(name, saved)
                 continue
-            if name in wrapped:
-                live = _optimizers.names_in_order(optimizer, names)
-                _optimizers.check_same_order(name, wrapped[name], live)
             plan, saved_with = plans.get(id(optimizer.param_groups)), schedulers.get(name)
             if plan is not None and saved_with not in (None, plan.name):
                 raise DataError(

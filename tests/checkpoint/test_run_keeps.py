@@ -232,6 +232,9 @@ def test_foreign_files_survive_whatever_a_run_does(tmp_path, seed):
         "pytorch_model-00001-of-00002.bin",
         "a/step-000000001/.metadata",
         ".metadata",
+        "model.bin",
+        "best.pth.tar",
+        "step_100.pkl",
     ],
 )
 def test_other_checkpoints_are_no_fresh_start(tmp_path, name):
@@ -239,6 +242,12 @@ def test_other_checkpoints_are_no_fresh_start(tmp_path, name):
     (tmp_path / name).write_text("theirs")
     with pytest.raises(trainio.DataError, match=name.partition("/")[0]):
         checkpoint.Run(tmp_path).restore({})
+
+
+def test_data_and_settings_are_no_checkpoints(tmp_path):
+    for name in ("model_config.pkl", "class_weights.npz", "tokenizer_model.bin", "train_pt.bin"):
+        (tmp_path / name).write_text("theirs")
+    assert checkpoint.Run(tmp_path).restore({}) is None
 
 
 def test_a_step_a_file_and_a_dead_link_are_no_fresh_start(tmp_path):

@@ -1,6 +1,7 @@
 """Output to an object store: whole or absent, whatever the network and other writers do."""
 
 import itertools
+import json
 import os
 import signal
 import subprocess
@@ -212,7 +213,9 @@ LOOKS = {
     "exists": lambda root: (root / "web.idx").exists(),
     "list": lambda root: [*root.iterdir()],
     "open": lambda root: trainio.TokenFile(root / "web"),
-    "glob": lambda root: trainio.inspect(root / "we*.idx"),
+    "glob": lambda root: trainio.build_datasets(
+        "gpt", root / "we*.idx", seq_length=2, split="100,0,0"
+    ),
 }
 
 
@@ -220,7 +223,7 @@ def test_a_kill_at_each_request_leaves_the_old_set_or_the_new(
     bucket, root, proxy, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("TRAINIO_CACHE", str(tmp_path / "cache"))
-    first, second = (write_corpus(tmp_path / f"{n}", [[[n] * n]]) for n in (1, 2))
+    first, second = (write_corpus(tmp_path / f"{n}", [[[n] * 9 * n]]) for n in (1, 2))
     sets, found = [], []
     for prefix in (second, first):
         trainio.merge([prefix], root / "web", overwrite=True)
@@ -244,6 +247,28 @@ def test_a_kill_at_each_request_leaves_the_old_set_or_the_new(
         trainio.merge([first], proxy.root() / "web", overwrite=True)
         assert content(bucket) == sets[0], point
     assert [state for state, _ in itertools.groupby(found)] == [0, 1]
+
+
+def test_the_old_set_returns_if_a_killed_jobs_uploads_have_expired(
+    bucket, root, proxy, corpora, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TRAINIO_CACHE", str(tmp_path))
+    (first, old), (second, _) = corpora
+    trainio.merge([first], root / "web")
+
+    def kill(request):
+        if is_completion(request) and "/web.idx?" in request.path:
+            job.kill()
+            return "drop"
+
+    proxy.fault = kill
+    with merging(second, bucket, proxy.env, tmp_path) as job:
+        job.communicate()
+    proxy.fault = lambda request: None
+    [*_, member] = json.loads(bucket.get(".web.idx.replacing"))["files"]
+    bucket.abort(member["key"], member["upload"]["id"])
+    assert (proxy.root() / "web.idx").exists()
+    assert {key: bucket.get(key) for key in bucket.keys("web")} == old
 
 
 def test_a_writer_that_was_given_up_for_dead_publishes_nothing(bucket, root, proxy):

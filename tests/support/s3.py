@@ -126,6 +126,9 @@ class Bucket:
         """The keys of multipart uploads that were neither completed nor aborted."""
         return self._listed({"uploads": ""}, "Upload")
 
+    def abort(self, key, upload):
+        self.server.request("DELETE", f"/{self.name}/{key}", {"uploadId": upload})
+
     def _listed(self, query, tag):
         listing = ElementTree.fromstring(self.server.request("GET", f"/{self.name}", query))
         return sorted(key.text for key in listing.findall(f"{{*}}{tag}/{{*}}Key"))

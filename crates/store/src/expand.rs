@@ -162,7 +162,8 @@ fn remote_matches(pattern: &Location) -> Result<Vec<(Location, Kind)>> {
             if kind == Kind::File {
                 continue;
             }
-            let (entries, exists) = objects::listing(&folder, start)?;
+            let (entries, exists) =
+                objects::listing(&folder, start, |name| glob.matches_with(name, GLOB))?;
             let entries =
                 entries.into_iter().filter(|it| glob.matches_with(&it.location.file_name(), GLOB));
             let entries = entries.map(|it| (it.location, Kind::of(it.is_folder)));

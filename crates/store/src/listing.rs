@@ -112,7 +112,7 @@ impl Location {
     /// [`Location::list`] with what it would otherwise take a request each to learn.
     pub fn entries(&self) -> Result<Vec<Entry>> {
         if !self.is_local() {
-            let (entries, exists) = objects::listing(self, "")?;
+            let (entries, exists) = objects::listing(self, "", |_| true)?;
             return exists.then_some(entries).ok_or_else(|| self.not_found());
         }
         let describe = |location: Self| {

@@ -76,14 +76,21 @@ impl Staged {
         Ok(())
     }
 
-    /// Does all that can be done unseen.
-    fn prepare(&mut self) -> Result<()> {
+    /// Does all that can be done unseen. The parts of an entry wait if deleting the old one would
+    /// discard them.
+    fn prepare(&mut self, is_entry: bool) -> Result<()> {
         self.upload.iter_mut().for_each(|upload| upload.fit(self.num_bytes));
         let Some(upload) = &self.upload else { return self.sync().and_then(|()| self.confirm()) };
-        if self.num_bytes > upload.part_bytes() {
+        let waits = is_entry && upload.num_sent_bytes == 0 && upload.is_lost_with_object();
+        if self.num_bytes > upload.part_bytes() && !waits {
             self.send_spooled()?;
         }
         self.close()
+    }
+
+    /// Whether the old object can be deleted before this file replaces it.
+    fn may_delete_old(&self) -> bool {
+        self.upload.as_ref().is_none_or(|it| it.num_sent_bytes == 0 || !it.is_lost_with_object())
     }
 
     /// Sends even a small file as a multipart upload, which another process could complete.
@@ -119,6 +126,9 @@ impl Staged {
             return self.rename().map_err(|cause| Error::io("publish", self.target(), cause));
         };
         let only_part = match upload.num_sent_bytes {
+            0 if self.num_bytes > upload.part_bytes() => {
+                self.send_spooled().map(|()| Bytes::new())?
+            }
             0 => self.spooled()?.read_range(0..self.num_bytes)?.into(),
             _ => Bytes::new(),
         };
@@ -132,7 +142,10 @@ impl Staged {
 pub(crate) fn publish(mut files: Vec<Staged>, entries: Vec<Staged>) -> Result<()> {
     let num_others = files.len();
     files.extend(entries);
-    files.iter_mut().try_for_each(Staged::prepare)?;
+    files
+        .iter_mut()
+        .enumerate()
+        .try_for_each(|(number, file)| file.prepare(number >= num_others))?;
     // One object replaces another in one request, and needs no way back.
     let members = files.iter().enumerate().filter(|_| files.len() > 1);
     let olds = members.map(|(number, file)| {
@@ -150,9 +163,13 @@ pub(crate) fn publish(mut files: Vec<Staged>, entries: Vec<Staged>) -> Result<()
     uploads(&files).for_each(|it| it.set_aborted_with_lease(journal.is_none()));
     let ready = ready.and_then(|()| uploads(&files).try_for_each(Upload::confirm));
     let is_begun = ready.is_ok();
-    let mut old_entries = olds.iter().rev().filter(|old| old.is_entry && old.existed);
+    let old_entries = olds
+        .iter()
+        .zip(&files)
+        .filter(|(old, file)| old.is_entry && old.existed && file.may_delete_old());
+    let old_entries: Vec<_> = old_entries.map(|(old, _)| &old.target).rev().collect();
     let committed = ready
-        .and_then(|()| old_entries.try_for_each(|old| old.target.remove_file()))
+        .and_then(|()| old_entries.into_iter().try_for_each(Location::remove_file))
         .and_then(|()| files.iter_mut().try_for_each(Staged::commit));
     if let Err(error) = committed {
         // If the journal cannot be removed, the next command finishes the work instead.
@@ -181,7 +198,8 @@ fn journal_of(files: &mut [Staged], olds: &[Old]) -> Result<Option<Journal>> {
     if !olds.iter().any(|old| old.is_entry && old.existed)
         || olds.iter().any(|old| old.existed && old.version.is_none())
         || olds.iter().any(|old| bucket_of(old) != bucket_of(&olds[0]))
-        || Link::new(&olds[0].target).is_ok_and(|it| it.deletes_parts() || !it.has_leases())
+        || uploads(files).any(Upload::is_lost_with_object)
+        || Link::new(&olds[0].target).is_ok_and(|it| !it.has_leases())
     {
         return Ok(None);
     }

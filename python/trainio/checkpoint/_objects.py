@@ -72,9 +72,13 @@ def may_read_models(thing: Any) -> bool:
     """Whether an object, unless it is a scheduler of torch, holds a model or an optimizer."""
     if type(getattr(thing, "scheduler", thing)).__module__.startswith("torch.optim.lr_scheduler"):
         return False
-    held = [thing, *getattr(thing, "__dict__", {}).values()]
-    held += [it for of in held if isinstance(of, dict | list | tuple) for _, it in _parts.items(of)]
-    return any(isinstance(it, nn.Module | nn.Parameter | Optimizer) for it in held)
+    return _holds_models([thing, *getattr(thing, "__dict__", {}).values()], depth=5)
+
+
+def _holds_models(value: Any, depth: int) -> bool:
+    if depth and _parts.may_nest(value):
+        return any(_holds_models(it, depth - 1) for _, it in _parts.items(value))
+    return isinstance(value, nn.Module | nn.Parameter | Optimizer)
 
 
 def buffer_names(model: nn.Module) -> list[str]:

@@ -23,7 +23,7 @@ def _is_stateful(thing: object) -> bool:
     return hasattr(thing, "state_dict") or is_generator(thing)
 
 
-def _may_nest(thing: Any) -> bool:
+def may_nest(thing: Any) -> bool:
     """Whether this is a dict, list or tuple with more than numbers and strings in it."""
     if not isinstance(thing, Mapping | list | tuple) or _is_stateful(thing):
         return False
@@ -38,7 +38,7 @@ def items(container: Any) -> list[tuple[Any, Any]]:
 
 def is_collection(thing: Any) -> bool:
     """Whether this is a dict, list or tuple that holds modules, optimizers or the like."""
-    return _may_nest(thing) and any(_is_stateful(it) or is_collection(it) for _, it in items(thing))
+    return may_nest(thing) and any(_is_stateful(it) or is_collection(it) for _, it in items(thing))
 
 
 def is_random(thing: Any) -> bool:
@@ -58,7 +58,7 @@ def names_in(state: Any, prefix: str = "") -> set[str]:
 def walk(state: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each module, optimizer, tensor or other object in `state`, with its dotted name."""
     for key, thing in items(state):
-        if _may_nest(thing):
+        if may_nest(thing):
             yield from walk(thing, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", thing

@@ -20,8 +20,9 @@ const EXTENSIONS: [&str; 9] =
     ["safetensors", "pt", "pth", "ckpt", "nemo", "distcp", "gguf", "msgpack", "keras"];
 /// Data sets and logs have these extensions too, so the file's name must also suggest a checkpoint.
 const SHARED_EXTENSIONS: [&str; 7] = ["bin", "tar", "npz", "pkl", "pickle", "h5", "hdf5"];
-const CHECKPOINT_WORDS: [&str; 7] =
-    ["model", "weights", "checkpoint", "ckpt", "optimizer", "pt", "pth"];
+const CHECKPOINT_WORDS: [&str; 5] = ["model", "weights", "checkpoint", "ckpt", "optimizer"];
+/// With one of these, as in `model_config.pkl`, the file only goes with a model.
+const OTHER_WORDS: [&str; 4] = ["config", "args", "tokenizer", "class"];
 /// The files by which torch, Megatron and Orbax mark their checkpoints.
 const MARKERS: [&str; 4] =
     [INDEX, "latest_checkpointed_iteration.txt", "_CHECKPOINT_METADATA", "_METADATA"];
@@ -102,8 +103,12 @@ fn find_checkpoint(run: &Location, unfinished: &[u64]) -> Result<Option<Location
 fn is_weights(file: &Location) -> bool {
     let (name, extension) = (file.file_name(), file.extension().unwrap_or_default());
     let suggests_checkpoint = || {
-        let mut words = name.split(|it: char| !it.is_ascii_alphabetic());
-        words.any(|word| CHECKPOINT_WORDS.contains(&word))
+        let has = |words: &[&str]| {
+            name.split(|it: char| !it.is_ascii_alphabetic()).any(|it| words.contains(&it))
+        };
+        has(&CHECKPOINT_WORDS) && !has(&OTHER_WORDS)
+            || name.contains(".pth.")
+            || name.contains(".pt.")
             || name.split('.').next().is_some_and(is_step_name)
     };
     EXTENSIONS.contains(&extension.as_str())

@@ -70,11 +70,6 @@ impl Link {
         self.client.settings.values.get("aws_conditional_put").is_none_or(|it| it != "disabled")
     }
 
-    /// Whether deleting the object also discards the parts that were sent for it.
-    pub fn deletes_parts(&self) -> bool {
-        self.client.settings.scheme == Scheme::Azure
-    }
-
     /// Whether this is a bucket itself.
     pub fn is_root(&self) -> bool {
         !self.is_web() && self.key.as_ref().is_empty()

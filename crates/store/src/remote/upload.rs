@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use trainio_core::{Error, ErrorKind, Result, Silent};
 
 use super::Link;
+use super::address::Scheme;
 use super::cache::private_folder;
 use super::lease::{Lease, abort};
 use super::process::{Task, wait};
@@ -90,6 +91,11 @@ impl Upload {
             is_streamed: false,
             num_sent_bytes: 0,
         })
+    }
+
+    /// Whether deleting the old object discards the parts that were sent for the new one.
+    pub fn is_lost_with_object(&self) -> bool {
+        self.link.client.settings.scheme == Scheme::Azure
     }
 
     /// The size of the next part, unless it is the last.

@@ -9,6 +9,7 @@ use std::collections::HashSet;
 use serde::{Deserialize, Serialize};
 use trainio_core::{ErrorKind, Result, Silent};
 
+use crate::listing::MAX_COPY_BYTES;
 use crate::remote::{Link, SentParts, wait};
 use crate::staged::hidden_sibling;
 use crate::{Entry, Fingerprint, Location, Staged, Versioned};
@@ -67,7 +68,7 @@ impl Journal {
         }
     }
 
-    /// False if the set can no longer be completed, so that the copies of the old one must stay.
+    /// False if neither set can be made whole, so that the copies of the old one must stay.
     fn carry_out(&self, neighbour: &Location) -> Result<bool> {
         let mut found = Vec::new();
         for (file, member) in self.located(neighbour) {
@@ -93,9 +94,30 @@ impl Journal {
         entries.try_for_each(|(file, _)| file.remove_file())?;
         for (file, member) in &pending {
             if !member.upload.complete(&Link::new(file)?, member.num_bytes)? {
-                return Ok(false);
+                return self.put_back(neighbour);
             }
         }
+        Ok(true)
+    }
+
+    /// Restores the old set from its copies, for when a lifecycle rule has aborted the uploads.
+    fn put_back(&self, neighbour: &Location) -> Result<bool> {
+        let (mut new, mut copies) = (Vec::new(), Vec::new());
+        for (file, member) in self.located(neighbour) {
+            let (link, copy) = (Link::new(&file)?, Link::new(&copy_of(&file))?);
+            if wait(link.status())?.and_then(|it| it.version) == member.old_version {
+                continue;
+            } else if member.old_version.is_some() {
+                let status = wait(copy.status())?.filter(|it| it.num_bytes <= MAX_COPY_BYTES);
+                let Some(status) = status else { return Ok(false) };
+                copies.push((copy, link, status.num_bytes));
+            }
+            new.extend((member.is_entry || member.old_version.is_none()).then_some(file));
+        }
+        new.iter().rev().try_for_each(Location::remove_file)?;
+        copies
+            .iter()
+            .try_for_each(|(copy, link, num_bytes)| wait(copy.copy_to(link, *num_bytes)))?;
         Ok(true)
     }
 }
@@ -146,8 +168,12 @@ pub(crate) fn reading<T>(file: &Location, read: impl Fn() -> Result<T>) -> Resul
     }
 }
 
-/// [`Link::list`] in full, after recovering the files that it would lack.
-pub(crate) fn listing(folder: &Location, start: &str) -> Result<(Vec<Entry>, bool)> {
+/// [`Link::list`] in full, after recovering each missing file whose name `is_wanted`.
+pub(crate) fn listing(
+    folder: &Location,
+    start: &str,
+    is_wanted: impl Fn(&str) -> bool,
+) -> Result<(Vec<Entry>, bool)> {
     let link = Link::new(folder)?;
     let list = |start: &str| wait(link.list(start, None));
     let (entries, exists) = list(start)?;
@@ -157,7 +183,9 @@ pub(crate) fn listing(folder: &Location, start: &str) -> Result<(Vec<Entry>, boo
     let mut is_changed = false;
     for name in &names {
         let file = name.strip_prefix('.').and_then(|it| it.strip_suffix(ROLE)?.strip_suffix('.'));
-        if let Some(file) = file.filter(|it| !it.is_empty() && !names.contains(*it)) {
+        if let Some(file) =
+            file.filter(|it| !it.is_empty() && !names.contains(*it) && is_wanted(it))
+        {
             is_changed |= recover_object(&folder.join(file))?;
         }
     }

@@ -1,6 +1,7 @@
 """AWS's profiles and variables mean what they mean to botocore.
 
-Where botocore is installed, it runs the same cases against the same server.
+It runs the same cases against the same server. Only where both `AWS_PROFILE` and
+`AWS_DEFAULT_PROFILE` are set does trainio differ: it takes the first, as the AWS CLI does.
 """
 
 import hashlib
@@ -8,12 +9,12 @@ import json
 import multiprocessing
 import os
 import time
-from importlib.util import find_spec
 from textwrap import dedent
 
 import pytest
 
 import trainio
+from support import oracle
 from support.cloud import moment
 from trainio import storage
 
@@ -96,8 +97,10 @@ def read_with_botocore(profile=None, proxy=None):
     return client.get_object(Bucket="bucket", Key="a")["Body"].read()
 
 
-@pytest.fixture(params=[read_with_trainio, *[read_with_botocore] * bool(find_spec("botocore"))])
+@pytest.fixture(params=[read_with_trainio, read_with_botocore])
 def read(request):
+    if request.param is read_with_botocore:
+        oracle("botocore")
     return request.param
 
 

@@ -70,6 +70,7 @@ def kill(folder, count):
 
 def fill(folder, count):
     run, acknowledged, num_failed = checkpoint.Run(folder, keep_last=1), 0, 0
+    run.restore({})
     used_kb = sum(file.stat().st_blocks for file in folder.rglob("*")) // 2
     for step in range(1, count + 1):
         # Most sizes are near the end of the data, where the small files are written.
@@ -83,7 +84,7 @@ def fill(folder, count):
             assert "free some space" in str(error)
             num_failed += 1
         assert restore_whole(folder, acknowledged) == acknowledged
-        assert len(list(folder.iterdir())) == 1
+        assert len(list(folder.iterdir())) == 1, list(folder.rglob("*"))
     return {"num_failed_saves": num_failed}
 
 

@@ -94,8 +94,7 @@ def test_that_holds_for_every_architecture(tmp_path: Path, monkeypatch: pytest.M
         ):
             unbuilt.append(model_type)
     assert not found, "\n".join(found)
-    # This one is built and checked as a part of `inkling_mm_model`.
-    assert unbuilt == ["inkling_audio"]
+    assert not unbuilt
 
 
 @pytest.fixture(scope="module")

@@ -38,13 +38,13 @@ impl<'t> Tokens<'t> {
     /// the character before it.
     pub fn overlapping(&self, span: Range<usize>) -> Range<usize> {
         let first = self.ends.partition_point(|&end| end as usize <= span.start);
-        let last = self.ends.partition_point(|&end| (end as usize) < span.end);
-        match self.ends.get(last).or(self.ends.last()) {
-            Some(&end) if !span.is_empty() => {
-                first..self.ends.partition_point(|&e| e <= end).max(first)
-            }
-            _ => first..first,
+        if span.is_empty() {
+            return first..first;
         }
+        let last = first + self.ends[first..].partition_point(|&end| (end as usize) < span.end);
+        // The pieces of one character all end at the same byte.
+        let rest = &self.ends[last..];
+        first..last + rest.iter().take_while(|&end| Some(end) == rest.first()).count()
     }
 
     /// The runs that the visible bytes of a token belong to.

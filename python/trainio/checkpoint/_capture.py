@@ -45,8 +45,8 @@ class Capture:
         optimizers = {
             id(it.param_groups): n for n, it in parts.items() if isinstance(it, Optimizer)
         }
-        drives_optimizer = any(map(_objects.held_optimizer, parts.values()))
-        names = _parts.ParameterNames(parts if optimizers or drives_optimizer else {})
+        has_optimizer = any(_objects.held_optimizer(it) is not None for it in parts.values())
+        names = _parts.ParameterNames(parts if has_optimizer else {})
         for name, thing in state.items():
             is_own = name in self._per_rank or _parts.is_random(thing)
             taken = _state.plain(self._take(name, thing, names), name, for_run=True)

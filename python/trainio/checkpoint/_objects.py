@@ -97,12 +97,13 @@ def refuse_megatron(name: str, thing: Any) -> None:
 
 
 def is_filled_in_place(live: Any, saved: Any) -> bool:
-    is_dict = isinstance(live, MutableMapping) and isinstance(saved, dict)
     # An optimizer points at parameters, so replacing a list of them would leave it untrained ones.
-    is_sequence = _holds_parameters(live) and (
-        isinstance(live, list) or (isinstance(live, tuple) and all(map(_holds_parameters, live)))
-    )
-    return isinstance(live, torch.Tensor) or is_dict or is_sequence
+    if isinstance(live, list):
+        return _holds_parameters(live)
+    if isinstance(live, tuple):
+        return bool(live) and all(map(_holds_parameters, live))
+    is_dict = isinstance(live, MutableMapping) and isinstance(saved, dict)
+    return isinstance(live, torch.Tensor) or is_dict
 
 
 def _is_parameter(live: Any) -> bool:

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use trainio_core::{Error, Progress, Result, Silent};
 
+use crate::held::Committing;
 use crate::local::{Access, Stamp, destination};
 use crate::lock::{LOCK_TIMEOUT, Waiting};
 use crate::remote::{Link, Upload};
@@ -68,22 +69,23 @@ impl Staged {
             }
             None => {
                 target.refuse_link_into_hub()?;
-                target.parent().create_folder()?;
+                uninterrupted(|| target.parent().create_folder())?;
                 destination(target.path()).and_then(std::path::absolute).map_err(failed)?
             }
         };
         let waiting = &mut Waiting::new(target, LOCK_TIMEOUT, progress);
         let mut queue = Queue::new(&path);
         // The writer that is waited for may be killed while it publishes.
-        let turn = waiting
-            .until(|| recover_file(&path).and_then(|()| queue.try_take().map_err(failed)))?;
+        let turn = waiting.until(|| {
+            recover_file(&path).and_then(|()| uninterrupted(|| queue.try_take()).map_err(failed))
+        })?;
         recover_file(&path)?;
 
         let access = Access::at(&path).map_err(failed)?;
         let mut options = File::options();
         options.read(true).write(true).create(true).truncate(false).custom_flags(libc::O_NOFOLLOW);
         options.mode(if access.is_some() { 0o600 } else { 0o666 });
-        let file = options.open(&turn.partial).map_err(failed)?;
+        let file = uninterrupted(|| options.open(&turn.partial)).map_err(failed)?;
         // This tells a sweep of the cache that the file is in use.
         let _ = file.try_lock();
         access.map_or(Ok(()), |it| it.while_writing().give(&turn.partial)).map_err(failed)?;
@@ -278,6 +280,12 @@ pub fn publish_together(
         replacement.stage(file, number < num_shared);
     }
     replacement.commit()
+}
+
+/// Makes a file or folder, but never while Ctrl-C is deleting the work folder that it would be in.
+fn uninterrupted<T>(create: impl FnOnce() -> T) -> T {
+    let _not_while_discarding = Committing::begin();
+    create()
 }
 
 pub(crate) fn not_a_file(target: &Location) -> Error {

@@ -37,11 +37,6 @@ def write_file(gigabytes: float, path: str) -> None:
     os.sync()
 
 
-def take_turns(contenders: dict[str, Callable[[], harness.Run]], repeats: int) -> dict[str, Any]:
-    turns = [[once() for once in contenders.values()] for _ in range(repeats)]
-    return dict(zip(contenders, zip(*turns, strict=True), strict=True))
-
-
 def show_files(args: argparse.Namespace, folder: Path) -> None:
     source, copy, converted = folder / "a.pt", folder / "b.pt", folder / "b.safetensors"
     listing = (
@@ -66,8 +61,8 @@ def show_files(args: argparse.Namespace, folder: Path) -> None:
             "Python with torch": lambda: harness.run([sys.executable, "-c", listing, source]),
             "`trainio inspect`": lambda: harness.run([TRAINIO, "inspect", source]),
         }
-        runs = take_turns(contenders, args.repeats)
-        seconds = [statistics.median(run.seconds for run in some) for some in runs.values()]
+        runs = harness.take_turns(contenders, args.repeats)
+        seconds = [harness.median_seconds(some) for some in runs.values()]
         ratios = ["", f"{seconds[1] / seconds[0]:.2f} of the time"]
         ratios += ["", f"{seconds[2] / seconds[3]:,.0f}x faster"]
         for (name, some), time_taken, ratio in zip(runs.items(), seconds, ratios, strict=True):

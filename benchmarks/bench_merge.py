@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import shutil
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -91,12 +90,11 @@ def merge_with_peft(base: str, adapter: str, output: str) -> float:
 def compare(folder: Path, gigabytes: float, args: argparse.Namespace) -> list[list[object]]:
     base, adapter, output = folder / "base", folder / "adapter", folder / "output"
     in_child(write_inputs, str(folder), gigabytes, args.rank)
-    copy = 'cp -r --reflink=never "$0" "$1" && sync "$1"/*'
     contenders: dict[str, Callable[[], harness.Run]] = {
         "`trainio convert --merge-adapter`": lambda: harness.run(
             [TRAINIO, "convert", base, output, "--merge-adapter", adapter]
         ),
-        "`cp` + `sync` of the base": lambda: harness.run(["sh", "-c", copy, base, output]),
+        "`cp` + `sync` of the base": lambda: harness.run([*harness.COPY_FOLDER, base, output]),
         "PEFT script": lambda: in_child(merge_with_peft, str(base), str(adapter), str(output)),
     }
     if args.without_peft:
@@ -108,7 +106,7 @@ def compare(folder: Path, gigabytes: float, args: argparse.Namespace) -> list[li
         runs[name].append(once())
     if scripts := runs.get("PEFT script"):
         runs["PEFT, after its imports"] = [harness.Run(it.report, it.peak_mb, "") for it in scripts]
-    seconds = {name: statistics.median(it.seconds for it in some) for name, some in runs.items()}
+    seconds = {name: harness.median_seconds(some) for name, some in runs.items()}
     ours = next(iter(seconds.values()))
     return [
         [

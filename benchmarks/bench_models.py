@@ -3,7 +3,6 @@
 import argparse
 import os
 import shutil
-import statistics
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -12,8 +11,6 @@ from bench_merge import write_inputs
 
 import harness
 from harness import TRAINIO, in_child
-
-COPY = ["sh", "-c", 'cp -r --reflink=never "$0" "$1" && sync "$1"/*']
 
 
 def measure(folder: Path, gigabytes: float, repeats: int) -> list[list[object]]:
@@ -34,7 +31,7 @@ def measure(folder: Path, gigabytes: float, repeats: int) -> list[list[object]]:
 
     fresh(source, TRAINIO, "import", source, "-o", imported)
     contenders: dict[str, Callable[[], harness.Run]] = {
-        "`cp` + `sync`": lambda: fresh(source, *COPY, source, output),
+        "`cp` + `sync`": lambda: fresh(source, *harness.COPY_FOLDER, source, output),
         "`import -o`": lambda: fresh(source, TRAINIO, "import", source, "-o", output),
         "`import` into the cache": lambda: fresh(source, TRAINIO, "import", source),
         "The same again": lambda: harness.run(
@@ -42,9 +39,8 @@ def measure(folder: Path, gigabytes: float, repeats: int) -> list[list[object]]:
         ),
         "`export`": lambda: fresh(imported, TRAINIO, "export", imported, "-o", output),
     }
-    turns = [[once() for once in contenders.values()] for _ in range(repeats)]
-    runs = list(zip(*turns, strict=True))
-    seconds = [statistics.median(run.seconds for run in some) for some in runs]
+    runs = harness.take_turns(contenders, repeats).values()
+    seconds = [harness.median_seconds(some) for some in runs]
     peaks = [max(run.peak_mb for run in some) for some in runs]
     return [
         [gigabytes, name, f"{taken:.2f}", f"{taken / seconds[0]:.2f}", f"{peak:.0f}"]

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import NUM_CORES, ROOT, TRAINIO, Run, download_tokenizers, print_table, run
+from harness import NUM_CORES, ROOT, Run, download_tokenizers, median_of, print_table, run, run_pack
 
 PACK_SIZE = 2048
 SCALING_SIZES = (100_000, 1_000_000)
@@ -62,28 +62,19 @@ def run_peer(name: str, python: object, args: argparse.Namespace) -> Run:
     return run([python, __file__, args.chats, "--tokenizer", args.tokenizer, "--peer", name])
 
 
-def run_trainio(chats: Path, tokenizer: str, output: Path) -> Run:
-    output.unlink(missing_ok=True)
-    options = ["--pack-size", PACK_SIZE, "-o", output, "--json"]
-    return run([TRAINIO, "pack", chats, "--tokenizer", tokenizer, *options])
-
-
 def compare(args: argparse.Namespace, folder: Path) -> None:
-    def seconds(result: Run) -> float:
-        return float(result.report.get("seconds", result.seconds))
-
     # The programs take turns, so that a busy minute slows all alike.
     outputs = {"trainio, to Parquet": "out.parquet", "trainio, to `.npy`": "out.npy"}
     runs: dict[str, list[Run]] = {name: [] for name in [*outputs, "datasets + TRL"]}
     for _ in range(args.repeats):
         for name, output in [*outputs.items()] * 3:
-            runs[name].append(run_trainio(args.chats, args.tokenizer, folder / output))
+            runs[name].append(run_pack(args.chats, args.tokenizer, PACK_SIZE, folder / output))
         runs["datasets + TRL"].append(run_peer("trl", sys.executable, args))
-    results = {name: sorted(some, key=seconds)[len(some) // 2] for name, some in runs.items()}
+    results = {name: median_of(some, lambda it: it.timed_seconds) for name, some in runs.items()}
     nemo = ROOT / ".venvs" / "nemo" / "bin" / "python"
     if nemo.exists():
         results["NeMo"] = run_peer("nemo", nemo, args)
-    baseline = seconds(results["trainio, to Parquet"])
+    baseline = results["trainio, to Parquet"].timed_seconds
     print_table(
         f"Packing `{args.chats.name}`",
         f"Pack size {PACK_SIZE}, `{args.tokenizer}`, {NUM_CORES} cores. trainio is a fresh process "
@@ -93,7 +84,7 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
         ["program", "seconds", "ratio", "peak MB", "tokens", "packs"],
         [
             [
-                *(name, f"{seconds(result):.2f}", f"{seconds(result) / baseline:.1f}"),
+                *(name, f"{result.timed_seconds:.2f}", f"{result.timed_seconds / baseline:.1f}"),
                 f"{result.peak_mb:.0f}",
                 *(f"{result.report[key]:,}" for key in ("num_tokens", "num_packs")),
             ]
@@ -121,7 +112,7 @@ def scale(args: argparse.Namespace, folder: Path) -> None:
     for num_samples in SCALING_SIZES:
         write_rotated(args.chats, chats, num_samples)
         for name in ("out.parquet", "out.npy"):
-            result = run_trainio(chats, args.tokenizer, folder / name)
+            result = run_pack(chats, args.tokenizer, PACK_SIZE, folder / name)
             rows.append(
                 [
                     *(f"{num_samples:,}", f"`{Path(name).suffix}`", f"{result.seconds:.2f}"),

@@ -2,16 +2,14 @@
 
 import argparse
 import importlib
-import json
 import math
 import shutil
-import string
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from harness import ROOT, Run, download_tokenizers, print_table, run
+from harness import ROOT, Run, download_tokenizers, print_table, run, shifted_lines
 
 sys.path.append(str(ROOT / "tests"))
 cluster = importlib.import_module("support.cluster")
@@ -19,13 +17,9 @@ cluster = importlib.import_module("support.cluster")
 
 def grow(corpus: Path, folder: Path, copies: range) -> None:
     """Adds copies of the corpus, each with its letters rotated so that it has other words."""
-    letters = string.ascii_lowercase
     for copy in copies:
-        shift = copy % len(letters)
-        rotation = str.maketrans(letters, letters[shift:] + letters[:shift])
-        with corpus.open(encoding="utf-8") as rows, (folder / f"{copy:03}.jsonl").open("w") as out:
-            for row in rows:
-                print(json.dumps({"text": json.loads(row)["text"].translate(rotation)}), file=out)
+        with (folder / f"{copy:03}.jsonl").open("w") as file:
+            file.writelines(shifted_lines(corpus, copy))
 
 
 def tokenize(folder: Path, tokenizer: str, *flags: object) -> tuple[Run, str]:

@@ -16,15 +16,17 @@ NUM_ROWS = 8
 def plan_and_run_one(program: Path, folder: Path, num_shards: int) -> Run:
     """Plans a job of one file for each shard, and runs its first shard, which takes no time."""
     (folder / "in").mkdir()
-    text = "".join(json.dumps({"text": f"Row {n} of a shard."}) + "\n" for n in range(NUM_ROWS))
     for index in range(num_shards):
+        # The files differ in their ids alone, because `tokenize` refuses copies of one file.
+        rows = ({"id": f"{index:06}", "text": f"Row {n} of a shard."} for n in range(NUM_ROWS))
+        text = "".join(json.dumps(row) + "\n" for row in rows)
         (folder / "in" / f"{index:06}.jsonl").write_text(text)
     options = ["--tokenizer", ROOT / "examples/tokenizer", "--shard", f"0/{num_shards}", "--json"]
     return run([program, "tokenize", folder / "in", "-o", folder / "first", *options])
 
 
 def simulate_and_merge(program: Path, folder: Path, num_shards: int) -> Run:
-    """All files are alike, so every shard is the first one with another number in its sidecar."""
+    """All files have the same text, so each shard is a copy of the first with another number."""
     (folder / "shards").mkdir()
     first = folder / "first_text_document"
     record = json.loads(Path(f"{first}.trainio.json").read_text())

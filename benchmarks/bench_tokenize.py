@@ -1,10 +1,7 @@
 """Text to Megatron files: trainio's whole job beside other engines' encoding alone."""
 
 import argparse
-import json
 import math
-import shutil
-import string
 import subprocess
 import sys
 import tempfile
@@ -13,7 +10,17 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-from harness import NUM_CORES, ROOT, TRAINIO, Run, print_table, run
+from harness import (
+    NUM_CORES,
+    Run,
+    add_tokenizers_1_option,
+    median_of,
+    print_table,
+    run_peer_encoder,
+    run_tokenize,
+    shifted_lines,
+    take_turns,
+)
 
 TOKENIZERS = {
     "GPT-2": "openai-community/gpt2",
@@ -45,29 +52,17 @@ def tokenizer_file(name: str) -> str:
 
 def run_trainio(corpus: Path, name: str, folder: Path, workers: int = NUM_CORES) -> Run:
     tokenizer_file(name)
-    shutil.rmtree(folder / "out", ignore_errors=True)
-    options = ["--tokenizer", TOKENIZERS[name], "--workers", workers, "--json"]
-    return run([TRAINIO, "tokenize", corpus, "-o", folder / "out" / "corpus", *options])
+    return run_tokenize(corpus, TOKENIZERS[name], folder / "out/corpus", workers)
 
 
 def run_peer(peer: Peer, corpus: Path, name: str, folder: Path) -> Run:
-    script, ours = ROOT / "benchmarks/peer_encoders.py", folder / "out/corpus_text_document.bin"
-    command = [peer.python, script, peer.engine, tokenizer_file(name), corpus, peer.max_bytes, ours]
-    return run(command, env={"TOKENIZERS_PARALLELISM": "true", "RAYON_NUM_THREADS": str(NUM_CORES)})
+    file, ours = tokenizer_file(name), folder / "out/corpus_text_document.bin"
+    return run_peer_encoder(peer.python, peer.engine, file, corpus, peer.max_bytes, ours)
 
 
-def seconds(result: Run) -> float:
-    return float(result.report.get("seconds", result.seconds))
-
-
-def take_turns(contenders: Mapping[str, Callable[[], Run]], repeats: int) -> dict[str, Run]:
-    """The median run of each. They alternate, so that a busy moment hurts all alike."""
-    runs: dict[str, list[Run]] = {name: [] for name in contenders}
-    for _ in range(repeats):
-        for name, once in contenders.items():
-            if not runs[name] or seconds(runs[name][0]) < LONG_RUN_SECONDS:
-                runs[name].append(once())
-    return {name: sorted(some, key=seconds)[len(some) // 2] for name, some in runs.items()}
+def median_runs(contenders: Mapping[str, Callable[[], Run]], repeats: int) -> dict[str, Run]:
+    runs = take_turns(contenders, repeats, lambda it: it.timed_seconds >= LONG_RUN_SECONDS)
+    return {name: median_of(some, lambda it: it.timed_seconds) for name, some in runs.items()}
 
 
 def compare(corpus: Path, args: argparse.Namespace, folder: Path, prefix_mb: float) -> None:
@@ -88,12 +83,12 @@ def compare(corpus: Path, args: argparse.Namespace, folder: Path, prefix_mb: flo
             for label, peer in peers.items()
             if label not in args.skip
         }
-        results = take_turns(contenders, args.repeats)
+        results = median_runs(contenders, args.repeats)
         our_speed = num_bytes / results["trainio"].seconds
         for label, result in results.items():
             num_read = result.report.get("num_bytes", num_bytes)
-            speed = num_read / seconds(result)
-            sizes = [f"{num_read / 1e6:.1f}", f"{seconds(result):.2f}", f"{speed / 1e6:.1f}"]
+            speed = num_read / result.timed_seconds
+            sizes = [f"{num_read / 1e6:.1f}", f"{result.timed_seconds:.2f}", f"{speed / 1e6:.1f}"]
             same = {True: "yes", False: "NO", None: ""}[result.report.get("is_same")]
             ratio = f"{our_speed / speed:.2f}"
             rows.append([name, label, *sizes, ratio, f"{result.peak_mb:.0f}", same])
@@ -111,7 +106,7 @@ def scale_workers(args: argparse.Namespace, folder: Path) -> None:
     rows = []
     for name in args.tokenizers:
         once = partial(run_trainio, args.corpus, name, folder)
-        results = take_turns({str(n): partial(once, n) for n in (1, 2)}, args.repeats)
+        results = median_runs({str(n): partial(once, n) for n in (1, 2)}, args.repeats)
         one, two = (result.seconds for result in results.values())
         rows.append([name, f"{one:.2f}", f"{two:.2f}", f"{one / two:.2f}"])
     method = f"Seconds for the whole job on `{args.corpus.name}`, median of {args.repeats} runs."
@@ -120,14 +115,9 @@ def scale_workers(args: argparse.Namespace, folder: Path) -> None:
 
 def write_tenfold(corpus: Path, target: Path) -> Path:
     """Ten copies, each with the alphabet shifted, so that new words keep filling the caches."""
-    letters = string.ascii_lowercase.encode()
-    with target.open("wb") as file:
+    with target.open("w") as file:
         for shift in range(10):
-            table = bytes.maketrans(letters, letters[shift:] + letters[:shift])
-            with corpus.open("rb") as lines:
-                for line in lines:
-                    text = json.loads(line)["text"].encode().translate(table).decode()
-                    file.write(json.dumps({"text": text}).encode() + b"\n")
+            file.writelines(shifted_lines(corpus, shift))
     return target
 
 
@@ -153,12 +143,7 @@ def main() -> None:
     parser.add_argument("--prefix-mb", type=float, default=12, help="what tokenizers 0.23 gets")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--skip", nargs="+", default=[], help="peers, `workers` or `memory`")
-    parser.add_argument(
-        "--tokenizers-1",
-        type=Path,
-        default=ROOT / ".venvs/tokenizers-1/bin/python",
-        help="a Python that has tokenizers 1.0",
-    )
+    add_tokenizers_1_option(parser)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         compare(args.corpus, args, Path(name), args.prefix_mb)

@@ -1,14 +1,17 @@
-"""What the benchmarks share: timing a fresh process, and printing a table."""
+"""What the benchmarks share: timing a fresh process, the jobs that several time, and a table."""
 
+import argparse
 import json
 import os
 import platform
+import shutil
 import statistics
+import string
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TRAINIO = ROOT / "target" / "release" / "trainio"
 NUM_CORES = 2
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "DO_NOT_TRACK": "1"}
+COPY_FOLDER = ["sh", "-c", 'cp -r --reflink=never "$0" "$1" && sync "$1"/*']
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,11 @@ class Run:
     def report(self) -> Any:
         """The JSON value on the last line of standard output."""
         return json.loads(self.stdout.strip().splitlines()[-1])
+
+    @property
+    def timed_seconds(self) -> float:
+        """The seconds that the report gives, or else those of the whole process."""
+        return float(self.report.get("seconds", self.seconds))
 
 
 def run(
@@ -92,13 +101,77 @@ def download_tokenizers(*names: str) -> None:
     subprocess.run([sys.executable, "-c", script, *on_hub], check=True, capture_output=True)
 
 
+def add_tokenizers_1_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tokenizers-1",
+        type=Path,
+        default=ROOT / ".venvs/tokenizers-1/bin/python",
+        help="a Python that has tokenizers 1.0",
+    )
+
+
+def run_pack(chats: Path, tokenizer: object, pack_size: int, output: Path) -> Run:
+    """Time `trainio pack`, with no earlier output in its way."""
+    output.unlink(missing_ok=True)
+    options = ["--pack-size", pack_size, "-o", output, "--json"]
+    return run([TRAINIO, "pack", chats, "--tokenizer", tokenizer, *options])
+
+
+def run_tokenize(
+    corpus: Path, tokenizer: object, prefix: Path, workers: int = NUM_CORES, binary: Path = TRAINIO
+) -> Run:
+    """Time `trainio tokenize`, after removing the folder of `prefix`."""
+    shutil.rmtree(prefix.parent, ignore_errors=True)
+    options = ["--tokenizer", tokenizer, "--workers", workers, "--json"]
+    return run([binary, "tokenize", corpus, "-o", prefix, *options])
+
+
+def run_peer_encoder(python: object, *arguments: object) -> Run:
+    """Run peer_encoders.py, with a thread for each core."""
+    threads = {"TOKENIZERS_PARALLELISM": "true", "RAYON_NUM_THREADS": str(NUM_CORES)}
+    return run([python, ROOT / "benchmarks/peer_encoders.py", *arguments], env=threads)
+
+
+def shifted_lines(corpus: Path, shift: int) -> Iterator[str]:
+    """The corpus as JSON lines with the alphabet shifted, so that it has other words."""
+    letters, shift = string.ascii_lowercase.encode(), shift % 26
+    table = bytes.maketrans(letters, letters[shift:] + letters[:shift])
+    with corpus.open("rb") as lines:
+        for line in lines:
+            text = json.loads(line)["text"].encode().translate(table).decode()
+            yield json.dumps({"text": text}) + "\n"
+
+
+def take_turns(
+    contenders: Mapping[str, Callable[[], Run]],
+    repeats: int,
+    is_enough: Callable[[Run], bool] = lambda _: False,
+) -> dict[str, list[Run]]:
+    """The runs of each. They alternate, so that a busy moment hurts all alike.
+
+    A contender whose first run `is_enough` does not run again.
+    """
+    runs: dict[str, list[Run]] = {name: [] for name in contenders}
+    for name, once in [*contenders.items()] * repeats:
+        if not (runs[name] and is_enough(runs[name][0])):
+            runs[name].append(once())
+    return runs
+
+
+def median_seconds(runs: Iterable[Run]) -> float:
+    return statistics.median(run.seconds for run in runs)
+
+
+def median_of(runs: Sequence[Run], key: Callable[[Run], float]) -> Run:
+    """The middle run by `key`, or the higher of the two in the middle."""
+    return sorted(runs, key=key)[len(runs) // 2]
+
+
 def median_run(
     once: Callable[[], Run], repeats: int, key: Callable[[Run], float] = lambda run: run.seconds
 ) -> Run:
     """The run with the median time."""
-    runs = [once() for _ in range(repeats)]
-    middle = statistics.median_high(map(key, runs))
-    return next(run for run in runs if key(run) == middle)
+    return median_of([once() for _ in range(repeats)], key)
 
 
 def memory_mb(field: str) -> float:

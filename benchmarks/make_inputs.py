@@ -2,6 +2,7 @@
 
 import argparse
 import gzip
+import io
 import json
 import random
 import shutil
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
+from typing import IO
 
 ENGLISH = {
     "linux-doc-6.1": "**/*.rst.txt",
@@ -19,7 +21,16 @@ ENGLISH = {
     "dict-gcide": "**/*.dict.dz",
 }
 CHINESE = {"manpages-zh": "**/zh_CN/**/*.gz", "fortunes-zh": "**/fortunes/chinese"}
+MANUALS = "usr/share/man/**/*.gz"
+CODE = {"golang-1.19-src": "**/*.go", "libpython3.11-stdlib": "**/*.py"}
+EUROPEAN = {f"manpages-{language}": MANUALS for language in ["de", "es", "fr", "pl"]}
+CYRILLIC = {f"manpages-{language}": MANUALS for language in ["ru", "ru-dev", "sr", "uk"]}
+CJK = {f"manpages-{language}": MANUALS for language in ["ja", "ja-dev", "zh"]} | {
+    "fortunes-zh": "**/fortunes/chinese"
+}
 DOCUMENT_CHARS = 5_000
+ENTRIES_CHARS = 4_000
+MAX_FILE_CHARS = 200_000
 NUM_CHATS = 50_000
 
 
@@ -33,18 +44,50 @@ def unpacked(package: str) -> Iterator[Path]:
         yield Path(name)
 
 
-def documents(packages: Mapping[str, str]) -> list[dict[str, str]]:
-    """Runs of whole lines, shuffled so that any prefix of the file is a fair sample of it."""
-    rows = []
+def opened(packages: Mapping[str, str]) -> Iterator[tuple[str, IO[str]]]:
+    """The suffix and the text of each file that matches its package's pattern."""
     for package, pattern in packages.items():
         with unpacked(package) as root:
-            for file in sorted(it for it in root.glob(pattern) if not it.is_symlink()):
+            for file in sorted(it for it in root.glob(pattern) if it.is_file()):
+                if file.is_symlink():
+                    continue
                 opener = gzip.open if file.suffix in (".gz", ".dz") else open
                 with opener(file, "rt", encoding="utf-8", errors="replace") as text:
-                    while lines := text.readlines(DOCUMENT_CHARS):
-                        rows.append({"text": "".join(lines)})
+                    yield file.suffix, text
+
+
+def shuffled(texts: Iterable[str]) -> list[dict[str, str]]:
+    """Rows in an order that makes any prefix of the file a fair sample of it."""
+    rows = [{"text": text} for text in texts]
     random.Random(0).shuffle(rows)
     return rows
+
+
+def runs_of_lines(packages: Mapping[str, str]) -> Iterator[str]:
+    for _, text in opened(packages):
+        while lines := text.readlines(DOCUMENT_CHARS):
+            yield "".join(lines)
+
+
+def distinct_files(packages: Mapping[str, str]) -> list[str]:
+    """The start of each file. Manual pages lose their lines of markup, which are ASCII."""
+    texts = {
+        "".join(line for line in text if suffix != ".gz" or line[0] != ".").strip()[:MAX_FILE_CHARS]
+        for suffix, text in opened(packages)
+    }
+    return sorted(texts - {""})
+
+
+def pages_and_entries() -> Iterator[str]:
+    """Whole pages of the manuals, and runs of the dictionary's entries, each on one line."""
+    for suffix, text in opened(ENGLISH):
+        if suffix == ".dz":
+            entries = (" ".join(entry.split()) for entry in text.read().split("\n\n"))
+            unwrapped = io.StringIO("\n".join(entries))
+            while lines := unwrapped.readlines(ENTRIES_CHARS):
+                yield "".join(lines).removesuffix("\n")
+        elif (page := text.read()).strip():
+            yield page
 
 
 def chats(corpus: Path) -> Iterator[dict[str, object]]:
@@ -64,9 +107,14 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     makers: dict[str, Callable[[], Iterable[object]]] = {
-        "corpus.jsonl": lambda: documents(ENGLISH),
-        "chinese.jsonl": lambda: documents(CHINESE),
+        "corpus.jsonl": lambda: shuffled(runs_of_lines(ENGLISH)),
+        "chinese.jsonl": lambda: shuffled(runs_of_lines(CHINESE)),
         "chats.jsonl": lambda: islice(chats(folder / "corpus.jsonl"), NUM_CHATS),
+        "english.jsonl": lambda: shuffled(pages_and_entries()),
+        "code.jsonl": lambda: shuffled(distinct_files(CODE)),
+        "european.jsonl": lambda: shuffled(distinct_files(EUROPEAN)),
+        "cyrillic.jsonl": lambda: shuffled(distinct_files(CYRILLIC)),
+        "cjk.jsonl": lambda: shuffled(distinct_files(CJK)),
     }
     folder.mkdir(parents=True, exist_ok=True)
     for name, rows in makers.items():

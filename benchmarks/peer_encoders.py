@@ -1,4 +1,4 @@
-"""Times one engine's encoding for `bench_tokenize.py`, then compares its ids with a `.bin` file.
+"""Times one engine's loading and encoding, then compares its ids with a `.bin` file.
 
 It runs in the engine's own environment, so it needs nothing but the standard library.
 """
@@ -43,25 +43,49 @@ def fastokens(file: str) -> tuple[Encode, Unpack]:
     return tokenizer.encode_batch_flat, lambda flat: [memoryview(flat[0]).cast("I")]
 
 
-def main(engine: str, tokenizer_file: str, corpus: str, max_bytes: str, our_bin: str) -> None:
+def has_ids(our_bin: str, typecode: str, ids: Iterable[Iterable[int]], is_whole: bool) -> bool:
+    """Whether the file begins with `ids`, and has no others if they are those of the whole text."""
+
+    def as_bytes(piece: Iterable[int]) -> bytes:
+        is_ready = isinstance(piece, memoryview) and piece.itemsize == array(typecode).itemsize
+        return bytes(piece if is_ready else array(typecode, piece))
+
+    with Path(our_bin).open("rb") as ours:
+        is_same = all(piece == ours.read(len(piece)) for piece in map(as_bytes, ids))
+        return is_same and ours.tell() > 0 and not (is_whole and ours.read(1))
+
+
+def main(
+    engine: str,
+    tokenizer_file: str,
+    corpus: str,
+    max_bytes: str,
+    our_bin: str = "",
+    typecode: str = "H",
+) -> None:
+    """`typecode` is `H` if our ids have two bytes, and `I` if they have four."""
+    load = {function.__name__: function for function in (tokenizers, gigatoken, fastokens)}
+    # Importing is not a part of loading.
+    for module in [engine, "awkward"] if engine == "gigatoken" else [engine]:
+        import_module(module)
+    started = time.perf_counter()
+    encode, unpack = load[engine](tokenizer_file)
+    load_seconds = time.perf_counter() - started
+
     texts, num_bytes = [], 0
     with Path(corpus).open("rb") as lines:
         while num_bytes < float(max_bytes) and (line := lines.readline()):
             texts.append(json.loads(line)["text"])
             num_bytes += len(line)
-    load = {function.__name__: function for function in (tokenizers, gigatoken, fastokens)}
-    encode, unpack = load[engine](tokenizer_file)
 
     started = time.perf_counter()
     encoded = encode(texts)
     seconds = time.perf_counter() - started
 
-    with Path(our_bin).open("rb") as ours:
-        pieces = (array("H", ids).tobytes() for ids in unpack(encoded))
-        is_same = all(piece == ours.read(len(piece)) for piece in pieces)
-        is_whole = num_bytes == Path(corpus).stat().st_size
-        is_same = is_same and ours.tell() > 0 and not (is_whole and ours.read(1))
-    print(json.dumps({"seconds": seconds, "num_bytes": num_bytes, "is_same": is_same}))
+    is_whole = num_bytes == Path(corpus).stat().st_size
+    is_same = has_ids(our_bin, typecode, unpack(encoded), is_whole) if our_bin else None
+    times = {"seconds": seconds, "load_seconds": load_seconds}
+    print(json.dumps(times | {"num_bytes": num_bytes, "is_same": is_same}))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@ import pytest
 
 from support import cluster, oracle
 
+pytest_plugins = ["support.fixtures"]
+
 # No reference program may report usage or advertise itself beyond this machine.
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",

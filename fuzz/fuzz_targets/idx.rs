@@ -4,9 +4,9 @@
 
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 use trainio_core::{Progress, Result, Silent};
-use trainio_corpus::indexed::{TokenFile, TokenType, verify};
-use trainio_datasets::{Kind, Options, Order, build_datasets};
+use trainio_datasets::{Dataset, Kind, Order, PretrainingOptions, build_datasets};
 use trainio_fuzz::{attempt, mutate, place, put, samples, start};
+use trainio_token_files::indexed::{TokenFile, TokenType, verify};
 
 fuzz_target!(init: start("idx", seeds), |bytes: &[u8]| attempt(|it| read(bytes, it)));
 fuzz_mutator!(|data: &mut [u8], size: usize, max_size: usize, seed: u32| {
@@ -44,7 +44,7 @@ fn read(bytes: &[u8], progress: &dyn Progress) -> Result<()> {
 
 fn draw_samples(choice: usize, progress: &dyn Progress) -> Result<()> {
     let kind = [Kind::Gpt, Kind::Bert][choice / 2];
-    let options = Options {
+    let options = PretrainingOptions {
         kind,
         order: [Order::Stable, Order::Megatron][choice % 2],
         paths: place("input").to_string().into(),
@@ -52,12 +52,12 @@ fn draw_samples(choice: usize, progress: &dyn Progress) -> Result<()> {
         seq_length: 8,
         split: Some("1,0,0".into()),
         num_samples: [Some(8), None, None],
-        ..Options::default()
+        ..PretrainingOptions::default()
     };
     for dataset in build_datasets(&options, progress)?.iter().flatten() {
         let count = dataset.num_samples().min(8);
-        let _ = dataset.summary(0..count);
-        (0..count).for_each(|at| drop((dataset.batch(&[Some(at)]), dataset.origin(at))));
+        let _ = dataset.summary(0..count, count, progress);
+        (0..count).for_each(|at| drop((dataset.batch(&[Some(at)]), dataset.provenance(at))));
     }
     Ok(())
 }

@@ -5,9 +5,9 @@
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 use serde_json::{Value, json};
 use trainio_checkpoint::{Dtype, Tensor, save_safetensors_folder};
-use trainio_connect::{ImportOptions, family_of, import};
 use trainio_core::{Progress, Result, Silent};
 use trainio_fuzz::{attempt, leads_outside, mutate, place, put, start};
+use trainio_models::{ImportOptions, family_of, import};
 
 fuzz_target!(init: start("io_json", seeds), |bytes: &[u8]| attempt(|it| read(bytes, it)));
 fuzz_mutator!(|data: &mut [u8], size: usize, max_size: usize, seed: u32| {

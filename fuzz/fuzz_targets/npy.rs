@@ -4,8 +4,9 @@
 
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 use trainio_core::{Progress, Result};
-use trainio_corpus::packed::{BatchOptions, Format, PackedDataset, PackedFile};
+use trainio_datasets::{BatchOptions, BatchStyle, Dataset, PackedDataset};
 use trainio_fuzz::{attempt, mutate, put, samples, start};
+use trainio_token_files::packed::{Layout, PackedFile};
 
 fuzz_target!(init: start("npy", seeds), |bytes: &[u8]| attempt(|it| read(bytes, it)));
 fuzz_mutator!(|data: &mut [u8], size: usize, max_size: usize, seed: u32| {
@@ -13,7 +14,7 @@ fuzz_mutator!(|data: &mut [u8], size: usize, max_size: usize, seed: u32| {
 });
 
 fn seeds() -> Result<Vec<Vec<u8>>> {
-    let ours = samples::packs("sample.npy")?.read()?;
+    let ours = samples::packs("sample.npy", Layout::Nemo)?.read()?;
     // With another name on its index, the file is scanned as NeMo's own are.
     let mut foreign = ours.clone();
     foreign[ours.len() - 3] = b'0';
@@ -22,12 +23,12 @@ fn seeds() -> Result<Vec<Vec<u8>>> {
 }
 
 fn read(bytes: &[u8], progress: &dyn Progress) -> Result<()> {
-    let file = PackedFile::open(&put("input.npy", bytes).to_string())?;
-    file.verify(Some(10), progress)?;
-    for style in [Format::Nemo, Format::Bridge, Format::Hf].map(Some) {
+    let path = put("input.npy", bytes).to_string();
+    PackedFile::open(&path)?.verify(Some(10), progress)?;
+    for style in [BatchStyle::Nemo, BatchStyle::Bridge, BatchStyle::Hf].map(Some) {
         let options =
             BatchOptions { style, pack_size: Some(8), eos_id: Some(9), ..Default::default() };
-        let _ = PackedDataset::new(file.clone(), &options)?.batch(&[0, -1]);
+        let _ = PackedDataset::open(&[&path], &options, progress)?.batch(&[Some(0), None]);
     }
     Ok(())
 }

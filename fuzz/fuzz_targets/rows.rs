@@ -9,7 +9,7 @@ use libfuzzer_sys::fuzz_target;
 use serde_json::{Value, json};
 use trainio_core::{ErrorKind, Result};
 use trainio_fuzz::{attempt, put, start};
-use trainio_rows::{Batch, Input, RawRow, ReadOptions, Row, TextBuffer, TextRows};
+use trainio_rows::{Input, RawRow, ReadOptions, Row, RowBatch, TextBuffer, TextRows};
 
 const NAMES: [&str; 8] = ["a", "a.jsonl", "a.json", "a.csv", "a.tsv", "a.txt", "a.gz", "b"];
 const UNITS: [TextRows; 4] = [TextRows::Line, TextRows::Line, TextRows::Paragraph, TextRows::File];
@@ -58,7 +58,7 @@ fn read(bytes: &[u8]) -> Result<()> {
 }
 
 /// The first rows or their faults, each with its line, up to the first fault that ends a job.
-fn rows(batches: impl Iterator<Item = Result<Batch>>) -> Vec<(String, Result<Row>)> {
+fn rows(batches: impl Iterator<Item = Result<RowBatch>>) -> Vec<(String, Result<Row>)> {
     let mut found = Vec::new();
     for batch in batches {
         let batch = match batch {

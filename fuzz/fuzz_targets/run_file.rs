@@ -5,11 +5,12 @@
 use libfuzzer_sys::{fuzz_mutator, fuzz_target};
 use serde_json::{Value, json};
 use trainio_core::{Progress, Result, Silent};
-use trainio_corpus::indexed::TokenType;
-use trainio_corpus::packed::BatchOptions;
+use trainio_datasets::BatchOptions;
 use trainio_fuzz::mutate::{self, Dice};
 use trainio_fuzz::{attempt, leads_outside, put, samples, start};
 use trainio_loader::{RunFile, explain, plan};
+use trainio_token_files::indexed::TokenType;
+use trainio_token_files::packed::Layout;
 
 fuzz_target!(init: start("run_file", seeds), |bytes: &[u8]| attempt(|it| read(bytes, it)));
 fuzz_mutator!(|data: &mut [u8], size: usize, max_size: usize, seed: u32| {
@@ -20,7 +21,7 @@ fn seeds() -> Result<Vec<Vec<u8>>> {
     samples::vocabulary();
     samples::tokens("a", TokenType::U16, 24)?;
     samples::tokens("b", TokenType::U16, 30)?;
-    samples::packs("c.npy")?;
+    samples::packs("c.npy", Layout::Nemo)?;
     let blend = json!([30, "a", 70, "b"]);
     let runs = [
         json!({"paths": blend, "num_samples": [40, 4], "global_batch_size": 4,
@@ -55,9 +56,9 @@ fn change_option(bytes: &[u8], dice: &mut Dice) -> Option<Vec<u8>> {
     let mut run: Value = toml::from_slice(bytes).ok()?;
     let data = match run["kind"] == "packed" {
         true => json!(BatchOptions::default()),
-        false => json!(trainio_datasets::Options::default()),
+        false => json!(trainio_datasets::PretrainingOptions::default()),
     };
-    let table = dice.pick(&[data, json!(trainio_loader::Options::default()), run.clone()])?;
+    let table = dice.pick(&[data, json!(trainio_loader::LoaderOptions::default()), run.clone()])?;
     let key = dice.pick(&Vec::from_iter(table.as_object()?.keys()))?;
     let slot = &mut run[key];
     match slot.as_array_mut().filter(|items| !items.is_empty()) {

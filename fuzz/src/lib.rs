@@ -9,7 +9,7 @@ pub mod samples;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::{env, fs, process, ptr};
+use std::{env, fs, panic, process, ptr};
 
 use serde_json::Value;
 use trainio_core::{Progress, Result};
@@ -30,6 +30,13 @@ pub fn start(target: &str, seeds: impl FnOnce() -> Result<Vec<Vec<u8>>>) {
         env::set_var("TRAINIO_CACHE", path("cache"));
         libc::signal(libc::SIGPROF, give_up as *const () as libc::sighandler_t);
     }
+    // libFuzzer's hook aborts on every panic, even on one that a library catches and reports.
+    let abort = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        if !trainio_core::is_panic_caught() {
+            abort(info);
+        }
+    }));
     let folder = env::var_os("TRAINIO_FUZZ_FOLDER").unwrap_or(env!("CARGO_MANIFEST_DIR").into());
     let corpus = PathBuf::from(folder).join("corpus").join(target);
     fs::create_dir_all(&corpus).unwrap();

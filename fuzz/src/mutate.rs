@@ -86,7 +86,7 @@ pub fn pickle(bytes: &[u8], dice: &mut Dice) -> Option<Vec<u8>> {
     Some([&bytes[..replaced.start], &new, &bytes[replaced.end..]].concat())
 }
 
-/// Replaces one value of a JSON document.
+/// Replaces one value of a JSON document: most often a setting, if it has any under `value`.
 pub fn json(bytes: &[u8], dice: &mut Dice) -> Option<Vec<u8>> {
     fn list(value: &Value, pointer: String, pointers: &mut Vec<String>) {
         for (key, child) in value.as_object().into_iter().flatten() {
@@ -100,7 +100,7 @@ pub fn json(bytes: &[u8], dice: &mut Dice) -> Option<Vec<u8>> {
     let (mut document, mut all) = (serde_json::from_slice::<Value>(bytes).ok()?, Vec::new());
     list(&document, String::new(), &mut all);
     let settings: Vec<_> = all.iter().filter(|it| it.ends_with("/value")).collect();
-    let (pointer, new) = match dice.below(6) {
+    let (pointer, new) = match dice.below(if settings.is_empty() { 2 } else { 6 }) {
         0 => (dice.pick(&all)?, document.pointer(&dice.pick(&all)?)?.clone()),
         1 => (dice.pick(&all)?, dice.value()),
         2 => (dice.pick(&settings)?.clone(), Value::Null),

@@ -3,10 +3,12 @@
 use serde_json::Value;
 use trainio_checkpoint::{Dict, Dtype, Node, Tensor};
 use trainio_core::{Result, Silent};
-use trainio_corpus::indexed::{Documents, TokenType, TokenWriter};
-use trainio_corpus::packed::{FileShape, Format, Pack, PackedRecord, PackedWriter};
 use trainio_pickle::Writer;
 use trainio_store::{Location, Staged, publish};
+use trainio_token_files::indexed::{Documents, TokenType, TokenWriter};
+use trainio_token_files::packed::{
+    FileLine, FileShape, InputNames, Layout, OriginTable, Pack, PackedRecord, PackedWriter,
+};
 
 use crate::{place, put};
 
@@ -52,12 +54,18 @@ pub fn tokens(prefix: &str, token_type: TokenType, num_documents: usize) -> Resu
     writer.finish(None, Value::Null, &Silent)?.publish().map(drop)
 }
 
-/// A `.npy` of three packs.
-pub fn packs(name: &str) -> Result<Location> {
-    let shape = FileShape { format: Format::Nemo, pack_size: 8, num_packs: 3 };
+/// A file of three packs.
+pub fn packs(name: &str, layout: Layout) -> Result<Location> {
+    let shape = FileShape { layout, pack_size: 8, usual_length: 8, num_packs: 3 };
     let writer = PackedWriter::write(Staged::create(&place(name))?, shape, 1, &Silent, |_| {
         Pack::new(vec![5, 6, 7, 8, 9], vec![false, true, true, false, true], &[3, 2])
     })?;
-    publish(writer.finish(PackedRecord { pad_id: Some(0), ..PackedRecord::default() })?)?;
+    let names = InputNames { sources: vec!["chats".into()], files: vec![(0, "a.jsonl".into())] };
+    let mut origins = OriginTable::new(names, 6);
+    for pack in 0..3 {
+        origins.push((1..=2).map(|sample| FileLine::new(0, 2 * pack + sample)));
+    }
+    let record = PackedRecord { pad_id: Some(0), ..PackedRecord::default() };
+    publish(writer.finish(record, Some(origins))?)?;
     Ok(place(name))
 }

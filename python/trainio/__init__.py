@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from trainio._chat import ChatTemplate, EncodedChat
     from trainio._datasets import Dataset, build_datasets
     from trainio._examine import Description, inspect, show, verify, write_html
+    from trainio._inputs import Source
     from trainio._loader import Loader
     from trainio._pack import PackReport, pack
     from trainio._packed import PackedDataset
@@ -41,6 +42,7 @@ else:
         "_chat": ["ChatTemplate", "EncodedChat"],
         "_datasets": ["Dataset", "build_datasets"],
         "_examine": ["Description", "inspect", "show", "verify", "write_html"],
+        "_inputs": ["Source"],
         "_loader": ["Loader"],
         "_pack": ["PackReport", "pack"],
         "_packed": ["PackedDataset"],
@@ -80,6 +82,7 @@ __all__ = [
     "PackedDataset",
     "Report",
     "RunFile",
+    "Source",
     "StorageError",
     "TokenFile",
     "TokenizeReport",

@@ -15,11 +15,11 @@ RECORD = ".trainio-result.json"
 
 
 class Result:
-    """A result, or the turn to build it.
+    """A cached result, or the exclusive right to build it.
 
     Attributes:
-        cached: Whether it was there already. If not, write it at `aside`.
-        aside: An empty folder for an entry of the cache, and a free name for an `output`.
+        cached: Whether the result already existed. If not, write it at `aside`.
+        aside: The staging path: an empty folder for a cache entry, an unused name for an `output`.
         path: The finished result, as `storage.as_path` gives it. A new one has it after `finish()`,
             or after the block.
         miss: Why it has to be built.
@@ -61,7 +61,7 @@ def result(
     """The result that `parts` describe, in the cache in `folder` or else at `output`.
 
     One caller at a time builds it. It is published when the block ends, unless that raises.
-    Inside the block, pruning spares it.
+    Pruning does not delete it while the block runs.
     """
     key, paths = {"name": name, "parts": parts}, [os.fspath(source) for source in sources]
     claim = native.Claim(key, _text(folder), _text(output), bool(overwrite), paths, lock_timeout)
@@ -72,27 +72,27 @@ def result(
 
 
 def is_aside(path: Path) -> bool:
-    """Whether `path` is in a result that is being built, which nobody else reads or writes."""
+    """Whether `path` is in the staging area of a build, which no other process touches."""
     return any(".trainio-work-" in part for part in path.absolute().parts)
 
 
 def locate(
     name: str, parts: Mapping[str, object], *, folder: StrPath | None = None
 ) -> tuple[Path, bool]:
-    """Where the cache keeps a result, and whether it is there and whole."""
+    """Where the cache keeps a result, and whether it exists and is complete."""
     path, is_whole = native.locate({"name": name, "parts": parts}, _text(folder))
     return Path(path), is_whole
 
 
 def hold(path: StrPath, *, folder: StrPath | None = None) -> closing[native.Claim]:
-    """A context in which pruning spares the entry that `path` is in, if it is in one."""
+    """A context that protects the cache entry holding `path`, if any, from pruning."""
     return closing(native.hold(os.fspath(path), _text(folder)))
 
 
 def fingerprint(
     path: StrPath, *, folder: StrPath | None = None, output: StrPath | None = None
 ) -> str:
-    """The hash of a file's or folder's content, less `output`. `folder` is the cache."""
+    """The hash of a file's or folder's content, excluding `output`. `folder` is the cache."""
     return native.fingerprint(os.fspath(path), _text(folder), _text(output))
 
 

@@ -1,4 +1,4 @@
-"""One chat through a chat template, as `trainio pack` would put it."""
+"""Encodes one chat with a chat template, as `trainio pack` would."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from trainio._native.chat import ChatEncoder, read_template
 from trainio._tokenizer import Tokenizer, TokenizerLike
-from trainio._values import Report, as_paths
+from trainio._values import Report, as_paths, keywords
 
 Objects: TypeAlias = Sequence[Mapping[str, Any]]
 
@@ -21,7 +21,7 @@ class EncodedChat:
     mask: list[bool]
     """Whether each token is a target. It is not shifted."""
     stretches: list[tuple[str, bool]]
-    """The decoded text, cut wherever the mask changes, and whether each stretch is trained."""
+    """The decoded text, split wherever the mask changes, and whether each span is trained."""
     counts: Report
     """What the template left out, and what was added or corrected."""
     notes: list[str]
@@ -52,16 +52,7 @@ class ChatTemplate:
         turns: Literal["auto", "separate", "together"] = "auto",
         special_tokens_in_text: Literal["error", "keep", "text"] = "error",
     ) -> None:
-        options = {
-            "template_kwargs": template_kwargs,
-            "date": date,
-            "train_on": train_on,
-            "accept_omissions": accept_omissions,
-            "append_stop_token": append_stop_token,
-            "turns": turns,
-            "special_tokens_in_text": special_tokens_in_text,
-        }
-        given = {name: value for name, value in options.items() if value is not None}
+        given = keywords(locals(), "tokenizer", "template")
         self._native = ChatEncoder(Tokenizer.load(tokenizer)._native, _source(template), given)
 
     def render(
@@ -88,8 +79,8 @@ class ChatTemplate:
         If the template hides the reasoning of earlier replies, it is missing here. Train on
         `samples` instead.
 
-        `as_transformers` gives what `--compat nemo` starts from: the generation tags as they
-        stand, every token if there are none, and no check for omissions.
+        `as_transformers` gives what `--compat nemo` starts from: the mask of the template's
+        generation tags unchanged, or every token if it has none, and no check for omissions.
         """
         chat = {"messages": messages, "tools": tools, "template_kwargs": template_kwargs}
         return _encoded(self._native.encode(chat, as_transformers))
@@ -123,6 +114,6 @@ def _source(template: str | os.PathLike[str] | None) -> str | None:
 
 
 def _is_place(text: str) -> bool:
-    """Whether this names a file, a folder, a URL or a Hub model, and so is no Jinja source."""
+    """Whether this names a file, a folder, a URL or a Hub model, and so is not Jinja source."""
     # `Path.exists` raises on text that is too long for a path.
     return bool(re.fullmatch(r"[^\s{]*/[^\s{]*", text)) or os.path.exists(text)  # noqa: PTH110

@@ -21,13 +21,13 @@ class Dataset:
     """One split of a blend: a pure function from sample number to sample.
 
     It works in a `trainio.Loader`, and in a torch `DataLoader` with forked or spawned workers.
-    The index `None` gives a filler, which has no loss.
+    The index `None` gives a padding sample, which has no loss.
     """
 
-    def __init__(self, opened: native.Dataset) -> None:
+    def __init__(self, opened: native.Pretraining) -> None:
         """Use `trainio.build_datasets` to make one."""
         self._native = opened
-        self._length = opened.num_samples()
+        self._length = len(opened)
 
     def __len__(self) -> int:
         return self._length
@@ -54,11 +54,11 @@ class Dataset:
         return [Report(source) for source in self._native.summary(start, stop)]
 
     def identity(self) -> dict[str, Any]:
-        """Plain values that decide every sample. They hold no path."""
+        """Plain values that determine every sample. They contain no path."""
         return self._native.identity()
 
     def resumed(self, identity: Mapping[str, Any], consumed_samples: int) -> "Dataset":
-        """This dataset as the continuation of the one with `identity`. `Loader` does this for you.
+        """This dataset, resumed from the one with `identity`. `Loader` does this for you.
 
         Raises `DataError` if samples that were already consumed would change.
         """
@@ -112,7 +112,7 @@ def build_datasets(
         seq_length: The number of positions in a sample.
         tokenizer: A name, a path or a tokenizer object. The default is the corpus's own.
         split: The shares of the three splits. The default is `"900,50,50"`.
-        seed: What all shuffles and masks derive from.
+        seed: The seed of all shuffles and masks.
         num_samples: The length of each split, or of the first alone. None is one epoch.
         order: `"stable"`, in which no sample depends on `num_samples`, or `"megatron"`.
         stages: Later training blends, each as `{"start": sample_number, "paths": ...}`.

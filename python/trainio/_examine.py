@@ -5,7 +5,7 @@ from typing import Any
 
 from trainio._native import report as native
 from trainio._tokenizer import TokenizerLike, tokenizer_spec
-from trainio._values import Report, StrPath
+from trainio._values import Report, StrPath, as_names, keywords
 
 
 class Description(Report):
@@ -22,9 +22,17 @@ def inspect(path: StrPath) -> Description:
     return _described(*native.inspect(os.fspath(path)))
 
 
-def show(path: StrPath, *, index: int = 0, tokenizer: TokenizerLike | None = None) -> Description:
-    """One pack or document as text, with trained tokens marked, as `trainio show`."""
-    return _described(*native.show(os.fspath(path), index, _spec(tokenizer)))
+def show(
+    path: StrPath, *, index: int = 0, tokenizer: TokenizerLike | None = None, **options: Any
+) -> Description:
+    """One pack, document or raw row as text, with trained tokens marked, as `trainio show`.
+
+    Raw rows need a `tokenizer`, and take the `options` of `pack` for reading, rows and chats.
+    """
+    given = keywords(options | {"index": index, "tokenizer": _spec(tokenizer)})
+    if "ignore_columns" in given:
+        given["ignore_columns"] = as_names(given["ignore_columns"])
+    return _described(*native.show(os.fspath(path), given))
 
 
 def verify(

@@ -9,7 +9,7 @@ def require(module: str, *, needed_by: str, install: str) -> ModuleType:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        # A package that is there but misses a dependency of its own has the better message.
+        # If the package is installed but lacks a dependency, its own error says more.
         if not f"{module}.".startswith(f"{error.name}."):
             raise
         message = f"{needed_by} needs `{module}`\n\nhint: pip install '{install}'"

@@ -1,4 +1,4 @@
-"""Micro batches for one data-parallel rank, with a position that survives any resize."""
+"""Micro batches for one data-parallel rank, resumable on any number of ranks."""
 
 import os
 import sys
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from trainio._extras import require
 from trainio._native import loader as native
+from trainio._native.datasets import Dataset as NativeDataset
 from trainio.errors import UsageError
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ _WORLD_SIZE_VARIABLES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_
 class Loader:
     """Serves a dataset of `build_datasets`, or a `PackedDataset`, in micro batches.
 
-    A `for` loop goes on from the current position to the end of the dataset, or of the epoch for
+    A `for` loop continues from the current position to the end of the dataset, or of the epoch for
     packs. Over a validation or test split, or a validation file that `pack` wrote, every loop
     starts over and gives each sample once.
 
@@ -37,17 +38,17 @@ class Loader:
         micro_batch_size: The samples in each batch.
         global_batch_size: The samples in one optimiser step, on all ranks together. The default
             is one micro batch on each rank.
-        dp_rank: The place in the data-parallel group.
+        dp_rank: The rank in the data-parallel group.
         dp_size: The size of that group. Both default to Megatron's group if it is set up, and to
             0 and 1 in a single process.
         rampup_batch_size: The first global batch size, its increment, and the samples to ramp over.
         step_batch_size_schedule: `TOKENS:GLOBAL_BATCH_SIZE` pairs, such as `"0:768 250B:1536"`.
-        sampler: How a step is dealt to the ranks; Megatron's `dataloader_type`.
-        evaluation: Whether every loop gives each sample once, padding the last step with fillers
-            that have no loss. The default is true for validation and test splits, and for a
-            validation file that `pack` wrote.
+        sampler: How a step is divided among the ranks; Megatron's `dataloader_type`.
+        evaluation: Whether every loop gives each sample once, filling the last step with padding
+            samples, which have no loss. The default is true for validation and test splits, and
+            for a validation file that `pack` wrote.
         shuffle: Whether packs are reshuffled each epoch. The default is true in training.
-        seed: Of that shuffle, or of the cyclic sampler.
+        seed: The seed for shuffling packs, or for the cyclic sampler.
         tensors: Gives torch tensors over the same memory, instead of NumPy arrays.
         num_workers: The threads that build batches ahead.
         prefetch: The most micro batches that are built ahead.
@@ -71,7 +72,7 @@ class Loader:
         num_workers: int = 2,
         prefetch: int = 32,
     ) -> None:
-        if not hasattr(dataset, "_native"):
+        if not isinstance(getattr(dataset, "_native", None), NativeDataset):
             raise UsageError(
                 "a Loader serves a dataset of `build_datasets` or a `PackedDataset`, "
                 f"not a {type(dataset).__name__}"
@@ -95,7 +96,6 @@ class Loader:
         }
         self._loader = native.Loader(dataset._native, self._options)
         self._schedule = self._loader.schedule
-        self._is_for_transformers = getattr(dataset, "style", None) == "hf"
         self._torch = None
         if tensors or getattr(dataset, "_return_tensors", None) == "pt":
             self._torch = require("torch", needed_by="`tensors=True`", install="trainio[torch]")
@@ -109,18 +109,16 @@ class Loader:
                 stacklevel=2,
             )
         # Unlike a generator, this iterator still works after an error or Ctrl-C.
-        if self._torch is None:
-            return iter(self._loader.next, None)
-        batches = iter(partial(self._loader.next, self._torch.from_numpy), None)
-        return map(_without_cache, batches) if self._is_for_transformers else batches
+        wrap = self._torch.from_numpy if self._torch else None
+        return iter(partial(self._loader.next, wrap), None)
 
     def __len__(self) -> int:
-        """The micro batches in a loop begun now. It is the same on every rank."""
+        """The number of micro batches in a loop that starts now. It is the same on every rank."""
         return self._loader.len_of_pass()
 
     @property
     def consumed_samples(self) -> int:
-        """The samples in the global batches that were handed over whole."""
+        """The samples in the global batches that were fully consumed."""
         return self._loader.cursor[0]
 
     @property
@@ -140,7 +138,7 @@ class Loader:
 
     @property
     def last_samples(self) -> list[int | None]:
-        """The number of each sample in the last micro batch. `None` is a filler."""
+        """The number of each sample in the last micro batch. `None` is padding."""
         return self._loader.samples
 
     def steps(self) -> Iterator[list[dict[str, Any]]]:
@@ -159,7 +157,7 @@ class Loader:
         return self._loader.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a saved position, whatever the ranks and batch sizes were then.
+        """Resumes from a saved position, even one saved with other ranks and batch sizes.
 
         A state of another stream of samples is refused, with the field that differs.
         """
@@ -171,12 +169,12 @@ class Loader:
             self.dataset = resumed(state["dataset"], state["consumed_samples"])
 
     def seek(self, consumed_samples: int) -> None:
-        """Goes to the step that starts after so many samples, to skip or repeat some."""
+        """Goes to the step that starts after `consumed_samples`, to skip or repeat samples."""
         self._loader.seek(consumed_samples)
 
     def close(self) -> None:
         """Stops the threads and frees what they have built. The next batch starts them again."""
-        self._loader.rest()
+        self._loader.stop_threads()
 
     def __reduce__(self) -> tuple[Any, ...]:
         make = partial(type(self), tensors=self._torch is not None, **self._options)
@@ -190,11 +188,6 @@ class Loader:
             f"<Loader: rank {self.dp_rank} of {self.dp_size}, "
             f"at sample {self.consumed_samples:,} of {self.dataset!r}>"
         )
-
-
-def _without_cache(batch: dict[str, Any]) -> dict[str, Any]:
-    """With its cache on, a transformers model lets the samples of a pack see each other."""
-    return batch | {"use_cache": False}
 
 
 def megatron_place() -> tuple[int, int] | None:

@@ -1,12 +1,13 @@
-"""Fine-tuning rows to packed files."""
+"""Tokenizes fine-tuning rows into packed files."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
+from trainio._inputs import Data, Inputs
 from trainio._native import pack as native
 from trainio._placement import BackendLike, placement
-from trainio._tokenizer import TokenizerLike, tokenizer_spec
-from trainio._values import Report, StrPath, as_paths, log_notes
+from trainio._tokenizer import TokenizerLike
+from trainio._values import Report, StrPath, keywords, log_notes
 
 Algorithm: TypeAlias = Literal["tight", "first_fit_shuffle", "first_fit_decreasing"]
 Overflow: TypeAlias = Literal["error", "truncate", "drop", "split"]
@@ -18,6 +19,8 @@ class PackReport(Report):
     output: str
     files: list[str]
     cached: bool
+    shard: str | None
+    num_resumed_rows: int
     shape: str
     num_samples: int
     num_packs: int
@@ -27,6 +30,9 @@ class PackReport(Report):
     num_truncated: int
     num_dropped: int
     num_skipped_rows: int
+    num_duplicates: int
+    num_contaminated: int
+    sources: list[dict[str, Any]]
     fill: float
     valid: Report | None
     notes: list[str]
@@ -34,11 +40,18 @@ class PackReport(Report):
 
 
 def pack(
-    inputs: StrPath | Iterable[StrPath],
-    output: StrPath,
+    inputs: Inputs | None = None,
+    output: StrPath | None = None,
     *,
     tokenizer: TokenizerLike,
-    pack_size: int,
+    pack_size: int | None = None,
+    unpacked: bool = False,
+    mix: StrPath | None = None,
+    trained_tokens: int | None = None,
+    dedup: bool = False,
+    decontaminate: Data | None = None,
+    question_key: str | None = None,
+    rejects: StrPath | None = None,
     format: Literal["nemo", "bridge", "hf"] | None = None,
     max_length: int | None = None,
     overflow: Overflow = "error",
@@ -66,31 +79,34 @@ def pack(
     text_rows: Literal["line", "paragraph", "file"] | None = None,
     split: str | None = None,
     subset: str | None = None,
+    sheet: str | None = None,
     encoding: str | None = None,
     metadata: StrPath | None = None,
     compat: Literal["nemo"] | None = None,
     dataset_kwargs: Mapping[str, Any] | None = None,
     on_bad_row: Literal["error", "skip"] = "error",
+    shard: str | tuple[int, int] | None = None,
     workers: int | None = None,
+    save_every: float | None = None,
     overwrite: bool = False,
     backend: BackendLike = None,
 ) -> PackReport:
     """Tokenize fine-tuning rows and pack them into sequences of `pack_size` tokens.
 
+    `inputs` is a path, rows in memory, a `Source`, or a list of those. Rows in memory are a
+    `datasets.Dataset`, a pandas or Polars frame, an Arrow table or stream, or an iterable of dicts.
+
     The options are those of `trainio pack --help`. `tokenizer` may also be a transformers
     tokenizer, and `tools` a list. What was cut or left out is logged, and in the report's `notes`.
+
+    `shard` is `"I/N"` or `(I, N)`, counted from 0; give each shard its own `output`, then `merge`
+    them. Calling again after a kill resumes from the saved progress.
 
     `backend` is a `Backend`, its name or its dict. On Ray the output is the same, and `workers` is
     the number of threads in each task.
     """
-    options = {name: value for name, value in locals().items() if value is not None}
-    options["tokenizer"] = tokenizer_spec(tokenizer)
-    if isinstance(ignore_columns, str):
-        options["ignore_columns"] = [ignore_columns]
-    with placement(options.pop("backend", None)) as place:
-        options["inputs"] = as_paths(map(place.reach, as_paths(inputs)))
-        for name in options.keys() & {"output", "valid_output", "metadata", "tokenizer"}:
-            options[name] = place.reach(options[name])
-        report = PackReport(native.pack(options, place.cluster))
-    log_notes(output, report.notes)
+    options = keywords(locals(), "backend")
+    with placement(backend) as place:
+        report = PackReport(place.run(native.pack, inputs, options))
+    log_notes(output or "", report.notes)
     return report

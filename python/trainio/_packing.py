@@ -1,4 +1,4 @@
-"""Sample lengths to packs."""
+"""Plans packs from sample lengths."""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -87,7 +87,7 @@ def _as_uint32(lengths: Any) -> NDArray[np.uint32]:
         found = f"has shape {array.shape}" if array.ndim else f"is of type {type(lengths).__name__}"
         raise UsageError(f"{wanted}, but it {found}")
     if array.dtype.kind not in "iu" or not _is_in_range(array):
-        # One by one and as given: NumPy turns a whole list to text for the sake of one entry.
+        # Check the original entries, since one string makes NumPy convert a whole list to text.
         for index, length in enumerate(lengths if isinstance(lengths, list) else array):
             _check_length(index, length.item() if isinstance(length, np.generic) else length)
     return np.require(array, np.uint32, ["C_CONTIGUOUS", "ALIGNED"])

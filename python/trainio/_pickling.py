@@ -1,4 +1,4 @@
-"""Pickles that bring credentials to a worker, and leave them out of everything else.
+"""Pickles that carry credentials to a worker, and omit them everywhere else.
 
 A path's text holds only an id of its secrets, which stay in the extension. Whether a pickle also
 carries the secrets depends on who makes it: only the code that sends objects to workers gets them.
@@ -14,8 +14,8 @@ from trainio._native.storage import export_secrets, import_secrets
 T = TypeVar("T")
 Reduced: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
 
-# These pickle only for a pipe, a socket or Ray's object store. The pickler's class would not tell:
-# Ray Tune and Ray Data write files with the one that Ray's tasks use.
+# These modules pickle only for a pipe, a socket or Ray's object store. The pickler's class is no
+# guide: Ray Tune and Ray Data write files with the same one that Ray's tasks use.
 _SENDERS = {
     "joblib.externals.loky.backend.reduction",
     "multiprocess.reduction",
@@ -47,14 +47,14 @@ def is_for_worker(*, depth: int = 1) -> bool:
 
 
 def reduced(make: Callable[[str], object], text: str) -> Reduced:
-    """For `__reduce__` to return: `make(text)`, in a worker with the secrets of the text's URLs."""
+    """A `__reduce__` value for `make(text)`. A worker also gets the secrets of the text's URLs."""
     if is_for_worker(depth=2) and (secrets := export_secrets(text)):
         return _received, (secrets, make, text)
     return make, (text,)
 
 
 class AllSecrets:
-    """Brings a worker all secrets of this process, so that paths work there as strings too."""
+    """Sends a worker all secrets of this process, so that plain string paths work there too."""
 
     def __reduce__(self) -> Reduced:
         if is_for_worker() and (secrets := export_secrets(None)):

@@ -3,11 +3,13 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from trainio._values import StrPath, is_url
+from trainio._inputs import InputNames, Inputs
+from trainio._tokenizer import tokenizer_spec
+from trainio._values import StrPath, as_names, is_url
 
 if TYPE_CHECKING:
     from trainio.backend import Backend
@@ -30,6 +32,29 @@ class Placement:
         from trainio import storage
 
         return storage.Path(path, self.storage_options)
+
+    def run(
+        self, job: Callable[..., dict[str, Any]], inputs: Inputs | None, given: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Calls a job of the extension with the keywords that the user has given."""
+        names = InputNames(self.reach)
+        options = names.job_options(inputs, dict(given))
+        if "tokenizer" in options:
+            options["tokenizer"] = tokenizer_spec(options["tokenizer"])
+        for name in options.keys() & {
+            "output",
+            "valid_output",
+            "metadata",
+            "rejects",
+            "mix",
+            "tokenizer",
+        }:
+            options[name] = self.reach(options[name])
+        for name in options.keys() & {"ignore_columns", "json_keys"}:
+            options[name] = as_names(options[name])
+        if isinstance(options.get("shard"), tuple):
+            options["shard"] = "/".join(map(str, options["shard"]))
+        return job(options, names.rows, self.cluster)
 
 
 @contextlib.contextmanager

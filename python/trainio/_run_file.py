@@ -5,16 +5,17 @@ from typing import Any
 
 from trainio._datasets import Dataset
 from trainio._loader import Loader, _world_size, megatron_place
+from trainio._native import datasets, packed
 from trainio._native import loader as native
 from trainio._packed import PackedDataset
-from trainio._values import StrPath, name_of
+from trainio._values import StrPath, keywords, name_of
 from trainio.errors import UsageError
 
 _SPLITS = ("train", "validation", "test")
 
 
 class RunFile:
-    """A run as `trainio plan` and `trainio explain` read it, so that they describe what trains."""
+    """Opens the file that `trainio plan` and `explain` read, so training matches their reports."""
 
     def __init__(self, path: StrPath) -> None:
         self.path = name_of(path)
@@ -23,31 +24,14 @@ class RunFile:
     @cached_property
     def datasets(self) -> tuple[Dataset | PackedDataset | None, ...]:
         """The training, validation and test datasets. A split without data is None."""
-        packed = self._run.packed_options()
-        if packed is None:
-            return tuple(None if it is None else Dataset(it) for it in self._run.build_datasets())
-        training = packed["options"] | {"tokenizer": packed["tokenizer"]}
-        evaluation = training | {"max_num_samples": None}
-        train, *others = (
-            PackedDataset(paths, **options) if paths else None
-            for paths, options in zip(
-                packed["paths"], (training, evaluation, evaluation), strict=True
-            )
-        )
-        for held_out in others:
-            if train is not None and held_out is not None:
-                train._native.check_apart(held_out._native)
-        return train, *others
+        return tuple(None if it is None else _wrapped(it) for it in self._run.open())
 
     def loader(self, split: str = "train", **overrides: Any) -> Loader:
         """The loader of `train`, `validation` or `test`. Keywords replace the file's."""
         dataset = dict(zip(_SPLITS, self.datasets, strict=True)).get(split)
         if dataset is None:
             raise UsageError(f"`{self.path}` has no data for the split `{split}`")
-        options = {key: v for key, v in self._run.loader_options().items() if v is not None}
-        if split != "train":
-            options |= {"evaluation": True, "sampler": "single", "shuffle": None, "seed": None}
-        options |= overrides
+        options = keywords(self._run.loader_options(split == "train")) | overrides
         if "dp_rank" in options and "dp_size" not in overrides:
             self._check_size(options.get("dp_size") or 1)
         # One file serves all ranks, so it may give the size and leave the rank to be found.
@@ -62,7 +46,7 @@ class RunFile:
         return loader
 
     def _check_size(self, dp_size: int) -> None:
-        """A size left over from a larger job would leave the absent ranks' samples unread."""
+        """Refuses a `dp_size` from a larger job, which would leave absent ranks' samples unread."""
         place, num_processes = megatron_place(), _world_size()
         if place[1] != dp_size if place else num_processes > 1 and num_processes % dp_size:
             found = f"the data-parallel group has {place[1]}" if place else None
@@ -71,3 +55,9 @@ class RunFile:
                 f"{found or f'there are {num_processes} processes'}",
                 hint="change `dp_size`",
             )
+
+
+def _wrapped(opened: datasets.Pretraining | packed.PackedDataset) -> Dataset | PackedDataset:
+    return (
+        Dataset(opened) if isinstance(opened, datasets.Pretraining) else PackedDataset._of(opened)
+    )

@@ -1,4 +1,4 @@
-"""What may be written into a cache key, which is stored and quoted."""
+"""Keeps secrets out of cache keys, which are stored and quoted in messages."""
 
 import re
 

@@ -17,7 +17,7 @@ class TokenFile:
 
     Like Megatron's `IndexedDataset`, it is a list of sequences. Every array is a read-only view
     of the mapped files, and stays valid after the `TokenFile` is gone. A pickle holds the path.
-    Of a file in an object store, sequences and documents are fetched when they are asked for.
+    For a file in an object store, sequences and documents are fetched on demand.
 
     Attributes:
         sequence_lengths: The number of tokens in each sequence.

@@ -1,13 +1,13 @@
-"""Pretraining text to Megatron token files."""
+"""Tokenizes pretraining text into Megatron token files."""
 
-import os
 from collections.abc import Iterable
 from typing import Any, Literal
 
+from trainio._inputs import Data
 from trainio._native import tokenize as native
 from trainio._placement import BackendLike, placement
-from trainio._tokenizer import TokenizerLike, tokenizer_spec
-from trainio._values import Report, StrPath, as_paths, log_notes
+from trainio._tokenizer import TokenizerLike
+from trainio._values import Report, StrPath, as_paths, keywords, log_notes
 
 
 class TokenizeReport(Report):
@@ -23,6 +23,8 @@ class TokenizeReport(Report):
     num_unknown_tokens: int
     num_special_tokens_in_text: int | None
     num_skipped_rows: int
+    num_duplicates: int
+    num_contaminated: int
     num_resumed_rows: int
     dtype: str
     engine: str
@@ -36,7 +38,7 @@ class TokenizeReport(Report):
 
 
 def tokenize(
-    inputs: StrPath | Iterable[StrPath],
+    inputs: Data,
     output: StrPath,
     *,
     tokenizer: TokenizerLike = "",
@@ -47,11 +49,16 @@ def tokenize(
     split_sentences: bool = False,
     lang: str = "english",
     dtype: str | None = None,
+    dedup: bool = False,
+    decontaminate: Data | None = None,
+    question_key: str | None = None,
+    rejects: StrPath | None = None,
     on_bad_row: Literal["error", "skip"] = "error",
     input_format: str | None = None,
     text_rows: Literal["line", "paragraph", "file"] = "line",
     split: str | None = None,
     subset: str | None = None,
+    sheet: str | None = None,
     encoding: str | None = None,
     shard: str | tuple[int, int] | None = None,
     workers: int | None = None,
@@ -62,6 +69,8 @@ def tokenize(
 ) -> TokenizeReport:
     """Writes `{output}_{key}_document.bin` and `.idx` for each key, as `trainio tokenize` does.
 
+    `inputs` is a path, rows in memory as for `pack`, or a list of those.
+
     `tokenizer` is a Hub name, a folder, a file or a tokenizer object. `tokenizer_options` say what
     a bare file does not, under Megatron's names: `tokenizer_type`, `merge_file`, `vocab_size`,
     `tiktoken_pattern`, `tiktoken_num_special_tokens` and `tokenizer_special_tokens`.
@@ -70,46 +79,34 @@ def tokenize(
     `encoding` is that of text files without a byte-order mark, such as `"windows-1252"`.
 
     `shard` is `"I/N"` or `(I, N)`, counted from 0; give each shard its own `output`, then `merge`
-    them. Calling again after a kill goes on from the saved progress.
+    them. Calling again after a kill resumes from the saved progress.
 
     `backend` is a `Backend`, its name or its dict. On Ray the output is the same, and `workers` is
     the number of threads in each task.
     """
-    options: dict[str, object] = {
-        "tokenizer_options": tokenizer_options,
-        "json_keys": [json_keys] if isinstance(json_keys, str) else list(json_keys),
-        "append_eod": append_eod,
-        "eod_token": eod_token,
-        "add_special_tokens": add_special_tokens,
-        "split_sentences": split_sentences,
-        "lang": lang,
-        "dtype": dtype,
-        "on_bad_row": on_bad_row,
-        "input_format": input_format,
-        "text_rows": text_rows,
-        "split": split,
-        "subset": subset,
-        "encoding": encoding,
-    }
-    run_options = {
-        "shard": "/".join(map(str, shard)) if isinstance(shard, tuple) else shard,
-        "workers": workers,
-        "save_every": save_every,
-        "overwrite": overwrite,
-    }
+    options = keywords(locals(), "backend", "tokenizer_options") | tokenizer_options
     with placement(backend) as place:
-        options["tokenizer"] = place.reach(tokenizer_spec(tokenizer))
-        paths, prefix = as_paths(map(place.reach, as_paths(inputs))), os.fspath(place.reach(output))
-        report = TokenizeReport(native.tokenize(paths, prefix, options, run_options, place.cluster))
+        report = TokenizeReport(place.run(native.tokenize, inputs, options))
     log_notes(output, report.notes)
     return report
 
 
 def merge(
-    inputs: StrPath | Iterable[StrPath], output: StrPath, *, overwrite: bool = False
+    inputs: StrPath | Iterable[StrPath],
+    output: StrPath,
+    *,
+    valid_output: StrPath | None = None,
+    metadata: StrPath | None = None,
+    rejects: StrPath | None = None,
+    overwrite: bool = False,
 ) -> Report:
-    """Joins token files, given as prefixes or globs, into `{output}.bin` and `.idx`.
+    """Joins the shards of `pack` into packed files, or token files into `{output}.bin` and `.idx`.
 
-    Shards go in their own order and must be a whole set. Other files go in the order given.
+    Shards are sorted by number and must all be present. Other token files keep the order given.
+    `valid_output` and `metadata` are for shards of `pack`, whose merge gives `pack`'s report.
     """
-    return Report(native.merge(as_paths(inputs), os.fspath(output), overwrite))
+    options = keywords(locals())
+    report = Report(native.merge(options | {"inputs": as_paths(inputs)}))
+    if "num_packs" in report:
+        log_notes(output, report.notes)
+    return report

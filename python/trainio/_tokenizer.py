@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self, SupportsInt, TypeAlias
 
 from trainio._native import tokenizer as native
-from trainio._values import Report, StrPath, name_of
+from trainio._values import Report, StrPath, name_of, to_json
 from trainio.errors import OutOfRangeError, UsageError
 
 TokenizerLike: TypeAlias = Any
@@ -17,15 +17,15 @@ _ID_LIMIT = 2**32
 
 
 class Tokenizer:
-    """Text to the ids of tokenizers 0.23. Safe to share between threads, and to pickle.
+    """Encodes text to the same ids as tokenizers 0.23. It is thread-safe and picklable.
 
     Attributes:
-        name: What it was loaded by.
+        name: The name or path that it was loaded from.
         engine: `trainio` and the kind of model, or `tokenizers 0.23` for an unusual pipeline.
-        fingerprint: A hash of all that decides ids.
+        fingerprint: A hash of everything that determines the ids.
         vocab_size: The largest id plus one, added tokens included.
         special_tokens: `bos_token`, `eos_token` and the other named tokens that it has.
-        additional_special_tokens: Those without a name.
+        additional_special_tokens: The special tokens that have no such name.
         chat_templates: The source of each template by name; usually only `default`.
     """
 
@@ -66,7 +66,7 @@ class Tokenizer:
         num_special_tokens: int | None = None,
         special_tokens: Sequence[str] | None = None,
     ) -> Self:
-        """Load a tiktoken file, or Megatron's JSON form, with what the file does not say itself."""
+        """Load a tiktoken file, or Megatron's JSON form. The keywords supply what it lacks."""
         options = {
             "pattern": pattern,
             "vocab_size": vocab_size,
@@ -119,7 +119,12 @@ def tokenizer_spec(tokenizer: TokenizerLike) -> str:
     if isinstance(tokenizer, str | os.PathLike):
         return name_of(tokenizer)
     if isinstance(tokenizer, Tokenizer):
-        return native.save_to_cache(tokenizer._files)
+        files = dict(tokenizer._files)
+        if tokenizer._tiktoken is not None:
+            files["tokenizer_config.json"] = to_json(
+                {"trainio_tiktoken": tokenizer._tiktoken}
+            ).encode()
+        return native.save_to_cache(files)
     return native.save_to_cache(_files_of(tokenizer)[1])
 
 
@@ -160,6 +165,6 @@ def _transformers_files(tokenizer: Any) -> dict[str, bytes]:
 
 
 def _files_of_backend(backend: Any, config: dict[str, Any]) -> dict[str, bytes]:
-    # tokenizers reads a file's scores inexactly, and these are already the ones that it uses.
+    # tokenizers parses scores from a file inexactly. These are already parsed, so keep them exact.
     settings = json.dumps(config | {"exact_scores": True})
     return {"tokenizer.json": backend.to_str().encode(), "tokenizer_config.json": settings.encode()}

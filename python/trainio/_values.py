@@ -1,4 +1,4 @@
-"""Plain values on their way to and from the extension."""
+"""Converts plain values to and from the extension."""
 
 import io
 import json
@@ -97,14 +97,25 @@ def as_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
         if not isinstance(name, str):
             raise UsageError(
                 f"the list of paths holds a value of type `{type(name).__name__}`",
-                hint="give each path as a `str` or a `pathlib.Path`; this takes no weights or rows",
+                hint="give each path as a `str` or a `pathlib.Path`",
             )
         names.append(name)
     return names
 
 
+def as_names(names: Any) -> Any:
+    """One name or several, as a list. A set is sorted, since its order is by chance."""
+    if isinstance(names, str):
+        return [names]
+    return (
+        (sorted if isinstance(names, Set) else list)(names)
+        if isinstance(names, Iterable)
+        else names
+    )
+
+
 def check_path_list(paths: object) -> None:
-    """Refuses what a loop would misread as paths, such as a dict's keys or a table's columns."""
+    """Refuses iterables that would be misread as paths, such as a dict or a table."""
     if isinstance(paths, Mapping):
         hint = "give a list of paths; the values of a dict, such as weights, would be ignored"
     elif isinstance(paths, Set) and not isinstance(paths, MappingView):
@@ -119,6 +130,12 @@ def check_path_list(paths: object) -> None:
         return
     kind = type(paths).__name__
     raise UsageError(f"expected a path or a list of paths, found a `{kind}`", hint=hint)
+
+
+def keywords(arguments: Mapping[str, Any], *leave_out: str) -> dict[str, Any]:
+    """The options in a function's `locals()`. Those that are None take the library's default."""
+    names = arguments.keys() - {"self", *leave_out}
+    return {name: it for name, it in arguments.items() if name in names and it is not None}
 
 
 def to_json(value: object) -> str:

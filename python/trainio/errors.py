@@ -29,7 +29,7 @@ class DataError(TrainioError, ValueError):
 
 
 class UnsupportedError(TrainioError, ValueError):
-    """Sound input that trainio cannot process with a result known to be right."""
+    """Valid input for which trainio cannot guarantee a correct result."""
 
 
 class OutOfRangeError(TrainioError, IndexError):

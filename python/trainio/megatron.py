@@ -35,7 +35,7 @@ class MegatronDataset:
 class DatasetProvider:
     """The `train_valid_test_dataset_provider` of Megatron's `pretrain()`.
 
-    The arguments are those of `build_datasets`, less `num_samples`, which Megatron supplies.
+    The arguments are those of `build_datasets`, except `num_samples`, which Megatron supplies.
     """
 
     # Every rank may call it. No rank has to, since building takes no barrier.
@@ -62,7 +62,7 @@ class DatasetProvider:
 
 
 def _mask_option(options: dict[str, Any]) -> dict[str, bool]:
-    """Tensor-parallel peers wait for a mask exactly if Megatron's arguments say there is one."""
+    """Follows Megatron's arguments, which decide whether tensor-parallel peers wait for a mask."""
     args = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
     wanted = getattr(args, "create_attention_mask_in_dataloader", None)
     if wanted is None or getattr(args, "tensor_model_parallel_size", 1) == 1:
@@ -78,7 +78,7 @@ def _mask_option(options: dict[str, Any]) -> dict[str, bool]:
 
 
 def __getattr__(name: str) -> Any:
-    # It subclasses a class of Bridge's, and Megatron's users need not have Bridge.
+    # It is imported lazily because it subclasses a class of Bridge, which may not be installed.
     if name == "BridgeDatasetProvider":
         from trainio._megatron_bridge import BridgeDatasetProvider
 

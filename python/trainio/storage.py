@@ -16,19 +16,19 @@ Content: TypeAlias = bytes | TrainioError | None
 
 
 class Path(os.PathLike[str]):
-    """A local path or a URL, with the options that reach it. Every path argument takes one.
+    """A local path or a URL, with its storage options. Every path argument accepts one.
 
-    Names made from it inherit the options. No string or saved pickle holds their secrets. Workers
-    of `multiprocessing` and Ray get those with the path.
+    Paths derived from it inherit the options. No string or saved pickle holds their secrets, but
+    workers of `multiprocessing` and Ray receive them with the path.
 
     Args:
-        path: A path, a URL or a glob. If it has options already, those come first.
+        path: A path, a URL or a glob. Options that it already has take precedence.
         options: Credentials and settings, flat or under `s3`, `gs`, `az`, `http` and `https`.
     """
 
     def __init__(self, path: StrPath, options: Options | None = None) -> None:
         self._location = native.Location(os.fspath(path), options)
-        # Spelling it also makes its secrets known to the saved paths that lack them.
+        # `spelled` also registers the secrets, for unpickled paths that lack them.
         self._name = self._location.spelled()
 
     @property
@@ -38,7 +38,7 @@ class Path(os.PathLike[str]):
 
     @property
     def name(self) -> str:
-        """The last part."""
+        """The last component of the path."""
         return self._location.name()
 
     @property
@@ -50,7 +50,7 @@ class Path(os.PathLike[str]):
         return type(self)(self._location.join(os.fspath(name)))
 
     def portable(self) -> Self:
-        """With what this process's variables and profiles add, for a worker that has neither."""
+        """This path with options from the local environment and profiles, for use on a worker."""
         return type(self)(self._location.portable())
 
     def exists(self) -> bool:
@@ -108,7 +108,7 @@ def as_path(path: StrPath) -> pathlib.Path | Path:
 
 
 def portable_options(options: Options | None = None) -> dict[str, dict[str, str]]:
-    """`options` with what this process's variables and profiles add. The result holds secrets."""
+    """`options` plus those from the local environment and profiles. The result holds secrets."""
     return native.portable_options(options)
 
 
@@ -130,7 +130,7 @@ def iter_files(
         on_error: Raise at the first row that fails, or give that row its exception as its value.
         concurrency: How many files at a time: by default 16, or 64 once there is a URL.
         timeout: The seconds that one file may take, retries included.
-        retries: How often a request is repeated after a passing failure: by default 8.
+        retries: How often a request is repeated after a transient failure: by default 8.
         max_buffered_bytes: How much is read ahead. A larger file is read when it is due.
     """
     if on_error not in ("raise", "report"):

@@ -111,7 +111,7 @@ def test_a_chat_that_would_be_rendered_too_often_is_refused(byte_level):
     turn = "m.content + ('!' if loop.last and m.content == 'b' else '') + eos_token"
     source = f"{{% for m in messages %}}{{{{ {turn} }}}}{{% endfor %}}"
     chat = [user("a"), reply("b")] * 1100
-    with pytest.raises(trainio.DataError, match="--turns together"):
+    with pytest.raises(trainio.DataError, match='turns="together"'):
         samples(byte_level, source, chat)
     assert len(samples(byte_level, source, chat, turns="together")[0]) == 1100
 
@@ -142,7 +142,7 @@ def test_a_turn_token_in_a_message_is_refused_until_its_meaning_is_given(chat, p
         found = byte_level.template(SOURCES["qwen3"], **options).samples(chat)
         return [id for sample in found for id in sample.ids], found[0].counts
 
-    with pytest.raises(trainio.DataError, match=f"(?s){place}: .*--special-tokens-in-text"):
+    with pytest.raises(trainio.DataError, match=f"(?s){place}: .*special_tokens_in_text="):
         ids()
     kept, counts = ids(special_tokens_in_text="keep")
     as_text, _ = ids(special_tokens_in_text="text")
@@ -207,5 +207,5 @@ def test_the_header_of_a_tool_result_is_a_turn_token_and_an_answer_tag_is_not(by
         "{{ '<|assistant|>' if add_generation_prompt }}",
     )
     assert not template.encode([user("Use <answer> tags"), reply("b")]).notes
-    with pytest.raises(trainio.DataError, match="--special-tokens-in-text"):
+    with pytest.raises(trainio.DataError, match="special_tokens_in_text="):
         template.encode([user("a"), reply("b <|tool|>")])

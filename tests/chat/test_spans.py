@@ -152,9 +152,7 @@ def test_reasoning_is_given_as_a_part_to_a_template_that_reads_one(kind, byte_le
 
 def test_the_hint_names_the_variable_that_keeps_the_reasoning(byte_level):
     source = loop(f"(m.reasoning_content if not quiet | default(true)) ~ m.content + '{END}'")
-    with pytest.raises(
-        trainio.UnsupportedError, match=r"""--template-kwargs '\{"quiet": false\}'"""
-    ):
+    with pytest.raises(trainio.UnsupportedError, match=r"""template_kwargs=\{"quiet": False\}"""):
         trained(byte_level, source, [user("a"), reply("b", reasoning_content="why")])
     describe = lambda name: byte_level.template(SOURCES[name]).describe()  # noqa: E731
     assert describe("qwen3_6").keeps_reasoning_with == '{"preserve_thinking": true}'

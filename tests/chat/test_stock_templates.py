@@ -85,7 +85,7 @@ def test_what_is_missing_from_the_text_is_counted(name, byte_level):
         if kind in PLAIN:
             assert not any(count for key, count in counts.items() if key.startswith(LOSSES)), kind
         if any(count for key, count in counts.items() if key.startswith("num_omitted")):
-            with pytest.raises(trainio.UnsupportedError, match="--accept-omissions"):
+            with pytest.raises(trainio.UnsupportedError, match="accept_omissions=True"):
                 byte_level.template(SOURCES[name]).encode(chat, tools=tools_of(kind))
 
 

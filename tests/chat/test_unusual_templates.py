@@ -43,7 +43,7 @@ def test_the_mask_does_not_depend_on_how_a_template_is_built(source, byte_level)
     ],
 )
 def test_a_mask_that_is_in_doubt_is_refused(source, byte_level):
-    with pytest.raises(trainio.UnsupportedError, match=r"(?s)cannot tell.*--train-on all"):
+    with pytest.raises(trainio.UnsupportedError, match=r'(?s)cannot tell.*train_on="all"'):
         byte_level.marked(source, CHAT)
     assert all(byte_level.template(source, train_on="all").encode(CHAT).mask)
 
@@ -76,7 +76,7 @@ def test_a_template_with_no_stop_token_is_counted_or_gets_the_eos(byte_level):
     plain = "{% for m in messages %}\n{{ m.role }}: {{ m.content }}\n{% endfor %}"
     plain += "{{ 'assistant:' if add_generation_prompt }}"
     template = byte_level.template(plain)
-    assert "--append-stop-token" in template.describe().warnings[0]
+    assert "append_stop_token=True" in template.describe().warnings[0]
     assert template.encode(CHAT).counts.num_without_stop_token == 1
     assert byte_level.marked(plain, CHAT, append_stop_token=True).endswith(f":⟦ d\n{EOS}⟧")
 

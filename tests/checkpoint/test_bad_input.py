@@ -218,3 +218,10 @@ def test_random_damage_is_an_error_and_never_a_panic(tmp_path, dcp, name):
         except trainio.TrainioError:
             num_refused += 1
     assert num_refused > 100
+
+
+@pytest.mark.parametrize("index", ["[]", '{"weight_map": {}}' * 2])
+def test_an_index_that_is_not_one_object(tmp_path, index):
+    (tmp_path / "model.safetensors.index.json").write_text(index)
+    with pytest.raises(trainio.DataError, match="not one JSON object"):
+        trainio.inspect(tmp_path)

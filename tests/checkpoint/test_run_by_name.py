@@ -1,5 +1,6 @@
 """Optimizers, schedulers, collections and ties come back by name, or are refused."""
 
+import collections
 import copy
 import json
 import shutil
@@ -555,3 +556,31 @@ def test_a_tuple_with_a_gap(tmp_path):
     old, new = layers(), layers(1)
     saved(tmp_path, models=(old, None)).restore({"models": (new, None)})
     assert frozen(new.state_dict()) == frozen(old.state_dict())
+
+
+def test_a_tuple_of_parameters_and_plain_values_keeps_its_parameters(tmp_path):
+    def state(value):
+        flat, nested = (nn.Parameter(torch.full([2], float(value))) for _ in range(2))
+        return {"flat": (flat, value), "nested": ((nested, value),)}
+
+    run, live = saved(tmp_path, **state(3)), state(0)
+    parameters = live["flat"][0], live["nested"][0][0]
+    with pytest.raises(trainio.DataError, match="`flat` has 3 items, and was saved with 2"):
+        run.restore({"flat": (parameters[0], 0, 0)})
+    run.restore(live)
+    for parameter, (restored, plain) in zip(
+        parameters, [live["flat"], *live["nested"]], strict=True
+    ):
+        assert restored is parameter
+        assert (parameter.tolist(), plain) == ([3.0, 3.0], 3)
+
+
+def test_a_named_tuple_keeps_its_type_and_one_that_cannot_be_replaced_is_refused(tmp_path):
+    scaled = collections.namedtuple("scaled", "weight scale")
+    pairs = [(nn.Parameter(torch.full([2], float(value))), value) for value in (3, 0)]
+    run = saved(tmp_path, pair=pairs[0], beside=(layers(), pairs[0]))
+    live = {"pair": scaled(*pairs[1])}
+    run.restore(live)
+    assert (live["pair"].weight is pairs[1][0], live["pair"].scale) == (True, 3)
+    with pytest.raises(trainio.UsageError, match=r"`beside\.1` holds a plain value"):
+        run.restore({"beside": (layers(), pairs[1])})

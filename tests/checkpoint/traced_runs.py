@@ -9,12 +9,12 @@ import ctypes
 import itertools
 import json
 import os
-import select
 import shutil
 import signal
 import subprocess
 import sys
 import traceback
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
@@ -38,7 +38,7 @@ def traced(log, call, action):
         ["strace", *options, "-p", str(os.getpid())], stderr=subprocess.PIPE
     ) as it:
         # It says when it is attached. Reading that would be a traced call.
-        select.select([it.stderr], [], [])
+        wait([it.stderr])
         assert it.poll() is None, it.stderr.read()
         try:
             yield

@@ -16,6 +16,7 @@ PACKED = {"nemo": "nemo.npy", "bridge": "bridge.parquet", "hf": "hf.parquet"}
 TOKENS = "tokens/whole_text_document"
 SENTENCES = "tokens/whole_text_sentence"
 TOKENIZE = ["tokenize", "texts.jsonl", "--tokenizer", "tokenizer", "--append-eod"]
+PACK = ["pack", "texts.jsonl", "--pack-size", "512", "--overflow", "split"]
 LARGE_FILE_BYTES = 1 << 20
 
 
@@ -158,7 +159,7 @@ class InProcess:
 def pack_on_cluster(*, finishes):
     options = {"inputs": ["chats.jsonl"], "output": "spread/hf.parquet"}
     options |= {"tokenizer": "tokenizer", "pack_size": 256}
-    return _native.pack.pack(options, InProcess(finishes=finishes))
+    return _native.pack.pack(options, {}, InProcess(finishes=finishes))
 
 
 def preprocess(cache, lengths):

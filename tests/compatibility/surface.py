@@ -1,4 +1,4 @@
-"""What users rely on by name: Python's names and parameters, the command's flags, reports' keys.
+"""What users rely on by name: the Python names in the manual, the command's flags, reports' keys.
 
 Each is a table from a name to facts about it, kept in `snapshots/` with a line for each name.
 To add what is new to the snapshots:
@@ -57,7 +57,28 @@ def python_names(source=ROOT / "python"):
     # Its module gives it only when it is asked for.
     bridge = "BridgeDatasetProvider"
     visit(f"trainio.megatron.{bridge}", package["_megatron_bridge"][bridge])
-    return {name: facts for name, facts in table.items() if not name.endswith(_INCIDENTAL)}
+    return _documented({it: facts for it, facts in table.items() if not it.endswith(_INCIDENTAL)})
+
+
+def _documented(table):
+    """Only the names and parameters that the manual shows in code, as keywords or as flags."""
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    code = re.findall(r"```.*?```|`[^`]*`", "".join(map(Path.read_text, pages)), re.S)
+    code += [file.read_text() for file in (ROOT / "examples").glob("*.py")]
+    words = set(re.findall(r"\w+", " ".join(code).replace("-", "_").replace("__", " ")))
+
+    def is_shown(name):
+        """A class is shown by its name or by a member's, and has its special methods."""
+        owner, _, last = name.rpartition(".")
+        if last.startswith("__") and owner != "trainio":
+            return is_shown(owner)
+        members = (it.rpartition(".")[2] for it in table if it.startswith(f"{name}."))
+        return last.strip("_") in words or not words.isdisjoint(members)
+
+    def is_promised(fact):
+        return ":" in fact or fact.strip("=?") in words | {"*", "**"}
+
+    return {it: set(filter(is_promised, facts)) for it, facts in table.items() if is_shown(it)}
 
 
 def _parameters(function):

@@ -73,7 +73,7 @@ def test_a_killed_job_goes_on(release):
     assert same_tokens("killed/whole_text_document")
 
 
-@opens("trainio.packed", "trainio.index.v1")
+@opens("trainio.packed", "trainio.index.v1", "trainio.origins.v1")
 @pytest.mark.parametrize("layout", jobs.PACKED)
 def test_packed_files(release, layout):
     path = f"packed/{jobs.PACKED[layout]}"
@@ -99,6 +99,19 @@ def test_the_shards_of_a_failed_cluster_job(release):
     assert any("went on from" in it for it in report["notes"]) == (release == trainio.__version__)
     ours, stored = (trainio.PackedDataset(f"{it}/hf.parquet") for it in ("spread", "packed"))
     assert [it["labels"].tolist() for it in ours] == [it["labels"].tolist() for it in stored]
+
+
+@opens("trainio.pack-progress")
+@pytest.mark.parametrize("release", RELEASES[1:], indirect=True)
+def test_the_shards_of_pack_and_one_that_was_killed(release):
+    trainio.merge("pack_shards", "merged.parquet")
+    pack = [*jobs.PACK, "--tokenizer=tokenizer"]
+    report = cli_report(*pack, "--shard=0/1", "-o", "killed_pack/0.parquet")
+    # The version is part of a packing job, so another one starts over.
+    assert (report["num_resumed_rows"] > 0) == (release == trainio.__version__)
+    trainio.merge("killed_pack", "resumed.parquet")
+    merged, resumed = (trainio.PackedDataset(f"{it}.parquet") for it in ("merged", "resumed"))
+    assert [it["labels"].tolist() for it in merged] == [it["labels"].tolist() for it in resumed]
 
 
 @opens("trainio.loader", "trainio.index")
@@ -127,7 +140,7 @@ def test_pickled_packs(release):
     )
     assert jobs.ids_of(packs.batch([0, 1])) == jobs.ids_of(opened.batch([0, 1]))
     with pytest.raises(trainio.DataError, match="a later trainio"):
-        packs.__setstate__(opened.__getstate__() | {"_version": 2})
+        packs.__setstate__(opened.__getstate__() | {"_version": 3})
 
 
 @pytest.mark.parametrize("layout", ["nemo", "bridge"])
@@ -209,14 +222,16 @@ def test_the_lease_of_a_dead_writer_lapses_after_its_own_term(release, bucket, m
 def formats_in_the_code():
     """Each as its name and version. The name of a cache's folder or of an index has its own."""
     patterns = [
-        r'const FORMAT: &(?:\'static )?str = "(.+)";\s+const VERSION: u32 = (\d+)',
+        r'const \w*FORMAT: &(?:\'static )?str = "(.+)";\s+const \w*VERSION: u32 = (\d+)',
         r'"format": "(trainio\.[\w-]+)", "version": (\d+)',
         r'"(\w+-v\d+)"()',
         r'b"(trainio\.\w+\.v\d)()',
     ]
     sources = [*ROOT.glob("crates/*/src/**/*.rs"), *ROOT.glob("python/**/*.py")]
     code = "".join(file.read_text() for file in sources)
-    assert len(re.findall(patterns[0], code)) == len(re.findall(r"impl\b.* Versioned for ", code))
+    # Saved progress has one `impl Versioned`, which takes its name and version from each `Job`.
+    declared = re.findall(r"impl\b.* (?:Versioned|Job) for ", code)
+    assert len(re.findall(patterns[0], code)) == len(declared) - 1
     return {found for pattern in patterns for found in re.findall(pattern, code)}
 
 

@@ -7,10 +7,8 @@ import contextlib
 import json
 import os
 import pickle
-import resource
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -24,6 +22,7 @@ from safetensors.numpy import save_file
 
 import trainio
 from support import EXAMPLE_CHATS, EXAMPLE_TOKENIZER, cli_report
+from support.faults import run_until_file_size
 from support.hub import Hub
 from support.web import WebServer
 from trainio import _cache, checkpoint, storage
@@ -53,19 +52,20 @@ def write_token_files():
     for shard in range(2):
         cli_report(*tokenize, "--append-eod", "-o", f"tokens/shard{shard}", "--shard", f"{shard}/2")
 
-    def limit_files():
-        limit = Path(f"{jobs.TOKENS}.bin").stat().st_size * 3 // 4
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
-
-    dying = "import signal as s, trainio.__main__ as m; s.signal(s.SIGXFSZ, s.SIG_DFL); m.main()"
-    command = [sys.executable, "-c", dying, *jobs.TOKENIZE, "-o", "killed/whole", "--save-every=0"]
-    assert subprocess.run(command, preexec_fn=limit_files).returncode == -signal.SIGXFSZ
+    limit = Path(f"{jobs.TOKENS}.bin").stat().st_size * 3 // 4
+    killed = run_until_file_size([*jobs.TOKENIZE, "-o", "killed/whole", "--save-every=0"], limit)
+    assert killed.returncode == -signal.SIGXFSZ
 
 
 def write_packed_files():
     for layout in jobs.PACKED:
         jobs.pack(layout, HUB_NAME)
+    for shard in range(2):
+        shard_flags = ["--shard", f"{shard}/2", "-o", f"pack_shards/{shard}.parquet"]
+        cli_report(*jobs.PACK, "--tokenizer", HUB_NAME, *shard_flags)
+    killed = [*jobs.PACK, "--tokenizer=tokenizer", "--shard=0/1", "-o", "killed_pack/0.parquet"]
+    limit = sum(file.stat().st_size for file in Path("pack_shards").iterdir()) // 2
+    assert run_until_file_size([*killed, "--save-every=0"], limit).returncode == -signal.SIGXFSZ
     with contextlib.suppress(trainio.ClusterError):
         jobs.pack_on_cluster(finishes=False)
 

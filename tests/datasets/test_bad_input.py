@@ -115,7 +115,7 @@ def test_paths_that_nemo_trips_over(texts):
     ("kind", "options", "message"),
     [
         ("gpt2", {}, "unknown variant `gpt2`"),
-        ("gpt", {"eod_mask_los": True}, "unknown field `eod_mask_los`"),
+        ("gpt", {"eod_mask_los": True}, "`eod_mask_los` is unknown"),
         ("gpt", {"seq_length": 0}, "`seq_length` is 0"),
         ("gpt", {"split": "1e3,1"}, "`split` is `1e3,1`"),
         ("gpt", {"num_samples": (1, 2)}, "one for each of the three splits"),

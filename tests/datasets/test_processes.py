@@ -106,7 +106,9 @@ def test_thousands_of_shards_need_few_descriptors(tmp_path):
     for shard in range(2000):
         corpora.write_corpus(tmp_path / f"s{shard:04}", [[range(3 * shard, 3 * shard + 3)]])
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    # Earlier tests in this process may have left descriptors open.
+    num_open = len(list(Path("/dev/fd").iterdir()))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (num_open + 240, limits[1]))
     try:
         train, _, _ = trainio.build_datasets(
             "gpt", tmp_path, seq_length=10, split="1", num_samples=600

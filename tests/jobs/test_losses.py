@@ -6,6 +6,7 @@ import os
 import pty
 import signal
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -128,3 +129,26 @@ def test_ctrl_c_in_python_frees_the_cluster(rows, on_ray, tmp_path):
             TOKENIZE.run(rows, tmp_path, backend=on_ray)
         wait_until(lambda: num_free_cpus() == 2)
     assert list(tmp_path.iterdir()) == [TOKENIZE.shards(tmp_path)]
+
+
+STOPS_AT_ANY_MOMENT = """
+import sys, time
+from trainio.backend._jobs import join_for_command
+
+cluster = join_for_command(sys.argv[1])
+# No worker can read this job, so each task ends at once.
+cluster.start(b"", 1)
+for number in range(300):
+    for _ in range(4):
+        cluster.send("")
+    time.sleep(number % 60 / 10_000)
+    cluster.interrupt()
+cluster.leave()
+"""
+
+
+def test_stopping_tasks_that_are_just_finishing_spares_the_driver(ray_cluster):
+    """With `ray.cancel`, a check inside Ray fails here and ends the process."""
+    command = [sys.executable, "-c", STOPS_AT_ANY_MOMENT, ray_cluster.address]
+    driver = subprocess.run(command, capture_output=True, text=True)
+    assert driver.returncode == 0, driver.stderr[-2000:]

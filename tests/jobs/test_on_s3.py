@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 
 import pytest
 
@@ -14,7 +15,6 @@ from trainio import storage
 
 @pytest.fixture(scope="module")
 def clean_rows(tmp_path_factory):
-    """A skipped row is recorded under its file's name, so these have none."""
     path = write_rows(tmp_path_factory.mktemp("clean") / "rows.jsonl", 20_000)
     path.write_text("".join(row for row in path.open() if row.startswith('{"text"')))
     return path
@@ -30,12 +30,22 @@ def objects(bucket):
     return {key.removeprefix("out/"): bucket.get(key) for key in bucket.keys("out/")}
 
 
+def local_result(job, rows, url, folder):
+    """What a local run writes. A record names its input, so the path is replaced by `url`."""
+    report = job.run(rows, folder)
+    path = str(rows).encode()
+    return report, {
+        name: data.replace(path, url.encode()) for name, data in content(folder).items()
+    }
+
+
 def test_with_the_credentials_of_the_backend(job, backend, clean_rows, bucket, tmp_path):
     source = bucket.put("in/rows.jsonl", clean_rows.read_bytes())
     backend = backend | {"credentials": {"datasets": bucket.options}}
     report = job.run(source, storage.Path(f"{bucket.url}/out"), backend=backend)
-    assert totals(report) == totals(job.run(clean_rows, tmp_path))
-    assert objects(bucket) == content(tmp_path)
+    expected, files = local_result(job, clean_rows, source, tmp_path)
+    assert totals(report) == totals(expected)
+    assert objects(bucket) == files
     assert "options=" not in str(report)
 
 
@@ -47,8 +57,10 @@ def test_the_drivers_variables_reach_the_workers_and_no_log(
     arguments = job.arguments(f"{bucket.url}/in/", f"{bucket.url}/out")
     done = cli(*arguments, "--ray", ray_cluster.address, env=os.environ | bucket.env)
     assert done.returncode == 0, done.stderr
-    job.run(clean_rows, tmp_path)
-    assert objects(bucket) == content(tmp_path)
+    (folder := tmp_path / "in").mkdir()
+    shutil.copy(clean_rows, folder)
+    _, files = local_result(job, f"{folder}/", f"{bucket.url}/in/", tmp_path / "out")
+    assert objects(bucket) == files
     assert cli_report(*arguments, env=os.environ | bucket.env)["cached"]
 
     logs = [file.read_bytes() for file in ray_environment.glob("ray/*/logs/**/*") if file.is_file()]

@@ -1,6 +1,6 @@
 import re
 
-from limits import test_checkpoints, test_datasets, test_rows  # noqa: F401
+from limits import test_checkpoints, test_datasets, test_mixes, test_rows  # noqa: F401
 from limits.capped import TRIED, Cap
 
 from support import ROOT

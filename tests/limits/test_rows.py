@@ -3,6 +3,7 @@
 import gzip
 import json
 import struct
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,32 @@ def test_values_that_are_not_wanted_take_no_memory():
     Cap(megabytes=3000, cpu_seconds=120).accepts([*TOKENIZE, row])
 
 
+@tries("An Excel sheet")
+@pytest.mark.full("tokenize")
+def test_the_text_of_a_sheet():
+    oracle("openpyxl").Workbook().save("empty.xlsx")
+
+    def job(num_megabytes):
+        """Every cell names one shared string of a mebibyte, so the workbook stays small."""
+        rows = (f'<row><c t="s"><v>{at}</v></c></row>' for at in [0, *[1] * num_megabytes])
+        strings = (f"<si><t>{text}</t></si>" for text in ("text", "word" * (1 << 18)))
+        sheet = f"<worksheet><sheetData>{''.join(rows)}</sheetData></worksheet>"
+        parts = {
+            "xl/worksheets/sheet1.xml": sheet,
+            "xl/sharedStrings.xml": f"<sst>{''.join(strings)}</sst>",
+        }
+        with zipfile.ZipFile("empty.xlsx") as empty, zipfile.ZipFile("a.xlsx", "w") as book:
+            for name, content in ({it: empty.read(it) for it in empty.namelist()} | parts).items():
+                book.writestr(name, content)
+        return "a.xlsx"
+
+    cap = Cap(megabytes=10_000, cpu_seconds=300)
+    show = ["show", "--tokenizer", EXAMPLE_TOKENIZER]
+    cap.accepts([*show, job(2047)])
+    for num_megabytes in (2048, 100_000):
+        cap.refuses([*show, job(num_megabytes)], "over 2 GiB of text")
+
+
 @tries("Lists and objects inside one another")
 def test_nesting_in_json():
     def job(depth):
@@ -74,6 +101,20 @@ def test_nesting_in_parquet():
     put("a.pq", b"PAR1" + footer + struct.pack("<I", len(footer)) + b"PAR1")
     for command in (TOKENIZE, ["inspect"]):
         refuses([*command, "a.pq"], "limit of 128 levels")
+
+
+@tries("The full names of a Parquet file's columns, such as `a.b.c`")
+def test_column_names_in_parquet():
+    arrow, parquet = oracle("pyarrow"), oracle("pyarrow.parquet")
+    parquet.write_table(arrow.table({"text": ["a"], "b" * (1 << 20): [{"c": 1}]}), "a.pq")
+    accepts([*TOKENIZE, "a.pq"])
+
+    # In Thrift: a root, a group with a name of 1 MiB, and 129 columns in that group.
+    root = b"\x48\x01r\x15\x02\0"
+    group = b"\x35\x02\x18\x80\x80\x40" + b"b" * (1 << 20) + b"\x15\x82\x02\0"
+    footer = b"\x15\x02\x19\xfc\x83\x01" + root + group + b"\x15\x02\x25\x02\x18\x01c\0" * 129
+    put("a.pq", b"PAR1" + footer + struct.pack("<I", len(footer)) + b"PAR1")
+    refuses([*TOKENIZE, "a.pq"], "over 128 MiB")
 
 
 @tries("A table's header")
@@ -161,6 +202,22 @@ def test_chat_templates(name):
     accepts(job(taken))
     for size in refused:
         refuses(job(size), cause)
+
+
+@pytest.mark.parametrize(
+    "prefix",
+    [
+        "{% for x in '' %}{% endfor %}" * 2500,
+        "{% set ns = namespace() %}" * 70
+        + "{% for i in range(50000) %}{% set ns.v = i %}{% endfor %}",
+    ],
+    ids=["loops", "passes"],
+)
+def test_recording_a_render_for_later_ones_takes_little_memory(prefix):
+    rows = put("a.jsonl", json.dumps({"messages": [*CHAT, CHAT[0], *CHAT]}))
+    template = put("template.jinja", prefix + EXAMPLE_TEMPLATE)
+    job = [*PACK, rows, "--pack-size", 256, "--chat-template", template]
+    Cap(megabytes=150).accepts(job)
 
 
 @pytest.mark.full("pack")

@@ -7,10 +7,12 @@ import string
 
 import trainio
 from support import EXAMPLE_CHATS, EXAMPLE_TOKENIZER, SMOLLM2, models, oracle, texts, write_jsonl
+from support.mixes import questions
 from trainio import checkpoint, connectors
 
 torch = oracle("torch")
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
+GSM8K = "datasets/openai/gsm8k"
 HUB_NAMES = (SMOLLM2, GPT2, BERT)
 
 
@@ -27,6 +29,7 @@ def write_raw(folder):
     """What a reader has before trainio has prepared any data."""
     _write_text(folder)
     _write_models(folder)
+    _write_sources(folder)
     # Without tools and reasoning, which SmolLM2's template would leave out.
     chats = EXAMPLE_CHATS.read_text().splitlines(keepends=True)
     plain = [chat for chat in chats if "tool" not in chat and "reasoning_content" not in chat]
@@ -58,7 +61,8 @@ def small_hub_models(raw):
     pieces = [*string.ascii_lowercase, *string.digits, *string.punctuation]
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *pieces, *(f"##{it}" for it in pieces)]
     wordpiece = {"vocab.txt": "\n".join(words).encode()}
-    return {SMOLLM2: raw / "my-model", GPT2: EXAMPLE_TOKENIZER, BERT: wordpiece}
+    maths = {str(it.relative_to(raw / "gsm8k")): it.read_bytes() for it in raw.glob("gsm8k/*/*")}
+    return {GSM8K: maths, SMOLLM2: raw / "my-model", GPT2: EXAMPLE_TOKENIZER, BERT: wordpiece}
 
 
 def _write_text(folder):
@@ -79,6 +83,19 @@ def _write_text(folder):
     bpe = json.loads((EXAMPLE_TOKENIZER / "tokenizer.json").read_text())["model"]
     (folder / "gpt2-vocab.json").write_text(json.dumps(bpe["vocab"]))
     (folder / "gpt2-merges.txt").write_text("".join(f"{a} {b}\n" for a, b in bpe["merges"]))
+
+
+def _write_sources(folder):
+    """The guide's sources. Their text is made up."""
+    pandas, rows = oracle("pandas"), list(zip(questions(200), questions(200, seed=1), strict=True))
+    pandas.DataFrame(rows[:30], columns=["title", "body"]).to_excel(folder / "faq.xlsx")
+    table = pandas.DataFrame(rows[30:100] * 2, columns=["instruction", "output"])
+    oracle("datasets").Dataset.from_pandas(table).save_to_disk(folder / "instructions")
+    for subset in ("main", "socratic"):
+        (folder / "gsm8k" / subset).mkdir(parents=True)
+        for split, part in {"train": rows[100:181], "test": rows[180:]}.items():
+            file = folder / "gsm8k" / subset / f"{split}-00000-of-00001.parquet"
+            pandas.DataFrame(part, columns=["question", "answer"]).to_parquet(file)
 
 
 def _write_models(folder):

@@ -6,6 +6,7 @@ A block is named by its page and by text that no other block there holds.
 from dataclasses import replace
 
 from manual import pages
+from manual.inputs import GSM8K
 
 # These are only parsed.
 EXEMPT = {
@@ -42,6 +43,12 @@ START_FROM_RAW = ["docs/pack.md", "docs/scaling.md", "docs/tokenize.md"]
 # What would take days or GPUs.
 SCALED_DOWN = {
     "docs/backends.md": {"max_steps=10_000": "max_steps=2"},
+    "docs/fine-tuning.md": {
+        "num_train_epochs=1": "use_cpu=True, max_steps=1",
+        "tokens 200000": "tokens 20000",
+        # transformers would ask the real Hub, even where trainio asks the one on loopback.
+        ".from_pretrained(name)": ".from_pretrained(local_model)",
+    },
     "docs/lightning.md": {
         "max_steps=100_000, devices=4, val_check_interval=2000": "max_steps=2, accelerator='cpu'"
     },
@@ -63,5 +70,9 @@ def to_run(page, *, has_real_hub=False, changes=()):
     blocks = [block for block in pages.blocks_in(page) if block not in left_out]
     for old, new in (SCALED_DOWN.get(page, {}) | dict(changes)).items():
         assert old in pages.text_of(page), f"{page} no longer has {old!r}"
+        blocks = [replace(block, code=block.code.replace(old, new)) for block in blocks]
+    # The tests cannot reach the real Hub's data sets.
+    folders = {f"hf://{GSM8K}": "gsm8k"} if has_real_hub else {}
+    for old, new in folders.items():
         blocks = [replace(block, code=block.code.replace(old, new)) for block in blocks]
     return blocks

@@ -34,7 +34,8 @@ def test_every_special_case_names_a_block_or_a_page():
 
 def test_the_readmes_first_command_packs_and_its_page_shows_the_chats(follow, small_hub):
     block = special.find("README.md", "scripts/test")
-    arguments = block.code.splitlines()[0].removeprefix("cargo run --release -- ")
+    cargo = "cargo run --profile quick --no-default-features -- "
+    arguments = block.code.splitlines()[0].removeprefix(cargo)
     [inspect] = (it for it in pages.code_spans(pages.text_of("README.md")) if "--html" in it)
     follow([replace(block, code=f"trainio {arguments}\n{inspect}")], small_hub)
     assert "What is a loss mask?" in Path("out/chats.html").read_text()

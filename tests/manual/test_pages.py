@@ -46,7 +46,7 @@ def test_commands_in_running_text_have_their_flags(page):
 
 
 def test_every_format_is_listed_with_its_version():
-    rust = r'FORMAT: &\'static str = "([^"]+)";\s+const VERSION: u32 = (\d+);'
+    rust = r'FORMAT: &\'static str = "([^"]+)";\s+const \w*VERSION: u32 = (\d+);'
     python = r'"format": "(trainio\.[^"]+)", "version": (\d+)'
     in_code = {
         found
@@ -60,7 +60,7 @@ def test_every_format_is_listed_with_its_version():
 
 def test_each_crate_uses_only_those_below_it_in_the_architecture():
     order = re.findall(
-        r"^\| `crates/(\w+)` \|", pages.text_of("docs/architecture.md"), re.MULTILINE
+        r"^\| `crates/([\w-]+)` \|", pages.text_of("docs/architecture.md"), re.MULTILINE
     )
     assert sorted(order) == sorted(crate.name for crate in ROOT.glob("crates/*"))
     for line, crate in enumerate(order):

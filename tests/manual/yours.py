@@ -1,11 +1,12 @@
 """What each page leaves to its reader, such as `model`. Each function runs in the page's folder."""
 
+import os
 from pathlib import Path
 
 from manual.inputs import Net
 
 import trainio
-from support import models, oracle
+from support import SMOLLM2, models, oracle
 
 torch = oracle("torch")
 
@@ -57,9 +58,15 @@ def _for_lightning():
     return {"model": Module()}
 
 
+def _for_the_guide():
+    has_small_hub = "127.0.0.1" in os.environ.get("HF_ENDPOINT", "")
+    return {"local_model": "my-model" if has_small_hub else SMOLLM2}
+
+
 NAMES = {
     "docs/backends.md": _for_backends,
     "docs/checkpoints.md": lambda: {"model": Net()},
+    "docs/fine-tuning.md": _for_the_guide,
     "docs/lightning.md": _for_lightning,
     "docs/packed-files.md": lambda: {"model": models.load_model(Path("my-model"))},
     "docs/pretraining.md": lambda: _training() | {"loss_of": loss_of},

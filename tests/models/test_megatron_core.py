@@ -154,7 +154,7 @@ def test_a_config_that_conflicts_with_the_args_is_refused(work, original, tmp_pa
 
     done = cli(*export)
     assert done.returncode == 1 and not (tmp_path / "out").exists()
-    assert "`rotary_base` is 50.0 there and 10000.0 in --config" in done.stderr
+    assert "`rotary_base` is 50.0 there and 10000.0 in `--config`" in done.stderr
 
     edit_json(config, rope_parameters={"rope_type": "default", "rope_theta": 50})
     assert cli_report(*export)["family"] == "llama"

@@ -205,7 +205,7 @@ def test_without_a_tokenizer_all_rows_stay_and_the_report_says_what_it_needs(pad
     run = saved_run(padded, tmp_path, MEGATRON_LM, should_pad_vocab=False)
     shutil.rmtree(run / "iter_0000010" / "tokenizer")
     report = export_checkpoint(run)
-    assert report.vocab_size == ROWS and "--config with the original" in str(report.notes)
+    assert report.vocab_size == ROWS and "`config` with the original" in str(report.notes)
 
 
 @pytest.mark.parametrize("model_class", [BRIDGE, MEGATRON_LM])
@@ -251,7 +251,7 @@ def test_the_train_state_wins_over_the_tracker_file(three_saves, state, tracker,
         (three_saves / TRACKER).write_text(tracker)
     report = export_checkpoint(three_saves, three_saves.with_name("out"))
     assert report.family == family
-    assert (f"--step {tracker}" in str(report.notes)) == (tracker in ("10", "20"))
+    assert (f"`step={tracker}`" in str(report.notes)) == (tracker in ("10", "20"))
 
 
 def test_a_train_state_that_names_no_saved_step_is_an_error(three_saves):
@@ -260,7 +260,7 @@ def test_a_train_state_that_names_no_saved_step_is_an_error(three_saves):
     with pytest.raises(TrainioError, match="has no step 30"):
         export_checkpoint(three_saves)
     (three_saves / STATE).write_bytes((three_saves / STATE).read_bytes()[:100])
-    with pytest.raises(TrainioError, match=f"(?s){STATE}.*--step"):
+    with pytest.raises(TrainioError, match=f"(?s){STATE}.*`step`"):
         export_checkpoint(three_saves)
     assert export_checkpoint(three_saves, step=20).family == "qwen3"
 

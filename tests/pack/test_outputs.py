@@ -32,7 +32,7 @@ def test_a_changed_input_is_noticed_even_with_the_same_size_and_date(tmp_path, o
     write_jsonl(source, [chat("a", "c")])
     os.utime(source, ns=(status.st_atime_ns, status.st_mtime_ns))
 
-    with pytest.raises(FileExistsError, match=r"(?s)made from other input.*--overwrite"):
+    with pytest.raises(FileExistsError, match=r"(?s)made from other input.*overwrite=True"):
         trainio.pack(source, tmp_path / output, **options)
     assert read_samples(tmp_path / output) == old
     trainio.pack(source, tmp_path / output, overwrite=True, **options)
@@ -70,12 +70,18 @@ def test_an_input_is_never_overwritten(pack, tmp_path):
 
 
 @OUTPUTS
-def test_bytes_do_not_depend_on_where_the_files_are(tmp_path, output):
+def test_bytes_do_not_depend_on_where_the_files_are(tmp_path, output, monkeypatch):
+    """Only the input's name is recorded, as it was given."""
     options = {"tokenizer": EXAMPLE_TOKENIZER, "pack_size": 1024, "on_bad_row": "skip"}
     for name in "ab":
-        source = write_jsonl(tmp_path / f"{name}.jsonl", [*ROWS, {}])
-        trainio.pack(source, tmp_path / name / f"{name}{output}", **options)
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        source = write_jsonl(tmp_path / name / "rows.jsonl", [*ROWS, {}])
+        trainio.pack(source.name, tmp_path / name / f"{name}{output}", **options)
     assert (tmp_path / f"a/a{output}").read_bytes() == (tmp_path / f"b/b{output}").read_bytes()
+    trainio.pack(source, tmp_path / f"c{output}", **options)
+    packs = [trainio.PackedDataset(tmp_path / f"{name}{output}") for name in ("a/a", "c")]
+    assert packs[0].fingerprint == packs[1].fingerprint
 
 
 def test_standard_input_gives_the_packs_of_the_file(tmp_path):

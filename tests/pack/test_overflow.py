@@ -19,7 +19,7 @@ def test_the_default_error_gives_the_count_the_longest_and_the_choices(pack, tmp
     message, hint = str(raised.value).split("\n\nhint: ")
     assert message.startswith("3 of 4 samples are longer than 8 tokens; the longest has 30")
     assert message.endswith("rows.jsonl:3)")
-    assert all(word in hint for word in ("--pack-size", "truncate", "drop", "split"))
+    assert all(word in hint for word in ("`pack_size`", "truncate", "drop", "split"))
     assert not (tmp_path / "out.parquet").exists()
 
 
@@ -93,5 +93,7 @@ def test_wrong_options_are_usage_errors(pack, options):
 
 
 def test_an_option_of_the_wrong_type_is_named(pack):
-    with pytest.raises(trainio.UsageError, match="pack_size: invalid value: integer `-1`"):
+    with pytest.raises(
+        trainio.UsageError, match="`pack_size` is wrong: invalid value: integer `-1`"
+    ):
         pack([row(3)], pack_size=-1)

@@ -83,4 +83,4 @@ def test_the_report_names_the_variable_that_keeps_earlier_reasoning(base, tmp_pa
     rows = [{"messages": [CHAT[0], CHAT[1] | {"reasoning_content": "Add."}] * 2}]
     report = pack(tmp_path, base, rows, chat_template=tmp_path / "t.jinja")
     assert report.num_samples == 2
-    assert any("""--template-kwargs '{"keep": true}'""" in note for note in report.notes)
+    assert any('template_kwargs={"keep": True}' in note for note in report.notes)

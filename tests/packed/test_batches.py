@@ -165,7 +165,7 @@ def test_max_num_samples_draws_numpys_epochs(dataset):
 @pytest.mark.parametrize(("style", "pack_size", "cost"), [("nemo", 5, 6), ("hf", 6, 8)])
 def test_a_pack_that_is_too_long_is_never_cut(dataset, style, pack_size, cost):
     """huggingface/trl issue 4554: what did not fit was lost without a word."""
-    with pytest.raises(trainio.DataError, match=f"takes {cost} places .* size is {pack_size}"):
+    with pytest.raises(trainio.DataError, match=f"takes {cost} positions .* size is {pack_size}"):
         dataset(style=style, pack_size=pack_size).batch([0])
 
 

@@ -157,18 +157,25 @@ NOT_PATHS = {
     "dataset": lambda path: oracle("datasets").Dataset.from_dict({"text": [path]}),
 }
 
+# These are a blend, or rows in memory.
+TAKEN_BY = {"weights": {"blend"}, "nested": {"blend"}}
+TAKEN_BY |= {it: {"pack", "tokenize"} for it in ("table", "data frame", "dataset")}
+
 
 @pytest.mark.parametrize("kind", NOT_PATHS)
 def test_other_objects_are_not_paths(tmp_path, kind):
     paths = NOT_PATHS[kind](str(foreign(tmp_path / "a.parquet", 0)))
-    for call in (
-        lambda: trainio.PackedDataset(paths),
-        lambda: trainio.pack(paths, tmp_path / "b.npy", tokenizer=EXAMPLE_TOKENIZER, pack_size=99),
-        lambda: trainio.tokenize(paths, tmp_path / "b", tokenizer=EXAMPLE_TOKENIZER),
-        lambda: trainio.merge(paths, tmp_path / "b"),
-    ):
-        with pytest.raises(UsageError, match="paths"):
-            call()
+    calls = {
+        "blend": lambda: trainio.PackedDataset(paths),
+        "pack": lambda: trainio.pack(
+            paths, tmp_path / "b.npy", tokenizer=EXAMPLE_TOKENIZER, pack_size=99
+        ),
+        "tokenize": lambda: trainio.tokenize(paths, tmp_path / "b", tokenizer=EXAMPLE_TOKENIZER),
+        "merge": lambda: trainio.merge(paths, tmp_path / "b"),
+    }
+    for name in calls.keys() - TAKEN_BY.get(kind, set()):
+        with pytest.raises(UsageError, match=r"paths|no input" if kind == "none" else "paths"):
+            calls[name]()
 
 
 def test_any_ordered_collection_of_paths_is_taken(tmp_path):

@@ -1,6 +1,7 @@
 """Our files as other readers see them, and `inspect`, `show` and `verify`."""
 
 import json
+import pickle
 import warnings
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 from packed.files import SMALL, hf_row, nemo_row, plain, write_npy, write_parquet
 
 import trainio
-from support import EXAMPLE_TOKENIZER, cli, cli_report, write_jsonl
+from support import EXAMPLE_CHATS, EXAMPLE_TOKENIZER, cli, cli_report, write_jsonl
 
 FORMATS = ["nemo", "bridge", "hf"]
 
@@ -153,3 +154,11 @@ def test_show_cannot_be_fooled_by_the_text(pack, tmp_path):
     assert question in texts["context"]
     spans = cli_report("show", path)["samples"][0]["spans"]
     assert [span["text"] for span in spans if span["trained"]] == [texts["TRAINED"]]
+
+
+def test_a_pickle_finds_its_metadata_file_from_another_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trainio.pack(EXAMPLE_CHATS, "a.npy", tokenizer=EXAMPLE_TOKENIZER, pack_size=512)
+    dataset = trainio.PackedDataset("a.npy", pack_metadata_file_path="a_metadata.jsonl")
+    monkeypatch.chdir("/")
+    assert len(pickle.loads(pickle.dumps(dataset))) == len(dataset)

@@ -271,7 +271,8 @@ def test_leftovers_do_not_pile_up(out):
         line = f"{PACK} new.jsonl -o out/t.npy --valid-fraction=0.3 --valid-output=out/{number}.npy"
         with Paused(line, "fsync") as killed:
             killed.end(signal.SIGKILL)
-        assert len(hidden_names(out)) == 10
+        # Five outputs have two names each. So has the spill, which another thread is deleting.
+        assert 10 <= len(hidden_names(out)) <= 12
     run(f"{PACK} new.jsonl -o out/t.npy")
     assert hidden_names(out) == []
 

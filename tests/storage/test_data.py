@@ -169,7 +169,9 @@ def test_packs(bucket, root, tmp_path, name):
     trainio.pack(EXAMPLE_CHATS, tmp_path / name, **options)
     jobs = [trainio.pack(root / "chats.jsonl", root / name, **options) for _ in range(2)]
     assert [job.cached for job in jobs] == [False, True]
-    assert bucket.get(name) == (tmp_path / name).read_bytes()
+    # A Parquet file names its input, so these two have the same one.
+    trainio.pack(root / "chats.jsonl", tmp_path / "from-s3" / name, **options)
+    assert bucket.get(name) == (tmp_path / "from-s3" / name).read_bytes()
     local = trainio.PackedDataset(tmp_path / name)
     remote = pickle.loads(pickle.dumps(trainio.PackedDataset(root / "train.*")))
     np.testing.assert_equal([*remote], [*local])

@@ -3,10 +3,10 @@
 import base64
 import json
 import os
-import select
 import shutil
 import subprocess
 import tempfile
+from multiprocessing.connection import wait
 
 from support import missing_oracle
 
@@ -73,7 +73,7 @@ class Chromium:
 
     def _receive(self):
         while b"\0" not in self._unread:
-            assert select.select([self._process.stdout], [], [], TIMEOUT)[0], "Chromium hangs"
+            assert wait([self._process.stdout], TIMEOUT), "Chromium hangs"
             received = self._process.stdout.read(1 << 20)
             assert received, "Chromium has ended"
             self._unread += received

@@ -3,9 +3,11 @@
 import collections
 import os
 import re
+import resource
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -167,3 +169,22 @@ def _kill_after(
                     signalled.remove(thread)
                     num_stops += 1
                     os.kill(int(thread), signal.SIGKILL if num_stops >= number else signal.SIGCONT)
+
+
+# Python ignores this signal. By default it ends a process as SIGKILL does, but at a known byte.
+DYING_COMMAND = [
+    *(sys.executable, "-c"),
+    "import signal, trainio.__main__ as command;"
+    "signal.signal(signal.SIGXFSZ, signal.SIG_DFL); command.main()",
+]
+
+
+def run_until_file_size(arguments, num_bytes, command=DYING_COMMAND):
+    """Runs the command until it makes a file larger than `num_bytes`, which by default kills it."""
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (num_bytes, num_bytes))
+
+    options = {"preexec_fn": limit, "capture_output": True, "text": True}
+    return subprocess.run([*command, *map(str, arguments)], **options)

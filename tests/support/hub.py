@@ -9,7 +9,8 @@ import threading
 import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from pathlib import PurePosixPath
+from urllib.parse import parse_qs, unquote
 
 LARGE_BYTES = 100_000
 
@@ -62,7 +63,10 @@ class Hub:
             server.server_close()
 
     def add(self, name, files, *, token=None):
-        """Commits a folder, or a dict of names and bytes, to `main`. A token makes it gated."""
+        """Commits a folder, or a dict of names and bytes, to `main`. A token makes it gated.
+
+        The name of a data set starts with `datasets/`.
+        """
         if not isinstance(files, dict):
             files = {file.name: file.read_bytes() for file in files.iterdir() if file.is_file()}
         model = self.models.setdefault(name, Model(token=token))
@@ -73,7 +77,15 @@ class Hub:
     def downloaded(self):
         """The names of the files that the Hub was asked for."""
         asked = (it.path for it in self.requests if it.command == "GET" and "/resolve/" in it.path)
-        return [path.split("/", 5)[5] for path in asked]
+        return [path.removeprefix("/datasets").split("/", 5)[5] for path in asked]
+
+
+def _tree(files):
+    folders = {str(it) for name in files for it in PurePosixPath(name).parents} - {"."}
+    return [{"type": "directory", "path": it, "oid": "0" * 40} for it in sorted(folders)] + [
+        {"type": "file", "path": name, "size": len(it), "oid": hashlib.sha1(it).hexdigest()}
+        for name, it in files.items()
+    ]
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -92,11 +104,12 @@ class _Handler(BaseHTTPRequestHandler):
             fault = hub.faults.pop(0) if hub.faults else (None, 0)
             return self.send_file(hub.blobs[parts[1]], *fault)
         is_info = parts[0] == "api"
+        kind = "datasets/" if parts[is_info] == "datasets" else ""
         if is_info and len(parts) == 4:
             parts += ["revision", "main"]
-        org, name, verb, revision, *file = parts[2:] if is_info else parts
+        org, name, verb, revision, *file = parts[2 if is_info else bool(kind) :]
         file = [*map(unquote, file)]
-        if (model := hub.models.get(f"{org}/{name}")) is None:
+        if (model := hub.models.get(f"{kind}{org}/{name}")) is None:
             return self.answer(
                 404 if "Authorization" in self.headers else 401, error="RepoNotFound"
             )
@@ -104,6 +117,17 @@ class _Handler(BaseHTTPRequestHandler):
         if (files := model.commits.get(commit)) is None:
             return self.answer(404, error="RevisionNotFound")
         self.commit = commit
+        if verb == "paths-info":
+            asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+            found = [it for it in _tree(files) if it["path"] in asked]
+            return self.send_file(json.dumps(found).encode())
+        if verb == "tree" and kind:
+            folder, is_deep = "/".join(file), "recursive=true" in self.path.lower()
+            tree = [it for it in _tree(files) if it["path"].startswith(f"{folder}/".lstrip("/"))]
+            tree = [it for it in tree if is_deep or it["path"].rpartition("/")[0] == folder]
+            if not tree:
+                return self.answer(404, error="EntryNotFound")
+            return self.send_file(json.dumps(tree).encode())
         if verb == "tree":
             tree = [
                 {"type": "file", "path": name, "size": len(it), "oid": hashlib.sha1(it).hexdigest()}
@@ -128,7 +152,7 @@ class _Handler(BaseHTTPRequestHandler):
         linked = {"X-Linked-ETag": f'"{tag}"', "X-Linked-Size": len(content)}
         return self.answer(302, linked | {"Location": f"{hub.storage_url}/blobs/{tag}"})
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
 
     def answer(self, status, headers=None, error=None):
         self.send_response(status)
@@ -156,7 +180,7 @@ class _Handler(BaseHTTPRequestHandler):
             body = body[10:]
         elif fault:
             body = body[:amount]
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
         if fault == "stall":
             self.server.hub.stopped.wait()

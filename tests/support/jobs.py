@@ -36,7 +36,7 @@ class Job:
         return folder / f".{self.output_name}.shards"
 
     def num_finished_shards(self, folder):
-        last_published = "[0-9]*.idx" if self.command == "tokenize" else "[0-9]*.json"
+        last_published = "[0-9]*.idx" if self.command == "tokenize" else "[0-9]*.tokens"
         return len(list(self.shards(folder).glob(last_published)))
 
     @contextlib.contextmanager

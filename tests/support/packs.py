@@ -24,7 +24,7 @@ def read_samples(path):
 def _samples(row):
     ids = row["input_ids"]
     if "labels" in row:
-        starts = [0, *accumulate(row["seq_lengths"])]
+        starts = [0, *accumulate(row.get("seq_lengths", [len(ids)]))]
         trained = [label != -100 for label in row["labels"]]
     else:
         starts = [*row["seq_start_id"], len(ids)]

@@ -19,6 +19,8 @@ FRAGMENTS = [
     *["\ufb01", "\xa8", "\u2122", "\uff21", "\uff76", "\uff9e", "\u0344", "\U0001d165", "\u302e"],
     *["\u4e2d", "\u6587\u5b57", "\uf900", "\ud55c", "\u1112", "\u1161", "\u11ab", "\u3042"],
     *["\u0915", "\u093f", "\u094d", "\u0e01", "\u0e33", "\u0600", "\u0627", "\u043c\u0438\u0440"],
+    *["\u3005", "\u3007", "\u2e80", "\u9fa6", "\U00020000", "\u30fb", "\u30fc", "\u3099", "\u30a0"],
+    *["$", "+", "`", "\u20ac", "\xb2", "\xdf", "\u212a", "\u02b0", "\uff0c"],
     *["\U0001f600", "\u200d", "\ufe0f", "\U0001f1e9", "\xa9", "<0x41>", "<unk>", "[UNK]"],
 ]
 ASCII_FRAGMENTS = [fragment for fragment in FRAGMENTS if fragment.isascii()]
@@ -68,6 +70,15 @@ def scalars(step=1):
     """Every `step`th Unicode scalar value, and all of Latin-1."""
     codes = sorted({*range(256), *range(0, 0x110000, step)})
     return [chr(code) for code in codes if not 0xD800 <= code < 0xE000]
+
+
+@functools.cache
+def every_scalar():
+    """Texts that hold every Unicode scalar value beside a letter, a digit and a space."""
+    characters = scalars()
+    # Beyond these are only ideographs, tags, private use and unassigned values.
+    varied = [c for c in characters if c < "\U00020000"]
+    return in_contexts(characters, ["a{0}1{0} {0}"]) + in_contexts(varied)
 
 
 def in_contexts(characters, contexts=CONTEXTS):

@@ -1,26 +1,14 @@
 """Every kind of tokenizer, as `tokenizer.json`: from the Hub, or trained here in a model's form."""
 
 import functools
+import itertools
 import json
 
 from support import SMOLLM2, hub_folder, oracle, texts
+from support.split_patterns import PATTERNS, STAGES
 
 tokenizers = oracle("tokenizers")
 
-CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-PREFIX = r"[^\r\n\p{L}\p{N}]?"
-CAPITAL, SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
-PATTERNS = {
-    "llama3": rf"{CONTRACTIONS}|{PREFIX}\p{{L}}+|\p{{N}}{{1,3}}|{SYMBOLS}[\r\n]*|{SPACES}",
-    "qwen": rf"{CONTRACTIONS}|{PREFIX}\p{{L}}+|\p{{N}}|{SYMBOLS}[\r\n]*|{SPACES}",
-    "v1": rf"{PREFIX}\p{{L}}+|\p{{N}}|{SYMBOLS}[\r\n]*|{SPACES}",
-    "o200k": rf"{PREFIX}{CAPITAL}*{SMALL}+{CONTRACTIONS}?|{PREFIX}{CAPITAL}+{SMALL}*{CONTRACTIONS}?"
-    rf"|\p{{N}}{{1,3}}|{SYMBOLS}[\r\n/]*|{SPACES}",
-    "v2": rf"{PREFIX}{CAPITAL}*{SMALL}+|{PREFIX}{CAPITAL}+{SMALL}*"
-    rf"|\p{{N}}|{SYMBOLS}[\r\n/]*|{SPACES}",
-}
 BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 TO_MARKS = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
@@ -47,6 +35,33 @@ def trained_bytes():
     tokenizer.train_from_iterator(training_lines(), trainer)
     tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
     return tokenizer.to_str()
+
+
+def byte_letters():
+    """The character that stands for each byte in a byte-level vocabulary."""
+    alphabet, moved = set(tokenizers.pre_tokenizers.ByteLevel.alphabet()), itertools.count(256)
+    return [chr(byte if chr(byte) in alphabet else next(moved)) for byte in range(256)]
+
+
+@functools.cache
+def bytes_with_joints():
+    """The same, with a last merge for each pair of bytes at the edge of a character beyond ASCII.
+
+    Training never sees most characters, so without these a wrong cut beside one changes no id.
+    """
+    file, letters = json.loads(trained_bytes()), byte_letters()
+    vocabulary, merges = file["model"]["vocab"], file["model"]["merges"]
+    firsts, lasts, neighbours = range(0xC2, 0xF5), range(0x80, 0xC0), b"abeABc12 \n.'"
+    for left, right in [
+        *itertools.product([*neighbours, *lasts], firsts),
+        *itertools.product(lasts, neighbours),
+    ]:
+        if (token := letters[left] + letters[right]) not in vocabulary:
+            vocabulary[token] = len(vocabulary)
+            merges.append([letters[left], letters[right]])
+    for id, token in enumerate(file["added_tokens"], len(vocabulary)):
+        token["id"] = id
+    return json.dumps(file)
 
 
 @functools.cache
@@ -76,12 +91,24 @@ def split(pattern, behavior="Isolated", invert=False):
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": invert}
 
 
+def split_at(text, behavior):
+    return split("", behavior) | {"pattern": {"String": text}}
+
+
+def digits(individual):
+    return {"type": "Digits", "individual_digits": individual}
+
+
+def punctuation(behavior):
+    return {"type": "Punctuation", "behavior": behavior}
+
+
 def metaspace(scheme, split):
     return {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": split}
 
 
 def byte_level(*stages, normalizer=None, last=BYTES, **model):
-    file = json.loads(trained_bytes())
+    file = json.loads(bytes_with_joints())
     file["model"] |= model
     return file | {"normalizer": normalizer, "pre_tokenizer": sequence(*stages, last)}
 
@@ -122,15 +149,67 @@ def t5_with_bytes():
 
 
 LEGACY = sequence({"type": "Prepend", "prepend": "▁"}, TO_MARKS)
-NO_SPLIT = split("", "MergedWithPrevious") | {"pattern": {"String": " "}}
+NO_SPLIT = split_at(" ", "MergedWithPrevious")
+NFC = {"type": "NFC"}
+# It matches single characters, so that matches are often neighbours.
+DELIMITER = r"[\s\p{P}]"
+
+# Byte-level pipelines that no published model has, so that no splitter can be written for them.
+INVENTED = {
+    "own-pattern": lambda: byte_level(
+        split(r" ?\p{Lu}?\p{Ll}+| ?\p{Lu}+| ?\p{L}+|\d{1,2}| ?[^\s\p{L}\d]+|\s+(?!\S)|\s+")
+    ),
+    "gaps": lambda: byte_level(split(r"\p{L}+|\p{N}{1,2}")),
+    "look-behind": lambda: byte_level(split(r"(?<=\s)\p{L}+|(\S)\1+|(?<![a-z])\d")),
+    "anchors": lambda: byte_level(split(r"\p{N}"), split(r"^.|\s+$|(?i:ss|k)|\b\w+?\p{M}*\b")),
+    "empty-matches": lambda: byte_level(split(r"(?=\p{Lu})|[\p{L}\p{M}]*")),
+    "removed": lambda: byte_level(split(DELIMITER, "Removed")),
+    "merged-with-previous": lambda: byte_level(split(DELIMITER, "MergedWithPrevious")),
+    "merged-with-next": lambda: byte_level(split(DELIMITER, "MergedWithNext")),
+    "contiguous": lambda: byte_level(split(DELIMITER, "Contiguous")),
+    "inverted": lambda: byte_level(
+        split(r"[^\t\p{Sc}]+", "Removed", invert=True),
+        split(r"\S+", "MergedWithNext", invert=True),
+        split(r"\P{N}", "MergedWithPrevious", invert=True),
+        split(r"\p{L}", "Contiguous", invert=True),
+    ),
+    "whitespace-bytes": lambda: byte_level({"type": "Whitespace"}, digits(False)),
+    "prefix-space": lambda: byte_level(
+        split_at(". ", "MergedWithNext"),
+        punctuation("Isolated"),
+        last=BYTES | {"add_prefix_space": True, "use_regex": True},
+    ),
+    "prefix-each-word": lambda: byte_level(
+        {"type": "WhitespaceSplit"}, last=BYTES | {"add_prefix_space": True}
+    ),
+}
 
 BY_ENGINE = {
     "trainio byte-level BPE": {
         "gpt2": lambda: hub("openai-community/gpt2"),
         "smollm2": lambda: hub(SMOLLM2),
         "roberta": lambda: hub("FacebookAI/roberta-base"),
+        # Also GLM-4.5.
         "llama3": lambda: byte_level(split(PATTERNS["llama3"]), ignore_merges=True),
-        "qwen": lambda: byte_level(split(PATTERNS["qwen"]), normalizer={"type": "NFC"}),
+        "qwen": lambda: byte_level(split(PATTERNS["qwen"]), normalizer=NFC),
+        "qwen35": lambda: byte_level(split(PATTERNS["qwen35"]), normalizer=NFC),
+        "deepseek-v3": lambda: byte_level(
+            *map(split, STAGES["deepseek-v3"]), normalizer=sequence()
+        ),
+        "kimi": lambda: byte_level(split(PATTERNS["kimi"]), ignore_merges=True),
+        "llama4": lambda: byte_level(split(PATTERNS["o200k"]), ignore_merges=True),
+        "seed": lambda: byte_level(split(PATTERNS["seed"]), normalizer=NFC),
+        "ling": lambda: byte_level(split(PATTERNS["ling"])),
+        "bloom": lambda: byte_level(split(PATTERNS["bloom"])),
+        "cohere": lambda: byte_level(*map(split, STAGES["cohere"])),
+        "deepseek-coder": lambda: byte_level(*map(split, STAGES["deepseek-coder"]), digits(True)),
+        # Its last two stages see the letters that stand for bytes, some of which are numbers.
+        "falcon": lambda: byte_level(
+            punctuation("Contiguous"),
+            BYTES | {"use_regex": True},
+            digits(False),
+            last=split("[0-9][0-9][0-9]"),
+        ),
         "o200k": lambda: byte_level(split(PATTERNS["o200k"], "Removed", invert=True)),
         "tekken": lambda: byte_level(split(PATTERNS["v2"]), ignore_merges=True),
         "bytes-added": lambda: with_added_tokens(
@@ -139,6 +218,7 @@ BY_ENGINE = {
                 last=BYTES | {"add_prefix_space": True, "use_regex": True},
             )
         ),
+        **INVENTED,
     },
     "trainio WordPiece": {
         "bert-uncased": lambda: hub("google-bert/bert-base-uncased"),
@@ -160,8 +240,7 @@ BY_ENGINE = {
         "marks-dropped": lambda: marks(None, metaspace("never", True), 0, unk_token=None),
     },
     "tokenizers 0.23": {
-        "own-pattern": lambda: byte_level(split(r"\p{L}+|\p{N}{1,2}")),
-        "whitespace": lambda: marks({"type": "NFC"}, {"type": "Whitespace"}),
+        "whitespace": lambda: marks(NFC, {"type": "Whitespace"}),
     },
 }
 ENGINES = {kind: engine for engine, kinds in BY_ENGINE.items() for kind in kinds}

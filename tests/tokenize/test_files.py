@@ -155,7 +155,7 @@ def test_the_command_and_the_function_agree(tokenize, tmp_path):
         ({"tokenizer": ""}, "no tokenizer is given"),
         ({"json_keys": ["text", "text"]}, "twice"),
         ({"json_keys": "../text"}, "cannot be part of a file name"),
-        ({"eod_token": "x"}, "without `append_eod`"),
+        ({"eod_token": "x"}, "without `append_eod=True`"),
         ({"append_eod": True, "eod_token": "<none>"}, "has no token `<none>`"),
         ({"dtype": "uint32"}, "not a token type"),
         ({"shard": (2, 2)}, "count from 0"),

@@ -2,7 +2,6 @@
 
 import gzip
 import random
-import resource
 import signal
 import subprocess
 import sys
@@ -12,16 +11,11 @@ import pytest
 
 import trainio
 from support import COMMAND, EXAMPLE_TOKENIZER, cli, cli_report
+from support.faults import DYING_COMMAND, run_until_file_size
 from support.pretraining import folder_content, jsonl, manual, pair
 
 TEXTS = ["", *manual()[:400]]
 CONTENT = b"{}\n" + jsonl(TEXTS)
-# Python ignores this signal. By default it ends a process as SIGKILL does, but at a known byte.
-DYING_COMMAND = [
-    *(sys.executable, "-c"),
-    "import signal, trainio.__main__ as command;"
-    "signal.signal(signal.SIGXFSZ, signal.SIG_DFL); command.main()",
-]
 
 
 class Job:
@@ -43,12 +37,7 @@ class Job:
         return [*self.arguments(self.out), "--save-every", "0"]
 
     def run_up_to(self, num_bytes, command):
-        def limit():
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            resource.setrlimit(resource.RLIMIT_FSIZE, (num_bytes, num_bytes))
-
-        options = {"preexec_fn": limit, "capture_output": True, "text": True}
-        return subprocess.run([*command, *self.saving()], **options)
+        return run_until_file_size(self.saving(), num_bytes, command)
 
     def kill_at(self, num_bytes):
         assert self.run_up_to(num_bytes, DYING_COMMAND).returncode == -signal.SIGXFSZ
@@ -88,6 +77,21 @@ def test_a_job_goes_on_inside_an_archive(job):
     job.write("a.jsonl.gz", CONTENT * 8)
     job.kill_at(int(0.8 * len(CONTENT) * 8 / 2))
     assert 0 < job.finish()["num_resumed_rows"] < 8 * len(TEXTS)
+
+
+def test_a_job_goes_on_inside_an_archive_that_is_hashed_while_it_is_read(job):
+    content = CONTENT * (6_000_000 // len(CONTENT))
+    for name in ("a", "b"):
+        stored = gzip.compress(jsonl([name]) + content, compresslevel=0)
+        (job.sources / f"{name}.jsonl.gz").write_bytes(stored)
+    job.flags += ["--workers", "2"]
+    job.kill_at(len(content) // 2)
+    # One worker hashes each part before its rows, so the two ways must give the same hash.
+    job.flags[-1] = "1"
+    assert job.finish()["num_resumed_rows"] > 0
+    job.flags[-1] = "2"
+    cli_report(*job.arguments(job.fresh), "--overwrite")
+    assert folder_content(job.out) == folder_content(job.fresh)
 
 
 def test_a_full_disk_keeps_the_progress(job):

@@ -7,7 +7,8 @@ import shutil
 
 import pytest
 
-from support import hub_folder, oracle, texts
+import trainio
+from support import hub_folder, oracle, texts, write_jsonl
 from support import tokenizer_kinds as kinds
 from trainio import Tokenizer
 
@@ -118,10 +119,7 @@ def test_sentencepiece_merges_equal_scores_from_the_left(tmp_path):
 
 def ranks():
     """The trained byte-level vocabulary, as tiktoken's list of byte strings."""
-    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
-    others = [byte for byte in range(256) if byte not in printable]
-    byte_of = {chr(byte): byte for byte in printable}
-    byte_of |= {chr(256 + index): byte for index, byte in enumerate(others)}
+    byte_of = {letter: byte for byte, letter in enumerate(kinds.byte_letters())}
     vocabulary = json.loads(kinds.trained_bytes())["model"]["vocab"]
     return [bytes(byte_of[c] for c in token) for token in sorted(vocabulary, key=vocabulary.get)]
 
@@ -140,6 +138,10 @@ def test_tiktoken_lines(tmp_path, pattern):
     ours = Tokenizer.from_tiktoken(file, pattern=pattern)
     documents = sample(["<|endoftext|>"])
     assert_same_ids(ours, lambda text: theirs.encode(text, allowed_special="all"), documents)
+    # A job gets the tokenizer with its pattern, which the file does not hold.
+    source = write_jsonl(tmp_path / "a.jsonl", [{"text": (text := "It's 12345  Apples\n\n")}])
+    [prefix] = trainio.tokenize(source, tmp_path / "a", tokenizer=ours).prefixes
+    assert trainio.TokenFile(prefix).tokens.tolist() == theirs.encode(text)
 
 
 def test_tiktoken_json_reserves_the_first_ids(tmp_path):

@@ -7,14 +7,14 @@ import string
 import pytest
 import regex
 
-from support import texts
+from support import known_ids, texts
 from support import tokenizer_kinds as kinds
 from trainio import Tokenizer
 
 
 class Pair:
     def __init__(self, kind):
-        source = kinds.source(kind)
+        self.source = source = kinds.source(kind)
         self.kind = kind
         self.ours = Tokenizer(kind, {"tokenizer.json": source.encode()})
         self.theirs = kinds.tokenizers.Tokenizer.from_str(source)
@@ -27,6 +27,12 @@ class Pair:
     def assert_same_ids(self, documents):
         for text, expected in zip(documents, self.theirs.encode_batch_fast(documents), strict=True):
             if self.ours.encode(text) != expected.ids:
+                pytest.fail(f"other ids for {self.shortened(text)!a}")
+
+    def assert_known_ids(self, documents):
+        """The same check, for so much text that the reference's side is kept between runs."""
+        for text, known in zip(documents, known_ids.digests(self.source, documents), strict=True):
+            if known_ids.digest(self.ours.encode(text)) != known:
                 pytest.fail(f"other ids for {self.shortened(text)!a}")
 
     def shortened(self, text):
@@ -120,15 +126,12 @@ def test_ends_are_those_of_the_offsets(pair):
 
 @pytest.mark.full("tokenize")
 def test_much_text(pair):
-    pair.assert_same_ids(texts.real(500_000) + texts.mixes(5000, extra=pair.added[-10:], seed=4))
+    pair.assert_known_ids(texts.real(500_000) + texts.mixes(5000, extra=pair.added[-10:], seed=4))
 
 
 @pytest.mark.full("tokenize")
 def test_every_scalar_value(pair):
-    scalars = texts.scalars()
-    pair.assert_same_ids(texts.in_contexts(scalars, ["a{0}1{0} {0}"]))
-    # Beyond these are only ideographs, tags, private use and unassigned values.
-    pair.assert_same_ids(texts.in_contexts([c for c in scalars if c < "\U00020000"]))
+    pair.assert_known_ids(texts.every_scalar())
 
 
 @pytest.mark.parametrize("kind", ["t5", "xlm-roberta"])

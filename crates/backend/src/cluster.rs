@@ -8,7 +8,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use trainio_core::{Error, Result, parallel};
 
-/// The share of all CPUs that trials leave to the tasks that feed them.
+/// The fraction of all CPUs that trials leave free for the tasks that load their data.
 const DATA_SHARE: f64 = 0.2;
 
 /// The CPUs that this process may use: the least of its affinity mask and the quotas of its
@@ -22,7 +22,7 @@ pub fn usable_cpus() -> usize {
 pub struct Resources {
     /// Logical CPUs.
     pub cpus: f64,
-    /// Whole devices.
+    /// GPUs, where 1.0 is one whole device.
     pub gpus: f64,
 }
 
@@ -42,15 +42,16 @@ impl fmt::Display for Resources {
     }
 }
 
-/// What the user has said about training workers. The rest follows from the cluster.
+/// The user's settings for training workers. Those left unset are derived from the cluster.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct WorkerRequest {
-    /// By default one for each GPU, or without GPUs one for each node.
+    /// The number of workers. By default there is one for each GPU, or one for each node if the
+    /// workers use no GPUs.
     pub num_workers: Option<u64>,
-    /// By default one, or none for a worker with a GPU.
+    /// The CPUs for each worker. The default is 1, or 0 for a worker with a GPU.
     pub cpus_per_worker: Option<f64>,
-    /// By default one if the cluster has any.
+    /// The GPUs for each worker. The default is 1 if the cluster has GPUs, and 0 otherwise.
     pub gpus_per_worker: Option<f64>,
 }
 
@@ -59,12 +60,12 @@ pub struct WorkerRequest {
 pub struct Workers {
     /// How many there are.
     pub count: u64,
-    /// What each takes.
+    /// The resources that each worker reserves.
     #[serde(flatten)]
     pub each: Resources,
 }
 
-/// The live nodes.
+/// The resources of each live node.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(transparent)]
 pub struct Cluster(pub Vec<Resources>);
@@ -79,8 +80,8 @@ impl Cluster {
         let count = match request.num_workers {
             Some(0) => return Err(Error::usage("`num_workers` must be at least 1")),
             Some(count) => count,
-            None if gpus > 0.0 => self.num_places(each),
-            None => self.0.iter().map(|&node| places_on(node, each).min(1)).sum(),
+            None if gpus > 0.0 => self.num_fitting(each),
+            None => self.0.iter().map(|&node| num_fitting_on(node, each).min(1)).sum(),
         };
         Ok(Workers { count: count.max(1), each })
     }
@@ -88,7 +89,7 @@ impl Cluster {
     /// How many such groups of workers fit at once. It is an error if not even one does, since a
     /// scheduler would wait for it for ever.
     pub fn num_groups(&self, group: Workers) -> Result<u64> {
-        let places = self.num_places(group.each.checked()?);
+        let places = self.num_fitting(group.each.checked()?);
         match places.checked_div(group.count) {
             Some(count @ 1..) => Ok(count),
             _ => Err(Error::usage(format!(
@@ -107,7 +108,7 @@ impl Cluster {
     pub fn num_groups_beside_data(&self, group: Workers) -> Result<u64> {
         let cpus = self.total().cpus;
         let spare = cpus - (cpus * DATA_SHARE).floor().max(1.0);
-        let by_cpus = times(spare.max(0.0), group.each.cpus * group.count as f64);
+        let by_cpus = floor_div(spare.max(0.0), group.each.cpus * group.count as f64);
         Ok(self.num_groups(group)?.min(by_cpus).max(1))
     }
 
@@ -116,23 +117,24 @@ impl Cluster {
         Resources { cpus: sum(|node| node.cpus), gpus: sum(|node| node.gpus) }
     }
 
-    fn num_places(&self, each: Resources) -> u64 {
-        self.0.iter().map(|&node| places_on(node, each)).fold(0, u64::saturating_add)
+    fn num_fitting(&self, each: Resources) -> u64 {
+        self.0.iter().map(|&node| num_fitting_on(node, each)).fold(0, u64::saturating_add)
     }
 }
 
-fn places_on(node: Resources, each: Resources) -> u64 {
+fn num_fitting_on(node: Resources, each: Resources) -> u64 {
     let by_gpus = if each.gpus > 0.0 && each.gpus < 1.0 {
-        // A share of a GPU cannot be made up from what is left of two.
-        times(1.0, each.gpus).saturating_mul(node.gpus as u64)
+        // A fractional GPU must come from one device: two GPUs hold four workers of 0.4, not five.
+        floor_div(1.0, each.gpus).saturating_mul(node.gpus as u64)
     } else {
-        times(node.gpus, each.gpus)
+        floor_div(node.gpus, each.gpus)
     };
-    times(node.cpus, each.cpus).min(by_gpus)
+    floor_div(node.cpus, each.cpus).min(by_gpus)
 }
 
-/// How often `need` goes into `have`, allowing for 0.1 not being exact.
-fn times(have: f64, need: f64) -> u64 {
+/// `have / need` rounded down, with a tolerance for fractions such as 0.1 that floats cannot
+/// represent exactly. A `need` of 0 sets no limit.
+fn floor_div(have: f64, need: f64) -> u64 {
     if need > 0.0 { (have / need + 1e-9) as u64 } else { u64::MAX }
 }
 

@@ -1,30 +1,33 @@
 //! The search for the fastest batch size that fits in memory.
 //!
-//! The next size is a function of the trials so far, so ranks that record the same outcomes try
-//! the same sizes. Sizes double until they are slower twice in a row or run out of memory. In the
-//! second case the search bisects, steps back from the edge, and runs that size too: the answer is
-//! always a size that has run.
+//! The next size depends only on the trials so far, so ranks that record the same outcomes try the
+//! same sizes. The size doubles until throughput is lower twice in a row or memory runs out. In the
+//! second case the search bisects to find the memory limit, subtracts a safety margin, and runs
+//! that size too, so the answer is always a size that has run.
 
 use std::collections::BTreeMap;
 
 use trainio_core::{Error, Result};
 
-/// A batch holds at most one row in this many.
-const ROWS_PER_BATCH_ROW: u64 = 5;
-/// Rates above this share of the best are taken for equal to it, and the larger size wins.
+/// The batch size is limited so that the dataset has at least this many batches.
+const MIN_NUM_BATCHES: u64 = 5;
+/// A throughput above this fraction of the best counts as equal to it, and the larger size wins.
 const AS_FAST: f64 = 0.95;
-/// Rates below this share of the best are slower by more than noise.
+/// A throughput below this fraction of the best counts as slower, rather than as noise.
 const SLOWER: f64 = 0.9;
-/// Bisection ends when the edge of memory is known to one part in this many.
+/// Bisection ends when the largest size that fits is known to within `size / RESOLUTION`.
 const RESOLUTION: u64 = 32;
-/// The answer stays one part in this many below that edge, for fragmentation and longer samples.
+/// The answer stays `size / MARGIN` below the largest size that fit, to leave memory for
+/// fragmentation and longer samples.
 const MARGIN: u64 = 20;
 
-/// A search in progress. Call [`Self::next_size`] and [`Self::record`] in turn, then [`Self::best`].
+/// A search in progress. Alternate [`Self::next_size`] and [`Self::record`], then call
+/// [`Self::best`].
 #[derive(Clone, Debug)]
 pub struct BatchSizeSearch {
     max_size: u64,
-    /// Samples a second, of the sizes that ran and are smaller than `too_large`.
+    /// The throughput, in samples per second, of each size that ran and is smaller than
+    /// `too_large`.
     rates: BTreeMap<u64, f64>,
     /// The smallest size that ran out of memory.
     too_large: Option<u64>,
@@ -38,7 +41,7 @@ impl BatchSizeSearch {
             return Err(Error::usage("`max_batch_size` and `max_trials` must be at least 1"));
         }
         let by_trials = 1 << (max_trials - 1).min(62);
-        let max_size = (num_rows / ROWS_PER_BATCH_ROW).min(max_size.unwrap_or(u64::MAX));
+        let max_size = (num_rows / MIN_NUM_BATCHES).min(max_size.unwrap_or(u64::MAX));
         Ok(Self { max_size: max_size.min(by_trials), rates: BTreeMap::new(), too_large: None })
     }
 
@@ -60,7 +63,8 @@ impl BatchSizeSearch {
             .then_some(safe)
     }
 
-    /// Notes the samples a second that `size` reached, or `None` if it ran out of memory.
+    /// Records the throughput of `size` in samples per second. `None` means that it ran out of
+    /// memory.
     pub fn record(&mut self, size: u64, rate: Option<f64>) -> Result<()> {
         match rate {
             Some(rate) if rate.is_nan() || rate < 0.0 => {

@@ -1,6 +1,6 @@
-//! What is trainio's in each folder of a cache.
+//! Finds and deletes the items that trainio wrote in each area (subfolder) of a cache.
 //!
-//! | Area | How trainio knows its own |
+//! | Area | How trainio recognises the files that it wrote |
 //! |---|---|
 //! | Results | The record, whose key gives the folder's name, and the hash of each file |
 //! | Indexes | The trailer, which repeats the hash in the name, and the checksum at the end |
@@ -18,11 +18,14 @@ use trainio_store::cache_area::{BLOCKS, INDEXES, OBJECTS, TOKENIZERS, UPLOADS, p
 use trainio_store::{Fingerprint, Hasher, Location, Versioned, WriterId};
 
 use crate::checksums::Checksums;
-use crate::files::{LOCK, USERS, measure, names_in, sibling, walk};
+use crate::files::{
+    LOCK, USERS, is_inner_work_folder, is_scratch, measure, names_in, sibling, walk,
+    work_folder_target,
+};
 use crate::identity::{self, Memo};
 use crate::inspect::Recorded;
+use crate::item::seconds;
 use crate::record::Record;
-use crate::survey::seconds;
 use crate::{Cache, Item, ItemKind, recover, work};
 
 /// An index ends in the length of its trailer and a checksum.
@@ -33,11 +36,11 @@ impl Cache {
     pub(crate) fn items(&self) -> Result<Vec<Item>> {
         let mut items = Vec::new();
         for (name, place) in children(&self.entries()?, Path::is_dir)? {
-            if let Some(result) = work::result_of(&name).filter(|it| !it.is_empty()) {
+            if let Some(result) = work_folder_target(&name).filter(|it| !it.is_empty()) {
                 items.push(unfinished(place.with_file_name(result), place));
             } else if !name.starts_with('.') {
                 let inside = children(&place, Path::is_dir).unwrap_or_default().into_iter();
-                let inside = inside.filter(|(name, _)| work::is_inner(name));
+                let inside = inside.filter(|(name, _)| is_inner_work_folder(name));
                 let mut builds: Vec<_> = inside.map(|it| unfinished(place.clone(), it.1)).collect();
                 let entry = entry(&name, place).map(|entry| Item {
                     in_use: entry.in_use || builds.iter().any(|it| it.in_use),
@@ -85,7 +88,7 @@ impl Cache {
         Ok(items)
     }
 
-    /// Deletes an item whose locks the caller holds, or says why it must stay.
+    /// Deletes an item, or returns the reason why it must stay. The caller holds the item's locks.
     pub(crate) fn delete_if_ours(&self, item: &Item, is_dry_run: bool) -> Result<Option<String>> {
         let changed = || Ok(Some("it has changed since trainio wrote it".to_owned()));
         match item.kind {
@@ -108,7 +111,8 @@ impl Cache {
         Ok(None)
     }
 
-    /// An entry that holds anything else stays whole, because that may depend on the rest of it.
+    /// Deletes an entry. If a file in it was added or changed, the whole entry stays, because that
+    /// file may depend on the others.
     fn delete_entry(&self, entry: &Location, is_dry_run: bool) -> Result<Option<String>> {
         let (record, checksums) = (&Record::read(entry)?, &Checksums::new(Some(self), &Silent));
         if let Some(name) = (Recorded { result: entry, record, checksums }).first_foreign()? {
@@ -121,9 +125,10 @@ impl Cache {
                 let _ = fs::remove_dir(place.join(folder));
             }
             let scratch =
-                children(place, Path::is_file)?.into_iter().filter(|it| work::is_scratch(&it.0));
+                children(place, Path::is_file)?.into_iter().filter(|it| is_scratch(&it.0));
             scratch.map(|it| it.1).try_for_each(|file| delete_file(&file))?;
-            // The record goes last, so that what a kill leaves is still known to be trainio's.
+            // The record is deleted last, so that files left by a kill are still known to be
+            // trainio's.
             Record::location(entry, true).remove()?;
             let _ = fs::remove_dir(place);
         }
@@ -168,14 +173,16 @@ fn delete_file(path: &Path) -> Result<()> {
     Location::from(path).remove_file()
 }
 
-/// `NAME` for `.WRITER.NAME.partial`, in which it is being written, or for its lock `.NAME.partial`.
+/// Extracts `NAME` from the name of a partial file, `.WRITER.NAME.partial`, or of its lock,
+/// `.NAME.partial`.
 fn target_of_partial(name: &str) -> Option<&str> {
     let name = name.strip_prefix('.')?.strip_suffix(".partial")?;
     let own = name.split_once('.').filter(|(writer, _)| WriterId::parse(writer).is_some());
     Some(own.map_or(name, |(_, target)| target))
 }
 
-/// A partial file or its lock. A writer of many files closes them, so a free lock proves nothing.
+/// The item for a partial file or its lock file. A writer with many files closes them, which
+/// releases their locks, so this also checks whether the writer is still running.
 fn partial(place: PathBuf) -> Item {
     const MAX_LOCK_BYTES: u64 = 1 << 20;
     let item = Item::new(ItemKind::Unfinished, place.clone(), [place]);
@@ -242,8 +249,8 @@ fn memos(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(children(folder, Path::is_file)?.into_iter().filter(is_memo).map(|it| it.1).collect())
 }
 
-/// The indexes that this machine's processes have mapped, where the system tells. One that is
-/// deleted all the same stays readable to them.
+/// The index files that processes on this machine have memory-mapped, if `/proc` shows them. An
+/// index that is missed here and deleted stays readable to those processes.
 fn mapped_files() -> HashSet<PathBuf> {
     let mut files = HashSet::new();
     for (_, process) in children(Path::new("/proc"), Path::is_dir).unwrap_or_default() {

@@ -1,4 +1,4 @@
-//! One caller's turn at a result: lock, build aside, publish.
+//! One build of a result: take the lock, write into a work folder, then publish.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,39 +12,40 @@ use trainio_store::{LOCK_TIMEOUT, Location, Lock, LockMode, Staged, Waiting};
 use crate::checksums::Checksums;
 use crate::files::{LOCK, sibling};
 use crate::inspect::Recorded;
-use crate::plan::Rights;
+use crate::plan::ReplacePolicy;
 use crate::publish::{Publication, record_text};
 use crate::record::Record;
 use crate::work::{self, Work};
-use crate::{Cache, Key, loading, upload};
+use crate::{Cache, Key, loading, recover, upload};
 
-/// How a result is obtained.
+/// The options for building a result.
 #[derive(Clone, Debug)]
-pub struct Options {
-    /// Builds again, and replaces the earlier result once the new one is whole. Other files stay.
+pub struct BuildOptions {
+    /// Builds again, and replaces the earlier result once the new one is complete. Files that are
+    /// not part of the earlier result stay.
     pub overwrite: bool,
-    /// What the builder reads. An output that holds any of it is never replaced.
+    /// The builder's inputs. An output that contains any of them is never replaced.
     pub sources: Vec<Location>,
     /// How long to wait for another caller that is building the same result.
     pub lock_timeout: Duration,
 }
 
-impl Default for Options {
+impl Default for BuildOptions {
     fn default() -> Self {
         Self { overwrite: false, sources: Vec::new(), lock_timeout: LOCK_TIMEOUT }
     }
 }
 
-/// A finished result. While this value lives, pruning spares it.
+/// A finished result. Pruning does not delete it while this value is alive.
 #[derive(Debug, Serialize)]
 pub struct Entry {
     /// The file or folder.
     pub path: Location,
     /// Whether it was there already.
     pub cached: bool,
-    /// Why it had to be built. `None` for a hit, and for an output where there was nothing.
+    /// Why it had to be built. `None` for a cache hit, and for an output path that was empty.
     pub miss: Option<String>,
-    /// What its builder returned.
+    /// The report that its builder returned.
     pub report: Value,
     #[serde(skip)]
     #[expect(dead_code, reason = "it is held for its lock")]
@@ -58,45 +59,49 @@ impl Entry {
 }
 
 /// A result that is there, or the turn to build it.
-pub enum Claim {
+pub enum CacheClaim {
     /// There is nothing to do.
     Done(Entry),
     /// The caller builds it, while every other caller waits.
     Build(Box<Build>),
 }
 
-/// The turn to build a result. Dropping it deletes what was written and leaves the old result.
+/// A build in progress, which holds the result's lock. Dropping it deletes what was written and
+/// leaves the old result.
 pub struct Build {
-    /// The result's name as the caller gave it.
+    /// The result's path as the caller gave it.
     pub(crate) output: Location,
-    /// That name with links followed. For an output in object storage, a local stand-in.
+    /// `output` with symlinks resolved. For an output in object storage, this is a path in the
+    /// local cache that the lock and the work folder are named after.
     place: PathBuf,
-    pub(crate) options: Options,
+    pub(crate) options: BuildOptions,
     /// The cache that remembers the hashes of large files.
-    pub(crate) memory: Option<Cache>,
-    /// The record that was there when the turn began.
+    pub(crate) hash_cache: Option<Cache>,
+    /// The bytes of the result's record at the time when the lock was taken.
     first_record: Option<Vec<u8>>,
     pub(crate) miss: Option<String>,
     pub(crate) in_use: Option<Lock>,
     pub(crate) work: Work,
-    /// In object storage, what keeps other machines away. It is never published.
+    /// For object storage, a staged object whose lease locks out other machines. It is never
+    /// published.
     _lease: Option<Staged>,
-    pub(crate) turn: Turn,
+    pub(crate) lock: BuildLock,
 }
 
 impl Build {
-    /// Waits for the turn, and then clears up after any job that was killed here.
+    /// Waits for the lock, and then cleans up after any job that was killed at this output.
     pub(crate) fn begin(
         output: &Location,
         place: PathBuf,
-        options: &Options,
-        memory: Option<Cache>,
+        options: &BuildOptions,
+        hash_cache: Option<Cache>,
         progress: &dyn Progress,
     ) -> Result<Self> {
         Location::from(place.as_path()).parent().create_folder()?;
-        let turn = Turn::take(&place, &mut Waiting::new(output, options.lock_timeout, progress))?;
+        let lock =
+            BuildLock::take(&place, &mut Waiting::new(output, options.lock_timeout, progress))?;
         let _lease =
-            (!output.is_local()).then(|| upload::take_turn(output, progress)).transpose()?;
+            (!output.is_local()).then(|| upload::take_lease(output, progress)).transpose()?;
         recover(&place.as_path().into())?;
         work::sweep(&place);
         Ok(Self {
@@ -105,24 +110,25 @@ impl Build {
             work: Work::new(&place),
             place,
             options: options.clone(),
-            memory,
+            hash_cache,
             miss: None,
             in_use: None,
             _lease,
-            turn,
+            lock,
         })
     }
 
-    /// Makes room for the builder, unless it is already clear that the result will be refused.
+    /// Creates the work folder. Fails early if the output holds a training run, because publishing
+    /// would be refused later.
     pub(crate) fn start(mut self, progress: &dyn Progress) -> Result<Self> {
-        let checksums = &Checksums::new(self.memory.as_ref(), progress);
+        let checksums = &Checksums::new(self.hash_cache.as_ref(), progress);
         let (result, record) = (&self.output, Record::find(&self.output)?);
         let recorded = record.as_ref().map(|record| Recorded { result, record, checksums });
-        loading::training_in(result, recorded.as_ref())?.map_or(Ok(()), Err)?;
+        loading::refusal_if_training_run(result, recorded.as_ref())?.map_or(Ok(()), Err)?;
         self.work.open().map(|()| self)
     }
 
-    /// Where to write the result: a local name that is free and ends like the result's own.
+    /// Where to write the result: an unused local path with the same file name as the result.
     pub fn aside(&self) -> Location {
         self.work.aside()
     }
@@ -140,12 +146,12 @@ impl Build {
             return Err(Error::usage(message).with_hint("write a file or folder at the given path"));
         }
         let record = Record::describe(&aside, key.clone(), report, progress)?;
-        let rights = Rights { overwrite: self.options.overwrite, part: None };
+        let policy = ReplacePolicy { overwrite: self.options.overwrite, part: None };
         let of_another_job = match self.output.is_local() {
-            true => self.publish(&record, rights, progress)?,
+            true => self.publish(&record, policy, progress)?,
             false => {
-                let checksums = &Checksums::new(self.memory.as_ref(), progress);
-                upload::send(&aside, &self.output, &record, rights, checksums, progress)?;
+                let checksums = &Checksums::new(self.hash_cache.as_ref(), progress);
+                upload::send(&aside, &self.output, &record, policy, checksums, progress)?;
                 None
             }
         };
@@ -158,11 +164,12 @@ impl Build {
         })
     }
 
-    /// Publishes on disk. If another job has just published this very result, returns its report.
+    /// Publishes the result on local disk. If another job has just published the same result,
+    /// nothing changes and that job's report is returned.
     pub(crate) fn publish(
         &mut self,
         new: &Record,
-        rights: Rights<'_>,
+        policy: ReplacePolicy<'_>,
         progress: &dyn Progress,
     ) -> Result<Option<Value>> {
         Publication {
@@ -170,56 +177,48 @@ impl Build {
             place: &self.place,
             work: &mut self.work,
             new,
-            rights,
+            policy,
             sources: &self.options.sources,
-            checksums: &Checksums::new(self.memory.as_ref(), progress),
+            checksums: &Checksums::new(self.hash_cache.as_ref(), progress),
         }
         .run(self.first_record.as_deref())
     }
 }
 
-/// Finishes or undoes the replacement of `result`, if a job was killed in the middle of it.
-pub fn recover(result: &Location) -> Result<()> {
-    match result.local_path() {
-        Some(path) => work::restore(path).and_then(|()| trainio_store::recover(result)),
-        None if result.try_is_folder()? => upload::recover(result),
-        None => Ok(()),
-    }
-}
-
-/// The lock that makes the jobs for one result take turns.
+/// The lock that lets one job at a time build a result.
 ///
-/// It only saves work. Jobs that it cannot keep apart still do each other no harm.
-pub(crate) struct Turn {
+/// The lock only avoids duplicate work. Publishing is still safe where the lock has no effect.
+pub(crate) struct BuildLock {
     lock: Option<(Lock, PathBuf)>,
-    /// Whether the lock file is deleted at the end.
-    pub leaves_no_file: bool,
+    /// Whether the lock file is deleted when the lock is released.
+    pub removes_file: bool,
 }
 
-impl Turn {
+impl BuildLock {
     fn take(place: &Path, waiting: &mut Waiting<'_>) -> Result<Self> {
-        // The file may be a colleague's, or in a folder that is not ours to write to.
+        // The lock file may belong to another user, or be in a read-only folder. The result's own
+        // folder is locked in that case.
         let mut candidates =
             [sibling(place, LOCK)].into_iter().chain(place.is_dir().then(|| place.into()));
         let Some(path) = candidates.find(|it| Lock::try_take(it, LockMode::Alone).is_ok()) else {
-            return Ok(Self { lock: None, leaves_no_file: false });
+            return Ok(Self { lock: None, removes_file: false });
         };
         loop {
             let lock = Lock::take(&path, LockMode::Alone, waiting)?;
             // The job before may have deleted the file, and a third may have made a new one.
             if lock.is_on(&path) {
-                return Ok(Self { lock: Some((lock, path)), leaves_no_file: false });
+                return Ok(Self { lock: Some((lock, path)), removes_file: false });
             }
         }
     }
 }
 
-impl Drop for Turn {
+impl Drop for BuildLock {
     fn drop(&mut self) {
         let is_plain =
             |path: &Path| path.symlink_metadata().is_ok_and(|it| it.is_file() && it.len() == 0);
         if let Some((lock, path)) = &self.lock
-            && self.leaves_no_file
+            && self.removes_file
             && lock.is_mine()
             && is_plain(path)
         {

@@ -1,7 +1,8 @@
 //! The hashes of a result's files, obtained without reading a large file where that is possible.
 //!
-//! A file that trainio writes is hashed on its way to disk. The cache then remembers that hash with
-//! the file's status, so a later check reads the file only if it was edited, touched or copied.
+//! A file that trainio writes is hashed on its way to disk. The cache then stores that hash with
+//! the file's [`Status`] (size, inode and timestamps), so a later check reads the file only if it
+//! was edited, touched or copied.
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, Once, PoisonError};
@@ -21,7 +22,8 @@ const SHORT_WAIT: Duration = Duration::from_millis(50);
 /// The hashes of large files that this process has written and not yet recorded, by file status.
 static WRITTEN: Mutex<BTreeMap<String, Fingerprint>> = Mutex::new(BTreeMap::new());
 
-/// Closes a file that a builder has written aside, and keeps its hash for the result's record.
+/// Closes a file that a builder has written in its work folder, and keeps its hash for the result's
+/// record.
 ///
 /// A builder may write files in any other way too. Those are read once more to hash them.
 pub fn finish_file(file: Staged) -> Result<()> {
@@ -35,7 +37,7 @@ pub fn finish_file(file: Staged) -> Result<()> {
     Ok(())
 }
 
-/// Hashes files, with the help of a cache's memory if there is one.
+/// Hashes files. If there is a cache, hashes are looked up in it and stored in it.
 pub(crate) struct Checksums<'a> {
     cache: Option<&'a Cache>,
     progress: &'a dyn Progress,
@@ -43,12 +45,12 @@ pub(crate) struct Checksums<'a> {
 }
 
 impl<'a> Checksums<'a> {
-    pub fn new(cache: Option<&'a Cache>, progress: &'a dyn Progress) -> Self {
+    pub(crate) fn new(cache: Option<&'a Cache>, progress: &'a dyn Progress) -> Self {
         Self { cache, progress, stage: Once::new() }
     }
 
     /// The hash of the file as it is now.
-    pub fn of(&self, file: &Location, status: &Status) -> Result<Fingerprint> {
+    pub(crate) fn of(&self, file: &Location, status: &Status) -> Result<Fingerprint> {
         let written = WRITTEN.lock().unwrap_or_else(PoisonError::into_inner).remove(&status.text);
         if let Some(hash) = written.or_else(|| self.cache?.recall(Method::Whole, file, status)) {
             return Ok(hash);
@@ -56,16 +58,18 @@ impl<'a> Checksums<'a> {
             self.stage.call_once(|| self.progress.begin("checking", None, Unit::Bytes));
         }
         let hash = file.open()?.fingerprint(self.progress)?;
-        // A write during the pass changes the status, so this memo would never be used.
+        // If the file was written while it was hashed, its status has changed, so the hash that is
+        // stored here under the old status is never used.
         self.cache.inspect(|cache| cache.remember(Method::Whole, file, status, hash));
         Ok(hash)
     }
 
     /// Remembers the hash of a local file that has just been published.
-    pub fn remember(&self, file: &Location, hash: Fingerprint) {
+    pub(crate) fn remember(&self, file: &Location, hash: Fingerprint) {
         let (Some(cache), Ok(mut status)) = (self.cache, Status::of(file)) else { return };
-        // Until the clock ticks, an edit would not change the status. That wait is often shorter
-        // than hashing the file on the next hit.
+        // An edit within the same timestamp tick would not change the status, so the hash can be
+        // stored only after that tick. Waiting is often quicker than hashing the file on the next
+        // cache hit.
         let hashing = Duration::from_secs_f64(status.num_bytes as f64 / BYTES_PER_SECOND);
         if status.num_bytes >= MIN_REMEMBERED_BYTES && status.settles_in <= hashing.max(SHORT_WAIT)
         {

@@ -6,16 +6,18 @@ use trainio_store::{Fingerprint, Location, Staged, publish};
 
 use crate::checksums::Checksums;
 use crate::inspect::Recorded;
-use crate::output::place_of;
-use crate::plan::Rights;
+use crate::output::local_path_for;
+use crate::plan::ReplacePolicy;
 use crate::record::Record;
 use crate::upload::Upload;
-use crate::{Build, Cache, Key, Options, Superseded};
+use crate::{Build, BuildOptions, Cache, Key, Superseded};
 
-/// The turn to write files into a folder. They appear together when it is finished, and are
-/// recorded as trainio's. One file is open at a time, and none is kept on disk for object storage.
+/// Writes files into a folder while holding its lock. The files appear together when the writer is
+/// finished, and are recorded as written by trainio. One file is open at a time. For object
+/// storage, no file is kept on local disk.
 pub struct FolderWriter {
-    // These are dropped in this order, so that all is undone while the turn lasts.
+    // Fields are dropped in this order, so an unfinished write is undone before the lock is
+    // released.
     current: Option<(String, Staged)>,
     upload: Option<Upload>,
     written: Record,
@@ -23,11 +25,21 @@ pub struct FolderWriter {
 }
 
 impl FolderWriter {
-    /// Waits for the turn. Until the first file is created, the folder is only the caller's to look at.
-    pub fn begin(folder: &Location, options: &Options, progress: &dyn Progress) -> Result<Self> {
-        let mut build =
-            Build::begin(folder, place_of(folder)?, options, Cache::standard().ok(), progress)?;
-        build.turn.leaves_no_file = true;
+    /// Waits for the folder's lock. Nothing is written until the first file is created, so the
+    /// caller can first inspect the folder while other jobs are locked out.
+    pub fn begin(
+        folder: &Location,
+        options: &BuildOptions,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let mut build = Build::begin(
+            folder,
+            local_path_for(folder)?,
+            options,
+            Cache::standard().ok(),
+            progress,
+        )?;
+        build.lock.removes_file = true;
         let written = Record::new(Key::new("converted"), Value::Null);
         Ok(Self { upload: None, written, current: None, build })
     }
@@ -39,12 +51,12 @@ impl FolderWriter {
             return Ok(false);
         }
         let Some(record) = Record::find(result)? else { return Ok(true) };
-        let checksums = &Checksums::new(self.build.memory.as_ref(), progress);
+        let checksums = &Checksums::new(self.build.hash_cache.as_ref(), progress);
         let recorded = Recorded { result, record: &record, checksums };
         Ok(!recorded.may_delete(name)?)
     }
 
-    /// Closes the file before, and starts the one with this relative name.
+    /// Closes the previous file, and starts a new one with this relative name.
     pub fn create(&mut self, name: &str, progress: &dyn Progress) -> Result<&mut Staged> {
         self.close_file()?;
         let Build { output, work, .. } = &mut self.build;
@@ -75,18 +87,19 @@ impl FolderWriter {
         }
     }
 
-    /// Publishes the files, and deletes what they supersede as far as that is trainio's to delete.
+    /// Publishes the files, and deletes those of the `superseded` files that trainio may delete.
     pub fn finish(mut self, superseded: &Superseded, progress: &dyn Progress) -> Result<()> {
         self.close_file()?;
         let content = Fingerprint::of_json(&json!(self.written.hashes));
         self.written.key = self.written.key.clone().with("converted", content.to_string());
-        let rights = Rights { overwrite: self.build.options.overwrite, part: Some(superseded) };
+        let policy =
+            ReplacePolicy { overwrite: self.build.options.overwrite, part: Some(superseded) };
         match self.upload.take() {
             Some(upload) => {
-                let checksums = &Checksums::new(self.build.memory.as_ref(), progress);
-                upload.finish(&self.written, rights, checksums, progress)
+                let checksums = &Checksums::new(self.build.hash_cache.as_ref(), progress);
+                upload.finish(&self.written, policy, checksums, progress)
             }
-            None => self.build.publish(&self.written, rights, progress).map(drop),
+            None => self.build.publish(&self.written, policy, progress).map(drop),
         }
     }
 }

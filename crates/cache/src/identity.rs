@@ -1,4 +1,7 @@
-//! Fingerprints of sources: of content, hashed on every core, and remembered by file status.
+//! Content fingerprints of source files.
+//!
+//! Files are hashed on all cores. The hash of a large file is stored in the cache as a [`Memo`],
+//! and is reused for as long as the file's [`Status`] stays the same.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -11,12 +14,12 @@ use trainio_core::{Error, ErrorKind, Progress, Result, Unit};
 use trainio_store::{Fingerprint, Hasher, Location, Versioned};
 
 use crate::Cache;
-use crate::files::{is_content, resolved, walk};
+use crate::files::{is_source_content, resolved, walk};
 
 pub(crate) const AREA: &str = "fingerprints-v1";
 /// A file's fingerprint is the hash of its segments' hashes, so that threads can share one file.
 const SEGMENT_BYTES: u64 = 8 << 20;
-/// Small enough to be hashed while it is still in the processor's cache.
+/// The size of one read, small enough to be hashed while it is still in the CPU cache.
 const BLOCK_BYTES: u64 = 128 << 10;
 /// Hashing a smaller file is as quick as looking it up.
 pub(crate) const MIN_REMEMBERED_BYTES: u64 = 1 << 20;
@@ -35,22 +38,25 @@ impl Versioned for Memo {
 /// How a remembered hash was computed.
 #[derive(Clone, Copy)]
 pub(crate) enum Method {
-    /// From the hashes of segments, for a source.
+    /// The hash of the file's segment hashes. Source files use this.
     Segments,
-    /// In one pass, as a file of a result is hashed while it is written.
+    /// One sequential hash. The files of a result use this, since they are hashed while they are
+    /// written.
     Whole,
 }
 
-/// What changes whenever a file does.
+/// The metadata that changes whenever a file does: size, device, inode and timestamps on disk, or
+/// size and version in object storage.
 pub(crate) struct Status {
     pub text: String,
     pub num_bytes: u64,
-    /// For how much longer a write could fall in the same tick of the clock as the last one.
+    /// The time until the timestamp clock ticks past the last write. Until then, another write
+    /// could leave the status unchanged.
     pub settles_in: Duration,
 }
 
 impl Status {
-    pub fn of(file: &Location) -> Result<Self> {
+    pub(crate) fn of(file: &Location) -> Result<Self> {
         let Some(path) = file.local_path() else {
             let object = file.open()?;
             let (num_bytes, version) = (object.num_bytes(), object.version());
@@ -78,12 +84,12 @@ impl Status {
 impl Cache {
     /// The fingerprint of a file's content, or of the names and content of all files in a folder.
     ///
-    /// Hidden folders, such as `.git`, do not count. The source's own name and place do not either.
+    /// Hidden folders, such as `.git`, are ignored. So are the source's own name and location.
     pub fn fingerprint(&self, source: &Location, progress: &dyn Progress) -> Result<Fingerprint> {
         self.fingerprint_except(source, None, progress)
     }
 
-    /// [`Cache::fingerprint`], less an output that may lie inside the folder.
+    /// Like [`Cache::fingerprint`], but ignores `output` if it is inside the folder.
     pub fn fingerprint_except(
         &self,
         source: &Location,
@@ -94,7 +100,7 @@ impl Cache {
             it.is_same_file(self.folder()) || output.is_some_and(|output| it.is_same_file(output))
         };
         let files = match source.try_is_folder()? {
-            true => walk(source, &|it| is_content(it) && !is_ours(it))?,
+            true => walk(source, &|it| is_source_content(it) && !is_ours(it))?,
             false => vec![(String::new(), source.clone())],
         };
         self.hash_named(&files, progress)
@@ -143,7 +149,7 @@ impl Cache {
             Vec::new,
             |buffer, (index, file, range)| {
                 let (source, mut hasher) = (file.open()?, Hasher::new());
-                // A request to object storage is dear, so it fetches a whole segment.
+                // A request to object storage is expensive, so each one fetches a whole segment.
                 let step = if file.is_local() { BLOCK_BYTES } else { SEGMENT_BYTES };
                 for at in range.clone().step_by(step as usize) {
                     buffer.resize(step.min(range.end - at) as usize, 0);
@@ -195,7 +201,8 @@ impl Cache {
         (memo.status == status.text).then_some(memo.fingerprint)
     }
 
-    /// Neither synced nor checked: a memo that is lost or cut off only costs hashing again.
+    /// Stores a file's hash. The write is not synced and errors are ignored, because a lost or
+    /// truncated memo only means that the file is hashed again.
     pub(crate) fn remember(
         &self,
         method: Method,

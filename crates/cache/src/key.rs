@@ -1,4 +1,4 @@
-//! What a result is built from.
+//! The cache key, which describes the inputs and options that a result is built from.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -30,7 +30,7 @@ impl Key {
         self
     }
 
-    /// The name, which groups the results that a miss is compared with.
+    /// The name. A cache miss is explained by comparing the key with others of the same name.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -40,7 +40,8 @@ impl Key {
         &self.parts
     }
 
-    /// The start of the entry's name: letters, digits, `-` and `_`, so it leads nowhere else.
+    /// The start of the entry's folder name. It has only letters, digits, `-` and `_`, so it cannot
+    /// point outside the cache.
     pub(crate) fn slug(&self) -> String {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '_';
         let words: Vec<_> = self.name.split(|c| !is_plain(c)).filter(|it| !it.is_empty()).collect();
@@ -58,7 +59,7 @@ impl Key {
         format!("{}-{}", self.slug(), Fingerprint::of_json(&whole))
     }
 
-    /// Each part that differs from the one in `old`, in words.
+    /// Describes each part that differs from the one in `old`.
     pub(crate) fn changes_from(&self, old: &Self) -> Vec<String> {
         changes(&old.parts, &self.parts)
     }

@@ -1,4 +1,4 @@
-//! Which names decide what a program loads from a model's folder.
+//! The file names that decide what a program loads from a model's folder.
 //!
 //! Files that trainio did not write stay in a result's folder. Most do no harm there, but a few
 //! would make transformers, Megatron or trainio load something other than the result.
@@ -13,14 +13,14 @@ use crate::inspect::{Condition, Recorded};
 use crate::record::{Record, file_of};
 
 const TRACKER: &str = "latest_checkpointed_iteration.txt";
-/// Megatron-Bridge prefers this to the tracker.
+/// Megatron-Bridge reads the latest step from this file in preference to the tracker file.
 const TRAIN_STATE: &str = "latest_train_state.pt";
 const ADAPTER_CONFIG: &str = "adapter_config.json";
 const DCP_INDEX: &str = ".metadata";
 const NEMO_INDEX: &str = "weights/.metadata";
 const CONFIG: &str = "config.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-/// transformers prefers what these say to a tokenizer's config or vocabulary.
+/// In transformers, these files override a tokenizer's config or vocabulary.
 const TOKENIZER_OVERRIDES: [&str; 5] = [
     "tokenizer.json",
     "special_tokens_map.json",
@@ -28,8 +28,8 @@ const TOKENIZER_OVERRIDES: [&str; 5] = [
     "chat_template.jinja",
     "chat_template.json",
 ];
-/// The files that loading a whole model starts from. An earlier one wins over a later one.
-const ENTRIES: [&str; 8] = [
+/// The files from which loaders start to read a whole model, in order of precedence.
+const ENTRY_POINTS: [&str; 8] = [
     DCP_INDEX,
     "model.safetensors",
     "model.safetensors.index.json",
@@ -40,7 +40,7 @@ const ENTRIES: [&str; 8] = [
     NEMO_INDEX,
 ];
 
-/// Sets of weights that can share a folder with each other, but not with another of their kind.
+/// A kind of weights. Different kinds can share a folder, but two sets of the same kind cannot.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Weights {
     Model,
@@ -78,14 +78,15 @@ fn split(name: &str) -> (&str, &str) {
 }
 
 /// Whether this is a config, a tokenizer or another file that goes with weights in the top folder.
-pub fn is_companion(name: &str) -> bool {
+pub(crate) fn is_companion(name: &str) -> bool {
     let (folder, file) = split(name);
     let is_of_weights = Weights::of(file).is_some() || file == ADAPTER_CONFIG;
     !is_of_weights && ["", "additional_chat_templates"].contains(&folder)
 }
 
-/// `names` in the order in which to publish them: a loader can start only when all it needs is there.
-pub fn in_order<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<&'a str> {
+/// Sorts `names` into the order in which to publish them. Index and tracker files come last, so
+/// that a loader finds them only after the files that they refer to.
+pub(crate) fn in_publish_order<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<&'a str> {
     let mut names = Vec::from_iter(names);
     names.sort_by_key(|name| match split(name).1 {
         TRACKER | TRAIN_STATE => 4,
@@ -96,8 +97,9 @@ pub fn in_order<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<&'a str> {
     names
 }
 
-/// The files at `result` that would be mistaken for a part of `written`, or be loaded in its place.
-pub fn rivals(
+/// The weight files in `result` that a loader would mix with the files in `written`, or would load
+/// instead of them.
+pub(crate) fn conflicting_weights(
     result: &Location,
     written: &BTreeSet<&str>,
     is_in_place: bool,
@@ -105,25 +107,27 @@ pub fn rivals(
     let kind_of = |name| Some((split(name).0, Weights::of(split(name).1)?));
     let mut kinds: BTreeSet<_> = written.iter().copied().filter_map(kind_of).collect();
     kinds.extend(written.contains(NEMO_INDEX).then_some(("", Weights::Model)));
-    let mut rivals = Vec::new();
+    let mut conflicts = Vec::new();
     for (folder, kind) in kinds {
         let writes = |name: &str| written.contains(&*within(folder, name));
         let is_rival = |name: &String| match name.as_str() {
             name if writes(name) => false,
             // `from_pretrained` applies an adapter that lies beside a model.
             ADAPTER_CONFIG => kind == Weights::Model && !is_in_place,
-            // Megatron and a run's step describe their distributed checkpoint in these.
+            // These files hold the metadata of a distributed checkpoint that Megatron or a trainio
+            // run has saved.
             "common.pt" | "metadata.json" | "trainio.json" => writes(DCP_INDEX),
             name => Weights::of(name) == Some(kind),
         };
         let present = names_in(&file_of(result, folder))?;
-        rivals.extend(present.into_iter().filter(is_rival).map(|name| within(folder, &name)));
+        conflicts.extend(present.into_iter().filter(is_rival).map(|name| within(folder, &name)));
     }
-    Ok(rivals)
+    Ok(conflicts)
 }
 
-/// The settings at `result` that loaders would apply to the model or tokenizer among `written`.
-pub fn leftover_settings(
+/// The config files left in `result` that loaders would apply to the model or tokenizer in
+/// `written`.
+pub(crate) fn leftover_settings(
     result: &Location,
     written: &BTreeSet<&str>,
     is_in_place: bool,
@@ -139,19 +143,22 @@ pub fn leftover_settings(
 }
 
 /// A file that was added to a result, and that loaders prefer to the result's own.
-pub fn loaded_instead(result: &Location, record: &Record) -> Result<Option<Location>> {
+pub(crate) fn loaded_instead(result: &Location, record: &Record) -> Result<Option<Location>> {
     let is_ours = |name: &&str| record.files.contains_key(*name);
-    let Some(position) = ENTRIES.iter().position(is_ours) else { return Ok(None) };
-    let is_for_transformers = ENTRIES[position].contains("model");
-    let preferred = ENTRIES[..position].iter().copied();
+    let Some(position) = ENTRY_POINTS.iter().position(is_ours) else { return Ok(None) };
+    let is_for_transformers = ENTRY_POINTS[position].contains("model");
+    let preferred = ENTRY_POINTS[..position].iter().copied();
     let mut preferred = preferred.chain(is_for_transformers.then_some(ADAPTER_CONFIG));
     let present = names_in(result)?;
     let added = preferred.find(|name| !is_ours(name) && present.iter().any(|it| it == name));
     Ok(added.map(|name| result.join(name)))
 }
 
-/// The refusal to give if Megatron has saved a step in `result`, and would resume from it.
-pub fn training_in(result: &Location, recorded: Option<&Recorded<'_>>) -> Result<Option<Error>> {
+/// Returns the error to report if Megatron has saved a step in `result` and would resume from it.
+pub(crate) fn refusal_if_training_run(
+    result: &Location,
+    recorded: Option<&Recorded<'_>>,
+) -> Result<Option<Error>> {
     if !result.try_is_folder()? {
         return Ok(None);
     }

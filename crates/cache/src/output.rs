@@ -1,4 +1,4 @@
-//! Results at a place of the caller's choice.
+//! Builds results at an output path of the caller's choice, rather than in the cache.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -6,22 +6,25 @@ use std::{env, panic, thread};
 
 use serde_json::Value;
 use trainio_core::{Error, Progress, Result};
-use trainio_store::{Fingerprint, Location, cache_folder};
+use trainio_store::{Fingerprint, Location, Once, cache_folder, find_or_claim};
 
 use crate::checksums::Checksums;
-use crate::files::{is_content, resolved, walk};
-use crate::inspect::{Found, is_taken, look};
+use crate::files::{is_source_content, resolved, walk};
+use crate::inspect::is_taken;
+use crate::lookup::{Found, look, not_of_this_job};
 use crate::record::Record;
-use crate::{Build, Cache, Claim, Entry, Key, Options, work};
+use crate::{Build, BuildOptions, Cache, CacheClaim, Entry, Key, work};
 
-/// The folder `output`, which `build` fills aside unless it is the finished result for the key.
+/// Builds the folder `output`, unless it is already the finished result for the key. `build` fills
+/// a temporary folder, which is then published as `output`.
 ///
-/// Anything else at `output` is refused without `overwrite`. Where there is nothing, the key is
-/// needed only at the end, so it is worked out on another thread while `build` runs.
+/// Anything else at `output` is refused without `overwrite`. If `output` is empty or is
+/// overwritten, the key is needed only at the end, so it is computed on another thread while
+/// `build` runs.
 pub fn build_folder(
     output: &Location,
     key: impl FnOnce(&dyn Progress) -> Result<Key> + Send,
-    options: &Options,
+    options: &BuildOptions,
     progress: &dyn Progress,
     build: impl FnOnce(&Location) -> Result<Value>,
 ) -> Result<Entry> {
@@ -31,11 +34,11 @@ pub fn build_folder(
     })
 }
 
-/// [`build_folder`], where `build` gets a free name at which to write one file.
+/// Like [`build_folder`], but `build` gets an unused path at which to write one file.
 pub fn build_file(
     output: &Location,
     key: impl FnOnce(&dyn Progress) -> Result<Key> + Send,
-    options: &Options,
+    options: &BuildOptions,
     progress: &dyn Progress,
     build: impl FnOnce(&Location) -> Result<Value>,
 ) -> Result<Entry> {
@@ -56,8 +59,10 @@ pub fn build_file(
     }
     let key = key(progress)?;
     match claim_output(output, &key, options, progress)? {
-        Claim::Done(entry) => Ok(entry),
-        Claim::Build(turn) => build(&turn.aside()).and_then(|it| turn.finish(&key, it, progress)),
+        CacheClaim::Done(entry) => Ok(entry),
+        CacheClaim::Build(turn) => {
+            build(&turn.aside()).and_then(|it| turn.finish(&key, it, progress))
+        }
     }
 }
 
@@ -65,38 +70,40 @@ pub fn build_file(
 pub fn claim_output(
     output: &Location,
     key: &Key,
-    options: &Options,
+    options: &BuildOptions,
     progress: &dyn Progress,
-) -> Result<Claim> {
+) -> Result<CacheClaim> {
     let memory = Cache::standard().ok();
     let checksums = &Checksums::new(memory.as_ref(), progress);
-    if options.overwrite {
-        return begin(output, options, progress)?.start(progress).map(|it| Claim::Build(it.into()));
-    } else if let Found::Whole(report) = look(output, key, checksums)? {
-        if let Some(path) = output.local_path() {
-            work::sweep_without_lock(&resolved(path)?);
+    let find = |lock: Option<&mut Build>| match lock {
+        _ if options.overwrite => Ok(None),
+        _ => match look(output, key, checksums)? {
+            Found::Whole(report) => Ok(Some(report)),
+            Found::Trained(refusal) if lock.is_some() => Err(refusal),
+            Found::Incomplete(how) | Found::Other(how) if lock.is_some() => {
+                Err(not_of_this_job(output, &how))
+            }
+            _ => Ok(None),
+        },
+    };
+    match find_or_claim(|| begin(output, options, progress), find)? {
+        Once::Found(report, lock) => {
+            if let Some(path) = output.local_path().filter(|_| lock.is_none()) {
+                work::sweep_without_lock(&resolved(path)?);
+            }
+            Ok(CacheClaim::Done(Entry::hit(output, report)))
         }
-        return Ok(Claim::Done(Entry::hit(output, report)));
-    }
-    let turn = begin(output, options, progress)?;
-    match look(output, key, checksums)? {
-        Found::Nothing => turn.start(progress).map(|it| Claim::Build(it.into())),
-        Found::Whole(report) => Ok(Claim::Done(Entry::hit(output, report))),
-        Found::Trained(refusal) => Err(refusal),
-        Found::Incomplete(how) | Found::Other(how) => Err(not_of_this_job(output, &how)),
+        Once::Claimed(build) => build.start(progress).map(|it| CacheClaim::Build(it.into())),
     }
 }
 
-pub(crate) fn not_of_this_job(output: &Location, how: &str) -> Error {
-    Error::exists(output, format!("is not the result of this job: {how}"))
-}
-
-fn begin(output: &Location, options: &Options, progress: &dyn Progress) -> Result<Build> {
+fn begin(output: &Location, options: &BuildOptions, progress: &dyn Progress) -> Result<Build> {
     refuse_to_replace(output, options)?;
-    Build::begin(output, place_of(output)?, options, Cache::standard().ok(), progress)
+    Build::begin(output, local_path_for(output)?, options, Cache::standard().ok(), progress)
 }
 
-/// Shows nothing, and stops when the job beside it does.
+/// The progress of the thread that computes the key. It displays nothing, and reports cancellation
+/// once the build has failed or been cancelled.
 struct Background<'a>(AtomicBool, &'a dyn Progress);
 
 impl Progress for Background<'_> {
@@ -105,8 +112,8 @@ impl Progress for Background<'_> {
     }
 }
 
-/// The local name that is locked for `output`, and that its work folder belongs to.
-pub(crate) fn place_of(output: &Location) -> Result<PathBuf> {
+/// The local path that the lock and the work folder of `output` are named after.
+pub(crate) fn local_path_for(output: &Location) -> Result<PathBuf> {
     if let Some(path) = output.local_path() {
         return resolved(path);
     }
@@ -116,7 +123,7 @@ pub(crate) fn place_of(output: &Location) -> Result<PathBuf> {
 }
 
 /// Fails if the output holds something that no option allows a job to replace.
-fn refuse_to_replace(output: &Location, options: &Options) -> Result<()> {
+fn refuse_to_replace(output: &Location, options: &BuildOptions) -> Result<()> {
     let refuse = |what: String| {
         Err(Error::usage(format!("cannot write `{output}`: that would replace {what}"))
             .with_hint("name a new folder as the output"))
@@ -147,7 +154,7 @@ fn refuse_to_replace(output: &Location, options: &Options) -> Result<()> {
         } else if source.is_local() && source.is_folder() {
             // An earlier result inside the source's folder is no part of the source.
             let is_result = |it: &Location| it.is_same_file(output) && Record::read(it).is_ok();
-            let files = walk(source, &|it| is_content(it) && !is_result(it))?;
+            let files = walk(source, &|it| is_source_content(it) && !is_result(it))?;
             if let Some((_, file)) = files.iter().find(|(_, file)| holds(file)) {
                 return refuse(format!("`{file}`, which is part of the source"));
             }

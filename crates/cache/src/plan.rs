@@ -14,59 +14,62 @@ use crate::inspect::{Condition, Recorded};
 use crate::loading;
 use crate::record::Record;
 
-/// The part of a folder that a [`FolderWriter`](crate::FolderWriter) replaces, by relative names.
+/// The files in a folder that a [`FolderWriter`](crate::FolderWriter) replaces, by relative name.
 #[derive(Clone, Debug, Default)]
 pub struct Superseded {
     /// The files of the checkpoint that is there. Those that trainio wrote are deleted.
     pub files: Vec<String>,
-    /// Whether that checkpoint is the job's source, so that its files go whoever wrote them.
+    /// Whether that checkpoint is the job's source. If so, its files are deleted even if trainio
+    /// did not write them.
     pub is_source: bool,
-    /// Whether the config and tokenizer that trainio wrote for it go too.
+    /// Whether the config and tokenizer that trainio wrote for that checkpoint are deleted too.
     pub has_companions: bool,
 }
 
 /// What a job may replace.
 #[derive(Clone, Copy)]
-pub(crate) struct Rights<'a> {
+pub(crate) struct ReplacePolicy<'a> {
     pub overwrite: bool,
-    /// `None` for a job that replaces the whole earlier result.
+    /// The part of the folder that the job replaces, or `None` if it replaces the whole earlier
+    /// result.
     pub part: Option<&'a Superseded>,
 }
 
-/// The changes to a folder, beside writing the new files.
-pub(crate) struct Plan {
+/// The changes to a folder other than writing the new files.
+pub(crate) struct FolderChanges {
     pub old: Option<Record>,
-    /// The folder's next record.
+    /// The record that the folder will have afterwards.
     pub record: Record,
     pub removed: Vec<String>,
 }
 
-impl Plan {
-    pub fn new(
+impl FolderChanges {
+    pub(crate) fn new(
         result: &Location,
         new: &Record,
-        rights: Rights<'_>,
+        policy: ReplacePolicy<'_>,
         checksums: &Checksums<'_>,
     ) -> Result<Self> {
         let old = Record::find(result)?;
         let recorded = old.as_ref().map(|record| Recorded { result, record, checksums });
-        if rights.part.is_none() {
-            loading::training_in(result, recorded.as_ref())?.map_or(Ok(()), Err)?;
+        if policy.part.is_none() {
+            loading::refusal_if_training_run(result, recorded.as_ref())?.map_or(Ok(()), Err)?;
         }
         let (written, mut record) = (new.names(), new.clone());
-        if !rights.overwrite {
+        if !policy.overwrite {
             let as_new = Recorded { result, record: new, checksums };
             for (name, condition) in as_new.conditions(written.iter().copied())? {
-                let is_mended = |old: &Recorded<'_>| {
-                    Ok::<_, Error>(rights.part.is_none() && old.may_delete(name)?)
+                let is_repair = |old: &Recorded<'_>| {
+                    Ok::<_, Error>(policy.part.is_none() && old.may_delete(name)?)
                 };
                 if matches!(condition, Condition::Changed(_))
-                    && !recorded.as_ref().map_or(Ok(false), is_mended)?
+                    && !recorded.as_ref().map_or(Ok(false), is_repair)?
                 {
                     return Err(Error::exists(result, format!("has another `{name}`")));
                 }
-                // A file of the user's does not become trainio's by having the same bytes.
-                if rights.part.is_some()
+                // The user's file is not recorded as written by trainio just because it has the
+                // same bytes as the new one.
+                if policy.part.is_some()
                     && condition != Condition::Missing
                     && !recorded.as_ref().map_or(Ok(false), |old| old.may_delete(name))?
                 {
@@ -76,42 +79,42 @@ impl Plan {
             }
         }
 
-        let is_in_place = rights.overwrite && rights.part.is_some_and(|it| it.is_source);
-        let sources = rights.part.iter().filter(|_| is_in_place).flat_map(|it| &it.files);
+        let is_in_place = policy.overwrite && policy.part.is_some_and(|it| it.is_source);
+        let sources = policy.part.iter().filter(|_| is_in_place).flat_map(|it| &it.files);
         let mut removed: BTreeSet<_> =
             sources.map(String::as_str).filter(|it| !written.contains(it)).collect();
         if let Some(old) = &recorded {
             for name in old.record.names().into_iter().filter(|it| !written.contains(it)) {
                 if removed.contains(name) {
                     continue;
-                } else if !rights.retires(name) {
+                } else if !policy.supersedes(name) {
                     record.inherit(old.record, name);
                 } else if old.may_delete(name)? {
                     removed.insert(name);
                 }
             }
         }
-        let mut rivals = loading::rivals(result, &written, is_in_place)?;
-        rivals.retain(|name| !removed.contains(name.as_str()));
-        if !rivals.is_empty() {
+        let mut conflicts = loading::conflicting_weights(result, &written, is_in_place)?;
+        conflicts.retain(|name| !removed.contains(name.as_str()));
+        if !conflicts.is_empty() {
             let why = "would be left beside the new weights, and could be loaded in their place";
-            return Err(in_the_way(result, &rivals, why));
+            return Err(in_the_way(result, &conflicts, why));
         }
-        let mut rivals = loading::leftover_settings(result, &written, is_in_place)?;
-        rivals.retain(|name| !removed.contains(name.as_str()));
-        if !rivals.is_empty() {
+        let mut conflicts = loading::leftover_settings(result, &written, is_in_place)?;
+        conflicts.retain(|name| !removed.contains(name.as_str()));
+        if !conflicts.is_empty() {
             let why =
                 "would be left beside the new model, and would change its tokens or its replies";
-            return Err(in_the_way(result, &rivals, why));
+            return Err(in_the_way(result, &conflicts, why));
         }
-        let removed = loading::in_order(removed).into_iter().map(String::from).collect();
+        let removed = loading::in_publish_order(removed).into_iter().map(String::from).collect();
         Ok(Self { old, record, removed })
     }
 }
 
-impl Rights<'_> {
-    /// Whether a file of the earlier result has no place beside the new one.
-    fn retires(self, name: &str) -> bool {
+impl ReplacePolicy<'_> {
+    /// Whether the new result makes this file of the earlier result obsolete.
+    fn supersedes(self, name: &str) -> bool {
         self.part.is_none_or(|part| {
             let is_companion = part.has_companions && loading::is_companion(name);
             self.overwrite && (is_companion || part.files.iter().any(|it| it == name))
@@ -119,7 +122,7 @@ impl Rights<'_> {
     }
 }
 
-/// The refusal to write `result` while `files` are in it.
+/// The error that says that `result` cannot be written while `files` are in it.
 pub(crate) fn in_the_way(result: &Location, files: &[String], why: &str) -> Error {
     Error::new(ErrorKind::Exists, format!("cannot write `{result}`: {} {why}", names(files)))
         .with_hint(

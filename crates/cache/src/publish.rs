@@ -1,4 +1,4 @@
-//! Moves a result from its work folder to its place on disk.
+//! Moves a result from its work folder to its final path on disk.
 //!
 //! A new folder appears in one rename. In a folder that exists, only the result's files change, in
 //! one [`Replacement`], so the folder keeps its mode, its owner and all other files.
@@ -12,44 +12,47 @@ use trainio_store::{Location, Replacement, Staged, Versioned};
 
 use crate::checksums::Checksums;
 use crate::files::{self, folders_above, if_present, names_in, resolved, status};
-use crate::inspect::{Found, Recorded, look};
+use crate::inspect::Recorded;
 use crate::loading;
-use crate::output::not_of_this_job;
-use crate::plan::{Plan, Rights, in_the_way};
+use crate::lookup::{Found, look, not_of_this_job};
+use crate::plan::{FolderChanges, ReplacePolicy, in_the_way};
 use crate::record::{Record, file_of, link_target};
-use crate::work::{self, Work};
+use crate::work::Work;
 
-pub struct Publication<'a> {
-    /// The name that the caller gave.
+pub(crate) struct Publication<'a> {
+    /// The result's path as the caller gave it.
     pub output: &'a Location,
-    /// That name with links followed.
+    /// `output` with symlinks resolved.
     pub place: &'a Path,
     pub work: &'a mut Work,
-    /// What is in the work folder.
+    /// The record of the new result in the work folder.
     pub new: &'a Record,
-    pub rights: Rights<'a>,
+    pub policy: ReplacePolicy<'a>,
     pub sources: &'a [Location],
     pub checksums: &'a Checksums<'a>,
 }
 
-/// The record at `place` as it is stored. It changes whenever a job publishes another result there.
-pub fn record_text(place: &Path) -> Result<Option<Vec<u8>>> {
+/// The bytes of the record at `place`. They change whenever a job publishes another result there.
+pub(crate) fn record_text(place: &Path) -> Result<Option<Vec<u8>>> {
     let place = Location::from(place);
     if_present(Record::location(&place, place.try_is_folder()?).read())
 }
 
 impl Publication<'_> {
-    /// Where locks do not reach other machines, another job may have published since this one saw
-    /// `first_record`. If its result is the same, its report is returned and nothing changes.
-    pub fn run(mut self, first_record: Option<&[u8]>) -> Result<Option<Value>> {
+    /// Publishes the result.
+    ///
+    /// Where locks do not work across machines, another job may have published since this one read
+    /// `first_record`. If that job's result is the same, nothing changes and its report is
+    /// returned.
+    pub(crate) fn run(mut self, first_record: Option<&[u8]>) -> Result<Option<Value>> {
         let (aside, place) = (self.work.aside(), Location::from(self.place));
         aside.local_path().map_or(Ok(()), files::sync)?;
         let is_folder = aside.try_is_folder()?;
         if !(is_folder && self.rename_if_free()?) {
-            // Staging the record keeps the jobs of all machines away until the files are replaced.
+            // Staging the record locks out the jobs on all machines until the files are replaced.
             let was_folder = place.try_is_folder()?;
             let record = Staged::create(&Record::location(&place, was_folder))?;
-            if !self.rights.overwrite && record_text(self.place)?.as_deref() != first_record {
+            if !self.policy.overwrite && record_text(self.place)?.as_deref() != first_record {
                 match look(self.output, &self.new.key, self.checksums)? {
                     Found::Nothing => {}
                     Found::Whole(report) => return Ok(Some(report)),
@@ -62,7 +65,7 @@ impl Publication<'_> {
                 }
             }
             let is_there = status(self.place)?.is_some();
-            if is_there && !was_folder && !self.rights.overwrite {
+            if is_there && !was_folder && !self.policy.overwrite {
                 return Err(not_of_this_job(self.output, "it has appeared while this job ran"));
             }
             self.replace(record, is_folder, was_folder)?;
@@ -73,7 +76,8 @@ impl Publication<'_> {
         Ok(None)
     }
 
-    /// Publishes a new folder in one step. False if something is there, or has just got there.
+    /// Publishes a new folder with one rename. Returns false if the path exists, or if another job
+    /// creates it first.
     fn rename_if_free(&self) -> Result<bool> {
         let aside = self.work.aside();
         if status(self.place)?.is_some() {
@@ -95,12 +99,12 @@ impl Publication<'_> {
     fn replace(&mut self, mut record: Staged, is_folder: bool, was_folder: bool) -> Result<()> {
         let (aside, place) = (self.work.aside(), Location::from(self.place));
         let plan = match is_folder && was_folder {
-            true => Plan::new(self.output, self.new, self.rights, self.checksums)?,
-            false => Plan { old: None, record: self.new.clone(), removed: Vec::new() },
+            true => FolderChanges::new(self.output, self.new, self.policy, self.checksums)?,
+            false => FolderChanges { old: None, record: self.new.clone(), removed: Vec::new() },
         };
-        let written = loading::in_order(self.new.names());
+        let written = loading::in_publish_order(self.new.names());
         let clash = match is_folder == was_folder {
-            true => self.first_clash(&written, plan.old.as_ref())?,
+            true => self.first_needing_swap(&written, plan.old.as_ref())?,
             false => Some(""),
         };
         if let Some(name) = clash {
@@ -122,16 +126,16 @@ impl Publication<'_> {
         replacement.commit()?;
         let kept = self.new.folders();
         let emptied =
-            plan.old.iter().filter(|_| self.rights.part.is_none()).flat_map(Record::folders);
+            plan.old.iter().filter(|_| self.policy.part.is_none()).flat_map(Record::folders);
         for folder in emptied.filter(|it| !kept.contains(it)).rev() {
             let _ = fs::remove_dir(self.place.join(folder));
         }
         self.new.empty_folders.iter().try_for_each(|it| place.join(it).create_folder())
     }
 
-    /// A name that cannot be replaced file by file: it changes between file and folder, or is a
-    /// builder's link, which must not be followed.
-    fn first_clash<'n>(
+    /// The first name that rules out replacing the result file by file. Such a name changes between
+    /// a file and a folder, or is a symlink made by a builder, which must not be followed.
+    fn first_needing_swap<'n>(
         &self,
         written: &[&'n str],
         old: Option<&Record>,
@@ -161,16 +165,17 @@ impl Publication<'_> {
         Ok(None)
     }
 
-    /// Replaces all that is at the place, because of `clash`. Nothing there may be the user's.
+    /// Replaces the whole result, because `clash` cannot be replaced on its own. Fails if that
+    /// would delete a file of the user's.
     fn swap(&mut self, clash: &str) -> Result<()> {
         let (aside, place) = (self.work.aside(), Location::from(self.place));
         let (old, was_folder) = (Record::find(&place)?, place.try_is_folder()?);
         if was_folder {
             let foreign = match &old {
-                _ if self.rights.part.is_some() => Some(clash.to_owned()),
+                _ if self.policy.part.is_some() => Some(clash.to_owned()),
                 Some(record) => Recorded { result: &place, record, checksums: self.checksums }
                     .first_foreign()?,
-                None => names_in(&place)?.into_iter().find(|name| !work::is_scratch(name)),
+                None => names_in(&place)?.into_iter().find(|name| !files::is_scratch(name)),
             };
             if let Some(name) = foreign {
                 let clash = file_of(self.output, clash);
@@ -179,7 +184,7 @@ impl Publication<'_> {
             }
         }
         if !aside.is_folder() {
-            // This record does not fit the old result, so it can come first.
+            // The new record does not match the old result, so it is safe to write it first.
             write_record(self.new, &Record::location(&place, false))?;
             return self.work.swap();
         }
@@ -195,9 +200,10 @@ impl Publication<'_> {
         Ok(())
     }
 
-    /// A link is followed, unless that would damage something that the job was not asked to replace.
+    /// Files are written through symlinks. This fails if that would overwrite a part of the source,
+    /// or would replace only some files of a linked checkpoint that is converted in place.
     fn check_links(&self, written: &[&str], removed: &[String]) -> Result<()> {
-        let is_in_place = self.rights.part.is_some_and(|it| it.is_source);
+        let is_in_place = self.policy.part.is_some_and(|it| it.is_source);
         let removed_link = removed.iter().find(|name| self.place.join(name).is_symlink());
         let sources: Vec<_> =
             self.sources.iter().filter_map(|it| resolved(it.local_path()?).ok()).collect();

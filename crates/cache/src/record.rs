@@ -1,4 +1,5 @@
-//! The record of a finished result: what it was built for, and which files trainio wrote for it.
+//! The record (manifest) of a finished result: the key that it was built for, and the files that
+//! trainio wrote for it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,19 +14,20 @@ use crate::checksums::Checksums;
 use crate::files::{RECORD, folders_above, names_in, resolved, walk, within};
 use crate::identity::Status;
 
-/// Files are named relative to the result. A result that is one file has the empty name.
+/// A result's manifest. File names are relative to the result. If the result is a single file, that
+/// file's name is the empty string.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Record {
+pub(crate) struct Record {
     pub key: Key,
     /// The size of each file, with links followed.
     pub files: BTreeMap<String, u64>,
-    /// The hash of each file. Release 0.1.0 wrote none, and none of the next three fields.
+    /// The hash of each file. Records from release 0.1.0 lack this field and the next three.
     #[serde(default)]
     pub hashes: BTreeMap<String, Fingerprint>,
-    /// The version of each object, which spares a download to check it.
+    /// The version of each object in object storage, so that it can be checked without a download.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub versions: BTreeMap<String, String>,
-    /// The links that the builder made, each with its target. What they lead to is never deleted.
+    /// The symlinks that the builder made, each with its target. The targets are never deleted.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub links: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
@@ -40,13 +42,14 @@ impl Versioned for Record {
 
 impl Record {
     /// A record of no files.
-    pub fn new(key: Key, report: Value) -> Self {
+    pub(crate) fn new(key: Key, report: Value) -> Self {
         let (files, hashes, versions, links, empty_folders) = Default::default();
         Self { key, files, hashes, versions, links, empty_folders, report }
     }
 
-    /// Inside a folder, so that one rename publishes both, and beside a file.
-    pub fn location(result: &Location, is_folder: bool) -> Location {
+    /// The path of a result's record. A folder holds its record, so that one rename publishes both.
+    /// The record of a single file is beside that file.
+    pub(crate) fn location(result: &Location, is_folder: bool) -> Location {
         if is_folder {
             return result.join(format!(".{RECORD}"));
         }
@@ -55,8 +58,8 @@ impl Record {
         file.parent().join(format!(".{}.{RECORD}", file.file_name()))
     }
 
-    /// Records all that a builder has written at the local name `aside`.
-    pub fn describe(
+    /// Makes the record of everything that a builder has written at the local path `aside`.
+    pub(crate) fn describe(
         aside: &Location,
         key: Key,
         report: Value,
@@ -67,7 +70,8 @@ impl Record {
             true => walk(aside, &|_| true)?,
             false => vec![(String::new(), aside.clone())],
         };
-        // A builder may itself have used trainio to make the folder.
+        // The builder may have used trainio to make the folder. That inner record is not part of
+        // the result.
         files.retain(|(_, file)| *file != Self::location(aside, true));
         record.add_links_and_folders(aside, "")?;
         let checksums = Checksums::new(None, progress);
@@ -97,13 +101,13 @@ impl Record {
         Ok(())
     }
 
-    pub fn add(&mut self, name: &str, num_bytes: u64, hash: Fingerprint) {
+    pub(crate) fn add(&mut self, name: &str, num_bytes: u64, hash: Fingerprint) {
         self.files.insert(name.into(), num_bytes);
         self.hashes.insert(name.into(), hash);
     }
 
-    /// Takes over what `old` says about `name`.
-    pub fn inherit(&mut self, old: &Self, name: &str) {
+    /// Copies the entries for `name` from the record `old`.
+    pub(crate) fn inherit(&mut self, old: &Self, name: &str) {
         fn copy<T: Clone>(from: &BTreeMap<String, T>, to: &mut BTreeMap<String, T>, name: &str) {
             to.extend(from.get(name).map(|value| (name.to_owned(), value.clone())));
         }
@@ -114,33 +118,35 @@ impl Record {
     }
 
     /// The files and links that were written, without the files inside a linked folder.
-    pub fn names(&self) -> BTreeSet<&str> {
+    pub(crate) fn names(&self) -> BTreeSet<&str> {
         let is_direct = |name: &&str| !folders_above(name).any(|it| self.links.contains_key(it));
         self.files.keys().chain(self.links.keys()).map(String::as_str).filter(is_direct).collect()
     }
 
     /// The folders that were made inside the result.
-    pub fn folders(&self) -> BTreeSet<&str> {
+    pub(crate) fn folders(&self) -> BTreeSet<&str> {
         let empty = self.empty_folders.iter().map(String::as_str);
         let above = self.names().into_iter().chain(empty.clone()).flat_map(folders_above);
         above.chain(empty).collect()
     }
 
-    pub fn read(result: &Location) -> Result<Self> {
+    pub(crate) fn read(result: &Location) -> Result<Self> {
         let is_folder = result.try_is_folder()?;
         Self::from_json(&Self::location(result, is_folder).read()?)?.checked(is_folder)
     }
 
-    /// The record, unless it is missing or unusable. A disk or network that fails is an error.
-    pub fn find(result: &Location) -> Result<Option<Self>> {
+    /// Reads the record, or returns `None` if it is missing or invalid. A disk or network failure
+    /// is an error.
+    pub(crate) fn find(result: &Location) -> Result<Option<Self>> {
         match Self::read(result) {
             Err(error) if is_no_record(&error) => Ok(None),
             other => other.map(Some),
         }
     }
 
-    /// A record may have come with a download, and must not lead a deletion out of its folder.
-    pub fn checked(self, is_folder: bool) -> Result<Self> {
+    /// Fails if a name in the record points outside the result, as `../x` does. A record may come
+    /// from a download, and must not make trainio delete other files.
+    pub(crate) fn checked(self, is_folder: bool) -> Result<Self> {
         let mut names = self.files.keys().chain(self.links.keys()).chain(&self.empty_folders);
         match names.find(|name| !(is_inside(name) || !is_folder && name.is_empty())) {
             Some(name) => Err(Error::bad_input(format!(
@@ -153,21 +159,22 @@ impl Record {
 }
 
 /// Whether a relative name stays inside its folder.
-pub fn is_inside(name: &str) -> bool {
+pub(crate) fn is_inside(name: &str) -> bool {
     name.split('/').all(|part| !["", ".", ".."].contains(&part))
 }
 
-/// Whether this failure of [`Record::read`] says something about the record itself.
-pub fn is_no_record(error: &Error) -> bool {
+/// Whether this error from [`Record::read`] means that the record is missing or invalid, rather
+/// than that I/O failed.
+pub(crate) fn is_no_record(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::NotFound | ErrorKind::BadInput | ErrorKind::Unsupported)
 }
 
 /// The file of a result that the record calls `name`.
-pub fn file_of(result: &Location, name: &str) -> Location {
+pub(crate) fn file_of(result: &Location, name: &str) -> Location {
     if name.is_empty() { result.clone() } else { result.join(name) }
 }
 
 /// What `place` points to, if it is a link.
-pub fn link_target(place: &Location) -> Option<String> {
+pub(crate) fn link_target(place: &Location) -> Option<String> {
     Some(place.local_path()?.read_link().ok()?.to_string_lossy().into_owned())
 }

@@ -1,101 +1,27 @@
-//! What a cache holds, and freeing its space.
+//! Lists and prunes a cache.
 //!
 //! A cache may share its folder with the user's own files. [`areas`](crate::areas) decides what is
 //! trainio's, and nothing else is listed or deleted.
 
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
-use serde_json::{Map, Value};
 use trainio_core::display::names;
 use trainio_core::{Error, ErrorKind, Result};
-use trainio_store::{Location, Lock, LockMode};
+use trainio_store::{Lock, LockMode};
 
 use crate::Cache;
-use crate::files::measure;
-
-/// What something in the cache is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum ItemKind {
-    /// An import, an export or any other result with a key.
-    Result,
-    /// An index of a dataset.
-    Index,
-    /// Blocks or a whole file that were read from object storage.
-    Objects,
-    /// A tokenizer that was given as an object.
-    Tokenizer,
-    /// All remembered fingerprints of sources.
-    Fingerprints,
-    /// What a build has written so far, or had when it was killed.
-    Unfinished,
-}
-
-/// One thing in the cache.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Item {
-    /// What it is.
-    pub kind: ItemKind,
-    /// The name of its key, or else of its file.
-    pub name: String,
-    /// Its file or folder.
-    pub path: Location,
-    /// The size of its files.
-    pub num_bytes: u64,
-    /// When it was last used, as far as is known, in seconds since 1970.
-    pub last_used: u64,
-    /// Whether a process is building or using it.
-    pub in_use: bool,
-    /// The parts of its key.
-    pub key: Option<Map<String, Value>>,
-    /// Why pruning has spared it, if that is not because it is in use.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub reason: Option<String>,
-    #[serde(skip)]
-    pub(crate) place: PathBuf,
-    /// The lock files that must all be free.
-    #[serde(skip)]
-    pub(crate) locks: Vec<PathBuf>,
-    /// For a work folder, the result that it was for.
-    #[serde(skip)]
-    pub(crate) result: Option<PathBuf>,
-}
-
-impl Item {
-    pub(crate) fn new(kind: ItemKind, place: PathBuf, locks: impl Into<Vec<PathBuf>>) -> Self {
-        let (locks, (num_bytes, written)) = (locks.into(), measure(&place));
-        let is_held = |lock: &PathBuf| {
-            lock.exists() && matches!(Lock::try_take(lock, LockMode::Alone), Ok(None))
-        };
-        let path = Location::from(place.as_path());
-        Self {
-            kind,
-            name: path.file_name(),
-            path,
-            num_bytes,
-            last_used: seconds(written),
-            in_use: locks.iter().any(is_held),
-            key: None,
-            reason: None,
-            place,
-            locks,
-            result: None,
-        }
-    }
-}
+use crate::item::{Item, ItemKind, seconds};
 
 /// Which items [`Cache::prune`] deletes. By default, all that are not in use.
 #[derive(Clone, Debug, Default)]
 pub struct PruneOptions {
-    /// Only those with one of these names or paths.
+    /// Deletes only items with one of these names or paths.
     pub names: Vec<String>,
-    /// Only those not used for this long.
+    /// Deletes only items that have not been used for this long.
     pub older_than: Option<Duration>,
-    /// Only as many as bring the cache down to this size, the longest unused first.
+    /// Deletes only enough items to bring the cache down to this size, least recently used first.
     pub max_bytes: Option<u64>,
     /// Reports, but deletes nothing.
     pub dry_run: bool,
@@ -116,7 +42,7 @@ pub struct Pruned {
 }
 
 impl Cache {
-    /// Everything in the cache, the longest unused first.
+    /// Everything in the cache, least recently used first.
     pub fn list(&self) -> Result<Vec<Item>> {
         let mut items = self.items()?;
         items.sort_by(|a, b| (a.last_used, &a.path).cmp(&(b.last_used, &b.path)));
@@ -126,7 +52,7 @@ impl Cache {
     /// Deletes items that are not in use, and are as trainio wrote them. Empty lock files stay.
     pub fn prune(&self, options: &PruneOptions) -> Result<Pruned> {
         let mut items = self.list()?;
-        // The remembered hashes speed up checking the others.
+        // The stored fingerprints are deleted last, because they speed up checking the other items.
         items.sort_by_key(|item| item.kind == ItemKind::Fingerprints);
         let has_name =
             |item: &Item, name: &String| item.name == *name || item.path.to_string() == *name;
@@ -146,7 +72,9 @@ impl Cache {
                 .older_than
                 .is_none_or(|age| now.saturating_sub(item.last_used) >= age.as_secs());
             let is_too_much = options.max_bytes.is_none_or(|max| pruned.num_bytes_left > max);
-            // No later run can use what a killed build has left, but one may continue an upload.
+            // The work folder of a killed build is of no use, so it is deleted whatever the age and
+            // size limits are. A partial upload follows the limits, because a later run may resume
+            // it.
             let is_waste = item.result.is_some();
             if !(is_named && (is_old && is_too_much || is_waste)) {
                 continue;
@@ -160,7 +88,8 @@ impl Cache {
                 Ok(Some(_locks)) => self.delete_if_ours(&item, options.dry_run),
                 Err(error) => Err(error),
             };
-            // An item that cannot be read or deleted, such as a colleague's, does not stop the rest.
+            // An item that cannot be read or deleted, such as another user's, does not stop the
+            // rest.
             let reason = reason.or_else(|error| match error.kind() {
                 ErrorKind::Cancelled => Err(error),
                 _ => Ok(Some(error.message().into())),
@@ -177,13 +106,9 @@ impl Cache {
     }
 }
 
-/// The item's locks. `None` if one of them has been taken since the listing.
+/// Takes the item's locks. Returns `None` if another process has taken one since the listing.
 fn take_locks(item: &Item, is_dry_run: bool) -> Result<Option<Vec<Lock>>> {
     let take =
         |path: &PathBuf| Ok(Lock::try_take(path, LockMode::Alone)?.filter(|it| it.is_on(path)));
     item.locks.iter().filter(|_| !is_dry_run).map(take).collect()
-}
-
-pub(crate) fn seconds(time: SystemTime) -> u64 {
-    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
 }

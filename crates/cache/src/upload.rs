@@ -1,12 +1,12 @@
 //! Publishes a folder in object storage, where nothing can be renamed. One file is open at a time.
 //!
-//! Into an empty folder, files are uploaded under their own names, and a mark in `.trainio-work`
-//! first says that each is trainio's. Into any other folder they are uploaded below
-//! `.trainio-work`, so the old result stays whole. Writing the journal then commits the job: the
-//! store copies the files into place, and the record comes last.
+//! If the folder is empty, files are uploaded under their final names. Before each upload, a marker
+//! object in `.trainio-work` notes that trainio wrote the file. If the folder is not empty, files
+//! are uploaded below `.trainio-work`, so the old result stays intact. Writing the journal then
+//! commits the job: the store copies the files into place, and the record is written last.
 //!
-//! After a kill, the next reader or writer carries out a journal. Without one, the next writer
-//! deletes what was uploaded.
+//! If the job is killed after writing the journal, the next reader or writer applies the journal.
+//! If it is killed before, the next writer deletes what was uploaded.
 
 use std::collections::BTreeMap;
 
@@ -17,19 +17,19 @@ use trainio_store::{Location, Staged, Versioned, publish};
 use crate::checksums::Checksums;
 use crate::files::{LOCK, WORK, if_present, walk};
 use crate::inspect::is_taken;
-use crate::plan::{Plan, Rights, in_the_way};
+use crate::plan::{FolderChanges, ReplacePolicy, in_the_way};
 use crate::record::{Record, is_inside};
 use crate::{loading, work};
 
 const JOURNAL: &str = "journal-v1.json";
 const MARKS: &str = "uploaded";
 
-/// All that is left to do once every file has been uploaded.
+/// The steps that remain once every file has been uploaded.
 #[derive(Serialize, Deserialize)]
 struct Journal {
-    /// The writer's own folder in `.trainio-work`, if the new files wait there.
+    /// The writer's own folder in `.trainio-work`, if the new files were uploaded there.
     waiting_in: Option<String>,
-    /// The new files, in the order in which they appear.
+    /// The new files, in the order in which they are published.
     written: Vec<String>,
     /// The version of each object that is replaced or deleted. A later version is not deleted.
     old: BTreeMap<String, String>,
@@ -40,13 +40,13 @@ fn work_folder(output: &Location) -> Location {
     output.join(format!(".{WORK}"))
 }
 
-/// `None` if the object does not exist.
+/// The object's version, or `None` if the object does not exist.
 fn version_of(file: &Location) -> Result<Option<String>> {
     Ok(if_present(file.version())?.map(Option::unwrap_or_default))
 }
 
-/// Waits for the sole right to write `output`, and clears up after a job that was killed there.
-pub fn take_turn(output: &Location, progress: &dyn Progress) -> Result<Staged> {
+/// Waits for the exclusive lease on `output`, and cleans up after a job that was killed there.
+pub(crate) fn take_lease(output: &Location, progress: &dyn Progress) -> Result<Staged> {
     let name = format!("{}.{LOCK}", output.file_name());
     let lease = Staged::create_with_progress(&output.parent().join(name), progress)?;
     if !work_folder(output).try_is_folder()? {
@@ -54,26 +54,26 @@ pub fn take_turn(output: &Location, progress: &dyn Progress) -> Result<Staged> {
     }
     let file = work_folder(output).join(JOURNAL);
     match if_present(file.read())? {
-        Some(text) => Journal::parse(&text, &file)?.carry_out(output, progress)?,
+        Some(text) => Journal::parse(&text, &file)?.apply(output, progress)?,
         None => undo(output, progress)?,
     }
     Ok(lease)
 }
 
 /// Finishes a replacement that was committed, or waits for the job that is finishing it.
-pub fn recover(output: &Location) -> Result<()> {
+pub(crate) fn recover(output: &Location) -> Result<()> {
     if version_of(&work_folder(output).join(JOURNAL))?.is_some() {
-        take_turn(output, &Silent).map_err(|it| it.at(format!("`{output}` is half replaced")))?;
+        take_lease(output, &Silent).map_err(|it| it.at(format!("`{output}` is half replaced")))?;
     }
     Ok(())
 }
 
-/// Deletes what a job uploaded before it was killed, as far as that is unchanged.
+/// Deletes the files that a killed job uploaded, except those that have changed since.
 fn undo(output: &Location, progress: &dyn Progress) -> Result<()> {
     let marks = if_present(walk(&work_folder(output).join(MARKS), &|_| true))?;
     for (name, mark) in marks.into_iter().flatten() {
         let target = output.join(&name);
-        // The lease of the file that was being uploaded. Deleting it also aborts that upload.
+        // Delete the lease of the file that was being uploaded, which also aborts that upload.
         target.parent().join(format!(".{}.lock", target.file_name())).remove_file()?;
         if let Some(file) = if_present(target.open())?
             && file.fingerprint(progress)?.to_string().as_bytes() == mark.read()?
@@ -92,8 +92,9 @@ impl Journal {
         journal.ok_or_else(|| Error::bad_input(format!("`{file}` is not a journal of trainio's")))
     }
 
-    /// Every step can be repeated.
-    fn carry_out(mut self, output: &Location, progress: &dyn Progress) -> Result<()> {
+    /// Moves the new files into place. Every step is idempotent, so this can run again after a
+    /// kill.
+    fn apply(mut self, output: &Location, progress: &dyn Progress) -> Result<()> {
         let work = work_folder(output);
         let waiting = self.waiting_in.as_ref().map(|folder| work.join(folder));
         let is_old = |name: &str| {
@@ -106,16 +107,19 @@ impl Journal {
             if version_of(&folder.join(name))?.is_some() {
                 copies.push((name, folder.join(name)));
             } else if version_of(&output.join(name))?.is_none() || is_old(name)? {
-                // Someone has deleted the upload. Going on would leave neither result.
+                // Someone has deleted the uploaded file. Continuing would destroy the old result
+                // without completing the new one.
                 work.remove()?;
                 let message = format!("cannot write `{output}`: the upload of `{name}` is gone");
                 return Err(Error::new(ErrorKind::Io, message).with_hint("run again"));
             }
         }
-        // Other programs find the old files or the new ones, never a mix.
+        // All old files are deleted before any new one is copied, so other programs never see a
+        // mix.
         let record = Record::location(output, true);
         record.remove_file()?;
-        for name in loading::in_order(self.old.keys().map(String::as_str)).into_iter().rev() {
+        for name in loading::in_publish_order(self.old.keys().map(String::as_str)).into_iter().rev()
+        {
             let is_copied = self.written.iter().any(|it| it == name)
                 && !copies.iter().any(|(copy, _)| *copy == name);
             if !is_copied && is_old(name)? {
@@ -131,25 +135,26 @@ impl Journal {
             progress.advance(0)?;
         }
         record.write(self.record.to_json()?.as_bytes())?;
-        // Marks without a journal would undo the job, and so they go first.
+        // The markers are deleted first, because markers without a journal would make the next
+        // writer undo the job.
         work.join(MARKS).remove()?;
         work.join(JOURNAL).remove_file()?;
         work.remove()
     }
 }
 
-/// A folder on its way to the store. Dropping it before it is finished deletes what was uploaded.
-pub struct Upload {
+/// An upload of a folder. Dropping it before it is finished deletes what was uploaded.
+pub(crate) struct Upload {
     output: Location,
     waiting_in: Option<String>,
-    /// The files that were uploaded under their own names, with their versions.
+    /// The files that were uploaded under their final names, with their versions.
     placed: BTreeMap<String, Option<String>>,
     needs_undoing: bool,
 }
 
 impl Upload {
-    /// The caller has [taken its turn](take_turn).
-    pub fn begin(output: &Location) -> Result<Self> {
+    /// Starts an upload. The caller must hold the lease from [`take_lease`].
+    pub(crate) fn begin(output: &Location) -> Result<Self> {
         let waiting_in = is_taken(output)?.then(work::token);
         Ok(Self {
             output: output.clone(),
@@ -159,16 +164,17 @@ impl Upload {
         })
     }
 
-    pub fn create(&self, name: &str, progress: &dyn Progress) -> Result<Staged> {
+    pub(crate) fn create(&self, name: &str, progress: &dyn Progress) -> Result<Staged> {
         if self.waiting_in.is_none() {
-            // The mark gets the file's hash later. Until then it only points to the file's lease.
+            // The marker gets the file's hash later. Until then it only lets `undo` find the file's
+            // lease.
             work_folder(&self.output).join(MARKS).join(name).write(b"")?;
         }
         let folder = self.waiting_in.as_ref().map(|it| work_folder(&self.output).join(it));
         Staged::create_with_progress(&folder.as_ref().unwrap_or(&self.output).join(name), progress)
     }
 
-    pub fn add(&mut self, name: &str, file: Staged) -> Result<()> {
+    pub(crate) fn add(&mut self, name: &str, file: Staged) -> Result<()> {
         if self.waiting_in.is_some() {
             return publish([file]);
         }
@@ -181,17 +187,17 @@ impl Upload {
     }
 
     /// Publishes the files that were added, which `new` describes.
-    pub fn finish(
+    pub(crate) fn finish(
         mut self,
         new: &Record,
-        rights: Rights<'_>,
+        policy: ReplacePolicy<'_>,
         checksums: &Checksums<'_>,
         progress: &dyn Progress,
     ) -> Result<()> {
-        let written = loading::in_order(new.names());
+        let written = loading::in_publish_order(new.names());
         let (mut record, mut old) = (new.clone(), BTreeMap::new());
         if self.waiting_in.is_some() {
-            let plan = Plan::new(&self.output, new, rights, checksums)?;
+            let plan = FolderChanges::new(&self.output, new, policy, checksums)?;
             for name in written.iter().copied().chain(plan.removed.iter().map(String::as_str)) {
                 old.extend(version_of(&self.output.join(name))?.map(|it| (name.to_owned(), it)));
             }
@@ -203,10 +209,11 @@ impl Upload {
         let written = written.into_iter().map(String::from).collect();
         let journal = Journal { waiting_in: self.waiting_in.clone(), written, old, record };
         let text = serde_json::to_vec(&journal).map_err(|it| Error::bad_input(it.to_string()))?;
-        // A write that fails may still have arrived, so from here on the next job decides.
+        // A write that reports failure may still have reached the store. So from here on, the next
+        // job finishes or undoes the upload, depending on whether the journal exists.
         self.needs_undoing = false;
         work_folder(&self.output).join(JOURNAL).write(&text)?;
-        journal.carry_out(&self.output, progress)
+        journal.apply(&self.output, progress)
     }
 }
 
@@ -223,15 +230,15 @@ impl Drop for Upload {
 }
 
 /// Uploads the local file or folder `aside`, which `record` describes, as `output`.
-pub fn send(
+pub(crate) fn send(
     aside: &Location,
     output: &Location,
     record: &Record,
-    rights: Rights<'_>,
+    policy: ReplacePolicy<'_>,
     checksums: &Checksums<'_>,
     progress: &dyn Progress,
 ) -> Result<()> {
-    // What a link leads to is uploaded in its place, and a store has no empty folders.
+    // A symlink is uploaded as the content of its target, and object storage has no empty folders.
     let record =
         Record { links: BTreeMap::new(), empty_folders: Default::default(), ..record.clone() };
     progress.begin("uploading", Some(record.files.values().sum()), Unit::Bytes);
@@ -248,10 +255,10 @@ pub fn send(
     let was_file = version_of(output)?.is_some();
     if aside.is_folder() && !was_file {
         let mut upload = Upload::begin(output)?;
-        for name in loading::in_order(record.names()) {
+        for name in loading::in_publish_order(record.names()) {
             upload.add(name, copy(&aside.join(name), upload.create(name, progress)?)?)?;
         }
-        return upload.finish(&record, rights, checksums, progress);
+        return upload.finish(&record, policy, checksums, progress);
     } else if aside.is_folder() || !was_file && is_taken(output)? {
         let why = "would have to change between a file and a folder";
         return Err(in_the_way(output, &[output.file_name()], why));

@@ -8,9 +8,9 @@ use trainio_core::display::{excerpt, names};
 use trainio_core::{Error, Result};
 
 use crate::Chat;
-use crate::omissions::{has_text, is_blank};
+use crate::blank::{has_text, is_blank};
 
-/// The keys that reasoning comes under, in the order that transformers prefers them.
+/// The keys under which a message may hold its reasoning, in transformers' order of preference.
 pub(crate) const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 /// The key of a message that lists the byte ranges of its text that are not trained.
 pub(crate) const UNTRAINED_RANGES: &str = "untrained_ranges";
@@ -36,7 +36,7 @@ pub(crate) enum Content<'a> {
 
 impl<'a> Content<'a> {
     /// The text, part by part.
-    pub fn texts(self) -> impl Iterator<Item = &'a str> {
+    pub(crate) fn texts(self) -> impl Iterator<Item = &'a str> {
         let (one, parts) = match self {
             Self::Text(text) => (Some(text), [].as_slice()),
             Self::Parts(parts) => (None, parts),
@@ -54,6 +54,8 @@ pub(crate) struct Message<'a> {
     pub calls: &'a [Json],
     /// False if its `weight` is 0.
     pub has_weight: bool,
+    /// Whether any part of its text has an inline `<think>` block.
+    pub has_think_block: bool,
     /// The bytes of its text that are not trained.
     pub untrained: Vec<Range<usize>>,
 }
@@ -61,12 +63,17 @@ pub(crate) struct Message<'a> {
 pub(crate) struct Conversation<'a> {
     pub chat: Chat<'a>,
     pub messages: Vec<Message<'a>>,
-    /// About the length of the chat's JSON.
+    /// The approximate length of the chat as JSON.
     pub num_bytes: usize,
+    /// Whether any tool call has its arguments as a JSON string.
+    pub has_text_arguments: bool,
+    pub has_object_arguments: bool,
+    /// Whether any tool or call lacks the wrapper `{"type": "function", "function": ...}`.
+    pub has_bare_functions: bool,
 }
 
 impl<'a> Conversation<'a> {
-    pub fn check(chat: &Chat<'a>) -> Result<Self> {
+    pub(crate) fn check(chat: &Chat<'a>) -> Result<Self> {
         if chat.messages.is_empty() {
             return Err(Error::bad_row("the chat has no messages"));
         }
@@ -74,55 +81,65 @@ impl<'a> Conversation<'a> {
         if let Some(i) = tools.iter().position(|tool| !tool.is_object()) {
             return Err(is_not(&format!("tool {}", i + 1), "an object", &tools[i]));
         }
-        let check = |(i, json)| Message::check(json).map_err(|e| e.at(place_of_message(i)));
-        let messages = chat.messages.iter().enumerate().map(check).collect::<Result<_>>()?;
+        let check = |(i, json)| Message::check(json).map_err(|e| e.at(message_label(i)));
+        let messages: Vec<_> =
+            chat.messages.iter().enumerate().map(check).collect::<Result<_>>()?;
         let variables = chat.template_kwargs.into_iter().flat_map(Map::values);
         let num_bytes = chat.messages.iter().chain(tools).chain(variables).map(size).sum();
-        Ok(Self { chat: *chat, messages, num_bytes })
+        let calls = || messages.iter().flat_map(|message| message.calls);
+        let arguments = || calls().map(|call| function_field(call, "arguments"));
+        let is_bare = |json| get(json, "function").and(get(json, "type")).is_none();
+        Ok(Self {
+            chat: *chat,
+            num_bytes,
+            has_text_arguments: arguments().any(Json::is_string),
+            has_object_arguments: arguments().any(Json::is_object),
+            has_bare_functions: tools.iter().chain(calls()).any(is_bare),
+            messages,
+        })
     }
 
-    pub fn variable(&self, name: &str) -> Option<&'a Json> {
+    pub(crate) fn variable(&self, name: &str) -> Option<&'a Json> {
         self.chat.template_kwargs?.get(name).filter(|value| !value.is_null())
     }
 
-    pub fn has_untrained_ranges(&self) -> bool {
+    pub(crate) fn has_untrained_ranges(&self) -> bool {
         self.messages.iter().any(|message| !message.untrained.is_empty())
     }
 
     /// Whether the user and the assistant take turns with nothing but text, perhaps after a system
     /// message.
-    pub fn is_plain(&self) -> bool {
+    pub(crate) fn is_plain(&self) -> bool {
         let has_system = self.messages[0].role == Role::System;
         let turns = self.messages[usize::from(has_system)..].iter();
         self.chat.tools.is_none()
             && self.variable("documents").is_none()
             && turns.zip([Role::User, Role::Assistant].iter().cycle()).all(|(message, &role)| {
-                let has_no_thinking = |text| split_thinking(text).0.is_empty();
                 message.role == role
                     && message.calls.is_empty()
                     && message.reasoning.is_none()
                     && message.has_text()
-                    && message.content.texts().all(has_no_thinking)
+                    && !message.has_think_block
             })
     }
 
-    pub fn role_before(&self, message: usize) -> Option<Role> {
+    pub(crate) fn role_before(&self, message: usize) -> Option<Role> {
         message.checked_sub(1).map(|before| self.messages[before].role)
     }
 
-    pub fn last_reply(&self) -> Option<usize> {
+    pub(crate) fn last_reply(&self) -> Option<usize> {
         self.messages.iter().rposition(|message| message.role == Role::Assistant)
     }
 }
 
-pub(crate) fn place_of_message(index: usize) -> String {
+pub(crate) fn message_label(index: usize) -> String {
     format!("message {}", index + 1)
 }
 
 impl<'a> Message<'a> {
     fn check(json: &'a Json) -> Result<Self> {
         let fields = json.as_object().ok_or_else(|| is_not("it", "an object", json))?;
-        // One walk over a message's few keys is faster than hashing each name.
+        // A message has few keys, so a linear search is faster than hashing each name.
         let field = |name: &str| {
             fields.iter().find(|(key, value)| *key == name && !value.is_null()).map(|(_, x)| x)
         };
@@ -145,7 +162,7 @@ impl<'a> Message<'a> {
             Some(other) => return Err(is_not("`tool_calls`", "a list", other)),
             None => &[],
         };
-        if let Some(call) = calls.iter().find(|call| !function_of(call)["name"].is_string()) {
+        if let Some(call) = calls.iter().find(|call| !function_field(call, "name").is_string()) {
             return Err(is_not("a tool call", "an object that names a function", call));
         }
         if calls.len() > usize::from(u16::MAX) {
@@ -171,20 +188,27 @@ impl<'a> Message<'a> {
             return Err(Error::bad_row(format!("it has no `content`; its keys are {keys}")));
         }
         let untrained = field(UNTRAINED_RANGES).map_or(Ok(Vec::new()), |it| ranges(it, content))?;
-        Ok(Self { fields, role, content, reasoning, calls, has_weight, untrained })
+        let has_think_block = content.texts().any(|text| !split_thinking(text).0.is_empty());
+        Ok(Self { fields, role, content, reasoning, calls, has_weight, has_think_block, untrained })
     }
 
     /// Whether it has text besides its reasoning.
-    pub fn has_text(&self) -> bool {
-        let is_reply = self.role == Role::Assistant;
-        let mut texts = self.content.texts();
-        texts.any(|text| !is_blank(if is_reply { split_thinking(text).1 } else { text }))
+    pub(crate) fn has_text(&self) -> bool {
+        self.content.texts().any(|text| !is_blank(self.split_reply(text).1))
+    }
+
+    /// Splits one of the message's texts into its `<think>` block and the rest. The first half is
+    /// empty unless this is an assistant message with such a block.
+    pub(crate) fn split_reply<'t>(&self, text: &'t str) -> (&'t str, &'t str) {
+        let may_split = self.has_think_block && self.role == Role::Assistant;
+        if may_split { split_thinking(text) } else { ("", text) }
     }
 
     /// Whether it has reasoning, in a field or in a think block.
-    pub fn has_reasoning(&self) -> bool {
+    pub(crate) fn has_reasoning(&self) -> bool {
         self.reasoning.is_some_and(has_text)
-            || self.content.texts().any(|text| has_thought(split_thinking(text).0))
+            || self.has_think_block
+                && self.content.texts().any(|text| has_reasoning_text(split_thinking(text).0))
     }
 }
 
@@ -239,9 +263,20 @@ fn text_of_part(part: &Json) -> Option<&str> {
     }
 }
 
-/// The object with a call's name and arguments, be it wrapped as OpenAI wraps it or not.
+/// The object with a call's name and arguments, with or without OpenAI's `function` wrapper.
 pub(crate) fn function_of(call: &Json) -> &Json {
-    call.get("function").filter(|function| function.is_object()).unwrap_or(call)
+    get(call, "function").filter(|function| function.is_object()).unwrap_or(call)
+}
+
+/// The `name` or the `arguments` of a call, or else null.
+pub(crate) fn function_field<'a>(call: &'a Json, key: &str) -> &'a Json {
+    get(function_of(call), key).unwrap_or(&Json::Null)
+}
+
+/// Looks `key` up by a linear search, which is faster than hashing for an object with few keys.
+#[inline]
+fn get<'a>(object: &'a Json, key: &str) -> Option<&'a Json> {
+    object.as_object()?.iter().find(|(known, _)| *known == key).map(|(_, value)| value)
 }
 
 /// Splits a reply after its inline think block. The first half is empty if there is none.
@@ -253,7 +288,7 @@ pub(crate) fn split_thinking(text: &str) -> (&str, &str) {
 }
 
 /// Whether there is more in a think block than its tags.
-pub(crate) fn has_thought(block: &str) -> bool {
+pub(crate) fn has_reasoning_text(block: &str) -> bool {
     let block = block.trim_start();
     let inside = block.strip_prefix("<think>").unwrap_or(block);
     !is_blank(inside.strip_suffix("</think>").unwrap_or(inside))

@@ -10,29 +10,32 @@ use trainio_tokenizer::{Encoder, Tokenizer};
 
 use crate::conversation::Conversation;
 use crate::input::Form;
+use crate::options::reserved_variable;
 use crate::profile::Profile;
-use crate::renderer::{Renderer, render_error, reserved_variable};
+use crate::renderer::{Renderer, render_error};
 use crate::samples::{Output, Rules, Sampler};
 use crate::sources;
 use crate::tokens::Tokens;
+use crate::unmatched::UnmatchedSpecials;
 use crate::{Chat, ChatCounts, ChatInfo, ChatOptions, MaskMethod, Turns};
 
 /// How many different sets of per-chat variables keep their profile.
 const MAX_CACHED_PROFILES: usize = 256;
 
-/// A chat template bound to a tokenizer. One serves any number of threads.
+/// A chat template bound to a tokenizer. Any number of threads can share it.
 pub struct ChatEncoder {
     tokenizer: Tokenizer,
     options: ChatOptions,
     /// The default template first, if there is one.
     templates: Vec<Template>,
+    unmatched: Option<UnmatchedSpecials>,
 }
 
 struct Template {
     name: String,
     renderer: Renderer,
     profile: Profile,
-    /// Variables can change a header, so chats that bring their own are profiled apart.
+    /// Variables can change a header, so each set of per-chat variables gets its own profile.
     profiles_by_variables: Mutex<HashMap<String, Arc<Profile>>>,
 }
 
@@ -56,19 +59,25 @@ impl ChatEncoder {
             .into_iter()
             .map(compile)
             .collect::<Result<_>>()?;
-        Ok(Self { tokenizer: tokenizer.clone(), options: options.clone(), templates })
+        Ok(Self {
+            tokenizer: tokenizer.clone(),
+            options: options.clone(),
+            templates,
+            unmatched: UnmatchedSpecials::of(tokenizer),
+        })
     }
 
     /// The text of the whole chat.
     pub fn render(&self, chat: &Chat) -> Result<String> {
         self.with_template(chat, |renderer, profile, chat| {
-            let rendered = renderer.render_best(chat, chat.messages.len(), profile.habits);
+            let rendered = renderer.render_best(chat, chat.messages.len(), profile.quirks);
             Ok(rendered.map_err(render_error)?.text.as_str().into())
         })
     }
 
-    /// Appends the chat's samples, the one that ends latest first: their ids, whether each id is a
-    /// target, and the length of `ids` at the end of each sample. On an error it appends nothing.
+    /// Appends the chat's samples, starting with the one that ends latest in the chat. `ids` gets
+    /// their tokens, `trained` gets whether each token is a target, and `sample_ends` gets the
+    /// length of `ids` after each sample. On an error it appends nothing.
     pub fn encode(
         &self,
         chat: &Chat,
@@ -96,6 +105,10 @@ impl ChatEncoder {
         let lengths = (out.ids.len(), out.trained.len(), out.sample_ends.len());
         let Self { tokenizer, options, .. } = self;
         let counts = self.with_template(chat, |renderer, profile, chat| {
+            if let Some(unmatched) = &self.unmatched {
+                let rendered = renderer.render_best(chat, chat.messages.len(), profile.quirks);
+                unmatched.check(&rendered.map_err(render_error)?.text, tokenizer)?;
+            }
             Sampler::run(Rules { renderer, profile, tokenizer, options, turns }, chat, &mut out)
         });
         if counts.is_err() {
@@ -106,14 +119,14 @@ impl ChatEncoder {
         counts
     }
 
-    /// Whether a template names `key`, and so may read it from a message.
+    /// Whether `key` occurs as a word in a template, which may therefore read it from a message.
     pub fn mentions(&self, key: &str) -> bool {
         self.templates.iter().any(|template| template.renderer.words.contains(key))
     }
 
     /// Appends the ids and mask of transformers' `apply_chat_template`, with no change to the
-    /// messages and no check for omissions. False, with every token trained, if the template has
-    /// no generation tag.
+    /// messages and no check for omissions. Returns whether the template has `{% generation %}`
+    /// tags. Without them, every token is trained.
     pub fn encode_as_transformers(
         &self,
         chat: &Chat,
@@ -201,7 +214,8 @@ impl Template {
     /// The profile for a chat's own variables, if the template reads any of them.
     fn profile_for(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Option<Arc<Profile>>> {
         let variables = chat.template_kwargs.into_iter().flatten();
-        // Documents differ from chat to chat, and are said like a message.
+        // Documents are chat data like the messages, and differ in each chat, so they get no
+        // profile.
         let is_read = |name: &str| name != "documents" && self.renderer.program.mentions(name);
         let read = variables.filter(|(name, _)| is_read(name));
         let read: Map<_, _> = read.map(|(name, value)| (name.clone(), value.clone())).collect();

@@ -1,26 +1,25 @@
-//! A chat as the values that a template sees, each string labelled with its place in the chat.
+//! Converts a chat to a template's values, and labels each string with its origin in the chat.
 
 use std::ops::Range;
 
 use serde_json::{Map, Value as Json};
 use trainio_core::display::excerpt;
+use trainio_jinja::origin::{ChatPlace, Part, Text, Tracked};
+use trainio_jinja::{Budget, Fault, JsonStyle, Outcome, Value, to_json};
 
-use crate::conversation::{
-    Content, Message, REASONING_KEYS, Role, UNTRAINED_RANGES, function_of, split_thinking,
-};
-use crate::jinja::{Budget, Fault, JsonStyle, Outcome, Value, to_json};
-use crate::origin::{Part, Source, Text, Tracked};
+use crate::conversation::{Content, Message, REASONING_KEYS, Role, UNTRAINED_RANGES, function_of};
 
-/// The `call` number that tells an inline think block from a reasoning field.
+/// The value of [`ChatPlace::call`] for reasoning in an inline `<think>` block. Reasoning from a
+/// field has 0.
 pub(crate) const INLINE: u16 = 1;
 
-/// One way to hand a chat to a template. The default is what transformers does.
+/// One way to lay out a chat for a template. The default is the layout that transformers passes.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Form {
     pub content: ContentForm,
     pub arguments: ArgumentsForm,
     pub reasoning: ReasoningForm,
-    /// Put tools and calls inside `{"type": "function", "function": ...}` where they are not.
+    /// Whether to wrap tools and calls in `{"type": "function", "function": ...}` if they are bare.
     pub wraps_functions: bool,
 }
 
@@ -44,12 +43,13 @@ pub(crate) enum ArgumentsForm {
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum ReasoningForm {
-    /// Under `reasoning_content` and `thinking`, as transformers gives it.
+    /// The reasoning is under `reasoning_content` and `thinking`, as transformers passes it.
     #[default]
     Usual,
-    /// Also under this key of the message.
+    /// The reasoning is also under this key of the message.
     Key(&'static str),
-    /// Also as a first content part, which has this name as its type and as its key.
+    /// The reasoning is also the first content part, with this name as its type and as its key:
+    /// `{"type": "thinking", "thinking": ...}`.
     Part(&'static str),
 }
 
@@ -63,9 +63,9 @@ pub(crate) struct Input<'b> {
 
 impl Input<'_> {
     /// Like transformers, drops null fields and gives reasoning under both of its usual names.
-    pub fn message<'a>(&self, index: usize, message: &Message<'a>) -> Outcome<Value<'a>> {
-        let marks = if message.role == Role::Assistant { Source::REPLY } else { 0 };
-        let source = Source { index: index as u32, call: 0, part: Part::Field, marks };
+    pub(crate) fn message<'a>(&self, index: usize, message: &Message<'a>) -> Outcome<Value<'a>> {
+        let marks = if message.role == Role::Assistant { ChatPlace::REPLY } else { 0 };
+        let source = ChatPlace { index: index as u32, call: 0, part: Part::Field, marks };
         let reasoning = source.with_part(Part::Reasoning);
         let mut entries = Vec::with_capacity(message.fields.len());
         for (key, json) in message.fields.iter().filter(|(_, json)| !json.is_null()) {
@@ -73,7 +73,7 @@ impl Input<'_> {
                 "content" => self.content(message, source)?,
                 UNTRAINED_RANGES => continue,
                 "tool_calls" => {
-                    let call = |(i, call)| self.call(call, Source { call: i as u16, ..source });
+                    let call = |(i, call)| self.call(call, ChatPlace { call: i as u16, ..source });
                     Value::list(
                         message.calls.iter().enumerate().map(call).collect::<Outcome<_>>()?,
                     )?
@@ -82,7 +82,8 @@ impl Input<'_> {
                 key if REASONING_KEYS.contains(&key) => Value::from_json(json, reasoning)?,
                 _ => Value::from_json(json, source)?,
             };
-            // Templates that test for the key take an empty list for a call.
+            // An empty `tool_calls` is dropped, because templates that test only for the key would
+            // mistake it for a call. The default form keeps it.
             if key != "tool_calls" || !message.calls.is_empty() || self.form == Form::default() {
                 entries.push((key.as_str().into(), value));
             }
@@ -118,12 +119,16 @@ impl Input<'_> {
         Some((name, message.reasoning.filter(|reasoning| **reasoning != "")?))
     }
 
-    fn content<'a>(&self, message: &Message<'a>, at: Source) -> Outcome<Value<'a>> {
+    fn content<'a>(&self, message: &Message<'a>, at: ChatPlace) -> Outcome<Value<'a>> {
         let (source, reasoning) = (at.with_part(Part::Content), self.reasoning_part(message));
         let mut offset = 0;
         let mut texts = message.content.texts().enumerate().map(|(i, text)| {
             offset += text.len();
-            without_ranges(labelled(text, i, source), offset - text.len(), &message.untrained)
+            without_ranges(
+                labelled(message.split_reply(text), i, source),
+                offset - text.len(),
+                &message.untrained,
+            )
         });
         let text = match (message.content, self.form.content) {
             (Content::Parts(parts), ContentForm::AsWritten) if reasoning.is_none() => {
@@ -153,13 +158,13 @@ impl Input<'_> {
         )
     }
 
-    /// JSON text that belongs to `source` from its first byte to its last.
-    fn json_text<'a>(&self, json: &Json, source: Source) -> Outcome<Text<'a>> {
+    /// Formats `json` as text, all of which has the origin `source`, even its punctuation.
+    fn json_text<'a>(&self, json: &Json, source: ChatPlace) -> Outcome<Text<'a>> {
         let text = to_json(&Value::from_json(json, source)?, &JsonStyle::default(), self.budget)?;
         Ok(Text::owned(text.as_str(), source))
     }
 
-    fn call<'a>(&self, call: &'a Json, source: Source) -> Outcome<Value<'a>> {
+    fn call<'a>(&self, call: &'a Json, source: ChatPlace) -> Outcome<Value<'a>> {
         let is_wrapped = !std::ptr::eq(function_of(call), call);
         let mut entries = self.call_entries(call, source)?;
         if self.form.wraps_functions {
@@ -175,7 +180,7 @@ impl Input<'_> {
         Value::dict(entries, None)
     }
 
-    fn call_entries<'a>(&self, object: &'a Json, source: Source) -> Outcome<Entries<'a>> {
+    fn call_entries<'a>(&self, object: &'a Json, source: ChatPlace) -> Outcome<Entries<'a>> {
         let mut entries = Vec::new();
         for (key, json) in object.as_object().into_iter().flatten() {
             let value = match key.as_str() {
@@ -191,7 +196,7 @@ impl Input<'_> {
         Ok(entries)
     }
 
-    fn arguments<'a>(&self, json: &'a Json, source: Source) -> Outcome<Value<'a>> {
+    fn arguments<'a>(&self, json: &'a Json, source: ChatPlace) -> Outcome<Value<'a>> {
         match (json, self.form.arguments) {
             (Json::String(text), ArgumentsForm::Object) if text.trim().is_empty() => {
                 Value::dict(Vec::new(), None)
@@ -209,9 +214,10 @@ impl Input<'_> {
         }
     }
 
-    pub fn documents<'a>(&self, documents: &'a Json) -> Outcome<Value<'a>> {
+    pub(crate) fn documents<'a>(&self, documents: &'a Json) -> Outcome<Value<'a>> {
         let document = |(i, json): (usize, &'a Json)| {
-            let source = Source { index: i as u32, part: Part::Document, ..Source::default() };
+            let source =
+                ChatPlace { index: i as u32, part: Part::Document, ..ChatPlace::default() };
             Value::from_json(json, source)
         };
         match documents {
@@ -222,10 +228,10 @@ impl Input<'_> {
         }
     }
 
-    pub fn tools<'a>(&self, tools: &'a [Json]) -> Outcome<Value<'a>> {
+    pub(crate) fn tools<'a>(&self, tools: &'a [Json]) -> Outcome<Value<'a>> {
         let tool = |(i, json): (usize, &'a Json)| {
             let source =
-                Source { index: i as u32, part: Part::ToolDefinition, ..Source::default() };
+                ChatPlace { index: i as u32, part: Part::ToolDefinition, ..ChatPlace::default() };
             let value = Value::from_json(json, source)?;
             if !self.form.wraps_functions || json.get("function").is_some() {
                 return Ok(value);
@@ -237,15 +243,13 @@ impl Input<'_> {
 }
 
 /// The text of one content part. In a reply, an inline think block counts as reasoning.
-fn labelled(text: &str, part: usize, source: Source) -> Text<'_> {
-    let source = Source { call: part as u16, ..source };
-    match source.is_reply().then(|| split_thinking(text)) {
-        Some((thinking, rest)) if !thinking.is_empty() => {
-            let inline = Source { call: INLINE, part: Part::Reasoning, ..source };
-            Text::Borrowed(thinking, inline).joined(&Text::Borrowed(rest, source))
-        }
-        _ => Text::Borrowed(text, source),
+fn labelled<'a>((thinking, rest): (&'a str, &'a str), part: usize, source: ChatPlace) -> Text<'a> {
+    let source = ChatPlace { call: part as u16, ..source };
+    if thinking.is_empty() {
+        return Text::Borrowed(rest, source);
     }
+    let inline = ChatPlace { call: INLINE, part: Part::Reasoning, ..source };
+    Text::Borrowed(thinking, inline).joined(&Text::Borrowed(rest, source))
 }
 
 /// `text`, which starts at `offset` in its message, with the bytes in `ranges` marked as untrained.
@@ -256,7 +260,7 @@ fn without_ranges<'a>(text: Text<'a>, mut offset: usize, ranges: &[Range<usize>]
     let mut marked = Tracked::default();
     text.visit(|piece, origin| {
         let mut untrained = origin;
-        untrained.source.marks |= Source::UNTRAINED;
+        untrained.source.marks |= ChatPlace::UNTRAINED;
         let (first, mut done) = (ranges.partition_point(|range| range.end <= offset), 0);
         for range in ranges[first..].iter().take_while(|range| range.start < offset + piece.len()) {
             let start = range.start.saturating_sub(offset);
@@ -271,11 +275,15 @@ fn without_ranges<'a>(text: Text<'a>, mut offset: usize, ranges: &[Range<usize>]
     marked.into()
 }
 
-fn part_key(key: &str, message: Source) -> Value<'_> {
+fn part_key(key: &str, message: ChatPlace) -> Value<'_> {
     Text::Borrowed(key, message.with_part(Part::Wrapper)).into()
 }
 
-fn text_part<'a>(fields: &'a Map<String, Json>, text: Text<'a>, at: Source) -> Outcome<Value<'a>> {
+fn text_part<'a>(
+    fields: &'a Map<String, Json>,
+    text: Text<'a>,
+    at: ChatPlace,
+) -> Outcome<Value<'a>> {
     let entry = |(key, json): (&'a String, _)| {
         let value = if key == "text" { text.clone().into() } else { Value::from_json(json, at)? };
         Ok((part_key(key, at), value))

@@ -1,4 +1,4 @@
-//! JSON that a chat holds as text.
+//! Parses JSON that a chat holds as a string, such as the arguments of a tool call.
 
 use serde::de::{DeserializeOwned, Error as _};
 use trainio_core::display::excerpt;

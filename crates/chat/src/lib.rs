@@ -4,21 +4,26 @@
 //! generation prompt through the token on which generation stops, in the text that the template
 //! prints when that reply ends the chat.
 //!
-//! The Jinja evaluator records, beside the text, which message each byte was copied from. Replies,
-//! and everything that the template left out, are read from that record, so a message that quotes
-//! a header cannot move the mask. Where the record leaves doubt, the chat is refused.
+//! The Jinja evaluator tracks the origin of each byte: the message that it was copied from. The
+//! origins show where the replies are and what the template left out, so a message that quotes a
+//! header cannot move the mask. If they are ambiguous, the chat is refused.
+//!
+//! In this crate, a reply is an assistant message. Chat data is text that was copied from the chat,
+//! as opposed to the template's own text. A marker is an added token such as `<|im_end|>`.
 
+mod blank;
 mod conversation;
 mod encoder;
 mod input;
-mod jinja;
 mod json_text;
 mod mask;
 mod omissions;
 mod options;
-mod origin;
+mod printed;
 mod profile;
+mod profiling;
 mod prompt;
+mod render_cache;
 mod renderer;
 mod reply;
 mod report;
@@ -29,6 +34,7 @@ mod special;
 mod stops;
 mod tokens;
 mod trials;
+mod unmatched;
 
 pub use encoder::ChatEncoder;
 pub use json_text::parse_json;

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::origin::{Part, Run};
+use trainio_jinja::origin::{Part, Run};
+
 use crate::reply::Reply;
 use crate::tokens::Tokens;
 
@@ -13,12 +14,13 @@ pub(crate) struct Mask<'m> {
 }
 
 impl Mask<'_> {
-    pub fn set(&mut self, span: Range<usize>, is_trained: bool) {
+    pub(crate) fn set(&mut self, span: Range<usize>, is_trained: bool) {
         self.trained[self.tokens.overlapping(span)].fill(is_trained);
     }
 
-    /// Trains every token from the byte `start` on, except in the messages that are not trained.
-    pub fn train_all(&mut self, start: usize, is_trained: impl Fn(usize) -> bool) {
+    /// Trains every token from the byte offset `start` on, except in the messages that are not
+    /// trained.
+    pub(crate) fn train_all(&mut self, start: usize, is_trained: impl Fn(usize) -> bool) {
         self.set(start..self.tokens.text.as_str().len(), true);
         for run in self.tokens.text.runs() {
             let source = run.origin.source;
@@ -35,9 +37,10 @@ impl Mask<'_> {
     }
 
     /// Trains `span`, which holds `reply`.
-    pub fn train_reply(&mut self, reply: &Reply, span: Range<usize>) {
+    pub(crate) fn train_reply(&mut self, reply: &Reply, span: Range<usize>) {
         self.set(span.clone(), true);
-        // A token that holds some of the prompt's text is no target, even if it reaches the reply.
+        // A token that starts in the previous message's text is not a target, even if it extends
+        // into the reply.
         let first = self.tokens.overlapping(span).start;
         if reply.follows.is_some()
             && first < self.trained.len()
@@ -47,13 +50,14 @@ impl Mask<'_> {
         }
     }
 
-    /// Takes out the text that `untrained_ranges` names.
-    pub fn untrain_ranges(&mut self) {
+    /// Masks out the text that `untrained_ranges` names.
+    pub(crate) fn untrain_ranges(&mut self) {
         let runs = self.tokens.text.runs().iter();
         runs.filter(|run| run.origin.source.is_untrained()).for_each(|run| self.untrain(run));
     }
 
-    /// A token that shares only white space with `run` keeps its flag, as in ` No` after `12. `.
+    /// Masks out the tokens of `run`. A token that overlaps it only in white space keeps its flag:
+    /// if `12. ` is masked out of `12. No`, the token ` No` is still trained.
     fn untrain(&mut self, run: &Run) {
         let (all, visible) = (run.range(), self.tokens.trimmed(run.range()));
         self.set(visible, false);
@@ -63,15 +67,15 @@ impl Mask<'_> {
         }
     }
 
-    /// If the generation tags leave out a piece of the reply, such as its reasoning, then what they
-    /// leave out of `span` is not trained. Returns whether they do.
+    /// If the generation tags exclude part of the reply, such as its reasoning, masks out the
+    /// tokens of `span` that they exclude. Returns whether they exclude such a part.
     ///
-    /// Where the generation prompt closes the think block, tags that start after that block only
-    /// mirror the prompt, and say nothing about a reply that has reasoning.
-    pub fn follow_tags(&mut self, reply: &Reply, span: Range<usize>, prompt: &str) -> bool {
+    /// There is one exception. If the generation prompt itself contains `</think>`, tags that start
+    /// after the think block only mirror that prompt, so they do not mask out a reply's reasoning.
+    pub(crate) fn follow_tags(&mut self, reply: &Reply, span: Range<usize>, prompt: &str) -> bool {
         let text = self.tokens.text;
         let is_narrower = reply
-            .own_runs(text)
+            .data_runs(text)
             .filter(|run| !run.origin.is_tagged)
             .any(|run| run.origin.source.part != Part::Reasoning || !prompt.contains("</think>"));
         if is_narrower {
@@ -87,10 +91,10 @@ impl Mask<'_> {
     }
 
     /// Whether the tags start or end elsewhere than `span`, which holds `reply`.
-    pub fn differs_from_tags(&self, reply: &Reply, span: Range<usize>) -> bool {
+    pub(crate) fn differs_from_tags(&self, reply: &Reply, span: Range<usize>) -> bool {
         let head = self.tokens.overlapping(reply.head.start..reply.body.start.max(span.start));
         let tail = self.tokens.overlapping(reply.body.end..reply.turn_end.max(span.end));
-        // The head also holds the end of the turn before, which may be another reply's.
+        // The head includes the end of the previous turn, which may belong to another reply.
         let is_of_earlier_reply = |token: usize| {
             let runs = self.tokens.runs_in(self.tokens.bytes(token));
             let mut turns = runs.filter_map(|run| run.origin.turn);

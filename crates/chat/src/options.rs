@@ -4,12 +4,13 @@ use jiff::civil::Date;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use trainio_core::display::excerpt;
+use trainio_core::options::{defaults, json_object};
 use trainio_core::{Error, Result};
-
-use crate::renderer::reserved_variable;
 
 /// The date that templates print unless [`ChatOptions::date`] says otherwise.
 pub const DEFAULT_DATE: &str = "2025-01-01";
+/// The template variables that come from the chat itself, and that a caller cannot set.
+pub(crate) const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 
 /// Which tokens of a chat are targets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,7 +31,8 @@ trainio_core::choice!(TrainOn);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Turns {
-    /// A reply gets its own sample only if the template prints it differently once the chat goes on.
+    /// A reply gets its own sample only if the template prints it differently when more messages
+    /// follow.
     #[default]
     Auto,
     /// Every trained reply gets its own sample.
@@ -57,36 +59,44 @@ pub enum SpecialTokensInText {
 trainio_core::choice!(SpecialTokensInText);
 
 /// How chats become tokens.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, clap::Args)]
+#[serde(default)]
 pub struct ChatOptions {
-    /// More variables for the template, such as `enable_thinking`.
+    /// Variables for the template, such as '{"enable_thinking": false}'
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
+    #[arg(default_value = "{}", hide_default_value = true)]
     pub template_kwargs: Map<String, Value>,
-    /// "Today" for templates that print it, as `YYYY-MM-DD`.
+
+    /// Today's date, for templates that print it
+    #[arg(long, value_name = "YYYY-MM-DD", default_value = DEFAULT_DATE)]
     pub date: String,
-    /// Which tokens are targets.
+
+    /// Train every reply, the last reply, or every token
+    #[arg(long, default_value_t)]
     pub train_on: TrainOn,
-    /// Count what the template leaves out of a chat, instead of failing.
+
+    /// Go on if the template leaves out part of a chat, such as tool calls or reasoning
+    #[arg(long)]
     pub accept_omissions: bool,
-    /// Add the tokenizer's EOS after the final reply if the template has no stop token at all.
+
+    /// Add the tokenizer's EOS after the final reply if the template has no stop token
+    #[arg(long)]
     pub append_stop_token: bool,
-    /// How many samples a chat with several replies gives.
+
+    /// How many samples a chat gives. With auto, a reply gets its own sample if the template prints
+    /// it differently once the chat goes on, for example without its reasoning
+    #[arg(long, default_value_t)]
     pub turns: Turns,
-    /// What a special token in the text of a message means.
+
+    /// What to do when a message holds one of the template's own tokens, such as <|im_end|>: stop
+    /// with an error, keep it as that token, or encode it as ordinary text
+    #[arg(long, default_value_t)]
     pub special_tokens_in_text: SpecialTokensInText,
 }
 
 impl Default for ChatOptions {
     fn default() -> Self {
-        Self {
-            template_kwargs: Map::new(),
-            date: DEFAULT_DATE.into(),
-            train_on: TrainOn::default(),
-            accept_omissions: false,
-            append_stop_token: false,
-            turns: Turns::default(),
-            special_tokens_in_text: SpecialTokensInText::default(),
-        }
+        defaults()
     }
 }
 
@@ -105,7 +115,14 @@ impl ChatOptions {
     }
 }
 
-/// One conversation, in OpenAI's layout. `trainio_text::Conversation` reads other layouts into it.
+/// An error message for the first reserved name in `variables`, if there is one.
+pub(crate) fn reserved_variable(variables: &Map<String, Value>) -> Option<String> {
+    let name = RESERVED.into_iter().find(|&name| variables.contains_key(name))?;
+    Some(format!("`{name}` cannot be set among the template's variables"))
+}
+
+/// One conversation, in OpenAI's layout. `trainio_samples::Conversation` reads other layouts into
+/// it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Chat<'a> {
     /// Objects with `role` and `content`, and perhaps `tool_calls` and `reasoning_content`.

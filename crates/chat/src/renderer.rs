@@ -5,19 +5,22 @@ use std::collections::HashSet;
 use jiff::civil::Date;
 use serde_json::{Map, Value as Json};
 use trainio_core::{Error, Result};
+use trainio_jinja::origin::{ChatPlace, Part, Tracked};
+use trainio_jinja::{
+    self as jinja, Budget, Fault, FaultKind, Outcome, Program, Recording, Reuse, Value,
+};
 
 use crate::Chat;
-use crate::conversation::{Content, Conversation, function_of, size};
+use crate::conversation::{Content, Conversation, size};
 use crate::input::{ArgumentsForm, ContentForm, Form, Input, ReasoningForm};
-use crate::jinja::{self, Budget, Fault, FaultKind, Outcome, Program, Value};
-use crate::omissions::{self, Losses, Printed, ShownReasoning};
-use crate::origin::{Part, Source, Tracked};
+use crate::omissions::{self, Omissions, ShownReasoning};
+use crate::options::RESERVED;
+use crate::printed::Printed;
+use crate::render_cache::{FirstRender, RenderCache};
 
-/// Variables that the chat itself decides.
-const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 /// How many of a template's variables are tried in the search for one that keeps reasoning.
 const MAX_SWITCHES: usize = 128;
-/// The values, besides true and false, with which such a variable is tried.
+/// The strings that each such variable is set to in that search, besides true and false.
 const SWITCH_WORDS: [&str; 7] = ["thinking", "think", "on", "enabled", "always", "all", "high"];
 
 pub(crate) struct Renderer {
@@ -30,37 +33,31 @@ pub(crate) struct Renderer {
     date: Date,
 }
 
-/// What a template needs from the chats that it is given.
+/// How a template expects a chat to be laid out, and which reasoning it prints.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Habits {
+pub(crate) struct Quirks {
     pub arguments: ArgumentsForm,
     pub reasoning: ReasoningForm,
     pub shown: ShownReasoning,
-    /// It takes `"tool_calls": []` for a call.
+    /// Whether the template mistakes `"tool_calls": []` for a call.
     pub misreads_empty_calls: bool,
-    /// It leaves a call's turn open if the message has no `content`.
+    /// Whether the template fails to close a tool call's turn if the message has no `content`.
     pub needs_content_to_close: bool,
 }
 
-/// The first `len` messages of a chat, rendered in the form that loses least.
+/// The first `len` messages of a chat, rendered in the form with the fewest omissions.
 pub(crate) struct Rendered {
     pub text: Tracked,
     pub form: Form,
     pub len: usize,
-    pub losses: Losses,
+    pub omitted: Omissions,
 }
 
 impl Rendered {
     /// Whether every message up to and including this one is printed whole.
-    pub fn is_whole_through(&self, message: usize) -> bool {
-        self.losses.first_incomplete.is_none_or(|first| first > message)
+    pub(crate) fn is_whole_through(&self, message: usize) -> bool {
+        self.omitted.first_incomplete.is_none_or(|first| first > message)
     }
-}
-
-/// The first reserved name among `variables`, as a message.
-pub(crate) fn reserved_variable(variables: &Map<String, Json>) -> Option<String> {
-    let name = RESERVED.into_iter().find(|&name| variables.contains_key(name))?;
-    Some(format!("`{name}` cannot be set among the template's variables"))
 }
 
 pub(crate) fn render_error(fault: Fault) -> Error {
@@ -77,7 +74,7 @@ pub(crate) fn render_error(fault: Fault) -> Error {
 }
 
 impl Renderer {
-    pub fn new(source: &str, variables: &Map<String, Json>, date: Date) -> Result<Self> {
+    pub(crate) fn new(source: &str, variables: &Map<String, Json>, date: Date) -> Result<Self> {
         let program = jinja::compile(source).map_err(|fault| match fault.kind() {
             FaultKind::Unsupported => render_error(fault),
             _ => Error::bad_input(format!("cannot read the chat template: {fault}"))
@@ -92,14 +89,34 @@ impl Renderer {
     }
 
     /// Renders the first `len` messages, with or without the generation prompt.
-    pub fn render(
+    pub(crate) fn render(
         &self,
         chat: &Conversation,
         form: Form,
         len: usize,
         prompt: bool,
     ) -> Outcome<Tracked> {
+        self.render_with(None, chat, form, len, prompt)
+    }
+
+    /// [`Self::render`] with a cache. A `cache` must be used for only one chat.
+    pub(crate) fn render_with<'a>(
+        &'a self,
+        cache: Option<&mut RenderCache<'a>>,
+        chat: &Conversation<'a>,
+        form: Form,
+        len: usize,
+        prompt: bool,
+    ) -> Outcome<Tracked> {
         let budget = &Budget::for_input(chat.num_bytes + self.num_variable_bytes, len);
+        let (Self { program, date, .. }, capacity) =
+            (self, chat.num_bytes + chat.num_bytes / 8 + 256);
+        let mut firsts = cache.iter().flat_map(|cache| &cache.0);
+        if let Some(first) = firsts.find(|first| first.form == form && first.len >= len) {
+            let global = |number, name: &str| first.global(number, name, len, prompt);
+            let reuse = Reuse::Replay(&first.recording);
+            return jinja::render(program, global, *date, budget, capacity, reuse);
+        }
         let input = Input { form, budget };
         let variable = |number: usize, name: &str| match name {
             "messages" => {
@@ -114,27 +131,50 @@ impl Renderer {
                 match (own.or(self.variables[number].as_ref()), name) {
                     (Some(json), "documents") => input.documents(json).map(Some),
                     (None, "documents") => Ok(Some(Value::None)),
-                    (json, _) => json.map(|it| Value::from_json(it, Source::default())).transpose(),
+                    (json, _) => {
+                        json.map(|it| Value::from_json(it, ChatPlace::default())).transpose()
+                    }
                 }
             }
         };
-        jinja::render(&self.program, variable, self.date, budget, chat.num_bytes + 256)
+        let Some(cache) = cache else {
+            return jinja::render(program, variable, *date, budget, capacity, Reuse::Nothing);
+        };
+        let (mut globals, mut recording) = (Vec::new(), Recording::default());
+        let keep =
+            |number, name: &str| variable(number, name).inspect(|it| globals.push(it.clone()));
+        let reuse = Reuse::Record(&mut recording);
+        let text = jinja::render(program, keep, *date, budget, capacity, reuse)?;
+        cache.0.push(FirstRender { form, len, globals, recording });
+        Ok(text)
     }
 
     /// Renders the chat as it is written if that loses nothing, and else tries the other forms.
-    pub fn render_best(
+    pub(crate) fn render_best(
         &self,
         chat: &Conversation,
         len: usize,
-        habits: Habits,
+        quirks: Quirks,
+    ) -> Outcome<Rendered> {
+        self.render_best_with(None, chat, len, quirks)
+    }
+
+    /// [`Self::render_best`] with a cache. A `cache` must be used for only one chat.
+    pub(crate) fn render_best_with<'a>(
+        &'a self,
+        mut cache: Option<&mut RenderCache<'a>>,
+        chat: &Conversation<'a>,
+        len: usize,
+        quirks: Quirks,
     ) -> Outcome<Rendered> {
         let mut best: Option<(u64, Rendered)> = None;
         let mut first_fault = None;
-        for form in forms(chat, habits) {
-            let text = match self.render(chat, form, len, false) {
+        for form in forms(chat, quirks) {
+            let text = match self.render_with(cache.as_deref_mut(), chat, form, len, false) {
                 Ok(text) => text,
                 Err(fault) if fault.kind() == FaultKind::Limit => return Err(fault),
-                // transformers may render this form, so no other may stand in for it.
+                // transformers may succeed with this form, so another form's text could differ from
+                // what it prints.
                 Err(fault) if fault.kind() == FaultKind::Unsupported && best.is_none() => {
                     return Err(fault);
                 }
@@ -144,8 +184,8 @@ impl Renderer {
                 }
             };
             let printed = Printed::in_text(&text);
-            let mut losses = omissions::find(chat, len, &printed, habits.shown);
-            let counts = &mut losses.counts;
+            let mut omitted = omissions::find(chat, len, &printed, quirks.shown);
+            let counts = &mut omitted.counts;
             counts.num_reshaped = (form != Form::default()).into();
             for (name, value) in chat.chat.template_kwargs.into_iter().flatten() {
                 let is_unread = !value.is_null() && !self.program.mentions(name);
@@ -157,7 +197,7 @@ impl Renderer {
             }
             let loss = counts.num_omissions() + u64::from(printed.has_any(Part::Wrapper));
             if best.as_ref().is_none_or(|(least, _)| loss < *least) {
-                best = Some((loss, Rendered { text, form, len, losses }));
+                best = Some((loss, Rendered { text, form, len, omitted }));
             }
             if loss == 0 {
                 break;
@@ -167,22 +207,23 @@ impl Renderer {
         best.map(|(_, rendered)| rendered).ok_or_else(fault)
     }
 
-    /// A variable of the template with which it loses less reasoning than in `rendered`, as JSON.
-    pub fn reasoning_switch(
+    /// A variable setting with which the template keeps more reasoning than in `rendered`, as a
+    /// JSON object.
+    pub(crate) fn reasoning_switch(
         &self,
         chat: &Conversation,
         rendered: &Rendered,
-        habits: Habits,
+        quirks: Quirks,
     ) -> Option<String> {
-        let num_lost = |Rendered { losses, .. }: &Rendered| {
-            losses.counts.num_omitted_reasoning + losses.counts.num_hidden_earlier_reasoning
+        let num_lost = |Rendered { omitted, .. }: &Rendered| {
+            omitted.counts.num_omitted_reasoning + omitted.counts.num_hidden_earlier_reasoning
         };
         let keeps_more = |(name, value): &(&str, &Json)| {
             let mut variables = chat.chat.template_kwargs.cloned().unwrap_or_default();
             variables.insert((*name).to_owned(), (*value).clone());
             let chat =
                 Conversation::check(&Chat { template_kwargs: Some(&variables), ..chat.chat });
-            let other = chat.ok().and_then(|it| self.render_best(&it, rendered.len, habits).ok());
+            let other = chat.ok().and_then(|it| self.render_best(&it, rendered.len, quirks).ok());
             other.is_some_and(|other| num_lost(&other) < num_lost(rendered))
         };
         let names = self.program.global_names().filter(|name| !RESERVED.contains(name));
@@ -195,15 +236,15 @@ impl Renderer {
         Some(format!("{{{}: {value}}}", Json::from(name)))
     }
 
-    pub fn omission_error(
+    pub(crate) fn omission_error(
         &self,
         chat: &Conversation,
         rendered: &Rendered,
-        habits: Habits,
+        quirks: Quirks,
     ) -> Error {
-        let counts = rendered.losses.counts;
+        let counts = rendered.omitted.counts;
         let switch = (counts.num_omitted_reasoning > 0)
-            .then(|| self.reasoning_switch(chat, rendered, habits))
+            .then(|| self.reasoning_switch(chat, rendered, quirks))
             .flatten();
         let remedy = match switch {
             Some(switch) => format!("pass `--template-kwargs '{switch}'` to keep the reasoning"),
@@ -215,27 +256,23 @@ impl Renderer {
 }
 
 /// The forms worth trying, the least changed first.
-fn forms(chat: &Conversation, habits: Habits) -> impl Iterator<Item = Form> {
-    let calls = || chat.messages.iter().flat_map(|message| message.calls);
-    let needs_change = |call: &Json| match habits.arguments {
+fn forms(chat: &Conversation, quirks: Quirks) -> impl Iterator<Item = Form> {
+    let needs_change = match quirks.arguments {
         ArgumentsForm::AsWritten => false,
-        ArgumentsForm::Object => function_of(call)["arguments"].is_string(),
-        ArgumentsForm::Text => function_of(call)["arguments"].is_object(),
+        ArgumentsForm::Object => chat.has_text_arguments,
+        ArgumentsForm::Text => chat.has_object_arguments,
     };
-    let arguments = if calls().any(needs_change) { habits.arguments } else { Default::default() };
+    let arguments = if needs_change { quirks.arguments } else { Default::default() };
     let has_reasoning = chat.messages.iter().any(|message| message.reasoning.is_some());
-    let reasoning = if has_reasoning { habits.reasoning } else { Default::default() };
-    let tools = chat.chat.tools.unwrap_or_default().iter();
-    let is_bare = |json: &Json| json.get("function").and(json.get("type")).is_none();
-    let can_wrap = tools.chain(calls()).any(is_bare);
-    let has_empty_calls = habits.misreads_empty_calls
+    let reasoning = if has_reasoning { quirks.reasoning } else { Default::default() };
+    let has_empty_calls = quirks.misreads_empty_calls
         && chat.messages.iter().any(|m| m.calls.is_empty() && m.fields.contains_key("tool_calls"));
-    let lacks_content = habits.needs_content_to_close
+    let lacks_content = quirks.needs_content_to_close
         && chat.messages.iter().any(|message| matches!(message.content, Content::Absent));
     let contents = [ContentForm::AsWritten, ContentForm::Text, ContentForm::Parts];
     [false, true]
         .into_iter()
-        .take(1 + usize::from(can_wrap))
+        .take(1 + usize::from(chat.has_bare_functions))
         .flat_map(move |wraps_functions| {
             contents.map(|content| Form { content, arguments, reasoning, wraps_functions })
         })

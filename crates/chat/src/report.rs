@@ -58,21 +58,22 @@ counts! {
     /// Replies that are not trained, because the template left out all that they say or do.
     num_emptied_replies =>
         "the chat template left nothing to train on in {n} assistant message{s}",
-    /// Messages of whose text the template prints only a part.
+    /// Messages whose text the template prints only in part.
     num_shortened_texts => "the chat template cut part of the text of {n} message{s}",
     /// Earlier replies whose reasoning is in no sample, because the template hides it.
     num_hidden_earlier_reasoning =>
         "the chat template hid the reasoning of {n} earlier message{s}, as it does at inference",
     /// Chats that gave more than one sample.
     num_separated_chats =>
-        "{n} chat{s} gave several samples, so that each reply is trained as the model must write it",
+        "{n} chat{s} gave several samples, so that each reply is trained as the model must \
+         write it",
     /// Chats whose final reply is trained but has no stop token.
     num_without_stop_token =>
         "no stop token follows the final reply of {n} chat{s}, so the model may not learn to \
          stop; pass `--append-stop-token` to add one",
     /// Chats to which a stop token was added, because the template prints none at the end.
     num_appended_stop_tokens => "a stop token was appended to {n} chat{s}",
-    /// Chats in which generation tags started or ended elsewhere than a reply does.
+    /// Chats in which generation tags did not start and end where a reply does.
     num_corrected_tags =>
         "the template's generation tags were corrected in {n} chat{s}: they did not run from \
          the end of the generation prompt through the stop token",
@@ -102,7 +103,7 @@ counts! {
 pub enum MaskMethod {
     /// As `Tracked`, but what the template's `{% generation %}` tags leave out is not trained.
     GenerationTags,
-    /// Where each message lands in the rendered text.
+    /// The mask is built from the position of each message in the rendered text.
     Tracked,
 }
 

@@ -1,17 +1,20 @@
-//! Further renders of one chat, which show where its replies start, and the limit on them.
+//! Extra renders of a chat's first messages, which show where its replies start. Their total size
+//! is limited.
 
 use std::cell::{Cell, RefCell};
 
 use trainio_core::{Error, Result};
+use trainio_jinja::Outcome;
 
+use crate::blank::is_blank;
 use crate::conversation::{Conversation, Role};
-use crate::omissions::is_blank;
 use crate::profile::Profile;
-use crate::prompt::after_last_said;
+use crate::prompt::after_last_data;
+use crate::render_cache::RenderCache;
 use crate::renderer::{Rendered, Renderer};
 use crate::reply::{Reply, uncertain};
 
-/// The messages and bytes that all further renders of one chat may have together.
+/// The limits on messages and bytes, summed over all extra renders of one chat.
 const MAX_MESSAGES: usize = 1 << 20;
 const MAX_BYTES: usize = 512 << 20;
 
@@ -19,7 +22,10 @@ pub(crate) struct Rerenders<'r> {
     renderer: &'r Renderer,
     profile: &'r Profile,
     chat: &'r Conversation<'r>,
-    /// Replies with the same head after the same role have the same prompt, so one render serves all.
+    /// None for a chat that is unlikely to be rendered more than once.
+    cache: RefCell<Option<RenderCache<'r>>>,
+    /// Replies with the same head after the same role have the same prompt, so one render serves
+    /// all.
     prompts: RefCell<Vec<KnownPrompt>>,
     /// The messages and bytes rendered so far.
     spent: Cell<(usize, usize)>,
@@ -28,17 +34,29 @@ pub(crate) struct Rerenders<'r> {
 struct KnownPrompt {
     role_before: Option<Role>,
     head: String,
-    /// The same stretch of the chat as `head`, as it is rendered for inference.
+    /// The same part of the chat as `head`, as it is rendered for inference.
     prompt: Option<String>,
 }
 
 impl<'r> Rerenders<'r> {
-    pub fn new(renderer: &'r Renderer, profile: &'r Profile, chat: &'r Conversation) -> Self {
-        Self { renderer, profile, chat, prompts: RefCell::default(), spent: Cell::default() }
+    pub(crate) fn new(
+        renderer: &'r Renderer,
+        profile: &'r Profile,
+        chat: &'r Conversation,
+        expects_many: bool,
+    ) -> Self {
+        let cache = RefCell::new(expects_many.then(RenderCache::default));
+        Self { renderer, profile, chat, cache, prompts: RefCell::default(), spent: Cell::default() }
     }
 
-    /// Counts one more render of about this size.
-    pub fn pay(&self, num_messages: usize, num_bytes: usize) -> Result<()> {
+    /// The first `len` messages, in the form with the fewest omissions.
+    pub(crate) fn first_messages(&self, len: usize) -> Outcome<Rendered> {
+        let mut cache = self.cache.borrow_mut();
+        self.renderer.render_best_with(cache.as_mut(), self.chat, len, self.profile.quirks)
+    }
+
+    /// Charges one more render of about this size, and fails if that exceeds the limits.
+    pub(crate) fn charge(&self, num_messages: usize, num_bytes: usize) -> Result<()> {
         let spent = (self.spent.get().0 + num_messages, self.spent.get().1 + num_bytes);
         self.spent.set(spent);
         if spent.0 <= MAX_MESSAGES && spent.1 <= MAX_BYTES {
@@ -49,20 +67,21 @@ impl<'r> Rerenders<'r> {
     }
 
     /// The byte of `rendered` at which the generation prompt for `reply` ends.
-    pub fn start_of(&self, reply: &Reply, rendered: &Rendered) -> Result<usize> {
+    pub(crate) fn start_of(&self, reply: &Reply, rendered: &Rendered) -> Result<usize> {
         let (profile, message) = (self.profile, reply.messages.start);
         let text = &rendered.text.as_str()[reply.head.start..reply.turn_end];
         let (head, role_before) = (&text[..reply.head.len()], self.chat.role_before(message));
         let at_tag = || {
             let has_tags = self.renderer.program.has_generation_tags;
-            has_tags.then(|| reply.back_over(&rendered.text, |run| run.origin.is_tagged))
+            has_tags.then(|| reply.walk_back(&rendered.text, |run| run.origin.is_tagged))
         };
         if let Some(why) = &profile.fault {
             return at_tag().ok_or_else(|| uncertain(why));
         } else if role_before == Some(Role::User) && profile.plain_head.as_deref() == Some(head) {
             return Ok(reply.head.end);
         }
-        // For a reply that opens the chat, under a template whose generation prompt adds nothing.
+        // The start of the turn locates a reply that opens the chat, when the template has an empty
+        // generation prompt.
         let by_turn = || {
             let (start, (opening, num_written)) =
                 (reply.turn_start(&rendered.text), &profile.opening);
@@ -90,9 +109,12 @@ impl<'r> Rerenders<'r> {
     /// Renders the chat before `reply` for inference. A reply that opens the chat has no prompt.
     fn prompt_for(&self, reply: &Reply, rendered: &Rendered) -> Result<Option<String>> {
         let len = reply.messages.start;
-        self.pay(len, reply.head.end)?;
-        let prompted = (len > 0).then(|| self.renderer.render(self.chat, rendered.form, len, true));
+        self.charge(len, reply.head.end)?;
+        let mut cache = self.cache.borrow_mut();
+        let render =
+            || self.renderer.render_with(cache.as_mut(), self.chat, rendered.form, len, true);
+        let prompted = (len > 0).then(render);
         let prompted = prompted.and_then(Result::ok);
-        Ok(prompted.and_then(|text| after_last_said(&text, reply.follows).map(str::to_owned)))
+        Ok(prompted.and_then(|text| after_last_data(&text, reply.follows).map(str::to_owned)))
     }
 }

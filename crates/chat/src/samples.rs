@@ -1,23 +1,24 @@
 //! One chat to its samples.
 //!
 //! A reply must be trained as the template prints it when it ends the chat, because that is what
-//! the model has to write. Many templates print it differently once the chat goes on: they hide its
-//! reasoning, or close it with another token. So the replies are taken from the last to the first.
-//! Each joins the current sample if the chat through that reply is a prefix of it, and otherwise
-//! starts a sample of its own.
+//! the model has to write. Many templates print it differently when more messages follow: they hide
+//! its reasoning, or close it with another token. So the replies are taken from the last to the
+//! first. Each joins the current sample if the chat through that reply is a prefix of it, and
+//! otherwise starts a sample of its own.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
 use trainio_core::{Error, Result};
+use trainio_jinja::origin::Part;
 use trainio_tokenizer::{Encoder, Tokenizer};
 
-use crate::conversation::{Conversation, Role, place_of_message};
+use crate::blank::is_blank;
+use crate::conversation::{Conversation, Role, message_label};
 use crate::mask::Mask;
-use crate::omissions::{Losses, is_blank};
-use crate::origin::Part;
+use crate::omissions::Omissions;
 use crate::profile::Profile;
-use crate::prompt::speaks_of_thinking;
+use crate::prompt::mentions_thinking;
 use crate::renderer::{Rendered, Renderer, render_error};
 use crate::reply::{Replies, Reply, uncertain};
 use crate::rerenders::Rerenders;
@@ -47,32 +48,35 @@ pub(crate) struct Sampler<'s> {
     rules: Rules<'s>,
     chat: &'s Conversation<'s>,
     counts: ChatCounts,
-    /// The chat is of the kind that the template was seen to extend without changing it.
+    /// Whether the chat is plain, and the template is known to leave earlier turns of plain chats
+    /// unchanged when more follow.
     is_plain: bool,
     /// The replies that are yet to be trained, in order.
     pending: Vec<usize>,
-    /// The replies of which the template left nothing to train on.
+    /// The replies in which the template left nothing to train on.
     emptied: BTreeSet<usize>,
-    /// What the render of the whole chat lacks.
-    losses: &'s Losses,
+    /// What the template left out of the whole chat.
+    omitted: &'s Omissions,
     rerenders: Rerenders<'s>,
 }
 
-/// A render on its way to being a sample.
+/// A rendered chat whose mask is being built.
 struct Draft<'d> {
     rendered: &'d Rendered,
     replies: &'d Replies,
     mask: Mask<'d>,
     has_reply: bool,
     lacks_final_stop: bool,
-    /// The kinds of reply that proved to be printed here as they are when they end the chat.
-    prefixes: Vec<Kind<'d>>,
+    /// The kinds of reply that were checked, and are printed here just as when they end the chat.
+    prefixes: Vec<ReplyKind<'d>>,
 }
 
-/// All that templates are known to look at when they decide how to print a reply.
+/// Everything that templates are known to consider when they print a reply. Replies that agree in
+/// all of it are printed alike, so only one of them needs checking.
 #[derive(PartialEq)]
-struct Kind<'k> {
-    /// The last user message before it. Templates print tools or a system message with that one.
+struct ReplyKind<'k> {
+    /// The last user message before the reply. Some templates print the tools or the system message
+    /// with the last user message.
     prompt: Option<usize>,
     neighbours: [Option<Role>; 2],
     has_text_calls_reasoning: [bool; 3],
@@ -82,9 +86,15 @@ struct Kind<'k> {
 
 impl<'s> Sampler<'s> {
     /// Appends the samples of `chat`, the one that ends latest first.
-    pub fn run(rules: Rules<'s>, chat: &'s Conversation, out: &mut Output) -> Result<ChatCounts> {
-        let whole = rules.renderer.render_best(chat, chat.messages.len(), rules.profile.habits);
-        let whole = whole.map_err(render_error)?;
+    pub(crate) fn run(
+        rules: Rules<'s>,
+        chat: &'s Conversation,
+        out: &mut Output,
+    ) -> Result<ChatCounts> {
+        let is_long = chat.messages.len() > 3;
+        let is_plain = rules.profile.extends_plain_chats && is_long && chat.is_plain();
+        let rerenders = Rerenders::new(rules.renderer, rules.profile, chat, is_long && !is_plain);
+        let whole = rerenders.first_messages(chat.messages.len()).map_err(render_error)?;
         let is_selected = |&i: &usize| {
             let message = &chat.messages[i];
             message.role == Role::Assistant
@@ -94,14 +104,12 @@ impl<'s> Sampler<'s> {
         let mut sampler = Sampler {
             rules,
             chat,
-            counts: whole.losses.counts,
-            is_plain: rules.profile.extends_plain_chats
-                && chat.messages.len() > 3
-                && chat.is_plain(),
+            counts: whole.omitted.counts,
+            is_plain,
             pending: (0..chat.messages.len()).filter(is_selected).collect(),
             emptied: BTreeSet::new(),
-            losses: &whole.losses,
-            rerenders: Rerenders::new(rules.renderer, rules.profile, chat),
+            omitted: &whole.omitted,
+            rerenders,
         };
         sampler.check_omissions(&whole)?;
         let num_samples = out.sample_ends.len();
@@ -116,11 +124,11 @@ impl<'s> Sampler<'s> {
 
     fn check_omissions(&mut self, rendered: &Rendered) -> Result<()> {
         let Rules { renderer, profile, options, .. } = self.rules;
-        if rendered.losses.counts.num_omissions() > 0 {
+        if rendered.omitted.counts.num_omissions() > 0 {
             if !options.accept_omissions {
-                return Err(renderer.omission_error(self.chat, rendered, profile.habits));
+                return Err(renderer.omission_error(self.chat, rendered, profile.quirks));
             }
-            self.counts.raise_omissions(rendered.losses.counts);
+            self.counts.merge_omissions(rendered.omitted.counts);
         }
         Ok(())
     }
@@ -158,7 +166,7 @@ impl<'s> Sampler<'s> {
             out.trained.truncate(first_flag);
             return Ok(next);
         }
-        let is_new = |it: &&special::Written| match it.source.part {
+        let is_new = |it: &&special::TokenInText| match it.source.part {
             Part::ToolDefinition | Part::Document => first_new == 0,
             _ => it.source.index as usize >= first_new,
         };
@@ -175,13 +183,13 @@ impl<'s> Sampler<'s> {
         &self,
         rendered: &Rendered,
         out: &mut Output,
-    ) -> Result<(Vec<u32>, Vec<special::Written>)> {
+    ) -> Result<(Vec<u32>, Vec<special::TokenInText>)> {
         let Rules { profile, tokenizer, options, .. } = self.rules;
         let (text, first_id) = (&rendered.text, out.ids.len());
         let mut ends = Vec::with_capacity(text.as_str().len() / 2);
         out.encoder.encode_with_ends(text.as_str(), out.ids, &mut ends)?;
         let tokens = Tokens { text, ids: &out.ids[first_id..], ends: &ends, tokenizer };
-        let mut written = special::written(&tokens, &profile.turn_tokens);
+        let mut written = special::tokens_in_text(&tokens, &profile.turn_tokens);
         match options.special_tokens_in_text {
             SpecialTokensInText::Error => {
                 if let Some(found) = written.iter().find(|it| it.is_turn_token) {
@@ -206,7 +214,7 @@ impl<'s> Sampler<'s> {
             let last = reply.map_or(message, Reply::last_message);
             if self.is_untagged(reply, draft.rendered) {
                 self.counts.num_untagged_replies += 1;
-            } else if let Some(alone) = self.render_apart(last, draft)? {
+            } else if let Some(alone) = self.render_separately(last, draft)? {
                 let replies = Replies::locate(&alone.text, &self.chat.messages[..alone.len]);
                 if !self.is_emptied(last, replies.of(last), &alone) {
                     return Ok(Some(alone));
@@ -215,7 +223,7 @@ impl<'s> Sampler<'s> {
             } else if self.is_emptied(message, reply, draft.rendered) {
                 self.emptied.insert(message);
             } else {
-                self.train(message, draft).map_err(|error| error.at(place_of_message(message)))?;
+                self.train(message, draft).map_err(|error| error.at(message_label(message)))?;
             }
             let first = reply.map_or(message, |reply| reply.messages.start);
             while self.pending.pop_if(|pending| *pending >= first).is_some() {}
@@ -223,9 +231,10 @@ impl<'s> Sampler<'s> {
         Ok(None)
     }
 
-    /// The chat through the reply `last`, if that reply cannot be trained in `draft`.
-    fn render_apart(&mut self, last: usize, draft: &mut Draft) -> Result<Option<Rendered>> {
-        let Rules { renderer, profile, turns, .. } = self.rules;
+    /// Renders the chat up to and including the reply `last`, if that reply needs its own sample
+    /// because it cannot be trained in `draft`.
+    fn render_separately(&mut self, last: usize, draft: &mut Draft) -> Result<Option<Rendered>> {
+        let Rules { profile, turns, .. } = self.rules;
         let rendered = draft.rendered;
         if last + 1 == rendered.len || turns == Turns::Together {
             return Ok(None);
@@ -235,7 +244,7 @@ impl<'s> Sampler<'s> {
         let text = rendered.text.as_str();
         let kind =
             reply.filter(|_| rendered.is_whole_through(last)).map(|reply| self.kind(reply, text));
-        let looks_final = |kind: &Kind| {
+        let looks_final = |kind: &ReplyKind| {
             let last = draft.replies.of(rendered.len - 1);
             last.is_some_and(|last| (kind.head, kind.tail) == last.head_and_tail(text))
         };
@@ -244,12 +253,12 @@ impl<'s> Sampler<'s> {
         {
             return Ok(None);
         }
-        self.rerenders.pay(last + 1, reply.map_or(text.len(), |reply| reply.turn_end))?;
-        let alone = match renderer.render_best(self.chat, last + 1, profile.habits) {
+        self.rerenders.charge(last + 1, reply.map_or(text.len(), |reply| reply.turn_end))?;
+        let alone = match self.rerenders.first_messages(last + 1) {
             Ok(alone) => alone,
             // Some templates refuse a chat that ends at this reply, as when a call has no result.
             Err(_) if kind.is_some() => return Ok(None),
-            Err(fault) => return Err(render_error(fault).at(place_of_message(last))),
+            Err(fault) => return Err(render_error(fault).at(message_label(last))),
         };
         self.check_omissions(&alone)?;
         let is_prefix = reply.is_some_and(|reply| {
@@ -263,11 +272,11 @@ impl<'s> Sampler<'s> {
         Ok((!is_prefix).then_some(alone))
     }
 
-    fn kind<'k>(&self, reply: &Reply, text: &'k str) -> Kind<'k> {
+    fn kind<'k>(&self, reply: &Reply, text: &'k str) -> ReplyKind<'k> {
         let message = &self.chat.messages[reply.last_message()];
         let next = self.chat.messages.get(reply.messages.end).map(|next| next.role);
         let (head, tail) = reply.head_and_tail(text);
-        Kind {
+        ReplyKind {
             prompt: self.chat.messages[..reply.messages.start]
                 .iter()
                 .rposition(|it| it.role == Role::User),
@@ -287,7 +296,7 @@ impl<'s> Sampler<'s> {
         self.rules.renderer.program.has_generation_tags
             && self.rules.options.train_on != TrainOn::All
             && reply.is_some_and(|reply| {
-                let mut tags = reply.own_runs(&rendered.text).map(|run| run.origin.is_tagged);
+                let mut tags = reply.data_runs(&rendered.text).map(|run| run.origin.is_tagged);
                 tags.next() == Some(false) && !tags.any(|is_tagged| is_tagged)
             })
     }
@@ -305,7 +314,7 @@ impl<'s> Sampler<'s> {
             });
         }
         let message = &self.chat.messages[message];
-        let own = reply.into_iter().flat_map(|reply| reply.own_runs(&rendered.text));
+        let own = reply.into_iter().flat_map(|reply| reply.data_runs(&rendered.text));
         let mut parts = own.map(|run| run.origin.source.part);
         match message.has_text() || !message.calls.is_empty() {
             true => parts.all(|part| part == Part::Reasoning),
@@ -317,13 +326,14 @@ impl<'s> Sampler<'s> {
         let Rules { renderer, profile, options, .. } = self.rules;
         let (tokens, is_final) = (draft.mask.tokens, message + 1 == draft.rendered.len);
         draft.has_reply = true;
-        // What the whole chat lacks of this reply is not lost if its own sample has it.
-        let is_regained = |of: fn(&Losses) -> &Vec<usize>| {
-            let has = |losses| of(losses).binary_search(&message).is_ok();
-            u64::from(has(self.losses) && !has(&draft.rendered.losses))
+        // Text of this reply that the whole chat omits is not lost if the reply's own sample has
+        // it.
+        let is_regained = |of: fn(&Omissions) -> &Vec<usize>| {
+            let has = |omitted| of(omitted).binary_search(&message).is_ok();
+            u64::from(has(self.omitted) && !has(&draft.rendered.omitted))
         };
-        self.counts.num_hidden_earlier_reasoning -= is_regained(|losses| &losses.hidden);
-        self.counts.num_shortened_texts -= is_regained(|losses| &losses.shortened);
+        self.counts.num_hidden_earlier_reasoning -= is_regained(|omitted| &omitted.hidden);
+        self.counts.num_shortened_texts -= is_regained(|omitted| &omitted.shortened);
         if options.train_on == TrainOn::All {
             let end = |reply: &Reply| profile.stops.end_of(&tokens, reply, reply.head.start);
             draft.lacks_final_stop |=
@@ -363,9 +373,9 @@ impl<'s> Sampler<'s> {
 
     fn trains_empty_think_block(&self, reply: &Reply, draft: &Draft, span: Range<usize>) -> bool {
         let text = &draft.rendered.text;
-        let answer = reply.own_runs(text).find(|run| run.origin.source.part != Part::Reasoning);
+        let answer = reply.data_runs(text).find(|run| run.origin.source.part != Part::Reasoning);
         let opening = text.as_str().get(span.start..answer.map_or(span.end, |it| it.range().start));
-        opening.is_some_and(|opening| !opening.is_empty() && speaks_of_thinking(opening))
+        opening.is_some_and(|opening| !opening.is_empty() && mentions_thinking(opening))
             && !self.chat.messages[reply.messages.start].has_reasoning()
     }
 

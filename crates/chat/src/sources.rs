@@ -18,7 +18,8 @@ pub fn read_template(spec: &str) -> Result<String> {
     })
 }
 
-/// The templates that chats can get, `default` first. `given` may name one of the tokenizer's.
+/// The templates to compile, `default` first. `given` is a template's source, a JSON list from
+/// [`read_template`], or the name of one of the tokenizer's templates.
 pub(crate) fn choose(tokenizer: &Tokenizer, given: Option<&str>) -> Result<Vec<Named>> {
     let named = |all: &[Named], wanted: &str| all.iter().find(|(name, _)| name == wanted).cloned();
     let listed = given.and_then(|given| serde_json::from_str::<Vec<Named>>(given).ok());

@@ -1,29 +1,29 @@
 //! Special tokens that are written in the text of a message.
 //!
-//! A tokenizer turns `<|im_end|>` into the stop token wherever it stands, so a reply that quotes it
+//! A tokenizer turns `<|im_end|>` into the stop token wherever it occurs, so a reply that quotes it
 //! would teach the model to stop in the middle of a sentence.
 
 use std::ops::Range;
 
 use trainio_core::Error;
 use trainio_core::display::excerpt;
+use trainio_jinja::origin::{ChatPlace, Part};
 
-use crate::conversation::place_of_message;
+use crate::conversation::message_label;
 use crate::input::INLINE;
-use crate::origin::{Part, Source};
-use crate::prompt::speaks_of_thinking;
+use crate::prompt::mentions_thinking;
 use crate::tokens::Tokens;
 
-/// A special token in someone's text.
-pub(crate) struct Written {
+/// A special token that is written in the chat's own text.
+pub(crate) struct TokenInText {
     pub bytes: Range<usize>,
-    pub source: Source,
-    /// The template opens or closes turns with it.
+    pub source: ChatPlace,
+    /// Whether the template uses this token to open or close turns.
     pub is_turn_token: bool,
 }
 
 /// The special tokens and `turn_tokens` that come from the chat, and not from the template.
-pub(crate) fn written(tokens: &Tokens, turn_tokens: &[u32]) -> Vec<Written> {
+pub(crate) fn tokens_in_text(tokens: &Tokens, turn_tokens: &[u32]) -> Vec<TokenInText> {
     if !may_hold_any(tokens) {
         return Vec::new();
     }
@@ -35,12 +35,12 @@ pub(crate) fn written(tokens: &Tokens, turn_tokens: &[u32]) -> Vec<Written> {
         let is_turn_token = turn_tokens.contains(id);
         // The tags of a reply's think block are meant as tokens.
         let is_think_tag =
-            (source.part, source.call) == (Part::Reasoning, INLINE) && speaks_of_thinking(text);
+            (source.part, source.call) == (Part::Reasoning, INLINE) && mentions_thinking(text);
         // The unknown token also stands for characters that the vocabulary lacks.
         let unknown = tokens.tokenizer.special_tokens().unk.as_ref();
         let is_unknown_text = unknown.is_some_and(|unk| unk.id == *id && unk.text != text);
         let is_special = tokens.tokenizer.is_special(*id) && !is_think_tag;
-        ((is_turn_token || is_special) && !is_unknown_text).then_some(Written {
+        ((is_turn_token || is_special) && !is_unknown_text).then_some(TokenInText {
             bytes,
             source,
             is_turn_token,
@@ -49,14 +49,29 @@ pub(crate) fn written(tokens: &Tokens, turn_tokens: &[u32]) -> Vec<Written> {
     added.filter_map(in_text).collect()
 }
 
-/// A quick test that spares most chats a look at the origin of each of the template's tokens.
+/// A fast check for an added token in chat data. It saves most chats from a search for the origin
+/// of each added token that the template printed.
 fn may_hold_any(tokens: &Tokens) -> bool {
-    let mut said = tokens.text.runs().iter().filter(|run| run.origin.source.is_data());
-    said.any(|run| tokens.tokenizer.has_added(&tokens.ids[tokens.overlapping(run.range())]))
+    const BLOCK: usize = 16;
+    let Tokens { tokenizer, ids, .. } = *tokens;
+    let mut runs = tokens.text.runs();
+    let mut is_chat_data = |token| {
+        let bytes = tokens.bytes(token);
+        runs = &runs[runs.iter().take_while(|run| run.range().end <= bytes.start).count()..];
+        let mut shared = runs.iter().take_while(|run| run.range().start < bytes.end);
+        shared.any(|run| run.origin.source.is_data())
+    };
+    let mut blocks = (0..).step_by(BLOCK).zip(ids.chunks(BLOCK));
+    blocks.any(|(first, block)| {
+        tokenizer.has_added(block)
+            && (first..)
+                .zip(block)
+                .any(|(token, &id)| tokenizer.is_added(id) && is_chat_data(token))
+    })
 }
 
-impl Written {
-    pub fn error(&self, text: &str) -> Error {
+impl TokenInText {
+    pub(crate) fn error(&self, text: &str) -> Error {
         let token = excerpt(&text[self.bytes.clone()]);
         let index = self.source.index as usize;
         Error::bad_row(format!(
@@ -65,7 +80,7 @@ impl Written {
         .at(match self.source.part {
             Part::ToolDefinition => format!("tool {}", index + 1),
             Part::Document => format!("document {}", index + 1),
-            _ => place_of_message(index),
+            _ => message_label(index),
         })
         .with_hint(
             "pass `--special-tokens-in-text text` to encode it as ordinary text, or \

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::omissions::is_blank;
+use crate::blank::is_blank;
 use crate::reply::Reply;
 use crate::tokens::Tokens;
 
@@ -18,29 +18,31 @@ pub(crate) struct End {
 pub(crate) struct Stops {
     /// Tokens that close a reply's turn.
     pub own: Vec<u32>,
-    /// For templates whose replies run up to the next role's marker: the marker after text.
+    /// The marker that follows a text reply, for templates that have no closing token, so that a
+    /// reply ends at the next role's marker, such as `<|user|>`.
     pub next_after_text: Option<u32>,
-    /// The same, after a tool call.
+    /// The marker that follows a tool call in such a template.
     pub next_after_call: Option<u32>,
     /// Tokens that close a tool call, but not the reply.
     after_calls: Vec<u32>,
-    /// A trial chat had a reply, so the fields above are all the stop tokens of plain text.
+    /// Whether a trial chat had a reply. If so, the fields above hold every stop token of text
+    /// replies.
     pub are_known: bool,
 }
 
 impl Stops {
-    pub fn all(&self) -> impl Iterator<Item = u32> {
+    pub(crate) fn all(&self) -> impl Iterator<Item = u32> {
         self.own.iter().copied().chain(self.next_after_text).chain(self.next_after_call)
     }
 
-    /// The token that would follow a final reply if the chat went on.
-    pub fn to_append(&self, after_call: bool) -> Option<u32> {
+    /// The token that would follow a final reply if the chat continued.
+    pub(crate) fn to_append(&self, after_call: bool) -> Option<u32> {
         let marker = self.next_after_call.filter(|_| after_call).or(self.next_after_text);
         marker.or(self.own.last().copied())
     }
 
     /// The end of the reply that starts at the byte `start`.
-    pub fn end_of(&self, tokens: &Tokens, reply: &Reply, start: usize) -> End {
+    pub(crate) fn end_of(&self, tokens: &Tokens, reply: &Reply, start: usize) -> End {
         let stop_at = |token| End { byte: tokens.bytes(token).end, has_stop: true };
         let is_stop = |token: &usize| self.own.contains(&tokens.ids[*token]);
         let is_visible = |token: &usize| !tokens.is_blank(*token);
@@ -61,7 +63,8 @@ impl Stops {
             .filter(|&i| tokens.is_blank(i) || tokens.visible_bytes(i).start < reply.turn_end);
         match in_turn.clone().find(is_visible) {
             Some(last) => {
-                // A reply of a kind that no trial chat had may end in a token of its own.
+                // A kind of reply that no trial chat covered may end in a stop token that is not
+                // known yet.
                 let can_stop = !runs_to_marker
                     && !reply.body.is_empty()
                     && (!self.own.is_empty() || !self.are_known);
@@ -72,7 +75,7 @@ impl Stops {
                         && !self.after_calls.contains(&tokens.ids[last]),
                 }
             }
-            // White space is all that tells such a model where a reply ends.
+            // With this template, only white space tells the model where a reply ends.
             None => {
                 let last = in_turn.map(|i| tokens.bytes(i).end).find(|&end| end <= reply.turn_end);
                 End { byte: last.unwrap_or(reply.body.end), has_stop: false }
@@ -81,14 +84,14 @@ impl Stops {
     }
 
     /// The end of the stop token that directly follows the byte `at`, or else `at`.
-    pub fn through_next_stop(&self, tokens: &Tokens, at: usize) -> usize {
+    pub(crate) fn through_next_stop(&self, tokens: &Tokens, at: usize) -> usize {
         let next =
             tokens.overlapping(at..tokens.text.as_str().len()).find(|&i| !tokens.is_blank(i));
         next.filter(|&i| self.own.contains(&tokens.ids[i])).map_or(at, |i| tokens.bytes(i).end)
     }
 
     /// Learns from a plain reply in a trial chat.
-    pub fn learn_from_text(&mut self, tokens: &Tokens, reply: &Reply, is_final: bool) {
+    pub(crate) fn learn_from_text(&mut self, tokens: &Tokens, reply: &Reply, is_final: bool) {
         self.are_known = true;
         let special = tokens.tokenizer.special_tokens();
         let [bos, eos] = [&special.bos, &special.eos].map(|it| it.as_ref().map(|token| token.id));
@@ -118,17 +121,18 @@ impl Stops {
         if closer.clone().any(|i| self.own.contains(&tokens.ids[i])) {
             return;
         }
-        // `<|close|>turn<|sep|><|stop|>` ends with its stop token. But if the next turn prints no
-        // header, the closer holds that header, as in `<|end|><|start|>user<|sep|>`.
+        // A closing sequence such as `<|close|>turn<|sep|><|stop|>` ends with its stop token. But
+        // if the next turn prints no header, the sequence includes that header, as in
+        // `<|end|><|start|>user<|sep|>`, and its first marker is the stop token.
         let holds_header =
-            !is_final && is_blank(&tokens.text.as_str()[reply.turn_end..reply.next_said]);
+            !is_final && is_blank(&tokens.text.as_str()[reply.turn_end..reply.next_data]);
         let last = closer.rev().find(|&i| !tokens.is_blank(i)).filter(is_marker);
         self.add(tokens.ids[last.filter(|_| !holds_header).unwrap_or(first)]);
     }
 
     /// Learns from a tool call in a trial chat, which may have a stop token of its own.
-    pub fn learn_from_call(&mut self, tokens: &Tokens, reply: &Reply, is_final: bool) {
-        // What stands between two calls of one reply does not stop it.
+    pub(crate) fn learn_from_call(&mut self, tokens: &Tokens, reply: &Reply, is_final: bool) {
+        // A marker between two calls of one reply is not a stop token.
         let between = tokens.overlapping(reply.body.clone()).filter(|&i| tokens.is_marker(i));
         self.after_calls.extend(between.map(|i| tokens.ids[i]));
         let mut tail = tail(tokens, reply, reply.body.end);
@@ -164,12 +168,12 @@ fn tail(tokens: &Tokens, reply: &Reply, start: usize) -> Range<usize> {
     tokens.overlapping(from..reply.turn_end)
 }
 
-/// The template's tokens between a reply's turn and the next thing said.
+/// The template's tokens between a reply's turn and the next chat data.
 fn after_turn(tokens: &Tokens, reply: &Reply) -> Range<usize> {
     let count_up_to = |byte| tokens.ends.partition_point(|&end| end as usize <= byte);
-    let (first, last) = (count_up_to(reply.turn_end), count_up_to(reply.next_said));
-    // A marker may take in the white space that the next message starts with.
-    let reaches_over = last < tokens.ids.len() && tokens.visible_bytes(last).end <= reply.next_said;
+    let (first, last) = (count_up_to(reply.turn_end), count_up_to(reply.next_data));
+    // A marker may absorb the white space that the next message starts with.
+    let reaches_over = last < tokens.ids.len() && tokens.visible_bytes(last).end <= reply.next_data;
     first..last + usize::from(reaches_over)
 }
 

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
+use trainio_jinja::is_space;
+use trainio_jinja::origin::{Run, Tracked};
 use trainio_tokenizer::Tokenizer;
 
-use crate::jinja::is_space;
-use crate::omissions::is_blank;
-use crate::origin::{Run, Tracked};
+use crate::blank::is_blank;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Tokens<'t> {
@@ -18,25 +18,25 @@ pub(crate) struct Tokens<'t> {
 }
 
 impl<'t> Tokens<'t> {
-    pub fn bytes(&self, token: usize) -> Range<usize> {
+    pub(crate) fn bytes(&self, token: usize) -> Range<usize> {
         token.checked_sub(1).map_or(0, |i| self.ends[i] as usize)..self.ends[token] as usize
     }
 
     /// The bytes of a token without the white space around it.
-    pub fn visible_bytes(&self, token: usize) -> Range<usize> {
+    pub(crate) fn visible_bytes(&self, token: usize) -> Range<usize> {
         self.trimmed(self.bytes(token))
     }
 
     /// `span` without the white space at its ends.
-    pub fn trimmed(&self, span: Range<usize>) -> Range<usize> {
+    pub(crate) fn trimmed(&self, span: Range<usize>) -> Range<usize> {
         let Some(text) = self.text.as_str().get(span.clone()) else { return span };
         let start = span.end - text.trim_start_matches(is_space).len();
         start..start + text.trim_matches(is_space).len()
     }
 
-    /// The tokens that share a byte with `span`. One that covers no byte of its own is a piece of
-    /// the character before it.
-    pub fn overlapping(&self, span: Range<usize>) -> Range<usize> {
+    /// The tokens that share a byte with `span`. A token that covers no byte of its own is a piece
+    /// of the character before it.
+    pub(crate) fn overlapping(&self, span: Range<usize>) -> Range<usize> {
         let first = self.ends.partition_point(|&end| end as usize <= span.start);
         if span.is_empty() {
             return first..first;
@@ -48,28 +48,28 @@ impl<'t> Tokens<'t> {
     }
 
     /// The runs that the visible bytes of a token belong to.
-    pub fn runs_of(&self, token: usize) -> impl Iterator<Item = &'t Run> + use<'t> {
+    pub(crate) fn runs_of(&self, token: usize) -> impl Iterator<Item = &'t Run> + use<'t> {
         self.runs_in(self.visible_bytes(token))
     }
 
-    pub fn runs_in(&self, bytes: Range<usize>) -> impl Iterator<Item = &'t Run> + use<'t> {
+    pub(crate) fn runs_in(&self, bytes: Range<usize>) -> impl Iterator<Item = &'t Run> + use<'t> {
         let runs = self.text.runs();
         let first = runs.partition_point(|run| run.range().end <= bytes.start);
         runs[first..].iter().take_while(move |run| run.range().start < bytes.end)
     }
 
-    pub fn is_blank(&self, token: usize) -> bool {
+    pub(crate) fn is_blank(&self, token: usize) -> bool {
         self.text.as_str().get(self.bytes(token)).is_some_and(is_blank)
     }
 
     /// Whether this is an added token, such as `<|im_end|>`. Tokenizers also add plain runs of
     /// spaces and line breaks, which mark nothing.
-    pub fn is_marker(&self, token: usize) -> bool {
+    pub(crate) fn is_marker(&self, token: usize) -> bool {
         self.tokenizer.is_added(self.ids[token]) && !self.is_blank(token)
     }
 
     /// Whether the template printed this token in the turn of a reply.
-    pub fn opens_reply(&self, token: usize) -> bool {
+    pub(crate) fn opens_reply(&self, token: usize) -> bool {
         self.runs_of(token).last().and_then(|run| run.origin.turn).is_some_and(|turn| turn.is_reply)
     }
 }

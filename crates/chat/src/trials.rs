@@ -2,20 +2,20 @@
 
 use serde_json::{Map, Value as Json, json};
 use trainio_core::Result;
+use trainio_jinja::origin::Tracked;
+use trainio_jinja::{Fault, Outcome};
 use trainio_tokenizer::{Encoder, Tokenizer};
 
 use crate::Chat;
 use crate::conversation::Conversation;
-use crate::jinja::{Fault, Outcome};
-use crate::origin::Tracked;
-use crate::renderer::{Habits, Rendered, Renderer};
+use crate::renderer::{Quirks, Rendered, Renderer};
 use crate::tokens::Tokens;
 
-pub(crate) fn say(role: &str, content: &str) -> Json {
+pub(crate) fn text_message(role: &str, content: &str) -> Json {
     json!({"role": role, "content": content})
 }
 
-pub(crate) fn reasoned(content: &str) -> Json {
+pub(crate) fn reply_with_reasoning(content: &str) -> Json {
     json!({"role": "assistant", "content": content, "reasoning_content": "Well"})
 }
 
@@ -36,18 +36,18 @@ fn tool() -> Json {
     json!({"type": "function", "function": function})
 }
 
-/// What a template insists on in every chat.
+/// What a template requires every chat to have.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Needs {
+pub(crate) struct Requirements {
     pub system: bool,
     pub tools: bool,
     pub reasoning: bool,
     pub documents: bool,
 }
 
-impl Needs {
+impl Requirements {
     /// Every combination, the smallest first.
-    pub fn all() -> impl Iterator<Item = Self> {
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
         (0..16).map(|n| Self {
             system: n & 1 != 0,
             tools: n & 2 != 0,
@@ -63,43 +63,43 @@ pub(crate) struct Trials<'t> {
     pub renderer: &'t Renderer,
     pub variables: Option<&'t Map<String, Json>>,
     pub tokenizer: &'t Tokenizer,
-    pub needs: Needs,
-    pub habits: Habits,
+    pub requires: Requirements,
+    pub quirks: Quirks,
 }
 
 impl Trials<'_> {
-    /// Renders `turns`, with whatever the template needs added, and shows the result to `look`.
-    pub fn run<T>(
+    /// Renders `turns`, with whatever the template needs added, and passes the result to `look`.
+    pub(crate) fn run<T>(
         &self,
         turns: &[Json],
         look: impl FnOnce(&Conversation, &Rendered) -> T,
     ) -> Outcome<T> {
-        let needs_system = self.needs.system && turns[0]["role"] != "system";
-        let mut messages = Vec::from_iter(needs_system.then(|| say("system", "Be kind")));
+        let needs_system = self.requires.system && turns[0]["role"] != "system";
+        let mut messages = Vec::from_iter(needs_system.then(|| text_message("system", "Be kind")));
         messages.extend_from_slice(turns);
         for reply in messages.iter_mut().filter(|it| it["role"] == "assistant") {
-            if self.needs.reasoning {
+            if self.requires.reasoning {
                 reply["reasoning_content"] = "Well".into();
             }
         }
         let has_calls = turns.iter().any(|turn| turn["tool_calls"].get(0).is_some());
-        let tools = (self.needs.tools || has_calls).then(|| [tool()]);
+        let tools = (self.requires.tools || has_calls).then(|| [tool()]);
         let tools = tools.as_ref().map(|tools| tools.as_slice());
         let mut variables = self.variables.cloned().unwrap_or_default();
-        if self.needs.documents {
+        if self.requires.documents {
             variables.insert("documents".into(), json!([{"title": "Sky", "text": "Blue"}]));
         }
         let chat = Chat { messages: &messages, tools, template_kwargs: Some(&variables) };
         let chat = Conversation::check(&chat).map_err(|error| Fault::failed(error.message()))?;
-        Ok(look(&chat, &self.renderer.render_best(&chat, messages.len(), self.habits)?))
+        Ok(look(&chat, &self.renderer.render_best(&chat, messages.len(), self.quirks)?))
     }
 
     /// Renders a user's message and `reply`.
-    pub fn exchange<T>(&self, reply: Json, look: impl FnOnce(&Rendered) -> T) -> Option<T> {
-        self.run(&[say("user", "Hello"), reply], |_, rendered| look(rendered)).ok()
+    pub(crate) fn exchange<T>(&self, reply: Json, look: impl FnOnce(&Rendered) -> T) -> Option<T> {
+        self.run(&[text_message("user", "Hello"), reply], |_, rendered| look(rendered)).ok()
     }
 
-    pub fn tokenize<T>(
+    pub(crate) fn tokenize<T>(
         &self,
         encoder: &mut Encoder,
         text: &Tracked,

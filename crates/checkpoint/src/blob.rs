@@ -7,30 +7,31 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use bytes::Bytes;
 use trainio_core::{Error, Progress, Result};
-use trainio_store::{Location, Pinned, Scratch, Source};
+use trainio_store::{Location, OpenFile, Pinned, Scratch};
 
+use crate::BLOCK_BYTES;
+use crate::damage::damaged;
 use crate::one_save::watch;
-use crate::{BLOCK_BYTES, damaged};
 
 /// A range of bytes that can be read from any thread.
 #[derive(Clone)]
 pub(crate) struct Blob {
-    /// What messages call it.
+    /// The name to use in error messages.
     pub name: Arc<str>,
     backing: Arc<Backing>,
     start: u64,
     pub len: u64,
-    /// The size of the file that it lies in, or was expanded from.
+    /// The size of the file that contains it, or that it was decompressed from.
     origin_len: u64,
     checksum: Option<Arc<Checksum>>,
 }
 
 enum Backing {
     File(Arc<Pinned>),
-    /// A nameless file that holds what was decompressed.
-    Scratch(Source),
+    /// An anonymous temporary file that holds decompressed data.
+    Scratch(OpenFile),
     Memory(Bytes),
-    /// A zip member that is expanded on first use, and its expanded size.
+    /// A zip member that is decompressed on first use, and its decompressed size.
     Deflated(Blob, u64, OnceLock<Result<Blob>>),
 }
 
@@ -47,20 +48,20 @@ impl Blob {
         Self { name, backing, start: 0, len, origin_len: len, checksum: None }
     }
 
-    /// The stored bytes that stand for it. Limits grow with these, and not with `len`, which
-    /// compression can make thousands of times larger.
-    pub fn num_stored(&self) -> u64 {
+    /// Its size as stored, before decompression. Resource limits scale with this rather than with
+    /// `len`, which compression can make thousands of times larger.
+    pub(crate) fn num_stored(&self) -> u64 {
         self.len.min(self.origin_len)
     }
 
-    /// A file that stays open, so it can be read on after another has been renamed over it.
-    pub fn open(location: &Location) -> Result<Self> {
+    /// Opens a file and keeps it open, so it stays readable after another file is renamed over it.
+    pub(crate) fn open(location: &Location) -> Result<Self> {
         Ok(Self::of_file(location, Pinned::held(location)?))
     }
 
-    /// A file that holds no descriptor between reads, because a checkpoint may have thousands.
-    /// Reading it fails once it has been replaced.
-    pub fn closed(location: &Location) -> Result<Self> {
+    /// Opens a file without keeping a descriptor between reads, because a checkpoint may have
+    /// thousands of files. Reads fail once the file has been replaced.
+    pub(crate) fn open_unheld(location: &Location) -> Result<Self> {
         Ok(Self::of_file(location, Pinned::unheld(location)?))
     }
 
@@ -68,42 +69,43 @@ impl Blob {
         Self::new(&location.to_string(), file.num_bytes(), Backing::File(watch(file)))
     }
 
-    pub fn memory(bytes: Bytes) -> Self {
+    pub(crate) fn memory(bytes: Bytes) -> Self {
         Self::new("memory", bytes.len() as u64, Backing::Memory(bytes))
     }
 
-    /// What this expands to, as a member of `archive`.
-    pub fn deflated(self, len: u64, archive: &Self) -> Self {
+    /// Treats this blob as a deflated member of `archive`, which decompresses to `len` bytes.
+    pub(crate) fn deflated(self, len: u64, archive: &Self) -> Self {
         let blob =
             Self::new(&self.name.clone(), len, Backing::Deflated(self, len, OnceLock::new()));
         Self { origin_len: archive.num_stored(), ..blob }
     }
 
-    pub fn named(self, name: &str) -> Self {
-        // Every member of an archive repeats the archive's name, which a file may have chosen.
+    pub(crate) fn named(self, name: &str) -> Self {
+        // Names can come from the file itself, and every member of an archive repeats the archive's
+        // name, so their length is capped.
         const MAX_BYTES: usize = 4 << 10;
         Self { name: name[..name.floor_char_boundary(MAX_BYTES)].into(), ..self }
     }
 
-    /// Makes the read that completes the blob fail, unless it has this CRC-32.
-    pub fn checked(self, expected: u32) -> Self {
+    /// Attaches a CRC-32. Once reads have covered the whole blob, they fail if it does not match.
+    pub(crate) fn checked(self, expected: u32) -> Self {
         Self { checksum: Some(Checksum { expected, seen: Mutex::default() }.into()), ..self }
     }
 
-    pub fn has_checksum(&self) -> bool {
+    pub(crate) fn has_checksum(&self) -> bool {
         self.checksum.is_some()
     }
 
-    pub fn stored_checksum(&self) -> Option<u32> {
+    pub(crate) fn stored_checksum(&self) -> Option<u32> {
         self.checksum.as_ref().map(|checksum| checksum.expected)
     }
 
-    /// Whether there is a checksum that no reading has confirmed yet.
-    pub fn awaits_check(&self) -> bool {
+    /// Whether the blob has a checksum that has not been verified yet.
+    pub(crate) fn awaits_check(&self) -> bool {
         self.checksum.as_ref().is_some_and(|it| it.verdict(&it.seen(), self.len) != Some(true))
     }
 
-    pub fn slice(&self, start: u64, len: u64) -> Result<Self> {
+    pub(crate) fn slice(&self, start: u64, len: u64) -> Result<Self> {
         self.check(start, len)?;
         Ok(Self { start: self.start + start, len, checksum: None, ..self.clone() })
     }
@@ -117,7 +119,7 @@ impl Blob {
         Err(damaged(&self.name, cause))
     }
 
-    pub fn read_into(&self, start: u64, out: &mut [u8]) -> Result<()> {
+    pub(crate) fn read_into(&self, start: u64, out: &mut [u8]) -> Result<()> {
         self.check(start, out.len() as u64)?;
         let at = self.start + start;
         match &*self.backing {
@@ -138,22 +140,24 @@ impl Blob {
     }
 
     /// The bytes themselves, if they are in memory.
-    pub fn in_memory(&self) -> Option<&[u8]> {
+    pub(crate) fn in_memory(&self) -> Option<&[u8]> {
         let Backing::Memory(bytes) = &*self.backing else { return None };
         Some(&bytes[self.start as usize..][..self.len as usize])
     }
 
     /// Up to `len` bytes from the start.
-    pub fn head(&self, len: u64) -> Result<Vec<u8>> {
+    pub(crate) fn head(&self, len: u64) -> Result<Vec<u8>> {
         let mut bytes = vec![0; len.min(self.len) as usize];
         self.read_into(0, &mut bytes)?;
         Ok(bytes)
     }
 
-    /// All of a header or an index.
-    pub fn read_all(&self) -> Result<Vec<u8>> {
+    /// Reads the whole blob into memory. This is meant for headers and indexes, and limits the
+    /// size.
+    pub(crate) fn read_all(&self) -> Result<Vec<u8>> {
         const MAX_BYTES: u64 = 2 << 30;
-        // Its values take many times its size in memory, and no real one compresses so well.
+        // A parsed header takes many times its size in memory, so the compression ratio is limited
+        // too. No real header comes near this ratio.
         let max_expanded = self.num_stored().saturating_mul(64).saturating_add(8 << 20);
         let limit = MAX_BYTES.min(max_expanded);
         if self.len > limit {
@@ -167,7 +171,7 @@ impl Blob {
     }
 
     /// Gives all bytes to `sink`, a block at a time.
-    pub fn stream(
+    pub(crate) fn stream(
         &self,
         progress: &dyn Progress,
         mut sink: impl FnMut(&[u8]) -> Result<()>,
@@ -182,12 +186,13 @@ impl Blob {
         Ok(())
     }
 
-    pub fn reader(&self) -> Reader {
+    pub(crate) fn reader(&self) -> Reader {
         Reader { blob: self.clone(), position: 0, buffer: Vec::new(), buffered: 0..0 }
     }
 
-    /// Decompresses at most `limit` bytes: to memory if they are few, else to a nameless file.
-    pub fn expand(&self, codec: Codec, limit: u64) -> Result<Self> {
+    /// Decompresses the blob, into memory if the result is small and otherwise into an anonymous
+    /// temporary file. Fails if the result is larger than `limit` bytes.
+    pub(crate) fn expand(&self, codec: Codec, limit: u64) -> Result<Self> {
         let broken = |cause: io::Error| match cause.downcast::<Error>() {
             Ok(ours) => ours,
             Err(cause) => damaged(&self.name, cause),
@@ -213,20 +218,20 @@ impl Blob {
     }
 }
 
-/// Checks a blob as a side effect of reading it, in any order and from any threads.
+/// Verifies a blob's CRC-32 as a side effect of reads, which may come in any order from any thread.
 struct Checksum {
     expected: u32,
-    /// The ranges read so far, by start. Those that touch are joined.
+    /// The ranges read so far, keyed by their start. Adjacent ranges are merged.
     seen: Mutex<Seen>,
 }
 
 type Seen = BTreeMap<u64, (u64, crc32fast::Hasher)>;
 
 impl Checksum {
-    /// Scattered reads are not worth remembering beyond this.
+    /// With this many separate ranges the reads are too scattered to track, so tracking restarts.
     const MAX_RANGES: usize = 4096;
 
-    /// False once all `len` bytes have been seen and are wrong.
+    /// Records a read. Returns false once all `len` bytes have been read and the CRC is wrong.
     fn record(&self, mut start: u64, bytes: &[u8], len: u64) -> bool {
         let (mut end, mut crc) = (start + bytes.len() as u64, crc32fast::Hasher::new());
         crc.update(bytes);
@@ -234,7 +239,8 @@ impl Checksum {
         let overlapping = |seen: &Seen, start, end| {
             seen.range(..end).next_back().filter(|(_, it)| it.0 > start).map(|(&at, it)| at..it.0)
         };
-        // What lies within this read is superseded by it, so that a whole read always checks.
+        // This read replaces the ranges that lie inside it, so reading the whole blob at once
+        // always verifies it.
         while let Some(Range { start: at, end: until }) = overlapping(&seen, start, end)
             && start <= at
             && until <= end

@@ -1,33 +1,37 @@
-//! All that a checkpoint's folder holds: the weights that [`open`] gives, and every other file.
+//! Everything in a checkpoint's folder: the weights that [`open`] returns, and every other file.
 //!
 //! A `Trainer` or Accelerate save keeps its optimizer, scheduler and random states in files beside
-//! the weights. Each entry of the folder is either part of the weights, or listed here with what it
-//! is, or named as not read. So a check can say exactly what it has seen.
+//! the weights. Each entry of the folder is either part of the weights, or classified here, or
+//! listed as not read. A check can therefore report exactly which files it covered.
 
 use std::collections::HashSet;
 
 use serde::Serialize;
 use serde_json::Value;
-use trainio_core::{Error, ErrorKind, Result, choice};
+use trainio_core::{Error, ErrorKind, Result, choice, text};
 use trainio_pickle::Pickle;
 use trainio_store::{Location, Pinned};
 
 use crate::blob::Blob;
+use crate::damage::{damaged, is_damage};
+use crate::failed_download::refuse_failed_download;
 use crate::folder::Folder;
 use crate::formats::pickled::{self, Budget};
-use crate::formats::{Signature, dcp, hugging_face, refuse_stand_in};
-use crate::one_save::{Opened, of_one_save};
-use crate::open::{is_training_state, open_weights, step_in_name};
-use crate::run::is_damage;
-use crate::{Checkpoint, Node, damaged, json, open, run};
+use crate::formats::weights_file::open_weights;
+use crate::formats::{Signature, dcp, hugging_face};
+use crate::one_save::{Opened, retry_if_replaced};
+use crate::open::{is_training_state, step_in_name};
+use crate::tree::split_leaves;
+use crate::{Checkpoint, Node, json, open, run};
 
-/// Links can make folders nest without end.
+/// Limits how deep folders are searched, because symlinks can make them nest forever.
 const MAX_DEPTH: usize = 8;
 /// A larger JSON file or bare pickle is data rather than state, and would have to fit in memory.
 const MAX_PARSED_BYTES: u64 = 256 << 20;
 /// A file with one of these extensions is damaged unless it can be read as a checkpoint.
 const EXTENSIONS: [&str; 6] = ["safetensors", "pt", "pth", "ckpt", "pkl", "pickle"];
-/// So is a `.bin` whose name starts with one of these. Other programs use that extension too.
+/// A `.bin` file must be a checkpoint only if its name starts with one of these, because other
+/// programs use that extension too.
 const BIN_NAMES: [&str; 8] = [
     "adapter_model",
     "diffusion_pytorch_model",
@@ -57,7 +61,7 @@ choice!(FileKind);
 pub(crate) enum Content {
     State(Node),
     Json(Blob),
-    /// It has no structure that trainio knows, for this reason.
+    /// trainio does not parse the file. The string says why.
     Opaque(String),
     /// It is damaged, or the store failed.
     Failed(Error),
@@ -69,12 +73,12 @@ pub(crate) struct Part {
     pub name: String,
     pub num_bytes: u64,
     pub content: Content,
-    /// The folder and the name there, if it is a single file.
+    /// The containing folder and the file's name in it. `None` for a group of files.
     pub file: Option<(Folder, String)>,
 }
 
 impl Part {
-    pub fn kind(&self) -> FileKind {
+    pub(crate) fn kind(&self) -> FileKind {
         match self.content {
             Content::State(_) => FileKind::State,
             Content::Json(_) => FileKind::Json,
@@ -85,8 +89,8 @@ impl Part {
         }
     }
 
-    /// The name of one of its values among those of the whole folder.
-    pub fn qualified(&self, name: &str) -> String {
+    /// Prefixes a value's name with this file's, as in `optimizer.pt/state.0.step`.
+    pub(crate) fn qualified(&self, name: &str) -> String {
         format!("{}/{name}", self.name)
     }
 }
@@ -102,22 +106,24 @@ pub(crate) struct Contents {
 }
 
 impl Contents {
-    /// Opens the weights and every other file, all of one save, and reads no tensor data.
-    pub fn open(location: &Location) -> Result<Self> {
+    /// Opens the weights and every other file, and checks that they come from the same save. It
+    /// reads no tensor data.
+    pub(crate) fn open(location: &Location) -> Result<Self> {
         let read = || {
             let mut weights = open(location)?;
             let mut walk = Walk { own: weights.own_names(), ..Walk::default() };
             for name in &weights.unlisted {
-                walk.pass_over(name.clone(), "the index does not list it");
+                walk.skip(name.clone(), "the index does not list it");
             }
-            let top = weights.top.clone();
-            if let Some(top) = &top {
-                walk.down_to(weights.home.as_deref(), top, "")?;
+            let opened_folder = weights.opened_folder.clone();
+            if let Some(opened_folder) = &opened_folder {
+                walk.descend_to_step(weights.own_folder.as_deref(), opened_folder, "")?;
             }
             weights.named_step = weights.named_step.or_else(|| trainer_step(&walk.parts));
-            Ok((weights, walk, top.is_some()))
+            Ok((weights, walk, opened_folder.is_some()))
         };
-        let ((weights, Walk { mut parts, not_read, .. }, is_folder), opened) = of_one_save(read)?;
+        let ((weights, Walk { mut parts, not_read, .. }, is_folder), opened) =
+            retry_if_replaced(read)?;
         parts.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(Self { weights, parts, not_read, is_folder, opened })
     }
@@ -127,25 +133,26 @@ impl Contents {
     }
 
     /// Whether a trainer saved it to resume from, so that every file of it matters.
-    pub fn is_training_save(&self) -> bool {
+    pub(crate) fn is_training_save(&self) -> bool {
         self.parts.iter().any(|part| is_training_state(&part.name))
     }
 
-    /// The files without which a trainer does not resume from this save, or starts its optimizer anew.
-    pub fn missing_files(&self) -> Vec<&'static str> {
+    /// The missing files that a trainer needs. Without one, it fails to resume or silently starts
+    /// with a fresh optimizer.
+    pub(crate) fn missing_files(&self) -> Vec<&'static str> {
         // FSDP, DeepSpeed and XLA each have names of their own for the optimizer's files.
         let has_optimizer = self.parts.iter().any(|part| part.name.contains("optim"));
-        let folder_name = self.weights.home.as_deref().and_then(|it| it.rsplit('/').next());
+        let folder_name = self.weights.own_folder.as_deref().and_then(|it| it.rsplit('/').next());
         let is_step = folder_name.and_then(step_in_name).is_some();
-        let is_trainers = self.has("training_args.bin");
+        let is_from_trainer = self.has("training_args.bin");
         let has_state = self.has("optimizer.pt") || self.has("scheduler.pt");
-        let is_accelerates = self.has("random_states_0.pkl");
+        let is_from_accelerate = self.has("random_states_0.pkl");
         let needed = [
-            ("optimizer.pt", is_trainers && self.has("scheduler.pt") && !has_optimizer),
-            ("scheduler.pt", is_trainers && self.has("optimizer.pt")),
-            // It is written last, so a step without it was not finished.
-            ("trainer_state.json", is_trainers && (has_state || is_step)),
-            ("optimizer.bin", is_accelerates && self.has("scheduler.bin") && !has_optimizer),
+            ("optimizer.pt", is_from_trainer && self.has("scheduler.pt") && !has_optimizer),
+            ("scheduler.pt", is_from_trainer && self.has("optimizer.pt")),
+            // `Trainer` writes this file last, so a step without it is unfinished.
+            ("trainer_state.json", is_from_trainer && (has_state || is_step)),
+            ("optimizer.bin", is_from_accelerate && self.has("scheduler.bin") && !has_optimizer),
         ];
         let is_missing = |(name, is_needed): &(&str, bool)| *is_needed && !self.has(name);
         needed.into_iter().filter(is_missing).map(|(name, _)| name).collect()
@@ -160,45 +167,54 @@ fn trainer_step(parts: &[Part]) -> Option<i64> {
 
 #[derive(Default)]
 struct Walk {
-    /// The full names of the files that are accounted for.
+    /// The full names of the files that already belong to the weights or to a group.
     own: HashSet<String>,
     parts: Vec<Part>,
     not_read: Vec<(String, String)>,
-    /// The folders that are being walked, one inside the other.
+    /// The stack of folders that are being walked, from the outermost.
     above: Vec<Folder>,
 }
 
 impl Walk {
-    /// Goes from a folder of several steps to the one that was chosen, and names all else on the way.
-    fn down_to(&mut self, home: Option<&str>, folder: &Folder, prefix: &str) -> Result<()> {
-        if home == Some(&folder.name()) {
+    /// Descends from a folder of several steps to the chosen step's folder, `step_folder`. Every
+    /// other entry on the way is recorded as not read.
+    fn descend_to_step(
+        &mut self,
+        step_folder: Option<&str>,
+        folder: &Folder,
+        prefix: &str,
+    ) -> Result<()> {
+        if step_folder == Some(&folder.name()) {
             return self.folder(folder, "");
         }
         for name in self.entries(folder)? {
-            let rest = home.and_then(|home| home.strip_prefix(&folder.name_of(&name)));
-            let leads_home = rest.is_some_and(|it| it.is_empty() || it.starts_with('/'));
-            match if leads_home { folder.try_subfolder(&name)? } else { None } {
-                Some(inner) => self.down_to(home, &inner, &format!("{prefix}{name}/"))?,
-                None => self.pass_over(format!("{prefix}{name}"), "it is outside the chosen step"),
+            let rest = step_folder
+                .and_then(|step_folder| step_folder.strip_prefix(&folder.name_of(&name)));
+            let leads_to_step = rest.is_some_and(|it| it.is_empty() || it.starts_with('/'));
+            match if leads_to_step { folder.try_subfolder(&name)? } else { None } {
+                Some(inner) => {
+                    self.descend_to_step(step_folder, &inner, &format!("{prefix}{name}/"))?
+                }
+                None => self.skip(format!("{prefix}{name}"), "it is outside the chosen step"),
             }
         }
         Ok(())
     }
 
-    /// The entries that are not accounted for. Trainio's own records and locks are not content.
+    /// The entries that are not claimed yet, without trainio's own hidden records and locks.
     fn entries(&self, folder: &Folder) -> Result<Vec<String>> {
         let is_new = |name: &String| !self.own.contains(&folder.name_of(name));
         let is_ours = |name: &String| name.starts_with('.') && name.contains("trainio");
         Ok(folder.list()?.into_iter().filter(|name| is_new(name) && !is_ours(name)).collect())
     }
 
-    fn pass_over(&mut self, name: String, reason: &str) {
+    fn skip(&mut self, name: String, reason: &str) {
         self.not_read.push((name, reason.into()));
     }
 
     fn folder(&mut self, folder: &Folder, prefix: &str) -> Result<()> {
         self.above.push(folder.clone());
-        // Indexes come first, so that their shards are not also taken for files of their own.
+        // Indexes are read first, so that their shards are not also listed as separate files.
         let names = self.entries(folder)?;
         let indexes: Vec<_> = names.iter().filter(|it| dcp::is_index(it)).cloned().collect();
         let has_shards = names.iter().any(|name| name.ends_with(".distcp"));
@@ -216,9 +232,10 @@ impl Walk {
             match parsed.as_ref().map(|it| it["weight_map"].as_object()) {
                 // Other programs' JSON files have this ending too.
                 Ok(None) => continue,
-                // A download of one format also brings the index of the other.
-                Ok(Some(homes)) if prefix.is_empty() && !homes.values().any(is_here) => {
-                    self.pass_over(path, "none of its shards is here");
+                // Downloading only the safetensors shards often brings the `.bin` index too, or the
+                // other way round.
+                Ok(Some(weight_map)) if prefix.is_empty() && !weight_map.values().any(is_here) => {
+                    self.skip(path, "none of its shards is here");
                 }
                 _ => self.group(path, hugging_face::read(folder, index))?,
             }
@@ -238,10 +255,10 @@ impl Walk {
         if let Ok(checkpoint) = &read {
             self.own.extend(checkpoint.own_names());
             self.not_read.extend(checkpoint.notes.iter().map(|note| (name.clone(), note.clone())));
-            let tensors = crate::examine::split(&checkpoint.root).0;
+            let tensors = split_leaves(&checkpoint.root).0;
             num_bytes = tensors.iter().map(|(_, tensor)| tensor.num_bytes()).sum();
         }
-        let content = settled(read.map(|checkpoint| Content::State(checkpoint.root)))?;
+        let content = failure_as_content(read.map(|checkpoint| Content::State(checkpoint.root)))?;
         self.parts.push(Part { name, num_bytes, content, file: None });
         Ok(())
     }
@@ -249,18 +266,18 @@ impl Walk {
     fn entry(&mut self, folder: &Folder, name: &str, path: String) -> Result<()> {
         let location = folder.location(name);
         if name.starts_with('.') {
-            self.pass_over(path, "it is hidden");
+            self.skip(path, "it is hidden");
         } else if location.as_ref().is_some_and(Location::is_stream) {
-            self.pass_over(path, "it is no regular file");
+            self.skip(path, "it is no regular file");
         } else if let Some(inner) = folder.try_subfolder(name)? {
             let is_this = |above: &Folder| match (above, &location) {
                 (Folder::Disk(above), Some(location)) => above.is_same_file(location),
                 _ => false,
             };
             if step_in_name(name).is_some() || run::step_number(name).is_some() {
-                self.pass_over(path, "it is another step");
+                self.skip(path, "it is another step");
             } else if self.above.len() == MAX_DEPTH || self.above.iter().any(is_this) {
-                self.pass_over(path, "it leads in a circle, or lies too deep");
+                self.skip(path, "it leads in a circle, or lies too deep");
             } else {
                 self.folder(&inner, &format!("{path}/"))?;
             }
@@ -268,11 +285,12 @@ impl Walk {
             let start = start_of(folder, name);
             let is_gone = start.as_ref().is_err_and(|it| it.kind() == ErrorKind::NotFound);
             if is_gone && !must_be_state(name) && !name.ends_with(".json") {
-                self.pass_over(path, "it is a link that leads nowhere");
+                self.skip(path, "it is a link that leads nowhere");
                 return Ok(());
             }
             let num_bytes = start.as_ref().map_or(0, |(_, num_bytes)| *num_bytes);
-            let content = settled(start.and_then(|(head, _)| content(folder, name, &head)))?;
+            let content =
+                failure_as_content(start.and_then(|(head, _)| content(folder, name, &head)))?;
             let file = Some((folder.clone(), name.into()));
             self.parts.push(Part { name: path, num_bytes, content, file });
         }
@@ -280,8 +298,9 @@ impl Walk {
     }
 }
 
-/// Makes a failure the content of one file, unless it calls for opening the folder again.
-fn settled(content: Result<Content>) -> Result<Content> {
+/// Records an error as the file's content, so that the walk goes on. Cancellation is still
+/// returned, and so is a file that changed meanwhile, which requires opening the folder again.
+fn failure_as_content(content: Result<Content>) -> Result<Content> {
     match content {
         Err(error) if Pinned::is_change(&error) || error.kind() == ErrorKind::Cancelled => {
             Err(error)
@@ -293,7 +312,8 @@ fn settled(content: Result<Content>) -> Result<Content> {
     }
 }
 
-/// The first bytes of a file, and its size. This does not pin it, because a log may go on growing.
+/// The first bytes of a file, and its size. The file is not pinned to one version, because it may
+/// be a log that is still growing.
 fn start_of(folder: &Folder, name: &str) -> Result<(Blob, u64)> {
     const NUM_BYTES: u64 = 512;
     let (head, num_bytes) = match folder.location(name) {
@@ -317,8 +337,9 @@ fn content(folder: &Folder, name: &str, head: &Blob) -> Result<Content> {
     let opaque = |reason: &str| Ok(Content::Opaque(reason.into()));
     let starts_with = |start: &[u8]| head.in_memory().is_some_and(|it| it.starts_with(start));
     let (signature, is_json) = (Signature::of(head)?, name.to_lowercase().ends_with(".json"));
-    if must_be_state(name) || starts_with(b"version https://git-lfs") {
-        refuse_stand_in(head)?;
+    let is_pointer = head.in_memory().is_some_and(|it| text::refuse_lfs_pointer(it).is_err());
+    if must_be_state(name) || is_pointer {
+        refuse_failed_download(head)?;
     }
     match signature {
         _ if name.ends_with(".distcp") => opaque("no index that could be read names it"),
@@ -344,7 +365,7 @@ fn content(folder: &Folder, name: &str, head: &Blob) -> Result<Content> {
     }
 }
 
-/// What `pickle.dump` wrote, as Accelerate's random states once were.
+/// Reads a plain `pickle.dump` file, such as the random states of older Accelerate versions.
 fn read_pickle(file: &Blob) -> Result<Content> {
     let bytes = file.read_all()?;
     let mut rest = &bytes[..];

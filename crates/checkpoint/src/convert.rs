@@ -1,4 +1,4 @@
-//! From one format to another: open, transform, write, and say what did not fit.
+//! Converts a checkpoint to another format, and reports what the new format could not hold.
 
 mod job;
 mod merged;
@@ -20,7 +20,7 @@ use crate::{Format, KeptBecause, Node};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Target {
-    /// One file, or a folder as Hugging Face has them.
+    /// A single safetensors file, or a Hugging Face folder.
     Safetensors,
     /// A zip that `torch.load` reads with `weights_only=True`.
     Torch,
@@ -38,14 +38,15 @@ pub struct ConvertOptions {
     pub to: Option<Target>,
     /// Keeps this subtree, and names its tensors relative to it.
     pub select: Option<String>,
-    /// Takes these leading components off the names that have them.
+    /// Removes this prefix, made of whole dotted components, from the names that have it.
     pub strip_prefix: Option<String>,
-    /// Replaces leading components, each given as `OLD=NEW`, one after the other.
+    /// Prefix replacements, each given as `OLD=NEW`. They match whole components and apply in
+    /// order.
     pub rename: Vec<String>,
-    /// Casts floats of 16 bits or more to this type, except those that [`CastRule`](crate::CastRule)
-    /// leaves alone.
+    /// Casts floats of 16 bits or more to this type, except those that
+    /// [`CastRule`](crate::CastRule) leaves alone.
     pub dtype: Option<String>,
-    /// The most that a shard of a safetensors folder holds, such as `5GB`.
+    /// The largest size of a shard in a safetensors folder, such as `5GB`.
     pub max_shard_size: Option<String>,
     /// Replaces an existing checkpoint. The other files of a folder stay.
     pub overwrite: bool,
@@ -62,11 +63,11 @@ pub struct ConvertReport {
     pub to: Target,
     /// Every file of the output.
     pub files: Vec<Location>,
-    /// Their size.
+    /// The total size of the output files.
     pub num_bytes: u64,
     /// The tensors written.
     pub num_tensors: usize,
-    /// Those of them that changed type.
+    /// How many of the written tensors changed dtype.
     pub num_cast: usize,
     /// The tensors that the cast left in their own type, each with the reason.
     pub kept: Vec<(String, KeptBecause)>,
@@ -74,13 +75,13 @@ pub struct ConvertReport {
     pub num_overflows: u64,
     /// The values that the format cannot hold.
     pub left_out: Vec<String>,
-    /// Tied tensors that are now copies, each with the one that it was tied to.
+    /// Tied tensors that were written as copies, each with the tensor that it was tied to.
     pub untied: Vec<(String, String)>,
     /// Objects that were written as their plain content, each with its class.
     pub simplified: Vec<(String, String)>,
     /// Whether the output was already there, byte for byte.
     pub cached: bool,
-    /// All of that, in words.
+    /// The notes to show the user, which also describe the fields above.
     pub notes: Vec<String>,
 }
 

@@ -1,6 +1,7 @@
 //! A folder on disk, or one inside a tar archive.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::Arc;
 
 use serde_json::Value;
@@ -8,18 +9,18 @@ use trainio_core::{Error, ErrorKind, Result};
 use trainio_store::Location;
 
 use crate::blob::Blob;
-use crate::damaged;
+use crate::damage::damaged;
 
 #[derive(Clone)]
 pub(crate) enum Folder {
     Disk(Location),
-    /// The archive's name, its regular files by path, and this folder's path with a last slash.
+    /// The archive's name, its regular files by path, and this folder's path with a trailing slash.
     Archive(Arc<str>, Arc<BTreeMap<String, Blob>>, String),
 }
 
 impl Folder {
     /// The top of a tar archive, which is read in place. Its links are never followed.
-    pub fn of_tar(blob: &Blob) -> Result<Self> {
+    pub(crate) fn of_tar(blob: &Blob) -> Result<Self> {
         let broken = |cause| damaged(&blob.name, cause);
         let (mut archive, mut files) = (tar::Archive::new(blob.reader()), BTreeMap::new());
         for entry in archive.entries_with_seek().map_err(broken)? {
@@ -34,7 +35,7 @@ impl Folder {
         Ok(Self::Archive(blob.name.clone(), files.into(), String::new()))
     }
 
-    pub fn name(&self) -> String {
+    pub(crate) fn name(&self) -> String {
         match self {
             Self::Disk(location) => location.to_string(),
             Self::Archive(name, _, path) => format!("{name}/{path}").trim_end_matches('/').into(),
@@ -42,7 +43,7 @@ impl Folder {
     }
 
     /// The names of the files and folders in it, sorted.
-    pub fn list(&self) -> Result<Vec<String>> {
+    pub(crate) fn list(&self) -> Result<Vec<String>> {
         match self {
             Self::Disk(location) => Ok(location.list()?.iter().map(Location::file_name).collect()),
             Self::Archive(_, files, path) => {
@@ -56,7 +57,7 @@ impl Folder {
         }
     }
 
-    pub fn has_file(&self, name: &str) -> bool {
+    pub(crate) fn has_file(&self, name: &str) -> bool {
         match self {
             Self::Disk(location) => {
                 location.join(name).exists() && !location.join(name).is_folder()
@@ -65,7 +66,7 @@ impl Folder {
         }
     }
 
-    pub fn subfolder(&self, name: &str) -> Option<Self> {
+    pub(crate) fn subfolder(&self, name: &str) -> Option<Self> {
         match self {
             Self::Disk(location) => {
                 Some(location.join(name)).filter(Location::is_folder).map(Self::Disk)
@@ -78,8 +79,8 @@ impl Folder {
         }
     }
 
-    /// A file that an index names. It holds no descriptor, since there may be thousands.
-    pub fn file(&self, name: &str) -> Result<Blob> {
+    /// Opens a file that an index names. No descriptor is kept open, since there may be thousands.
+    pub(crate) fn file(&self, name: &str) -> Result<Blob> {
         let folder = self.name();
         if name.contains('\0') || name.split('/').any(|part| ["", ".."].contains(&part)) {
             let message =
@@ -91,24 +92,46 @@ impl Folder {
                 .with_hint("copy or download the whole folder")
         };
         match self {
-            Self::Disk(location) if !location.is_local() => Blob::closed(&location.join(name))
+            Self::Disk(location) if !location.is_local() => Blob::open_unheld(&location.join(name))
                 .map_err(|error| if error.kind() == ErrorKind::NotFound { lacks() } else { error }),
             _ if !self.has_file(name) => Err(lacks()),
-            Self::Disk(location) => Blob::closed(&location.join(name)),
+            Self::Disk(location) => Blob::open_unheld(&location.join(name)),
             Self::Archive(_, files, path) => Ok(files[&format!("{path}{name}")].clone()),
         }
     }
 
-    pub fn json(&self, name: &str) -> Result<Value> {
+    /// The JSON object in one of the files.
+    pub(crate) fn json(&self, name: &str) -> Result<Value> {
         let file = self.file(name)?;
-        crate::formats::refuse_stand_in(&file)?;
-        let bytes = file.read_all()?;
-        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        serde_json::from_slice(text).map_err(|cause| damaged(&file.name, cause))
+        let value = Some(crate::json::read(&file)?).filter(Value::is_object);
+        value.ok_or_else(|| crate::damage::damaged(&file.name, "it is not one JSON object"))
     }
 
     /// Where a file is, unless it is in an archive.
-    pub fn location(&self, name: &str) -> Option<Location> {
+    pub(crate) fn location(&self, name: &str) -> Option<Location> {
         if let Self::Disk(location) = self { Some(location.join(name)) } else { None }
+    }
+
+    /// Like [`Folder::has_file`], but a failure of the store is an error rather than false.
+    pub(crate) fn try_has_file(&self, name: &str) -> Result<bool> {
+        let Some(file) = self.location(name) else { return Ok(self.has_file(name)) };
+        Ok(file.try_exists()? && !file.try_is_folder()?)
+    }
+
+    /// Like [`Folder::subfolder`], but a failure of the store is an error rather than `None`.
+    pub(crate) fn try_subfolder(&self, name: &str) -> Result<Option<Self>> {
+        let Some(inner) = self.location(name) else { return Ok(self.subfolder(name)) };
+        Ok(inner.try_is_folder()?.then_some(Self::Disk(inner)))
+    }
+
+    /// The full name of the entry `name`, as error messages show it.
+    pub(crate) fn name_of(&self, name: &str) -> String {
+        self.location(name).map_or_else(|| format!("{}/{name}", self.name()), |it| it.to_string())
+    }
+}
+
+impl fmt::Debug for Folder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name())
     }
 }

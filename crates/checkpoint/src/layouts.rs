@@ -10,23 +10,24 @@ use trainio_store::{Location, Staged};
 use crate::folder::Folder;
 use crate::formats::dcp::{self, Flat, Index, Share};
 use crate::formats::{hugging_face, torch};
-use crate::one_save::of_one_save;
+use crate::one_save::retry_if_replaced;
 use crate::open::with_common_state;
 use crate::output::{NewFiles, Output};
 use crate::{Checkpoint, Node, Tensor};
 
-/// Data files are written side by side. Their number follows from the data, never from the cores.
+/// Data files are written in parallel. Their number depends only on the size of the data, never on
+/// the number of cores.
 const MAX_DATA_FILES: u64 = 64;
 const MIN_DATA_FILE_BYTES: u64 = 128 << 20;
 const MAX_WRITERS: usize = 4;
 
-/// What a `torch_dist` folder is to hold.
+/// The content of a `torch_dist` folder that is to be written.
 pub struct TorchDist {
-    /// Each chunk: the key of its tensor, its place within that, and its elements.
+    /// The chunks, each as its tensor's key, its position in the full tensor, and its elements.
     pub chunks: Vec<(String, Share, Tensor)>,
     /// Sharded objects by key.
     pub objects: Vec<(String, Node)>,
-    /// The content of `common.pt`. A record of `argparse.Namespace` in it is written as one.
+    /// The content of `common.pt`. An `argparse.Namespace` record in it keeps its class.
     pub common: Node,
 }
 
@@ -86,8 +87,8 @@ impl TorchDist {
     }
 }
 
-/// Opens the entries of a `torch_dist` folder whose keys `is_wanted` picks, with its common state.
-/// The others are not examined at all.
+/// Opens a `torch_dist` folder with its common state, and only the entries whose keys `is_wanted`
+/// accepts. The other entries are not examined at all.
 pub fn open_torch_dist(
     location: &Location,
     is_wanted: &mut dyn FnMut(&str) -> bool,
@@ -96,7 +97,7 @@ pub fn open_torch_dist(
     let open = || {
         with_common_state(&folder, dcp::read_some(&folder, &dcp::index_names(&folder)?, is_wanted)?)
     };
-    Ok(of_one_save(open)?.0)
+    Ok(retry_if_replaced(open)?.0)
 }
 
 /// Writes `STEM.safetensors`, or shards of at most `max_shard_bytes` with their index, into a new

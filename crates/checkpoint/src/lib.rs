@@ -1,7 +1,7 @@
 //! Checkpoints as trees of lazy tensors.
 //!
 //! [`open`] reads any format into a [`Node`] without touching tensor data. Transforms map one tree
-//! to another, and a writer streams one out, so memory does not follow the size of a tensor.
+//! to another, and a writer streams one out, so memory use does not grow with the size of a tensor.
 //!
 //! ```
 //! use trainio_checkpoint::{Dtype, Node, Tensor, open, save_torch};
@@ -10,7 +10,8 @@
 //! # let folder = tempfile::tempdir()?;
 //! let path = folder.path().join("model.pt").into();
 //! let bias = Tensor::from_bytes(Dtype::U8, &[3], vec![1, 2, 3])?;
-//! save_torch(&Node::dict([("model", Node::dict([("bias", Node::Tensor(bias))]))]), &path, &Silent)?;
+//! let root = Node::dict([("model", Node::dict([("bias", Node::Tensor(bias))]))]);
+//! save_torch(&root, &path, &Silent)?;
 //!
 //! let tensors = open(&path)?.root.select("model")?.tensors()?;
 //! assert_eq!((tensors[0].0.as_str(), tensors[0].1.values()?), ("bias", vec![1.0, 2.0, 3.0]));
@@ -20,14 +21,17 @@
 pub mod adapter;
 mod blob;
 mod cast;
+mod checkpoint;
 mod contents;
 mod convert;
+mod damage;
 mod diff;
 mod dtype;
 mod examine;
+mod failed_download;
 mod folder;
 mod formats;
-pub mod json;
+mod json;
 mod layouts;
 mod measure;
 mod names;
@@ -42,6 +46,7 @@ mod tests;
 mod tree;
 
 pub use cast::{CastRule, KeptBecause};
+pub use checkpoint::{Checkpoint, Format};
 pub use contents::FileKind;
 pub use convert::{
     ConvertOptions, ConvertReport, MergeReport, Target, convert, convert_merged, parse_size,
@@ -53,20 +58,15 @@ pub use examine::{Inspection, NonFinite, OtherFile, TensorInfo, Verification, in
 pub use layouts::{TorchDist, open_torch_dist, save_safetensors_folder};
 pub use measure::{Measurement, OUTLIER_FACTOR, Statistics, measure};
 pub use names::{best_prefix, match_names};
-pub use open::{Checkpoint, Format, LatestSave, looks_like_checkpoint, open};
+pub use open::{LatestSave, looks_like_checkpoint, open};
 pub use tensor::{Region, Tensor};
-use trainio_core::Error;
 pub use tree::{Dict, Node};
 
 /// Large enough to make a system call cheap, and small enough to stay in cache until it is used.
 const BLOCK_BYTES: u64 = 1 << 20;
 
-fn damaged(file: &str, cause: impl std::fmt::Display) -> Error {
-    Error::bad_input(format!("`{file}` is cut off or damaged: {cause}"))
-        .with_hint("copy or download it again")
-}
-
-/// The most that `num_stored` bytes may stand for, through compression or views that repeat them.
+/// The most bytes that `num_stored` stored bytes may expand to, through compression or through
+/// views that repeat the same data.
 fn expansion_limit(num_stored: u64) -> u64 {
     num_stored.saturating_mul(1 << 11).saturating_add(1 << 30)
 }

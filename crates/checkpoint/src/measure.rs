@@ -1,17 +1,18 @@
-//! The values of every tensor, summed up in one pass.
+//! Statistics of every tensor's values, computed in one pass.
 
 use trainio_core::{Progress, Result, Unit, parallel};
 use trainio_store::Location;
 
 use crate::contents::Contents;
+use crate::damage::is_damage;
 use crate::examine::{all_tensors, check_files, list};
 use crate::numbers::{BATCH, decode};
-use crate::run::is_damage;
 use crate::{Inspection, Tensor, TensorInfo};
 
-/// An outlier is this many times the bulk of its tensor, or more.
+/// A value is an outlier if its magnitude is at least this many times its tensor's typical
+/// magnitude; see [`Statistics::num_outliers`].
 pub const OUTLIER_FACTOR: u64 = 128;
-/// Among fewer values than this, none can be told from the rest.
+/// A tensor with fewer non-zero values is too small to have outliers.
 const MIN_VALUES_FOR_OUTLIERS: u64 = 16;
 const NUM_EXPONENTS: usize = 1 << 11;
 
@@ -20,8 +21,8 @@ const NUM_EXPONENTS: usize = 1 << 11;
 pub struct Measurement {
     /// What the checkpoint holds.
     pub inspection: Inspection,
-    /// For each of [`Inspection::all_tensors`], the values or the damage that hides them. A tie has
-    /// neither.
+    /// For each of [`Inspection::all_tensors`], its statistics, or the error if it is damaged.
+    /// `None` for a tensor that is tied to an earlier one.
     pub statistics: Vec<Option<Result<Statistics>>>,
     /// The files beside the weights that are damaged or missing.
     pub faults: Vec<String>,
@@ -40,12 +41,14 @@ pub struct Statistics {
     pub range: Option<[f64; 2]>,
     /// The root mean square of the finite values.
     pub rms: f64,
-    /// The finite values whose size is at least [`OUTLIER_FACTOR`] times the bulk: the least power
-    /// of two above 90% of the sizes that are not zero. Unlike a deviation, a few cannot move it.
+    /// The number of finite values whose magnitude is at least [`OUTLIER_FACTOR`] times the typical
+    /// one. The typical magnitude is the smallest power of two above 90% of the non-zero
+    /// magnitudes. Unlike a standard deviation, it is not affected by a few extreme values. For
+    /// example, if nearly all values are 1.5, it is 2, and outliers start at 256.
     pub num_outliers: u64,
 }
 
-/// [`inspect`](crate::inspect), and a reading of every value.
+/// Like [`inspect`](crate::inspect), but also reads every tensor and computes its statistics.
 pub fn measure(location: &Location, progress: &dyn Progress) -> Result<Measurement> {
     let contents = Contents::open(location)?;
     let (inspection, tensors, files) =
@@ -82,7 +85,7 @@ fn read_tensor(tensor: &Tensor, progress: &dyn Progress) -> Result<Statistics> {
 }
 
 struct Tally {
-    /// How many finite values have each binary exponent. Zeros have the first.
+    /// A histogram of the binary exponents of the finite values. Zeros are counted at index 0.
     exponents: [u64; NUM_EXPONENTS],
     range: [f64; 2],
     sum_of_squares: f64,

@@ -1,4 +1,4 @@
-//! Which saved tensor belongs to which of a model's, when wrappers have changed the names.
+//! Matches saved tensor names with a model's names, when wrappers such as DDP have changed them.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -8,24 +8,24 @@ use trainio_core::{Error, Result};
 pub(crate) const WRAPPERS: [&str; 4] =
     ["module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"];
 
-/// For each of `saved`, its index in `wanted`. Wrappers' names are taken out as whole components,
-/// and only where that gives a wanted name.
+/// For each name in `saved`, the index of its match in `wanted`. Wrapper names are removed as whole
+/// components, and only if that gives a wanted name: `module.fc.weight` matches `fc.weight`.
 pub fn match_names(saved: &[String], wanted: &[String]) -> Result<Vec<Option<usize>>> {
     let exact: HashMap<&str, usize> = wanted.iter().map(String::as_str).zip(0..).collect();
-    let mut by_core: HashMap<Vec<&str>, Vec<usize>> = HashMap::new();
+    let mut by_unwrapped_name: HashMap<Vec<&str>, Vec<usize>> = HashMap::new();
     for (index, name) in wanted.iter().enumerate() {
-        by_core.entry(core(name)).or_default().push(index);
+        by_unwrapped_name.entry(without_wrappers(name)).or_default().push(index);
     }
     let find = |name: &str| {
         exact.get(name).copied().or_else(|| {
-            let alike = by_core.get(&core(name))?.iter().copied();
+            let alike = by_unwrapped_name.get(&without_wrappers(name))?.iter().copied();
             let shortened = alike.filter(|&index| is_subsequence(&wanted[index], name));
             shortened.max_by_key(|&index| wanted[index].len())
         })
     };
 
-    // A wrapper around the whole model is settled first. Otherwise the `weight` of a wrapped model
-    // would be taken for that of a child that is really named `module`.
+    // A wrapper around the whole model is resolved first. Otherwise `module.weight`, the `weight`
+    // of a wrapped model, could be matched with a child that is really named `module`.
     let num_found = |found: &[Option<usize>]| found.iter().flatten().collect::<HashSet<_>>().len();
     let mut names: Vec<&str> = saved.iter().map(String::as_str).collect();
     let mut best: Vec<_> = names.iter().map(|name| find(name)).collect();
@@ -60,7 +60,7 @@ pub fn best_prefix<'a>(saved: &'a [String], wanted: &[String]) -> Option<&'a str
     counts.into_iter().rev().max_by_key(|&(_, count)| count).map(|(prefix, _)| prefix)
 }
 
-fn core(name: &str) -> Vec<&str> {
+fn without_wrappers(name: &str) -> Vec<&str> {
     name.split('.').filter(|part| !WRAPPERS.contains(part)).collect()
 }
 

@@ -5,14 +5,14 @@ use half::{bf16, f16};
 
 use crate::Dtype;
 
-/// Elements are converted this many at a time, in arrays that stay in the nearest cache.
+/// Elements are converted this many at a time, so that the buffers stay in the L1 cache.
 pub(crate) const BATCH: usize = 1024;
 
 fn each<const N: usize, T>(bytes: &[u8], out: &mut [T], convert: impl Fn([u8; N]) -> T) {
     out.iter_mut().zip(bytes.as_chunks().0).for_each(|(out, &item)| *out = convert(item));
 }
 
-/// Converts at most a [`BATCH`].
+/// Converts at most [`BATCH`] elements of `dtype` to float32.
 pub(crate) fn widen(dtype: Dtype, bytes: &[u8], out: &mut [f32]) {
     match dtype {
         Dtype::F64 => each(bytes, out, |item| f64::from_le_bytes(item) as f32),
@@ -31,7 +31,7 @@ pub(crate) fn widen(dtype: Dtype, bytes: &[u8], out: &mut [f32]) {
     }
 }
 
-/// Converts at most a [`BATCH`].
+/// Converts at most [`BATCH`] float32 values to `dtype`.
 pub(crate) fn narrow(dtype: Dtype, values: &[f32], out: &mut [u8]) {
     fn put<const N: usize, T: Copy>(values: &[T], out: &mut [u8], bytes: impl Fn(T) -> [u8; N]) {
         out.as_chunks_mut().0.iter_mut().zip(values).for_each(|(out, &it)| *out = bytes(it));
@@ -48,8 +48,8 @@ pub(crate) fn narrow(dtype: Dtype, values: &[f32], out: &mut [u8]) {
     }
 }
 
-/// The neighbour with an odd last bit, unless `value` is exact. Rounding that to 16 bits gives what
-/// rounding `value` once would.
+/// Rounds to float32 with round-to-odd: an inexact value goes to the neighbour whose last bit is 1.
+/// Rounding the result to 16 bits then equals rounding `value` directly, with no double rounding.
 fn rounded_to_odd(value: f64) -> f32 {
     let nearest = value as f32;
     if !value.is_finite() || f64::from(nearest) == value {
@@ -59,7 +59,7 @@ fn rounded_to_odd(value: f64) -> f32 {
     f32::from_bits((nearest.to_bits() - u32::from(is_too_far)) | 1)
 }
 
-/// Casts to a wide float, and counts the finite values that became infinite.
+/// Casts to a float of 16 bits or more, and returns how many finite values became infinite.
 pub(crate) fn cast(from: Dtype, input: &[u8], to: Dtype, output: &mut [u8]) -> u64 {
     let (from_size, to_size) = (from.size() as usize, to.size() as usize);
     let (mut values, mut num_overflows) = ([0.0; BATCH], 0);
@@ -98,8 +98,8 @@ pub(crate) fn values_per_element(dtype: Dtype) -> usize {
     1 + usize::from(dtype.name().contains("complex") || dtype == Dtype::F4_PAIR)
 }
 
-/// Replaces `out` with the values in `bytes`. Complex numbers give their two parts, and types
-/// that are only bits give them as whole numbers.
+/// Replaces `out` with the values in `bytes`. A complex number gives two values, and raw types such
+/// as `bits8` are read as unsigned integers.
 pub(crate) fn decode(dtype: Dtype, bytes: &[u8], out: &mut Vec<f64>) {
     out.resize(bytes.len() / dtype.size() as usize * values_per_element(dtype), 0.0);
     match dtype.name() {
@@ -117,7 +117,8 @@ pub(crate) fn decode(dtype: Dtype, bytes: &[u8], out: &mut Vec<f64>) {
         "uint32" => each(bytes, out, |it| u32::from_le_bytes(it).into()),
         "uint16" | "bits16" => each(bytes, out, |it| u16::from_le_bytes(it).into()),
         "float4_e2m1fn_x2" => {
-            let pair = |[byte]: [u8; 1]| [byte & 15, byte >> 4].map(|it| tiny(it, 2, 1, 1));
+            let pair =
+                |[byte]: [u8; 1]| [byte & 15, byte >> 4].map(|it| decode_minifloat(it, 2, 1, 1));
             each(bytes, out.as_chunks_mut().0, pair);
         }
         name => {
@@ -135,18 +136,19 @@ fn of_byte(dtype: &str, byte: u8) -> f64 {
         | ("float8_e8m0fnu" | "float8_e5m3fnu", 0xff) => f64::NAN,
         ("float8_e5m2", 0x7c) => f64::INFINITY,
         ("float8_e5m2", 0xfc) => f64::NEG_INFINITY,
-        ("float8_e4m3fn", _) => tiny(byte, 4, 3, 7),
-        ("float8_e4m3fnuz", _) => tiny(byte, 4, 3, 8),
-        ("float8_e5m2", _) => tiny(byte, 5, 2, 15),
-        ("float8_e5m2fnuz", _) => tiny(byte, 5, 2, 16),
-        ("float8_e5m3fnu", _) => tiny(byte, 5, 3, 15),
+        ("float8_e4m3fn", _) => decode_minifloat(byte, 4, 3, 7),
+        ("float8_e4m3fnuz", _) => decode_minifloat(byte, 4, 3, 8),
+        ("float8_e5m2", _) => decode_minifloat(byte, 5, 2, 15),
+        ("float8_e5m2fnuz", _) => decode_minifloat(byte, 5, 2, 16),
+        ("float8_e5m3fnu", _) => decode_minifloat(byte, 5, 3, 15),
         ("float8_e8m0fnu", _) => power_of_two(i32::from(byte) - 127),
         _ => byte.into(),
     }
 }
 
-/// A small float: a sign if a bit is left for it, then the exponent and the fraction.
-fn tiny(bits: u8, exponent_bits: i32, fraction_bits: i32, bias: i32) -> f64 {
+/// Decodes a float of at most 8 bits. From the top, it has a sign bit (unless the other fields use
+/// all the bits), the exponent and the fraction.
+fn decode_minifloat(bits: u8, exponent_bits: i32, fraction_bits: i32, bias: i32) -> f64 {
     let bits = i32::from(bits);
     let fraction = bits & ((1 << fraction_bits) - 1);
     let exponent = bits >> fraction_bits & ((1 << exponent_bits) - 1);

@@ -1,8 +1,8 @@
 //! Makes sure that all files of an open checkpoint belong to one save.
 //!
-//! Each file is pinned when it is opened, so a later read gives that version or fails. That leaves
-//! a save that replaces the files while they are being opened, one after the other. So all files
-//! are checked once more after the last is open, and opening starts over if one has changed.
+//! Each file is pinned to its version when it is opened, so a later read returns that version or
+//! fails. But files are opened one by one, and a concurrent save could replace some in between. So
+//! all files are checked again after the last is open, and opening starts over if one has changed.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -11,16 +11,17 @@ use std::time::Duration;
 use trainio_core::{Error, Result};
 use trainio_store::Pinned;
 
-use crate::run::is_damage;
+use crate::damage::is_damage;
 
 const MAX_ATTEMPTS: u32 = 4;
 
 thread_local! {
-    /// The files that this thread has opened within [`of_one_save`].
+    /// The files that this thread has opened within [`retry_if_replaced`].
     static OPENED: RefCell<Option<Vec<Arc<Pinned>>>> = const { RefCell::new(None) };
 }
 
-/// Every file that a reader opens passes through here, so no format can forget one.
+/// Registers a file for the final check. Every file that a reader opens passes through here, so no
+/// format can miss one.
 pub(crate) fn watch(file: Pinned) -> Arc<Pinned> {
     let file = Arc::new(file);
     OPENED.with_borrow_mut(|opened| opened.iter_mut().for_each(|it| it.push(file.clone())));
@@ -31,12 +32,12 @@ pub(crate) fn watch(file: Pinned) -> Arc<Pinned> {
 pub(crate) struct Opened(Vec<Arc<Pinned>>);
 
 impl Opened {
-    pub fn check_unchanged(&self) -> Result<()> {
+    pub(crate) fn check_unchanged(&self) -> Result<()> {
         Pinned::check_all(self.0.iter().map(Arc::as_ref))
     }
 }
 
-/// Ends the watching, also after a panic.
+/// A guard that stops recording opened files when it is dropped, even after a panic.
 struct Watching;
 
 impl Drop for Watching {
@@ -45,9 +46,9 @@ impl Drop for Watching {
     }
 }
 
-/// Runs `open` until none of the files that it opened has changed meanwhile. Within another such
-/// call it runs once, and the outer call does the checking.
-pub(crate) fn of_one_save<T>(mut open: impl FnMut() -> Result<T>) -> Result<(T, Opened)> {
+/// Runs `open`, and retries a few times if a file that it opened has changed meanwhile. A nested
+/// call runs `open` once and leaves the check to the outer call.
+pub(crate) fn retry_if_replaced<T>(mut open: impl FnMut() -> Result<T>) -> Result<(T, Opened)> {
     if OPENED.with_borrow(Option::is_some) {
         return Ok((open()?, Opened(Vec::new())));
     }

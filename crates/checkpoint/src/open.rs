@@ -1,150 +1,36 @@
 //! Finds out from its content what kind of checkpoint a path holds, and reads it.
 
-mod lookup;
-
-use std::collections::HashSet;
-
-use serde::Serialize;
 use trainio_core::display::names;
-use trainio_core::{Error, Result, choice};
+use trainio_core::{Error, Result};
 use trainio_store::Location;
 
 use crate::blob::{Blob, Codec};
+use crate::damage::{damaged, is_damage};
 use crate::folder::Folder;
-use crate::formats::pickled::Budget;
-use crate::formats::safetensors::Metadata;
-use crate::formats::{self, Signature, dcp, hugging_face, not_read, safetensors, torch};
-use crate::one_save::of_one_save;
-use crate::{Dict, Node, damaged, expansion_limit, run};
+use crate::formats::weights_file::open_weights;
+use crate::formats::{Signature, dcp, hugging_face, not_read};
+use crate::one_save::retry_if_replaced;
+use crate::{Checkpoint, Dict, Format, Node, expansion_limit, run};
 
 const TRACKER: &str = "latest_checkpointed_iteration.txt";
 const LATEST_STATE: &str = "latest_train_state.pt";
 const EXTENSIONS: [&str; 5] = ["safetensors", "pt", "pth", "ckpt", "nemo"];
 /// Where Accelerate puts the weights of a model under FSDP: a distributed checkpoint, or one file.
 const FSDP_WEIGHTS: [&str; 2] = ["pytorch_model_fsdp_0", "pytorch_model_fsdp.bin"];
-/// Folders lead to other folders, and links can make that a loop.
+/// Limits how many nested folders are followed, because symlinks can form a loop.
 const MAX_HOPS: usize = 8;
 
-/// A kind of checkpoint.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Format {
-    /// `torch.save`, as Lightning also uses it.
-    Torch,
-    /// `torch.save` before torch 1.6.
-    TorchLegacy,
-    /// One safetensors file.
-    Safetensors,
-    /// A Hugging Face folder.
-    HuggingFace,
-    /// PyTorch's distributed checkpoint.
-    Dcp,
-    /// Megatron's `torch_dist`.
-    TorchDist,
-    /// A torch file for each of Megatron's ranks.
-    MegatronLegacy,
-    /// A `.nemo` archive or a NeMo 2 folder.
-    Nemo,
-}
-
-choice!(Format);
-
-/// An open checkpoint.
-#[derive(Clone, Debug)]
-pub struct Checkpoint {
-    /// How it is stored.
-    pub format: Format,
-    /// What it holds.
-    pub root: Node,
-    /// What was passed over, or chosen, on the way to it.
-    pub notes: Vec<String>,
-    /// The strings in the header of safetensors.
-    pub metadata: Metadata,
-    /// The files on disk that hold it. The one that is opened first comes last.
-    pub files: Vec<Location>,
-    /// The full names of the other files that were read for it, such as members of an archive.
-    pub(crate) members: Vec<String>,
-    /// The tensors in its shards that the index does not put there.
-    pub(crate) unlisted: Vec<String>,
-    /// The folder or archive that was opened, if it was no single file.
-    pub(crate) top: Option<Folder>,
-    /// The full name of its own folder, which is further down if `top` holds several steps.
-    pub(crate) home: Option<String>,
-    /// That first file, in a Hugging Face folder.
-    pub(crate) model_entry: Option<Location>,
-    /// The step of a run that it is.
-    pub(crate) run_step: Option<run::Step>,
-    /// The step according to the name of its folder or file.
-    pub(crate) named_step: Option<i64>,
-    /// The tensors that are stored as NumPy arrays.
-    pub(crate) num_arrays: u64,
-}
-
-impl Checkpoint {
-    /// A checkpoint that has no files.
-    pub fn new(format: Format, root: Node) -> Self {
-        let (notes, metadata, files) = Default::default();
-        let (model_entry, run_step, named_step) = Default::default();
-        Self {
-            format,
-            root,
-            notes,
-            metadata,
-            files,
-            members: Vec::new(),
-            unlisted: Vec::new(),
-            top: None,
-            home: None,
-            model_entry,
-            run_step,
-            named_step,
-            num_arrays: 0,
-        }
-    }
-
-    /// Records that the file `name` of `folder` holds some of it.
-    pub(crate) fn add_file(&mut self, folder: &Folder, name: &str) {
-        match folder.location(name) {
-            Some(file) => self.files.push(file),
-            None => self.members.push(folder.name_of(name)),
-        }
-    }
-
-    /// The full names of all files that were read for it.
-    pub(crate) fn own_names(&self) -> HashSet<String> {
-        self.files.iter().map(Location::to_string).chain(self.members.iter().cloned()).collect()
-    }
-
-    /// The training step, if the checkpoint says.
-    pub fn step(&self) -> Option<i64> {
-        let number =
-            |key| if let Some(Node::Int(it)) = self.root.get(key) { Some(*it) } else { None };
-        let of_run = self.run_step.as_ref().map(|step| step.number as i64);
-        let stored = || ["global_step", "iteration", "step"].into_iter().find_map(number);
-        of_run.or_else(stored).or(self.named_step)
-    }
-
-    /// Narrows it to a subtree; see [`Node::select`].
-    pub fn select(mut self, prefix: Option<&str>) -> Result<Self> {
-        if let Some(prefix) = prefix {
-            self.named_step = self.step();
-            self.root = self.root.select(prefix)?;
-        }
-        Ok(self)
-    }
-}
-
-/// Opens a file or folder of any format, and reads no tensor data. A folder of several steps gives
-/// the newest that is whole.
+/// Opens a file or folder of any format, and reads no tensor data. For a folder of several steps,
+/// it opens the newest complete one.
 ///
-/// All its tensors are those of one save: reading one whose file has since been replaced is an error.
+/// All tensors come from the same save: reading one whose file has since been replaced is an error.
 pub fn open(location: &Location) -> Result<Checkpoint> {
-    Ok(of_one_save(|| open_once(location))?.0)
+    Ok(retry_if_replaced(|| open_once(location))?.0)
 }
 
 fn open_once(location: &Location) -> Result<Checkpoint> {
     trainio_cache::recover(location)?;
-    // NeMo names its folders with a suffix that they do not have.
+    // NeMo refers to its checkpoint folder `X` as `X.ckpt`.
     let nemo_folder = match location.strip_suffix(".ckpt") {
         Some(folder) if !location.try_exists()? && folder.try_is_folder()? => Some(folder),
         _ => None,
@@ -152,7 +38,7 @@ fn open_once(location: &Location) -> Result<Checkpoint> {
     let location = nemo_folder.as_ref().unwrap_or(location);
     let open_top = |folder: Folder| {
         let checkpoint = open_folder(&folder, MAX_HOPS)?;
-        Ok::<_, Error>(Checkpoint { top: Some(folder), ..checkpoint })
+        Ok::<_, Error>(Checkpoint { opened_folder: Some(folder), ..checkpoint })
     };
     if location.try_is_folder()? {
         return open_top(Folder::Disk(location.clone()));
@@ -175,25 +61,8 @@ fn open_once(location: &Location) -> Result<Checkpoint> {
     Ok(Checkpoint { files: vec![location.clone()], ..checkpoint })
 }
 
-/// Opens one file that is no archive of others.
-pub(crate) fn open_weights(blob: &Blob) -> Result<Checkpoint> {
-    let budget = &mut Budget::new(blob.num_stored());
-    let checkpoint = match Signature::of(blob)? {
-        Some(Signature::Zip) => Checkpoint::new(Format::Torch, torch::read_zip(blob, budget)?),
-        Some(Signature::Legacy) => {
-            Checkpoint::new(Format::TorchLegacy, torch::read_legacy(blob, budget)?)
-        }
-        Some(Signature::Safetensors) => {
-            let (tensors, metadata) = safetensors::read(blob)?;
-            let root = Node::dict(tensors.into_iter().map(|(name, it)| (name, Node::Tensor(it))));
-            Checkpoint { metadata, ..Checkpoint::new(Format::Safetensors, root) }
-        }
-        _ => return Err(formats::unknown(blob)),
-    };
-    Ok(Checkpoint { num_arrays: budget.num_arrays, ..checkpoint })
-}
-
-/// Whether [`open`] is the way to read a path, even if it will only say what is wrong with it.
+/// Whether a path should be read with [`open`]. This is also true for a damaged checkpoint, so that
+/// `open` can report the damage.
 pub fn looks_like_checkpoint(location: &Location) -> bool {
     let has_extension = location.extension().is_some_and(|it| EXTENSIONS.contains(&it.as_str()));
     // A killed job may have left the folder under another name. If that fails, `open` says why.
@@ -220,14 +89,15 @@ enum Layout {
     Model(&'static str),
     /// Megatron's root, with a file that names the latest step.
     Tracked,
-    /// NeMo's weights, which are the named file or folder.
+    /// A NeMo folder, with the name of the file or folder that holds its weights.
     Nemo(&'static str),
     Ranks(Vec<String>),
-    /// Files or folders that are each a step: the number and the name, newest first.
+    /// Files or folders that each hold one step, as `(number, name)`, newest first.
     Steps(Vec<(i64, String)>),
     /// The one file or folder that holds the weights.
     Weights(String),
-    /// A trainer's state with no whole weights beside it, and whether DeepSpeed holds them in shares.
+    /// A trainer's state without consolidated weights. True if the weights are in DeepSpeed's
+    /// shards.
     OnlyState(bool),
 }
 
@@ -257,13 +127,14 @@ impl Layout {
             _ if let Some(name) = first_of(&nemo) => Self::Nemo(name),
             _ if !ranks.is_empty() => Self::Ranks(ranks),
             _ if !steps.is_empty() => Self::Steps(steps),
-            // That is the small part of a Megatron checkpoint whose tensors are in another format.
+            // `common.pt` alone is the unsharded part of a Megatron checkpoint whose tensors are in
+            // another format.
             _ if files == ["common.pt"] => return Ok(None),
             _ if let [only] = &matching(is_weights)[..] => Self::Weights(only.clone()),
             _ if first_of(&["trainer_state.json", "random_states_0.pkl"]).is_some() => {
-                let is_deepspeeds =
+                let is_from_deepspeed =
                     |name: &str| name.starts_with("global_step") || name == "latest";
-                Self::OnlyState(!matching(is_deepspeeds).is_empty())
+                Self::OnlyState(!matching(is_from_deepspeed).is_empty())
             }
             _ if let [only] = &files[..] => Self::Weights(only.clone()),
             _ => return Ok(None),
@@ -280,8 +151,8 @@ fn is_weights(name: &str) -> bool {
     has_extension(name) && !is_training_state(name)
 }
 
-/// Whether `Trainer` or Accelerate keeps something other than weights under this name, which may
-/// have a number, as `optimizer_1.bin` and `rng_state_3.pth` do.
+/// Whether `Trainer` or Accelerate stores training state, rather than weights, under this name. The
+/// name may include a number, as in `optimizer_1.bin` and `rng_state_3.pth`.
 pub(crate) fn is_training_state(name: &str) -> bool {
     const STEMS: [&str; 7] = [
         "optimizer",
@@ -296,7 +167,7 @@ pub(crate) fn is_training_state(name: &str) -> bool {
     STEMS.contains(&stem.trim_end_matches(|c: char| c == '_' || c.is_ascii_digit()))
 }
 
-/// The step in a name that MegaTTS3, `Trainer` or Accelerate gave.
+/// The step number in a name from MegaTTS3, `Trainer` or Accelerate, such as `checkpoint-500`.
 pub(crate) fn step_in_name(name: &str) -> Option<i64> {
     let of_megatts = name.strip_prefix("model_ckpt_steps_").and_then(|it| it.strip_suffix(".ckpt"));
     let digits =
@@ -326,10 +197,10 @@ fn open_folder(folder: &Folder, hops: usize) -> Result<Checkpoint> {
     let holds_steps = matches!(layout, Layout::Run(_) | Layout::Tracked | Layout::Steps(_));
     let checkpoint = match layout {
         Layout::Distributed(indexes) => distributed(folder, &indexes),
-        Layout::Run(location) => run::open_newest(&location).map(|mut step| {
+        Layout::Run(location) => open_newest_step(&location).map(|mut step| {
             let own = step.run_step.as_ref().map(|it| run::step_folder(&location, it.number));
             step.members.extend(own.iter().map(|it| it.join(run::MANIFEST).to_string()));
-            Checkpoint { home: own.map(|it| it.to_string()), ..step }
+            Checkpoint { own_folder: own.map(|it| it.to_string()), ..step }
         }),
         Layout::Model(entry) => hugging_face::read(folder, entry),
         Layout::Nemo(name) => Ok(Checkpoint { format: Format::Nemo, ..entry(name)? }),
@@ -378,10 +249,10 @@ fn open_folder(folder: &Folder, hops: usize) -> Result<Checkpoint> {
             let open = |(step, name): &(i64, String)| {
                 Ok(Checkpoint { named_step: Some(*step), ..entry(name)? })
             };
-            newest_whole(&here, steps.iter().map(|step| (step.1.clone(), open(step))))
+            newest_complete(&here, steps.iter().map(|step| (step.1.clone(), open(step))))
         }
     }?;
-    Ok(if holds_steps { checkpoint } else { Checkpoint { home: Some(here), ..checkpoint } })
+    Ok(if holds_steps { checkpoint } else { Checkpoint { own_folder: Some(here), ..checkpoint } })
 }
 
 /// What the folder of a Megatron-LM or Bridge run names as its latest save.
@@ -394,7 +265,7 @@ pub enum LatestSave {
 }
 
 impl LatestSave {
-    /// From the content of `latest_train_state.pt`.
+    /// Reads it from the content of `latest_train_state.pt`.
     pub fn of_train_state(state: &Node) -> Result<Option<Self>> {
         let number = |name| match state.get(name) {
             Some(Node::Tensor(it)) if it.region().volume() == 1 => {
@@ -409,7 +280,7 @@ impl LatestSave {
         })
     }
 
-    /// From the text of the tracker file.
+    /// Reads it from the text of `latest_checkpointed_iteration.txt`.
     pub fn of_tracker(text: &str) -> Option<Self> {
         match text.trim() {
             "release" => Some(Self::Release),
@@ -429,8 +300,17 @@ impl LatestSave {
     }
 }
 
-/// The first of `steps` that opened, with a note on each before it.
-pub(crate) fn newest_whole(
+fn open_newest_step(location: &Location) -> Result<Checkpoint> {
+    let steps = run::step_numbers(location)?.into_iter().rev().map(|number| {
+        let folder = run::step_folder(location, number);
+        let opened = run::Step::read(location, number).and_then(|_| open(&folder));
+        (folder.file_name(), opened)
+    });
+    newest_complete(&location.to_string(), steps)
+}
+
+/// Returns the first of `steps` that opens, with a note for each damaged step that was skipped.
+fn newest_complete(
     folder: &str,
     steps: impl Iterator<Item = (String, Result<Checkpoint>)>,
 ) -> Result<Checkpoint> {
@@ -441,7 +321,7 @@ pub(crate) fn newest_whole(
                 notes.extend(checkpoint.notes.iter().cloned());
                 return Ok(Checkpoint { notes, ..checkpoint });
             }
-            Err(error) if run::is_damage(&error) => {
+            Err(error) if is_damage(&error) => {
                 notes.push(format!("passed over `{name}`: {}", error.message()));
             }
             Err(error) => return Err(error),
@@ -485,7 +365,7 @@ fn no_checkpoint(folder: &Folder) -> Error {
     .with_hint("name the file or folder that you mean; shards need their `.index.json`")
 }
 
-/// A distributed checkpoint, with what Megatron or a run keeps beside it.
+/// Opens a distributed checkpoint, with Megatron's common state or a run's manifest if it has one.
 fn distributed(folder: &Folder, indexes: &[String]) -> Result<Checkpoint> {
     let mut checkpoint = dcp::read(folder, indexes)?;
     if let Folder::Disk(location) = folder {
@@ -498,7 +378,7 @@ fn distributed(folder: &Folder, indexes: &[String]) -> Result<Checkpoint> {
     Ok(checkpoint)
 }
 
-/// Adds what Megatron keeps unsharded, if the folder is one of its own.
+/// Adds Megatron's unsharded common state, if the folder is a Megatron checkpoint.
 pub(crate) fn with_common_state(folder: &Folder, mut checkpoint: Checkpoint) -> Result<Checkpoint> {
     if !folder.try_has_file("metadata.json")? {
         return Ok(checkpoint);

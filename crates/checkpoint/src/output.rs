@@ -1,8 +1,8 @@
-//! Where writers put their bytes: into new files, or against the files of an earlier run.
+//! Destinations for writers: new files, or a byte-by-byte comparison with existing files.
 
 use trainio_cache::{FolderWriter, finish_file};
 use trainio_core::{Error, ErrorKind, Progress, Result};
-use trainio_store::{Location, Source, Staged};
+use trainio_store::{Location, OpenFile, Staged};
 
 /// One file that is being written.
 pub(crate) trait Sink {
@@ -10,7 +10,7 @@ pub(crate) trait Sink {
     fn num_bytes(&self) -> u64;
 }
 
-/// A set of files that are written one after the other. Readers open the last one first.
+/// A set of files that are written one after the other. The entry file, such as an index, is last.
 pub(crate) trait Output {
     fn create(&mut self, location: &Location) -> Result<&mut dyn Sink>;
 }
@@ -32,11 +32,11 @@ pub(crate) struct NewFiles<'a> {
 }
 
 impl<'a> NewFiles<'a> {
-    pub fn new(progress: &'a dyn Progress) -> Self {
+    pub(crate) fn new(progress: &'a dyn Progress) -> Self {
         Self { current: None, progress }
     }
 
-    pub fn close_file(&mut self) -> Result<()> {
+    pub(crate) fn close_file(&mut self) -> Result<()> {
         self.current.take().map_or(Ok(()), finish_file)
     }
 }
@@ -48,7 +48,7 @@ impl Output for NewFiles<'_> {
     }
 }
 
-/// An output of one file, which is its own lock.
+/// A single-file output. The staged file also serves as the output's lock.
 impl Output for Staged {
     fn create(&mut self, _: &Location) -> Result<&mut dyn Sink> {
         Ok(self)
@@ -71,18 +71,19 @@ impl Output for FolderFiles<'_> {
     }
 }
 
-/// Writes nothing, and fails with [`ErrorKind::Exists`] at the first byte that is not there already.
+/// An output that writes nothing, and compares the bytes with the existing files instead. It fails
+/// with [`ErrorKind::Exists`] at the first difference.
 #[derive(Default)]
 pub(crate) struct Comparison {
     /// Each file with its size.
     pub files: Vec<(Location, u64)>,
-    current: Option<Source>,
+    current: Option<OpenFile>,
     position: u64,
     buffer: Vec<u8>,
 }
 
 impl Comparison {
-    pub fn end_file(&mut self) -> Result<()> {
+    pub(crate) fn end_file(&mut self) -> Result<()> {
         match self.current.take() {
             Some(file) if file.num_bytes() != self.position => Err(differs(file.location())),
             _ => Ok(()),

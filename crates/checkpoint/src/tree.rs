@@ -34,7 +34,7 @@ pub enum Node {
     Tensor(Tensor),
     /// A class, function or constant that was not imported, such as `torch.float32`.
     Name(String),
-    /// An instance that was not made: its class, and what it would be made of.
+    /// An object that was not instantiated: its class name, and its arguments or state.
     Record(String, Box<Node>),
     /// A tensor of a kind that cannot be read, such as `sparse`.
     Unreadable(String),
@@ -68,7 +68,7 @@ impl Node {
         }
     }
 
-    /// This value as a part of a dotted name.
+    /// Formats this value as a component of a dotted name.
     pub fn as_key(&self) -> String {
         match self {
             Self::Str(text) | Self::Name(text) => text.clone(),
@@ -85,7 +85,7 @@ impl Node {
         }
     }
 
-    /// What is directly below, by name.
+    /// The direct children, each with its key or index.
     pub fn children(&self) -> Vec<(String, &Self)> {
         match self {
             Self::Dict(dict) => dict.entries.iter().map(|(key, it)| (key.as_key(), it)).collect(),
@@ -108,7 +108,7 @@ impl Node {
         }
     }
 
-    /// Each tensor, and each largest value that holds none, by dotted name.
+    /// The leaves by dotted name. A leaf is a tensor, or a whole subtree that contains no tensor.
     pub fn leaves(&self) -> Vec<(String, &Self)> {
         fn walk<'a>(node: &'a Node, name: String, leaves: &mut Vec<(String, &'a Node)>) {
             let is_branch = name.is_empty() && matches!(node, Node::Dict(_))
@@ -148,8 +148,9 @@ impl Node {
         Ok(tensors)
     }
 
-    /// The subtree under a dotted prefix, which may end in the middle of a dotted key. Wrappers'
-    /// names, such as `module`, are passed over where the prefix does not match with them.
+    /// The subtree under a dotted prefix. The prefix may end inside a dotted key: `model` selects
+    /// from the key `model.bias`. Wrapper names such as `module` are skipped where the prefix does
+    /// not match otherwise.
     pub fn select(&self, prefix: &str) -> Result<Self> {
         let (mut node, mut path) = (self.clone(), String::new());
         for part in prefix.trim_end_matches('.').split('.').filter(|_| !prefix.is_empty()) {
@@ -193,8 +194,8 @@ impl Node {
         Some(Self::dict(nested.into_iter().flatten().chain(longer).map(|(k, v)| (k, v.clone()))))
     }
 
-    /// One dict of dotted names, in which those that start with the components `old` start with
-    /// `new` instead. Either may be empty.
+    /// Flattens the tree to one dict of dotted names, and replaces the leading components `old`
+    /// with `new`. Either may be empty.
     pub fn rename_prefix(&self, old: &str, new: &str) -> Result<Self> {
         let (old, new) = (old.trim_end_matches('.'), new.trim_end_matches('.'));
         let prefix = if old.is_empty() { String::new() } else { format!("{old}.") };
@@ -241,6 +242,20 @@ impl Node {
         }
         Ok(())
     }
+}
+
+pub(crate) type Named<T> = Vec<(String, T)>;
+
+/// Splits a tree's leaves into the readable tensors and all other values.
+pub(crate) fn split_leaves(root: &Node) -> (Named<Tensor>, Named<&Node>) {
+    let (mut tensors, mut others) = (Vec::new(), Vec::new());
+    for (name, leaf) in root.leaves() {
+        match leaf {
+            Node::Tensor(tensor) => tensors.push((name, tensor.clone())),
+            _ => others.push((name, leaf)),
+        }
+    }
+    (tensors, others)
 }
 
 /// For each tensor, the name of an earlier one that it is tied to.

@@ -14,7 +14,7 @@ use trainio_store::Location;
 
 /// Show or free the space that the cache takes
 #[derive(clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     #[command(subcommand)]
     action: Action,
 
@@ -50,7 +50,7 @@ struct PruneArgs {
     dry_run: bool,
 }
 
-pub fn run(args: Args) -> Result<Outcome> {
+pub(crate) fn run(args: Args) -> Result<Outcome> {
     let cache = args.cache_dir.map_or_else(Cache::standard, |folder| Ok(Cache::at(folder)))?;
     match args.action {
         Action::List => list(&cache),

@@ -6,11 +6,9 @@ use trainio_core::{Progress, Result};
 use trainio_report::{Outcome, Summary};
 use trainio_store::Location;
 
-use crate::choice::choice;
-
 /// Write a checkpoint in another format, type or number of shards
 #[derive(clap::Args)]
-pub struct ConvertArgs {
+pub(crate) struct ConvertArgs {
     /// A checkpoint file or folder of any format, or hf://org/name
     #[arg(value_name = "SRC")]
     source: String,
@@ -20,7 +18,7 @@ pub struct ConvertArgs {
     output: Location,
 
     /// The format [default: by the extension; safetensors for a folder]
-    #[arg(long, value_parser = choice::<Target>())]
+    #[arg(long)]
     to: Option<Target>,
 
     /// Cast floats to bf16, fp16, fp32 or fp64; routers, quantisation scales and step counters keep their type
@@ -54,7 +52,7 @@ pub struct ConvertArgs {
 
 /// Compare two checkpoints of any formats; exits with 1 if they differ
 #[derive(clap::Args)]
-pub struct DiffArgs {
+pub(crate) struct DiffArgs {
     /// A checkpoint file or folder
     a: Location,
 
@@ -82,7 +80,7 @@ pub struct DiffArgs {
     weights_only: bool,
 }
 
-pub fn convert(args: ConvertArgs, progress: &dyn Progress) -> Result<Outcome> {
+pub(crate) fn convert(args: ConvertArgs, progress: &dyn Progress) -> Result<Outcome> {
     let ConvertArgs {
         source,
         output,
@@ -97,7 +95,7 @@ pub fn convert(args: ConvertArgs, progress: &dyn Progress) -> Result<Outcome> {
     } = args;
     let options =
         ConvertOptions { to, select, strip_prefix, rename, dtype, max_shard_size, overwrite };
-    let (source, note) = trainio_connect::locate_with_note(&source, progress)?;
+    let (source, note) = trainio_models::locate_with_note(&source, progress)?;
     let Some(adapter) = merge_adapter else {
         let mut report = checkpoint::convert(&source, &output, &options, progress)?;
         report.notes.extend(note);
@@ -131,7 +129,7 @@ fn summarise(report: &ConvertReport) -> Summary {
     summary
 }
 
-pub fn diff(args: DiffArgs, progress: &dyn Progress) -> Result<Outcome> {
+pub(crate) fn diff(args: DiffArgs, progress: &dyn Progress) -> Result<Outcome> {
     let options = DiffOptions {
         select_a: args.select_a.or(args.select.clone()),
         select_b: args.select_b.or(args.select),

@@ -13,12 +13,12 @@ use crate::Cli;
 /// For bash or zsh, put `source <(trainio completions SHELL)` in its start-up file; in zsh that goes
 /// after `compinit`. For fish, save the script as `~/.config/fish/completions/trainio.fish`.
 #[derive(clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     /// The shell
     shell: Shell,
 }
 
-pub fn run(args: &Args) -> Result<Outcome> {
+pub(crate) fn run(args: &Args) -> Result<Outcome> {
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut Cli::command(), "trainio", &mut script);
     let script = String::from_utf8_lossy(&script);

@@ -1,13 +1,13 @@
 //! `inspect`, `show` and `verify`.
 
 use trainio_core::{Progress, Result};
-use trainio_report::{Outcome, Subject};
+use trainio_report::{Outcome, ShowOptions, Subject};
 
 use crate::html;
 
 /// Describe a packed file, a token file, a run file or a checkpoint
 #[derive(clap::Args)]
-pub struct InspectArgs {
+pub(crate) struct InspectArgs {
     /// A checkpoint, a packed .npy or Parquet file, RUN.toml, or a .bin/.idx pair by either name or their prefix
     pub path: String,
 
@@ -19,24 +19,20 @@ pub struct InspectArgs {
     tokenizer: Option<String>,
 }
 
-/// Print one pack or document as text, with trained tokens marked
+/// Print one pack, document or raw row as text, with trained tokens marked
 #[derive(clap::Args)]
-pub struct ShowArgs {
-    /// A packed .npy or Parquet file, or a .bin/.idx pair by either name or their prefix
+#[command(mut_arg("valid_key", |it| it.hide(true)), mut_arg("on_bad_row", |it| it.hide(true)))]
+pub(crate) struct ShowArgs {
+    /// A packed .npy or Parquet file, a .bin/.idx pair by either name or their prefix, or raw rows
     pub path: String,
 
-    /// Which pack or document, counted from 0
-    #[arg(long, default_value_t = 0)]
-    pub index: u64,
-
-    /// Hub name, folder or file [default: the one recorded with the data]
-    #[arg(long)]
-    pub tokenizer: Option<String>,
+    #[command(flatten)]
+    pub options: ShowOptions,
 }
 
 /// Read all of a packed file, a token file or a checkpoint, and check structure, values and checksums
 #[derive(clap::Args)]
-pub struct VerifyArgs {
+pub(crate) struct VerifyArgs {
     /// A checkpoint, a packed .npy or Parquet file, or a .bin/.idx pair by either name or their prefix
     pub path: String,
 
@@ -49,17 +45,17 @@ pub struct VerifyArgs {
     pub allow_non_finite: bool,
 }
 
-pub fn inspect(args: &InspectArgs, as_json: bool, progress: &dyn Progress) -> Result<Outcome> {
+pub(crate) fn inspect(
+    args: &InspectArgs,
+    as_json: bool,
+    progress: &dyn Progress,
+) -> Result<Outcome> {
     let (path, subject) = (&args.path, &Subject::of(&args.path)?);
     let tokenizer = args.tokenizer.clone();
     args.page.run(html::Request { path, subject, tokenizer, as_json }, progress)
 }
 
-pub fn show(ShowArgs { path, index, tokenizer }: &ShowArgs) -> Result<Outcome> {
-    Subject::of(path)?.show(path, *index, tokenizer.as_deref())
-}
-
-pub fn verify(args: &VerifyArgs, progress: &dyn Progress) -> Result<Outcome> {
+pub(crate) fn verify(args: &VerifyArgs, progress: &dyn Progress) -> Result<Outcome> {
     let VerifyArgs { path, tokenizer, allow_non_finite } = args;
     Subject::of(path)?.verify(path, tokenizer.as_deref(), *allow_non_finite, progress)
 }

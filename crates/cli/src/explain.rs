@@ -10,7 +10,7 @@ use crate::Printout;
 
 /// List the documents in one step of a training run, with their text
 #[derive(clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     /// The arguments of `build_datasets` and `Loader`, as TOML
     #[arg(value_name = "RUN.toml")]
     run: Location,
@@ -20,7 +20,7 @@ pub struct Args {
     step: u64,
 }
 
-pub fn run(args: Args, as_json: bool, progress: &dyn Progress) -> Result<Printout> {
+pub(crate) fn run(args: Args, as_json: bool, progress: &dyn Progress) -> Result<Printout> {
     let explanation = trainio_loader::explain(&RunFile::read(&args.run)?, args.step, progress)?;
     // An `Outcome` would hold each id as a JSON value, in twenty times the memory.
     let text = match as_json {
@@ -52,10 +52,11 @@ fn describe_sample(origin: &SampleOrigin) -> String {
     let mut lines = vec![format!(
         "sample {sample} (rank {dp_rank}, micro batch {micro_batch}): {source}{epoch}"
     )];
-    for Passage { file, document, tokens, ids, text } in documents {
-        lines.push(format!("  {file}, document {document}, tokens {tokens:?}"));
+    for Passage { file, document, tokens, ids, row, text } in documents {
+        let row = row.as_ref().map(|row| format!(", from {row}")).unwrap_or_default();
+        lines.push(format!("  {file}, document {document}, tokens {tokens:?}{row}"));
         let text = text.clone().unwrap_or_else(|| format!("{ids:?}"));
-        // The bar keeps a document's own lines from passing for ours.
+        // The bar keeps a document's lines from being mistaken for the report's.
         lines.extend(text.lines().map(|line| format!("  | {line}")));
     }
     lines.join("\n")

@@ -2,12 +2,12 @@
 
 use indicatif::DecimalBytes;
 use trainio_core::{Progress, Result};
-use trainio_report::{Options, Outcome, Subject, Summary};
+use trainio_report::{Outcome, PageOptions, Subject, Summary};
 use trainio_store::Location;
 
 #[derive(clap::Args)]
 #[group(id = "page")]
-pub struct Args {
+pub(crate) struct Args {
     /// Write the report as one web page, with charts, that needs no network
     #[arg(long, value_name = "FILE")]
     html: Option<Location>,
@@ -17,8 +17,8 @@ pub struct Args {
     overwrite: bool,
 }
 
-/// What a page would be about.
-pub struct Request<'a> {
+/// The subject of an HTML report, and how to present it.
+pub(crate) struct Request<'a> {
     pub path: &'a str,
     pub subject: &'a Subject,
     pub tokenizer: Option<String>,
@@ -28,13 +28,13 @@ pub struct Request<'a> {
 impl Args {
     /// Writes the page if one is wanted. It takes the place of the text of `inspect`, and
     /// adds the key `html` to the JSON.
-    pub fn run(
+    pub(crate) fn run(
         &self,
         Request { path, subject, tokenizer, as_json }: Request<'_>,
         progress: &dyn Progress,
     ) -> Result<Outcome> {
         let Some(output) = &self.html else { return subject.inspect(path, progress) };
-        let options = Options { tokenizer, overwrite: self.overwrite };
+        let options = PageOptions { tokenizer, overwrite: self.overwrite };
         let page = subject.write_html(path, output, &options, progress)?;
 
         let verb = if page.cached { "Up to date:" } else { "Wrote" };

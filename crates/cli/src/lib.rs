@@ -5,13 +5,12 @@
 
 mod cache;
 mod checkpoint;
-mod choice;
 mod completions;
-mod connect;
 mod examine;
 mod explain;
 mod html;
 mod merge;
+mod models;
 mod pack;
 mod plan;
 mod progress;
@@ -23,7 +22,7 @@ mod tokenize;
 use std::ffi::OsString;
 use std::io::{self, Write};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use trainio_core::display::{is_unprintable, printable, redacted};
 use trainio_core::{Error, ErrorKind, Progress, Result};
 use trainio_report::Outcome;
@@ -53,14 +52,14 @@ enum Command {
     Tokenize(Box<tokenize::Args>),
     Merge(merge::Args),
     Inspect(examine::InspectArgs),
-    Show(examine::ShowArgs),
+    Show(Box<examine::ShowArgs>),
     Verify(examine::VerifyArgs),
     Plan(plan::Args),
     Explain(explain::Args),
     Convert(checkpoint::ConvertArgs),
     Diff(checkpoint::DiffArgs),
-    Import(connect::ImportArgs),
-    Export(connect::ExportArgs),
+    Import(models::ImportArgs),
+    Export(models::ExportArgs),
     Cache(cache::Args),
     Completions(completions::Args),
 }
@@ -72,14 +71,14 @@ impl Command {
             Self::Tokenize(args) => tokenize::run(*args, ray, progress),
             Self::Merge(args) => merge::run(args, progress),
             Self::Inspect(args) => examine::inspect(&args, as_json, progress),
-            Self::Show(args) => examine::show(&args),
+            Self::Show(args) => trainio_report::show(&args.path, &args.options, progress),
             Self::Verify(args) => examine::verify(&args, progress),
             Self::Plan(args) => plan::run(&args, as_json, progress),
             Self::Explain(args) => return explain::run(args, as_json, progress),
             Self::Convert(args) => checkpoint::convert(args, progress),
             Self::Diff(args) => checkpoint::diff(args, progress),
-            Self::Import(args) => connect::import(args, progress),
-            Self::Export(args) => connect::export(args, progress),
+            Self::Import(args) => models::import(args, progress),
+            Self::Export(args) => models::export(args, progress),
             Self::Cache(args) => cache::run(args),
             Self::Completions(args) => completions::run(&args),
         };
@@ -88,10 +87,31 @@ impl Command {
     }
 }
 
-/// What goes to standard output: JSON if that was asked for, and else text.
+/// What goes to standard output: JSON with `--json`, and text otherwise.
 struct Printout {
     text: String,
     is_success: bool,
+}
+
+/// Keeps the panics that the library turns into errors off standard error. It sets the panic hook,
+/// so only a program calls it.
+pub fn hide_caught_panics() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if !trainio_core::is_panic_caught() {
+            report(panic);
+        }
+    }));
+}
+
+/// The long flags of all commands, each with whether it takes a value.
+pub fn flags() -> Vec<(String, bool)> {
+    let mut cli = Cli::command();
+    cli.build();
+    let args = cli.get_subcommands().flat_map(clap::Command::get_arguments);
+    let args = args.filter(|arg| !arg.is_hide_set() && !arg.is_global_set());
+    args.filter_map(|it| Some((it.get_long()?.to_owned(), it.get_action().takes_values())))
+        .collect()
 }
 
 /// Runs a command line, program name first, and returns its exit code.
@@ -99,12 +119,12 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
     run_with_ray(args, &ray::NoRay)
 }
 
-/// [`run`], for a caller that can serve `--ray`.
+/// Like [`run`], for a caller that can support `--ray`.
 pub fn run_with_ray(args: impl IntoIterator<Item = OsString>, ray: &dyn Ray) -> u8 {
     let cli = match Cli::try_parse_from(args) {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() => {
-            // The message quotes arguments, and a shell's `*` makes those from any file's name.
+            // The message quotes arguments, which a shell glob can fill with arbitrary file names.
             let _ = write!(io::stderr(), "{}", printable(&redacted(&error.to_string())));
             return WRONG_USAGE;
         }
@@ -113,7 +133,7 @@ pub fn run_with_ray(args: impl IntoIterator<Item = OsString>, ray: &dyn Ray) -> 
             return 0;
         }
     };
-    // Without the handler an interrupt is a kill, which also leaves no partial result in view.
+    // If this fails, Ctrl-C kills the process, which also publishes no partial result.
     let _ = ctrlc::set_handler(|| {
         if !ray::stop_gently() {
             trainio_store::discard_staged_files(|| {
@@ -150,7 +170,7 @@ fn fail(error: &Error, as_json: bool) -> u8 {
     }
 }
 
-/// JSON lets a string hold some control codes and all direction overrides as they are.
+/// Escapes the control codes and direction overrides that JSON allows unescaped in a string.
 fn printable_json(json: &str) -> String {
     let mut text = String::new();
     for c in json.chars() {
@@ -165,7 +185,7 @@ fn printable_json(json: &str) -> String {
 fn print(text: &str) -> Result<()> {
     let mut stdout = io::stdout().lock();
     match writeln!(stdout, "{text}").and_then(|()| stdout.flush()) {
-        // A reader such as `head` has seen all that it wants.
+        // A reader such as `head` has closed the pipe, which is no error.
         Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         other => other.map_err(|cause| Error::io("write", "standard output", cause)),
     }

@@ -6,5 +6,6 @@ use std::process::ExitCode;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
+    trainio_cli::hide_caught_panics();
     ExitCode::from(trainio_cli::run(std::env::args_os()))
 }

@@ -8,7 +8,7 @@ use crate::html;
 
 /// Say what a training run will read, and build its indexes
 #[derive(clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     /// The arguments of `build_datasets` and `Loader`, as TOML
     #[arg(value_name = "RUN.toml")]
     run: Location,
@@ -17,7 +17,7 @@ pub struct Args {
     page: html::Args,
 }
 
-pub fn run(args: &Args, as_json: bool, progress: &dyn Progress) -> Result<Outcome> {
+pub(crate) fn run(args: &Args, as_json: bool, progress: &dyn Progress) -> Result<Outcome> {
     let (path, subject) = (&args.run.to_string(), &Subject::Run(args.run.clone()));
     args.page.run(html::Request { path, subject, tokenizer: None, as_json }, progress)
 }

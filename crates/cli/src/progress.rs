@@ -4,10 +4,10 @@ use indicatif::{ProgressBar, ProgressStyle};
 use trainio_core::display::printable;
 use trainio_core::{Progress, Unit};
 
-pub struct TerminalProgress(ProgressBar);
+pub(crate) struct TerminalProgress(ProgressBar);
 
 impl TerminalProgress {
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self(ProgressBar::no_length())
     }
 }

@@ -1,10 +1,18 @@
-//! `--ray`. Ray is a Python library, so the Python package lends the command its way to a cluster.
+//! `--ray`. Ray is a Python library, so the Python package supplies the connection to a cluster.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use trainio_core::{Error, ErrorKind, Result, interrupt};
-use trainio_prepare::cluster::Cluster;
+use trainio_jobs::cluster::Cluster;
+
+#[derive(clap::Args)]
+pub(crate) struct RayFlag {
+    /// Run on Ray: HOST:PORT for a cluster, `auto` for the one on this node, or `local` to start one.
+    /// Each task then uses --workers threads, by default 1
+    #[arg(long, value_name = "ADDRESS", help_heading = "Running")]
+    pub ray: Option<String>,
+}
 
 /// A way to join Ray clusters.
 pub trait Ray {
@@ -16,8 +24,8 @@ pub trait Ray {
     ) -> Result<()>;
 }
 
-/// What the plain program has.
-pub struct NoRay;
+/// The [`Ray`] of the standalone binary, which has no Python and so refuses `--ray`.
+pub(crate) struct NoRay;
 
 impl Ray for NoRay {
     fn with_cluster(&self, _: &str, _: &mut (dyn FnMut(&mut dyn Cluster) + Send)) -> Result<()> {
@@ -30,7 +38,7 @@ static IS_ON_CLUSTER: AtomicBool = AtomicBool::new(false);
 static IS_STOPPING: AtomicBool = AtomicBool::new(false);
 
 /// Runs `job` on the cluster at `address`.
-pub fn run_on<T: Send>(
+pub(crate) fn run_on<T: Send>(
     ray: &dyn Ray,
     address: &str,
     job: impl Fn(&mut dyn Cluster) -> Result<T> + Sync,
@@ -46,11 +54,11 @@ pub fn run_on<T: Send>(
 }
 
 /// On the first Ctrl-C, asks a job on a cluster to stop its tasks, which then clean up after
-/// themselves. False if the process should end at once instead.
-pub fn stop_gently() -> bool {
+/// themselves. Returns false if the process should exit at once instead.
+pub(crate) fn stop_gently() -> bool {
     IS_ON_CLUSTER.load(Ordering::Relaxed) && !IS_STOPPING.swap(true, Ordering::Relaxed)
 }
 
-pub fn is_stopping() -> bool {
+pub(crate) fn is_stopping() -> bool {
     IS_STOPPING.load(Ordering::Relaxed)
 }

@@ -66,7 +66,8 @@ fn row(command: &str, arg: &Arg) -> String {
     if arg.get_action().takes_values() {
         let choices = arg.get_possible_values();
         let choices = choices.iter().filter(|it| !it.is_hide_set()).map(|it| it.get_name().into());
-        let defaults = arg.get_default_values().iter().map(|it| it.to_string_lossy().into());
+        let defaults = arg.get_default_values().iter().filter(|_| !arg.is_hide_default_value_set());
+        let defaults = defaults.map(|it| it.to_string_lossy().into());
         let lists: [(_, Vec<String>); 2] =
             [("Choices", choices.collect()), ("Default", defaults.collect())];
         for (label, values) in lists.iter().filter(|(_, values)| !values.is_empty()) {

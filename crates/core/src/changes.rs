@@ -1,4 +1,4 @@
-//! How two sets of settings differ, in words.
+//! Describes how two sets of settings differ.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use crate::display::excerpt;
 
-/// Each setting that differs, by its dotted name and with both values.
+/// Describes each setting that differs, by its dotted name and with both values.
 pub fn changes(old: &Map<String, Value>, new: &Map<String, Value>) -> Vec<String> {
     let mut found = Vec::new();
     compare("", old, new, &mut found);

@@ -1,9 +1,9 @@
-//! Numbers and users' text, written for a terminal.
+//! Formats numbers and user text for a terminal.
 
 use std::borrow::Cow;
 use std::fmt::Display;
 
-/// Whether `c` could move the cursor, recolour or reorder a terminal. Newlines and tabs do not count.
+/// Whether `c` could move the cursor, or recolour or reorder text. Newlines and tabs do not count.
 pub fn is_unprintable(c: char) -> bool {
     let is_direction_mark = matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}');
     // Line and paragraph separators, then embeddings, overrides and isolates.
@@ -11,7 +11,7 @@ pub fn is_unprintable(c: char) -> bool {
     (c.is_control() && c != '\n' && c != '\t') || is_direction_mark || is_layout
 }
 
-/// Escapes all that [`is_unprintable`].
+/// Escapes every character for which [`is_unprintable`] is true.
 pub fn printable(text: &str) -> Cow<'_, str> {
     if !text.contains(is_unprintable) {
         return Cow::Borrowed(text);
@@ -35,7 +35,15 @@ pub fn excerpt(text: &str) -> String {
     format!("{}{ellipsis}", text[..end].replace('\n', "\\n"))
 }
 
-/// Names in backticks, joined by commas; a very long list is cut and counted.
+/// `word` as one argument of a shell command.
+pub fn shell_quoted(word: &str) -> String {
+    match word.chars().all(|it| it.is_ascii_alphanumeric() || "-_./,:=+@".contains(it)) {
+        true => word.into(),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    }
+}
+
+/// Quotes names in backticks and joins them with commas. A long list ends in "and N more".
 pub fn names<T: Display>(names: impl IntoIterator<Item = T>) -> String {
     const MAX_NAMES: usize = 30;
     let mut names = names.into_iter();
@@ -71,7 +79,7 @@ pub fn percent(part: u64, whole: u64) -> String {
     percent_with(2, part, whole)
 }
 
-/// The same with so many decimals. A part is never rounded to nothing, nor to the whole.
+/// [`percent`] with `num_decimals` decimals. A partial share is never rounded to 0% or 100%.
 pub fn percent_with(num_decimals: u8, part: u64, whole: u64) -> String {
     let (places, step) = (usize::from(num_decimals), 0.1_f64.powi(num_decimals.into()));
     let written = |value: f64| format!("{value:.places$}%");
@@ -82,10 +90,10 @@ pub fn percent_with(num_decimals: u8, part: u64, whole: u64) -> String {
     }
 }
 
-/// What stands between a URL's scheme and its storage options.
+/// Separates a URL's scheme from its storage options.
 pub const OPTIONS_MARK: &str = "+options=";
 
-/// `text` less the storage options, the password and the query of each URL in it.
+/// Removes the storage options, the password and the query from each URL in `text`.
 pub fn redacted(text: &str) -> Cow<'_, str> {
     if !text.contains("://") && !text.contains(OPTIONS_MARK) {
         return text.into();
@@ -102,7 +110,7 @@ pub fn redacted(text: &str) -> Cow<'_, str> {
         let (url, later) = after.split_at(after.find(is_end).unwrap_or(after.len()));
         let authority = &url[..url.find(['/', '?']).unwrap_or(url.len())];
         let url = &url[authority.rfind('@').map_or(0, |at| at + 1)..];
-        // In a bucket's key, `?` is a name or a glob.
+        // In an object key, `?` is a literal character or a glob, not a query.
         let query = url.find('?').filter(|_| is_web);
         clean.extend([before, "://", &url[..query.unwrap_or(url.len())]]);
         rest = later;

@@ -26,7 +26,7 @@ pub enum ErrorKind {
     BadRow,
     /// Data that is damaged, or that does not suit the job.
     BadInput,
-    /// Sound input that trainio cannot process with a result known to be right.
+    /// Valid input for which trainio cannot guarantee a correct result.
     Unsupported,
     /// An index past the end of a dataset.
     OutOfRange,
@@ -78,10 +78,10 @@ impl Error {
         Self::new(ErrorKind::Unsupported, message)
     }
 
-    /// An output that is there already. `reason` goes on from "exists, and".
+    /// An error for an output that already exists. `reason` completes "`output` exists, and".
     pub fn exists(output: impl fmt::Display, reason: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Exists, format!("`{output}` exists, and {reason}"))
-            .with_hint("replace it with --overwrite, or choose another output")
+            .with_hint("replace it with `--overwrite`, or choose another output")
     }
 
     /// "cannot `action` `target`: cause", with the kind and hint that the cause implies.
@@ -107,14 +107,14 @@ impl Error {
         self
     }
 
-    /// Changes the kind, for a caller that knows better how far the failure reaches.
+    /// Changes the kind, for a caller that knows whether one row or the whole input is affected.
     #[must_use]
     pub fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.0.kind = kind;
         self
     }
 
-    /// Puts "`place`: " before the message.
+    /// Prefixes the message with a location, as "`place`: ".
     #[must_use]
     pub fn at(mut self, place: impl fmt::Display) -> Self {
         self.0.message = without_secrets(format!("{place}: {}", self.0.message));
@@ -147,7 +147,7 @@ fn without_secrets(text: String) -> String {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // Messages quote users' data, which must not drive their terminal.
+        // Messages quote user data, whose control codes must not reach the terminal.
         f.write_str(&crate::display::printable(self.message()))?;
         match self.hint() {
             Some(hint) => write!(f, "\n\nhint: {}", crate::display::printable(hint)),

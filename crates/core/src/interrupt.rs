@@ -1,6 +1,6 @@
-//! Lets Ctrl-C reach a thread that waits, far below any [`Progress`](crate::Progress).
+//! Lets Ctrl-C reach a waiting thread that has no access to a [`Progress`](crate::Progress).
 //!
-//! The host gives a thread a check, and [`parallel`](crate::parallel) hands it on to the workers.
+//! The program sets a check on a thread, and [`parallel`](crate::parallel) passes it to workers.
 //! Other threads, such as one that saves in the background, are not affected.
 
 use std::cell::RefCell;
@@ -20,12 +20,12 @@ pub fn watch(check: Option<Check>) {
     CHECK.set(check);
 }
 
-/// The check of this thread, to hand on to one that works for it.
+/// Returns this thread's check, to pass on to its worker threads.
 pub fn current() -> Option<Check> {
     CHECK.try_with(|check| check.borrow().clone()).ok().flatten()
 }
 
-/// Fails if this thread should stop. Whatever waits for long calls it many times a second.
+/// Fails if this thread should stop. Long waits call it many times a second.
 pub fn check() -> Result<()> {
     match current().is_some_and(|is_interrupted| is_interrupted()) {
         true => Err(Error::new(ErrorKind::Cancelled, "interrupted")),

@@ -1,23 +1,22 @@
-//! What every trainio crate shares: one [`Error`], one way to report [`Progress`], one way to
-//! spread [`parallel`] work without changing its order, and safe [`display`] of users' text.
+//! What every trainio crate shares: one [`Error`], one [`Sample`], one way to declare [`options`],
+//! to report [`Progress`] and to spread [`parallel`] work in order, and safe [`display`] of text.
 
 mod changes;
-pub mod choice;
-pub mod cpu;
 pub mod display;
 mod error;
 pub mod interrupt;
+pub mod options;
 mod panics;
 pub mod parallel;
-pub mod parquet_schema;
 mod progress;
-mod python_spacing;
+mod sample;
+pub mod text;
 
 pub use changes::changes;
 pub use error::{Error, ErrorKind, Result};
-pub use panics::catch_quietly;
+pub use panics::{catch_panic, is_panic_caught};
 pub use progress::{Progress, Silent, Unit};
-pub use python_spacing::PythonSpacing;
+pub use sample::{Column, Origin, Sample};
 
 /// The version of trainio, recorded in the files that it writes.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -10,7 +10,7 @@ use std::thread;
 
 use crate::{Error, Result, interrupt};
 
-/// The most threads that a job starts, whatever it is asked for.
+/// The most threads that a job starts, however many are requested.
 const MAX_WORKERS: usize = 1024;
 /// Items in flight per worker: enough to ride out one slow item, few enough to bound memory.
 const WINDOW_PER_WORKER: usize = 4;
@@ -28,7 +28,7 @@ pub fn num_workers(requested: Option<usize>) -> Result<usize> {
 ///
 /// Each thread makes its own state with `init`, when it gets its first item. The threads take
 /// turns to pull items and to run the sink, so one worker means one thread. The error returned is
-/// the first in item order, whichever thread met it.
+/// the first in item order, whichever thread hit it.
 pub fn for_each_ordered<Item, State, Output: Send>(
     num_workers: usize,
     items: impl Iterator<Item = Result<Item>> + Send,
@@ -57,7 +57,7 @@ pub fn for_each_ordered<Item, State, Output: Send>(
     thread::scope(|scope| {
         for _ in 1..num_workers {
             let check = interrupt::current();
-            // Where the system refuses a thread, the others do its share.
+            // If a thread cannot be spawned, the others do its share.
             let _ = thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, move || {
                 interrupt::watch(check);
                 run_worker();
@@ -72,7 +72,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Results that wait for their turn.
+/// Finished results that wait for earlier ones.
 struct Queue<Output> {
     state: Mutex<QueueState<Output>>,
     changed: Condvar,
@@ -107,8 +107,8 @@ impl<Output> Queue<Output> {
         self.changed.notify_all();
     }
 
-    /// Files a result, then sinks every result whose turn has come. The turn moves on only after
-    /// the sink returns, so a second thread finds nothing to sink and goes back to work.
+    /// Stores a result, then sinks every result that is next in order. `next_number` advances only
+    /// after the sink returns, so a second thread finds nothing to sink and goes back to work.
     fn deliver(&self, number: usize, output: Result<Output>, sink: impl Fn(Output) -> Result<()>) {
         let mut state = lock(&self.state);
         state.waiting.insert(number, output);

@@ -1,4 +1,4 @@
-//! How a long job tells its caller how far it is, and learns that it should stop.
+//! Progress reporting and cancellation for long jobs.
 
 use crate::{Error, ErrorKind, Result};
 
@@ -11,12 +11,12 @@ pub enum Unit {
     Items,
 }
 
-/// The caller's side of a running job. Any thread may call it.
+/// Receives a job's progress, and can cancel the job. Any thread may call it.
 pub trait Progress: Sync {
     /// A new stage starts, and the one before it is over.
     fn begin(&self, _stage: &str, _total: Option<u64>, _unit: Unit) {}
 
-    /// The current stage is `amount` units further.
+    /// Advances the current stage by `amount` units.
     fn add(&self, _amount: u64) {}
 
     /// Whether the caller wants the job to stop.

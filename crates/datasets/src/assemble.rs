@@ -1,4 +1,4 @@
-//! From a recipe to a dataset: index each source, and blend them.
+//! Builds a dataset from a recipe by indexing each source and blending them.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,48 +7,66 @@ use trainio_core::display::{counted, grouped};
 use trainio_core::parallel::{for_each_ordered, num_workers};
 use trainio_core::{Error, ErrorKind, Progress, Result, Unit};
 
-use crate::blend::Blend;
+use crate::blend::{Blend, BlendOrder, Member};
 use crate::cache::Cache;
 use crate::corpus::Corpus;
+use crate::order::{Edges, Extent, Samples, Shape};
 use crate::paths::MAX_SOURCES;
 use crate::recipe::{Corpora, Recipe};
-use crate::source::{Edges, Extent, Samples, Shape, Source};
-use crate::{Dataset, Order, megatron, stable};
+use crate::{Order, TokenSplit, megatron, stable};
 
-/// Megatron builds each source of a weighted blend for this much more than its quota.
+/// Megatron builds each source of a weighted blend with this fraction more samples than its quota.
 const MEGATRON_SURPLUS: f64 = 0.005;
 
 /// A source before it is indexed.
 struct Entry<'a> {
     path: &'a str,
     corpus: &'a Arc<Corpus>,
-    /// How often its blend lists the same content before it. Each listing has its own order.
+    /// How many times the blend lists the same content earlier. Each listing has its own order.
     repetition: u64,
 }
 
 struct Assembler<'a> {
-    recipe: &'a Recipe,
+    recipe: &'a Arc<Recipe>,
     cache: Cache<'a>,
     entries: Vec<Entry<'a>>,
-    /// For each stage, the numbers of its entries.
+    /// For each stage, the indices of its sources in `entries`.
     members: Vec<Vec<usize>>,
 }
 
 /// The sources, their blend and its length.
-type Assembly = (Vec<Source>, Blend, u64);
+type Assembly = (Vec<TokenSplit>, BlendOrder, u64);
 
-pub fn assemble(recipe: Recipe, corpora: &Corpora, progress: &dyn Progress) -> Result<Dataset> {
+pub(crate) fn assemble(
+    recipe: Recipe,
+    corpora: &Corpora,
+    progress: &dyn Progress,
+) -> Result<Blend<TokenSplit>> {
+    let recipe = Arc::new(recipe);
     let assembler = Assembler::new(&recipe, corpora, progress)?;
-    let (sources, blend, num_samples) = match recipe.order {
+    let (sources, order, num_samples) = match recipe.order {
         Order::Stable => assembler.stable()?,
         Order::Megatron => assembler.megatron()?,
     };
-    Ok(Dataset { recipe: Arc::new(recipe), sources: sources.into(), blend, num_samples })
+    let member = |(dataset, entry): (TokenSplit, &Entry)| {
+        Member::new(dataset.path.clone(), (entry.corpus.fingerprint(), entry.repetition), dataset)
+    };
+    Ok(Blend {
+        has_source_numbers: sources.len() > 1 || recipe.stages[0].1.is_blend(),
+        is_remote: sources.iter().any(|source| source.corpus.is_remote()),
+        sources: sources.into_iter().zip(&assembler.entries).map(member).collect(),
+        order,
+        num_samples,
+    })
 }
 
 impl<'a> Assembler<'a> {
-    fn new(recipe: &'a Recipe, corpora: &'a Corpora, progress: &'a dyn Progress) -> Result<Self> {
-        // Stages know a source by its content, so it goes on where it was under any name.
+    fn new(
+        recipe: &'a Arc<Recipe>,
+        corpora: &'a Corpora,
+        progress: &'a dyn Progress,
+    ) -> Result<Self> {
+        // Sources are identified by content, so one continues across stages under any name.
         let (mut entries, mut numbers, mut members) = (Vec::new(), HashMap::new(), Vec::new());
         for (_, mix) in &recipe.stages {
             let mut listings = HashMap::new();
@@ -75,24 +93,17 @@ impl<'a> Assembler<'a> {
     fn stable(&self) -> Result<Assembly> {
         let sources = self.index_all(|_| None)?;
         let epoch_samples = |&source: &usize| sources[source].samples.epoch().num_samples;
-        let mut stages = Vec::new();
-        for ((start, mix), members) in self.recipe.stages.iter().zip(&self.members) {
-            let mut weights = match &mix.weights {
-                Some(weights) => stable::whole_weights(weights),
-                None => members.iter().map(epoch_samples).collect(),
-            };
-            if members.len() == 1 || weights.iter().all(|&weight| weight == 0) {
-                weights.fill(1);
-            }
-            stages.push(stable::Stage { start: *start, sources: members.clone(), weights });
-        }
+        let stages = self.recipe.stages.iter().zip(&self.members);
+        let stages = stages
+            .map(|((start, mix), members)| mix.to_stage(*start, members.clone(), epoch_samples))
+            .collect();
         let one_epoch = || sources.iter().map(|source| source.samples.epoch().num_samples).sum();
         let num_samples = self.recipe.num_samples.unwrap_or_else(one_epoch);
         if num_samples == 0 {
             return Err(self.too_short(&sources[0]));
         }
         let schedule = stable::Schedule::new(stages, sources.len());
-        Ok((sources, Blend::Stable(Arc::new(schedule)), num_samples))
+        Ok((sources, BlendOrder::Stable(Arc::new(schedule)), num_samples))
     }
 
     fn megatron(&self) -> Result<Assembly> {
@@ -107,12 +118,12 @@ impl<'a> Assembler<'a> {
         }
         let total = lengths.iter().sum();
         if !mix.is_blend() {
-            return Ok((sources, Blend::Single, total));
+            return Ok((sources, BlendOrder::Single, total));
         }
         let weights = megatron::normalize(&Vec::from_iter(lengths.iter().map(|&n| n as f64)));
         let num_samples = request.map_or(total, |request| request.min(total));
         let blend = |limits| megatron::Blend::new(&weights, limits, num_samples, self.cache);
-        // Asked for a length, Megatron lets no source retire, and fails if one then runs dry.
+        // Given a length, Megatron drops no exhausted source, and fails if it draws from one.
         let suffices = |blend: &megatron::Blend| {
             blend.counts(num_samples).iter().zip(&lengths).all(|(drawn, length)| drawn <= length)
         };
@@ -120,7 +131,11 @@ impl<'a> Assembler<'a> {
             Some(blend) => blend,
             None => blend(Some(&lengths))?,
         };
-        Ok((sources, Blend::Megatron(Arc::new(blend)), num_samples))
+        Ok((
+            sources,
+            BlendOrder::Megatron(Arc::new(blend), mix.weights.as_deref().map(megatron::normalize)),
+            num_samples,
+        ))
     }
 
     fn megatron_weighted(&self, weights: &[f64], request: u64) -> Result<Assembly> {
@@ -133,7 +148,7 @@ impl<'a> Assembler<'a> {
         let request =
             |source: usize| Some((quotas[source] * (1.0 + MEGATRON_SURPLUS)).ceil() as u64);
         let mut sources = self.index_all(request)?;
-        // Where the blend draws more than a source was built for, Megatron gives up.
+        // Megatron fails if the blend draws more than a source was built for. Rebuild it instead.
         for ((source, entry), drawn) in
             sources.iter_mut().zip(&self.entries).zip(blend.counts(num_samples))
         {
@@ -141,11 +156,11 @@ impl<'a> Assembler<'a> {
                 *source = self.index(entry, Some(drawn), 1)?;
             }
         }
-        Ok((sources, Blend::Megatron(Arc::new(blend)), num_samples))
+        Ok((sources, BlendOrder::Megatron(Arc::new(blend), Some(weights)), num_samples))
     }
 
-    /// Indexes every source, in Megatron's order for the samples that `request` asks of it.
-    fn index_all(&self, request: impl Fn(usize) -> Option<u64> + Sync) -> Result<Vec<Source>> {
+    /// Indexes every source. In Megatron's order, `request` gives the samples needed from each.
+    fn index_all(&self, request: impl Fn(usize) -> Option<u64> + Sync) -> Result<Vec<TokenSplit>> {
         let (progress, num_sources) = (self.cache.progress, self.entries.len());
         let stage = format!("indexing the {} split", self.recipe.split);
         progress.begin(&stage, Some(num_sources as u64), Unit::Items);
@@ -163,8 +178,8 @@ impl<'a> Assembler<'a> {
         Ok(sources)
     }
 
-    fn index(&self, entry: &Entry, request: Option<u64>, num_workers: usize) -> Result<Source> {
-        let Recipe { order, seed, share, split, .. } = *self.recipe;
+    fn index(&self, entry: &Entry, request: Option<u64>, num_workers: usize) -> Result<TokenSplit> {
+        let Recipe { order, seed, share, split, .. } = **self.recipe;
         let (corpus, shape, cache) = (entry.corpus, self.recipe.objective.shape(split), self.cache);
         let edges = match (shape, order) {
             (Shape::Rows(_), _) => Edges::Documents,
@@ -198,13 +213,9 @@ impl<'a> Assembler<'a> {
                     cache,
                 )?),
             };
-            let id = match entry.repetition {
-                0 => corpus.fingerprint().to_string(),
-                earlier => format!("{}#{}", corpus.fingerprint(), earlier + 1),
-            };
             let (path, corpus) =
                 (trainio_core::display::redacted(entry.path).into_owned(), corpus.clone());
-            Ok(Source { path, id, corpus, extent, key, samples })
+            Ok(TokenSplit { recipe: self.recipe.clone(), path, corpus, extent, key, samples })
         };
         build().map_err(|error: Error| match error.kind() {
             ErrorKind::Cancelled => error,
@@ -216,7 +227,7 @@ impl<'a> Assembler<'a> {
         format!("the {} split of `{path}`", self.recipe.split)
     }
 
-    fn too_short(&self, source: &Source) -> Error {
+    fn too_short(&self, source: &TokenSplit) -> Error {
         let (found, length) = (source.extent.num_tokens(), self.recipe.objective.seq_length());
         let (found, length) = (counted(found, "token"), grouped(length.into()));
         Error::bad_input(format!("it has {found}, too few for one sample of {length}"))

@@ -1,41 +1,58 @@
 //! Batches as flat arrays, which become NumPy arrays without a copy.
 
-/// The arrays of some samples. The first axis of each counts the samples.
+/// What a trainer gets for one forward pass: values under the keys that it expects.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Batch {
-    /// The arrays, under Megatron's keys.
-    pub arrays: Vec<Array>,
+    /// The keys with their values, in order.
+    pub fields: Vec<(&'static str, Field)>,
+    /// Whether a transformers model must be called with `use_cache=False`. With its cache on, it
+    /// lets the samples of a pack see each other.
+    pub needs_cache_off: bool,
+}
+
+/// One value of a [`Batch`]. An array has its elements in row-major order, then its shape.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Field {
+    /// An array of booleans.
+    Bool(Vec<bool>, Vec<usize>),
+    /// An array of 16-bit integers.
+    I16(Vec<i16>, Vec<usize>),
+    /// An array of 32-bit integers.
+    I32(Vec<i32>, Vec<usize>),
+    /// An array of 64-bit integers.
+    I64(Vec<i64>, Vec<usize>),
+    /// An array of 32-bit floats.
+    F32(Vec<f32>, Vec<usize>),
+    /// A plain integer.
+    Int(u32),
+    /// A plain list of integers.
+    List(Vec<u32>),
+    /// A plain boolean.
+    Flag(bool),
+    /// Python's `None`.
+    None,
 }
 
 impl Batch {
-    /// The array called `name`.
-    pub fn get(&self, name: &str) -> Option<&Array> {
-        self.arrays.iter().find(|array| array.name == name)
+    /// The value under `key`.
+    pub fn get(&self, key: &str) -> Option<&Field> {
+        self.fields.iter().find(|(own, _)| *own == key).map(|(_, field)| field)
     }
 
-    pub(crate) fn push(&mut self, name: &'static str, shape: &[usize], values: Values) {
-        self.arrays.push(Array { name, shape: shape.to_vec(), values });
+    /// The memory that the arrays take.
+    pub fn num_bytes(&self) -> usize {
+        let sizes = self.fields.iter().map(|(_, field)| match field {
+            Field::Bool(values, _) => size_of_val(&values[..]),
+            Field::I16(values, _) => size_of_val(&values[..]),
+            Field::I32(values, _) => size_of_val(&values[..]),
+            Field::I64(values, _) => size_of_val(&values[..]),
+            Field::F32(values, _) => size_of_val(&values[..]),
+            Field::Int(_) | Field::List(_) | Field::Flag(_) | Field::None => 0,
+        });
+        sizes.sum()
     }
-}
 
-/// One named array of a [`Batch`].
-#[derive(Clone, Debug, PartialEq)]
-pub struct Array {
-    /// Its key.
-    pub name: &'static str,
-    /// The length of each axis.
-    pub shape: Vec<usize>,
-    /// The elements in row-major order.
-    pub values: Values,
-}
-
-/// The elements of an [`Array`].
-#[derive(Clone, Debug, PartialEq)]
-#[expect(missing_docs, reason = "the names are those of the types")]
-pub enum Values {
-    Bool(Vec<bool>),
-    I16(Vec<i16>),
-    I32(Vec<i32>),
-    I64(Vec<i64>),
-    F32(Vec<f32>),
+    pub(crate) fn push(&mut self, key: &'static str, field: Field) {
+        self.fields.push((key, field));
+    }
 }

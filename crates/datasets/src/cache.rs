@@ -1,5 +1,5 @@
-//! Indexes on disk: named by what they are built from, built by whoever comes first, and shared
-//! by all processes of a machine through one map.
+//! The on-disk index cache. An index is named by its inputs, built by the first process that needs
+//! it, and shared by all processes of a machine through a memory map.
 //!
 //! A file is the index's tables, a JSON [`Trailer`], the trailer's length as a `u64`, and the
 //! checksum of all that. One that fails any check is built again.
@@ -9,9 +9,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use trainio_core::{Error, ErrorKind, Progress, Result};
-use trainio_store::{Fingerprint, Hasher, Location, Staged, Versioned, publish};
+use trainio_store::{
+    Fingerprint, Hasher, Location, Once, Staged, Versioned, find_or_claim, publish,
+};
 
-/// Smaller files are read, not mapped, because a process may hold only so many maps.
+/// Smaller files are read, not mapped, because a process has a limited number of memory maps.
 const MIN_MAPPED_BYTES: u64 = 32 << 10;
 const BLOCK_BYTES: usize = 256 << 10;
 const CHECKSUM_BYTES: u64 = 16;
@@ -27,21 +29,21 @@ impl<Facts: Serialize + DeserializeOwned> Versioned for Trailer<Facts> {
     const VERSION: u32 = 1;
 }
 
-/// The tables of an index, and the few facts that its builder found.
-pub struct Index<Facts> {
+/// The tables of an index, and the small summary (`facts`) that its builder returned.
+pub(crate) struct Index<Facts> {
     pub tables: Bytes,
     pub facts: Facts,
 }
 
 #[derive(Clone, Copy)]
-pub struct Cache<'a> {
+pub(crate) struct Cache<'a> {
     pub folder: &'a Location,
     pub progress: &'a dyn Progress,
 }
 
 impl Cache<'_> {
-    /// The index that `inputs` describe completely. `build` writes it if it is not there.
-    pub fn index<Facts: Serialize + DeserializeOwned>(
+    /// Loads the index that `inputs` fully determine. `build` writes it if it is not cached.
+    pub(crate) fn index<Facts: Serialize + DeserializeOwned>(
         &self,
         name: &str,
         inputs: Value,
@@ -51,19 +53,20 @@ impl Cache<'_> {
         let version = Trailer::<Facts>::VERSION;
         let location = self.folder.join(format!("{name}-v{version}-{built_from}.index"));
         let was_missing = !location.exists();
-        if let Some(index) = self.load(&location, built_from)? {
-            return Ok(index);
-        }
-        let staged = Staged::create_with_progress(&location, self.progress).map_err(with_remedy)?;
-        if was_missing && location.exists() {
+        let claim = || Staged::create_with_progress(&location, self.progress).map_err(with_remedy);
+        let find = |claim: Option<&mut Staged>| match claim {
             // Another process has built it. Checking it under the lock would make all ranks queue.
-            drop(staged);
-            return self.index(name, inputs, build);
-        }
-        // Another process may have mended it while this one waited for the lock.
-        if let Some(index) = self.load(&location, built_from)? {
-            return Ok(index);
-        }
+            Some(_) if was_missing && location.exists() => Ok(Some(None)),
+            _ => Ok(self.load(&location, built_from)?.map(Some)),
+        };
+        let staged = match find_or_claim(claim, find)? {
+            Once::Found(Some(index), _) => return Ok(index),
+            Once::Found(None, claim) => {
+                drop(claim);
+                return self.index(name, inputs, build);
+            }
+            Once::Claimed(staged) => staged,
+        };
         let mut tables = Tables(staged);
         let trailer = Trailer { built_from, facts: build(&mut tables)? }.to_json()?;
         let Tables(mut staged) = tables;
@@ -77,7 +80,7 @@ impl Cache<'_> {
         })
     }
 
-    /// The index at `location`, if it is there, intact and the one asked for.
+    /// Loads the index at `location`, if it exists, is intact and matches `built_from`.
     fn load<Facts: Serialize + DeserializeOwned>(
         &self,
         location: &Location,
@@ -87,7 +90,7 @@ impl Cache<'_> {
         let Some(num_checked) = source.num_bytes().checked_sub(CHECKSUM_BYTES) else {
             return Ok(None);
         };
-        // Reading, not mapping, leaves only the pages that samples need in this process.
+        // Hash through reads, so that only the mapped pages that samples need become resident.
         let mut hasher = Hasher::new();
         let mut buffer = vec![0; BLOCK_BYTES.min(num_checked as usize)];
         for offset in (0..num_checked).step_by(BLOCK_BYTES) {
@@ -121,11 +124,11 @@ fn with_remedy(error: Error) -> Error {
 }
 
 /// Where a builder writes its tables, one after the other.
-pub struct Tables(Staged);
+pub(crate) struct Tables(Staged);
 
 impl Tables {
     /// Appends `values`, each as `to_bytes` encodes it.
-    pub fn append<T: Copy, const SIZE: usize>(
+    pub(crate) fn append<T: Copy, const SIZE: usize>(
         &mut self,
         values: &[T],
         to_bytes: impl Fn(T) -> [u8; SIZE],
@@ -140,21 +143,21 @@ impl Tables {
 }
 
 #[inline]
-pub fn u32_at(table: &[u8], index: u64) -> u32 {
+pub(crate) fn u32_at(table: &[u8], index: u64) -> u32 {
     u32::from_le_bytes(table.as_chunks().0[index as usize])
 }
 
 #[inline]
-pub fn u64_at(table: &[u8], index: u64) -> u64 {
+pub(crate) fn u64_at(table: &[u8], index: u64) -> u64 {
     u64::from_le_bytes(table.as_chunks().0[index as usize])
 }
 
-/// The last index in a rising table of `u64`, starting with 0, whose value is at most `value`.
+/// The last index whose value is at most `value`, in an ascending `u64` table that starts with 0.
 ///
-/// These tables sum shuffled lengths, so they are close to a line. A guess from that line costs
-/// two or three cache misses, where halving a large table costs ten.
+/// These tables are prefix sums of shuffled lengths, so they are nearly linear. Interpolation costs
+/// two or three cache misses, where a binary search of a large table costs ten.
 #[inline]
-pub fn last_at_most(table: &[u8], value: u64) -> u64 {
+pub(crate) fn last_at_most(table: &[u8], value: u64) -> u64 {
     let entries: &[[u8; 8]] = table.as_chunks().0;
     let (at, last) = (|index: usize| u64::from_le_bytes(entries[index]), entries.len() - 1);
     let slope = last as f64 / at(last).max(1) as f64;

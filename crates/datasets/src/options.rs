@@ -20,7 +20,7 @@ pub enum Kind {
 
 choice!(Kind);
 
-/// Which sample has which number.
+/// The order of the samples.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Order {
@@ -33,7 +33,7 @@ pub enum Order {
 
 choice!(Order);
 
-/// A blend that takes over from a training sample on.
+/// A blend that replaces the previous one from a given training sample on.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Stage {
@@ -58,11 +58,11 @@ pub struct SpecialIds {
     pub sentinels: Option<Vec<u32>>,
 }
 
-/// What to build. The options of the objectives have megatron-core's names, and `None` is their
-/// default for the kind; `docs/datasets.md` lists those.
+/// The options of a pretraining dataset. Objective options have megatron-core's names, and `None`
+/// selects the default for the kind; `docs/datasets.md` lists those.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Options {
+pub struct PretrainingOptions {
     /// The objective.
     pub kind: Kind,
     /// One source, a list, a flat weighted list, or those under `train`, `validation` and `test`.
@@ -74,13 +74,13 @@ pub struct Options {
     pub seq_length: u32,
     /// The shares of training, validation and test, as in `900,50,50`.
     pub split: Option<String>,
-    /// What all shuffles and masks derive from.
+    /// The seed of all shuffles and masks.
     pub seed: u64,
     /// The length of each split. `None` is one epoch, and 0 leaves the split out.
     pub num_samples: [Option<u64>; 3],
-    /// Which sample has which number.
+    /// The order of the samples.
     pub order: Order,
-    /// Later blends of the training split, by rising start.
+    /// Later blends of the training split, in ascending order of `start`.
     pub stages: Vec<Stage>,
     /// Validation and test read every source once, whatever the weights and `num_samples` say.
     pub full_validation: bool,
@@ -112,7 +112,7 @@ pub struct Options {
     pub masking_max_ngram: Option<u16>,
     /// BERT and T5: the pieces of a word are masked together.
     pub masking_do_full_word: Option<bool>,
-    /// BERT and T5: as many tokens again change places.
+    /// BERT and T5: a second set of tokens, as large as the masked one, is permuted.
     pub masking_do_permutation: Option<bool>,
     /// BERT and T5: long spans are the likelier ones.
     pub masking_use_longer_ngrams: Option<bool>,
@@ -123,12 +123,12 @@ pub struct Options {
     /// T5: the number of decoder positions.
     pub seq_length_decoder: Option<u32>,
 
-    /// Where relative paths start, if not in the working folder.
+    /// The base of relative paths. The default is the working directory.
     #[serde(skip)]
     pub base_folder: Option<Location>,
 }
 
-impl Default for Options {
+impl Default for PretrainingOptions {
     fn default() -> Self {
         Self {
             kind: Kind::default(),

@@ -6,21 +6,22 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use trainio_core::display::excerpt;
 use trainio_core::{Error, ErrorKind, Result};
-use trainio_corpus::indexed::{FileNames, find_prefixes};
-use trainio_store::Location;
+use trainio_store::{Location, within_folder};
+use trainio_token_files::indexed::{FileNames, find_prefixes};
 
 use crate::split::{DEFAULT_SPLIT, Share};
+use crate::{Stage, stable};
 
-/// A sample's `dataset_id` has 16 bits and a sign.
-pub const MAX_SOURCES: usize = i16::MAX as usize;
+/// A sample's `dataset_id` is an `i16`.
+pub(crate) const MAX_SOURCES: usize = i16::MAX as usize;
 
-/// Sources as the user named them. Without weights, each weighs its length.
+/// Sources as the user named them. Without weights, each is weighted by its length.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Mix {
+pub(crate) struct Mix {
     pub paths: Vec<String>,
     pub weights: Option<Vec<f64>>,
-    /// The files of each source that was given as a list, under its name in `paths`. A stored
-    /// recipe has its files found already.
+    /// The files of each source that was given as a list, keyed by its name in `paths`. This is not
+    /// saved, since a recipe already holds the resolved shards.
     #[serde(skip)]
     lists: BTreeMap<String, Vec<String>>,
 }
@@ -28,7 +29,7 @@ pub struct Mix {
 impl Mix {
     /// Reads one path, a list of paths, or a list of weight, path, weight, path. In a list, an
     /// inner list of paths is one source.
-    pub fn parse(value: &Value) -> Result<Self> {
+    pub(crate) fn parse(value: &Value) -> Result<Self> {
         let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
         if items.is_empty() || value.is_null() {
             return Err(Error::usage("`paths` names no source"));
@@ -63,15 +64,49 @@ impl Mix {
         Ok(Self { paths, weights, lists })
     }
 
+    /// This blend from sample 0 on, and each of the `later` ones from its start.
+    pub(crate) fn followed_by(self, later: &[Stage]) -> Result<Vec<(u64, Self)>> {
+        let mut stages = vec![(0, self)];
+        for stage in later {
+            let (start, previous) = (stage.start, stages[stages.len() - 1].0);
+            if start <= previous {
+                return Err(Error::usage(format!(
+                    "a stage starts at {start}, after one at {previous}"
+                ))
+                .with_hint("`paths` is the stage at 0; list the later ones by rising `start`"));
+            }
+            let mix = Self::parse(&stage.paths);
+            stages.push((start, mix.map_err(|error| error.at(format!("the stage at {start}")))?));
+        }
+        Ok(stages)
+    }
+
+    /// This blend as a stage of the stable order. `length` gives the samples in an epoch of a source.
+    pub(crate) fn to_stage(
+        &self,
+        start: u64,
+        sources: Vec<usize>,
+        length: impl Fn(&usize) -> u64,
+    ) -> stable::Stage {
+        let mut weights = match &self.weights {
+            Some(weights) => stable::whole_weights(weights),
+            None => sources.iter().map(length).collect(),
+        };
+        if sources.len() == 1 || weights.iter().all(|&weight| weight == 0) {
+            weights.fill(1);
+        }
+        stable::Stage { start, sources, weights }
+    }
+
     /// The name of each source, with the prefixes, globs or folders that it is made of.
-    pub fn sources(&self) -> impl Iterator<Item = (&String, &[String])> {
+    pub(crate) fn sources(&self) -> impl Iterator<Item = (&String, &[String])> {
         let patterns =
             |path| self.lists.get(path).map_or(std::slice::from_ref(path), Vec::as_slice);
         self.paths.iter().map(move |path| (path, patterns(path)))
     }
 
-    /// Whether samples say which source they are from.
-    pub fn is_blend(&self) -> bool {
+    /// Whether this is a blend, whose samples carry a `dataset_id`.
+    pub(crate) fn is_blend(&self) -> bool {
         self.paths.len() > 1 || self.weights.is_some()
     }
 }
@@ -83,7 +118,10 @@ fn as_number(item: &Value) -> Option<f64> {
 }
 
 /// The sources of each split, and the share of them that it reads.
-pub fn parse_splits(paths: &Value, split: Option<&str>) -> Result<[Option<(Mix, Share)>; 3]> {
+pub(crate) fn parse_splits(
+    paths: &Value,
+    split: Option<&str>,
+) -> Result<[Option<(Mix, Share)>; 3]> {
     let Value::Object(by_split) = paths else {
         let mix = Mix::parse(paths)?;
         let shares = Share::parse_three(split.unwrap_or(DEFAULT_SPLIT))?;
@@ -119,24 +157,14 @@ pub fn parse_splits(paths: &Value, split: Option<&str>) -> Result<[Option<(Mix, 
     }
 }
 
-/// `path` as seen from `base_folder`, whose own name is never a glob.
-pub fn within(base_folder: Option<&Location>, path: &str) -> Result<String> {
-    let is_relative = Location::parse(path)?.is_local();
-    Ok(match base_folder.filter(|_| is_relative) {
-        Some(folder) if path.contains(['*', '?', '[']) => match folder.join(path) {
-            literal if FileNames::around(&literal).exists() => literal.spelled(),
-            _ => {
-                let escaped = Location::parse(&glob::Pattern::escape(&folder.spelled()))?;
-                escaped.join(path).spelled()
-            }
-        },
-        Some(folder) => folder.join(path).spelled(),
-        None => path.to_owned(),
-    })
+/// [`within_folder`] for the prefix of a token file.
+pub(crate) fn within(base_folder: Option<&Location>, path: &str) -> Result<String> {
+    let Some(folder) = base_folder else { return Ok(path.to_owned()) };
+    within_folder(folder, path, |literal| FileNames::around(literal).exists())
 }
 
 /// The absolute prefixes of the shards that one path stands for, sorted.
-pub fn find_shards(path: &str, base_folder: Option<&Location>) -> Result<Vec<Location>> {
+pub(crate) fn find_shards(path: &str, base_folder: Option<&Location>) -> Result<Vec<Location>> {
     let prefixes =
         find_prefixes(&within(base_folder, path)?).map_err(|error| match error.kind() {
             ErrorKind::NotFound if path.parse::<f64>().is_ok() => error.with_hint(FORMS),

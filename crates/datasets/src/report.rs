@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+use trainio_token_files::packed::RowOrigin;
 
 /// What a range of samples takes from one source.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -11,9 +12,9 @@ pub struct SourceSummary {
     pub path: String,
     /// The samples in the range that come from it.
     pub num_samples: u64,
-    /// The tokens in those samples. For BERT and T5, it is reckoned from the mean row.
+    /// The tokens in those samples. For BERT and T5, it is estimated from the mean row.
     pub num_tokens: u64,
-    /// How many times over those tokens cover what the source has to give.
+    /// How many passes over the source's usable tokens that amounts to.
     pub num_epochs: f64,
     /// The whole samples in one epoch.
     pub num_samples_per_epoch: u64,
@@ -21,14 +22,14 @@ pub struct SourceSummary {
     pub num_documents: u64,
     /// The tokens in this split of the source.
     pub num_stored_tokens: u64,
-    /// What no sample of an epoch holds.
+    /// The stored text that no sample of an epoch includes.
     pub left_out: Vec<LeftOut>,
 }
 
 /// Text that is stored and not served.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LeftOut {
-    /// What it is, as a noun phrase.
+    /// What is left out, as a noun phrase such as "empty documents".
     pub cause: String,
     /// The documents that are left out whole.
     pub num_documents: u64,
@@ -52,8 +53,8 @@ impl LeftOut {
 }
 
 /// Where a sample comes from.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Origin {
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Provenance {
     /// The source's number, which is the sample's `dataset_id`.
     pub source: usize,
     /// The source as the user named it.
@@ -66,15 +67,18 @@ pub struct Origin {
     pub spans: Vec<DocumentSpan>,
 }
 
-/// A part of one document.
+/// A part of one document, or one sample of a pack.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct DocumentSpan {
-    /// The prefix of the token file.
+    /// The prefix of the token file, or `pack N`.
     pub prefix: String,
     /// The document's number in that file.
     pub document: u64,
-    /// Which of the document's tokens.
+    /// The range of tokens within the document.
     pub tokens: Range<u64>,
-    /// Their ids.
+    /// The ids of those tokens.
     pub ids: Vec<u32>,
+    /// The row that a packed sample was made from, if its file records that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub row: Option<RowOrigin>,
 }

@@ -1,186 +1,92 @@
-//! One split of one source, in one order: from a sample number to runs of stored tokens.
+//! One split of one corpus as a dataset of GPT windows, or of BERT or T5 rows.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde_json::json;
 use trainio_core::display::{counted, grouped};
-use trainio_core::{Error, Result};
+use trainio_core::options::to_table;
+use trainio_core::{Column, Error, Progress, Result, Sample};
 use trainio_shuffle::keyed::Key;
+use trainio_store::Prefetch;
 
-use crate::LeftOut;
 use crate::corpus::Corpus;
-use crate::split::Share;
+use crate::objective::{self, room_for};
+use crate::order::{Extent, Located, Samples, Shape, WindowShape};
+use crate::recipe::Recipe;
+use crate::split::Split;
+use crate::stable::Purpose;
+use crate::{Batch, Dataset, Identity, LeftOut, Order, Provenance, SourceSummary, Traits};
+use crate::{megatron, stable};
 
-/// How GPT cuts joined documents.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct WindowShape {
-    pub seq_length: u64,
-    /// The tokens that a window shares with the next, for its last label: 1 or 0.
-    pub overlap: u64,
-    pub keeps_partial: bool,
+/// This many samples are located and prefetched before any is read, so their cache misses overlap.
+const NUM_AHEAD: usize = 4;
+
+/// One source of a [`PretrainingDataset`](crate::PretrainingDataset). A sample has one sequence
+/// for each stretch of a document in a window, or for each sentence in a row.
+pub struct TokenSplit {
+    pub(crate) recipe: Arc<Recipe>,
+    /// The path as the user gave it.
+    pub(crate) path: String,
+    pub(crate) corpus: Arc<Corpus>,
+    pub(crate) extent: Extent,
+    /// The key from which the stable order derives this source's random draws.
+    pub(crate) key: Key,
+    pub(crate) samples: Box<dyn Samples>,
 }
 
-impl WindowShape {
-    /// The number of full windows in so many tokens.
-    pub fn num_full(&self, num_tokens: u64) -> u64 {
-        num_tokens.saturating_sub(self.overlap) / self.seq_length
+impl TokenSplit {
+    fn shape(&self) -> Shape {
+        self.recipe.objective.shape(self.recipe.split)
     }
 
-    /// The tokens after the last of `num_windows` windows.
-    pub fn num_left(&self, num_tokens: u64, num_windows: u64) -> u64 {
-        let overlap = if num_windows > 0 { self.overlap } else { 0 };
-        num_tokens.saturating_sub(num_windows * self.seq_length + overlap)
+    fn locate(&self, number: u64, located: &mut Located) -> Result<()> {
+        located.runs.clear();
+        self.samples.locate(&self.corpus, number, located)
     }
-}
 
-/// How BERT and T5 cut a document.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct RowShape {
-    pub max_tokens: u32,
-    pub min_sentences: u32,
-    pub short_probability: f64,
-}
-
-impl RowShape {
-    /// The counters for documents that no order uses: the empty ones, and the too short.
-    pub fn unusable_documents() -> [LeftOut; 2] {
-        [EMPTY_DOCUMENTS, "documents of one sentence"].map(LeftOut::new)
-    }
-}
-
-pub const EMPTY_DOCUMENTS: &str = "empty documents";
-
-#[derive(Clone, Copy, Debug)]
-pub enum Shape {
-    Windows(WindowShape),
-    Rows(RowShape),
-}
-
-/// The stretch of a corpus that a split reads.
-#[derive(Clone, Debug, Serialize)]
-pub struct Extent {
-    pub documents: Range<u64>,
-    pub sequences: Range<u64>,
-    pub tokens: Range<u64>,
-}
-
-/// What the edges of a split are counted in.
-#[derive(Clone, Copy)]
-pub enum Edges {
-    Documents,
-    Sequences,
-    /// Sequences, moved back to the start of a document so that none is in two splits.
-    SequencesInWholeDocuments,
-}
-
-impl Extent {
-    pub fn new(corpus: &Corpus, share: Share, edges: Edges) -> Result<Self> {
-        let cut = share.of(corpus.num_sequences());
-        let document = |sequence| if sequence == 0 { Ok(0) } else { corpus.document_of(sequence) };
-        let documents = match edges {
-            Edges::Documents => share.of(corpus.num_documents()),
-            _ => document(cut.start)?..document(cut.end)?,
-        };
-        let sequences = match edges {
-            Edges::Sequences => cut,
-            _ => corpus.first_sequence(documents.start)?..corpus.first_sequence(documents.end)?,
-        };
-        let tokens = corpus.tokens_of(&sequences)?;
-        if tokens.is_empty() {
-            let total = counted(corpus.num_documents(), "document");
-            let error = Error::bad_input(format!("it is empty: it gets no token of {total}"));
-            return Err(match share == Share::WHOLE {
-                true => error,
-                false => error.with_hint("give it a larger share in `split`, or a share of 0"),
-            });
+    fn read_one(&self, number: u64, located: &Located) -> Result<Sample> {
+        let num_tokens = located.runs.iter().map(|run| (run.end - run.start) as usize).sum();
+        let (mut ids, mut ends) =
+            (room_for(&[num_tokens])?, Vec::with_capacity(located.runs.len()));
+        for run in &located.runs {
+            self.corpus.read(run, |tokens| tokens.append_ids(&mut ids))?;
+            ends.push(ids.len());
         }
-        Ok(Self { documents, sequences, tokens })
-    }
-
-    pub fn num_documents(&self) -> u64 {
-        self.documents.end.saturating_sub(self.documents.start)
-    }
-
-    pub fn num_tokens(&self) -> u64 {
-        self.tokens.end - self.tokens.start
-    }
-}
-
-/// What one epoch of a source holds.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Epoch {
-    pub num_samples: u64,
-    /// The tokens that are not left out.
-    pub num_tokens: u64,
-    pub left_out: Vec<LeftOut>,
-}
-
-impl Epoch {
-    /// The epoch of a source whose rows leave out `left_out`. There must be a row.
-    pub fn of_rows(num_rows: u64, extent: &Extent, left_out: &[LeftOut]) -> Result<Self> {
-        let left_out: Vec<_> = left_out.iter().filter(|l| l.is_something()).cloned().collect();
-        if num_rows == 0 {
-            let causes = left_out.iter().map(|l| format!("{}: {}", l.cause, l.num_documents));
-            let causes = causes.collect::<Vec<_>>().join("; ");
-            return Err(Error::bad_input(format!("no document is usable ({causes})")).with_hint(
-                "tokenize with `--split-sentences`; or, in the stable order, any text does for \
-                 T5 and for BERT without `classification_head`",
-            ));
+        self.check_ids(&ids, located)?;
+        let mut sample = Sample { ids, ends, ..Sample::default() };
+        if let Shape::Rows(_) = self.shape() {
+            let seed = Purpose::Masks.under(self.key).with(number).bits();
+            sample.set(objective::TARGET_LENGTH, Column::Count(located.target.into()));
+            sample.set(objective::MASK_SEED, Column::Count(seed));
+            if self.recipe.order == Order::Megatron {
+                sample.set(objective::NUMPY_SEED, Column::Count(self.recipe.seed + number));
+            }
         }
-        let num_left_out: u64 = left_out.iter().map(|left_out| left_out.num_tokens).sum();
-        let num_tokens = extent.num_tokens().saturating_sub(num_left_out);
-        Ok(Self { num_samples: num_rows, num_tokens, left_out })
-    }
-}
-
-/// Where the tokens of one sample are.
-#[derive(Default)]
-pub struct Located {
-    /// Parts of documents for a window; adjacent sentences for a row.
-    pub runs: Vec<Range<u64>>,
-    /// The most tokens that a row may keep.
-    pub target: u32,
-}
-
-/// An order of the samples of one source.
-pub trait Samples: Send + Sync {
-    fn epoch(&self) -> &Epoch;
-
-    /// Appends the runs of a sample.
-    fn locate(&self, corpus: &Corpus, sample: u64, located: &mut Located) -> Result<()>;
-
-    /// The epoch that a sample belongs to, if epochs follow one another.
-    fn epoch_of(&self, _sample: u64) -> Option<u64> {
-        None
+        Ok(sample)
     }
 
-    /// How many samples there are, if the order has an end.
-    fn num_samples(&self) -> u64 {
-        u64::MAX
+    /// Checks that every id is in the vocabulary or, if its size is unknown, fits in a `u32`.
+    fn check_ids(&self, ids: &[u32], located: &Located) -> Result<()> {
+        let limit = self.recipe.vocab_size.unwrap_or(u32::MAX);
+        if trainio_cpu::vectorized(|| ids.iter().fold(0, |most, &id| id.max(most))) < limit {
+            return Ok(());
+        }
+        // A stored value may have been too wide for `ids`, and the message should show it.
+        let mut stored = Vec::new();
+        for run in &located.runs {
+            self.corpus.read(run, |tokens| tokens.append_to(&mut stored))?;
+        }
+        let largest = self.recipe.vocab_size.map_or(u32::MAX.into(), |size| i64::from(size) - 1);
+        let Some(id) = stored.iter().find(|id| !(0..=largest).contains(id)) else { return Ok(()) };
+        let message = format!("`{}` holds the id {id}, and ids go from 0 to {largest}", self.path);
+        Err(Error::bad_input(message).with_hint(
+            "give the tokenizer that made the corpus; if this is it, the file is damaged",
+        ))
     }
 
-    /// The tokens that just miss being read when the dataset ends after `num_samples` of these.
-    fn num_tail_tokens(&self, _num_samples: u64) -> u64 {
-        0
-    }
-}
-
-pub struct Source {
-    /// As the user named it.
-    pub path: String,
-    /// The hash of its content, with `#2` and so on if a blend lists that content again.
-    pub id: String,
-    pub corpus: Arc<Corpus>,
-    pub extent: Extent,
-    /// What the stable order's draws for this source derive from.
-    pub key: Key,
-    pub samples: Box<dyn Samples>,
-}
-
-impl Source {
     /// Refuses to list the documents of a window that holds very many.
-    pub fn check_listable(&self, shape: WindowShape) -> Result<()> {
+    fn check_listable(&self, shape: WindowShape) -> Result<()> {
         const MAX_SEQUENCES: u64 = 1 << 18;
         let num_sequences = self.extent.sequences.end - self.extent.sequences.start;
         let scaled = u128::from(shape.seq_length) * u128::from(num_sequences);
@@ -195,10 +101,121 @@ impl Source {
             .with_hint("check `seq_length`")),
         }
     }
+}
 
-    /// Says in `located` where a sample is.
-    pub fn locate(&self, sample: u64, located: &mut Located) -> Result<()> {
-        located.runs.clear();
-        self.samples.locate(&self.corpus, sample, located)
+impl Dataset for TokenSplit {
+    fn num_samples(&self) -> u64 {
+        self.samples.num_samples()
+    }
+
+    fn traits(&self) -> Traits {
+        Traits {
+            seq_length: Some(self.recipe.objective.seq_length().into()),
+            is_for_evaluation: self.recipe.split != Split::Train,
+            has_megatron_order: self.recipe.order == Order::Megatron,
+            is_remote: self.corpus.is_remote(),
+            ..Traits::default()
+        }
+    }
+
+    fn read(&self, numbers: &[u64]) -> Result<Vec<Sample>> {
+        self.recipe.objective.check_memory(numbers.len())?;
+        let mut samples = Vec::with_capacity(numbers.len());
+        let mut ahead: [Located; NUM_AHEAD] = Default::default();
+        for numbers in numbers.chunks(NUM_AHEAD) {
+            for (&number, located) in numbers.iter().zip(&mut ahead) {
+                self.locate(number, located)?;
+                located.runs.iter().for_each(|run| self.corpus.warm(run));
+            }
+            for (&number, located) in numbers.iter().zip(&ahead) {
+                samples.push(self.read_one(number, located)?);
+            }
+        }
+        Ok(samples)
+    }
+
+    fn collate(&self, samples: Vec<Sample>) -> Result<Batch> {
+        self.recipe.objective.batch(&self.recipe.vocabulary, &samples)
+    }
+
+    fn prefetch(&self, numbers: &[u64]) -> Prefetch {
+        let (mut reads, mut located) = (Vec::new(), Located::default());
+        for &number in numbers.iter().filter(|_| self.corpus.is_remote()) {
+            if self.locate(number, &mut located).is_ok() {
+                reads.extend(located.runs.iter().filter_map(|run| self.corpus.remote_bytes(run)));
+            }
+        }
+        Prefetch::of(reads).unwrap_or_default()
+    }
+
+    fn provenance(&self, number: u64) -> Result<Provenance> {
+        let mut located = Located::default();
+        if let Shape::Windows(shape) = self.shape() {
+            self.check_listable(shape)?;
+        }
+        self.locate(number, &mut located)?;
+        if let Shape::Rows(_) = self.shape() {
+            // The sentences of a row are one stretch of one document.
+            located.runs.dedup_by(|next, all| {
+                all.end = next.end;
+                true
+            });
+        }
+        let runs = located.runs.iter().filter(|run| !run.is_empty());
+        Ok(Provenance {
+            source: 0,
+            path: self.path.clone(),
+            sample_in_source: number,
+            epoch: self.samples.epoch_of(number),
+            spans: runs.map(|run| self.corpus.describe(run)).collect::<Result<_>>()?,
+        })
+    }
+
+    fn summary(
+        &self,
+        numbers: Range<u64>,
+        run_length: u64,
+        _: &dyn Progress,
+    ) -> Result<Vec<SourceSummary>> {
+        let (epoch, num_samples) = (self.samples.epoch(), numbers.end - numbers.start);
+        let num_tokens = match self.shape() {
+            Shape::Windows(shape) if !shape.keeps_partial => num_samples * shape.seq_length,
+            _ => {
+                let scaled = u128::from(num_samples) * u128::from(epoch.num_tokens);
+                (scaled / u128::from(epoch.num_samples.max(1))) as u64
+            }
+        };
+        let tail = LeftOut {
+            num_tokens: self.samples.num_tail_tokens(run_length),
+            ..LeftOut::new("tokens after the last full window")
+        };
+        let left_out = epoch.left_out.iter().cloned().chain([tail]);
+        Ok(vec![SourceSummary {
+            path: self.path.clone(),
+            num_samples,
+            num_tokens,
+            num_epochs: num_tokens as f64 / epoch.num_tokens.max(1) as f64,
+            num_samples_per_epoch: epoch.num_samples,
+            num_documents: self.extent.num_documents(),
+            num_stored_tokens: self.extent.num_tokens(),
+            left_out: left_out.filter(LeftOut::is_something).collect(),
+        }])
+    }
+
+    /// The settings that all sources of a blend share. The blend adds their content.
+    fn identity(&self) -> Identity {
+        let Recipe { order, seed, split, share, num_samples, .. } = *self.recipe;
+        let version = if order == Order::Stable { stable::VERSION } else { megatron::VERSION };
+        let mut identity =
+            to_table(&json!({"order": order, "order_version": version, "seed": seed}));
+        identity.extend(to_table(&self.recipe.objective));
+        identity.extend(to_table(&json!({"part": split, "split": share})));
+        if !self.recipe.vocabulary.replacements.is_empty() {
+            identity.insert("vocabulary".into(), json!(self.recipe.vocabulary.fingerprint()));
+        }
+        if order == Order::Megatron {
+            identity.insert("num_samples".into(), json!(num_samples));
+        }
+        identity
     }
 }

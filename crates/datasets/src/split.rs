@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 use trainio_core::display::excerpt;
 use trainio_core::{Error, Result, choice};
 
-pub const DEFAULT_SPLIT: &str = "900,50,50";
+pub(crate) const DEFAULT_SPLIT: &str = "900,50,50";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Split {
+pub(crate) enum Split {
     Train,
     Validation,
     Test,
@@ -19,18 +19,18 @@ pub enum Split {
 choice!(Split);
 
 impl Split {
-    pub const ALL: [Self; 3] = [Self::Train, Self::Validation, Self::Test];
+    pub(crate) const ALL: [Self; 3] = [Self::Train, Self::Validation, Self::Test];
 }
 
-/// A stretch of a source, as two fractions of its length.
+/// A part of a source, as the fractions of its length where it starts and ends.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Share(f64, f64);
+pub(crate) struct Share(f64, f64);
 
 impl Share {
-    pub const WHOLE: Self = Self(0.0, 1.0);
+    pub(crate) const WHOLE: Self = Self(0.0, 1.0);
 
-    /// The shares in a text like `900,50,50`; `None` for a zero one.
-    pub fn parse_three(text: &str) -> Result<[Option<Self>; 3]> {
+    /// Parses a text like `900,50,50`. A share of zero is `None`.
+    pub(crate) fn parse_three(text: &str) -> Result<[Option<Self>; 3]> {
         let is_plain = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
         let numbers: Option<Vec<f64>> = (text.split([',', '/', ' ']))
             .filter(|part| !part.is_empty())
@@ -50,8 +50,8 @@ impl Share {
         }))
     }
 
-    /// The share's part of `count` things, rounded as Python rounds.
-    pub fn of(self, count: u64) -> Range<u64> {
+    /// The range that this share covers among `count` items, rounded as Python rounds.
+    pub(crate) fn of(self, count: u64) -> Range<u64> {
         let edge = |fraction: f64| ((fraction * count as f64).round_ties_even() as u64).min(count);
         edge(self.0)..edge(self.1)
     }

@@ -4,36 +4,36 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use trainio_core::{Error, Result};
-use trainio_corpus::indexed::TokenizerRecord;
 use trainio_store::{Fingerprint, Hasher, Location};
+use trainio_token_files::indexed::TokenizerRecord;
 use trainio_tokenizer::{Tokenizer, TokenizerOptions, TokenizerType};
 
 use crate::corpus::Corpus;
-use crate::{Options, Order};
+use crate::{Order, PretrainingOptions};
 
 /// The tokenizer that was given, and the one that the corpus records. They agree.
-pub struct Tokenizers {
+pub(crate) struct Tokenizers {
     pub loaded: Option<Tokenizer>,
     pub recorded: Option<TokenizerRecord>,
-    /// How to load either, where that is known.
+    /// How to load the given tokenizer, else the recorded one, if that is known.
     pub spec: Option<TokenizerSpec>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct TokenizerSpec {
+pub(crate) struct TokenizerSpec {
     pub name: String,
     options: TokenizerOptions,
 }
 
 impl TokenizerSpec {
-    pub fn load(&self) -> Result<Tokenizer> {
+    pub(crate) fn load(&self) -> Result<Tokenizer> {
         Tokenizer::load_with(&self.name, &self.options)
     }
 }
 
 impl Tokenizers {
-    pub fn new<'a>(
-        options: &Options,
+    pub(crate) fn new<'a>(
+        options: &PretrainingOptions,
         corpora: impl Iterator<Item = &'a Arc<Corpus>>,
     ) -> Result<Self> {
         let mut records = corpora.flat_map(|corpus| corpus.tokenizer_records());
@@ -86,7 +86,7 @@ impl Tokenizers {
     }
 
     /// The given tokenizer, else the recorded one. `purpose` says what needs it.
-    pub fn require(&mut self, purpose: &str) -> Result<Tokenizer> {
+    pub(crate) fn require(&mut self, purpose: &str) -> Result<Tokenizer> {
         if let Some(tokenizer) = &self.loaded {
             return Ok(tokenizer.clone());
         }
@@ -102,7 +102,7 @@ impl Tokenizers {
         self.check().map(|()| tokenizer)
     }
 
-    pub fn vocab_size(&self) -> Option<u32> {
+    pub(crate) fn vocab_size(&self) -> Option<u32> {
         let recorded = self.recorded.as_ref().map(|record| record.vocab_size);
         self.loaded.as_ref().map(Tokenizer::vocab_size).or(recorded)
     }
@@ -126,8 +126,8 @@ impl Tokenizers {
 
 /// What masking needs to know of each id.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Vocabulary {
-    /// Whether the token goes on with the word before it.
+pub(crate) struct Vocabulary {
+    /// For each id, whether the token continues the previous word.
     pub continues_word: Vec<bool>,
     /// The ids that may stand in for a masked token.
     pub replacements: Vec<u32>,
@@ -135,7 +135,7 @@ pub struct Vocabulary {
 
 impl Vocabulary {
     /// `reserved` are special ids that the tokenizer may not know as such.
-    pub fn new(tokenizer: &Tokenizer, order: Order, reserved: &[u32]) -> Result<Self> {
+    pub(crate) fn new(tokenizer: &Tokenizer, order: Order, reserved: &[u32]) -> Result<Self> {
         let tokens: Vec<_> = (0..tokenizer.vocab_size()).map(|id| tokenizer.token(id)).collect();
         let is_ordinary = |id| !tokenizer.is_special(id) && !reserved.contains(&id);
         let marker = match order {
@@ -157,7 +157,7 @@ impl Vocabulary {
         Ok(vocabulary)
     }
 
-    pub fn fingerprint(&self) -> Fingerprint {
+    pub(crate) fn fingerprint(&self) -> Fingerprint {
         let mut hasher = Hasher::new();
         hasher.update(&Vec::from_iter(self.continues_word.iter().map(|&flag| u8::from(flag))));
         hasher.update(&Vec::from_iter(self.replacements.iter().flat_map(|id| id.to_le_bytes())));
@@ -168,11 +168,11 @@ impl Vocabulary {
 /// How a vocabulary shows where words start.
 #[derive(Clone, Copy)]
 enum Marker {
-    /// WordPiece: `##` goes on with a word.
+    /// WordPiece: `##` continues a word.
     Hashes,
-    /// SentencePiece: `▁` starts one.
+    /// SentencePiece: `▁` starts a word.
     LowBlock,
-    /// Byte-level BPE: `Ġ` starts one.
+    /// Byte-level BPE: `Ġ` starts a word.
     SpaceByte,
 }
 
@@ -185,8 +185,8 @@ impl Marker {
         markers.into_iter().max_by_key(|&(start, _)| count(start)).map_or(Self::Hashes, |m| m.1)
     }
 
-    /// Scripts written without spaces would make one word of a sentence, so only Latin, Greek and
-    /// Cyrillic letters go on with one. The ranges are fixed: Unicode's tables change over time.
+    /// Only Latin, Greek and Cyrillic letters continue a word, or a script without spaces would
+    /// make a sentence one word. The ranges are fixed because Unicode's tables change over time.
     fn continues(self, token: &str) -> bool {
         match self {
             Self::Hashes => token.starts_with("##"),

@@ -1,33 +1,32 @@
-//! The documents in one step of a run, found without a replay.
+//! Finds the documents in one step of a run, without replaying it.
 
 use std::ops::Range;
 
 use serde::Serialize;
-use trainio_core::display::{counted, grouped, redacted};
+use trainio_core::display::{counted, grouped};
 use trainio_core::{Error, ErrorKind, Progress, Result, Unit};
-use trainio_corpus::packed::PackedDataset;
-use trainio_datasets::{Dataset, build_datasets};
+use trainio_datasets::{Dataset, RowOrigin};
 use trainio_tokenizer::Tokenizer;
 
 use crate::run_file::training_split;
-use crate::{Cursor, Data, Options, RunFile, Sampler, Source};
+use crate::{Cursor, Data, LoaderOptions, RunFile, Sampler, Splits};
 
-/// A step is held whole, so these bound the memory. Both are beyond any published run's.
+/// A whole step is held in memory, so these bound its size. Both exceed any published run's.
 const MAX_PASSAGES: u64 = 1 << 20;
 const MAX_TOKENS: u64 = 1 << 27;
 
 /// What one optimiser step reads.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Explanation {
-    /// The steps before it.
+    /// The step number, from 0.
     pub step: u64,
-    /// The samples before it.
+    /// The samples consumed before this step.
     pub first_sample: u64,
-    /// The samples in it.
+    /// The number of samples in this step.
     pub global_batch_size: u64,
-    /// Those samples, by micro batch and then by rank.
+    /// The samples of this step, ordered by micro batch and then by rank.
     pub samples: Vec<SampleOrigin>,
-    /// Why there is no text, if there is none.
+    /// Why the ids could not be decoded, if they were not.
     pub notes: Vec<String>,
 }
 
@@ -53,36 +52,35 @@ pub struct SampleOrigin {
 pub struct Passage {
     /// The prefix of the token file, or the pack.
     pub file: String,
-    /// The document's number there.
+    /// The document's number in that file.
     pub document: u64,
-    /// Which of its tokens.
+    /// The range of tokens within the document.
     pub tokens: Range<u64>,
-    /// Their ids.
+    /// The ids of those tokens.
     pub ids: Vec<u32>,
-    /// Their text, if there is a tokenizer.
+    /// The source, file and line of the row that a packed sample was made from, if that is recorded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub row: Option<RowOrigin>,
+    /// The decoded text, if there is a tokenizer.
     pub text: Option<String>,
 }
 
-/// What the run reads after `step` steps.
+/// Lists what the run reads in step `step`, counted from 0.
 pub fn explain(run: &RunFile, step: u64, progress: &dyn Progress) -> Result<Explanation> {
-    let (mut explanation, tokenizer) = match &run.data {
-        Data::Pretraining(options) => {
-            let mut options = options.clone();
-            options.num_samples[1..].fill(Some(0));
-            let [train, ..] = build_datasets(&options, progress)?;
-            let train = training_split(train)?;
-            let found = trace(&train, &run.loader, step, progress, |at| sample_origin(&train, at))?;
-            (found, train.tokenizer())
-        }
-        Data::Packed(options) => {
-            let [train, ..] = options.open()?;
-            let train = training_split(train)?;
-            let source = redacted(&options.paths[0].join(", ")).into_owned();
-            let origin = |at| pack_origin(&train, &source, at);
-            let recorded = || Some(train.file().record()?.tokenizer_name.clone());
-            let tokenizer = options.tokenizer.clone().or_else(recorded).filter(|it| !it.is_empty());
-            let tokenizer = tokenizer.as_deref().map(Tokenizer::load);
-            (trace(&train, &run.loader, step, progress, origin)?, tokenizer)
+    // The other splits need no index.
+    let (mut run, mut named) = (run.clone(), None);
+    match &mut run.data {
+        Data::Pretraining(options) => options.num_samples[1..].fill(Some(0)),
+        Data::Packed(options) => named = options.tokenizer.clone(),
+    }
+    let splits = run.open(progress)?;
+    let [train, ..] = splits.datasets();
+    let mut explanation = trace(&*training_split(train)?, &run.loader, step, progress)?;
+    let tokenizer = match &splits {
+        Splits::Pretraining([train, ..]) => train.as_ref().and_then(|train| train.tokenizer()),
+        Splits::Packed(packs) => {
+            let recorded = || Some(packs[0].as_ref()?.file().record()?.tokenizer_name.clone());
+            named.or_else(recorded).filter(|it| !it.is_empty()).as_deref().map(Tokenizer::load)
         }
     };
     match tokenizer.unwrap_or_else(|| Err(Error::usage("the data records no tokenizer"))) {
@@ -100,13 +98,12 @@ pub fn explain(run: &RunFile, step: u64, progress: &dyn Progress) -> Result<Expl
 }
 
 fn trace(
-    source: &impl Source,
-    options: &Options,
+    dataset: &dyn Dataset,
+    options: &LoaderOptions,
     step: u64,
     progress: &dyn Progress,
-    origin: impl Fn(u64) -> Result<SampleOrigin>,
 ) -> Result<Explanation> {
-    let mut sampler = Sampler::new(source, options)?;
+    let mut sampler = Sampler::new(dataset, options)?;
     sampler.check_position(0)?;
     let schedule = sampler.schedule().clone();
     let consumed = schedule.after_steps(0, step);
@@ -118,7 +115,7 @@ fn trace(
         return Err(Error::new(ErrorKind::OutOfRange, message).with_hint("steps count from 0"));
     }
     let global_batch_size = schedule.size_at(consumed);
-    // Each sample has a passage, and even dealing so many would take seconds.
+    // Check early: each sample has a passage, and even assigning that many would take seconds.
     check_size(step, global_batch_size, 0)?;
     progress.begin("reading samples", Some(global_batch_size), Unit::Items);
     let (mut samples, mut num_passages, mut num_tokens) = (Vec::new(), 0, 0);
@@ -126,7 +123,7 @@ fn trace(
         for dp_rank in 0..sampler.dp_size() {
             let numbers = sampler.samples(Cursor { consumed, micro_batch }, dp_rank);
             for sample in numbers.into_iter().flatten() {
-                let found = origin(sample)?;
+                let found = sample_origin(dataset, sample)?;
                 num_passages += found.documents.len() as u64;
                 num_tokens += found.documents.iter().map(|it| it.ids.len() as u64).sum::<u64>();
                 check_size(step, num_passages, num_tokens)?;
@@ -148,29 +145,16 @@ fn check_size(step: u64, num_passages: u64, num_tokens: u64) -> Result<()> {
         .with_hint("in Python, `dataset.origin(index)` gives one sample at a time"))
 }
 
-fn sample_origin(dataset: &Dataset, sample: u64) -> Result<SampleOrigin> {
-    let origin = dataset.origin(sample)?;
+fn sample_origin(dataset: &dyn Dataset, sample: u64) -> Result<SampleOrigin> {
+    let origin = dataset.provenance(sample)?;
     let documents = origin.spans.into_iter().map(|span| Passage {
         file: span.prefix,
         document: span.document,
         tokens: span.tokens,
         ids: span.ids,
+        row: span.row,
         text: None,
     });
     let (source, epoch, documents) = (origin.path, origin.epoch, documents.collect());
     Ok(SampleOrigin { source, epoch, documents, ..SampleOrigin::default() })
-}
-
-fn pack_origin(dataset: &PackedDataset, source: &str, item: u64) -> Result<SampleOrigin> {
-    let number = dataset.pack_number(item);
-    let pack = dataset.file().pack(number)?;
-    let documents = pack.samples().zip(0..).map(|(span, document)| Passage {
-        file: format!("pack {number}"),
-        document,
-        tokens: 0..span.len() as u64,
-        ids: pack.ids()[span].to_vec(),
-        text: None,
-    });
-    let (source, documents) = (source.to_owned(), documents.collect());
-    Ok(SampleOrigin { source, documents, ..SampleOrigin::default() })
 }

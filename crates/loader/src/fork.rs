@@ -1,7 +1,7 @@
-//! Keeps a `fork` from catching a thread in the middle of a batch.
+//! Keeps a `fork` from happening while a thread is building a batch.
 //!
 //! A child inherits every lock as it stood, and none of the threads that would release them. A
-//! host that forks calls [`before`], then [`after_in_parent`] or [`after_in_child`]. The gate is
+//! program that forks calls [`before`], then [`after_in_parent`] or [`after_in_child`]. The gate is
 //! two counters, so it has no lock of its own to inherit.
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -12,7 +12,7 @@ static NUM_BUSY: AtomicUsize = AtomicUsize::new(0);
 static NUM_FORKING: AtomicUsize = AtomicUsize::new(0);
 const NAP: Duration = Duration::from_micros(200);
 
-/// Runs `work` at a time when the process does not fork. Calls must not nest.
+/// Runs `work` while no fork is in progress, and delays forks until it ends. Calls must not nest.
 pub fn excluded<T>(work: impl FnOnce() -> T) -> T {
     struct Busy;
     impl Drop for Busy {
@@ -41,7 +41,7 @@ pub fn before() {
     }
 }
 
-/// Lets work go on.
+/// Lets work resume after the fork.
 pub fn after_in_parent() {
     NUM_FORKING.fetch_sub(1, SeqCst);
 }

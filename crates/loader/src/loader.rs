@@ -1,34 +1,39 @@
-//! One rank's micro batches, built ahead, with a position that counts only what was handed over.
+//! Builds one rank's micro batches ahead. The position counts only those that the caller received.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value;
 use trainio_core::{Error, Result};
+use trainio_datasets::{Batch, Dataset, check_same};
 
 use crate::prefetch::Prefetcher;
-use crate::state::{Saved, check_same};
-use crate::{Cursor, Options, Sampler, Samples, Source, State};
+use crate::state::Saved;
+use crate::window::Window;
+use crate::{Cursor, LoaderOptions, Sampler, Samples, State};
 
 const DEFAULT_NUM_WORKERS: usize = 2;
 const DEFAULT_PREFETCH: usize = 32;
 const MAX_PREFETCH: usize = 1 << 16;
+/// The samples of a remote dataset that are fetched ahead before the first is served.
+const FIRST_WINDOW: usize = 128;
 
-/// A batch, with what it holds and where it stands in the run.
+/// A micro batch, with its sample numbers and its position in the run.
 #[derive(Debug)]
-pub struct MicroBatch<B> {
+pub struct MicroBatch {
     /// The arrays.
-    pub batch: B,
+    pub batch: Batch,
     /// The number of each sample in it.
     pub samples: Samples,
-    /// Its step, and its place in that step.
+    /// Its step, and its position in that step.
     pub cursor: Cursor,
 }
 
-/// What came of asking for a batch.
+/// The result of asking for a batch.
 #[derive(Debug)]
-pub enum Next<B> {
-    /// The batch, which now counts as handed over.
-    Ready(MicroBatch<B>),
+pub enum Next {
+    /// The batch, which now counts as consumed.
+    Ready(MicroBatch),
     /// It is not built yet. Ask again.
     Pending,
     /// The pass is over.
@@ -36,31 +41,34 @@ pub enum Next<B> {
 }
 
 /// The batches in flight, from the loader's cursor up to `cursor`.
-struct Ahead<S: Source> {
-    prefetcher: Prefetcher<S>,
+struct Ahead {
+    prefetcher: Prefetcher,
     cursor: Cursor,
+    /// How many of these batches the prefetcher has been asked to build.
     num_batches: usize,
+    /// For a remote dataset, every batch in flight. The prefetcher builds only the oldest of them.
+    window: Option<Window>,
 }
 
-/// Serves a source to one data-parallel rank. Threads start with the first batch.
-pub struct Loader<S: Source> {
-    /// As it was given, so that restoring one state leaves no trace for the next.
-    original: S,
-    source: S,
-    options: Options,
+/// Serves a dataset to one data-parallel rank. Threads start with the first batch.
+pub struct Loader {
+    /// The dataset as it was given, so that restoring one state does not affect the next restore.
+    original: Arc<dyn Dataset>,
+    dataset: Arc<dyn Dataset>,
+    options: LoaderOptions,
     sampler: Sampler,
     dp_rank: u64,
     num_workers: usize,
     prefetch: usize,
     cursor: Cursor,
     end_of_pass: u64,
-    ahead: Option<Ahead<S>>,
+    ahead: Option<Ahead>,
 }
 
-impl<S: Source> Loader<S> {
+impl Loader {
     /// A loader at the start of the run.
-    pub fn new(source: S, options: &Options) -> Result<Self> {
-        let sampler = Sampler::new(&source, options)?;
+    pub fn new(dataset: Arc<dyn Dataset>, options: &LoaderOptions) -> Result<Self> {
+        let sampler = Sampler::new(&*dataset, options)?;
         let (dp_rank, dp_size) = (options.dp_rank.unwrap_or(0), sampler.dp_size());
         if dp_rank >= dp_size {
             let message = format!("`dp_rank` is {dp_rank}, but must be below `dp_size` {dp_size}");
@@ -71,8 +79,8 @@ impl<S: Source> Loader<S> {
         let num_workers = options.num_workers.unwrap_or(DEFAULT_NUM_WORKERS);
         let num_workers = num_workers.min(num_cores).min(prefetch);
         Ok(Self {
-            original: source.clone(),
-            source,
+            original: dataset.clone(),
+            dataset,
             options: options.clone(),
             sampler,
             dp_rank,
@@ -84,22 +92,22 @@ impl<S: Source> Loader<S> {
         })
     }
 
-    /// How samples are dealt.
+    /// The sampler that assigns samples to ranks.
     pub fn sampler(&self) -> &Sampler {
         &self.sampler
     }
 
-    /// The place of the next micro batch.
+    /// The position of the next micro batch.
     pub fn cursor(&self) -> Cursor {
         self.cursor
     }
 
-    /// Where a pass would begin: an evaluation starts over, and training goes on.
+    /// Where a pass would begin: evaluation starts over, and training continues.
     fn start_of_pass(&self) -> Cursor {
         if self.sampler.is_evaluation() { Cursor::default() } else { self.cursor }
     }
 
-    /// The micro batches in a pass begun now.
+    /// The number of micro batches in a pass that begins now.
     pub fn len_of_pass(&self) -> Result<u64> {
         let Cursor { consumed, micro_batch } = self.start_of_pass();
         self.sampler.check_position(consumed)?;
@@ -116,7 +124,7 @@ impl<S: Source> Loader<S> {
     }
 
     /// Begins a pass and gives its batches. An error ends it.
-    pub fn pass(&mut self) -> Result<impl Iterator<Item = Result<S::Batch>> + '_> {
+    pub fn pass(&mut self) -> Result<impl Iterator<Item = Result<Batch>> + '_> {
         self.begin_pass()?;
         let mut has_failed = false;
         Ok(std::iter::from_fn(move || {
@@ -132,21 +140,37 @@ impl<S: Source> Loader<S> {
         }))
     }
 
-    /// The next micro batch of the pass, if it comes within `patience`. With none, this neither
-    /// waits nor builds. After an error the position is unchanged, so asking again tries again.
-    pub fn next(&mut self, patience: Duration) -> Result<Next<S::Batch>> {
+    /// The next micro batch of the pass, if it is ready within the timeout `patience`. With a zero
+    /// timeout this does not wait, build or fetch, so it can stay pending until a call with a
+    /// longer one. An error leaves the position unchanged, so the next call retries.
+    pub fn next(&mut self, patience: Duration) -> Result<Next> {
         if self.cursor.consumed >= self.end_of_pass {
             return Ok(Next::End);
         }
-        // Out of `self` until all is well, so that an error or a panic discards what is ahead.
+        // `ahead` is put back only on success, so an error or a panic discards prefetched batches.
         let running = self.ahead.take().filter(|ahead| !ahead.prefetcher.is_inherited());
         let mut ahead = running.unwrap_or_else(|| Ahead {
-            prefetcher: Prefetcher::start(self.source.clone(), self.num_workers),
+            prefetcher: Prefetcher::start(self.dataset.clone(), self.num_workers),
             cursor: self.cursor,
             num_batches: 0,
+            window: self.dataset.traits().is_remote.then(|| Window::new(FIRST_WINDOW)),
         });
+        let mut max_batches = self.prefetch;
+        if let Some(window) = &mut ahead.window {
+            let is_unfilled = window.has_room() && self.sampler.has_step(ahead.cursor.consumed);
+            if is_unfilled && patience.is_zero() {
+                self.ahead = Some(ahead);
+                return Ok(Next::Pending);
+            }
+            while window.has_room()
+                && let Some(samples) = self.take_samples(&mut ahead.cursor)
+            {
+                window.push(&*self.dataset, samples);
+            }
+            max_batches = max_batches.min(window.num_batches());
+        }
         // Asking for many at once wakes the threads once for all of them.
-        if ahead.num_batches <= self.prefetch / 2 {
+        if ahead.num_batches <= max_batches / 2 {
             self.request_more(&mut ahead);
         }
         let Some((samples, batch)) = ahead.prefetcher.take(patience) else {
@@ -155,21 +179,37 @@ impl<S: Source> Loader<S> {
         };
         let ready = MicroBatch { batch: batch?, samples, cursor: self.cursor };
         ahead.num_batches -= 1;
+        if let Some(window) = &mut ahead.window {
+            window.pop();
+        }
         self.cursor = self.sampler.after(self.cursor);
         self.ahead = self.sampler.has_step(self.cursor.consumed).then_some(ahead);
         Ok(Next::Ready(ready))
     }
 
-    fn request_more(&mut self, ahead: &mut Ahead<S>) {
+    fn request_more(&mut self, ahead: &mut Ahead) {
         let mut requests = Vec::new();
-        while ahead.num_batches < self.prefetch && self.sampler.has_step(ahead.cursor.consumed) {
-            requests.push(self.sampler.samples(ahead.cursor, self.dp_rank));
-            ahead.cursor = self.sampler.after(ahead.cursor);
+        while ahead.num_batches < self.prefetch {
+            let samples = match &ahead.window {
+                Some(window) => window.samples(ahead.num_batches).cloned(),
+                None => self.take_samples(&mut ahead.cursor),
+            };
+            let Some(samples) = samples else { break };
+            requests.push(samples);
             ahead.num_batches += 1;
         }
         if !requests.is_empty() {
             ahead.prefetcher.request(requests);
         }
+    }
+
+    /// Returns the micro batch at `cursor` and advances it, or `None` at the end of the stream.
+    fn take_samples(&mut self, cursor: &mut Cursor) -> Option<Samples> {
+        self.sampler.has_step(cursor.consumed).then(|| {
+            let samples = self.sampler.samples(*cursor, self.dp_rank);
+            *cursor = self.sampler.after(*cursor);
+            samples
+        })
     }
 
     /// Goes to the step that starts after `consumed` samples, and begins a pass there.
@@ -192,27 +232,27 @@ impl<S: Source> Loader<S> {
     }
 
     /// Stops the threads and frees what they have built. The next batch starts them again.
-    pub fn rest(&mut self) {
+    pub fn stop_threads(&mut self) {
         self.ahead = None;
     }
 
-    /// The position after the last global batch that was handed over whole.
+    /// The position after the last global batch that was fully consumed.
     pub fn state(&self) -> State {
-        State::new(self.start_of_pass().consumed, self.source.identity(), self.sampler.identity())
+        State::new(self.start_of_pass().consumed, self.dataset.identity(), self.sampler.identity())
     }
 
-    /// Goes on from a saved state. One that belongs to another stream is refused, and changes
-    /// nothing.
+    /// Resumes from a saved state. A state of another stream is refused, and changes nothing.
     pub fn restore(&mut self, saved: &Value) -> Result<()> {
-        let (source, sampler, consumed) = match Saved::read(saved)? {
+        let (dataset, sampler, consumed) = match Saved::read(saved)? {
             Saved::Ours(state) => {
-                let source = self.original.resumed(&state.dataset, state.consumed_samples)?;
+                let dataset = self.original.resumed(&state.dataset, state.consumed_samples)?;
+                let dataset = dataset.unwrap_or_else(|| self.original.clone());
                 let sampler = self.sampler_for(&state)?;
                 check_same(&state.sampler, &sampler.identity())?;
                 state.check_intact()?;
-                (source, sampler, state.consumed_samples)
+                (dataset, sampler, state.consumed_samples)
             }
-            Saved::Count(consumed) if self.original.has_megatron_order() => {
+            Saved::Count(consumed) if self.original.traits().has_megatron_order => {
                 (self.original.clone(), self.sampler.clone(), consumed)
             }
             Saved::Count(_) => {
@@ -228,19 +268,19 @@ impl<S: Source> Loader<S> {
         };
         let before = std::mem::replace(&mut self.sampler, sampler);
         self.seek(consumed).inspect_err(|_| self.sampler = before)?;
-        self.source = source;
-        self.rest();
+        self.dataset = dataset;
+        self.stop_threads();
         Ok(())
     }
 
-    /// The sampler with which to go on from `state`. Unless `evaluation` was given, a validation
-    /// file that was being read in epochs goes on in epochs.
+    /// The sampler for resuming from `state`. Unless `evaluation` was given, a validation file that
+    /// was being read as training data continues that way.
     fn sampler_for(&self, state: &State) -> Result<Sampler> {
-        if !(self.original.is_one_epoch() && self.original.is_for_evaluation()) {
+        if !(self.original.traits().is_one_epoch && self.original.traits().is_for_evaluation) {
             return Ok(self.sampler.clone());
         }
         let was_training = state.sampler.get("sampler").is_some_and(|kind| kind != "evaluation");
         let evaluation = self.options.evaluation.or(was_training.then_some(false));
-        Sampler::new(&self.original, &Options { evaluation, ..self.options.clone() })
+        Sampler::new(&*self.original, &LoaderOptions { evaluation, ..self.options.clone() })
     }
 }

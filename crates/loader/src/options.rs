@@ -5,7 +5,7 @@ use trainio_core::{Error, Result, choice};
 
 use crate::Schedule;
 
-/// How a step's samples are dealt to the ranks. The names are Megatron's.
+/// How a step's samples are divided among the ranks. The names are Megatron's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SamplerKind {
@@ -23,7 +23,7 @@ choice!(SamplerKind);
 /// What a loader serves, and how far ahead. `docs/loader.md` says more.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Options {
+pub struct LoaderOptions {
     /// The samples in one forward pass of one rank.
     pub micro_batch_size: u64,
     /// The samples in one optimiser step. The default is one micro batch on each rank.
@@ -32,18 +32,18 @@ pub struct Options {
     pub rampup_batch_size: Option<[u64; 3]>,
     /// `TOKENS:GLOBAL_BATCH_SIZE` pairs.
     pub step_batch_size_schedule: Option<String>,
-    /// This process's place in its data-parallel group. The default is 0.
+    /// This process's rank in its data-parallel group. The default is 0.
     pub dp_rank: Option<u64>,
-    /// The size of that group. The default is 1.
+    /// The size of the data-parallel group. The default is 1.
     pub dp_size: Option<u64>,
-    /// How samples are dealt to the ranks.
+    /// How samples are divided among the ranks.
     pub sampler: SamplerKind,
     /// Every pass gives every sample once. The default is true for validation and test splits,
     /// and for the validation file of a packing job.
     pub evaluation: Option<bool>,
     /// Whether packs are reshuffled each epoch. The default is true in training.
     pub shuffle: Option<bool>,
-    /// Of that shuffle, or of the cyclic sampler.
+    /// The seed for shuffling packs, or for the cyclic sampler.
     pub seed: Option<u64>,
     /// The threads that build batches ahead. With 0, the caller builds each when it asks.
     pub num_workers: Option<usize>,
@@ -96,7 +96,7 @@ impl BatchSizes {
     }
 }
 
-impl Options {
+impl LoaderOptions {
     pub(crate) fn batch_sizes(&self) -> BatchSizes {
         BatchSizes {
             global_batch_size: self.global_batch_size,

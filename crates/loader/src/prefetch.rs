@@ -10,39 +10,40 @@ use std::time::{Duration, Instant};
 use std::{mem, process, thread};
 
 use trainio_core::Result;
+use trainio_datasets::{Batch, Dataset};
 
-use crate::{Samples, Source, fork};
+use crate::{Samples, fork};
 
 /// Large batches, such as those with attention masks, are built less far ahead.
 const MAX_BYTES_AHEAD: usize = 256 << 20;
 
-pub(crate) struct Prefetcher<S: Source> {
-    shared: Arc<Shared<S>>,
+pub(crate) struct Prefetcher {
+    shared: Arc<Shared>,
     process_id: u32,
     has_threads: bool,
 }
 
-struct Shared<S: Source> {
-    source: S,
-    queue: Mutex<Queue<S::Batch>>,
+struct Shared {
+    dataset: Arc<dyn Dataset>,
+    queue: Mutex<Queue>,
     has_work: Condvar,
     has_batch: Condvar,
 }
 
-type Built<B> = thread::Result<(Samples, Result<B>)>;
+type Built = thread::Result<(Samples, Result<Batch>)>;
 
-struct Queue<B> {
+struct Queue {
     /// Requests that nobody has started. They follow those in `started`.
     waiting: VecDeque<Samples>,
     /// `None` while the batch is being built.
-    started: VecDeque<Option<Built<B>>>,
+    started: VecDeque<Option<Built>>,
     num_taken: u64,
-    /// Of the largest batch so far.
+    /// The size of the largest batch so far.
     batch_bytes: Option<usize>,
     is_closed: bool,
 }
 
-impl<B> Queue<B> {
+impl Queue {
     fn can_start(&self) -> bool {
         let max_started = self.batch_bytes.map_or(0, |bytes| MAX_BYTES_AHEAD / bytes.max(1));
         !self.waiting.is_empty() && self.started.len() < max_started.max(2)
@@ -56,18 +57,18 @@ impl<B> Queue<B> {
     }
 }
 
-impl<S: Source> Shared<S> {
-    fn lock(&self) -> MutexGuard<'_, Queue<S::Batch>> {
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Queue> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Whether the batch is the oldest, which the caller may be waiting for.
+    /// Builds a batch, and returns whether it is the oldest, which the caller may be waiting for.
     fn build(&self, ticket: u64, samples: Samples) -> bool {
-        // A panic belongs to whoever takes this batch, who would otherwise wait for ever.
-        let batch = catch_unwind(AssertUnwindSafe(|| self.source.batch(&samples)));
+        // A panic goes to the caller that takes this batch, which would otherwise wait forever.
+        let batch = catch_unwind(AssertUnwindSafe(|| self.dataset.batch(&samples)));
         let mut queue = self.lock();
         if let Ok(Ok(batch)) = &batch {
-            queue.batch_bytes = queue.batch_bytes.max(Some(S::num_bytes(batch)));
+            queue.batch_bytes = queue.batch_bytes.max(Some(batch.num_bytes()));
         }
         let slot = (ticket - queue.num_taken) as usize;
         queue.started[slot] = Some(batch.map(|batch| (samples, batch)));
@@ -76,7 +77,7 @@ impl<S: Source> Shared<S> {
 
     fn work(&self) {
         loop {
-            let is_idle = |queue: &mut Queue<_>| !queue.is_closed && !queue.can_start();
+            let is_idle = |queue: &mut Queue| !queue.is_closed && !queue.can_start();
             let queue = self.has_work.wait_while(self.lock(), is_idle);
             let mut queue = queue.unwrap_or_else(PoisonError::into_inner);
             let Some((ticket, samples)) = queue.start() else { return };
@@ -88,8 +89,8 @@ impl<S: Source> Shared<S> {
     }
 }
 
-impl<S: Source> Prefetcher<S> {
-    pub fn start(source: S, num_threads: usize) -> Self {
+impl Prefetcher {
+    pub(crate) fn start(dataset: Arc<dyn Dataset>, num_threads: usize) -> Self {
         let queue = Mutex::new(Queue {
             waiting: VecDeque::new(),
             started: VecDeque::new(),
@@ -98,10 +99,10 @@ impl<S: Source> Prefetcher<S> {
             is_closed: false,
         });
         let (has_work, has_batch) = (Condvar::new(), Condvar::new());
-        let shared = Arc::new(Shared { source, queue, has_work, has_batch });
+        let shared = Arc::new(Shared { dataset, queue, has_work, has_batch });
         for _ in 0..num_threads {
             let shared = Arc::clone(&shared);
-            // If the system refuses a thread, the caller does its share.
+            // If a thread cannot be spawned, the caller does its share.
             let _ =
                 thread::Builder::new().name("trainio-loader".into()).spawn(move || shared.work());
         }
@@ -109,11 +110,11 @@ impl<S: Source> Prefetcher<S> {
     }
 
     /// Whether this is a forked copy, which has no threads and must not be used.
-    pub fn is_inherited(&self) -> bool {
+    pub(crate) fn is_inherited(&self) -> bool {
         self.process_id != process::id()
     }
 
-    pub fn request(&self, batches: Vec<Samples>) {
+    pub(crate) fn request(&self, batches: Vec<Samples>) {
         self.shared.lock().waiting.extend(batches);
         // Waking costs a system call even if nobody waits.
         if self.has_threads {
@@ -121,8 +122,8 @@ impl<S: Source> Prefetcher<S> {
         }
     }
 
-    /// The oldest batch asked for, unless `patience` runs out first.
-    pub fn take(&self, patience: Duration) -> Option<(Samples, Result<S::Batch>)> {
+    /// The oldest requested batch, or `None` if the timeout `patience` expires first.
+    pub(crate) fn take(&self, patience: Duration) -> Option<(Samples, Result<Batch>)> {
         let mut began = None;
         let mut queue = self.shared.lock();
         loop {
@@ -151,7 +152,7 @@ impl<S: Source> Prefetcher<S> {
     }
 }
 
-impl<S: Source> Drop for Prefetcher<S> {
+impl Drop for Prefetcher {
     fn drop(&mut self) {
         if self.is_inherited() {
             // The parent's threads may have been changing the queue, so it is never touched.

@@ -1,16 +1,18 @@
 //! Which samples each rank gets in each micro batch.
 //!
-//! A step is a stretch of the stream. Except under the cyclic sampler, the sample at a place in the
-//! stream depends on neither the ranks nor the batch sizes, which only decide who gets it.
+//! A step is a contiguous range of the stream. Except under the cyclic sampler, the sample at a
+//! position depends on neither the ranks nor the batch sizes, which only decide who gets it.
 
 use serde_json::json;
 use trainio_core::display::{counted, grouped};
+use trainio_core::options::to_table;
 use trainio_core::{Error, Result};
-use trainio_shuffle::keyed::{Key, Permutation};
-use trainio_shuffle::torch_randperm;
+use trainio_datasets::{Dataset, Identity};
+use trainio_shuffle::keyed::Key;
+use trainio_shuffle::{EpochOrder, torch_randperm};
 
 use crate::schedule::check_size;
-use crate::{Identity, Options, SamplerKind, Schedule, Source};
+use crate::{LoaderOptions, SamplerKind, Schedule};
 
 /// The version of the shuffle of packs. A release that changes it refuses older states.
 const SHUFFLE_VERSION: u32 = 1;
@@ -18,10 +20,10 @@ const DEFAULT_SEED: u64 = 1234;
 /// No run gets this far, and sums of positions below it cannot overflow.
 pub(crate) const MAX_POSITION: u64 = 1 << 62;
 
-/// The sample numbers of one micro batch. `None` is a filler.
+/// The sample numbers of one micro batch. `None` is a padding sample.
 pub type Samples = Vec<Option<u64>>;
 
-/// A place in the run, the same on every rank.
+/// A position in the run, the same on every rank.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cursor {
     /// The samples in the steps before this one.
@@ -34,15 +36,17 @@ pub struct Cursor {
 enum Stream {
     /// The samples in order, as far as they fill a step.
     Once,
-    /// The samples in order, with fillers up to the end of the last step.
+    /// The samples in order, without end. An epoch has the dataset's length.
+    Endless,
+    /// The samples in order, with padding up to the end of the last step.
     Evaluation,
-    /// Epoch after epoch, each shuffled if there is a seed. A step may lie across two.
+    /// Endless epochs, each shuffled if there is a seed. A step may span two.
     Epochs { seed: Option<u64> },
     /// Megatron's cyclic sampler, with the shuffle of the epoch last asked for.
     Cyclic { seed: u64, latest: Option<(u64, Vec<u32>)> },
 }
 
-/// Deals a stream of samples to the ranks of a data-parallel group.
+/// Divides a stream of samples among the ranks of a data-parallel group.
 #[derive(Clone, Debug)]
 pub struct Sampler {
     stream: Stream,
@@ -54,20 +58,20 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// Checks the options against each other and against the source.
-    pub fn new(source: &impl Source, options: &Options) -> Result<Self> {
+    /// Checks the options against each other and against the dataset.
+    pub fn new(dataset: &dyn Dataset, options: &LoaderOptions) -> Result<Self> {
         let (micro_batch_size, dp_size) = (options.micro_batch_size, options.dp_size.unwrap_or(1));
         check_size("micro_batch_size", micro_batch_size)?;
         check_size("dp_size", dp_size)?;
-        let stream = Self::stream(source, options)?;
-        let schedule = options.batch_sizes().schedule(source.seq_length())?;
+        let stream = Self::stream(dataset, options)?;
+        let schedule = options.batch_sizes().schedule(dataset.traits().seq_length)?;
         let schedule = match (schedule, &stream) {
             (Some(schedule), Stream::Evaluation) => Schedule::constant(schedule.last_size())?,
             (Some(schedule), _) => schedule,
             (None, _) => Schedule::constant(micro_batch_size * dp_size)?,
         };
         let (num_samples, is_strided) =
-            (source.num_samples(), options.sampler == SamplerKind::Batch);
+            (dataset.num_samples(), options.sampler == SamplerKind::Batch);
         let sampler = Self { stream, schedule, num_samples, micro_batch_size, dp_size, is_strided };
         // Earlier sizes are checked once the position is known: a resumed run may be past them.
         sampler.check_divides(sampler.schedule.last_size(), None)?;
@@ -75,12 +79,14 @@ impl Sampler {
         Ok(sampler)
     }
 
-    fn stream(source: &impl Source, options: &Options) -> Result<Stream> {
+    fn stream(dataset: &dyn Dataset, options: &LoaderOptions) -> Result<Stream> {
         let is_cyclic = options.sampler == SamplerKind::Cyclic;
         // Asking to shuffle a file of packs says that it is training data, whichever file it is.
-        let shuffles_packs = source.is_one_epoch() && (is_cyclic || options.shuffle == Some(true));
-        let is_evaluation =
-            options.evaluation.unwrap_or_else(|| !shuffles_packs && source.is_for_evaluation());
+        let shuffles_packs =
+            dataset.traits().is_one_epoch && (is_cyclic || options.shuffle == Some(true));
+        let is_evaluation = options
+            .evaluation
+            .unwrap_or_else(|| !shuffles_packs && dataset.traits().is_for_evaluation);
         let refuse = |message: &str, hint: &str| Err(Error::usage(message).with_hint(hint));
         if is_evaluation {
             if is_cyclic || options.shuffle == Some(true) {
@@ -96,22 +102,22 @@ impl Sampler {
             }
             return Ok(Stream::Cyclic { seed: options.seed.unwrap_or(0), latest: None });
         }
-        if source.is_one_epoch() {
+        if dataset.traits().is_one_epoch {
             let seed = options.seed.unwrap_or(DEFAULT_SEED);
             return Ok(Stream::Epochs { seed: options.shuffle.unwrap_or(true).then_some(seed) });
         }
         if options.shuffle.is_some() || options.seed.is_some() {
             let message = "`shuffle` and `seed` do nothing here: this dataset shuffles itself";
-            return refuse(message, "give the seed to `build_datasets`");
+            return refuse(message, "give the seed to `build_datasets` or `PackedDataset`");
         }
-        Ok(Stream::Once)
+        Ok(if dataset.traits().is_endless { Stream::Endless } else { Stream::Once })
     }
 
     fn check_length(&self) -> Result<()> {
         let needed = match self.stream {
             Stream::Once => self.schedule.size_at(0),
             Stream::Cyclic { .. } => self.round_size(),
-            Stream::Evaluation | Stream::Epochs { .. } => 1,
+            Stream::Endless | Stream::Evaluation | Stream::Epochs { .. } => 1,
         };
         if self.num_samples < needed {
             let found = counted(self.num_samples, "sample");
@@ -143,7 +149,7 @@ impl Sampler {
         .with_hint(format!("make every global batch size a multiple of {}", self.round_size())))
     }
 
-    /// Checks that a run can go on from `consumed` samples to its end.
+    /// Checks that a run can continue from `consumed` samples to its end.
     pub fn check_position(&self, consumed: u64) -> Result<()> {
         let limit = self.end().map_or(MAX_POSITION, |_| self.num_samples);
         if consumed > limit {
@@ -200,7 +206,7 @@ impl Sampler {
         }
     }
 
-    /// The length of the stream, unless it goes on from epoch to epoch.
+    /// The length of the stream, or `None` if it repeats epochs without end.
     pub fn end(&self) -> Option<u64> {
         matches!(self.stream, Stream::Once | Stream::Evaluation).then_some(self.num_samples)
     }
@@ -228,7 +234,7 @@ impl Sampler {
         }
     }
 
-    /// The place after `cursor`.
+    /// The position after `cursor`.
     pub fn after(&self, Cursor { consumed, micro_batch }: Cursor) -> Cursor {
         let size = self.schedule.size_at(consumed);
         if (micro_batch + 1) * self.round_size() < size {
@@ -245,16 +251,14 @@ impl Sampler {
         let round = cursor.consumed + cursor.micro_batch * self.round_size();
         let (first, stride) =
             if is_strided { (dp_rank, dp_size) } else { (dp_rank * micro_batch_size, 1) };
-        let places = (0..micro_batch_size).map(|row| round + first + row * stride);
+        let positions = (0..micro_batch_size).map(|row| round + first + row * stride);
         match &mut self.stream {
-            Stream::Once => places.map(Some).collect(),
+            Stream::Once | Stream::Endless => positions.map(Some).collect(),
             Stream::Evaluation => self.evaluation_samples(round / micro_batch_size + dp_rank),
-            Stream::Epochs { seed: None } => {
-                places.map(|place| Some(place % num_samples)).collect()
-            }
-            Stream::Epochs { seed: Some(seed) } => {
-                let shuffle = |epoch| Permutation::new(num_samples, Key::new(*seed).with(epoch));
-                places.map(|at| Some(shuffle(at / num_samples).get(at % num_samples))).collect()
+            Stream::Epochs { seed } => {
+                let shuffled = |seed| EpochOrder::Keyed(num_samples, Key::new(seed));
+                let order = seed.map_or(EpochOrder::Stored(num_samples), shuffled);
+                positions.map(|at| Some(order.get(at))).collect()
             }
             Stream::Cyclic { seed, latest } => {
                 let (epoch, block_size) = (round / epoch_size, epoch_size / dp_size);
@@ -269,8 +273,8 @@ impl Sampler {
         }
     }
 
-    /// An evaluation's micro batch `number`, counted over all ranks. A mean over nothing but fillers
-    /// is NaN, so one sample is kept back for each later micro batch, as far as there are enough.
+    /// Micro batch `number` of an evaluation, counted over all ranks. The mean loss over padding
+    /// alone is NaN, so one sample is reserved for each later micro batch, while there are enough.
     fn evaluation_samples(&self, number: u64) -> Samples {
         let Self { num_samples, micro_batch_size, .. } = *self;
         let num_batches = self.end_of_pass(0) / micro_batch_size;
@@ -283,10 +287,12 @@ impl Sampler {
         samples
     }
 
-    /// What decides the stream, beside the source. `single` and `batch` make the same steps.
+    /// The sampler's part of the stream's identity. `single` and `batch` make the same steps.
     pub fn identity(&self) -> Identity {
-        let fields = match self.stream {
-            Stream::Once | Stream::Epochs { seed: None } => json!({"sampler": "in order"}),
+        to_table(&match self.stream {
+            Stream::Once | Stream::Endless | Stream::Epochs { seed: None } => {
+                json!({"sampler": "in order"})
+            }
             Stream::Evaluation => json!({"sampler": "evaluation"}),
             Stream::Epochs { seed: Some(seed) } => {
                 json!({"sampler": "shuffled", "order_version": SHUFFLE_VERSION, "seed": seed})
@@ -297,7 +303,6 @@ impl Sampler {
                 "dp_size": self.dp_size,
                 "num_samples_per_epoch": self.epoch_size(),
             }),
-        };
-        fields.as_object().cloned().unwrap_or_default()
+        })
     }
 }

@@ -8,7 +8,7 @@ use trainio_core::{Error, Result};
 
 /// No real batch is larger, and the limit keeps all arithmetic on positions far from overflow.
 pub(crate) const MAX_BATCH_SIZE: u64 = 1 << 24;
-/// Checks and plans go through every size of a ramp.
+/// A ramp's increments are limited, because checks and plans visit every size.
 const MAX_INCREMENTS: u64 = 1 << 16;
 
 /// How many samples each optimiser step takes.
@@ -161,12 +161,12 @@ impl Schedule {
         self.phases_within(0, end).map(|phase| phase.num_steps).sum()
     }
 
-    /// The last end of a step that is not past `end`, stepping from `consumed`.
+    /// The last step boundary at or before `end`, stepping from `consumed`.
     pub fn round_down(&self, consumed: u64, end: u64) -> u64 {
         self.phases_within(consumed, end).last().map_or(consumed, |phase| phase.end())
     }
 
-    /// The first end of a step that is not before `end`, stepping from `consumed`.
+    /// The first step boundary at or after `end`, stepping from `consumed`.
     pub fn round_up(&self, consumed: u64, end: u64) -> u64 {
         let below = self.round_down(consumed, end);
         if below >= end { below } else { below.saturating_add(self.size_at(below)) }

@@ -1,20 +1,18 @@
-//! What a loader saves: a count, and what the count is a position in.
+//! The saved state of a loader: a sample count, and the identity of the stream that it counts in.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use trainio_core::display::excerpt;
 use trainio_core::{Error, Result};
+use trainio_datasets::Identity;
 use trainio_store::{Fingerprint, Versioned};
-
-/// Named JSON values that decide a stream of samples.
-pub type Identity = serde_json::Map<String, Value>;
 
 /// The position of a run. It is the same on every rank and says nothing about ranks or batch sizes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct State {
-    /// The samples in the global batches that were handed over whole.
+    /// The samples in the global batches that were fully consumed.
     pub consumed_samples: u64,
-    /// Of `dataset` and `sampler`. Runs with the same fingerprint read the same stream.
+    /// The hash of `dataset` and `sampler`. Runs with the same fingerprint read the same stream.
     pub fingerprint: Fingerprint,
     /// What decides the samples, with the version of their order.
     pub dataset: Identity,
@@ -58,7 +56,7 @@ impl State {
 }
 
 impl Saved {
-    pub fn read(value: &Value) -> Result<Self> {
+    pub(crate) fn read(value: &Value) -> Result<Self> {
         let is_ours =
             ["format", "fingerprint", "dataset"].iter().any(|key| value.get(key).is_some());
         if is_ours {
@@ -79,29 +77,4 @@ fn fingerprint(dataset: &Identity, sampler: &Identity) -> Fingerprint {
     let mut both = serde_json::json!([dataset, sampler]);
     both.sort_all_objects();
     Fingerprint::of_json(&both)
-}
-
-/// Refuses the first field that differs, with both values.
-pub(crate) fn check_same(saved: &Identity, own: &Identity) -> Result<()> {
-    let Some(field) = own.keys().chain(saved.keys()).find(|&key| saved.get(key) != own.get(key))
-    else {
-        return Ok(());
-    };
-    let [before, now] = [saved, own].map(|side| match side.get(field) {
-        None => "unset".to_owned(),
-        Some(Value::String(text)) => excerpt(text),
-        Some(value) => excerpt(&value.to_string()),
-    });
-    let hint = match field.as_str() {
-        "dp_size" | "num_samples_per_epoch" => {
-            "the cyclic sampler ties samples to ranks; only `single` and `batch` survive a resize"
-        }
-        "order_version" => "resume with the version of trainio that saved the state",
-        _ => "restore the saved value, or start the data afresh without the saved state",
-    };
-    let field = excerpt(field);
-    Err(Error::bad_input(format!(
-        "cannot resume: `{field}` was {before} when saved, and is {now} now"
-    ))
-    .with_hint(hint))
 }

@@ -7,12 +7,14 @@ use trainio_core::{Error, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Algorithm {
-    /// As few packs as a bounded search finds, in random order. The seed never changes how many.
+    /// Makes as few packs as a bounded search can find, in random order. The seed never changes the
+    /// number of packs.
     #[default]
     Tight,
-    /// NeMo's default, with the packs that NeMo gives after `np.random.seed(seed)`.
+    /// NeMo's default algorithm. It gives the same packs as NeMo after `np.random.seed(seed)`.
     FirstFitShuffle,
-    /// NeMo's other algorithm, likewise. Packs come out ordered by their longest sample.
+    /// NeMo's other algorithm, which also gives the same packs as NeMo. Packs are ordered by their
+    /// longest sample.
     FirstFitDecreasing,
 }
 

@@ -1,14 +1,17 @@
-//! Lower bounds on the number of packs that take one pass over the histogram, all in integers.
+//! Lower bounds on the number of packs. They take one pass over the histogram, and use only integer
+//! arithmetic.
 
 /// The sum of all lengths.
 pub(crate) fn total_length(sizes: &[u32], counts: &[u32]) -> u64 {
     sizes.iter().zip(counts).map(|(&size, &count)| u64::from(size) * u64::from(count)).sum()
 }
 
-/// The best of two arguments, each tried on the samples of every size and above.
+/// The larger of two lower bounds. For each size, both are computed for the samples of at least
+/// that size.
 ///
-/// By number: a pack holds only so many of them. By length (Martello and Toth's L2): they need
-/// their total length, and one that leaves no room for another uses up a whole pack.
+/// The first bound counts samples: a pack of 100 holds at most two samples of length 34 or more, so
+/// 30 of them need 15 packs. The second (Martello and Toth's L2) divides their total length by the
+/// pack size, and counts a sample that leaves no room for another as a full pack.
 pub(crate) fn quick_bound(sizes: &[u32], counts: &[u32], pack_size: u32) -> u64 {
     let capacity = u64::from(pack_size);
     let mut num_samples: u64 = counts.iter().copied().map(u64::from).sum();

@@ -1,14 +1,14 @@
-//! NeMo's two algorithms, with NeMo's draws in NeMo's order.
+//! NeMo's two first-fit algorithms, which draw the same random numbers in the same order as NeMo.
 //!
-//! Each length joins the earliest pack with room for it. NeMo finds that pack by adding up every
-//! pack again; a tree of the packs' rooms finds the same one in a few steps.
+//! Each length goes into the first pack with room for it. NeMo finds that pack by summing every
+//! pack again. Here a tree of the packs' free space finds the same pack in logarithmic time.
 
 use std::iter;
 
 use trainio_core::{Progress, Result};
 use trainio_shuffle::NumpyRandom;
 
-use crate::Plan;
+use crate::PackPlan;
 use crate::bound::{quick_bound, total_length};
 use crate::histogram::{Histogram, SAMPLES_PER_CHECK, counts_to_starts};
 
@@ -17,7 +17,7 @@ pub(crate) fn shuffled(
     pack_size: u32,
     seed: u64,
     progress: &dyn Progress,
-) -> Result<Plan> {
+) -> Result<PackPlan> {
     let mut random = NumpyRandom::new(seed as u32);
     let mut classes = ascending_classes(histogram);
     random.shuffle(&mut classes);
@@ -29,7 +29,7 @@ pub(crate) fn decreasing(
     pack_size: u32,
     seed: u64,
     progress: &dyn Progress,
-) -> Result<Plan> {
+) -> Result<PackPlan> {
     let mut classes = ascending_classes(histogram);
     classes.reverse();
     plan(histogram, classes, pack_size, NumpyRandom::new(seed as u32), progress)
@@ -49,11 +49,11 @@ fn plan(
     pack_size: u32,
     mut random: NumpyRandom,
     progress: &dyn Progress,
-) -> Result<Plan> {
+) -> Result<PackPlan> {
     let Histogram { sizes, counts, .. } = histogram;
     // First fit leaves at most one pack half empty.
     let max_packs = 2 * total_length(sizes, counts).div_ceil(pack_size.into()) + 1;
-    let mut rooms = Rooms::new(max_packs.min(classes.len() as u64) as usize, pack_size);
+    let mut rooms = FreeSpaceTree::new(max_packs.min(classes.len() as u64) as usize, pack_size);
     let mut packs = Vec::with_capacity(classes.len());
     for classes in classes.chunks(SAMPLES_PER_CHECK) {
         progress.advance(0)?;
@@ -61,8 +61,10 @@ fn plan(
     }
     drop(rooms);
     let (mut indices, offsets) = group_by_pack(classes, packs);
-    histogram.decks(|deck| random.shuffle(deck), progress)?.deal(&mut indices, progress)?;
-    Ok(Plan { indices, offsets, lower_bound: quick_bound(sizes, counts, pack_size) })
+    histogram
+        .sample_pools(|pool| random.shuffle(pool), progress)?
+        .assign(&mut indices, progress)?;
+    Ok(PackPlan { indices, offsets, lower_bound: quick_bound(sizes, counts, pack_size) })
 }
 
 /// Sorts `classes` by their `packs`, keeping their order within a pack, and gives the offsets.
@@ -84,12 +86,13 @@ fn group_by_pack(classes: Vec<u32>, packs: Vec<u32>) -> (Vec<u32>, Vec<u32>) {
 
 const FANOUT: usize = 8;
 
-/// The room in each pack, under levels that each hold the largest room of `FANOUT` entries below.
-struct Rooms {
+/// A max-tree of free space. The leaves hold the free space of each pack, and each entry above
+/// holds the maximum of its `FANOUT` children.
+struct FreeSpaceTree {
     levels: Vec<Vec<[u32; FANOUT]>>,
 }
 
-impl Rooms {
+impl FreeSpaceTree {
     fn new(max_packs: usize, pack_size: u32) -> Self {
         let parents = |&width: &usize| (width > 1).then(|| width.div_ceil(FANOUT));
         let widths = iter::successors(Some(max_packs.div_ceil(FANOUT)), parents);
@@ -100,7 +103,8 @@ impl Rooms {
     #[inline]
     fn place(&mut self, size: u32) -> usize {
         let pack = self.levels.iter().rev().fold(0, |node, level| {
-            // A mask has no branch to mispredict.
+            // A bit mask finds the first child with room without a branch that could be
+            // mispredicted.
             let rooms = level[node].iter().enumerate();
             let fits =
                 rooms.fold(0, |mask, (child, &room)| mask | u32::from(room >= size) << child);

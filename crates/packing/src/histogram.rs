@@ -1,8 +1,11 @@
-//! Samples counted by length. A *class* is the rank of a length among those that occur.
+//! Samples counted by length.
+//!
+//! A *class* is the index of a length among the sorted distinct lengths. For the lengths
+//! `[7, 3, 7]`, class 0 is length 3 and class 1 is length 7.
 
 use trainio_core::{Progress, Result};
 
-/// How many samples a loop handles between two looks at whether it was cancelled.
+/// How many samples a loop handles between two checks for cancellation.
 pub(crate) const SAMPLES_PER_CHECK: usize = 1 << 16;
 
 pub(crate) struct Histogram<'a> {
@@ -11,12 +14,12 @@ pub(crate) struct Histogram<'a> {
     pub sizes: Vec<u32>,
     /// Each class's number of samples, never 0.
     pub counts: Vec<u32>,
-    /// The class of each length; empty where such a table would dwarf the input.
+    /// A lookup table from length to class. It is empty if it would be much larger than the input.
     class_by_length: Vec<u32>,
 }
 
 impl<'a> Histogram<'a> {
-    pub fn new(lengths: &'a [u32], longest: u32) -> Self {
+    pub(crate) fn new(lengths: &'a [u32], longest: u32) -> Self {
         let (mut sizes, mut counts, mut table) = (Vec::new(), Vec::new(), Vec::new());
         // A table of up to 16 MB is worth having, if there are enough samples to pay for its scan.
         if longest as usize <= lengths.len().saturating_mul(16).min(1 << 22).max(lengths.len() / 4)
@@ -38,7 +41,7 @@ impl<'a> Histogram<'a> {
         Self { lengths, sizes, counts, class_by_length: table }
     }
 
-    pub fn num_samples(&self) -> usize {
+    pub(crate) fn num_samples(&self) -> usize {
         self.lengths.len()
     }
 
@@ -50,28 +53,29 @@ impl<'a> Histogram<'a> {
         }
     }
 
-    /// One deck per class, in ascending order, each sorted by sample number and then `shuffle`d.
-    pub fn decks(
+    /// Groups the sample indices by class. Each group starts in ascending order and is passed to
+    /// `shuffle`, shortest class first.
+    pub(crate) fn sample_pools(
         &self,
         mut shuffle: impl FnMut(&mut [u32]),
         progress: &dyn Progress,
-    ) -> Result<Decks> {
-        let mut tops = self.counts.clone();
-        counts_to_starts(&mut tops);
+    ) -> Result<SamplePools> {
+        let mut ends = self.counts.clone();
+        counts_to_starts(&mut ends);
         let mut samples = vec![0; self.lengths.len()];
         for (sample, &length) in self.lengths.iter().enumerate() {
             if sample % SAMPLES_PER_CHECK == 0 {
                 progress.advance(0)?;
             }
-            let top = &mut tops[self.class_of(length)];
-            samples[*top as usize] = sample as u32;
-            *top += 1;
+            let end = &mut ends[self.class_of(length)];
+            samples[*end as usize] = sample as u32;
+            *end += 1;
         }
-        for (&top, &count) in tops.iter().zip(&self.counts) {
+        for (&end, &count) in ends.iter().zip(&self.counts) {
             progress.advance(0)?;
-            shuffle(&mut samples[(top - count) as usize..top as usize]);
+            shuffle(&mut samples[(end - count) as usize..end as usize]);
         }
-        Ok(Decks { samples, tops })
+        Ok(SamplePools { samples, ends })
     }
 }
 
@@ -83,21 +87,21 @@ pub(crate) fn counts_to_starts(counts: &mut [u32]) {
     }
 }
 
-/// The samples of each class, to be dealt from the last to the first.
-pub(crate) struct Decks {
+/// The unassigned samples of each class. They are taken from the end of each pool.
+pub(crate) struct SamplePools {
     samples: Vec<u32>,
-    tops: Vec<u32>,
+    ends: Vec<u32>,
 }
 
-impl Decks {
+impl SamplePools {
     /// Replaces each class with a sample of that class.
-    pub fn deal(mut self, places: &mut [u32], progress: &dyn Progress) -> Result<()> {
+    pub(crate) fn assign(mut self, places: &mut [u32], progress: &dyn Progress) -> Result<()> {
         for places in places.chunks_mut(SAMPLES_PER_CHECK) {
             progress.advance(0)?;
             for place in places {
-                let top = &mut self.tops[*place as usize];
-                *top -= 1;
-                *place = self.samples[*top as usize];
+                let end = &mut self.ends[*place as usize];
+                *end -= 1;
+                *place = self.samples[*end as usize];
             }
         }
         Ok(())

@@ -1,8 +1,9 @@
-//! Sample lengths to packs.
+//! Plans sequence packing: given the samples' lengths, decides which samples share a pack.
 //!
 //! Samples of one length are interchangeable, so every [`Algorithm`] first decides which lengths
-//! share a pack, and then deals the samples of each length to those places at random. A [`Plan`]
-//! depends on the lengths, the pack size, the algorithm and the seed, and on nothing else.
+//! share a pack, and then assigns the samples of each length to those positions at random. A
+//! [`PackPlan`] depends on the lengths, the pack size, the algorithm and the seed, and on nothing
+//! else.
 //!
 //! ```
 //! use trainio_packing::{Algorithm, plan_packs};
@@ -14,19 +15,21 @@
 
 mod algorithm;
 mod bound;
+mod copies;
 mod first_fit;
 mod histogram;
 mod tight;
 
 pub use algorithm::Algorithm;
+pub use copies::plan_packs_of_copies;
 use histogram::Histogram;
 use trainio_core::display::{counted, grouped};
 use trainio_core::{Error, Progress, Result, Silent};
 
 /// Which samples go in which pack. Each sample is in exactly one, and no pack is empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Plan {
-    /// The samples' numbers, pack after pack.
+pub struct PackPlan {
+    /// The sample indices of all packs, concatenated.
     pub indices: Vec<u32>,
     /// Where each pack starts in `indices`, and then where the last one ends.
     pub offsets: Vec<u32>,
@@ -34,7 +37,7 @@ pub struct Plan {
     pub lower_bound: u64,
 }
 
-impl Plan {
+impl PackPlan {
     /// The number of packs.
     pub fn num_packs(&self) -> usize {
         self.offsets.len() - 1
@@ -60,18 +63,19 @@ pub fn plan_packs(
     pack_size: u32,
     algorithm: Algorithm,
     seed: u64,
-) -> Result<Plan> {
+) -> Result<PackPlan> {
     plan_packs_cancellable(lengths, pack_size, algorithm, seed, &Silent)
 }
 
-/// As [`plan_packs`], but stops when `progress` is cancelled. It begins no stage and adds nothing.
+/// As [`plan_packs`], but stops when `progress` is cancelled. It only checks for cancellation, and
+/// reports no progress.
 pub fn plan_packs_cancellable(
     lengths: &[u32],
     pack_size: u32,
     algorithm: Algorithm,
     seed: u64,
     progress: &dyn Progress,
-) -> Result<Plan> {
+) -> Result<PackPlan> {
     if pack_size == 0 {
         return Err(Error::usage("`pack_size` must be at least 1"));
     }
@@ -82,7 +86,7 @@ pub fn plan_packs_cancellable(
             .with_hint("pack the input in several parts"));
     }
     let Some(longest) = lengths.iter().copied().max() else {
-        return Ok(Plan { indices: Vec::new(), offsets: vec![0], lower_bound: 0 });
+        return Ok(PackPlan { indices: Vec::new(), offsets: vec![0], lower_bound: 0 });
     };
     if longest > pack_size {
         return Err(too_long(lengths, longest, pack_size));

@@ -1,8 +1,8 @@
 //! Python pickles read as data, and written.
 //!
-//! A pickle is a program for a stack machine, and Python runs whatever it names. Here a class is
-//! only a name and a call only a record of one, so a file from anywhere is safe to open. Protocols
-//! 0 to 5 are read, in three layers:
+//! A pickle is a program for a stack machine, and Python runs whatever it names. This crate only
+//! records class names and calls, and never runs them, so an untrusted file is safe to open.
+//! Protocols 0 to 5 are read, in three layers:
 //!
 //! - [`OpReader`] streams the instructions.
 //! - [`Pickle`] builds the values of a whole pickle.

@@ -1,8 +1,8 @@
 //! Random access to the items of a pickled list that is too large to build.
 //!
-//! One pass follows the machine's stack, but keeps only where each value began. An item is then a
-//! range of bytes, and what it shares with earlier items is found again through the memo numbers,
-//! which Python gives out in order.
+//! One pass simulates the pickle machine's stack, but records only where each value begins. Each
+//! item is then a range of bytes. A value that it shares with an earlier item is found by its memo
+//! number, since Python assigns those numbers in order.
 
 use std::collections::{HashMap, HashSet};
 use std::io::Read;
@@ -13,14 +13,14 @@ use trainio_core::{Error, ErrorKind, Result};
 use crate::machine::{Heap, Stack, lossy, no_operand, too_deep};
 use crate::{Container, Literal, MAX_DEPTH, Node, Op, OpReader, Pickle, damaged};
 
-/// The first short strings are kept, since every dict after the first refers to them as its keys.
+/// The first short strings are cached, because later dicts refer to the first dict's key strings.
 const MAX_KEPT_STRINGS: usize = 256;
 const MAX_KEPT_STRING_BYTES: usize = 256;
-/// How long a chain of items, each sharing a value with the one before, is followed.
+/// The longest chain of references to follow, where each item shares a value with an earlier one.
 const MAX_CHAIN: usize = 64;
 
-/// Where the items of the first list in a pickle are. In a NumPy array of objects, that list holds
-/// the array's items. The index takes 24 bytes for each.
+/// The byte ranges of the items of the first list in a pickle. In a NumPy array of objects, that
+/// list holds the array's items. The index takes 24 bytes per item.
 #[derive(Clone, Debug, Default)]
 pub struct ListIndex {
     items: Vec<Fragment>,
@@ -30,7 +30,7 @@ pub struct ListIndex {
 #[derive(Clone, Debug)]
 struct Fragment {
     bytes: Range<u64>,
-    /// The size of the memo where it starts.
+    /// The number of memo entries before this fragment.
     num_memos: u64,
 }
 
@@ -40,7 +40,7 @@ impl ListIndex {
         let mut scan = Scan::default();
         let mut last_string = None;
         loop {
-            if scan.is_deep() {
+            if scan.is_inside_item() {
                 ops.skip_scalars();
             }
             let offset = ops.offset();
@@ -70,6 +70,11 @@ impl ListIndex {
         self.items.len()
     }
 
+    /// Where an item is among the bytes that were scanned.
+    pub fn range_of(&self, number: usize) -> Option<Range<u64>> {
+        self.items.get(number).map(|item| item.bytes.clone())
+    }
+
     /// Builds one item. `read` gives a range of the bytes that were scanned.
     pub fn load(
         &self,
@@ -93,7 +98,7 @@ struct Loader<'a> {
 }
 
 impl Loader<'_> {
-    /// Runs an item, or for `None` all that comes before the first one.
+    /// Runs the instructions of one item. For `None`, it runs those before the first item.
     fn run(&mut self, heap: &mut Heap, item: Option<usize>, depth: usize) -> Result<Stack> {
         if depth > MAX_CHAIN {
             return Err(Error::unsupported(format!(
@@ -135,18 +140,18 @@ struct Scan {
 #[derive(Clone, Copy, Default, PartialEq)]
 enum List {
     #[default]
-    Ahead,
+    NotStarted,
     Open {
         place: usize,
         num_marks: usize,
     },
-    Behind,
+    Finished,
 }
 
 impl Scan {
-    /// Whether we are in a run inside an item. Such a run ends as one piece whatever is in it, so
-    /// only its marks and memo entries matter.
-    fn is_deep(&self) -> bool {
+    /// Whether the scan is after a mark that was opened inside an item. Everything up to the end of
+    /// that mark becomes part of one value, so only marks and memo entries need tracking.
+    fn is_inside_item(&self) -> bool {
         matches!(self.list, List::Open { num_marks, .. } if self.marks.len() > num_marks + 1)
     }
 
@@ -171,7 +176,7 @@ impl Scan {
                 let makes_value = matches!(op, Op::Collect(_) | Op::Instance(_));
                 self.starts.truncate(mark + usize::from(makes_value));
             }
-            _ if self.is_deep() => {}
+            _ if self.is_inside_item() => {}
             Op::Pop => self.starts.truncate(self.first_operand(1)?),
             Op::Append => {
                 let item = self.first_operand(2)? + 1;
@@ -186,10 +191,10 @@ impl Scan {
         }
         let is_list = matches!(op, Op::Empty(Container::List) | Op::Collect(Container::List));
         self.list = match self.list {
-            List::Ahead if is_list => {
+            List::NotStarted if is_list => {
                 List::Open { place: self.starts.len() - 1, num_marks: self.marks.len() }
             }
-            List::Open { place, .. } if place >= self.starts.len() => List::Behind,
+            List::Open { place, .. } if place >= self.starts.len() => List::Finished,
             unchanged => unchanged,
         };
         Ok(())
@@ -200,12 +205,13 @@ impl Scan {
         self.starts.len().checked_sub(count).filter(|&first| first >= floor).ok_or_else(no_operand)
     }
 
-    /// Several values become one, which began where the first did.
+    /// Replaces the top `count` values with one, which begins where the first of them began.
     fn combine(&mut self, count: usize) -> Result<()> {
         self.first_operand(count).map(|first| self.starts.truncate(first + 1))
     }
 
-    /// Notes the values from `first` on as items, if the place before `after_target` is the list's.
+    /// Records the stack's values from `first` on as items, if they are being appended to the
+    /// indexed list. The target of the append is at stack position `after_target - 1`.
     fn note_items(&mut self, after_target: usize, first: usize, end: u64) {
         if matches!(self.list, List::Open { place, .. } if place + 1 == after_target) {
             let starts = &self.starts[first..];

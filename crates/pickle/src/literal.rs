@@ -1,4 +1,4 @@
-//! Strings and long integers, in the spellings that the protocols have collected.
+//! Decodes strings and long integers, in the encodings of all pickle protocols.
 
 use std::str::FromStr;
 
@@ -8,13 +8,13 @@ use trainio_core::display::excerpt;
 use crate::damaged;
 
 /// A number of the text protocol.
-pub fn parse<T: FromStr>(digits: &[u8]) -> Result<T> {
+pub(crate) fn parse<T: FromStr>(digits: &[u8]) -> Result<T> {
     let text = String::from_utf8_lossy(digits);
     text.trim().parse().map_err(|_| damaged(format!("`{}` is not a number", excerpt(&text))))
 }
 
 /// A little-endian two's complement integer, if it fits.
-pub fn small_int(bytes: &[u8]) -> Option<i64> {
+pub(crate) fn small_int(bytes: &[u8]) -> Option<i64> {
     let sign = if bytes.last().is_some_and(|&last| last >= 0x80) { 0xff } else { 0 };
     let (low, high) = bytes.split_at(bytes.len().min(8));
     let mut wide = [sign; 8];
@@ -24,12 +24,12 @@ pub fn small_int(bytes: &[u8]) -> Option<i64> {
 }
 
 /// Decimal digits as a little-endian two's complement integer.
-pub fn decimal_to_binary(text: &[u8]) -> Result<Vec<u8>> {
+pub(crate) fn decimal_to_binary(text: &[u8]) -> Result<Vec<u8>> {
     let (sign, digits) = text.strip_prefix(b"-").map_or((1, text), |digits| (-1, digits));
     if digits.is_empty() || !digits.iter().all(u8::is_ascii_digit) {
         return Err(damaged("an integer is not made of digits"));
     }
-    // The work is quadratic, so it takes as many digits and bits at once as fit.
+    // The work is quadratic, so each step handles 18 digits and 64 bits at a time.
     let num_bytes = digits.len() / 2 + 1;
     let mut words = vec![0_u64; num_bytes.div_ceil(8)];
     for group in digits.chunks(18) {
@@ -45,7 +45,7 @@ pub fn decimal_to_binary(text: &[u8]) -> Result<Vec<u8>> {
 }
 
 /// Python's `raw-unicode-escape`: Latin-1, in which only `\u` and `\U` are escapes.
-pub fn unescape_unicode(mut rest: &[u8]) -> Result<String> {
+pub(crate) fn unescape_unicode(mut rest: &[u8]) -> Result<String> {
     let mut text = String::new();
     while let Some((&byte, after)) = rest.split_first() {
         rest = after;
@@ -65,7 +65,7 @@ pub fn unescape_unicode(mut rest: &[u8]) -> Result<String> {
 }
 
 /// The bytes of a Python 2 string from its `repr`.
-pub fn unquote(quoted: &[u8]) -> Result<Vec<u8>> {
+pub(crate) fn unquote(quoted: &[u8]) -> Result<Vec<u8>> {
     let mut rest = match quoted {
         [b'\'', inner @ .., b'\''] | [b'"', inner @ .., b'"'] => inner,
         _ => return Err(damaged("a string has no quotes")),

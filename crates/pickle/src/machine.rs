@@ -4,34 +4,57 @@ use std::collections::HashMap;
 
 use trainio_core::{Error, Result};
 
-use crate::op::{Halt, decode};
+use crate::op::{DecodeError, decode};
 use crate::{
     Container, Literal, MAX_DEPTH, MAX_OBJECTS, Node, NodeId, Object, Op, Pickle, Value, damaged,
     literal,
 };
 
-/// Puts a memo entry in the heap, if some earlier part of the pickle defines it.
-pub type Resolve<'a> = dyn FnMut(&mut Heap, u64) -> Result<()> + 'a;
+impl Pickle {
+    /// Loads the pickle at the start of `bytes`.
+    pub fn load(mut bytes: &[u8]) -> Result<Self> {
+        Self::load_next(&mut bytes)
+    }
+
+    /// Loads the pickle at the start of `bytes`, and leaves in `bytes` what follows it.
+    pub fn load_next(bytes: &mut &[u8]) -> Result<Self> {
+        let mut heap = Heap::default();
+        let root = heap.run_to_stop(bytes)?;
+        Ok(heap.into_pickle(root))
+    }
+
+    /// Loads one value cut out of a pickle that has no memo, such as a [`Writer`](crate::Writer)'s.
+    pub fn load_fragment(bytes: &[u8]) -> Result<Self> {
+        let mut heap = Heap::default();
+        let root = heap.run_fragment(bytes, 0, &mut |_, _| Ok(()))?.only_value()?;
+        Ok(heap.into_pickle(root))
+    }
+}
+
+/// A callback for a memo entry that is missing. It loads the entry into the heap, if an earlier
+/// part of the pickle defines it.
+pub(crate) type Resolve<'a> = dyn FnMut(&mut Heap, u64) -> Result<()> + 'a;
 
 /// The objects and the memo, which all fragments of one pickle share.
 #[derive(Default)]
-pub struct Heap {
+pub(crate) struct Heap {
     nodes: Vec<Node>,
     memo: HashMap<u64, Value>,
-    /// Values copied from one node to another, which a small pickle could ask for endlessly.
+    /// The number of values copied between nodes. It is limited, because a small pickle could
+    /// request a huge number of copies.
     num_copied: usize,
 }
 
-/// The stack of one run.
+/// The stack for one execution of a pickle or a fragment.
 #[derive(Default)]
-pub struct Stack {
+pub(crate) struct Stack {
     values: Vec<Value>,
     marks: Vec<usize>,
     next_memo: u64,
 }
 
 impl Stack {
-    pub fn only_value(self) -> Result<Value> {
+    pub(crate) fn only_value(self) -> Result<Value> {
         match (&self.values[..], self.marks.len()) {
             (&[value], 0) => Ok(value),
             _ => Err(damaged("an item is not one value")),
@@ -55,17 +78,17 @@ impl Stack {
         Ok(values)
     }
 
-    fn pop_run(&mut self) -> Result<Vec<Value>> {
+    fn pop_to_mark(&mut self) -> Result<Vec<Value>> {
         Ok(self.values.split_off(self.marks.pop().ok_or_else(no_operand)?))
     }
 }
 
 impl Heap {
-    pub fn into_pickle(self, root: Value) -> Pickle {
+    pub(crate) fn into_pickle(self, root: Value) -> Pickle {
         Pickle { nodes: self.nodes, root }
     }
 
-    pub fn run_to_stop(&mut self, bytes: &mut &[u8]) -> Result<Value> {
+    fn run_to_stop(&mut self, bytes: &mut &[u8]) -> Result<Value> {
         let mut stack = Stack::default();
         match self.run(&mut stack, bytes, &mut |_, _| Ok(()))? {
             true => stack.pop(),
@@ -74,7 +97,7 @@ impl Heap {
     }
 
     /// Runs a part of a pickle, before which the memo had `num_memos` entries.
-    pub fn run_fragment(
+    pub(crate) fn run_fragment(
         &mut self,
         mut bytes: &[u8],
         num_memos: u64,
@@ -87,13 +110,13 @@ impl Heap {
         }
     }
 
-    pub fn remember(&mut self, number: u64, node: Node) -> Result<()> {
+    pub(crate) fn remember(&mut self, number: u64, node: Node) -> Result<()> {
         let value = self.add(node)?;
         self.memo.insert(number, value);
         Ok(())
     }
 
-    /// True if it came to a stop, false if to the end of `bytes`.
+    /// Runs instructions. Returns true at a `STOP`, and false at the end of `bytes`.
     fn run(
         &mut self,
         stack: &mut Stack,
@@ -101,9 +124,9 @@ impl Heap {
         resolve: &mut Resolve<'_>,
     ) -> Result<bool> {
         while !bytes.is_empty() {
-            let (op, length) = decode(bytes).map_err(|halt| match halt {
-                Halt::Needs(_) => damaged("it ends in the middle"),
-                Halt::Failed(error) => error,
+            let (op, length) = decode(bytes).map_err(|error| match error {
+                DecodeError::Needs(_) => damaged("it ends in the middle"),
+                DecodeError::Failed(error) => error,
             })?;
             *bytes = &bytes[length..];
             match op {
@@ -150,7 +173,7 @@ impl Heap {
             },
             Op::Extension(number) => Node::Extension(number),
             Op::Empty(kind) => container(kind, Vec::new())?,
-            Op::Collect(kind) => container(kind, stack.pop_run()?)?,
+            Op::Collect(kind) => container(kind, stack.pop_to_mark()?)?,
             Op::Tuple(1) => Node::Tuple(stack.pop_array::<1>()?.into()),
             Op::Tuple(2) => Node::Tuple(stack.pop_array::<2>()?.into()),
             Op::Tuple(_) => Node::Tuple(stack.pop_array::<3>()?.into()),
@@ -165,7 +188,7 @@ impl Heap {
                 object(callable, arguments, keywords)
             }
             Op::Instance(class) => {
-                let mut arguments = stack.pop_run()?;
+                let mut arguments = stack.pop_to_mark()?;
                 let callable = match class {
                     Some((module, name)) => self.add(Node::Global(lossy(module), lossy(name)))?,
                     None if arguments.is_empty() => return Err(no_operand()),
@@ -187,7 +210,7 @@ impl Heap {
                 return Ok(());
             }
             Op::Pop if stack.last().is_ok() => return stack.pop().map(drop),
-            Op::Pop | Op::PopMark => return stack.pop_run().map(drop),
+            Op::Pop | Op::PopMark => return stack.pop_to_mark().map(drop),
             Op::Put(_) if self.memo.len() >= MAX_OBJECTS => return Err(too_many()),
             Op::Put(number) => {
                 let replaced = self.memo.insert(number.unwrap_or(stack.next_memo), stack.last()?);
@@ -196,7 +219,7 @@ impl Heap {
             }
             Op::Append | Op::Build => vec![stack.pop()?],
             Op::SetItem => stack.pop_array::<2>()?.into(),
-            Op::Extend | Op::SetItems => stack.pop_run()?,
+            Op::Extend | Op::SetItems => stack.pop_to_mark()?,
             _ => return Ok(()),
         };
         let target = match stack.last()? {
@@ -282,15 +305,15 @@ fn pairs(values: &[Value]) -> Result<impl Iterator<Item = (Value, Value)>> {
     }
 }
 
-pub fn lossy(bytes: &[u8]) -> String {
+pub(crate) fn lossy(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
 }
 
-pub fn no_operand() -> Error {
+pub(crate) fn no_operand() -> Error {
     damaged("an instruction has nothing to work on")
 }
 
-pub fn too_deep() -> Error {
+pub(crate) fn too_deep() -> Error {
     Error::unsupported(format!("the pickle is nested more than {MAX_DEPTH} deep"))
 }
 

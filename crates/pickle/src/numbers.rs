@@ -11,7 +11,7 @@ use crate::{Node, Pickle, Value, damaged};
 pub struct Array<'a> {
     /// The kind and width of the elements, such as `f4`.
     pub code: &'a str,
-    /// Whether each number starts with its highest byte.
+    /// Whether each number starts with its most significant byte.
     pub is_big_endian: bool,
     /// Whether the first axis varies fastest.
     pub is_column_major: bool,
@@ -95,7 +95,7 @@ impl Pickle {
         }
     }
 
-    /// The code and the byte order.
+    /// A dtype's code, such as `f4`, and its byte order, such as `<`.
     fn describe_dtype(&self, dtype: Value) -> Option<(&str, &str)> {
         match self.numpy_call(dtype)? {
             ("dtype", &[code, ..], &[_, order, ..]) => self.str(code).zip(self.str(order)),
@@ -132,7 +132,8 @@ impl Pickle {
         numbers.collect()
     }
 
-    /// The content of `bytes`, which before protocol 3 are a call that encodes a string as Latin-1.
+    /// The content of a `bytes` object. Before protocol 3, it is pickled as a call that encodes a
+    /// string as Latin-1.
     pub fn raw_bytes(&self, value: Value) -> Option<Cow<'_, [u8]>> {
         match (self.node(value)?, self.object(value)) {
             (Node::Bytes(bytes), _) => Some(bytes.into()),

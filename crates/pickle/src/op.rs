@@ -1,4 +1,4 @@
-//! Instructions, decoded from bytes. Those that differ only in encoding become one.
+//! Decodes pickle instructions. Opcodes that differ only in their encoding map to the same [`Op`].
 
 use trainio_core::{Error, Result};
 
@@ -14,11 +14,11 @@ pub enum Op<'a> {
     Hint,
     /// Ends the pickle.
     Stop,
-    /// Starts a run of values.
+    /// Pushes a mark, which starts a group of values.
     Mark,
     /// Drops the last value.
     Pop,
-    /// Drops the run.
+    /// Drops the last mark and the values after it.
     PopMark,
     /// Repeats the last value.
     Dup,
@@ -40,27 +40,28 @@ pub enum Op<'a> {
     Extension(u32),
     /// Pushes an empty container.
     Empty(Container),
-    /// Makes a container of the run.
+    /// Makes a container of the values since the mark.
     Collect(Container),
-    /// Makes a tuple of this many last values.
+    /// Makes a tuple of this many values from the top of the stack.
     Tuple(usize),
     /// Adds the last value to the list before it.
     Append,
-    /// Adds the run to the list or set before it.
+    /// Adds the values since the mark to the list or set before it.
     Extend,
     /// Adds the last two values to the dict before them.
     SetItem,
-    /// Adds the run to the dict before it.
+    /// Adds the keys and values since the mark to the dict before it.
     SetItems,
-    /// Remembers the last value, under this number or else the next one.
+    /// Stores the last value in the memo, under this number or else the next one.
     Put(Option<u64>),
-    /// Pushes a remembered value.
+    /// Pushes a value from the memo.
     Get(u64),
     /// Calls a class or function on a tuple.
     Call,
     /// Calls a class on a tuple and a dict.
     CallWithKeywords,
-    /// Calls a class on the run. Without a module and name, the class is the run's first value.
+    /// Calls a class on the values since the mark. Without a module and name, the first of those
+    /// values is the class.
     Instance(Option<(&'a [u8], &'a [u8])>),
     /// Makes the last value the state of the object before it.
     Build,
@@ -92,7 +93,7 @@ pub enum Literal {
     Bytes,
     /// Python 2's `str`, which may be text or bytes.
     OldStr,
-    /// The same, quoted and escaped as by `repr`.
+    /// Python 2's `str`, quoted and escaped as by `repr`.
     QuotedOldStr,
     /// An integer in little-endian two's complement.
     BinaryInt,
@@ -102,14 +103,14 @@ pub enum Literal {
     PersistentId,
 }
 
-/// Why no instruction came out.
-pub(crate) enum Halt {
-    /// It takes at least this many bytes.
+/// Why an instruction could not be decoded.
+pub(crate) enum DecodeError {
+    /// The input is too short: the instruction needs at least this many bytes.
     Needs(u64),
     Failed(Error),
 }
 
-impl From<Error> for Halt {
+impl From<Error> for DecodeError {
     fn from(error: Error) -> Self {
         Self::Failed(error)
     }
@@ -117,7 +118,7 @@ impl From<Error> for Halt {
 
 /// The instruction at the start of `bytes`, and its length.
 #[inline(always)]
-pub(crate) fn decode(bytes: &[u8]) -> Result<(Op<'_>, usize), Halt> {
+pub(crate) fn decode(bytes: &[u8]) -> Result<(Op<'_>, usize), DecodeError> {
     let mut input = Input { bytes, position: 0 };
     let op = match input.array::<1>()?[0] {
         code::BININT1 => Op::Int(input.unsigned::<1>()? as i64),
@@ -131,7 +132,7 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<(Op<'_>, usize), Halt> {
     Ok((op, input.position))
 }
 
-/// The length of the whole numbers and booleans, in binary, with which `bytes` starts.
+/// The length in bytes of the binary integers, floats and booleans at the start of `bytes`.
 pub(crate) fn span_of_scalars(bytes: &[u8]) -> usize {
     let mut position = 0;
     loop {
@@ -156,7 +157,7 @@ struct Input<'a> {
 }
 
 impl<'a> Input<'a> {
-    fn other(&mut self, code: u8) -> Result<Op<'a>, Halt> {
+    fn other(&mut self, code: u8) -> Result<Op<'a>, DecodeError> {
         Ok(match code {
             code::PROTO => match self.unsigned::<1>()? {
                 ..=5 => Op::Hint,
@@ -230,40 +231,40 @@ impl<'a> Input<'a> {
     }
 
     #[inline(always)]
-    fn take(&mut self, length: u64) -> Result<&'a [u8], Halt> {
+    fn take(&mut self, length: u64) -> Result<&'a [u8], DecodeError> {
         let end = length.saturating_add(self.position as u64);
         let taken = usize::try_from(end).ok().and_then(|end| self.bytes.get(self.position..end));
-        let Some(taken) = taken else { return Err(Halt::Needs(end)) };
+        let Some(taken) = taken else { return Err(DecodeError::Needs(end)) };
         self.position += taken.len();
         Ok(taken)
     }
 
     #[inline(always)]
-    fn array<const N: usize>(&mut self) -> Result<[u8; N], Halt> {
+    fn array<const N: usize>(&mut self) -> Result<[u8; N], DecodeError> {
         let mut array = [0; N];
         array.copy_from_slice(self.take(N as u64)?);
         Ok(array)
     }
 
     #[inline(always)]
-    fn unsigned<const N: usize>(&mut self) -> Result<u64, Halt> {
+    fn unsigned<const N: usize>(&mut self) -> Result<u64, DecodeError> {
         let mut bytes = [0; 8];
         bytes[..N].copy_from_slice(self.take(N as u64)?);
         Ok(u64::from_le_bytes(bytes))
     }
 
-    fn sized<const N: usize>(&mut self, kind: Literal) -> Result<Op<'a>, Halt> {
+    fn sized<const N: usize>(&mut self, kind: Literal) -> Result<Op<'a>, DecodeError> {
         let length = self.unsigned::<N>()?;
         Ok(Op::Literal(kind, self.take(length)?))
     }
 
-    fn line(&mut self) -> Result<&'a [u8], Halt> {
+    fn line(&mut self) -> Result<&'a [u8], DecodeError> {
         let rest = &self.bytes[self.position..];
         let length = rest.iter().position(|&byte| byte == b'\n').unwrap_or(rest.len());
         Ok(&self.take(length as u64 + 1)?[..length])
     }
 
-    fn short_line(&mut self) -> Result<&'a [u8], Halt> {
+    fn short_line(&mut self) -> Result<&'a [u8], DecodeError> {
         let start = self.bytes[self.position..].get(..MAX_LINE_BYTES);
         if start.is_some_and(|start| !start.contains(&b'\n')) {
             return Err(damaged("a number or name has no end").into());

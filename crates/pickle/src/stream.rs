@@ -4,7 +4,7 @@ use std::io::Read;
 
 use trainio_core::{Error, Result};
 
-use crate::op::{Halt, decode, span_of_scalars};
+use crate::op::{DecodeError, decode, span_of_scalars};
 use crate::{MAX_STREAMED_BYTES, Op, damaged};
 
 const BLOCK_BYTES: u64 = 256 << 10;
@@ -32,7 +32,7 @@ impl<R: Read> OpReader<R> {
 
     /// The next instruction. The end of the input is an error, since [`Op::Stop`] comes first.
     pub fn next_op(&mut self) -> Result<Op<'_>> {
-        while let Err(Halt::Needs(length)) = decode(&self.buffer[self.position..]) {
+        while let Err(DecodeError::Needs(length)) = decode(&self.buffer[self.position..]) {
             self.refill(length)?;
         }
         match decode(&self.buffer[self.position..]) {
@@ -40,8 +40,8 @@ impl<R: Read> OpReader<R> {
                 self.position += length;
                 Ok(op)
             }
-            Err(Halt::Failed(error)) => Err(error),
-            Err(Halt::Needs(_)) => unreachable!("the buffer was just filled"),
+            Err(DecodeError::Failed(error)) => Err(error),
+            Err(DecodeError::Needs(_)) => unreachable!("the buffer was just filled"),
         }
     }
 

@@ -1,12 +1,8 @@
 //! The values of a pickle.
 //!
-//! Objects live side by side in one table and refer to each other by number. Sharing and cycles
+//! Objects are stored in one flat table and refer to each other by index. Sharing and cycles
 //! therefore cost nothing, and neither loading nor dropping recurses. Code that walks a whole tree
 //! must bound its own depth, since a cycle is a valid pickle.
-
-use trainio_core::Result;
-
-use crate::machine::Heap;
 
 /// A number, or a reference to anything larger.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,7 +19,7 @@ pub enum Value {
     Node(NodeId),
 }
 
-/// The place of a [`Node`] in its [`Pickle`].
+/// The index of a [`Node`] in its [`Pickle`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct NodeId(pub(crate) usize);
 
@@ -48,7 +44,7 @@ pub enum Node {
     Global(String, String),
     /// A class or function known only by its number in `copyreg`.
     Extension(u32),
-    /// A call that was not made.
+    /// A call to a class or function, which is recorded but never run.
     Object(Box<Object>),
     /// A reference to something outside the pickle, such as a torch storage.
     Persistent(Value),
@@ -71,7 +67,7 @@ pub struct Object {
     pub entries: Vec<(Value, Value)>,
 }
 
-/// A loaded pickle: its objects, and the value that it stands for.
+/// A loaded pickle: its objects and its root value.
 #[derive(Clone, Debug)]
 pub struct Pickle {
     pub(crate) nodes: Vec<Node>,
@@ -79,26 +75,7 @@ pub struct Pickle {
 }
 
 impl Pickle {
-    /// Loads the pickle at the start of `bytes`.
-    pub fn load(mut bytes: &[u8]) -> Result<Self> {
-        Self::load_next(&mut bytes)
-    }
-
-    /// Loads the pickle at the start of `bytes`, and leaves in `bytes` what follows it.
-    pub fn load_next(bytes: &mut &[u8]) -> Result<Self> {
-        let mut heap = Heap::default();
-        let root = heap.run_to_stop(bytes)?;
-        Ok(heap.into_pickle(root))
-    }
-
-    /// Loads one value cut out of a pickle that has no memo, such as a [`Writer`](crate::Writer)'s.
-    pub fn load_fragment(bytes: &[u8]) -> Result<Self> {
-        let mut heap = Heap::default();
-        let root = heap.run_fragment(bytes, 0, &mut |_, _| Ok(()))?.only_value()?;
-        Ok(heap.into_pickle(root))
-    }
-
-    /// The value that the pickle stands for.
+    /// The root value, which `pickle.load` would return.
     pub fn root(&self) -> Value {
         self.root
     }
@@ -139,7 +116,7 @@ impl Pickle {
         }
     }
 
-    /// The entry of `dict` under a string.
+    /// Looks up a string key in `dict`.
     pub fn get(&self, dict: Value, key: &str) -> Option<Value> {
         let entry = self.entries(dict)?.iter().rfind(|entry| self.str(entry.0) == Some(key));
         entry.map(|entry| entry.1)

@@ -13,12 +13,13 @@ impl Writer {
         &self.0
     }
 
-    /// Forgets the bytes written so far. The pickle goes on from where it was.
+    /// Empties the buffer. Later instructions continue the same pickle.
     pub fn clear(&mut self) {
         self.0.clear();
     }
 
-    /// Starts a pickle. Everything here is in protocol 2, except bytes (3) and items of 4 GiB (4).
+    /// Starts a pickle. The writer only needs protocol 2, except for `bytes` (protocol 3) and for
+    /// strings or bytes of 4 GiB or more (protocol 4).
     pub fn protocol(&mut self, number: u8) -> &mut Self {
         self.put(code::PROTO, &[number])
     }
@@ -78,7 +79,7 @@ impl Writer {
         self.put(code::GLOBAL, format!("{module}\n{name}\n").as_bytes())
     }
 
-    /// Starts the items of a tuple, or a run of items for a list or a dict.
+    /// Pushes a mark, which starts the items of a tuple or a batch of items for a list or a dict.
     pub fn mark(&mut self) -> &mut Self {
         self.put(code::MARK, &[])
     }
@@ -147,8 +148,9 @@ impl Writer {
             }
             return self.end_items();
         }
-        // Token ids straddle 65,536 at random, so the loop has no branch: it always writes five
-        // bytes, and the next item overwrites two of them after a short one.
+        // Token ids fall unpredictably on either side of 65,536, so the loop avoids a branch. It
+        // always writes five bytes, and after a three-byte item the next one overwrites the last
+        // two.
         let mut end = self.0.len();
         self.0.resize(end + 5 * values.len(), 0);
         for &value in values {

@@ -58,7 +58,7 @@ impl BatchSizeSearch {
     }
 }
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(usable_cpus, module)?)?;
     module.add_function(wrap_pyfunction!(plan_workers, module)?)?;
     module.add_function(wrap_pyfunction!(num_groups, module)?)?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use serde_json::Value;
-use trainio_cache::{Cache, Claim, Key, Options, claim_output};
+use trainio_cache::{BuildOptions, Cache, CacheClaim, Key, claim_output};
 use trainio_core::{Error, Result};
 use trainio_store::{LOCK_TIMEOUT, Location};
 
@@ -15,15 +15,15 @@ fn cache_in(folder: Option<&str>) -> Result<Cache> {
     folder.map_or_else(Cache::standard, |folder| folder.parse().map(Cache::at))
 }
 
-/// A result that is held, or the turn to build it, until it is closed.
+/// Holds a cached result, or the exclusive right to build it, until it is closed.
 #[pyclass(name = "Claim", module = "trainio._native.cache", frozen)]
 struct PyClaim {
     key: Key,
-    claim: Mutex<Option<Claim>>,
+    claim: Mutex<Option<CacheClaim>>,
 }
 
 impl PyClaim {
-    fn replace(&self, claim: Option<Claim>) -> Option<Claim> {
+    fn replace(&self, claim: Option<CacheClaim>) -> Option<CacheClaim> {
         std::mem::replace(&mut self.claim.lock().unwrap_or_else(PoisonError::into_inner), claim)
     }
 }
@@ -42,9 +42,9 @@ impl PyClaim {
         let (py, key) = (key.py(), from_python(key)?);
         let claim = run_job(py, |progress| {
             let sources = sources.iter().map(|it| it.parse()).collect::<Result<_>>()?;
-            // As for Python's own locks, a negative time is no limit.
+            // As with Python's own locks, a negative timeout means no limit.
             let lock_timeout = Duration::try_from_secs_f64(lock_timeout).unwrap_or(Duration::MAX);
-            let options = Options { overwrite, sources, lock_timeout };
+            let options = BuildOptions { overwrite, sources, lock_timeout };
             match output {
                 Some(output) => claim_output(&output.parse()?, &key, &options, progress),
                 None => cache_in(folder)?.claim(&key, &options, progress),
@@ -55,8 +55,10 @@ impl PyClaim {
 
     fn state<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let state = match &*self.claim.lock().unwrap_or_else(PoisonError::into_inner) {
-            Some(Claim::Done(entry)) => serde_json::json!(entry),
-            Some(Claim::Build(it)) => serde_json::json!({ "aside": it.aside(), "miss": it.miss() }),
+            Some(CacheClaim::Done(entry)) => serde_json::json!(entry),
+            Some(CacheClaim::Build(it)) => {
+                serde_json::json!({ "aside": it.aside(), "miss": it.miss() })
+            }
             None => Value::Null,
         };
         to_python(py, &state)
@@ -65,10 +67,10 @@ impl PyClaim {
     fn finish(&self, report: &Bound<'_, PyAny>) -> PyResult<()> {
         let (py, report) = (report.py(), from_python(report)?);
         run_job(py, |progress| {
-            let Some(Claim::Build(build)) = self.replace(None) else {
+            let Some(CacheClaim::Build(build)) = self.replace(None) else {
                 return Err(Error::usage("there is no build to finish"));
             };
-            self.replace(Some(Claim::Done(build.finish(&self.key, report, progress)?)));
+            self.replace(Some(CacheClaim::Done(build.finish(&self.key, report, progress)?)));
             Ok(())
         })
     }
@@ -82,7 +84,7 @@ impl PyClaim {
 #[pyfunction]
 fn hold(py: Python<'_>, path: &str, folder: Option<&str>) -> PyResult<PyClaim> {
     let entry = run_job(py, |progress| cache_in(folder)?.hold(&path.parse()?, progress))?;
-    Ok(PyClaim { key: Key::new(path), claim: entry.map(Claim::Done).into() })
+    Ok(PyClaim { key: Key::new(path), claim: entry.map(CacheClaim::Done).into() })
 }
 
 /// Where the result for `key` belongs, and whether it is there.
@@ -106,7 +108,7 @@ fn fingerprint(
     })
 }
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("LOCK_TIMEOUT", LOCK_TIMEOUT.as_secs_f64())?;
     module.add_class::<PyClaim>()?;
     module.add_function(wrap_pyfunction!(hold, module)?)?;

@@ -6,9 +6,9 @@ use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 use trainio_chat::{Chat, ChatCounts, ChatEncoder, ChatOptions, TrainOn, parse_json};
 use trainio_core::{Error, Result};
-use trainio_text::Conversation;
+use trainio_samples::Conversation;
 
-use crate::bridge::{OrRaise, from_json_text, from_python, json_text, to_python};
+use crate::bridge::{OrRaise, from_json_text, json_text, options_from, to_python};
 use crate::tokenizer::PyTokenizer;
 
 #[derive(Deserialize)]
@@ -90,7 +90,7 @@ impl PyChatEncoder {
         template: Option<&str>,
         options: &Bound<'_, PyAny>,
     ) -> PyResult<Self> {
-        let (tokenizer, options) = (tokenizer.inner.clone(), from_python::<ChatOptions>(options)?);
+        let (tokenizer, options) = (tokenizer.inner.clone(), options_from::<ChatOptions>(options)?);
         let inner = py.detach(|| ChatEncoder::new(&tokenizer, template, &options)).or_raise()?;
         Ok(Self { inner, tokenizer, train_on: options.train_on })
     }
@@ -129,7 +129,7 @@ fn read_template(py: Python<'_>, spec: &str) -> PyResult<String> {
     py.detach(|| trainio_chat::read_template(spec)).or_raise()
 }
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(read_template, module)?)?;
     module.add_class::<PyChatEncoder>()
 }

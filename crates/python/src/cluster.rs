@@ -1,4 +1,4 @@
-//! `trainio._native.cluster`, and the Rust face of `trainio.backend._jobs`.
+//! `trainio._native.cluster`, and the Rust side of `trainio.backend._jobs`.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -8,12 +8,12 @@ use std::time::Duration;
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
 use trainio_core::{Error, ErrorKind, Progress, Result, interrupt};
-use trainio_prepare::cluster::{self, Cluster, Recipient};
+use trainio_jobs::cluster::{self, Cluster, Recipient};
 
 use crate::bridge::{OrRaise, run_job};
 
-/// A `RayCluster`.
-pub struct PythonCluster(pub Py<PyAny>);
+/// Wraps a Python `RayCluster`.
+pub(crate) struct PythonCluster(pub Py<PyAny>);
 
 impl PythonCluster {
     fn call<T>(&self, method: &str, arguments: impl for<'py> PyCallArgs<'py>) -> Result<T>
@@ -66,7 +66,7 @@ fn as_error(exception: PyErr) -> Error {
 }
 
 /// How the command reaches Ray.
-pub struct Ray;
+pub(crate) struct Ray;
 
 impl trainio_cli::Ray for Ray {
     fn with_cluster(
@@ -85,8 +85,8 @@ impl trainio_cli::Ray for Ray {
             let _ = cluster.tell("leave", ());
             Ok(())
         };
-        // On Python's main thread, Ray would replace the command's handler of Ctrl-C. Which thread
-        // that is, `threading` decides when it is first imported.
+        // On Python's main thread, Ray would replace the command's Ctrl-C handler. `threading`
+        // takes the thread that first imports it for the main one, so import it here.
         Python::attach(|py| py.import("threading").map(drop)).map_err(as_error)?;
         thread::scope(|scope| {
             let thread = thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, visit);
@@ -120,10 +120,9 @@ impl Worker {
     }
 
     fn run(&self, py: Python<'_>, task: &str) -> PyResult<String> {
-        self.is_interrupted.store(false, Ordering::Relaxed);
         let is_interrupted = self.is_interrupted.clone();
         run_job(py, |_| {
-            // Ray cancels a task as Ctrl-C would, and cannot cancel an actor's call at all.
+            // A user can also cancel a task in Ray, which acts as Ctrl-C would.
             let ctrl_c = interrupt::current();
             let either: interrupt::Check = Arc::new(move || {
                 is_interrupted.load(Ordering::Relaxed) || ctrl_c.as_ref().is_some_and(|it| it())
@@ -134,11 +133,11 @@ impl Worker {
         })
     }
 
-    fn interrupt(&self) {
-        self.is_interrupted.store(true, Ordering::Relaxed);
+    fn set_interrupted(&self, is_interrupted: bool) {
+        self.is_interrupted.store(is_interrupted, Ordering::Relaxed);
     }
 }
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Worker>()
 }

@@ -1,64 +1,84 @@
 //! `trainio._native.datasets`.
 
+use std::sync::Arc;
+
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString};
-use trainio_datasets::{Array, Batch, Identity, Options, Values};
+use pyo3::types::PyDict;
+use trainio_core::Silent;
+use trainio_datasets::{Dataset as _, Identity, PretrainingDataset};
+use trainio_loader::Predictor;
 
-use crate::arrays::{Wrap, adopt};
-use crate::bridge::{OrRaise, from_python, run_job, to_python};
+use crate::arrays::batch_to_python;
+use crate::bridge::{OrRaise, from_python, options_from, run_job, to_python};
 
-/// A batch as a dict of NumPy arrays, which take over its memory.
-pub fn batch_to_python<'py>(
-    py: Python<'py>,
-    batch: Batch,
-    wrap: Wrap<'_, 'py>,
-) -> PyResult<Bound<'py, PyDict>> {
-    let arrays = PyDict::new(py);
-    for Array { name, shape, values } in batch.arrays {
-        let array = match values {
-            Values::Bool(values) => adopt(py, values, &shape, wrap),
-            Values::I16(values) => adopt(py, values, &shape, wrap),
-            Values::I32(values) => adopt(py, values, &shape, wrap),
-            Values::I64(values) => adopt(py, values, &shape, wrap),
-            Values::F32(values) => adopt(py, values, &shape, wrap),
-        };
-        arrays.set_item(PyString::intern(py, name), array?)?;
-    }
-    Ok(arrays)
+/// Any dataset, as a loader takes it.
+#[pyclass(frozen, subclass, module = "trainio._native.datasets")]
+pub(crate) struct Dataset {
+    pub inner: Arc<dyn trainio_datasets::Dataset>,
+    predictor: Predictor,
 }
 
-#[pyclass(frozen, module = "trainio._native.datasets")]
-pub struct Dataset(pub trainio_datasets::Dataset);
+impl Dataset {
+    /// The base of a Python object for `dataset`.
+    pub(crate) fn base(
+        dataset: impl trainio_datasets::Dataset + 'static,
+    ) -> PyClassInitializer<Self> {
+        Self { predictor: Predictor::new(&dataset), inner: Arc::new(dataset) }.into()
+    }
+
+    /// Announces the samples that are read next, so that likely remote successors are prefetched.
+    pub(crate) fn predict(&self, numbers: impl Iterator<Item = Option<u64>>) {
+        if self.predictor.is_active() {
+            self.predictor.announce(&*self.inner, &Vec::from_iter(numbers));
+        }
+    }
+}
 
 #[pymethods]
 impl Dataset {
-    fn num_samples(&self) -> u64 {
-        self.0.num_samples()
+    fn __len__(&self) -> usize {
+        self.inner.num_samples() as usize
     }
+}
 
+#[pyclass(frozen, extends = Dataset, module = "trainio._native.datasets")]
+pub(crate) struct Pretraining(PretrainingDataset);
+
+impl Pretraining {
+    pub(crate) fn wrap(py: Python<'_>, dataset: PretrainingDataset) -> PyResult<Py<Self>> {
+        Py::new(py, Dataset::base(dataset.clone()).add_subclass(Self(dataset)))
+    }
+}
+
+#[pymethods]
+impl Pretraining {
     fn batch<'py>(
-        &self,
-        py: Python<'py>,
-        samples: Vec<Option<u64>>,
+        this: &Bound<'py, Self>,
+        numbers: Vec<Option<u64>>,
     ) -> PyResult<Bound<'py, PyDict>> {
-        batch_to_python(py, py.detach(|| self.0.batch(&samples)).or_raise()?, None)
+        let base = this.as_super().get();
+        let batch = this.py().detach(|| {
+            base.predict(numbers.iter().copied());
+            base.inner.batch(&numbers)
+        });
+        batch_to_python(this.py(), batch.or_raise()?, None)
     }
 
     fn identity<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         to_python(py, &self.0.identity())
     }
 
-    fn resumed(&self, identity: &Bound<'_, PyAny>, num_consumed: u64) -> PyResult<Self> {
-        let identity: Identity = from_python(identity)?;
-        self.0.resumed(&identity, num_consumed).map(Self).or_raise()
+    fn resumed(&self, identity: &Bound<'_, PyAny>, num_consumed: u64) -> PyResult<Py<Self>> {
+        let saved: Identity = from_python(identity)?;
+        Self::wrap(identity.py(), self.0.continuing(&saved, num_consumed).or_raise()?)
     }
 
     fn summary<'py>(&self, py: Python<'py>, start: u64, stop: u64) -> PyResult<Bound<'py, PyAny>> {
-        to_python(py, &self.0.summary(start..stop).or_raise()?)
+        to_python(py, &self.0.summary(start..stop, self.0.num_samples(), &Silent).or_raise()?)
     }
 
-    fn origin<'py>(&self, py: Python<'py>, sample: u64) -> PyResult<Bound<'py, PyAny>> {
-        to_python(py, &py.detach(|| self.0.origin(sample)).or_raise()?)
+    fn origin<'py>(&self, py: Python<'py>, number: u64) -> PyResult<Bound<'py, PyAny>> {
+        to_python(py, &py.detach(|| self.0.provenance(number)).or_raise()?)
     }
 
     fn notes(&self) -> Vec<String> {
@@ -75,19 +95,20 @@ impl Dataset {
 }
 
 #[pyfunction]
-fn build(py: Python<'_>, options: &Bound<'_, PyAny>) -> PyResult<Vec<Option<Dataset>>> {
-    let options: Options = from_python(options)?;
+fn build(py: Python<'_>, options: &Bound<'_, PyAny>) -> PyResult<Vec<Option<Py<Pretraining>>>> {
+    let options = options_from(options)?;
     let datasets = run_job(py, |progress| trainio_datasets::build_datasets(&options, progress))?;
-    Ok(datasets.map(|dataset| dataset.map(Dataset)).into())
+    datasets.into_iter().map(|it| it.map(|it| Pretraining::wrap(py, it)).transpose()).collect()
 }
 
 #[pyfunction]
-fn reopen(py: Python<'_>, saved: &str) -> PyResult<Dataset> {
-    run_job(py, |progress| trainio_datasets::Dataset::reopen(saved, progress)).map(Dataset)
+fn reopen(py: Python<'_>, saved: &str) -> PyResult<Py<Pretraining>> {
+    Pretraining::wrap(py, run_job(py, |progress| PretrainingDataset::reopen(saved, progress))?)
 }
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Dataset>()?;
+    module.add_class::<Pretraining>()?;
     module.add_function(wrap_pyfunction!(build, module)?)?;
     module.add_function(wrap_pyfunction!(reopen, module)?)
 }

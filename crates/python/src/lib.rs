@@ -10,14 +10,16 @@ mod cache;
 mod chat;
 mod checkpoint;
 mod cluster;
-mod connect;
 mod datasets;
 mod hub;
+mod keywords;
 mod loader;
+mod models;
 mod pack;
 mod packed;
 mod packing;
 mod report;
+mod rows;
 mod storage;
 mod token_file;
 mod tokenize;
@@ -38,7 +40,7 @@ const SUBMODULES: &[(&str, Register)] = &[
     ("chat", chat::register),
     ("checkpoint", checkpoint::register),
     ("cluster", cluster::register),
-    ("connect", connect::register),
+    ("models", models::register),
     ("datasets", datasets::register),
     ("hub", hub::register),
     ("loader", loader::register),
@@ -60,6 +62,8 @@ fn run_cli(py: Python<'_>, args: Vec<OsString>) -> u8 {
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     let py = module.py();
+    // The extension has its own copy of Rust's runtime, so this hook reaches no other module.
+    trainio_cli::hide_caught_panics();
     bridge::watch_signals();
     module.add("__version__", trainio_core::VERSION)?;
     module.add_function(wrap_pyfunction!(run_cli, module)?)?;

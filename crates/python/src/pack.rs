@@ -1,26 +1,31 @@
 //! `trainio._native.pack`.
 
 use pyo3::prelude::*;
-use trainio_prepare::pack::{self as job, Compat, Options};
+use trainio_jobs::cluster::pack_on;
+use trainio_jobs::pack::{self as job, Compat, PackOptions};
 use trainio_rows::{Input, ReadOptions};
-use trainio_text::SampleOptions;
-use trainio_text::nemo::{self, DatasetOptions, NemoEncoder};
+use trainio_samples::SampleOptions;
+use trainio_samples::nemo::{self, DatasetOptions, NemoEncoder};
 use trainio_tokenizer::Tokenizer;
 
-use crate::bridge::{from_python, run_job, to_python};
+use crate::bridge::{from_python, options_from, run_job, run_job_with_caller, to_python};
 use crate::cluster::PythonCluster;
+use crate::rows::{Chunks, given_rows};
 
 #[pyfunction]
-#[pyo3(signature = (options, cluster=None))]
+#[pyo3(signature = (options, rows, cluster=None))]
 fn pack<'py>(
     options: &Bound<'py, PyAny>,
+    rows: Chunks,
     cluster: Option<Py<PyAny>>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let py = options.py();
-    let options: Options = from_python(options)?;
-    let report = run_job(py, |progress| match cluster {
-        None => job::pack(&options, progress),
-        Some(cluster) => job::pack_on(&mut PythonCluster(cluster), &options, progress),
+    let (py, mut options) = (options.py(), options_from::<PackOptions>(options)?);
+    let report = run_job_with_caller(py, |progress, caller| {
+        options.reading.given = given_rows(rows, caller);
+        match cluster {
+            None => job::pack(&options, progress),
+            Some(cluster) => pack_on(&mut PythonCluster(cluster), &options, progress),
+        }
     })?;
     to_python(py, &report)
 }
@@ -51,7 +56,7 @@ fn tokenize_dataset<'py>(
     to_python(py, &examples)
 }
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(pack, module)?)?;
     module.add_function(wrap_pyfunction!(tokenize_dataset, module)?)
 }

@@ -1,33 +1,57 @@
 //! `trainio._native.packed`: packed files as items and batches.
 
 use numpy::{PyArray1, PyReadonlyArray1};
-use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use trainio_corpus::packed::{self, Array, Batch, BatchOptions, Field, Format, Pack, PackedFile};
-use trainio_tokenizer::Tokenizer;
+use trainio_core::Sample;
+use trainio_datasets::{Dataset as _, Identity};
 
-use crate::arrays::{Wrap, adopt};
-use crate::bridge::{OrRaise, from_python, run_job, to_python};
+use crate::arrays::{Wrap, batch_to_python};
+use crate::bridge::{OrRaise, from_python, options_from, run_job, to_python};
+use crate::datasets::Dataset;
 
-type Lists<'py> = [PyReadonlyArray1<'py, i64>; 3];
+type Lists<'py> = Vec<PyReadonlyArray1<'py, i64>>;
 
-#[pyclass(frozen, module = "trainio._native.packed")]
-pub struct PackedDataset(pub packed::PackedDataset);
+#[pyclass(frozen, extends = Dataset, module = "trainio._native.packed")]
+pub(crate) struct PackedDataset(trainio_datasets::PackedDataset);
+
+impl PackedDataset {
+    pub(crate) fn wrap(dataset: trainio_datasets::PackedDataset) -> PyClassInitializer<Self> {
+        Dataset::base(dataset.clone()).add_subclass(Self(dataset))
+    }
+
+    /// Reads packs and passes them to `then`, all without the GIL.
+    fn read<T: Send>(
+        this: &Bound<'_, Self>,
+        indices: &[i64],
+        then: impl FnOnce(Vec<Sample>) -> trainio_core::Result<T> + Send,
+    ) -> PyResult<T> {
+        let (base, packs) = (this.as_super().get(), &this.get().0);
+        let read = || {
+            base.predict(indices.iter().map(|&index| index.try_into().ok()));
+            then(packs.items(indices)?)
+        };
+        this.py().detach(read).or_raise()
+    }
+}
 
 #[pymethods]
 impl PackedDataset {
     #[new]
-    fn new(py: Python<'_>, paths: Vec<String>, options: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let options: BatchOptions = from_python(options)?;
+    fn new(
+        paths: &Bound<'_, PyAny>,
+        options: &Bound<'_, PyAny>,
+    ) -> PyResult<PyClassInitializer<Self>> {
+        let (py, paths, options) = (options.py(), options_from(paths)?, options_from(options)?);
         run_job(py, |progress| {
-            let file = PackedFile::open_with_progress(&paths, progress)?;
-            packed::PackedDataset::new(file, &options).map(Self)
+            trainio_datasets::PackedDataset::open_paths(&paths, &options, progress)
         })
+        .map(Self::wrap)
     }
 
-    fn __len__(&self) -> usize {
-        self.0.num_items() as usize
+    #[getter]
+    fn options<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        trainio_store::with_spelled_locations(|| to_python(py, self.0.options()))
     }
 
     #[getter]
@@ -41,13 +65,36 @@ impl PackedDataset {
     }
 
     #[getter]
-    fn item_keys(&self) -> [&'static str; 3] {
-        self.0.style().item_keys()
+    fn item_keys(&self) -> Vec<&'static str> {
+        self.0.item_keys()
     }
 
     #[getter]
-    fn files(&self) -> Vec<String> {
-        self.0.file().files().map(trainio_store::Location::spelled).collect()
+    fn paths<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        to_python(py, self.0.absolute_paths())
+    }
+
+    #[getter]
+    fn is_blend(&self) -> bool {
+        self.0.is_blend()
+    }
+
+    #[getter]
+    fn sources(&self) -> &[String] {
+        self.0.source_names()
+    }
+
+    fn identity<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        to_python(py, &self.0.identity())
+    }
+
+    fn resumed(&self, identity: &Bound<'_, PyAny>, num_consumed: u64) -> PyResult<Py<Self>> {
+        let saved: Identity = from_python(identity)?;
+        Py::new(identity.py(), Self::wrap(self.0.continuing(&saved, num_consumed).or_raise()?))
+    }
+
+    fn origin<'py>(&self, py: Python<'py>, number: u64) -> PyResult<Bound<'py, PyAny>> {
+        to_python(py, &py.detach(|| self.0.provenance(number)).or_raise()?)
     }
 
     #[getter]
@@ -64,75 +111,57 @@ impl PackedDataset {
         self.0.file().check_apart(held_out.0.file()).or_raise()
     }
 
-    fn item<'py>(&self, py: Python<'py>, index: i64) -> PyResult<Bound<'py, PyDict>> {
-        let pack = py.detach(|| self.0.item(index)).or_raise()?;
-        let ids = widen(pack.ids().iter().copied());
-        let lists = match self.0.style() {
-            Format::Hf => [ids, widen(pack.labels()), widen(pack.sample_lengths())],
-            _ => [ids, widen(pack.shifted_mask()), widen(pack.boundaries().iter().copied())],
-        };
-        // A collator other than ours keeps the samples apart only by these.
-        let positions =
-            (self.0.style() == Format::Hf).then(|| ("position_ids", widen(pack.positions())));
-        let item = PyDict::new(py);
-        for (key, list) in self.item_keys().into_iter().zip(lists).chain(positions) {
-            item.set_item(key, PyArray1::from_vec(py, list))?;
+    fn announce(this: &Bound<'_, Self>, indices: Vec<i64>) {
+        let base = this.as_super().get();
+        this.py().detach(|| base.predict(indices.iter().map(|&index| index.try_into().ok())));
+    }
+
+    #[getter]
+    fn is_remote(&self) -> bool {
+        self.0.file().is_remote()
+    }
+
+    fn item<'py>(this: &Bound<'py, Self>, index: i64) -> PyResult<Bound<'py, PyDict>> {
+        let (packs, item) = (&this.get().0, PyDict::new(this.py()));
+        for (key, list) in Self::read(this, &[index], |mut items| packs.to_lists(items.remove(0)))?
+        {
+            item.set_item(key, PyArray1::from_vec(this.py(), list))?;
         }
         Ok(item)
     }
 
-    fn batch<'py>(&self, py: Python<'py>, indices: Vec<i64>) -> PyResult<Bound<'py, PyDict>> {
-        batch_to_dict(py, py.detach(|| self.0.batch(&indices)).or_raise()?, None)
+    fn batch<'py>(
+        this: &Bound<'py, Self>,
+        indices: Vec<i64>,
+        wrap: Wrap<'_, 'py>,
+    ) -> PyResult<Bound<'py, PyDict>> {
+        let packs = &this.get().0;
+        batch_to_python(this.py(), Self::read(this, &indices, |items| packs.collate(items))?, wrap)
     }
 
     fn collate<'py>(
         &self,
         py: Python<'py>,
         items: Vec<Lists<'py>>,
+        wrap: Wrap<'_, 'py>,
     ) -> PyResult<Bound<'py, PyDict>> {
-        let to_pack = |(number, [ids, marks, offsets]): (usize, &Lists<'py>)| {
-            let lists = [ids.as_slice()?, marks.as_slice()?, offsets.as_slice()?];
-            let pack = Pack::from_item(self.0.style(), lists);
+        let to_sample = |(number, lists): (usize, &Lists<'py>)| {
+            let lists =
+                lists.iter().map(PyReadonlyArray1::as_slice).collect::<Result<Vec<_>, _>>()?;
+            let pack = self.0.item_of(&lists);
             pack.map_err(|error| error.at(format!("item {number} of the batch"))).or_raise()
         };
-        let packs = items.iter().enumerate().map(to_pack).collect::<PyResult<Vec<_>>>()?;
-        batch_to_dict(py, py.detach(|| self.0.collate(&packs)).or_raise()?, None)
+        let samples = items.iter().enumerate().map(to_sample).collect::<PyResult<_>>()?;
+        batch_to_python(py, py.detach(|| self.0.collate(samples)).or_raise()?, wrap)
     }
-}
-
-fn widen(values: impl Iterator<Item = impl Into<i64>>) -> Vec<i64> {
-    values.map(Into::into).collect()
-}
-
-/// Hands a batch to Python. The arrays keep their memory.
-pub fn batch_to_dict<'py>(
-    py: Python<'py>,
-    batch: Batch,
-    wrap: Wrap<'_, 'py>,
-) -> PyResult<Bound<'py, PyDict>> {
-    let dict = PyDict::new(py);
-    for (key, field) in batch {
-        let value = match field {
-            Field::I64(Array { values, shape }) => adopt(py, values, &shape, wrap),
-            Field::I32(Array { values, shape }) => adopt(py, values, &shape, wrap),
-            Field::Bool(Array { values, shape }) => adopt(py, values, &shape, wrap),
-            Field::Int(value) => value.into_bound_py_any(py),
-            Field::List(values) => values.into_bound_py_any(py),
-            Field::Flag(value) => value.into_bound_py_any(py),
-            Field::None => Ok(py.None().into_bound(py)),
-        };
-        dict.set_item(key, value?)?;
-    }
-    Ok(dict)
 }
 
 #[pyfunction]
-fn eos_id(py: Python<'_>, tokenizer: &str) -> PyResult<Option<u32>> {
-    let tokenizer = py.detach(|| Tokenizer::load(tokenizer)).or_raise()?;
-    Ok(tokenizer.special_tokens().eos.as_ref().map(|eos| eos.id))
+fn eos_id(py: Python<'_>, tokenizer: &str) -> PyResult<u32> {
+    py.detach(|| trainio_datasets::eos_id_of(tokenizer)).or_raise()
 }
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(eos_id, module)?)?;
     module.add_class::<PackedDataset>()
 }

@@ -25,6 +25,6 @@ fn plan_packs<'py>(
     Ok((plan.indices.into_pyarray(py), plan.offsets.into_pyarray(py), plan.lower_bound))
 }
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(plan_packs, module)?)
 }

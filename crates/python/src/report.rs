@@ -3,9 +3,9 @@
 use pyo3::prelude::*;
 use trainio_core::display::printable;
 use trainio_core::{Progress, Result};
-use trainio_report::{Options, Outcome, Subject};
+use trainio_report::{Outcome, PageOptions, Subject};
 
-use crate::bridge::{from_python, run_job, to_python};
+use crate::bridge::{options_from, run_job, to_python};
 
 /// A report as plain values, and as text.
 type Described<'py> = PyResult<(Bound<'py, PyAny>, String)>;
@@ -15,7 +15,10 @@ fn describe<'py>(
     path: &str,
     job: impl FnOnce(Subject, &dyn Progress) -> Result<Outcome> + Send,
 ) -> Described<'py> {
-    let Outcome { json, text, .. } = run_job(py, |progress| job(Subject::of(path)?, progress))?;
+    described(py, run_job(py, |progress| job(Subject::of(path)?, progress))?)
+}
+
+fn described(py: Python<'_>, Outcome { json, text, .. }: Outcome) -> Described<'_> {
     Ok((to_python(py, &json)?, printable(&text).trim_end_matches('\n').into()))
 }
 
@@ -25,9 +28,9 @@ fn inspect<'py>(py: Python<'py>, path: &str) -> Described<'py> {
 }
 
 #[pyfunction]
-fn show<'py>(path: &str, index: &Bound<'py, PyAny>, tokenizer: Option<&str>) -> Described<'py> {
-    let (py, index) = (index.py(), from_python(index)?);
-    describe(py, path, |subject, _| subject.show(path, index, tokenizer))
+fn show<'py>(path: &str, options: &Bound<'py, PyAny>) -> Described<'py> {
+    let (py, options) = (options.py(), options_from(options)?);
+    described(py, run_job(py, |progress| trainio_report::show(path, &options, progress))?)
 }
 
 #[pyfunction]
@@ -50,14 +53,14 @@ fn write_html<'py>(
     tokenizer: Option<String>,
     overwrite: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let options = Options { tokenizer, overwrite };
+    let options = PageOptions { tokenizer, overwrite };
     let report = run_job(py, |progress| {
         Subject::of(path)?.write_html(path, &output.parse()?, &options, progress)
     })?;
     to_python(py, &report)
 }
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(inspect, module)?)?;
     module.add_function(wrap_pyfunction!(show, module)?)?;
     module.add_function(wrap_pyfunction!(verify, module)?)?;

@@ -8,11 +8,11 @@ use bytes::Bytes;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyIterator, PyMemoryView, PyString};
 use trainio_core::{Error, ErrorKind, Result};
-use trainio_store::{FileReader, Location, ReadOptions, StorageOptions};
+use trainio_store::{FileReader, FileReaderOptions, Location, StorageOptions};
 
 use crate::bridge::{OrRaise, from_python, to_python};
 
-/// How many rows are looked at ahead of the caller.
+/// How many rows are read ahead of the caller.
 const WINDOW: usize = 2048;
 
 fn storage_options(options: &Bound<'_, PyAny>) -> PyResult<StorageOptions> {
@@ -82,10 +82,10 @@ impl PyLocation {
     }
 }
 
-/// The content of each row of an iterable.
+/// An iterator over the contents of the files that an iterable names, one per row.
 #[pyclass(module = "trainio._native.storage")]
 struct Files {
-    /// `None` once it has ended.
+    /// `None` once the iterable is exhausted.
     paths: Option<Py<PyIterator>>,
     /// `None` after a failure was raised.
     reader: Option<FileReader>,
@@ -108,7 +108,7 @@ impl Files {
         raises: bool,
         limits: &Bound<'_, PyAny>,
     ) -> PyResult<Self> {
-        let mut read = ReadOptions::default();
+        let mut read = FileReaderOptions::default();
         let seconds: f64;
         (read.concurrency, seconds, read.retries, read.max_buffered_bytes) = from_python(limits)?;
         read.timeout = Duration::try_from_secs_f64(seconds.min(1e9)).unwrap_or_default();
@@ -238,7 +238,7 @@ fn printable(text: &str) -> String {
     trainio_core::display::printable(text).into_owned()
 }
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Files>()?;
     module.add_class::<PyLocation>()?;
     module.add_function(wrap_pyfunction!(export_secrets, module)?)?;

@@ -3,12 +3,12 @@
 use numpy::ndarray::ArrayView1;
 use numpy::{PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
-use trainio_corpus::indexed::{IndexArrays, TokenFile};
 use trainio_store::Location;
+use trainio_token_files::indexed::{IndexArrays, TokenFile};
 
 use crate::bridge::{OrRaise, to_python};
 
-/// The maps of a token file, and checked positions in them.
+/// The memory maps of a token file, with bounds-checked lookups.
 #[pyclass(frozen, module = "trainio._native.token_file")]
 struct MappedTokens(TokenFile);
 
@@ -29,7 +29,7 @@ impl MappedTokens {
         self.0.num_tokens()
     }
 
-    /// The bytes of some tokens, for a file that is not mapped.
+    /// The bytes of a range of tokens, for a file that is not mapped.
     fn read(&self, py: Python<'_>, start: u64, end: u64) -> PyResult<Vec<u8>> {
         py.detach(|| self.0.with_tokens(start..end, |tokens| tokens.as_bytes().to_vec())).or_raise()
     }
@@ -75,6 +75,6 @@ impl MappedTokens {
     }
 }
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<MappedTokens>()
 }

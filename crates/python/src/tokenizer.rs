@@ -127,7 +127,7 @@ fn save_to_cache(py: Python<'_>, contents: BTreeMap<String, PyBackedBytes>) -> P
     Ok(py.detach(|| files.save_to_cache()).or_raise()?.to_string())
 }
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<PyTokenizer>()?;
     module.add_function(wrap_pyfunction!(read_files, module)?)?;
     module.add_function(wrap_pyfunction!(save_to_cache, module)?)

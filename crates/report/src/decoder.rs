@@ -1,21 +1,21 @@
-//! Stored ids back to text.
+//! Decodes stored token ids to text.
 
 use std::ops::Range;
 
 use trainio_core::Result;
-use trainio_corpus::indexed::TokenizerRecord;
-use trainio_corpus::packed::PackedRecord;
-use trainio_prepare::tokenize::Vocabulary;
+use trainio_jobs::tokenize::Vocabulary;
+use trainio_token_files::indexed::TokenizerRecord;
+use trainio_token_files::packed::PackedRecord;
 use trainio_tokenizer::Tokenizer;
 
-/// The tokenizer to read some data with, if one can be had, and what to know about it.
+/// The tokenizer for decoding some data, if one is available, and a note for the user.
 pub struct Decoder {
     tokenizer: Option<Tokenizer>,
     note: Option<String>,
 }
 
 impl Decoder {
-    /// The `given` tokenizer, which must load, or else the recorded one, which need not.
+    /// Loads the `given` tokenizer, or else the recorded one. Only the former must load.
     pub fn for_packs(given: Option<&str>, record: Option<&PackedRecord>) -> Result<Self> {
         let tokenizer = match (given, record) {
             (Some(name), _) => Tokenizer::load(name)?,
@@ -29,7 +29,7 @@ impl Decoder {
         Ok(Self::with(tokenizer, mismatch))
     }
 
-    /// The same for a token file.
+    /// Like [`Decoder::for_packs`], for a token file.
     pub(crate) fn for_tokens(
         given: Option<&str>,
         record: Option<&TokenizerRecord>,
@@ -50,13 +50,13 @@ impl Decoder {
         })
     }
 
-    fn with(tokenizer: Tokenizer, mismatch: Option<String>) -> Self {
+    pub(crate) fn with(tokenizer: Tokenizer, mismatch: Option<String>) -> Self {
         let note = mismatch.map(|cause| format!("The text may be wrong: {cause}."));
         Self { tokenizer: Some(tokenizer), note }
     }
 
     fn without(cause: &str) -> Self {
-        let note = format!("Ids are shown: {cause}. Pass --tokenizer for text.");
+        let note = format!("Ids are shown: {cause}. Pass `--tokenizer` for text.");
         Self { tokenizer: None, note: Some(note) }
     }
 

@@ -1,4 +1,4 @@
-//! What a command has to say, for people and for programs.
+//! A command's output, as text and as JSON.
 
 use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
@@ -7,21 +7,21 @@ use serde::Serialize;
 use trainio_core::display::names;
 use trainio_core::{Error, Result};
 
-/// Lists in a text report stop here. The JSON report has them whole.
+/// The most lines of a list in a text report. The JSON report has all of them.
 const MAX_LINES: usize = 40;
 
 /// A finished command's report.
 pub struct Outcome {
-    /// For programs.
+    /// The report as JSON.
     pub json: serde_json::Value,
-    /// For people. It holds users' text, so print it through [`trainio_core::display::printable`].
+    /// The report as text. Print it with [`trainio_core::display::printable`]: it has user data.
     pub text: String,
     /// False for a check that ran and found faults.
     pub is_success: bool,
 }
 
 impl Outcome {
-    /// A success.
+    /// A successful outcome.
     pub fn new(report: &impl Serialize, text: impl Into<String>) -> Result<Self> {
         let json = serde_json::to_value(report)
             .map_err(|cause| Error::bad_input(format!("cannot write the report: {cause}")))?;
@@ -38,7 +38,7 @@ impl Summary {
         Self(format!("{headline}\n"))
     }
 
-    /// Adds one line, whatever newlines `value` holds.
+    /// Adds one line. Newlines in `value` are escaped.
     pub fn field(&mut self, label: &str, value: impl Display) -> &mut Self {
         let _ = writeln!(self.0, "  {label:<13} {}", value.to_string().replace('\n', "\\n"));
         self
@@ -50,7 +50,7 @@ impl Summary {
             self.field(label, line);
         }
         if lines.len() > MAX_LINES {
-            self.field(label, format!("{} more; --json has them all", lines.len() - MAX_LINES));
+            self.field(label, format!("{} more; `--json` has them all", lines.len() - MAX_LINES));
         }
         self
     }
@@ -67,7 +67,7 @@ impl Summary {
     }
 }
 
-/// Names with their reasons, as one phrase for each reason.
+/// Groups `(name, reason)` pairs into one phrase for each reason.
 pub(crate) fn by_reason(entries: &[(String, String)]) -> Vec<String> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     entries.iter().for_each(|(name, reason)| groups.entry(reason).or_default().push(name));

@@ -1,4 +1,4 @@
-//! Publishing a page, and what to do when its name is taken.
+//! Writes a page, and decides what to do if the output already exists.
 
 use serde::Serialize;
 use trainio_core::{Error, ErrorKind, Progress, Result};
@@ -9,8 +9,8 @@ use crate::page::SIGNATURE;
 
 /// How a page is made.
 #[derive(Clone, Debug, Default)]
-pub struct Options {
-    /// What decodes the samples, in place of the tokenizer recorded with the data.
+pub struct PageOptions {
+    /// The tokenizer that decodes the samples, instead of the one recorded with the data.
     pub tokenizer: Option<String>,
     /// Whether another file at the output may be replaced.
     pub overwrite: bool,
@@ -19,15 +19,15 @@ pub struct Options {
 /// What [`Subject::write_html`] did.
 #[derive(Clone, Debug, Serialize)]
 pub struct Report {
-    /// The page.
+    /// Where the page was written.
     pub output: Location,
     /// Its size.
     pub num_bytes: u64,
-    /// Whether this very page was there already.
+    /// Whether an identical page already existed.
     pub cached: bool,
-    /// The damage that was met.
+    /// The corruption found in the data.
     pub faults: Vec<String>,
-    /// What else the top of the page points out.
+    /// The other warnings at the top of the page.
     pub warnings: Vec<String>,
 }
 
@@ -37,7 +37,7 @@ impl Subject {
         &self,
         path: &str,
         output: &Location,
-        options: &Options,
+        options: &PageOptions,
         progress: &dyn Progress,
     ) -> Result<Report> {
         let mut staged = Staged::create_with_progress(output, progress)?;
@@ -45,7 +45,7 @@ impl Subject {
             staged.overwrite();
         }
         let exists = output.try_exists()?;
-        // This is known before the data is read, which may take minutes.
+        // Fail before reading the data, which may take minutes.
         if exists && !is_our_page(output)? {
             check_replaceable(output, path, options)?;
         }
@@ -56,7 +56,7 @@ impl Subject {
             staged.append(html.as_bytes())?;
             publish([staged])?;
         } else if output.read()? != html.as_bytes() {
-            return Err(taken(output, "is another report"));
+            return Err(exists_error(output, "is another report"));
         }
         let (num_bytes, faults, warnings) = (html.len() as u64, page.faults, page.warnings);
         Ok(Report { output: output.clone(), num_bytes, cached, faults, warnings })
@@ -69,18 +69,22 @@ fn is_our_page(file: &Location) -> Result<bool> {
     Ok(start == SIGNATURE.as_bytes())
 }
 
-/// The data may be any of many files, so `overwrite` reaches only what is named like a page.
-fn check_replaceable(output: &Location, path: &str, options: &Options) -> Result<()> {
+/// The output could be one of the data's files, so `overwrite` replaces only `.html` and `.htm`.
+fn check_replaceable(output: &Location, path: &str, options: &PageOptions) -> Result<()> {
     let is_named_as_page = matches!(output.extension().as_deref(), Some("html" | "htm"));
     if !is_named_as_page || output.is_same_file(&Location::parse(path)?) {
         let message = format!("`{output}` exists and may be data, so no page replaces it");
         return Err(Error::new(ErrorKind::Exists, message)
             .with_hint("choose another output, with a name that ends in .html"));
     }
-    if options.overwrite { Ok(()) } else { Err(taken(output, "is not a report of trainio's")) }
+    if options.overwrite {
+        Ok(())
+    } else {
+        Err(exists_error(output, "is not a report of trainio's"))
+    }
 }
 
-fn taken(output: &Location, reason: &str) -> Error {
+fn exists_error(output: &Location, reason: &str) -> Error {
     Error::new(ErrorKind::Exists, format!("`{output}` exists, and {reason}"))
-        .with_hint("replace it with --overwrite, or choose another output")
+        .with_hint("replace it with `--overwrite`, or choose another output")
 }

@@ -1,39 +1,41 @@
-//! Rows that are found but not parsed, on their way to the thread that will use them.
+//! Batches of rows that are delimited but not yet parsed, which are passed to worker threads.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use trainio_core::text::without_bom;
 use trainio_core::{Error, Result};
 
 use crate::json::{self, Bounds, Frame, TextBuffer};
 use crate::limits::{cut_off, cut_off_character};
-use crate::place::{Origin, Place};
-use crate::{Row, TEXT_KEY, TextRows, keys, lines, parquet, table};
+use crate::place::{PartInfo, Place};
+use crate::{Row, TEXT_KEY, TextRows, columnar, keys, lines, table};
 
 /// About 256 kB of whole rows from one file. It may hold none.
-pub struct Batch {
-    pub(crate) origin: Arc<Origin>,
+pub struct RowBatch {
+    pub(crate) origin: Arc<PartInfo>,
     pub(crate) num_input_bytes: u64,
     pub(crate) content: Content,
 }
 
 pub(crate) enum Content {
     Text(Chunk),
-    Parquet(parquet::Rows),
+    Columns(columnar::Rows),
 }
 
-/// Whole rows of a text format. Only a file's last chunk can stop short of a line end.
+/// Whole rows of a text format. Only a file's last chunk can lack a final line end.
 pub(crate) struct Chunk {
     pub bytes: Bytes,
-    /// Counted from the start of the part.
+    /// The number of lines before this chunk, counted from the start of the part.
     pub num_lines_before: u64,
     pub syntax: Syntax,
     /// The encoding of the file. `bytes` are UTF-8 already.
     pub encoding: &'static encoding_rs::Encoding,
     /// Whether a byte-order mark gave the encoding.
-    pub is_marked: bool,
-    /// The rows, for the syntaxes in which they had to be found in order to cut the chunk.
+    pub has_bom: bool,
+    /// The byte ranges of the rows, for JSON and tables, where the rows had to be found to end the
+    /// chunk. Empty for formats with a row per line or paragraph.
     pub spans: Vec<Range<usize>>,
 }
 
@@ -44,16 +46,26 @@ pub(crate) enum Syntax {
     Table(Arc<table::Header>),
 }
 
-impl Batch {
-    /// The stored bytes that this batch stands for. Over a file they add up to its size.
+impl RowBatch {
+    /// How many stored bytes this batch accounts for. Over a file they add up to its size.
     pub fn num_input_bytes(&self) -> u64 {
         self.num_input_bytes
+    }
+
+    /// Its file, as an index into [`Input::files`](crate::Input::files).
+    pub fn file(&self) -> usize {
+        self.origin.file
+    }
+
+    /// A counter for the lines of this batch's rows.
+    pub fn line_counter(&self) -> LineCounter<'_> {
+        LineCounter { batch: self, offset: 0, num_lines: 0 }
     }
 
     /// The rows, in order.
     pub fn rows(&self) -> impl ExactSizeIterator<Item = RawRow<'_>> {
         let spans = match &self.content {
-            Content::Parquet(rows) => vec![0..0; rows.len()],
+            Content::Columns(rows) => vec![0..0; rows.len()],
             Content::Text(Chunk { bytes, syntax, spans, .. }) => match syntax {
                 Syntax::JsonLines => json::rows_of_lines(bytes),
                 Syntax::Text(unit) => lines::rows(bytes, *unit),
@@ -65,12 +77,62 @@ impl Batch {
     }
 }
 
-/// One row of a [`Batch`].
+/// Numbers the rows of a batch in one pass, without reading anything before their part.
+pub struct LineCounter<'a> {
+    batch: &'a RowBatch,
+    offset: usize,
+    /// The lines of the batch that end before `offset`.
+    num_lines: u64,
+}
+
+/// Where a batch lies in the input.
+#[derive(Clone, Copy, Debug)]
+pub struct BatchPosition {
+    /// Its file, as an index into [`Input::files`](crate::Input::files).
+    pub file: usize,
+    /// The byte of that file from which its lines are counted, which is where its part starts.
+    pub part_start: u64,
+    /// The lines from there to the end of the batch.
+    pub num_lines: u64,
+}
+
+impl LineCounter<'_> {
+    /// The line of `row` in its part, counted from 1. If the file has no lines, or the row shares its
+    /// line with the one before, it is the number of the row. Rows must be given in order.
+    pub fn line_of(&mut self, row: &RawRow) -> u64 {
+        let line = self.count_to(row.index, row.start) + 1;
+        row.number_on_shared_line().unwrap_or(line)
+    }
+
+    /// Counts the rest of the batch.
+    pub fn finish(mut self) -> BatchPosition {
+        let origin = &self.batch.origin;
+        let (part_start, num_lines) = match &self.batch.content {
+            Content::Text(chunk) => (origin.offset, self.count_to(0, chunk.bytes.len())),
+            Content::Columns(rows) => (0, self.count_to(rows.len(), 0)),
+        };
+        BatchPosition { file: origin.file, part_start, num_lines }
+    }
+
+    fn count_to(&mut self, row: usize, offset: usize) -> u64 {
+        match &self.batch.content {
+            Content::Columns(rows) => rows.num_rows_before + row as u64,
+            Content::Text(chunk) => {
+                self.num_lines += lines::count_ends(&chunk.bytes[self.offset..offset]);
+                self.offset = offset;
+                chunk.num_lines_before + self.num_lines
+            }
+        }
+    }
+}
+
+/// One row of a [`RowBatch`].
 ///
-/// Its errors do not name its place; [`SkippedRows::handle`](crate::SkippedRows::handle) adds it.
+/// Its errors do not name the file and line; [`SkippedRows::handle`](crate::SkippedRows::handle)
+/// adds those.
 #[derive(Clone, Copy)]
 pub struct RawRow<'a> {
-    batch: &'a Batch,
+    batch: &'a RowBatch,
     index: usize,
     start: usize,
     end: usize,
@@ -82,13 +144,13 @@ impl<'a> RawRow<'a> {
         self.parse_noting_inexact(&mut Vec::new())
     }
 
-    /// As [`Self::parse`], and adds to `inexact` each key whose value has a part that JSON values
-    /// cannot hold: `NaN` and infinities (now null), integers beyond 64 bits (rounded), and from
-    /// Parquet binary data (null) and timestamps (reworded). A caller that uses such a key may
-    /// want to refuse the row.
+    /// As [`Self::parse`], and adds to `inexact` each key whose value JSON cannot represent
+    /// exactly. `NaN` and infinities become null, and integers beyond 64 bits are rounded. From
+    /// Parquet, binary data becomes null and timestamps become text. A caller that uses such a key
+    /// may want to refuse the row.
     pub fn parse_noting_inexact(&self, inexact: &mut Vec<String>) -> Result<Row> {
         let chunk = match &self.batch.content {
-            Content::Parquet(rows) => return rows.parse(self.index, inexact),
+            Content::Columns(rows) => return rows.parse(self.index, inexact),
             Content::Text(chunk) => chunk,
         };
         let bytes = self.bytes(chunk)?;
@@ -112,10 +174,11 @@ impl<'a> RawRow<'a> {
         }
     }
 
-    /// Gives `each` the string under `key`, or each string of a list there, building no tree.
+    /// Calls `each` with the string under `key`, or with each string of a list there, without
+    /// building the row's JSON value.
     ///
     /// A bad row fails before the first call. Keys are found as by [`find_key`](crate::find_key).
-    /// JSON is checked as strictly as by [`Self::parse`]; of Parquet, only this column is.
+    /// JSON is checked as strictly as by [`Self::parse`]. In Parquet, only this column is checked.
     pub fn visit_texts(
         &self,
         key: &str,
@@ -123,7 +186,7 @@ impl<'a> RawRow<'a> {
         mut each: impl FnMut(&str) -> Result<()>,
     ) -> Result<()> {
         let chunk = match &self.batch.content {
-            Content::Parquet(rows) => return rows.visit_texts(self.index, key, &mut each),
+            Content::Columns(rows) => return rows.visit_texts(self.index, key, &mut each),
             Content::Text(chunk) => chunk,
         };
         match chunk.syntax {
@@ -145,20 +208,24 @@ impl<'a> RawRow<'a> {
         let origin = &self.batch.origin;
         let chunk = match &self.batch.content {
             Content::Text(chunk) => chunk,
-            Content::Parquet(rows) => {
+            Content::Columns(rows) => {
                 let row = Some(rows.num_rows_before + self.index as u64 + 1);
                 return Place { location: origin.location.clone(), line: None, row };
             }
         };
         let before = &chunk.bytes[..self.start];
-        let mut place = origin.place(chunk.num_lines_before + lines::count_ends(before));
-        if let Syntax::Json { num_rows_before, follows_row } = chunk.syntax {
-            let previous = self.index.checked_sub(1).map(|index| chunk.spans[index].start);
-            let shares_line = (previous.is_some() || follows_row)
-                && lines::next_end(before, previous.unwrap_or(0)).is_none();
-            place.row = shares_line.then_some(num_rows_before + self.index as u64 + 1);
-        }
-        place
+        let place = origin.place(chunk.num_lines_before + lines::count_ends(before));
+        Place { row: self.number_on_shared_line(), ..place }
+    }
+
+    /// The number of the row in its file, if it starts on the line of the row before it.
+    fn number_on_shared_line(&self) -> Option<u64> {
+        let Content::Text(chunk) = &self.batch.content else { return None };
+        let Syntax::Json { num_rows_before, follows_row } = chunk.syntax else { return None };
+        let previous = self.index.checked_sub(1).map(|index| chunk.spans[index].start);
+        let shares_line = (previous.is_some() || follows_row)
+            && lines::next_end(&chunk.bytes[..self.start], previous.unwrap_or(0)).is_none();
+        shares_line.then_some(num_rows_before + self.index as u64 + 1)
     }
 
     fn bytes(&self, chunk: &'a Chunk) -> Result<&'a [u8]> {
@@ -166,8 +233,8 @@ impl<'a> RawRow<'a> {
         if self.end - self.start > sizes.max_row_bytes {
             return Err(sizes.row_too_long());
         }
-        let bytes = lines::strip_bom(&chunk.bytes[self.start..self.end]);
-        let explain = |error| if chunk.is_marked { lines::despite_mark(error) } else { error };
+        let bytes = without_bom(&chunk.bytes[self.start..self.end]);
+        let explain = |error| if chunk.has_bom { lines::with_bom_hint(error) } else { error };
         lines::check_decoded(bytes, chunk.encoding).map(|()| bytes).map_err(explain)
     }
 
@@ -183,7 +250,7 @@ impl<'a> RawRow<'a> {
     }
 }
 
-/// Whether a last line that does not parse is the start of an object, not one with a mistake in it.
+/// Whether a last line that does not parse is a truncated object rather than a malformed one.
 fn is_cut_json(line: &[u8]) -> bool {
     // A crash can leave zeros where the rest should be.
     let line = line.trim_ascii();

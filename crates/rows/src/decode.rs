@@ -1,47 +1,23 @@
-//! From stored bytes to UTF-8: decompression, then the text's encoding.
+//! Turns stored bytes into UTF-8, by decompressing them and then decoding the text.
 
 use std::io::{self, BufRead, BufReader, Read};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use encoding_rs::{DecoderResult, Encoding, UTF_8};
-use serde::{Deserialize, Serialize};
 use trainio_core::{Error, Result};
 use trainio_store::Location;
 
-use crate::detect::is_parquet;
 use crate::limits::cut_off;
-use crate::signatures;
+use crate::lines::UNDECODABLE;
+use crate::signatures::{self, Compression, binary_format};
 use crate::window::Window;
 
 /// How much of a file's start decides its format.
 pub(crate) const SAMPLE_BYTES: usize = 16 << 10;
-/// Stands for bytes that cannot be decoded. UTF-8 never has it, so it spoils its row and no other.
-pub(crate) const UNDECODABLE: u8 = 0xff;
 const BUFFER_BYTES: usize = 32 << 10;
-/// The window of `zstd --long=31`, which the library refuses unless asked.
+/// The window size of `zstd --long=31`, which the library refuses by default.
 const MAX_ZSTD_WINDOW_LOG: u32 = 31;
-
-/// How a whole file is compressed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Compression {
-    /// gzip, with any number of members.
-    Gzip,
-    /// Zstandard, with any number of frames.
-    Zstd,
-}
-
-impl Compression {
-    pub(crate) fn of(start: &[u8]) -> Option<Self> {
-        match start {
-            [0x1f, 0x8b, ..] => Some(Self::Gzip),
-            // The second is a skippable frame, with which pzstd starts its files.
-            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Some(Self::Zstd),
-            _ => None,
-        }
-    }
-}
 
 /// The text of a file, and how it was stored.
 pub(crate) struct Decoded {
@@ -49,24 +25,31 @@ pub(crate) struct Decoded {
     pub compression: Option<Compression>,
     pub encoding: &'static Encoding,
     /// Whether a byte-order mark gave the encoding.
-    pub is_marked: bool,
+    pub has_bom: bool,
     num_stored_bytes: Arc<AtomicU64>,
 }
 
 impl Decoded {
     /// Stored bytes that are known to need no decoding.
-    pub fn plain(location: &Location, stored: impl Read + Send + 'static) -> Self {
+    pub(crate) fn plain(location: &Location, stored: impl Read + Send + 'static) -> Self {
         let num_stored_bytes = Arc::default();
         let window = Window::new(location, Counted(stored, Arc::clone(&num_stored_bytes)));
-        Self { window, compression: None, encoding: UTF_8, is_marked: false, num_stored_bytes }
+        Self { window, compression: None, encoding: UTF_8, has_bom: false, num_stored_bytes }
     }
 
-    /// Decompresses and decodes `stored`, and brings a sample into view. `unmarked` is the encoding
-    /// of text that has no byte-order mark.
-    pub fn open(
+    /// Text that was converted from a file of `num_stored_bytes`.
+    pub(crate) fn converted(location: &Location, text: Vec<u8>, num_stored_bytes: u64) -> Self {
+        let window = Window::new(location, io::Cursor::new(text));
+        let num_stored_bytes = Arc::new(num_stored_bytes.into());
+        Self { window, compression: None, encoding: UTF_8, has_bom: false, num_stored_bytes }
+    }
+
+    /// Decompresses and decodes `stored`, and reads a sample of its start into the window.
+    /// `default_encoding` is used for text that has no byte-order mark.
+    pub(crate) fn open(
         location: &Location,
         stored: impl Read + Send + 'static,
-        unmarked: &'static Encoding,
+        default_encoding: &'static Encoding,
     ) -> Result<Self> {
         let Self { mut window, num_stored_bytes, .. } = Self::plain(location, stored);
         window.fill(SAMPLE_BYTES);
@@ -76,9 +59,10 @@ impl Decoded {
             window.fill(SAMPLE_BYTES);
         }
         let sample = window.view();
-        let is_text = signatures::foreign_format(sample).is_none() && !is_parquet(sample, None);
+        let is_text =
+            signatures::foreign_format(sample).is_none() && binary_format(sample, None).is_none();
         let marked = Encoding::for_bom(sample).map(|(encoding, _)| encoding);
-        let encoding = if is_text { marked.unwrap_or(unmarked) } else { UTF_8 };
+        let encoding = if is_text { marked.unwrap_or(default_encoding) } else { UTF_8 };
         if encoding != UTF_8 {
             let transcoder = Transcoder {
                 location: location.clone(),
@@ -90,11 +74,11 @@ impl Decoded {
             window = Window::new(location, transcoder);
             window.fill(SAMPLE_BYTES);
         }
-        Ok(Self { window, compression, encoding, is_marked: marked.is_some(), num_stored_bytes })
+        Ok(Self { window, compression, encoding, has_bom: marked.is_some(), num_stored_bytes })
     }
 
     /// The stored bytes read since the last call.
-    pub fn take_num_stored_bytes(&self) -> u64 {
+    pub(crate) fn take_num_stored_bytes(&self) -> u64 {
         self.num_stored_bytes.swap(0, Ordering::Relaxed)
     }
 }
@@ -120,17 +104,17 @@ fn decompress(location: &Location, stored: Window, compression: Compression) -> 
             ("zstd", Box::new(decoder))
         }
     };
-    Ok(Window::new(location, Archive { location: location.clone(), name, decoder }))
+    Ok(Window::new(location, Decompressor { location: location.clone(), name, decoder }))
 }
 
-/// Puts a decompressor's errors into our words.
-struct Archive {
+/// Wraps a decompressor, and turns its errors into trainio's messages.
+struct Decompressor {
     location: Location,
     name: &'static str,
     decoder: Box<dyn Read + Send>,
 }
 
-impl Read for Archive {
+impl Read for Decompressor {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.decoder.read(buffer).map_err(|cause| {
             let is_ours = cause.get_ref().is_some_and(|inner| inner.is::<Error>());

@@ -1,8 +1,10 @@
 //! Finds a file's format from a sample of its start, with its name as a hint.
 //!
-//! Anything can be read as plain text, so that mistake is the only silent one. Where a sample may
-//! be JSON or a table, it is taken for that, and a wrong guess ends in an error.
+//! Anything can be read as plain text, so wrongly choosing plain text is the only mistake that
+//! raises no error. A sample that may be JSON or a table is therefore read as that, and a wrong
+//! guess ends in an error.
 
+use trainio_core::text::without_bom;
 use trainio_core::{Error, Result};
 
 use crate::json::{self, Frame};
@@ -17,31 +19,31 @@ pub(crate) struct Detected {
     pub is_empty: bool,
 }
 
-/// `sample` is decoded, and is the whole file if `is_whole`. `is_marked` says that the file starts
-/// with a byte-order mark.
+/// Detects the format of `sample`, which is decoded already, and is the whole file if `is_whole`.
+/// `has_bom` says that the file starts with a byte-order mark.
 pub(crate) fn detect(
     sample: &[u8],
     is_whole: bool,
-    is_marked: bool,
+    has_bom: bool,
     hint: Option<Format>,
     options: &ReadOptions,
 ) -> Result<Detected> {
-    // Saying how to cut a text file also says that it is one.
+    // Passing `--text-rows` for a file that is named like text also says that it is plain text.
     let is_said_text = hint == Some(Format::Text) && options.text_rows != TextRows::default();
-    let forced = options.format.or(is_said_text.then_some(Format::Text));
+    let forced = options.input_format.or(is_said_text.then_some(Format::Text));
     let named = forced.or(hint);
     let plain = |format, is_empty| Ok(Detected { format, dialect: None, is_empty });
+    if let Some(format) = signatures::binary_format(sample, named) {
+        let Some(other) = forced.filter(|&it| it != format) else { return plain(format, false) };
+        let name = format.binary_name().unwrap_or_default();
+        return Err(Error::bad_input(format!("the file is {name}, not {other}"))
+            .with_hint("leave out `--input-format`"));
+    }
     if let Some(refusal) = signatures::refusal(sample, forced == Some(Format::Text)) {
         return Err(refusal);
     }
-    if is_parquet(sample, named) {
-        return match forced {
-            None | Some(Format::Parquet) => plain(Format::Parquet, false),
-            Some(other) => Err(Error::bad_input(format!("the file is Parquet, not {other}"))
-                .with_hint("leave out `--input-format`")),
-        };
-    }
-    if named != Some(Format::Parquet) && sample.iter().take(2).any(|&byte| byte == 0) {
+    if named.and_then(Format::binary_name).is_none() && sample.iter().take(2).any(|&byte| byte == 0)
+    {
         return Err(holds_nul());
     }
     let text = lines::trim_start(sample);
@@ -62,16 +64,21 @@ pub(crate) fn detect(
         return Err(Error::bad_input("the file is not Parquet: it does not start with `PAR1`")
             .with_hint("copy or download it again"));
     }
-    // UTF-16 without a mark is often valid UTF-8, and would be trained on as it is.
+    if let Some(format @ (Format::Arrow | Format::Xlsx)) = named {
+        let name = format.binary_name().unwrap_or_default();
+        return Err(Error::bad_input(format!("the file does not start as {name} does"))
+            .with_hint("copy or download it again, or name its format with `--input-format`"));
+    }
+    // UTF-16 without a byte-order mark is often valid UTF-8, and would be trained on as it is.
     let is_said_utf8 = options.encoding.is_some() && options.encoding()? == encoding_rs::UTF_8;
-    if !is_marked && !is_said_utf8 && sample.contains(&0) {
+    if !has_bom && !is_said_utf8 && sample.contains(&0) {
         return Err(holds_nul());
     }
     if forced == Some(Format::Text) {
         return plain(Format::Text, false);
     }
     let usual = if named == Some(Format::Tsv) { b'\t' } else { b',' };
-    let guess = table::guess(sample, is_whole, usual, options.columns.as_deref().unwrap_or(&[]));
+    let guess = table::guess(sample, is_whole, usual, options.only_keys.as_deref().unwrap_or(&[]));
     let is_table = match named {
         Some(Format::Csv | Format::Tsv) => true,
         // A `.txt` file may well start with the word `text`, or with a few lines of verse.
@@ -96,16 +103,8 @@ fn holds_nul() -> Error {
     )
 }
 
-/// Text can start with `PAR1` too, but no control code follows it there.
-pub(crate) fn is_parquet(sample: &[u8], named: Option<Format>) -> bool {
-    let Some(rest) = sample.strip_prefix(b"PAR1").or(sample.strip_prefix(b"PARE")) else {
-        return false;
-    };
-    named == Some(Format::Parquet) || rest.iter().take(16).any(|&byte| matches!(byte, 0 | 0x15))
-}
-
 fn text_lines(text: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
-    let all = lines::all(text).map(|line| lines::strip_bom(&text[line]).trim_ascii_end());
+    let all = lines::all(text).map(|line| without_bom(&text[line]).trim_ascii_end());
     all.filter(|line| !line.is_empty())
 }
 
@@ -123,9 +122,9 @@ fn is_json(text: &[u8], hint: Option<Format>) -> bool {
     match hint {
         Some(Format::Json | Format::Jsonl) => return true,
         _ if opens_rows(text) => return true,
-        Some(Format::Csv | Format::Tsv | Format::Parquet) => return false,
         None if text.starts_with(b"{") => return true,
         None | Some(Format::Text) => {}
+        Some(_) => return false,
     }
     let is_list = text.starts_with(b"[")
         && match json::frame(text) {
@@ -150,7 +149,8 @@ fn is_json(text: &[u8], hint: Option<Format>) -> bool {
         || text_lines(text).filter(is_member).count() * 2 >= text_lines(text).count().max(1)
 }
 
-/// Whether JSON has one row on each line, so that it splits and survives a broken row.
+/// Chooses between JSON and JSON lines. Only JSON lines can be split into parts, and read on after
+/// a broken row.
 fn json_layout(text: &[u8], is_whole: bool, hint: Option<Format>) -> Format {
     let later_lines = text_lines(text).skip(1);
     let num_later = later_lines.clone().count();
@@ -173,7 +173,8 @@ fn json_layout(text: &[u8], is_whole: bool, hint: Option<Format>) -> Format {
         num_values += 1;
     }
     let is_jsonl = match text.first() {
-        // Lists on lines of their own are bad rows; flattening them would lose which is which.
+        // Arrays on lines of their own are read as JSON lines, where they are bad rows. Flattening
+        // them would lose which items belong together.
         Some(b'[') if num_values > 0 => num_rows > 0 || num_later > 0 && hint != Some(Format::Json),
         Some(b'[') => num_rows > 1 && num_rows * 2 > num_later,
         Some(b'{') if num_later == 0 => num_values == 0 || rest.is_empty() && num_values == 1,

@@ -1,11 +1,9 @@
-//! How large things may be, and the errors for input that goes too far or stops too soon.
+//! Size limits, and the errors for input that is too large or truncated.
 
 use trainio_core::{Error, display};
 
 /// The most bytes in one row of a text format, after decompression.
 pub const MAX_ROW_BYTES: usize = 512 << 20;
-/// The most lists and objects inside one another, the row itself included.
-pub const MAX_DEPTH: usize = 128;
 /// The most columns in a table.
 pub(crate) const MAX_COLUMNS: usize = 1 << 20;
 /// The longest name of a column, which every row repeats.
@@ -25,19 +23,21 @@ impl Default for Sizes {
 }
 
 impl Sizes {
-    pub fn row_too_long(self) -> Error {
+    pub(crate) fn row_too_long(self) -> Error {
         let limit = display::grouped(self.max_row_bytes as u64);
         Error::bad_input(format!("the row is longer than the limit of {limit} bytes"))
             .with_hint("split it into several rows, and check that the file has line ends")
     }
 }
 
-/// The last byte starts a character of UTF-8, as an accented letter of another encoding seems to.
+/// The error for a file that ends inside a UTF-8 character. It may be truncated, or it may end with
+/// an accented letter in another encoding, so the hint names both.
 pub(crate) fn cut_off_character(what: &str) -> Error {
     cut_off(what).with_hint("copy or download it again, or name its encoding with `--encoding`")
 }
 
-/// The file stops inside `what`. Nobody can say how many rows are missing, so this is no bad row.
+/// The error for a file that ends inside `what`. It is not a bad row that could be skipped, because
+/// any number of rows may be missing.
 pub(crate) fn cut_off(what: &str) -> Error {
     Error::bad_input(format!("the file is cut off: it ends inside {what}"))
         .with_hint("copy or download it again")

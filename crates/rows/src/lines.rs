@@ -1,25 +1,21 @@
-//! Lines and paragraphs. LF, CRLF and a lone CR each end a line; U+2028 and its kin are text.
+//! Lines and paragraphs. LF, CRLF and a lone CR each end a line. Unicode separators such as U+2028
+//! are ordinary text.
 
 use std::ops::Range;
 
 use encoding_rs::{Encoding, UTF_8};
 use memchr::{memchr, memchr_iter, memchr2};
+use trainio_core::text::without_bom;
 use trainio_core::{Error, Result};
 
 use crate::TextRows;
-use crate::decode::UNDECODABLE;
 
 const WRONG_ENCODING: &str = "name the file's encoding, as in `--encoding windows-1252`, \
     or leave out such rows with `--on-bad-row skip`";
-pub(crate) const BOM: &[u8] = "\u{feff}".as_bytes();
-
-/// `bytes` without leading byte-order marks, which joined files have at the start of any line.
-pub(crate) fn strip_bom(mut bytes: &[u8]) -> &[u8] {
-    while let Some(rest) = bytes.strip_prefix(BOM) {
-        bytes = rest;
-    }
-    bytes
-}
+/// The decoder writes this for bytes that it cannot decode. It never occurs in UTF-8, so it makes
+/// its own row invalid and no other.
+pub(crate) const UNDECODABLE: u8 = 0xff;
+pub(crate) const BOM: &[u8] = trainio_core::text::BOM.as_bytes();
 
 /// `bytes` without leading white space and byte-order marks.
 pub(crate) fn trim_start(mut bytes: &[u8]) -> &[u8] {
@@ -56,7 +52,7 @@ pub(crate) fn all(bytes: &[u8]) -> impl Iterator<Item = Range<usize>> + Clone {
     })
 }
 
-/// The first place after `from` where a row is certain to start, whatever follows `bytes`.
+/// The first offset after `from` where a row is certain to start, whatever follows `bytes`.
 pub(crate) fn next_boundary(bytes: &[u8], from: usize, unit: TextRows) -> Option<usize> {
     // A CR at the very end may be half of a CRLF.
     let bytes = bytes.strip_suffix(b"\r").unwrap_or(bytes);
@@ -112,8 +108,8 @@ pub(crate) fn check_decoded(bytes: &[u8], encoding: &'static Encoding) -> Result
     })
 }
 
-/// `error` for a file with a byte-order mark, whose encoding `--encoding` cannot change.
-pub(crate) fn despite_mark(error: Error) -> Error {
+/// Replaces a hint to pass `--encoding`, which has no effect on a file with a byte-order mark.
+pub(crate) fn with_bom_hint(error: Error) -> Error {
     if !error.hint().is_some_and(|hint| hint.contains("--encoding")) {
         return error;
     }
@@ -133,9 +129,9 @@ pub(crate) fn ends_inside_character(bytes: &[u8]) -> bool {
     str::from_utf8(bytes).is_err_and(|error| error.error_len().is_none())
 }
 
-/// A row of plain text as a clean file would have it: LF between lines, and no marks.
+/// A row of plain text with its line ends turned into LF and its byte-order marks removed.
 pub(crate) fn clean_text<'a>(bytes: &'a [u8], buffer: &'a mut String) -> Result<&'a str> {
-    let text = utf8(strip_bom(bytes))?;
+    let text = utf8(without_bom(bytes))?;
     let bytes = text.as_bytes();
     let has_mark = || memchr_iter(b'\n', bytes).any(|at| bytes[at + 1..].starts_with(BOM));
     if memchr(b'\r', bytes).is_none() && !has_mark() {

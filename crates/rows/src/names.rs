@@ -4,7 +4,8 @@ use trainio_store::Location;
 
 use crate::Format;
 
-/// Those that we do not read are here too: such a file is refused, not passed over.
+/// The extensions of compressed files. Unsupported ones are listed too, so that such a file is
+/// refused rather than skipped.
 const COMPRESSIONS: [&str; 7] = ["gz", "gzip", "zst", "zstd", "xz", "bz2", "lz4"];
 const DOCUMENTS: [&str; 7] =
     ["readme", "license", "licence", "copying", "notice", "changelog", "citation"];
@@ -15,14 +16,16 @@ const METADATA: [&str; 4] =
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
     Data,
+    /// It is data only if the folder has no other, since it may well hold notes.
+    Workbook,
     /// It describes the data.
     Description,
-    /// It has no telling extension, like `part-00000`.
+    /// It has no extension that says what it is, like `part-00000`.
     Unnamed,
     Other,
 }
 
-/// The extension under any compression's, in lower case.
+/// The extension in lower case, ignoring those of compression: `jsonl` for `a.JSONL.gz`.
 fn extension(location: &Location) -> Option<String> {
     let name = location.file_name().to_lowercase();
     let mut extensions = name.split_once('.')?.1.rsplit('.');
@@ -38,11 +41,18 @@ pub(crate) fn stem(name: &str) -> &str {
     }
 }
 
+/// Whether the name of a file says that it holds rows, and no packs or tensors.
+pub fn is_named_as_rows(location: &Location) -> bool {
+    format_hint(location).is_some_and(|format| format != Format::Parquet)
+}
+
 pub(crate) fn format_hint(location: &Location) -> Option<Format> {
     Some(match extension(location)?.as_str() {
         "jsonl" | "ndjson" | "jsonlines" | "jl" => Format::Jsonl,
         "json" => Format::Json,
         "parquet" | "parq" | "pq" => Format::Parquet,
+        "arrow" | "arrows" | "feather" | "ipc" => Format::Arrow,
+        "xlsx" | "xlsm" => Format::Xlsx,
         "csv" | "psv" => Format::Csv,
         "tsv" | "tab" => Format::Tsv,
         "txt" | "text" => Format::Text,
@@ -61,8 +71,10 @@ pub(crate) fn role(location: &Location) -> Role {
         return Role::Description;
     }
     match extension(location).as_deref() {
+        // Excel keeps a lock file called `~$NAME` beside a workbook that is open.
+        _ if hint == Some(Format::Xlsx) && name.starts_with("~$") => Role::Description,
+        _ if hint == Some(Format::Xlsx) => Role::Workbook,
         _ if hint.is_some() => Role::Data,
-        Some("arrow" | "feather") => Role::Data,
         Some(extension) if !extension.contains(|c: char| c.is_ascii_digit()) => Role::Other,
         _ => Role::Unnamed,
     }

@@ -4,25 +4,60 @@ use encoding_rs::{Encoding, UTF_8};
 use serde::{Deserialize, Serialize};
 use trainio_core::{Error, Result, choice, display};
 
+use crate::GivenRows;
+
 /// How to read an [`Input`](crate::Input).
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::Args)]
 #[serde(default)]
+#[command(next_help_heading = "Reading")]
 pub struct ReadOptions {
-    /// The format of every file (`--input-format`). By default each file's own is found.
-    pub format: Option<Format>,
-    /// What makes a row of plain text (`--text-rows`).
+    /// Read every input file in this format [default: found from its content]
+    #[arg(long, value_name = "FORMAT")]
+    pub input_format: Option<Format>,
+
+    /// Whether a row of a plain text file is a line, a paragraph or the whole file
+    #[arg(long, default_value_t, value_name = "UNIT")]
     pub text_rows: TextRows,
-    /// The only keys that the caller will look at, if it knows. Parquet then decodes no other.
-    pub columns: Option<Vec<String>>,
-    /// The split to read from a folder that holds several, such as `train` (`--split`).
-    #[serde(skip_serializing_if = "Option::is_none")]
+
+    /// The split to read from a folder or a Hub data set that holds several, such as train
+    #[arg(long, value_name = "NAME")]
     pub split: Option<String>,
-    /// The subset to read from a folder that holds several (`--subset`).
-    #[serde(skip_serializing_if = "Option::is_none")]
+
+    /// The subset to read from a folder or a Hub data set that holds several, such as main
+    #[arg(long, value_name = "NAME")]
     pub subset: Option<String>,
-    /// The encoding of text files that have no byte-order mark (`--encoding`). By default UTF-8.
-    #[serde(skip_serializing_if = "Option::is_none")]
+
+    /// The sheet to read from an Excel workbook that has several with data
+    #[arg(long, value_name = "NAME")]
+    pub sheet: Option<String>,
+
+    /// The encoding of text files that have no byte-order mark, such as windows-1252 [default: utf-8]
+    #[arg(long, value_name = "LABEL")]
     pub encoding: Option<String>,
+
+    /// Stop at a row that cannot be used, or skip and count it
+    #[arg(long, default_value_t)]
+    pub on_bad_row: OnBadRow,
+
+    /// The only keys that a job will look at, if it knows. Parquet then decodes no other column.
+    #[arg(skip)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub only_keys: Option<Vec<String>>,
+
+    /// Whether a folder stands for the test split of all its subsets, or else their validation split.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub is_test_data: bool,
+
+    /// Those of `split`, `subset` and `sheet` that need not apply to any input.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub optional_selections: Vec<&'static str>,
+
+    /// Rows in memory, which inputs can name.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub given: GivenRows,
 }
 
 impl ReadOptions {
@@ -73,6 +108,10 @@ pub enum Format {
     Json,
     /// Apache Parquet.
     Parquet,
+    /// An Arrow IPC file or stream.
+    Arrow,
+    /// An Excel workbook.
+    Xlsx,
     /// A header and rows of cells, with any common separator.
     Csv,
     /// A header and rows of cells, separated by tabs.
@@ -82,6 +121,18 @@ pub enum Format {
 }
 
 choice!(Format);
+
+impl Format {
+    /// The name of a format that is not text, and that can be read only from a plain file.
+    pub(crate) fn binary_name(self) -> Option<&'static str> {
+        match self {
+            Self::Parquet => Some("Parquet"),
+            Self::Arrow => Some("Arrow"),
+            Self::Xlsx => Some("an Excel workbook"),
+            _ => None,
+        }
+    }
+}
 
 /// What makes a row of plain text.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -102,7 +153,7 @@ choice!(TextRows);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum OnBadRow {
-    /// Stop, naming the place and the cause.
+    /// Stop, naming the row's file and line, and the cause.
     #[default]
     Error,
     /// Leave it out and count it.

@@ -1,4 +1,4 @@
-//! Pieces of an input that can be read apart, and reading them.
+//! Splits an input into parts that can be read independently, and reads them.
 
 use std::io::Read;
 use std::ops::Range;
@@ -8,20 +8,22 @@ use serde::{Deserialize, Serialize};
 use trainio_core::{Error, Progress, Result};
 use trainio_store::{Fingerprint, Hasher};
 
+use crate::arrow_file::ArrowReader;
 use crate::decode::Decoded;
-use crate::place::Origin;
-use crate::reader::{Cutter, TextReader, find_boundary};
+use crate::parquet_reader::ParquetReader;
+use crate::place::PartInfo;
+use crate::reader::{Splitter, TextReader, find_boundary};
 use crate::window::Window;
-use crate::{Batch, Format, Input, InputFile, TextRows, json, parquet, table};
+use crate::{Format, Input, InputFile, RowBatch, TextRows, excel, json, parquet, table};
 
 /// A piece of an [`Input`] that starts and ends between rows.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Part {
     /// Its file, as an index into [`Input::files`].
     pub file: usize,
-    /// The stored bytes that it stands for; 0 for a pipe.
+    /// How many stored bytes it covers; 0 for a pipe.
     pub num_bytes: u64,
-    /// Its bytes, or in Parquet its row groups, unless it is the whole file.
+    /// Its range of bytes, or in Parquet its range of row groups. `None` if it is the whole file.
     range: Option<Range<u64>>,
 }
 
@@ -35,14 +37,14 @@ impl Input {
         let mut parts = Vec::with_capacity(self.files().len());
         for (whole, file) in self.whole_files().zip(self.files()) {
             let is_plain = file.compression.is_none() && !file.is_transcoded;
-            let pieces = match (file.format, self.options.text_rows) {
+            let pieces = match (file.format, self.options_of(file).text_rows) {
                 _ if whole.num_bytes <= target_bytes || !is_plain => Vec::new(),
                 (Format::Parquet, _) => self.parquet_file(whole.file)?.split(target_bytes),
                 (Format::Jsonl, _) => self.split_lines(file, TextRows::Line, target_bytes)?,
-                (Format::Text, TextRows::File) | (Format::Json | Format::Csv | Format::Tsv, _) => {
-                    Vec::new()
+                (Format::Text, unit) if unit != TextRows::File => {
+                    self.split_lines(file, unit, target_bytes)?
                 }
-                (Format::Text, unit) => self.split_lines(file, unit, target_bytes)?,
+                _ => Vec::new(),
             };
             if pieces.len() <= 1 {
                 parts.push(whole);
@@ -60,7 +62,7 @@ impl Input {
     pub fn part_fingerprint(&self, part: &Part, progress: &dyn Progress) -> Result<Fingerprint> {
         const BLOCK_BYTES: u64 = 128 << 10;
         let file = self.files().get(part.file).ok_or_else(foreign_part)?;
-        let source = self.source(file)?;
+        let source = self.open_file(file)?;
         let ranges = match (part.range.clone(), file.format) {
             (Some(groups), Format::Parquet) => self.parquet_file(part.file)?.byte_ranges(groups)?,
             (range, _) => vec![range.unwrap_or(0..source.num_bytes())],
@@ -87,8 +89,9 @@ impl Input {
         if let Some((_, file)) = self.kept.lock().parquet.as_ref().filter(|kept| kept.0 == index) {
             return Ok(Arc::clone(file));
         }
-        let source = self.source(&self.files()[index])?;
-        let file = Arc::new(parquet::File::open(source, self.options.columns.as_deref())?);
+        let source = self.open_file(&self.files()[index])?;
+        let keys = self.options_of(&self.files()[index]).only_keys.as_deref();
+        let file = Arc::new(parquet::File::open(source, keys)?);
         self.kept.lock().parquet = Some((index, Arc::clone(&file)));
         Ok(file)
     }
@@ -109,21 +112,23 @@ impl Input {
     ) -> Result<Vec<(Range<u64>, u64)>> {
         const FIRST_LOOK_BYTES: usize = 4 << 10;
         const NUM_CUTS_AHEAD: usize = 16;
-        let source = self.source(file)?;
+        let source = self.open_file(file)?;
         let (mut pieces, mut start, size) = (Vec::new(), 0, source.num_bytes());
         while start < size {
             let from = size.min(start + target_bytes.saturating_sub(1));
             if pieces.len() % NUM_CUTS_AHEAD == 0 {
-                // Each cut follows from the one before, but only by the length of a row.
+                // Each cut depends on the one before, but lies within about a row's length of a
+                // multiple of `target_bytes` further on, so the likely ranges are prefetched.
                 let likely = (0..NUM_CUTS_AHEAD as u64)
                     .map(|it| from.saturating_add(it.saturating_mul(target_bytes)));
-                trainio_store::Source::prefetch(
+                trainio_store::OpenFile::prefetch(
                     likely.map(|at| (&source, at..at.saturating_add(32 << 10))),
                 )?;
             }
             let mut window = Window::new(&file.location, source.reader(from..size));
             window.fill(FIRST_LOOK_BYTES);
-            // A row that is too long fails when it is read, in its turn and with its line.
+            // A row that is too long is no error here. It fails when it is read, in input order and
+            // with its line number.
             let length = find_boundary(&mut window, 0, unit, self.sizes)?;
             let end = length.map_or(size, |length| from + length as u64);
             pieces.push((start..end, end - start));
@@ -132,16 +137,17 @@ impl Input {
         Ok(pieces)
     }
 
-    /// All rows, in batches. Nothing follows an error.
-    pub fn batches(&self) -> impl Iterator<Item = Result<Batch>> + Send + '_ {
+    /// All rows, in batches. The iterator ends after an error.
+    pub fn batches(&self) -> impl Iterator<Item = Result<RowBatch>> + Send + '_ {
         Batches::new(self, self.whole_files().collect())
     }
 
-    /// The rows of `parts`, in batches. No batch spans two parts, and nothing follows an error.
+    /// The rows of `parts`, in batches. No batch spans two parts, and the iterator ends after an
+    /// error.
     pub fn batches_of<'a>(
         &'a self,
         parts: &[Part],
-    ) -> impl Iterator<Item = Result<Batch>> + Send + use<'a> {
+    ) -> impl Iterator<Item = Result<RowBatch>> + Send + use<'a> {
         Batches::new(self, parts.to_vec())
     }
 }
@@ -152,7 +158,8 @@ fn foreign_part() -> Error {
 
 enum PartReader {
     Text(TextReader),
-    Parquet(parquet::Reader),
+    Parquet(ParquetReader),
+    Arrow(ArrowReader),
 }
 
 struct Batches<'a> {
@@ -166,11 +173,12 @@ impl<'a> Batches<'a> {
         Self { input, parts: parts.into_iter(), reader: None }
     }
 
-    fn pull(&mut self) -> Result<Option<Batch>> {
+    fn pull(&mut self) -> Result<Option<RowBatch>> {
         loop {
             let batch = match &mut self.reader {
                 Some(PartReader::Text(reader)) => reader.next_batch()?,
                 Some(PartReader::Parquet(reader)) => reader.next_batch()?,
+                Some(PartReader::Arrow(reader)) => reader.next_batch()?,
                 None => None,
             };
             if batch.is_some() {
@@ -185,42 +193,54 @@ impl<'a> Batches<'a> {
     fn open(&self, part: Part) -> Result<PartReader> {
         let input = self.input;
         let file = input.files().get(part.file).ok_or_else(foreign_part)?;
-        let location = &file.location;
-        let origin = Origin {
+        let (location, options) = (&file.location, input.options_of(file));
+        let origin = PartInfo {
             location: location.clone(),
+            stored: file.clone(),
             file: part.file,
             offset: part.range.as_ref().map_or(0, |range| range.start),
             line_counts: Arc::clone(&input.line_counts),
             sizes: input.sizes,
         };
-        let cutter = match file.format {
-            Format::Jsonl => Cutter::JsonLines,
-            Format::Json => Cutter::Json(json::Framer::default()),
-            Format::Text => Cutter::Text(input.options.text_rows),
+        let splitter = match file.format {
+            Format::Jsonl => Splitter::JsonLines,
+            Format::Json => Splitter::Json(json::Framer::default()),
+            Format::Text => Splitter::Text(options.text_rows),
             Format::Csv | Format::Tsv => {
-                Cutter::Table(table::Framer::new(file.dialect.unwrap_or_default()))
+                Splitter::Table(table::Framer::new(file.dialect.unwrap_or_default()))
+            }
+            Format::Xlsx => {
+                let lines = excel::to_lines(&input.open_file(file)?, options.sheet.as_deref())?;
+                let decoded = Decoded::converted(location, lines, part.num_bytes);
+                return Ok(PartReader::Text(TextReader::new(origin, decoded, Splitter::JsonLines)));
+            }
+            Format::Arrow => {
+                return ArrowReader::new(origin, &input.open_file(file)?).map(PartReader::Arrow);
             }
             Format::Parquet => {
                 let opened = input.parquet_file(part.file)?;
-                let reader = parquet::Reader::new(origin, opened, part.range, part.num_bytes);
+                let reader = ParquetReader::new(origin, opened, part.range, part.num_bytes);
                 return Ok(PartReader::Parquet(reader.ok_or_else(foreign_part)?));
             }
         };
         let pipe = input.kept.lock().pipes.remove(&part.file);
         let decoded = match (pipe, part.range) {
             (Some(pipe), _) => pipe,
-            (None, Some(range)) => Decoded::plain(location, input.source(file)?.reader(range)),
+            (None, Some(range)) => Decoded::plain(location, input.open_file(file)?.reader(range)),
+            (None, None) if file.scratch.is_some() || file.copy.is_some() => {
+                Decoded::plain(location, input.open_file(file)?.reader(0..u64::MAX))
+            }
             (None, None) => {
-                let stored = input.source(file)?.reader(0..u64::MAX);
-                Decoded::open(location, stored, input.options.encoding()?)?
+                let stored = input.open_file(file)?.reader(0..u64::MAX);
+                Decoded::open(location, stored, options.encoding()?)?
             }
         };
-        Ok(PartReader::Text(TextReader::new(origin, decoded, cutter)))
+        Ok(PartReader::Text(TextReader::new(origin, decoded, splitter)))
     }
 }
 
 impl Iterator for Batches<'_> {
-    type Item = Result<Batch>;
+    type Item = Result<RowBatch>;
 
     fn next(&mut self) -> Option<Self::Item> {
         let batch = self.pull();

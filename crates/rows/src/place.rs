@@ -8,7 +8,7 @@ use trainio_core::Result;
 use trainio_store::Location;
 
 use crate::limits::Sizes;
-use crate::lines;
+use crate::{InputFile, lines};
 
 /// A file, and a line or row in it, counted from 1.
 ///
@@ -17,9 +17,9 @@ use crate::lines;
 pub struct Place {
     /// The file.
     pub location: Location,
-    /// The line on which the row starts, unless the file is Parquet or could not be read again.
+    /// The line on which the row starts, unless the file has no lines or could not be read again.
     pub line: Option<u64>,
-    /// The number of the row in its file, where the line does not single it out.
+    /// The number of the row in its file, if the line alone does not identify the row.
     pub row: Option<u64>,
 }
 
@@ -35,22 +35,24 @@ impl fmt::Display for Place {
 pub(crate) type LineCounts = Arc<Mutex<BTreeMap<(usize, u64), u64>>>;
 
 /// What all batches of one part share.
-pub(crate) struct Origin {
+pub(crate) struct PartInfo {
     pub location: Location,
+    pub stored: InputFile,
     pub file: usize,
     pub offset: u64,
     pub line_counts: LineCounts,
     pub sizes: Sizes,
 }
 
-impl Origin {
+impl PartInfo {
     /// The place that lies `num_lines` lines into the part.
-    pub fn place(&self, num_lines: u64) -> Place {
+    pub(crate) fn place(&self, num_lines: u64) -> Place {
         let line = self.num_lines_before().ok().map(|before| before + num_lines + 1);
         Place { location: self.location.clone(), line, row: None }
     }
 
-    /// Counts only when asked, and only from the nearest part that asked before.
+    /// The number of lines before the part. They are counted on demand, starting from the nearest
+    /// earlier part whose count is known.
     fn num_lines_before(&self) -> Result<u64> {
         const BLOCK_BYTES: u64 = 1 << 20;
         if self.offset == 0 {
@@ -60,7 +62,7 @@ impl Origin {
         let nearest = counts.range((self.file, 0)..=(self.file, self.offset)).next_back();
         let (mut at, mut count) = nearest.map_or((0, 0), |(&(_, at), &count)| (at, count));
         if at < self.offset {
-            let source = self.location.open()?;
+            let source = self.stored.reopen()?;
             let mut ends_in_return = false;
             while at < self.offset {
                 let block = source.read_range(at..self.offset.min(at + BLOCK_BYTES))?;

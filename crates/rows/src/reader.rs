@@ -3,31 +3,18 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use trainio_core::{Error, Result};
+use trainio_core::Result;
 
-use crate::batch::{Batch, Chunk, Content, Syntax};
+use crate::batch::{Chunk, Content, RowBatch, Syntax};
 use crate::decode::Decoded;
+use crate::framing::Found;
 use crate::limits::Sizes;
-use crate::place::Origin;
+use crate::place::PartInfo;
 use crate::window::Window;
 use crate::{TextRows, json, lines, table};
 
-/// What is at the front of a stream whose rows can only be found one after another.
-pub(crate) enum Found {
-    /// A row of `length` bytes, whose line end stops at `end`.
-    Row {
-        length: usize,
-        end: usize,
-    },
-    /// This many bytes that belong to no row.
-    Filler(usize),
-    NeedMore,
-    End,
-    Failure(Error),
-}
-
 /// How the rows of a stream are told apart.
-pub(crate) enum Cutter {
+pub(crate) enum Splitter {
     JsonLines,
     Text(TextRows),
     Json(json::Framer),
@@ -35,32 +22,34 @@ pub(crate) enum Cutter {
 }
 
 pub(crate) struct TextReader {
-    origin: Arc<Origin>,
+    origin: Arc<PartInfo>,
     decoded: Decoded,
-    cutter: Cutter,
+    splitter: Splitter,
     num_lines: u64,
     num_rows: u64,
-    /// Whether the last row of the batch before started on the line that is now in front.
+    /// Whether the last row of the previous batch started on the line on which the next batch
+    /// starts.
     has_row_on_line: bool,
 }
 
 impl TextReader {
-    pub fn new(origin: Origin, decoded: Decoded, cutter: Cutter) -> Self {
+    pub(crate) fn new(origin: PartInfo, decoded: Decoded, splitter: Splitter) -> Self {
         let origin = Arc::new(origin);
-        Self { origin, decoded, cutter, num_lines: 0, num_rows: 0, has_row_on_line: false }
+        Self { origin, decoded, splitter, num_lines: 0, num_rows: 0, has_row_on_line: false }
     }
 
-    pub fn next_batch(&mut self) -> Result<Option<Batch>> {
+    pub(crate) fn next_batch(&mut self) -> Result<Option<RowBatch>> {
         let Sizes { batch_bytes, .. } = self.origin.sizes;
-        // A little extra usually holds the end of the last row, and is all that gets copied.
+        // Reading a little extra usually reaches the end of the last row. Only the bytes left over
+        // after that row are copied.
         self.decoded.window.fill(batch_bytes + batch_bytes / 16);
-        let Decoded { encoding, is_marked, .. } = self.decoded;
-        let explain = |error| if is_marked { lines::despite_mark(error) } else { error };
+        let Decoded { encoding, has_bom, .. } = self.decoded;
+        let explain = |error| if has_bom { lines::with_bom_hint(error) } else { error };
         let mut spans = Vec::new();
-        let num_bytes = match self.cutter {
-            Cutter::JsonLines => self.cut_lines(TextRows::Line)?,
-            Cutter::Text(unit) => self.cut_lines(unit)?,
-            Cutter::Json(_) | Cutter::Table(_) => self.cut_rows(&mut spans).map_err(explain)?,
+        let num_bytes = match self.splitter {
+            Splitter::JsonLines => self.cut_lines(TextRows::Line)?,
+            Splitter::Text(unit) => self.cut_lines(unit)?,
+            Splitter::Json(_) | Splitter::Table(_) => self.cut_rows(&mut spans).map_err(explain)?,
         };
         let num_input_bytes = self.decoded.take_num_stored_bytes();
         if num_bytes == 0 && num_input_bytes == 0 {
@@ -72,17 +61,17 @@ impl TextReader {
         let last_start = spans.last().map(|span| span.start);
         self.has_row_on_line = (last_start.is_some() || follows_row)
             && lines::next_end(&bytes, last_start.unwrap_or(0)).is_none();
-        let syntax = match &self.cutter {
-            Cutter::JsonLines => Syntax::JsonLines,
-            Cutter::Text(unit) => Syntax::Text(*unit),
-            Cutter::Json(_) => Syntax::Json { num_rows_before, follows_row },
-            Cutter::Table(framer) => Syntax::Table(framer.header()),
+        let syntax = match &self.splitter {
+            Splitter::JsonLines => Syntax::JsonLines,
+            Splitter::Text(unit) => Syntax::Text(*unit),
+            Splitter::Json(_) => Syntax::Json { num_rows_before, follows_row },
+            Splitter::Table(framer) => Syntax::Table(framer.header()),
         };
         let num_lines_before = self.num_lines;
         self.num_lines += lines::count_ends(&bytes);
         let content =
-            Content::Text(Chunk { bytes, num_lines_before, syntax, encoding, is_marked, spans });
-        Ok(Some(Batch { origin: Arc::clone(&self.origin), num_input_bytes, content }))
+            Content::Text(Chunk { bytes, num_lines_before, syntax, encoding, has_bom, spans });
+        Ok(Some(RowBatch { origin: Arc::clone(&self.origin), num_input_bytes, content }))
     }
 
     /// The length of the next batch, found without looking at the rows before its last.
@@ -95,7 +84,7 @@ impl TextReader {
         };
         let next = |&from: &usize| lines::next_boundary(window.view(), from, unit);
         match std::iter::successors(next(&0), next).last() {
-            // The whole rows go first, and the next call meets the failure again.
+            // The complete rows are returned first, and the next call meets the failure again.
             Some(boundary) => Ok(boundary),
             None => window.check().and(Err(failure.at(self.origin.place(self.num_lines)))),
         }
@@ -107,10 +96,10 @@ impl TextReader {
         let mut at = 0;
         while at < sizes.batch_bytes {
             let (rest, is_whole) = (&window.view()[at..], window.is_whole());
-            let found = match &mut self.cutter {
-                Cutter::Json(framer) => framer.next(rest, is_whole),
-                Cutter::Table(framer) => framer.next(rest, is_whole),
-                Cutter::JsonLines | Cutter::Text(_) => Found::End,
+            let found = match &mut self.splitter {
+                Splitter::Json(framer) => framer.next(rest, is_whole),
+                Splitter::Table(framer) => framer.next(rest, is_whole),
+                Splitter::JsonLines | Splitter::Text(_) => Found::End,
             };
             let failure = match found {
                 Found::Row { length, end } => {
@@ -118,12 +107,12 @@ impl TextReader {
                     at += end;
                     continue;
                 }
-                Found::Filler(length) => {
+                Found::Skip(length) => {
                     at += length;
                     continue;
                 }
                 Found::End => break,
-                // The whole rows go first, and the next call starts from here.
+                // The complete rows are returned first, and the next call starts from here.
                 Found::NeedMore | Found::Failure(_) if at > 0 => break,
                 Found::Failure(error) => error,
                 Found::NeedMore if rest.len() > sizes.max_row_bytes + 2 => sizes.row_too_long(),

@@ -1,4 +1,4 @@
-//! The account of rows that a job left out.
+//! Counts and examples of the bad rows that a job skipped.
 
 use serde::{Deserialize, Serialize};
 use trainio_core::{Error, ErrorKind, Result, display};
@@ -46,7 +46,7 @@ impl SkippedRows {
         }
     }
 
-    /// Adds the account of rows that come later in the input.
+    /// Adds the skipped rows of a later part of the input.
     pub fn merge(&mut self, later: Self) {
         self.num_rows += later.num_rows;
         self.first.extend(later.first);
@@ -60,7 +60,7 @@ impl SkippedRows {
             Some(SkippedRow { place, cause }) => {
                 Some(format!("skipped {count}; the first is {place}: {cause}"))
             }
-            // A packed file's record keeps no paths.
+            // There are no examples in a packed file's metadata, which keeps no paths.
             None => (self.num_rows > 0).then(|| format!("skipped {count}")),
         }
     }

@@ -20,27 +20,27 @@ pub(crate) struct Window {
 }
 
 impl Window {
-    pub fn new(location: &Location, reader: impl Read + Send + 'static) -> Self {
+    pub(crate) fn new(location: &Location, reader: impl Read + Send + 'static) -> Self {
         let (location, reader) = (location.clone(), Box::new(reader));
         Self { location, reader, bytes: BytesMut::new(), end: None }
     }
 
-    pub fn view(&self) -> &[u8] {
+    pub(crate) fn view(&self) -> &[u8] {
         &self.bytes
     }
 
-    /// Whether the stream ended well, and so all that is left of it is in view.
-    pub fn is_whole(&self) -> bool {
+    /// Whether the stream has ended without an error, so that all that is left of it is in view.
+    pub(crate) fn is_whole(&self) -> bool {
         matches!(self.end, Some(Ok(())))
     }
 
     /// The error that ended the stream, if one has.
-    pub fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         self.end.clone().unwrap_or(Ok(()))
     }
 
     /// Reads until `num_bytes` are in view or the stream ends.
-    pub fn fill(&mut self, num_bytes: usize) {
+    pub(crate) fn fill(&mut self, num_bytes: usize) {
         let mut num_filled = self.bytes.len();
         while num_filled < num_bytes && self.end.is_none() {
             if num_filled == self.bytes.len() {
@@ -56,15 +56,16 @@ impl Window {
         self.bytes.truncate(num_filled);
     }
 
-    /// Brings half as much again into view, so that searching anew each time stays linear.
-    pub fn grow(&mut self) -> Result<()> {
+    /// Grows the view by half, so that searching it again after each growth takes linear time in
+    /// total.
+    pub(crate) fn grow(&mut self) -> Result<()> {
         self.check()?;
         self.fill(self.bytes.len() + self.bytes.len() / 2 + 1);
         Ok(())
     }
 
     /// Hands out the first `num_bytes`, without copying them.
-    pub fn take_front(&mut self, num_bytes: usize) -> Bytes {
+    pub(crate) fn take_front(&mut self, num_bytes: usize) -> Bytes {
         self.bytes.split_to(num_bytes).freeze()
     }
 }

@@ -1,6 +1,6 @@
-//! Shuffles that need no table: each place is computed from a key, in constant time.
+//! Shuffles that need no table: the item at each position is computed from a key, in constant time.
 //!
-//! Training runs resume by these values, so none of them may ever change.
+//! Resumed training runs depend on these values, so none of them may ever change.
 //!
 //! ```
 //! use trainio_shuffle::keyed::{Key, Permutation};
@@ -25,7 +25,7 @@ impl Key {
         Self(StableRandom::new(seed).word())
     }
 
-    /// The key for one epoch, sample or purpose under this key.
+    /// Derives the key for one epoch, sample or purpose.
     #[inline]
     #[must_use]
     pub fn with(self, label: u64) -> Self {
@@ -38,7 +38,7 @@ impl Key {
         StableRandom::new(self.0)
     }
 
-    /// The key as a number, to name what was built from it.
+    /// The key as a number, to identify what was built from it.
     pub fn bits(self) -> u64 {
         self.0
     }
@@ -47,7 +47,7 @@ impl Key {
 /// A random order of `0..len`.
 ///
 /// It is a Feistel network over the next power of two, applied again until the value is in range.
-/// Its rounds add where most use XOR, which would give only even permutations.
+/// Its rounds use addition, because the usual XOR would give only even permutations.
 #[derive(Clone, Copy, Debug)]
 pub struct Permutation {
     len: u64,
@@ -58,7 +58,7 @@ pub struct Permutation {
 }
 
 impl Permutation {
-    /// The order that `key` stands for.
+    /// The permutation that `key` selects.
     #[inline]
     pub fn new(len: u64, key: Key) -> Self {
         let bits = (u64::BITS - len.saturating_sub(1).leading_zeros()).max(4);
@@ -71,7 +71,7 @@ impl Permutation {
         Self { len, key, low_bits: bits / 2, high_bits: bits - bits / 2, num_double_rounds }
     }
 
-    /// The item at `place`.
+    /// The item at position `place`.
     ///
     /// # Panics
     /// If `place` is not below the length.

@@ -1,14 +1,16 @@
-//! Seeded orders.
+//! Seeded random generators and shuffles.
 //!
 //! [`NumpyRandom`], [`torch_randperm`] and the two Mersenne Twisters repeat other programs' draws
-//! bit for bit, for output that must equal theirs. [`StableRandom`] is for orders of our own, and
-//! [`keyed`] gives any place of such an order without computing the rest.
+//! bit for bit, for output that must equal theirs. [`StableRandom`] is for trainio's own orders,
+//! and [`keyed`] gives the item at any position of such an order without computing the rest.
 
+mod epochs;
 pub mod keyed;
 mod numpy;
 mod stable;
 mod torch;
 
+pub use epochs::EpochOrder;
 pub use numpy::NumpyRandom;
 /// C++'s `std::mt19937`: `new(seed)`, then `next_u32()`.
 pub use rand_mt::Mt as Mt19937;

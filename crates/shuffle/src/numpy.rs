@@ -68,7 +68,7 @@ impl NumpyRandom {
 
     /// `geometric(p)`, for `p` in `(0, 1]`: the number of trials up to the first success.
     ///
-    /// Below 1/3 this takes logarithms, whose last bit is the platform's, as it is for NumPy.
+    /// Below 1/3 this uses logarithms, whose last bit depends on the platform, as in NumPy.
     pub fn geometric(&mut self, p: f64) -> u64 {
         let unit = self.unit();
         if p < 1.0 / 3.0 {

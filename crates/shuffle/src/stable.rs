@@ -1,4 +1,4 @@
-//! Our own generator. Users' seeds name their files' contents, so no draw here may ever change.
+//! trainio's own generator. A seed must always give the same files, so no draw may ever change.
 
 /// SplitMix64 with unbiased bounded draws: the same stream on every platform and in every version.
 #[derive(Clone, Debug)]

@@ -1,8 +1,8 @@
-//! torch's draws on a CPU.
+//! Reproduces torch's CPU random generator.
 
 use crate::{Mt19937, double_word};
 
-/// From this length on, torch finds 32 bits too few for an even draw and changes its method.
+/// From this length on, torch draws 64 bits and changes its method, since 32 would be biased.
 const MIN_WIDE_LEN: u32 = u32::MAX / 20;
 
 /// `torch.randperm(len, generator=torch.Generator().manual_seed(seed))`.

@@ -1,4 +1,4 @@
-//! The folder for whatever can be built again.
+//! The cache folder, which holds only data that can be rebuilt.
 
 use std::env;
 use std::path::PathBuf;
@@ -7,7 +7,8 @@ use trainio_core::{Error, Result};
 
 use crate::Location;
 
-/// The cache's folders that are filled from outside the crate that lists and prunes them.
+/// Names of the cache's subfolders that are written outside the crate that lists and prunes the
+/// cache.
 pub mod cache_area {
     use std::path::PathBuf;
 
@@ -20,13 +21,14 @@ pub mod cache_area {
     pub const OBJECTS: &str = "objects-v1";
     /// The file of blocks in [`OBJECTS`].
     pub const BLOCKS: &str = "blocks";
-    /// Files on their way to object storage.
+    /// Files that wait to be uploaded to object storage.
     pub const UPLOADS: &str = "uploads-v1";
-    /// Tokenizers that were given as objects.
+    /// Tokenizers that were passed as in-memory objects rather than by name.
     pub const TOKENIZERS: &str = "tokenizers-v1";
 
-    /// This user's folder for an area that only its maker may read. In a cache that several users
-    /// share, all but the first have their user id after its name.
+    /// This user's folder for an area that only its owner may read. In a cache that several users
+    /// share, the first user gets the plain name, and the others get their user id as a suffix, as
+    /// in `objects-v1-1001`.
     pub fn private(area: PathBuf) -> PathBuf {
         if access(&area, Access::READ_OK | Access::WRITE_OK) != Err(Errno::ACCESS) {
             return area;

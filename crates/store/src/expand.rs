@@ -1,14 +1,13 @@
-//! From the names, folders and globs that a user gives to a list of files.
+//! Expands the names, folders and globs that a user gives into a list of files.
 
 use std::path::{Path, PathBuf};
 
 use glob::{MatchOptions, Pattern};
 use trainio_core::{Error, ErrorKind, Result};
 
-use crate::listing::Kind;
+use crate::entry::Kind;
 use crate::local::found;
-use crate::replace::objects;
-use crate::{Entry, Location};
+use crate::{Entry, Location, remote};
 
 /// The files that `pattern` stands for, sorted by name.
 ///
@@ -59,6 +58,23 @@ pub fn glob_root(pattern: &Location) -> Result<Location> {
     Ok(root)
 }
 
+/// Resolves `path` against `base_folder`, whose own name is never treated as a glob. `exists` says
+/// whether a name that looks like a glob is really a file's name.
+pub fn within_folder(
+    base_folder: &Location,
+    path: &str,
+    exists: impl Fn(&Location) -> bool,
+) -> Result<String> {
+    if !Location::parse(path)?.is_local() {
+        return Ok(path.to_owned());
+    }
+    let literal = base_folder.join(path);
+    if !path.contains(['*', '?', '[']) || exists(&literal) {
+        return Ok(literal.spelled());
+    }
+    Ok(Location::parse(&Pattern::escape(&base_folder.spelled()))?.join(path).spelled())
+}
+
 const GLOB: MatchOptions = MatchOptions {
     case_sensitive: true,
     require_literal_separator: false,
@@ -66,8 +82,8 @@ const GLOB: MatchOptions = MatchOptions {
 };
 const WILD: [char; 3] = ['*', '?', '['];
 
-/// The `glob` crate's own walk would take a failed `stat` for absence, and would miss a file that
-/// a killed job had moved aside.
+/// Matches a glob on the local disk. The `glob` crate's own walk would treat a failed `stat` as a
+/// missing file, and would miss a file that a killed job had moved aside.
 fn local_matches(pattern: &Location) -> Result<Vec<(Location, Kind)>> {
     let text = pattern.path().to_string_lossy();
     // A name that is not a valid glob is a missing file like any other.
@@ -80,7 +96,7 @@ fn local_matches(pattern: &Location) -> Result<Vec<(Location, Kind)>> {
         let Ok(glob) = Pattern::new(part) else { return Ok(Vec::new()) };
         for folder in std::mem::take(&mut paths) {
             if part == "**" {
-                // It stands for no folder at all only if more follows.
+                // `**` matches zero folders only if more of the pattern follows.
                 paths.extend((number + 1 < parts.len()).then(|| folder.clone()));
                 folders_below(&folder, &mut Vec::new(), &mut paths)?;
             } else if part.contains(WILD) {
@@ -95,7 +111,8 @@ fn local_matches(pattern: &Location) -> Result<Vec<(Location, Kind)>> {
     paths.dedup();
     let mut matches = Vec::new();
     for location in paths.into_iter().map(Location::from) {
-        // A link that dangles is a match, so that reading it fails and leaves no gap.
+        // A dangling link counts as a match, so that reading it fails instead of data being skipped
+        // silently.
         let kind = location.kind()?.or_else(|| location.path().is_symlink().then_some(Kind::File));
         let kind = kind.filter(|kind| *kind == Kind::Folder || !text.ends_with('/'));
         matches.extend(kind.map(|kind| (location, kind)));
@@ -143,9 +160,10 @@ fn folders_below(
     Ok(())
 }
 
-/// Lists only the folders that the pattern can reach, and there only the names that start right.
+/// Matches a glob in an object store. It lists only the folders that the pattern can reach, and in
+/// those only the names that start with the pattern's literal prefix.
 fn remote_matches(pattern: &Location) -> Result<Vec<(Location, Kind)>> {
-    let Some((_, key)) = pattern.remote().filter(|(it, _)| !it.scheme.is_web()) else {
+    let Some((_, key)) = pattern.remote().filter(|(it, _)| !it.is_web()) else {
         return Ok(Vec::new());
     };
     let key = key.to_string_lossy();
@@ -163,12 +181,12 @@ fn remote_matches(pattern: &Location) -> Result<Vec<(Location, Kind)>> {
                 continue;
             }
             let (entries, exists) =
-                objects::listing(&folder, start, |name| glob.matches_with(name, GLOB))?;
+                remote::listing(&folder, start, |name| glob.matches_with(name, GLOB))?;
             let entries =
                 entries.into_iter().filter(|it| glob.matches_with(&it.location.file_name(), GLOB));
             let entries = entries.map(|it| (it.location, Kind::of(it.is_folder)));
             if part == "**" {
-                // As on disk, it stands for no folder at all only if more follows.
+                // As on disk, `**` matches zero folders only if more of the pattern follows.
                 let inner: Vec<_> = entries.filter(|(_, kind)| *kind == Kind::Folder).collect();
                 match number + 1 == parts.len() {
                     true => matches.extend(inner.clone()),

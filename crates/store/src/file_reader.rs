@@ -1,8 +1,8 @@
-//! Many whole files, read side by side and handed over in order.
+//! Reads many whole files concurrently, and returns them in order.
 //!
-//! The threads mostly wait, so their number does not depend on the cores. A file is taken on only
-//! if its size fits the budget, or if it is the next one due. Otherwise it goes back in line with
-//! its size known, and nothing behind it starts.
+//! The threads mostly wait for I/O, so their number does not depend on the cores. A file is read
+//! only if its size fits the memory budget, or if it is the next one that the caller will take.
+//! Otherwise it goes back into the queue with its size known, and no later file starts.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
@@ -17,30 +17,32 @@ use bytes::Bytes;
 use trainio_core::{Error, ErrorKind, Result, interrupt};
 
 use crate::Location;
-use crate::remote::{Link, lock, wait};
+use crate::remote::{Handle, lock, wait};
 
 const NUM_LOCAL_THREADS: usize = 16;
 const NUM_REMOTE_THREADS: usize = 64;
 const MAX_THREADS: usize = 1024;
-/// Waking the caller for each small file would cost more than reading it, so it first naps.
-const NAP: Duration = Duration::from_micros(500);
+/// Waking the caller for each small file would cost more than reading the file, so the caller first
+/// sleeps this long before it asks to be woken.
+const FIRST_WAIT: Duration = Duration::from_micros(500);
 const POLL: Duration = Duration::from_millis(50);
 
 /// How a [`FileReader`] reads.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct ReadOptions {
-    /// How many files at a time. By default 16, or 64 once there is a remote one.
+pub struct FileReaderOptions {
+    /// How many files are read at a time. By default 16, or 64 once a remote file is queued.
     pub concurrency: Option<usize>,
     /// How long one file may take from its start, retries included.
     pub timeout: Duration,
     /// How often a request is repeated. By default, as the location's options say.
     pub retries: Option<u32>,
-    /// How much may be read and not yet taken. The next file due is read whatever its size.
+    /// The most bytes that may be read but not yet taken. The file that the caller takes next is
+    /// always read, whatever its size.
     pub max_buffered_bytes: u64,
 }
 
-impl Default for ReadOptions {
+impl Default for FileReaderOptions {
     fn default() -> Self {
         let timeout = Duration::from_secs(120);
         Self { concurrency: None, timeout, retries: None, max_buffered_bytes: 256 << 20 }
@@ -56,7 +58,7 @@ pub struct FileReader {
 }
 
 struct Shared {
-    options: ReadOptions,
+    options: FileReaderOptions,
     state: Mutex<State>,
     has_work: Condvar,
     has_result: Condvar,
@@ -64,8 +66,8 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    /// Files that no thread has, by number.
-    line: BTreeMap<u64, Job>,
+    /// The files that no thread is reading yet, by their number in the order of reading.
+    queue: BTreeMap<u64, Job>,
     /// Every file that has not been taken, from number `first` on.
     slots: VecDeque<Slot>,
     first: u64,
@@ -76,26 +78,27 @@ struct State {
 }
 
 struct Job {
-    file: Place,
+    file: Source,
     known_bytes: u64,
 }
 
 #[derive(Clone)]
-enum Place {
+enum Source {
     Local(Arc<Location>),
-    Remote(Box<Link>),
+    Remote(Box<Handle>),
 }
 
 enum Slot {
     Waiting,
-    /// Nothing can stop a read of a dead mount, so the caller watches the clock.
+    /// A read on a dead mount cannot be cancelled, so the caller checks the timeout against this
+    /// start time.
     ReadingLocal(Arc<Location>, Instant),
     Done(Result<Bytes>),
 }
 
 impl FileReader {
     /// A reader with nothing to read yet.
-    pub fn new(options: ReadOptions) -> Result<Self> {
+    pub fn new(options: FileReaderOptions) -> Result<Self> {
         if options.concurrency == Some(0) || options.timeout.is_zero() {
             return Err(Error::usage("`concurrency` and `timeout` must be above 0"));
         }
@@ -104,19 +107,19 @@ impl FileReader {
         Ok(Self { shared, process: process::id(), num_threads: 0, has_remote: false })
     }
 
-    /// Puts files in line. A name that could not be read keeps its place, as its error.
+    /// Queues files. An `Err` among them keeps its position, and is returned as that file's result.
     pub fn extend(&mut self, files: impl IntoIterator<Item = Result<Location>>) -> Result<()> {
         self.check_process()?;
-        let place = |location: Location| match location.is_local() {
-            true => Ok(Place::Local(location.into())),
-            false => Link::new(&location).map(|link| Place::Remote(link.into())),
+        let source = |location: Location| match location.is_local() {
+            true => Ok(Source::Local(location.into())),
+            false => Handle::new(&location).map(|handle| Source::Remote(handle.into())),
         };
-        let files: Vec<_> = files.into_iter().map(|file| file.and_then(place)).collect();
-        self.has_remote |= files.iter().any(|file| matches!(file, Ok(Place::Remote(_))));
+        let files: Vec<_> = files.into_iter().map(|file| file.and_then(source)).collect();
+        self.has_remote |= files.iter().any(|file| matches!(file, Ok(Source::Remote(_))));
         let mut state = lock(&self.shared.state);
         for file in files {
             let number = state.first + state.slots.len() as u64;
-            let job = file.map(|file| state.line.insert(number, Job { file, known_bytes: 0 }));
+            let job = file.map(|file| state.queue.insert(number, Job { file, known_bytes: 0 }));
             state
                 .slots
                 .push_back(job.map_or_else(|error| Slot::Done(Err(error)), |_| Slot::Waiting));
@@ -143,11 +146,12 @@ impl FileReader {
         started.map(drop).map_err(|cause| Error::io("start", "a thread", cause))
     }
 
-    /// Waits for the next file, and gives it with those after it that are ready, each as its
-    /// content or its failure. Empty if none is in line. They count against the budget no longer.
+    /// Waits for the next file, and returns it together with the following files that are ready,
+    /// each as its content or its error. The result is empty if no file is queued. Returned files
+    /// no longer count against the memory budget.
     pub fn take(&mut self, max_bytes: u64) -> Result<Vec<Result<Bytes>>> {
         self.check_process()?;
-        let (shared, mut has_napped) = (&*self.shared, false);
+        let (shared, mut has_waited) = (&*self.shared, false);
         loop {
             let mut state = lock(&shared.state);
             state.is_caller_waiting = false;
@@ -158,19 +162,19 @@ impl FileReader {
                 let cause =
                     format!("cannot read `{file}`: it took longer than the timeout of {limit:?}");
                 state.slots[0] = Slot::Done(Err(Error::new(ErrorKind::Io, cause)));
-                // In place of the one that is stuck.
+                // A new thread replaces the one that is stuck.
                 self.start_thread()?;
             }
             let ready = state.take_ready(max_bytes);
             if !ready.is_empty() || state.slots.is_empty() {
-                if state.num_idle > 0 && !state.line.is_empty() {
+                if state.num_idle > 0 && !state.queue.is_empty() {
                     shared.has_work.notify_all();
                 }
                 return Ok(ready);
             }
-            state.is_caller_waiting = has_napped;
-            drop(shared.has_result.wait_timeout(state, if has_napped { POLL } else { NAP }));
-            if std::mem::replace(&mut has_napped, true) {
+            state.is_caller_waiting = has_waited;
+            drop(shared.has_result.wait_timeout(state, if has_waited { POLL } else { FIRST_WAIT }));
+            if std::mem::replace(&mut has_waited, true) {
                 interrupt::check()?;
             }
         }
@@ -212,7 +216,7 @@ impl State {
         number == self.first || self.num_reserved_bytes.saturating_add(num_bytes) <= budget
     }
 
-    /// `None` if the caller has given the file up.
+    /// `None` if the file has timed out, so that the caller no longer waits for it.
     fn slot(&mut self, number: u64) -> Option<&mut Slot> {
         let slot = self.slots.get_mut(number.checked_sub(self.first)? as usize)?;
         (!matches!(slot, Slot::Done(_))).then_some(slot)
@@ -226,10 +230,10 @@ fn work(shared: Arc<Shared>) {
     while !state.is_closed {
         let budget = shared.options.max_buffered_bytes;
         let is_due = state
-            .line
+            .queue
             .first_key_value()
             .is_some_and(|(&number, job)| state.has_room(number, job.known_bytes, budget));
-        state = match is_due.then(|| state.line.pop_first()).flatten() {
+        state = match is_due.then(|| state.queue.pop_first()).flatten() {
             Some((number, job)) => shared.run(state, number, job),
             None => {
                 state.num_idle += 1;
@@ -248,14 +252,14 @@ impl Shared {
         number: u64,
         job: Job,
     ) -> MutexGuard<'a, State> {
-        if let (Place::Local(file), Some(slot)) = (&job.file, state.slot(number)) {
+        if let (Source::Local(file), Some(slot)) = (&job.file, state.slot(number)) {
             *slot = Slot::ReadingLocal(file.clone(), Instant::now());
         }
         state.num_reserved_bytes += job.known_bytes;
         drop(state);
         let (reserved, size) = (AtomicU64::new(job.known_bytes), AtomicU64::new(0));
         let admit = |num_bytes: u64| {
-            // No real file is so large, and the sums stay within their type.
+            // No real file is this large, and the cap keeps the sums from overflowing.
             let num_bytes = num_bytes.min(1 << 50);
             let (mut state, more) =
                 (lock(&self.state), num_bytes.saturating_sub(reserved.load(Relaxed)));
@@ -268,10 +272,12 @@ impl Shared {
             }
             has_room
         };
-        let ReadOptions { retries, timeout, .. } = self.options;
+        let FileReaderOptions { retries, timeout, .. } = self.options;
         let outcome = match &job.file {
-            Place::Local(file) => read_local(file, admit).map_err(|it| Error::io("read", file, it)),
-            Place::Remote(link) => wait(link.download((retries, Some(timeout)), &admit)),
+            Source::Local(file) => {
+                read_local(file, admit).map_err(|it| Error::io("read", file, it))
+            }
+            Source::Remote(handle) => wait(handle.download((retries, Some(timeout)), &admit)),
         };
 
         let mut state = lock(&self.state);
@@ -280,7 +286,7 @@ impl Shared {
             (_, None) => {}
             (None, Some(slot)) => {
                 *slot = Slot::Waiting;
-                state.line.insert(number, Job { known_bytes: size.into_inner(), ..job });
+                state.queue.insert(number, Job { known_bytes: size.into_inner(), ..job });
             }
             (Some(result), Some(slot)) => {
                 let num_bytes = result.as_ref().map_or(0, |bytes| bytes.len() as u64);
@@ -295,7 +301,7 @@ impl Shared {
     }
 }
 
-/// `None` if `admit` turns the size down.
+/// Reads a whole file. `None` if `admit` rejects its size.
 fn read_local(location: &Location, admit: impl Fn(u64) -> bool) -> io::Result<Option<Bytes>> {
     // Opening a pipe would otherwise wait for its writer.
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(location.path())?;
@@ -307,7 +313,8 @@ fn read_local(location: &Location, admit: impl Fn(u64) -> bool) -> io::Result<Op
     }
     let mut content = Vec::new();
     content.try_reserve_exact(status.len() as usize)?;
-    // Stopping at the size saves a call. Files under `/proc` say that they are empty.
+    // Stopping at the known size saves a system call. Files under `/proc` report a size of 0, so
+    // those are read to their end.
     file.take(if status.len() == 0 { u64::MAX } else { status.len() }).read_to_end(&mut content)?;
     Ok(Some(content.into()))
 }

@@ -19,7 +19,14 @@ impl Fingerprint {
         Self(xxh3_128(bytes))
     }
 
-    /// Whether `text` is a hash as it is displayed, which marks a name as one that trainio chose.
+    /// The hash of a list of parts, given this hash of all parts before `bytes`.
+    #[must_use]
+    pub fn followed_by(self, bytes: &[u8]) -> Self {
+        Self::of([self, Self::of(bytes)].map(|hash| hash.0.to_le_bytes()).as_flattened())
+    }
+
+    /// Whether `text` is 32 lower-case hexadecimal digits, as a displayed hash is. This identifies
+    /// file names that trainio chose.
     pub fn is_spelled(text: &str) -> bool {
         text.len() == 32 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
     }

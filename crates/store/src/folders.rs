@@ -1,4 +1,4 @@
-//! Whole folders, moved in one step.
+//! Creates, renames and atomically replaces whole folders.
 
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::{fs, io};
@@ -9,7 +9,7 @@ use crate::Location;
 use crate::local::{Access, folder_of, found, is_mine, sync_folder};
 
 impl Location {
-    /// Gives this file or folder a name that is free, durably. Both must be local.
+    /// Durably renames this file or folder to `target`, which should not exist. Both must be local.
     pub fn rename(&self, target: &Self) -> Result<()> {
         if let Some(remote) = [self, target].into_iter().find(|it| !it.is_local()) {
             return Err(Error::unsupported(format!("`{remote}` is where nothing can be renamed")));
@@ -20,7 +20,8 @@ impl Location {
         Ok(())
     }
 
-    /// Makes this folder, and keeps out of it whoever may not read `file`, if that exists.
+    /// Creates this folder. If `file` exists, users who may not read it are also denied access to
+    /// the folder.
     pub fn create_folder_for(&self, file: &Self) -> Result<()> {
         self.create_folder()?;
         let Some((folder, file)) = self.local_path().zip(file.local_path()) else { return Ok(()) };
@@ -45,11 +46,11 @@ impl Location {
         restrict().map_err(|cause| Error::io("create the folder", self, cause))
     }
 
-    /// Makes this folder appear as `target`. A folder that has that name moves to `aside`,
-    /// and hands on its mode.
+    /// Renames this folder to `target`. If `target` exists, it is moved to `aside`, and this folder
+    /// inherits its permissions.
     ///
-    /// On a local Linux file system `target` is at no time missing. Elsewhere it is missing between
-    /// two renames.
+    /// On a local Linux file system the swap is atomic. Elsewhere `target` is briefly missing
+    /// between two renames.
     pub fn publish_folder(&self, target: &Self, aside: &Self) -> Result<()> {
         if !self.is_local() || !target.is_local() || !target.try_exists()? {
             return self.rename(target);

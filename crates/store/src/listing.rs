@@ -1,56 +1,25 @@
-//! What is at a location, and below it.
+//! Looks up, lists and deletes files and folders.
 //!
-//! In an object store a folder is the start of some keys, so it exists only while it holds one.
+//! In an object store a folder is a prefix of keys, so it exists only while it holds an object.
 
 use std::{fs, io};
 
-use futures::{StreamExt, TryStreamExt, stream};
 use trainio_core::{Error, ErrorKind, Result};
 
+use crate::entry::{Entry, Kind};
 use crate::local::{found, remove_file};
-use crate::remote::{Link, Status, delete, wait};
-use crate::replace::{JOURNAL_FOLDER, objects, recover_file, recover_folder};
-use crate::{Location, Staged, publish};
-
-const NUM_DELETIONS_AT_ONCE: usize = 32;
-/// S3 copies no more in one request.
-pub(crate) const MAX_COPY_BYTES: u64 = 5 << 30;
-
-/// A file or folder, as a listing describes it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Entry {
-    /// Where it is.
-    pub location: Location,
-    /// Whether it is a folder.
-    pub is_folder: bool,
-    /// The size of a file.
-    pub num_bytes: u64,
-    /// The ETag of an object.
-    pub version: Option<String>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Kind {
-    File,
-    Folder,
-}
-
-impl Kind {
-    pub fn of(is_folder: bool) -> Self {
-        if is_folder { Self::Folder } else { Self::File }
-    }
-}
+use crate::replace::{JOURNAL_FOLDER, recover_file, recover_folder};
+use crate::{Location, remote};
 
 impl Location {
-    /// Whether anything has this name. A disk or store that fails counts as yes, so that the
-    /// next read reports the cause and nothing is taken for absent that is not.
+    /// Whether a file or folder has this name. If the disk or the store fails, the answer is true,
+    /// so that the next read reports the cause and an existing file is never treated as missing.
     pub fn exists(&self) -> bool {
         self.try_exists().unwrap_or(true)
     }
 
-    /// Whether this is a folder, as far as can be found out. Where a no leads to a decision, use
-    /// [`Location::try_is_folder`].
+    /// Whether this is a folder. If the disk or the store fails, the answer is false, so use
+    /// [`Location::try_is_folder`] where a wrong false would matter.
     pub fn is_folder(&self) -> bool {
         self.try_is_folder().unwrap_or(false)
     }
@@ -70,24 +39,16 @@ impl Location {
             recover_file(path)?;
             return Ok(self.status()?.map(|status| Kind::of(status.is_dir())));
         }
-        let link = Link::new(self)?;
-        let is_file = || Ok(wait(link.status())?.is_some());
-        if is_file()? {
-            Ok(Some(Kind::File))
-        } else if !link.is_web() && wait(link.list("", Some(1)))?.1 {
-            Ok(Some(Kind::Folder))
-        } else {
-            Ok((objects::recover_object(self)? && is_file()?).then_some(Kind::File))
-        }
+        remote::kind(self)
     }
 
-    /// The status of what a local name leads to, or `None` if that does not exist.
+    /// The metadata of a local file or folder, with links followed. `None` if it does not exist.
     fn status(&self) -> Result<Option<fs::Metadata>> {
         found(self.path().metadata()).map_err(|cause| Error::io("look for", self, cause))
     }
 
-    /// Text that changes whenever this object does. `None` for a local file, and for a web server
-    /// that does not say.
+    /// Text that changes whenever this object does. `None` for a local file, and if a web server
+    /// sends neither an ETag nor a modification time.
     pub fn version(&self) -> Result<Option<String>> {
         let Some(source) = (!self.is_local()).then(|| self.open()).transpose()? else {
             return Ok(None);
@@ -109,16 +70,17 @@ impl Location {
         Ok(entries)
     }
 
-    /// [`Location::list`] with what it would otherwise take a request each to learn.
+    /// [`Location::list`] with the kind, size and ETag of each entry, which would otherwise take
+    /// one request each.
     pub fn entries(&self) -> Result<Vec<Entry>> {
         if !self.is_local() {
-            let (entries, exists) = objects::listing(self, "", |_| true)?;
+            let (entries, exists) = remote::listing(self, "", |_| true)?;
             return exists.then_some(entries).ok_or_else(|| self.not_found());
         }
         let describe = |location: Self| {
             let status = match location.path().metadata() {
                 Ok(status) => Some(status),
-                // A link that leads in a circle leads to nothing, like one that dangles.
+                // A loop of links is treated like a dangling link.
                 Err(cause) if cause.raw_os_error() == Some(libc::ELOOP) => None,
                 Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
                     recover_file(location.path())?;
@@ -135,48 +97,22 @@ impl Location {
         self.list()?.into_iter().map(describe).collect()
     }
 
-    /// This object, or else every object below this name.
-    pub(crate) fn objects(&self) -> Result<Vec<Entry>> {
-        let link = Link::new(self)?;
-        if let Some(Status { num_bytes, version }) = wait(link.status())? {
-            return Ok(vec![Entry {
-                location: self.clone(),
-                is_folder: false,
-                num_bytes,
-                version,
-            }]);
-        } else if link.is_web() {
-            return Err(self.not_found());
-        }
-        let (mut objects, mut pending) = (Vec::new(), self.entries()?);
-        while let Some(entry) = pending.pop() {
-            match entry.is_folder {
-                true => pending.extend(wait(Link::new(&entry.location)?.list("", None))?.0),
-                false => objects.push(entry),
-            }
-        }
-        Ok(objects)
-    }
-
-    fn not_found(&self) -> Error {
+    pub(crate) fn not_found(&self) -> Error {
         Error::new(ErrorKind::NotFound, format!("`{self}` does not exist"))
     }
 
     /// Deletes this file, link or object, and never a folder. It need not exist.
     pub fn remove_file(&self) -> Result<()> {
-        let Some(path) = self.local_path() else { return wait(delete(self)) };
+        let Some(path) = self.local_path() else { return remote::delete_all(&[self]) };
         recover_file(path)?;
         remove_file(path).map_err(|cause| Error::io("remove", self, cause))
     }
 
-    /// [`Location::remove_file`] for many files. Objects are deleted side by side.
+    /// [`Location::remove_file`] for many files. Objects are deleted concurrently.
     pub fn remove_files(files: &[Self]) -> Result<()> {
-        let (local, remote): (Vec<_>, Vec<_>) = files.iter().partition(|file| file.is_local());
+        let (local, objects): (Vec<_>, Vec<_>) = files.iter().partition(|file| file.is_local());
         local.into_iter().try_for_each(Self::remove_file)?;
-        if remote.is_empty() {
-            return Ok(());
-        }
-        wait(stream::iter(remote).map(delete).buffer_unordered(NUM_DELETIONS_AT_ONCE).try_collect())
+        if objects.is_empty() { Ok(()) } else { remote::delete_all(&objects) }
     }
 
     /// Deletes this folder if it is empty, and says whether it is gone.
@@ -196,12 +132,11 @@ impl Location {
     /// Deletes this file, or this folder with all that is in it. It need not exist.
     pub fn remove(&self) -> Result<()> {
         let Some(path) = self.local_path() else {
-            let objects = match self.objects() {
+            let objects = match remote::files_below(self) {
                 Err(error) if error == self.not_found() => return Ok(()),
                 other => other?,
             };
-            let deletions = stream::iter(&objects).map(|it| delete(&it.location));
-            return wait(deletions.buffer_unordered(NUM_DELETIONS_AT_ONCE).try_collect());
+            return remote::delete_all(&Vec::from_iter(objects.iter().map(|it| &it.location)));
         };
         let remove = if self.try_is_folder()? { fs::remove_dir_all } else { fs::remove_file };
         match remove(path) {
@@ -210,18 +145,5 @@ impl Location {
             }
             _ => Ok(()),
         }
-    }
-
-    /// Makes `target` a copy of this file, whole or not at all. Within a bucket the store does it.
-    pub fn copy_to(&self, target: &Self) -> Result<()> {
-        let source = self.open()?;
-        let is_one_bucket = self.remote().zip(target.remote()).is_some_and(|(a, b)| a.0 == b.0);
-        if is_one_bucket && source.num_bytes() <= MAX_COPY_BYTES {
-            return wait(Link::new(self)?.copy_to(&Link::new(target)?, source.num_bytes()));
-        }
-        let mut staged = Staged::create(target)?;
-        staged.overwrite();
-        source.for_each_block(|block| staged.append(block))?;
-        publish([staged])
     }
 }

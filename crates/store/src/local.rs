@@ -14,7 +14,8 @@ use crate::Fingerprint;
 pub(crate) const MAX_LINKS: usize = 40;
 const STICKY: u32 = 0o1000;
 
-/// The size and date of a file. Renaming keeps both, and every node sees the same ones.
+/// The size and modification time of a file. Renaming keeps both, and every node sees the same
+/// values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Stamp {
     num_bytes: u64,
@@ -22,17 +23,17 @@ pub(crate) struct Stamp {
 }
 
 impl Stamp {
-    pub fn of(status: &Metadata) -> Self {
+    pub(crate) fn of(status: &Metadata) -> Self {
         Self { num_bytes: status.len(), modified: (status.mtime(), status.mtime_nsec()) }
     }
 
     /// The stamp of the file or link at `path`, if there is one.
-    pub fn at(path: &Path) -> io::Result<Option<Self>> {
+    pub(crate) fn at(path: &Path) -> io::Result<Option<Self>> {
         Ok(found(path.symlink_metadata())?.as_ref().map(Self::of))
     }
 }
 
-/// `None` if the call failed because nothing has that name. Any other failure stays one.
+/// Turns an error that means "no such file" into `None`. Any other error is passed on.
 pub(crate) fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Ok(value) => Ok(Some(value)),
@@ -77,7 +78,8 @@ pub(crate) fn destination(path: &Path) -> io::Result<PathBuf> {
         let Some(link) = found(path.symlink_metadata())?.filter(Metadata::is_symlink) else {
             return Ok(path);
         };
-        // The rule of `fs.protected_symlinks`, which the kernel cannot apply to a rename.
+        // This applies the rule of `fs.protected_symlinks`, which the kernel cannot apply to a
+        // rename.
         let folder = folder_of(&path).metadata()?;
         let is_public = is_sticky(&folder) && folder.mode() & 0o002 != 0;
         if is_public && !is_mine(&link) && link.uid() != folder.uid() {
@@ -96,7 +98,7 @@ pub(crate) fn rename_new(from: &Path, to: &Path) -> io::Result<()> {
         use rustix::fs::{CWD, RenameFlags, renameat_with};
         use rustix::io::Errno;
         match renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE) {
-            // NFS and Lustre take no flags.
+            // NFS and Lustre do not support rename flags.
             Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => {}
             other => return Ok(other?),
         }
@@ -115,12 +117,13 @@ pub(crate) fn remove_file(path: &Path) -> io::Result<()> {
     found(fs::remove_file(path)).map(drop)
 }
 
-/// Makes renames in `folder` durable. Some file systems cannot, which is no failure.
+/// Makes renames in `folder` durable. Errors are ignored, because some file systems cannot sync a
+/// folder.
 pub(crate) fn sync_folder(folder: &Path) {
     let _ = File::open(folder).and_then(|folder| folder.sync_all());
 }
 
-/// Who may use a file or folder: its mode, owner, group and access list.
+/// The permissions of a file or folder: its mode, owner, group and ACL.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Access {
     mode: u32,
@@ -130,21 +133,23 @@ pub(crate) struct Access {
 }
 
 impl Access {
-    /// The access to what `path` leads to, if that exists.
-    pub fn at(path: &Path) -> io::Result<Option<Self>> {
+    /// The permissions of `path`, with links followed. `None` if it does not exist.
+    pub(crate) fn at(path: &Path) -> io::Result<Option<Self>> {
         let Some(status) = found(path.metadata())? else { return Ok(None) };
-        // New content does not inherit the right to run as its owner.
+        // A file with new content does not inherit the setuid and setgid bits.
         let mode = status.mode() & if status.is_dir() { 0o7777 } else { 0o777 };
         Ok(Some(Self { mode, owner: status.uid(), group: status.gid(), list: list::read(path) }))
     }
 
-    /// The same access for a file that its writer must be able to open again.
-    pub fn while_writing(self) -> Self {
+    /// These permissions, but with this user as an owner who can read and write, so that the writer
+    /// can reopen the file.
+    pub(crate) fn while_writing(self) -> Self {
         Self { mode: self.mode | 0o600, owner: rustix::process::geteuid().as_raw(), ..self }
     }
 
-    /// Gives `path` this access. Where the group cannot be kept, the new one gains no right.
-    pub fn give(&self, path: &Path) -> io::Result<()> {
+    /// Applies these permissions to `path`. If the group or the ACL cannot be kept, the group gets
+    /// no more rights than other users have.
+    pub(crate) fn give(&self, path: &Path) -> io::Result<()> {
         let now = path.metadata()?;
         let has_group = now.gid() == self.group || chown(path, None, Some(self.group)).is_ok();
         let has_list = list::write(path, self.list.as_deref().filter(|_| has_group));
@@ -158,7 +163,7 @@ impl Access {
             return changed;
         }
         if now.uid() != self.owner {
-            // Only root may give a file away.
+            // Only root may change the owner of a file.
             let _ = chown(path, Some(self.owner), None);
         }
         Ok(())
@@ -172,18 +177,19 @@ mod list {
     use rustix::fs::{XattrFlags, getxattr, removexattr, setxattr};
 
     const NAME: &str = "system.posix_acl_access";
-    /// No attribute is larger.
+    /// The largest size of an extended attribute.
     const MAX_BYTES: usize = 64 << 10;
 
-    pub fn read(path: &Path) -> Option<Vec<u8>> {
+    pub(super) fn read(path: &Path) -> Option<Vec<u8>> {
         let mut list = vec![0; MAX_BYTES];
         let num_bytes = getxattr(path, NAME, &mut list[..]).ok()?;
         list.truncate(num_bytes);
         Some(list)
     }
 
-    /// Whether `path` now has exactly that list, and not one that its folder handed down.
-    pub fn write(path: &Path, list: Option<&[u8]>) -> bool {
+    /// Sets or removes the ACL. Returns whether `path` now has exactly `list`, and not an ACL
+    /// inherited from its folder.
+    pub(super) fn write(path: &Path, list: Option<&[u8]>) -> bool {
         match list {
             Some(list) => setxattr(path, NAME, list, XattrFlags::empty()).is_ok(),
             None => read(path).is_none() || removexattr(path, NAME).is_ok(),

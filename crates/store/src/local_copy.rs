@@ -1,8 +1,9 @@
 //! One copy of a file or folder on this machine, for as long as any process uses it.
 //!
-//! Each copy is a folder with two lock files. Its users share `users`, and whoever copies holds
-//! `copier`. Locks end with their process, so a copy whose `users` is free can always be deleted.
-//! Copies are made and deleted under a lock on the folder that holds them all.
+//! Each copy is a folder with two lock files. Its users hold a shared lock on `users`, and the
+//! process that copies holds `copier`. Locks end with their process, so a copy whose `users` is
+//! unlocked can always be deleted. Copies are created and deleted under a lock on the folder that
+//! holds them all.
 //!
 //! `written` lists the copied files, and only those are deleted. A file that a program has added to
 //! a copy or has changed stays, and a later copy of that source gets another folder.
@@ -23,10 +24,11 @@ use crate::{Entry, Fingerprint, Hasher, LOCK_TIMEOUT, Location, Lock, LockMode, 
 const WHOLE: &str = "whole";
 const WRITTEN: &str = "written";
 
-/// A share in a local copy. The last one to be dropped deletes it.
+/// A handle on a local copy. The copy is deleted when the last handle in any process is dropped.
 pub struct LocalCopy {
     location: Location,
-    /// The folder that was asked for and the lock, unless the source was there already.
+    /// The folder that was asked for, and the shared lock on `users`. `None` if the source was in
+    /// that folder already.
     share: Option<(Location, Lock)>,
 }
 
@@ -46,7 +48,7 @@ impl LocalCopy {
         if !folder.is_local() {
             return Err(Error::usage(format!("cannot stage in `{folder}`, which is not local")));
         } else if !source.is_local() {
-            let files = source.objects()?;
+            let files = crate::remote::files_below(source)?;
             let versions: Vec<_> = files.iter().map(|it| (&it.location, &it.version)).collect();
             let key = Fingerprint::of(format!("{} {versions:?}", source.identity()).as_bytes());
             let total = files.iter().map(|file| file.num_bytes).sum();
@@ -74,7 +76,7 @@ impl LocalCopy {
         progress: &dyn Progress,
     ) -> Result<Self> {
         let failed = |cause| Error::io("stage", source, cause);
-        // A copy may take longer than any timeout, and its lock ends with the process that makes it.
+        // There is no timeout: a copy may take any time, and its lock ends with its process.
         let waiting = &mut Waiting::new(source, Duration::MAX, progress);
         let (root, guard) = lock_root(folder, waiting)?;
         sweep(&root);
@@ -157,7 +159,8 @@ fn sweep(root: &Path) {
     }
 }
 
-/// What changes when a file is edited. A folder has none, because it goes only if it is empty.
+/// The metadata that changes when a file is edited. A folder has none, because it is deleted only
+/// if it is empty.
 fn stamp(status: &fs::Metadata) -> Option<(u64, u64, i64, i64)> {
     (!status.is_dir()).then(|| (status.ino(), status.len(), status.mtime(), status.mtime_nsec()))
 }
@@ -175,7 +178,7 @@ fn write_list(copy: &Path, to: &Path) -> io::Result<()> {
 }
 
 fn delete_copy(entry: &Path) {
-    // The list gets another name first, so that a copy that is half deleted is never joined.
+    // The list is renamed first, so that no process starts to use a half-deleted copy.
     let (whole, list) = (entry.join(WHOLE), entry.join("deleting"));
     let _ = fs::rename(entry.join(WRITTEN), &list);
     let written = fs::read(&list).ok().and_then(|text| serde_json::from_slice(&text).ok());
@@ -195,7 +198,7 @@ fn delete_copy(entry: &Path) {
 
 type Listing = Vec<(PathBuf, fs::Metadata)>;
 
-/// Links are followed, because a Hub snapshot consists of them.
+/// Lists `path` recursively. Links are followed, because a Hub snapshot consists of them.
 fn list(
     path: &Path,
     relative: &Path,
@@ -220,7 +223,8 @@ fn list(
     Ok(())
 }
 
-/// Hashing the content would have every process read what only one should, so status stands in.
+/// Identifies a copy by the names and metadata of its files. Hashing the content would make every
+/// process read what only one needs to.
 fn key(real: &Path, name: &str, files: &Listing) -> String {
     let mut hasher = Hasher::new();
     hasher.update(format!("{real:?} {name:?}").as_bytes());

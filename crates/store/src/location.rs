@@ -1,27 +1,27 @@
 //! The name of a file or folder.
 
 use std::ffi::{OsStr, OsString};
+use std::fs;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
-use std::{fs, io};
 
 use serde::Deserialize;
 use trainio_core::{Error, Result};
 
+use crate::Fingerprint;
 use crate::local::{destination, folder_of, is_mine, is_sticky};
-use crate::remote::{Address, Link, wait};
-use crate::replace::{objects, recover_file};
-use crate::{Source, Staged, StorageOptions, publish};
+use crate::remote::Address;
 
 /// Where a file or folder is, or will be: a local path, or an `s3`, `gs`, `az` or `http(s)` URL.
 ///
-/// A URL carries its [options](Location::with_options), and hands them on to every name that is
-/// made from it. They are never displayed or serialised, and neither are its password and query.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
+/// A URL carries its [options](Location::with_options), and passes them on to every location that
+/// is derived from it. The options, the password and the query are never displayed or serialised.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Location {
     address: Option<Arc<Address>>,
-    /// The path, or the key. Either way names sort alike, so a job reads its files in one order.
+    /// The local path, or the object's key. Both sort the same way, so a job reads its files in the
+    /// same order from any storage.
     path: PathBuf,
 }
 
@@ -38,8 +38,9 @@ impl Location {
         })
     }
 
-    /// This location, reached with `options`. Any that it has already come first.
-    pub fn with_options(&self, options: &StorageOptions) -> Self {
+    /// This location with `options` added. Options that it already has take precedence.
+    #[cfg(feature = "remote")]
+    pub fn with_options(&self, options: &crate::StorageOptions) -> Self {
         let address = self.address.as_ref().map(|address| address.with_options(options).into());
         Self { address, path: self.path.clone() }
     }
@@ -61,7 +62,8 @@ impl Location {
         self.is_local().then_some(&self.path)
     }
 
-    /// The entry `name` in this folder. An absolute path or a URL stands for itself.
+    /// The entry `name` in this folder. If `name` is an absolute path or a URL, it replaces this
+    /// location.
     pub fn join(&self, name: impl AsRef<Path>) -> Self {
         let name = name.as_ref();
         if let Some(Ok(url)) = name.to_str().filter(|it| it.contains("://")).map(Self::parse)
@@ -76,7 +78,7 @@ impl Location {
         for part in name.components() {
             match part {
                 Component::ParentDir => drop(path.pop()),
-                Component::Normal(part) if address.scheme.is_web() => {
+                Component::Normal(part) if address.is_web() => {
                     let part = part.to_string_lossy().replace('%', "%25");
                     path.push(part.replace('?', "%3F").replace('#', "%23"));
                 }
@@ -94,7 +96,8 @@ impl Location {
         self.with_path(name.into())
     }
 
-    /// This name less `suffix`, if it ends with that and has more.
+    /// This name without `suffix`. `None` if it does not end with `suffix`, or if nothing would be
+    /// left.
     pub fn strip_suffix(&self, suffix: &str) -> Option<Self> {
         let stem = self.path.to_str()?.strip_suffix(suffix).filter(|stem| !stem.is_empty())?;
         Some(self.with_path(stem.into()))
@@ -155,8 +158,8 @@ impl Location {
         .with_hint("choose another output"))
     }
 
-    /// This name for a working file. If a colleague's file has it and cannot be replaced, as in
-    /// `/tmp`, the name gets this user's id as a suffix.
+    /// A usable name for a working file. If another user's file has this name and cannot be
+    /// replaced, as in `/tmp`, this user's id is appended.
     pub fn or_own_name(self) -> Self {
         let is_protected = self.local_path().is_some_and(|path| {
             path.symlink_metadata().is_ok_and(|file| !is_mine(&file))
@@ -187,7 +190,8 @@ impl Location {
     fn resolved(&self) -> PathBuf {
         self.path.canonicalize().unwrap_or_else(|_| {
             let path = Self::from(destination(&self.path).unwrap_or_else(|_| self.path.clone()));
-            // A link may dangle into a folder that is named by way of that same link.
+            // A dangling link may point into a folder whose path goes through that same link, so
+            // recursing there might never end.
             let parent = match path == *self {
                 true => path.path.file_name().map(|_| path.parent().resolved()),
                 false => path.parent().path.canonicalize().ok(),
@@ -196,56 +200,8 @@ impl Location {
         })
     }
 
-    /// Opens the file for ranged reads.
-    pub fn open(&self) -> Result<Source> {
-        Source::open(self)
-    }
-
-    /// Opens a file or a pipe for one pass from its start.
-    pub fn open_stream(&self) -> Result<impl io::Read + Send + use<>> {
-        let stream: Box<dyn io::Read + Send> = match self.local_path() {
-            Some(path) => {
-                recover_file(path)?;
-                Box::new(fs::File::open(path).map_err(|cause| Error::io("open", self, cause))?)
-            }
-            None => Box::new(self.open()?.reader(0..u64::MAX)),
-        };
-        Ok(stream)
-    }
-
-    /// The whole content of a small file.
-    pub fn read(&self) -> Result<Vec<u8>> {
-        match self.local_path() {
-            Some(path) => {
-                recover_file(path)?;
-                fs::read(path).map_err(|cause| Error::io("read", self, cause))
-            }
-            None => objects::reading(self, || {
-                let content = wait(Link::new(self)?.download((None, None), &|_| true))?;
-                Ok(content.unwrap_or_default().into())
-            }),
-        }
-    }
-
-    /// The whole content of a small UTF-8 file, less any byte-order mark.
-    pub fn read_text(&self) -> Result<String> {
-        let bytes = self.read()?;
-        let text = str::from_utf8(&bytes).map_err(|cause| {
-            Error::bad_input(format!("`{self}` is not UTF-8 text: {cause}"))
-                .with_hint("save it as UTF-8")
-        })?;
-        Ok(text.trim_start_matches('\u{feff}').to_owned())
-    }
-
-    /// Makes this a file with `content`, which appears whole or not at all.
-    pub fn write(&self, content: &[u8]) -> Result<()> {
-        let mut staged = Staged::create(self)?;
-        staged.overwrite();
-        staged.append(content)?;
-        publish([staged])
-    }
-
-    /// Makes this folder, and those above it. It may exist. An object store has none to make.
+    /// Creates this folder and its parents, unless they exist. It does nothing in an object store,
+    /// which has no folders.
     pub fn create_folder(&self) -> Result<()> {
         let made = self.local_path().map_or(Ok(()), fs::create_dir_all);
         made.map_err(|cause| Error::io("create the folder", self, cause))
@@ -265,12 +221,14 @@ impl Location {
         Self { address: self.address.clone(), path }
     }
 
-    /// The parts of this name after those of `folder`, which holds it or is it.
+    /// The components of this path below `folder`, which must be this location or an ancestor of
+    /// it.
     pub(crate) fn parts_below(&self, folder: &Self) -> impl Iterator<Item = &OsStr> + use<'_> {
         self.path.iter().skip(folder.path.iter().count())
     }
 
-    /// Stands for one object, whatever credentials reach it. It is only for hashing.
+    /// Text that identifies the file or object, whatever credentials are used for it. Use it only
+    /// as input to a hash.
     pub fn identity(&self) -> String {
         let address = self.address.as_ref().map(|address| address.identity()).unwrap_or_default();
         format!("{address} {}", self.path.display())
@@ -287,4 +245,14 @@ impl From<&Path> for Location {
     fn from(path: &Path) -> Self {
         path.to_owned().into()
     }
+}
+
+/// The file `.NAME.ROLE` beside `target`. A name too long for that is replaced by its hash.
+pub fn hidden_sibling(target: &Location, role: &str) -> Location {
+    const MAX_NAME_BYTES: usize = 230;
+    let mut name = target.file_name();
+    if name.len() > MAX_NAME_BYTES {
+        name = Fingerprint::of(name.as_bytes()).to_string();
+    }
+    target.parent().join(format!(".{name}.{role}"))
 }

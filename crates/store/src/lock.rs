@@ -1,7 +1,8 @@
 //! Locks on files, and the one way to wait for another job.
 //!
-//! The system frees a lock when its process ends, so a file that is left means nothing. Deleting
-//! one would let a second caller lock a new file of that name while the first still holds the old.
+//! The system releases a lock when its process ends, so a leftover lock file is harmless. Deleting
+//! one would let a second caller lock a new file of that name while the first still holds the old
+//! one.
 
 use std::fmt::Display;
 use std::fs::{File, TryLockError};
@@ -48,19 +49,21 @@ impl Lock {
         waiting.until(|| Self::try_take(path, mode))
     }
 
-    /// Dates the file, which is how an entry of a cache remembers its last use.
+    /// Sets the file's modification time to now, which is how a cache entry records its last use.
     pub fn touch(&self) {
         let _ = self.file.set_modified(SystemTime::now());
     }
 
-    /// Whether `path` still names the locked file. One that is its own lock may have been renamed.
+    /// Whether `path` still names the locked file. A data file that serves as its own lock may have
+    /// been renamed.
     pub fn is_on(&self, path: &Path) -> bool {
         let identity =
             |status: io::Result<std::fs::Metadata>| status.ok().map(|it| (it.dev(), it.ino()));
         identity(self.file.metadata()) == identity(path.metadata())
     }
 
-    /// False in a forked child, which shares the lock but must leave it and the work alone.
+    /// False in a forked child, which shares the lock but must neither release it nor touch what it
+    /// protects.
     pub fn is_mine(&self) -> bool {
         self.owner == process::id()
     }
@@ -86,7 +89,7 @@ fn try_lock(file: &File, mode: LockMode) -> io::Result<bool> {
     }
 }
 
-/// The wait for another job, which shows as a stage and ends on Ctrl-C.
+/// A wait for another job. It is shown as a progress stage, and Ctrl-C ends it.
 pub struct Waiting<'a> {
     target: &'a dyn Display,
     timeout: Duration,
@@ -95,29 +98,30 @@ pub struct Waiting<'a> {
 }
 
 impl<'a> Waiting<'a> {
-    /// For a job that works on `target`. With `Duration::MAX` it is waited for as long as it lives.
+    /// Prepares to wait for a job that works on `target`. With `Duration::MAX`, the wait lasts as
+    /// long as that job runs.
     pub fn new(target: &'a dyn Display, timeout: Duration, progress: &'a dyn Progress) -> Self {
         Self { target, timeout, progress, since: None }
     }
 
-    /// Whether anything had to be waited for, so that the stage before it must begin again.
+    /// Whether there was any waiting. If so, the caller must begin its own progress stage again.
     pub(crate) fn has_begun(&self) -> bool {
         self.since.is_some()
     }
 
-    /// Repeats `attempt` until it gives something.
+    /// Repeats `attempt` until it returns `Some`.
     pub(crate) fn until<T>(&mut self, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         loop {
             if let Some(found) = attempt()? {
                 return Ok(found);
             }
-            self.go_on()?;
+            self.report_and_check()?;
             thread::sleep(POLL);
         }
     }
 
-    /// Shows the wait, and fails when it should end.
-    pub(crate) fn go_on(&mut self) -> Result<()> {
+    /// Reports the wait as progress. Fails on a timeout or an interrupt.
+    pub(crate) fn report_and_check(&mut self) -> Result<()> {
         let Self { target, timeout, progress, since } = self;
         let since = since.get_or_insert_with(|| {
             progress.begin(&format!("waiting for another job on {target}"), None, Unit::Items);

@@ -1,7 +1,7 @@
 //! A file that is read as it was when it was opened, or not at all.
 //!
-//! Every read of a local file is followed by a look at its status, so a read that another program's
-//! write may have touched is never returned. An object store makes the same check with the ETag.
+//! After every read of a local file its metadata is checked, so data that another program may have
+//! changed is never returned. For an object, the ETag is checked in the same way.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{File, Metadata};
@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use trainio_core::{Error, ErrorKind, Result};
 
-use crate::{Location, Source};
+use crate::{Location, OpenFile};
 
 /// One version of a file or object.
 pub struct Pinned {
@@ -23,7 +23,7 @@ pub struct Pinned {
 enum Backing {
     /// The absolute path, the status when it was opened, and the descriptor if one is kept.
     File(PathBuf, Box<Metadata>, Option<File>),
-    Object(Source),
+    Object(OpenFile),
 }
 
 impl Pinned {
@@ -94,7 +94,7 @@ impl Pinned {
             }
         }
         for (folder, objects) in objects {
-            // One listing stands in for a request about each object. A web server has none.
+            // One listing saves a request for each object. Web servers have no listings.
             let listed = if objects.len() > 2 { folder.entries().ok() } else { None };
             let listed: HashMap<_, _> =
                 listed.into_iter().flatten().map(|it| (it.location, it.version)).collect();
@@ -120,7 +120,7 @@ impl Pinned {
         error.kind() == ErrorKind::Io && error.message().ends_with(CHANGED)
     }
 
-    /// `action` says whether the file was unchanged.
+    /// Runs `action` on the open file. `action` returns whether the file was unchanged.
     fn with_file(
         &self,
         path: &Path,
@@ -148,7 +148,7 @@ impl Pinned {
     }
 }
 
-/// The same words as for an object whose ETag has changed.
+/// The same message as for an object whose ETag has changed.
 const CHANGED: &str = "it was replaced after it was opened";
 
 fn is_unchanged(path: &Path, then: &Metadata, file: &File) -> io::Result<bool> {
@@ -161,14 +161,15 @@ fn is_unchanged(path: &Path, then: &Metadata, file: &File) -> io::Result<bool> {
     } else if (now.ctime(), now.ctime_nsec()) == (then.ctime(), then.ctime_nsec()) {
         return Ok(is_same_inode || has_unstable_inodes(file));
     }
-    // A writer can put the modification time back, but not the change time. That also moves with
-    // `chmod`, a new link or a rename, which leave the content alone.
+    // A writer can restore the mtime, but not the ctime. The ctime also changes with `chmod`, a new
+    // hard link or a rename, which leave the content alone.
     let has_moved = || !path.metadata().is_ok_and(|it| it.ino() == now.ino());
     let is_same_file = is_same_inode && now.created().ok() == then.created().ok();
     Ok(is_same_file && (ownership(&now) != ownership(then) || has_moved()))
 }
 
-/// A FUSE mount, such as one of a bucket, may number a file anew whenever it is opened.
+/// A FUSE mount, such as a mounted bucket, may give a file a new inode number whenever it is
+/// opened.
 #[cfg(target_os = "linux")]
 fn has_unstable_inodes(file: &File) -> bool {
     const FUSE_SUPER_MAGIC: rustix::fs::FsWord = 0x6573_5546;
@@ -180,8 +181,8 @@ fn has_unstable_inodes(_: &File) -> bool {
     false
 }
 
-/// File times are coarse, so a second write within one tick would leave them as they are. Only a
-/// file that was written a moment ago makes this wait.
+/// Waits until the clock for file times has ticked, because a second write within the same tick
+/// would not change them. It waits only if the file was written a moment ago.
 fn wait_for_next_tick(status: &Metadata) {
     // Lustre keeps whole seconds, and the kernel's clock for files ticks at least every 10 ms.
     let tick = Duration::from_millis(if status.ctime_nsec() == 0 { 1010 } else { 10 });

@@ -1,7 +1,7 @@
 //! Staged files that outlive a killed writer, for the next one to continue.
 //!
-//! The writer takes a [`Mark`] and stores it. The next one [`claim`](Staged::claim)s the file, and
-//! goes on from the mark only if the bytes before it still have the mark's hash.
+//! The writer takes a [`Mark`] and stores it. The next writer [`claim`](Staged::claim)s the file,
+//! and resumes from the mark only if the bytes before it still have the mark's hash.
 
 use std::io::{Seek, SeekFrom};
 
@@ -10,7 +10,7 @@ use trainio_core::{Progress, Result};
 
 use crate::{Fingerprint, Hasher, Location, Staged};
 
-/// The first bytes of a file, by their number and their hash.
+/// The length and the hash of a prefix of a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mark {
     /// How many bytes.
@@ -21,17 +21,18 @@ pub struct Mark {
 
 /// The sole right to write a target. Whatever an earlier writer left is still untouched, and stays
 /// so if this is dropped.
-pub struct Claim(Staged);
+pub struct FileClaim(Staged);
 
 impl Staged {
     /// Waits for the right to write `target`, without yet choosing where to start.
     ///
     /// A remote file is built whole in this machine's cache, and uploaded when it is published.
-    pub fn claim(target: &Location, progress: &dyn Progress) -> Result<Claim> {
-        Self::lock(target, progress).map(Claim)
+    pub fn claim(target: &Location, progress: &dyn Progress) -> Result<FileClaim> {
+        Self::lock(target, progress).map(FileClaim)
     }
 
-    /// Stores all that is written so far. From now on a failure or an interrupt leaves the file.
+    /// Syncs all that is written so far. From now on the file is kept after a failure or an
+    /// interrupt.
     pub fn save(&mut self) -> Result<Mark> {
         self.stop_streaming()?;
         self.sync()?;
@@ -50,13 +51,13 @@ impl Staged {
     }
 }
 
-impl Claim {
+impl FileClaim {
     /// Whether an earlier writer left anything.
     pub fn has_leftovers(&self) -> bool {
         self.0.is_kept
     }
 
-    /// Whether the file starts with the bytes of `mark`. If so, [`Claim::resume`] keeps those.
+    /// Whether the file starts with the bytes of `mark`. If so, [`FileClaim::resume`] keeps those.
     pub fn check(&mut self, mark: Mark, progress: &dyn Progress) -> Result<bool> {
         const BLOCK_BYTES: u64 = 256 << 10;
         let source = self.0.read_back()?;
@@ -76,11 +77,15 @@ impl Claim {
         Ok(is_match)
     }
 
-    /// Goes on from the mark that [`Claim::check`] last accepted, or else from the start.
+    /// Resumes from the mark that [`FileClaim::check`] last accepted, or else from the start.
     pub fn resume(mut self) -> Result<Staged> {
         let end = self.0.num_bytes;
         self.0.with_writer(|it| {
-            it.get_ref().set_len(end).and_then(|()| it.seek(SeekFrom::Start(end)))
+            // ext4 writes out a file that was cut to nothing when it is closed, even a deleted one.
+            if it.get_ref().metadata()?.len() != end {
+                it.get_ref().set_len(end)?;
+            }
+            it.seek(SeekFrom::Start(end))
         })?;
         Ok(self.0)
     }

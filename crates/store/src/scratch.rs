@@ -6,7 +6,7 @@ use std::io::{BufWriter, Write};
 use trainio_core::{Error, Result};
 
 use crate::remote::spool_folder;
-use crate::{Location, Source};
+use crate::{Location, OpenFile};
 
 /// A temporary file. It has no name, so even a killed process leaves nothing behind.
 pub struct Scratch {
@@ -41,9 +41,9 @@ impl Scratch {
     }
 
     /// Ends writing and opens the content for reading.
-    pub fn into_source(self) -> Result<Source> {
+    pub fn into_source(self) -> Result<OpenFile> {
         match self.writer.into_inner() {
-            Ok(file) => Source::new(self.location, file),
+            Ok(file) => OpenFile::new(self.location, file),
             Err(cause) => Err(Error::io("write", &self.location, cause.into_error())),
         }
     }

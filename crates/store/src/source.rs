@@ -1,8 +1,8 @@
 //! An open file, read by ranges.
 
 use std::fmt;
-use std::fs::File;
-use std::io::{self, Read};
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -11,14 +11,14 @@ use bytes::Bytes;
 use trainio_core::{Error, Progress, Result};
 
 use crate::remote::{self, Object};
-use crate::replace::{objects, recover_file};
+use crate::replace::recover_file;
 use crate::{Fingerprint, Hasher, Location};
 
 /// An open file. It has no cursor, so clones, threads and forked processes can share it.
 ///
 /// It reads what was opened: an object that is replaced meanwhile gives an error, never a mix.
 #[derive(Clone)]
-pub struct Source {
+pub struct OpenFile {
     location: Location,
     backing: Backing,
     num_bytes: u64,
@@ -30,11 +30,46 @@ enum Backing {
     Object(Arc<Object>),
 }
 
-impl Source {
+impl Location {
+    /// Opens the file for ranged reads.
+    pub fn open(&self) -> Result<OpenFile> {
+        OpenFile::open(self)
+    }
+
+    /// Opens a file or a pipe for one pass from its start.
+    pub fn open_stream(&self) -> Result<impl io::Read + Send + use<>> {
+        let stream: Box<dyn io::Read + Send> = match self.local_path() {
+            Some(path) => {
+                recover_file(path)?;
+                Box::new(File::open(path).map_err(|cause| Error::io("open", self, cause))?)
+            }
+            None => Box::new(self.open()?.reader(0..u64::MAX)),
+        };
+        Ok(stream)
+    }
+
+    /// The whole content of a small file.
+    pub fn read(&self) -> Result<Vec<u8>> {
+        match self.local_path() {
+            Some(path) => {
+                recover_file(path)?;
+                fs::read(path).map_err(|cause| Error::io("read", self, cause))
+            }
+            None => remote::read(self),
+        }
+    }
+
+    /// The whole content of a small UTF-8 file, less any byte-order mark.
+    pub fn read_text(&self) -> Result<String> {
+        trainio_core::text::read_text(self, &self.read()?).map(str::to_owned)
+    }
+}
+
+impl OpenFile {
     pub(crate) fn open(location: &Location) -> Result<Self> {
         if !location.is_local() {
-            let object = objects::reading(location, || Object::open(location))?;
-            let (num_bytes, backing) = (object.status.num_bytes, Backing::Object(object.into()));
+            let object = remote::open(location)?;
+            let (num_bytes, backing) = (object.num_bytes(), Backing::Object(object.into()));
             return Ok(Self { location: location.clone(), backing, num_bytes });
         }
         // Checked before opening, because opening a pipe waits for its writer.
@@ -64,7 +99,7 @@ impl Source {
 
     /// The ETag of an object, which changes when the object does. `None` for a local file.
     pub fn version(&self) -> Option<&str> {
-        self.object()?.status.version.as_deref()
+        self.object()?.version()
     }
 
     /// Tells the system that the file will not be read again, so that its memory can be reused.
@@ -77,6 +112,13 @@ impl Source {
 
     fn object(&self) -> Option<&Object> {
         if let Backing::Object(object) = &self.backing { Some(object) } else { None }
+    }
+
+    /// The object, if reading it takes requests. A small object was downloaded whole when it was
+    /// opened.
+    pub(crate) fn ranged_object(&self) -> Option<&Arc<Object>> {
+        let Backing::Object(object) = &self.backing else { return None };
+        object.whole().is_none().then_some(object)
     }
 
     /// Fills `buffer` from `offset` on.
@@ -93,13 +135,14 @@ impl Source {
         }
     }
 
-    /// Says which ranges are about to be read, so that those of objects are fetched side by side.
+    /// Fetches the given ranges of objects concurrently, and waits until they are in the cache. A
+    /// [`Prefetch`](crate::Prefetch) fetches without waiting.
     pub fn prefetch<'a>(reads: impl IntoIterator<Item = (&'a Self, Range<u64>)>) -> Result<()> {
         let sound = reads.into_iter().filter(|(source, range)| range.end <= source.num_bytes);
         remote::prefetch(sound.filter_map(|(source, range)| Some((source.object()?, range))))
     }
 
-    /// The bytes in `range`. It is checked first, so a false length allocates nothing.
+    /// The bytes in `range`. The range is checked first, so a corrupt length causes no allocation.
     pub fn read_range(&self, range: Range<u64>) -> Result<Vec<u8>> {
         self.check_range(&range)?;
         let mut buffer = vec![0; (range.end - range.start) as usize];
@@ -166,17 +209,20 @@ impl Source {
     }
 }
 
-impl fmt::Debug for Source {
+impl fmt::Debug for OpenFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { location, num_bytes, .. } = self;
-        f.debug_struct("Source").field("location", location).field("num_bytes", num_bytes).finish()
+        f.debug_struct("OpenFile")
+            .field("location", location)
+            .field("num_bytes", num_bytes)
+            .finish()
     }
 }
 
-/// Reads one range of a [`Source`] from start to end.
+/// Reads one range of an [`OpenFile`] from start to end.
 #[derive(Clone, Debug)]
 pub struct Reader {
-    source: Source,
+    source: OpenFile,
     remaining: Range<u64>,
 }
 
@@ -185,11 +231,25 @@ impl Read for Reader {
         let num_left = self.remaining.end.saturating_sub(self.remaining.start);
         let count = num_left.min(buffer.len() as u64) as usize;
         if count > 0 {
-            // A range that runs to the end of the file is often read only for its start.
+            // A range that runs to the end of the file is often read only for its first bytes, so
+            // its end is not passed on as a hint for reading ahead.
             let known_end = Some(self.remaining.end).filter(|&end| end < self.source.num_bytes);
             self.source.read_towards(known_end, self.remaining.start, &mut buffer[..count])?;
             self.remaining.start += count as u64;
         }
         Ok(count)
+    }
+}
+
+/// Positions are those of the whole file, and the end of the range stays where it is.
+impl Seek for Reader {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let position = match to {
+            SeekFrom::Start(position) => Some(position),
+            SeekFrom::Current(step) => self.remaining.start.checked_add_signed(step),
+            SeekFrom::End(step) => self.remaining.end.checked_add_signed(step),
+        };
+        self.remaining.start = position.ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(self.remaining.start)
     }
 }

@@ -1,4 +1,5 @@
-//! Locations as text: shown without options, or spelled with them. Neither holds a secret.
+//! Locations as text. The displayed form has no options. The "spelled" form includes them, as in
+//! `s3+options=BASE64://bucket/key`. Neither form holds a secret.
 
 use std::cell::Cell;
 use std::fmt;
@@ -7,7 +8,7 @@ use serde::{Serialize, Serializer};
 use trainio_core::{Error, Result};
 
 use crate::Location;
-use crate::remote::{ids_in, vault, with_secrets_inline};
+use crate::remote::with_secrets_inline;
 
 thread_local! {
     static SERIALISES_OPTIONS: Cell<bool> = const { Cell::new(false) };
@@ -32,24 +33,10 @@ pub fn with_spelled_locations<T>(serialise: impl FnOnce() -> T) -> T {
     serialise()
 }
 
-/// The secrets that the spelled names in `text` need, or with no text all that this process holds,
-/// as a message for [`import_secrets`] in a worker. `None` if there are none. Never store or show it.
-pub fn export_secrets(text: Option<&str>) -> Option<Vec<u8>> {
-    let secrets = vault::export(text.map(ids_in).as_deref());
-    (!secrets.is_empty()).then(|| serde_json::json!(secrets).to_string().into_bytes())
-}
-
-/// Makes the spelled names of the process that [exported](export_secrets) `message` work here.
-pub fn import_secrets(message: &[u8]) -> Result<()> {
-    serde_json::from_slice(message)
-        .map(vault::import)
-        .map_err(|_| Error::bad_input("the credentials that were sent to this process are damaged"))
-}
-
 impl Location {
-    /// The text that [`Location::parse`] reads back with all options, for whatever takes a name or
-    /// a glob as text. It holds an id in place of any secrets, so it works in this process, in its
-    /// forks, and in any other that is given the same secrets.
+    /// The text that [`Location::parse`] reads back with all options, for code that takes a name or
+    /// a glob as a string. It holds an id in place of any secrets, so it works in this process, in
+    /// its forks, and in any other process that is given the same secrets.
     pub fn spelled(&self) -> String {
         self.remote().map_or_else(|| self.to_string(), |(address, path)| address.spelled(path))
     }

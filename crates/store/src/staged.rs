@@ -1,24 +1,27 @@
-//! Output that is built aside, synced, then renamed.
+//! Output that is written under a hidden name, synced, then renamed.
 //!
-//! A writer waits for its turn, and builds the file under a hidden name of its own
-//! in the same folder. A remote target has such a file too, in the cache: see `staged_remote`.
+//! A writer waits for the write lock on its target, and writes a partial file under a unique hidden
+//! name in the same folder. For a remote target the partial file is in the cache: see
+//! `remote::staged`.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use trainio_core::{Error, Progress, Result, Silent};
+use trainio_core::{Error, ErrorKind, Progress, Result, Silent};
 
-use crate::held::Committing;
+use crate::early_sync::EarlySync;
+use crate::held_locks::Committing;
 use crate::local::{Access, Stamp, destination};
 use crate::lock::{LOCK_TIMEOUT, Waiting};
-use crate::remote::{Link, Upload};
-use crate::replace::{Replaces, objects, recover_file, taken_over};
-use crate::turn::{Queue, Turn};
-use crate::{Fingerprint, Hasher, Location, Replacement, Source, staged_remote};
+use crate::remote::{self, Upload};
+use crate::replace::recover_file;
+use crate::write_lock::{LockRequest, WriteLock};
+use crate::{Fingerprint, Hasher, Location, OpenFile};
 
-/// The disk is set to work after this many bytes, so that the final sync finds little left to do.
+/// Write-back is started after each run of this many bytes, so that the final sync has little left
+/// to do.
 const WRITE_BACK_BYTES: u64 = 2 << 20;
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -36,13 +39,25 @@ pub struct Staged {
     pub(crate) replaces: Replaces,
     /// `None` while the file is [closed](Staged::close).
     writer: Option<BufWriter<File>>,
+    early_sync: Option<EarlySync>,
+    /// Whether the bytes must reach the disk. See [`Staged::make_temporary`].
+    is_durable: bool,
     pub(crate) hasher: Hasher,
     pub(crate) num_bytes: u64,
     /// Whether the file outlives this value, so that a later process may continue it.
     pub(crate) is_kept: bool,
-    // The lease ends before the turn, because a free local lock says that its holder is dead.
+    // This is dropped before `write_lock`, because other writers take a free local lock to mean
+    // that the holder of the lease is dead.
     pub(crate) upload: Option<Box<Upload>>,
-    turn: Turn,
+    write_lock: WriteLock,
+}
+
+/// What a new file may take the place of.
+#[derive(Clone, Copy)]
+pub(crate) enum Replaces {
+    Anything,
+    /// Only the file that was there when the writer looked. `None` if there was no file.
+    Only(Option<Stamp>),
 }
 
 impl Staged {
@@ -58,26 +73,26 @@ impl Staged {
         Ok(staged)
     }
 
-    /// Takes the turn for `target`. The partial file holds whatever an earlier writer had saved.
+    /// Takes the write lock on `target`. The partial file holds whatever an earlier writer had
+    /// saved.
     pub(crate) fn lock(target: &Location, progress: &dyn Progress) -> Result<Self> {
         let failed = |cause| Error::io("write", target, cause);
-        let link = (!target.is_local()).then(|| Link::new(target)).transpose()?;
-        let path = match &link {
-            Some(link) => staged_remote::spool(link)?.path().to_owned(),
-            None if target.try_is_folder()? || target.is_stream() => {
+        let path = match target.local_path() {
+            None => remote::spool(target)?.path().to_owned(),
+            Some(_) if target.try_is_folder()? || target.is_stream() => {
                 return Err(not_a_file(target));
             }
-            None => {
+            Some(path) => {
                 target.refuse_link_into_hub()?;
                 uninterrupted(|| target.parent().create_folder())?;
-                destination(target.path()).and_then(std::path::absolute).map_err(failed)?
+                destination(path).and_then(std::path::absolute).map_err(failed)?
             }
         };
         let waiting = &mut Waiting::new(target, LOCK_TIMEOUT, progress);
-        let mut queue = Queue::new(&path);
-        // The writer that is waited for may be killed while it publishes.
-        let turn = waiting.until(|| {
-            recover_file(&path).and_then(|()| uninterrupted(|| queue.try_take()).map_err(failed))
+        let mut request = LockRequest::new(&path);
+        // Each attempt recovers first, because the lock's holder may be killed while it publishes.
+        let write_lock = waiting.until(|| {
+            recover_file(&path).and_then(|()| uninterrupted(|| request.try_take()).map_err(failed))
         })?;
         recover_file(&path)?;
 
@@ -85,27 +100,27 @@ impl Staged {
         let mut options = File::options();
         options.read(true).write(true).create(true).truncate(false).custom_flags(libc::O_NOFOLLOW);
         options.mode(if access.is_some() { 0o600 } else { 0o666 });
-        let file = uninterrupted(|| options.open(&turn.partial)).map_err(failed)?;
+        let file = uninterrupted(|| options.open(&write_lock.partial)).map_err(failed)?;
         // This tells a sweep of the cache that the file is in use.
         let _ = file.try_lock();
-        access.map_or(Ok(()), |it| it.while_writing().give(&turn.partial)).map_err(failed)?;
+        access.map_or(Ok(()), |it| it.while_writing().give(&write_lock.partial)).map_err(failed)?;
         let has_leftovers = file.metadata().map_err(failed)?.len() > 0;
         let mut staged = Self {
             target: target.clone(),
             replaces: Replaces::Only(Stamp::at(&path).map_err(failed)?),
             destination: path,
             writer: Some(BufWriter::with_capacity(BUFFER_BYTES, file)),
+            early_sync: None,
+            is_durable: true,
             hasher: Hasher::new(),
             num_bytes: 0,
             is_kept: false,
             upload: None,
-            turn,
+            write_lock,
         };
         staged.set_kept(has_leftovers)?;
-        if let Some(link) = link {
-            let spool = Location::from(staged.destination.as_path());
-            staged.upload = Some(Upload::begin(link, &spool, waiting)?.into());
-            objects::finish(target)?;
+        if !target.is_local() {
+            remote::begin_upload(&mut staged, waiting)?;
         }
         Ok(staged)
     }
@@ -116,8 +131,27 @@ impl Staged {
         self.replaces = Replaces::Anything;
     }
 
-    /// Gives the file the mode of `model`, if that is a local file. It is for a file that holds
-    /// the same data under another name. A file that it replaces hands on its own mode instead.
+    /// Syncs the file periodically while it grows, so that the final sync is short. This helps if
+    /// the file is written more slowly than the disk can store it.
+    pub fn sync_early(&mut self) {
+        self.early_sync = self.upload.is_none().then(EarlySync::default);
+    }
+
+    /// Makes this a temporary file on the way to `output`, which errors then name. It must not be
+    /// published, and it never waits for the disk. What is [saved](Staged::save) of it outlives a
+    /// kill, and after a power cut its mark no longer fits.
+    pub fn make_temporary(&mut self, output: &Location) {
+        (self.target, self.is_durable) = (output.clone(), false);
+    }
+
+    /// Whether the file has been [saved](Staged::save), and so outlives a failure.
+    pub fn is_saved(&self) -> bool {
+        self.is_kept
+    }
+
+    /// Gives the file the permissions of `model`, if that is a local file. Use it for a file that
+    /// holds the same data under another name. If the target exists, its permissions are kept
+    /// instead.
     pub fn take_mode_of(&mut self, model: &Location) -> Result<()> {
         let failed = |cause| Error::io("write", &self.target, cause);
         let Some(model) = model.local_path().filter(|it| it.is_file()) else { return Ok(()) };
@@ -128,8 +162,8 @@ impl Staged {
         access.map_or(Ok(()), |it| it.while_writing().give(self.partial())).map_err(failed)
     }
 
-    /// Stores the bytes, and gives up the buffer and the descriptors. Call it on each finished file
-    /// of a large set. The file stays staged, and is opened again if it is used.
+    /// Stores the bytes, and frees the buffer and the descriptors. Call it on each finished file of
+    /// a large set. The file stays staged, and is reopened if it is used again.
     pub fn close(&mut self) -> Result<()> {
         match &mut self.upload {
             Some(upload) => {
@@ -142,12 +176,12 @@ impl Staged {
             None => self.sync()?,
         }
         self.writer = None;
-        self.turn.close();
+        self.write_lock.close();
         Ok(())
     }
 
     pub(crate) fn partial(&self) -> &Path {
-        &self.turn.partial
+        &self.write_lock.partial
     }
 
     /// Does `action` on the open partial file.
@@ -159,7 +193,7 @@ impl Staged {
         let writer = match &mut self.writer {
             Some(writer) => writer,
             closed => {
-                let opened = File::options().read(true).write(true).open(&self.turn.partial);
+                let opened = File::options().read(true).write(true).open(&self.write_lock.partial);
                 let mut file = opened.map_err(failed)?;
                 file.seek(SeekFrom::End(0)).map_err(failed)?;
                 closed.insert(BufWriter::with_capacity(BUFFER_BYTES, file))
@@ -170,7 +204,7 @@ impl Staged {
 
     /// Fails unless this is still the sole writer.
     pub fn confirm(&self) -> Result<()> {
-        match self.turn.is_held().map_err(|cause| Error::io("write", &self.target, cause))? {
+        match self.write_lock.is_held().map_err(|cause| Error::io("write", &self.target, cause))? {
             true => self.upload.as_ref().map_or(Ok(()), |upload| upload.confirm()),
             false => Err(taken_over(&self.target)),
         }
@@ -191,9 +225,14 @@ impl Staged {
         let num_blocks = self.num_bytes / WRITE_BACK_BYTES;
         self.num_bytes += bytes.len() as u64;
         if self.num_bytes / WRITE_BACK_BYTES > num_blocks
+            && self.is_durable
             && let Some(writer) = &self.writer
         {
             start_write_back(writer.get_ref(), self.num_bytes - writer.buffer().len() as u64);
+            if let Some(early_sync) = &mut self.early_sync {
+                let synced = early_sync.note_size(&self.write_lock.partial, self.num_bytes);
+                synced.map_err(|cause| Error::io("write", &self.target, cause))?;
+            }
         }
         Ok(())
     }
@@ -208,30 +247,36 @@ impl Staged {
         self.hasher.finish()
     }
 
-    /// Opens the bytes written so far for reading. A remote file of more than 8 MiB allows it only
-    /// if it was [claimed](Staged::claim), since otherwise its parts leave as they fill.
-    pub fn read_back(&mut self) -> Result<Source> {
+    /// Opens the bytes written so far for reading. For a remote file of more than 8 MiB this works
+    /// only if it was [claimed](Staged::claim), because otherwise each part is uploaded as soon as
+    /// it is full, and is not kept.
+    pub fn read_back(&mut self) -> Result<OpenFile> {
         self.stop_streaming()?;
         self.spooled()
     }
 
     /// What is in the partial file.
-    pub(crate) fn spooled(&mut self) -> Result<Source> {
+    pub(crate) fn spooled(&mut self) -> Result<OpenFile> {
         let file = self.with_writer(|it| it.flush().and_then(|()| it.get_ref().try_clone()))?;
-        Source::new(self.target.clone(), file)
+        OpenFile::new(self.target.clone(), file)
     }
 
     /// Sets whether the file stays when this value is dropped or the process is interrupted.
     pub(crate) fn set_kept(&mut self, is_kept: bool) -> Result<()> {
         if self.is_kept != is_kept {
-            self.turn.set_kept(is_kept).map_err(|cause| Error::io("write", &self.target, cause))?;
+            self.write_lock
+                .set_kept(is_kept)
+                .map_err(|cause| Error::io("write", &self.target, cause))?;
             self.is_kept = is_kept;
         }
         Ok(())
     }
 
     pub(crate) fn sync(&mut self) -> Result<()> {
+        let earlier = self.early_sync.as_mut().map_or(Ok(()), EarlySync::wait);
+        earlier.map_err(|cause| Error::io("write", &self.target, cause))?;
         match self.writer {
+            Some(_) if !self.is_durable => self.with_writer(Write::flush),
             Some(_) => self.with_writer(|it| it.flush().and_then(|()| it.get_ref().sync_all())),
             None => Ok(()),
         }
@@ -244,61 +289,27 @@ impl Write for Staged {
         Ok(bytes.len())
     }
 
-    /// Does nothing: the bytes have no reader until [`publish`] syncs them.
+    /// Does nothing: the bytes have no reader until [`publish`](crate::publish()) syncs them.
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
 }
 
-/// Makes a set of files appear. The last is the one that readers open first.
-///
-/// A failure or a kill leaves the old set or the new one: see [`Replacement`].
-pub fn publish(files: impl IntoIterator<Item = Staged>) -> Result<()> {
-    publish_together([files.into_iter().collect()], None)
-}
-
-/// [`publish`] for several sets that belong together, such as a training and a validation file:
-/// a reader never finds one of them old and another new.
-///
-/// `shared` also serves other files, so it is replaced but is at no time missing.
-pub fn publish_together(
-    sets: impl IntoIterator<Item = Vec<Staged>>,
-    shared: Option<Staged>,
-) -> Result<()> {
-    let num_shared = usize::from(shared.is_some());
-    let (mut others, mut entries) = (Vec::from_iter(shared), Vec::new());
-    for mut set in sets {
-        entries.extend(set.pop());
-        others.extend(set);
-    }
-    if others.iter().chain(&entries).any(|file| file.upload.is_some()) {
-        return staged_remote::publish(others, entries);
-    }
-    let Some(last) = entries.last().or(others.last()) else { return Ok(()) };
-    let mut replacement = Replacement::new(&Location::from(last.destination.as_path()).parent());
-    for (number, file) in others.into_iter().chain(entries).enumerate() {
-        replacement.stage(file, number < num_shared);
-    }
-    replacement.commit()
-}
-
-/// Makes a file or folder, but never while Ctrl-C is deleting the work folder that it would be in.
+/// Runs `create`, but never while the Ctrl-C handler is deleting the work folder in which it
+/// creates something.
 fn uninterrupted<T>(create: impl FnOnce() -> T) -> T {
     let _not_while_discarding = Committing::begin();
     create()
 }
 
-pub(crate) fn not_a_file(target: &Location) -> Error {
-    Error::usage(format!("cannot write `{target}`: it is not a regular file"))
+pub(crate) fn taken_over(target: &Location) -> Error {
+    let message = format!("cannot write `{target}`: another job has taken it over");
+    Error::new(ErrorKind::Io, message)
+        .with_hint("this job was silent for too long; let the other one end, or run again")
 }
 
-pub(crate) fn hidden_sibling(target: &Location, role: &str) -> Location {
-    const MAX_NAME_BYTES: usize = 230;
-    let mut name = target.file_name();
-    if name.len() > MAX_NAME_BYTES {
-        name = Fingerprint::of(name.as_bytes()).to_string();
-    }
-    target.parent().join(format!(".{name}.{role}"))
+pub(crate) fn not_a_file(target: &Location) -> Error {
+    Error::usage(format!("cannot write `{target}`: it is not a regular file"))
 }
 
 /// Asks the system to start storing the whole pages among the first `num_bytes`, without waiting.

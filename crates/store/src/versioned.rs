@@ -4,7 +4,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use trainio_core::{Error, Result};
 
-/// A JSON object of ours, stored with `format` and `version` as its first two keys.
+/// A JSON object in one of trainio's formats, stored with `format` and `version` as its first two
+/// keys.
 pub trait Versioned: Serialize + DeserializeOwned {
     /// The name of the format, such as `trainio.packed`.
     const FORMAT: &'static str;

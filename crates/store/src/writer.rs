@@ -1,8 +1,9 @@
-//! Names that belong to one writer, and whether that writer still runs.
+//! Unique ids for writers, and checks of whether a writer is still running.
 //!
-//! `flock` cannot answer that alone, because on some shared file systems it is local to a node.
-//! A process on this machine is looked up. One on another machine shows that it runs by renewing
-//! the date of a file, and is given up once that date has stood still for [`LEASE`].
+//! `flock` alone cannot tell, because on some shared file systems it is local to a node. A process
+//! on this machine is looked up by its id. One on another machine shows that it is alive by
+//! renewing the modification time of a file, and is presumed dead once that time has not changed
+//! for [`LEASE`].
 
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
@@ -21,7 +22,7 @@ const MAX_CLOCK_SKEW: Duration = Duration::from_secs(3600);
 /// One writer in one process. Its text can be part of a file name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WriterId {
-    /// The running kernel and its namespace of process ids. Zero if they are unknown.
+    /// A hash of the boot id and the PID namespace. Zero if they are unknown.
     machine: u64,
     pid: u32,
     /// When the process began, which tells it from a later one with the same id.
@@ -82,7 +83,7 @@ fn this_machine() -> Option<u64> {
     Some(Fingerprint::of(format!("{boot} {}", namespace.display()).as_bytes()).0 as u64)
 }
 
-/// When a process began, and whether it has ended and only waits for its parent.
+/// When a process started, and whether it is a zombie.
 fn process_status(pid: u32) -> Option<(u32, bool)> {
     let status = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let status = String::from_utf8_lossy(&status);
@@ -92,12 +93,12 @@ fn process_status(pid: u32) -> Option<(u32, bool)> {
     Some((fields.get(19)?.parse::<u64>().ok()? as u32, has_ended))
 }
 
-/// Measures by this machine's clock for how long the date of a file has not changed.
+/// Measures, by this machine's clock, how long the modification time of a file has not changed.
 #[derive(Default)]
-pub(crate) struct Watch(Option<(SystemTime, Instant)>);
+pub(crate) struct MtimeWatch(Option<(SystemTime, Instant)>);
 
-impl Watch {
-    pub fn standstill(&mut self, modified: SystemTime) -> Duration {
+impl MtimeWatch {
+    pub(crate) fn unchanged_for(&mut self, modified: SystemTime) -> Duration {
         self.0.take_if(|(seen, _)| *seen != modified);
         let (_, since) = self.0.get_or_insert_with(|| (modified, Instant::now()));
         let age = modified.elapsed().unwrap_or_default();

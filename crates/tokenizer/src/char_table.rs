@@ -1,29 +1,30 @@
-//! A fact about every character, worked out only for the blocks of Unicode that the text uses.
+//! A table with a value for every character, filled lazily for the Unicode blocks that occur.
 //!
-//! The facts come from asking the reference, so we hold no Unicode tables that could drift from its.
+//! The values are computed by the `tokenizers` crate, so we hold no Unicode tables that could drift
+//! from its tables.
 
 use std::sync::OnceLock;
 
 const BLOCK: usize = 128;
 
-pub struct CharTable<T> {
+pub(crate) struct CharTable<T> {
     blocks: Box<[OnceLock<Box<[T; BLOCK]>>]>,
     ask: Box<dyn Fn(char) -> T + Send + Sync>,
 }
 
 impl<T> CharTable<T> {
-    pub fn new(ask: impl Fn(char) -> T + Send + Sync + 'static) -> Self {
+    pub(crate) fn new(ask: impl Fn(char) -> T + Send + Sync + 'static) -> Self {
         let blocks = (0..=char::MAX as usize / BLOCK).map(|_| OnceLock::new()).collect();
         Self { blocks, ask: Box::new(ask) }
     }
 
     #[inline]
-    pub fn get(&self, c: char) -> &T {
+    pub(crate) fn get(&self, c: char) -> &T {
         &self.block(c as usize / BLOCK)[c as usize % BLOCK]
     }
 
     #[inline]
-    pub fn ascii(&self) -> &[T; BLOCK] {
+    pub(crate) fn ascii(&self) -> &[T; BLOCK] {
         self.block(0)
     }
 

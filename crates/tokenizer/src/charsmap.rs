@@ -7,15 +7,15 @@ use crate::files::damaged;
 const IS_VALUE: u32 = 1 << 31;
 const HAS_VALUE: u32 = 1 << 8;
 
-pub struct Charsmap {
+pub(crate) struct Charsmap {
     units: Vec<u32>,
-    /// Each ends with a NUL.
+    /// The replacement strings, each terminated by a NUL.
     replacements: String,
 }
 
 impl Charsmap {
-    /// Checks every link, so that neither our lookups nor the reference's can leave the tables.
-    pub fn new(bytes: &[u8]) -> Result<Self> {
+    /// Checks every link, so that neither our lookups nor the reference's can go out of bounds.
+    pub(crate) fn new(bytes: &[u8]) -> Result<Self> {
         let read = || {
             let (&size, rest) = bytes.split_first_chunk()?;
             let (units, replacements) = rest.split_at_checked(u32::from_le_bytes(size) as usize)?;
@@ -40,7 +40,7 @@ impl Charsmap {
 
     /// The length of the longest prefix of `text` that has a rule, and its replacement.
     #[inline]
-    pub fn longest(&self, text: &str) -> Option<(usize, &str)> {
+    pub(crate) fn longest(&self, text: &str) -> Option<(usize, &str)> {
         let (mut at, mut found) = (children(0, self.units[0]), None);
         for (index, byte) in text.bytes().enumerate() {
             at ^= byte as usize;

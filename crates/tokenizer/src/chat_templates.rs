@@ -19,7 +19,7 @@ pub fn read_chat_templates(spec: &str) -> Result<Vec<(String, String)>> {
                 Err(_) => vec![("default".to_owned(), text)],
             }
         }
-        None if hub::Model::parse(spec).is_none()
+        None if hub::Repository::parse(spec).is_none()
             || [".jinja", ".j2", ".json", ".txt"].iter().any(|it| spec.ends_with(it)) =>
         {
             let message = format!("there is no chat template at `{name}`");
@@ -41,7 +41,8 @@ pub fn read_chat_templates(spec: &str) -> Result<Vec<(String, String)>> {
     Ok(templates)
 }
 
-/// Template files come first, as in transformers; a processor's `chat_template.json` comes last.
+/// The chat templates in `files`. As in transformers, `.jinja` files take precedence over
+/// `tokenizer_config.json`. A processor's `chat_template.json` is the last resort.
 pub(crate) fn among(files: &Files, settings: &Map<String, Value>) -> Result<Vec<(String, String)>> {
     let mut templates = Vec::new();
     for file in files.contents.keys() {

@@ -14,7 +14,7 @@ use crate::special::{Family, ROLES, Special, SpecialTokens, USUAL_SPELLINGS};
 const MAX_SENTINELS: u64 = 100_000;
 
 #[derive(Default)]
-pub struct Config {
+pub(crate) struct Config {
     settings: Map<String, Value>,
     /// `added_tokens.json`, which old tokenizers have in place of `added_tokens_decoder`.
     old_added: BTreeMap<u64, String>,
@@ -25,7 +25,7 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn read(files: &Files) -> Result<Self> {
+    pub(crate) fn read(files: &Files) -> Result<Self> {
         let mut settings = files.object(files::CONFIG)?;
         let mut old_added = BTreeMap::new();
         if !settings.contains_key("added_tokens_decoder") {
@@ -33,7 +33,7 @@ impl Config {
             let added = files.object(files::ADDED_TOKENS)?.into_iter();
             old_added.extend(added.filter_map(|(token, id)| Some((id.as_u64()?, token))));
         }
-        // A model's configuration may hold `Infinity`, which only Python reads, and is only a hint.
+        // `config.json` is only a hint about the class, so a file that cannot be read is ignored.
         let model = files.object(files::MODEL_CONFIG).unwrap_or_default();
         let class = [
             settings.get("tokenizer_class"),
@@ -46,26 +46,63 @@ impl Config {
         Ok(Self { settings, old_added, class, family, chat_templates })
     }
 
-    pub fn flag(&self, name: &str) -> Option<bool> {
+    /// What a tiktoken file does not say itself. A tokenizer that was saved from Python has it here.
+    pub(crate) fn tiktoken_options<T: serde::de::DeserializeOwned + Default>(&self) -> Result<T> {
+        let options = self.settings.get("trainio_tiktoken").map(T::deserialize).transpose();
+        options.map(Option::unwrap_or_default).map_err(|cause| files::damaged(cause.to_string()))
+    }
+
+    pub(crate) fn flag(&self, name: &str) -> Option<bool> {
         self.settings.get(name)?.as_bool()
     }
 
-    pub fn token(&self, role: &str) -> Option<String> {
+    pub(crate) fn token(&self, role: &str) -> Option<String> {
         Some(added_token(self.settings.get(role)?, true)?.content)
     }
 
-    /// Gives `role` to `token`, unless the files give it to another.
-    pub fn default_to(&mut self, role: &str, token: &str) {
-        self.settings.entry(role).or_insert_with(|| token.into());
+    /// Sets a role such as `bos_token`, or a flag, unless the files set it.
+    pub(crate) fn default_to(&mut self, name: &str, value: impl Into<Value>) {
+        self.settings.entry(name).or_insert_with(|| value.into());
+    }
+
+    /// Makes the settings use the vocabulary's names for its special tokens. The settings may give
+    /// the same ids other names, which would otherwise be added as new tokens.
+    pub(crate) fn adopt_names_of(&mut self, definition: &Definition) {
+        let mut new_names = BTreeMap::new();
+        let mut is_new = |id: Option<u64>, name: Option<String>| {
+            let own = id.and_then(|id| definition.vocabulary.token(id.try_into().ok()?));
+            new_names.extend(name.filter(|it| definition.id(it).is_none()).zip(own));
+            own.is_none()
+        };
+        let name = |token: &Value| Some(added_token(token, true)?.content);
+        if let Some(Value::Object(listed)) = self.settings.get_mut("added_tokens_decoder") {
+            listed.retain(|id, token| is_new(id.parse().ok(), name(token)));
+        }
+        self.old_added.retain(|&id, token| is_new(Some(id), Some(token.clone())));
+        for (key, setting) in &mut self.settings {
+            let tokens = match setting {
+                _ if key.ends_with("_token") => vec![setting],
+                Value::Array(all) if key.ends_with("_special_tokens") => all.iter_mut().collect(),
+                Value::Object(all) if key.ends_with("_special_tokens") => {
+                    all.values_mut().collect()
+                }
+                _ => continue,
+            };
+            for token in tokens {
+                if let Some(&own) = name(token).and_then(|it| new_names.get(&it)) {
+                    *token = own.into();
+                }
+            }
+        }
     }
 
     /// Whether the tokenizer came without any configuration.
-    pub fn is_absent(&self) -> bool {
+    pub(crate) fn is_absent(&self) -> bool {
         self.settings.is_empty() && self.class.is_none()
     }
 
     /// Adds to `definition` the tokens that transformers would add, in its order.
-    pub fn apply(&self, definition: &mut Definition) -> Result<SpecialTokens> {
+    pub(crate) fn apply(&self, definition: &mut Definition) -> Result<SpecialTokens> {
         definition.splits_special_tokens =
             self.flag("split_special_tokens").unwrap_or(definition.splits_special_tokens);
         let (named, additional) = (self.named(definition), self.additional(definition));
@@ -128,7 +165,8 @@ impl Config {
         usual.chain(own).collect()
     }
 
-    /// A default never grows the vocabulary: the model would have no embedding for it.
+    /// The default token for a role that the files do not set. It must be in the vocabulary
+    /// already, because the model would have no embedding for a new token.
     fn default_token(&self, role: usize, definition: &Definition) -> Option<&'static str> {
         if let Some(family) = self.family {
             return Some(family.tokens()[role])
@@ -156,7 +194,7 @@ impl Config {
     }
 
     /// T5's `<extra_id_0>` and so on.
-    pub fn sentinels(&self) -> Vec<String> {
+    pub(crate) fn sentinels(&self) -> Vec<String> {
         let number = self.settings.get("extra_ids").and_then(Value::as_u64).unwrap_or(100);
         let number = if self.family == Some(Family::T5) { number } else { 0 };
         (0..number.min(MAX_SENTINELS)).map(sentinel).collect()

@@ -1,4 +1,4 @@
-//! What a tokenizer is, whichever files it came from and whichever engine runs it.
+//! The definition of a tokenizer, independent of its file format and of the engine that runs it.
 
 use std::collections::BTreeMap;
 
@@ -14,11 +14,11 @@ use trainio_store::Hasher;
 use crate::vocabulary::Vocabulary;
 
 /// How SentencePiece vocabularies write a space.
-pub const SPACE_MARK: &str = "▁";
+pub(crate) const SPACE_MARK: &str = "▁";
 
-/// Two tokens that become one. The lowest rank goes first, and the leftmost among equals.
+/// A BPE merge. The merge with the lowest rank is applied first, and the leftmost one on a tie.
 #[derive(Clone, Copy)]
-pub struct Merge {
+pub(crate) struct Merge {
     pub left: u32,
     pub right: u32,
     pub merged: u32,
@@ -26,7 +26,7 @@ pub struct Merge {
 }
 
 #[derive(Default, Serialize)]
-pub struct Bpe {
+pub(crate) struct Bpe {
     #[serde(skip)]
     pub merges: Vec<Merge>,
     pub unknown: Option<String>,
@@ -38,7 +38,7 @@ pub struct Bpe {
 }
 
 #[derive(Serialize)]
-pub struct Unigram {
+pub(crate) struct Unigram {
     /// By id.
     #[serde(skip)]
     pub scores: Vec<f64>,
@@ -48,16 +48,16 @@ pub struct Unigram {
 
 /// How a word becomes tokens.
 #[derive(Serialize)]
-pub enum Model {
+pub(crate) enum Model {
     Bpe(Bpe),
     Unigram(Unigram),
     WordPiece { unknown: String, prefix: String, max_chars: usize },
     WordLevel { unknown: String },
 }
 
-/// What a piece of a SentencePiece model is for.
+/// The type of a piece in a SentencePiece model.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum PieceKind {
+pub(crate) enum PieceKind {
     Normal,
     Unknown,
     Control,
@@ -67,30 +67,30 @@ pub enum PieceKind {
 }
 
 /// What a SentencePiece model has in place of the reference's normalizer and pre-tokenizer.
-pub struct SentencePiece {
+pub(crate) struct SentencePiece {
     /// By id.
     pub kinds: Vec<PieceKind>,
-    /// A [`Charsmap`](crate::charsmap::Charsmap), or nothing.
+    /// The bytes of a [`Charsmap`](crate::charsmap::Charsmap). Empty if there are no rules.
     pub rules: Vec<u8>,
     pub adds_prefix: bool,
     pub trims_spaces: bool,
 }
 
 /// A token that is found in the text before the model sees it.
-pub struct Added {
+pub(crate) struct Added {
     pub token: AddedToken,
     /// What is searched for: the token's content, normalized if it asks for that.
     pub pattern: String,
 }
 
-pub struct Definition {
+pub(crate) struct Definition {
     pub vocabulary: Vocabulary,
     pub model: Model,
     pub normalizer: Option<NormalizerWrapper>,
     pub pre_tokenizer: Option<PreTokenizerWrapper>,
     pub sentencepiece: Option<SentencePiece>,
     pub decoder: Option<DecoderWrapper>,
-    /// The ids before and after a text.
+    /// The ids that the post-processor adds before and after a text, such as BOS and EOS.
     pub wrapping: (Vec<u32>, Vec<u32>),
     /// Whether special tokens in the text are read as ordinary text.
     pub splits_special_tokens: bool,
@@ -99,7 +99,7 @@ pub struct Definition {
 }
 
 impl Definition {
-    pub fn new(vocabulary: Vocabulary, model: Model) -> Self {
+    pub(crate) fn new(vocabulary: Vocabulary, model: Model) -> Self {
         Self {
             vocabulary,
             model,
@@ -116,7 +116,7 @@ impl Definition {
 
     /// Adds a token, or changes its flags. As in the reference, a new token takes the next free
     /// id whatever its file says. The normalizer must be set first.
-    pub fn add(&mut self, token: AddedToken) -> Result<()> {
+    pub(crate) fn add(&mut self, token: AddedToken) -> Result<()> {
         if token.content.is_empty() {
             return Ok(());
         }
@@ -132,7 +132,7 @@ impl Definition {
             }
             _ => token.content.clone(),
         };
-        // The reference would find it everywhere, and panic.
+        // The reference would match an empty pattern at every position, and panic.
         if pattern.is_empty() {
             let message = format!("the added token {:?} is normalized to nothing", token.content);
             return Err(trainio_core::Error::unsupported(message)
@@ -143,25 +143,25 @@ impl Definition {
         Ok(())
     }
 
-    pub fn is_added(&self, token: &str) -> bool {
+    pub(crate) fn is_added(&self, token: &str) -> bool {
         self.added_ids.contains_key(token)
     }
 
-    pub fn id(&self, token: &str) -> Option<u32> {
+    pub(crate) fn id(&self, token: &str) -> Option<u32> {
         self.added_ids.get(token).copied().or_else(|| self.vocabulary.id(token))
     }
 
-    pub fn kind(&self, id: u32) -> PieceKind {
+    pub(crate) fn kind(&self, id: u32) -> PieceKind {
         self.sentencepiece.as_ref().map_or(PieceKind::Normal, |it| it.kinds[id as usize])
     }
 
     /// The largest id plus one.
-    pub fn num_ids(&self) -> u32 {
+    pub(crate) fn num_ids(&self) -> u32 {
         self.added.keys().next_back().map_or(0, |id| id + 1).max(self.vocabulary.num_ids())
     }
 
-    /// The id that the model gives to text that it cannot spell.
-    pub fn unknown_id(&self) -> Option<u32> {
+    /// The id that the model gives to text that its vocabulary cannot represent.
+    pub(crate) fn unknown_id(&self) -> Option<u32> {
         match &self.model {
             Model::Bpe(bpe) => self.vocabulary.id(bpe.unknown.as_ref()?),
             Model::Unigram(unigram) => unigram.unknown,
@@ -172,7 +172,7 @@ impl Definition {
     }
 
     /// Hashes all that decides ids, in a form that does not depend on how the files were laid out.
-    pub fn hash(&self, hasher: &mut Hasher) {
+    pub(crate) fn hash(&self, hasher: &mut Hasher) {
         let added: Vec<_> = self.added.iter().map(|(id, added)| (id, &added.token)).collect();
         let stages = (&self.normalizer, &self.pre_tokenizer, &self.model, &self.wrapping);
         let mut bytes =
@@ -206,20 +206,20 @@ impl Definition {
 }
 
 /// Runs one of the reference's normalizers.
-pub fn normalize(normalizer: &impl Normalizer, text: &str) -> Result<NormalizedString> {
+pub(crate) fn normalize(normalizer: &impl Normalizer, text: &str) -> Result<NormalizedString> {
     let mut normalized = NormalizedString::from(text);
     normalizer.normalize(&mut normalized).map_err(cannot_encode)?;
     Ok(normalized)
 }
 
-/// An error of the reference's, which concerns one text.
-pub fn cannot_encode(cause: tokenizers::Error) -> Error {
+/// Converts an error that the reference raised for one text.
+pub(crate) fn cannot_encode(cause: tokenizers::Error) -> Error {
     Error::bad_row(format!("the tokenizer cannot encode this text: {cause}"))
 }
 
 /// The character that stands for `byte` in a byte-level vocabulary: itself if it is printable
 /// Latin-1, else one from U+0100 on.
-pub fn char_of_byte(byte: u8) -> char {
+pub(crate) fn char_of_byte(byte: u8) -> char {
     let code = match u32::from(byte) {
         code @ 0..=0x20 => 0x100 + code,
         code @ 0x7f..=0xa0 => 0x121 + (code - 0x7f),
@@ -230,7 +230,7 @@ pub fn char_of_byte(byte: u8) -> char {
 }
 
 /// The byte that a character of a byte-level vocabulary stands for.
-pub fn byte_of_char(c: char) -> Option<u8> {
+pub(crate) fn byte_of_char(c: char) -> Option<u8> {
     let byte = match u32::from(c) {
         code @ 0x100..=0x120 => code - 0x100,
         code @ 0x121..=0x142 => code - 0x121 + 0x7f,
@@ -240,7 +240,7 @@ pub fn byte_of_char(c: char) -> Option<u8> {
     (char_of_byte(byte) == c).then_some(byte)
 }
 
-/// How a vocabulary with byte fallback spells a byte.
-pub fn byte_token(byte: u8) -> String {
+/// The token for a byte in a vocabulary with byte fallback, such as `<0x0A>`.
+pub(crate) fn byte_token(byte: u8) -> String {
     format!("<0x{byte:02X}>")
 }

@@ -1,39 +1,13 @@
-//! One thread's way from text to ids.
+//! Encodes text to ids on one thread.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use trainio_core::Result;
+use trainio_core::{Error, Result, catch_panic};
 
-use crate::definition::Definition;
-use crate::reference::Reference;
-use crate::{Losses, Tokenizer, fast, guard, plain};
+use crate::engine::Engine;
+use crate::{Losses, Tokenizer, fast, plain};
 
-pub(crate) enum Engine {
-    Fast(Box<fast::Engine>),
-    Reference(Box<Reference>),
-}
-
-impl Engine {
-    pub fn new(definition: &Arc<Definition>) -> Result<Self> {
-        if let Some(settings) = &definition.sentencepiece {
-            return Ok(Self::Fast(Box::new(fast::Engine::of_sentencepiece(definition, settings)?)));
-        }
-        Ok(match fast::Engine::new(definition).filter(|engine| guard::agrees(engine, definition)) {
-            Some(engine) => Self::Fast(Box::new(engine)),
-            None => Self::Reference(Box::new(Reference::new(definition)?)),
-        })
-    }
-
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Fast(engine) => engine.name,
-            Self::Reference(_) => "tokenizers 0.23",
-        }
-    }
-}
-
-/// Encodes text, and holds the caches that make that fast. Keep one per thread, and reuse it.
+/// Encodes text, and holds the working space for that. Keep one per thread, and reuse it.
 pub struct Encoder {
     tokenizer: Tokenizer,
     workspace: fast::Workspace,
@@ -41,16 +15,19 @@ pub struct Encoder {
     num_special_tokens: u64,
 }
 
-impl Encoder {
-    pub(crate) fn new(tokenizer: Tokenizer) -> Self {
-        Self {
-            tokenizer,
+impl Tokenizer {
+    /// An encoder for one thread. All encoders share a cache of words, which grows to 48 MiB.
+    pub fn encoder(&self) -> Encoder {
+        Encoder {
+            tokenizer: self.clone(),
             workspace: Default::default(),
             losses: Losses::default(),
             num_special_tokens: 0,
         }
     }
+}
 
+impl Encoder {
     /// Appends the ids of `text`. Adds no special tokens, and never truncates or pads.
     pub fn encode(&mut self, text: &str, ids: &mut Vec<u32>) -> Result<()> {
         self.run(text, &[], ids, None)
@@ -96,7 +73,7 @@ impl Encoder {
         Ok(())
     }
 
-    /// What was lost since the last call.
+    /// The counts of dropped characters and unknown tokens since the last call.
     pub fn take_losses(&mut self) -> Losses {
         std::mem::take(&mut self.losses)
     }
@@ -111,16 +88,30 @@ impl Encoder {
         text: &str,
         plain: &[Range<usize>],
         ids: &mut Vec<u32>,
-        ends: Option<&mut Vec<u32>>,
+        mut ends: Option<&mut Vec<u32>>,
     ) -> Result<()> {
-        let shared = &self.tokenizer.0;
-        let count = |id| self.num_special_tokens += u64::from(self.tokenizer.is_special(id));
-        self.losses += match &shared.engine {
+        let (shared, mut num_special) = (&self.tokenizer.0, 0);
+        let (num_ids, num_ends) = (ids.len(), ends.as_ref().map_or(0, |ends| ends.len()));
+        let count = |id| num_special += u64::from(self.tokenizer.is_special(id));
+        // The reference panics where a regular expression has backtracked too often.
+        let outcome = catch_panic(|| match &shared.engine {
             Engine::Fast(engine) => {
-                engine.encode(&mut self.workspace, text, plain, ids, ends, count)
+                engine.encode(&mut self.workspace, text, plain, ids, ends.as_deref_mut(), count)
             }
-            Engine::Reference(engine) => engine.encode(text, plain, ids, ends, count)?,
-        };
+            Engine::Reference(engine) => {
+                engine.encode(text, plain, ids, ends.as_deref_mut(), count)
+            }
+        });
+        let outcome = outcome.unwrap_or_else(|| {
+            self.workspace = Default::default();
+            Err(Error::bad_row("the tokenizer cannot encode this text: its pipeline gave up")
+                .with_hint("check the patterns of its normalizer and pre-tokenizer"))
+        });
+        self.losses += outcome.inspect_err(|_| {
+            ids.truncate(num_ids);
+            ends.into_iter().for_each(|ends| ends.truncate(num_ends));
+        })?;
+        self.num_special_tokens += num_special;
         self.losses.num_dropped_chars += shared.deletions.as_ref().map_or(0, |it| it.count(text));
         Ok(())
     }

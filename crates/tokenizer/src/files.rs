@@ -3,27 +3,30 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 
+use memchr::memmem;
 use serde_json::{Map, Value};
-use trainio_core::{Error, ErrorKind, Result, display};
+use trainio_core::{Error, ErrorKind, Result, display, text};
 use trainio_store::{Hasher, Location, Staged, cache_area, cache_folder, hub, publish};
 
-pub const TOKENIZER_JSON: &str = "tokenizer.json";
-pub const VOCAB_JSON: &str = "vocab.json";
-pub const MERGES: &str = "merges.txt";
-pub const VOCAB_TXT: &str = "vocab.txt";
-pub const MODEL: &str = "tokenizer.model";
-pub const CONFIG: &str = "tokenizer_config.json";
-pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
-pub const ADDED_TOKENS: &str = "added_tokens.json";
-pub const MODEL_CONFIG: &str = "config.json";
-pub const TEMPLATE_JSON: &str = "chat_template.json";
+pub(crate) const TOKENIZER_JSON: &str = "tokenizer.json";
+pub(crate) const VOCAB_JSON: &str = "vocab.json";
+pub(crate) const MERGES: &str = "merges.txt";
+pub(crate) const VOCAB_TXT: &str = "vocab.txt";
+pub(crate) const TEKKEN: &str = "tekken.json";
+pub(crate) const MODEL: &str = "tokenizer.model";
+pub(crate) const CONFIG: &str = "tokenizer_config.json";
+pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+pub(crate) const ADDED_TOKENS: &str = "added_tokens.json";
+pub(crate) const MODEL_CONFIG: &str = "config.json";
+pub(crate) const TEMPLATE_JSON: &str = "chat_template.json";
 const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 
 /// The files that can hold a vocabulary, best first.
-const VOCABULARIES: [&[&str]; 6] = [
+const VOCABULARIES: [&[&str]; 7] = [
     &[TOKENIZER_JSON],
     &[VOCAB_JSON, MERGES],
     &[VOCAB_TXT],
+    &[TEKKEN],
     &[MODEL],
     &["spiece.model"],
     &["sentencepiece.bpe.model"],
@@ -42,7 +45,8 @@ pub struct Files {
 }
 
 impl Files {
-    /// Reads the files of a Hub model, of a folder, or of one file. A local name comes first.
+    /// Reads the files of a Hub model, of a folder, or of one file. A local path takes precedence
+    /// over a Hub name.
     pub fn read(spec: &str) -> Result<Self> {
         let mut files = Self { name: display::redacted(spec).into_owned(), ..Self::default() };
         match local(spec)? {
@@ -101,8 +105,8 @@ impl Files {
             let found = display::names(&names);
             let message = format!("`{}` holds no tokenizer; its files: {found}", self.name);
             return Err(Error::new(ErrorKind::NotFound, message).with_hint(
-                "name a folder with `tokenizer.json`, `vocab.json` and `merges.txt`, `vocab.txt` \
-                 or `tokenizer.model`, or name the tokenizer's file itself",
+                "name a folder with `tokenizer.json`, `vocab.json` and `merges.txt`, `vocab.txt`, \
+                 `tekken.json` or `tokenizer.model`, or name the tokenizer's file itself",
             ));
         }
         self.add_all(folder, chosen)
@@ -116,8 +120,9 @@ impl Files {
         Ok(())
     }
 
-    /// A file under a name that transformers reads brings the settings beside it. A SentencePiece
-    /// or tiktoken file stands alone, as it does for its own library.
+    /// Adds the one file that the user named. If it has a name that transformers reads, such as
+    /// `tokenizer.json`, the settings in its folder are added too. A SentencePiece or tiktoken file
+    /// is read alone, as its own library reads it.
     fn add_single(&mut self, file: &Location) -> Result<()> {
         let (name, folder) = (file.file_name(), file.parent());
         if [CONFIG, MODEL_CONFIG].contains(&name.as_str()) {
@@ -128,8 +133,9 @@ impl Files {
             Some(prefix) => Some(format!("{prefix}{MERGES}")),
             None => (name == "encoder.json").then(|| "vocab.bpe".to_owned()),
         };
-        let first = without_mark(&content).trim_ascii_start().first();
+        let first = text::without_bom(&content).trim_ascii_start().first();
         let usual = match (first, file.extension().as_deref(), merges) {
+            _ if name == TEKKEN || (first == Some(&b'{') && is_tekken(&content)) => TEKKEN,
             (Some(b'{'), _, Some(merges)) => {
                 self.contents.insert(MERGES.to_owned(), read(&folder.join(merges))?);
                 VOCAB_JSON
@@ -159,8 +165,7 @@ impl Files {
     }
 
     pub(crate) fn text(&self, name: &str) -> Result<&str> {
-        str::from_utf8(without_mark(self.bytes(name)?))
-            .map_err(|cause| damaged(format!("`{name}` is not UTF-8 text: {cause}")))
+        text::read_text(name, self.bytes(name)?)
     }
 
     /// The JSON object in a file, or an empty one if there is no such file.
@@ -168,8 +173,13 @@ impl Files {
         if !self.has(name) {
             return Ok(Map::new());
         }
-        serde_json::from_str(self.text(name)?)
-            .map_err(|cause| damaged(format!("`{name}` is not a JSON object: {cause}")))
+        let not_an_object =
+            |cause: &str| damaged(format!("`{name}` is not a JSON object: {cause}"));
+        match trainio_json::parse(self.text(name)?) {
+            Ok(Value::Object(object)) => Ok(object),
+            Ok(_) => Err(not_an_object("it holds another kind of value")),
+            Err(error) => Err(not_an_object(error.message())),
+        }
     }
 }
 
@@ -181,13 +191,13 @@ pub(crate) fn local(spec: &str) -> Result<Option<Location>> {
 }
 
 /// The error for a file that is not what its name says.
-pub fn damaged(message: impl Into<String>) -> Error {
+pub(crate) fn damaged(message: impl Into<String>) -> Error {
     Error::bad_input(message)
         .with_hint("check that this is the tokenizer's file, and that it is whole")
 }
 
 /// The name of the chat template in a file, if it holds one.
-pub fn template_name(file: &str) -> Option<&str> {
+pub(crate) fn template_name(file: &str) -> Option<&str> {
     match file.strip_suffix(".jinja")? {
         "chat_template" => Some("default"),
         stem => {
@@ -196,8 +206,10 @@ pub fn template_name(file: &str) -> Option<&str> {
     }
 }
 
-fn without_mark(bytes: &[u8]) -> &[u8] {
-    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+/// Whether a JSON object is a `tekken.json`. No `tokenizer.json` has both of these keys.
+fn is_tekken(content: &[u8]) -> bool {
+    let has = |key: &str| memmem::find(content, key.as_bytes()).is_some();
+    has("\"default_vocab_size\"") && has("\"token_bytes\"")
 }
 
 fn is_setting(name: &str) -> bool {
@@ -231,19 +243,14 @@ fn read(file: &Location) -> Result<Vec<u8>> {
         return Err(damaged(format!("`{file}` has {size} bytes, too many for a tokenizer")));
     }
     let content = file.read()?;
-    if content.starts_with(b"version https://git-lfs") {
-        return Err(Error::bad_input(format!(
-            "`{file}` is a Git LFS pointer, not the file itself"
-        ))
-        .with_hint("run `git lfs pull` in its repository"));
-    }
+    text::refuse_lfs_pointer(&content).map_err(|error| error.at(format_args!("`{file}`")))?;
     Ok(content)
 }
 
-/// Asks the Hub, unless `spec` can only be a mistyped path.
+/// Downloads the files from the Hub, unless `spec` can only be a mistyped path.
 fn fetch(spec: &str) -> Result<Location> {
     let is_file_name = [".json", ".model", ".txt", ".tiktoken"].iter().any(|it| spec.ends_with(it));
-    let Some(model) = hub::Model::parse(spec).filter(|_| !is_file_name) else {
+    let Some(model) = hub::Repository::parse(spec).filter(|_| !is_file_name) else {
         return Err(Error::new(ErrorKind::NotFound, format!("there is no tokenizer at `{spec}`"))
             .with_hint("give a folder, a tokenizer's file, or a Hub name such as `org/model`"));
     };

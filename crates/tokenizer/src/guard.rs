@@ -12,9 +12,9 @@ use crate::reference;
 const PROBE: &str = "It's 12345, THEY'RE sure:\r\n\n  if (x_1/camelCase):\n\tdon't  \
     re\u{301}sume\u{301} Größe\u{a0}\x04中文 ";
 
-/// Whether both engines spell the probe alike.
-pub fn agrees(engine: &Engine, definition: &Definition) -> bool {
-    let ours = engine.encode_plain(PROBE);
+/// Whether both engines give the same tokens for the probe.
+pub(crate) fn agrees(engine: &Engine, definition: &Definition) -> bool {
+    let Ok(ours) = engine.encode_plain(PROBE) else { return false };
     let ours = ours.iter().map(|&id| definition.vocabulary.token(id).unwrap_or_default());
     reference_tokens(definition).is_some_and(|theirs| ours.eq(theirs))
 }
@@ -35,7 +35,7 @@ fn reference_tokens(definition: &Definition) -> Option<Vec<String>> {
     Some(tokens)
 }
 
-/// For each id, whether it can have a say in how `words` are spelled.
+/// For each id, whether it can affect how `words` are tokenized.
 fn usable<'a>(definition: &Definition, words: impl Iterator<Item = &'a str>) -> Vec<bool> {
     let vocabulary = &definition.vocabulary;
     let mut ids = Vec::from_iter(definition.unknown_id());
@@ -51,7 +51,7 @@ fn usable<'a>(definition: &Definition, words: impl Iterator<Item = &'a str>) -> 
         }
     }
     if let Model::Unigram(model) = &definition.model {
-        // The lowest score sets that of unknown text.
+        // The score of the unknown token is derived from the lowest score.
         let lowest = model.scores.iter().zip(0..).min_by(|a, b| a.0.total_cmp(b.0));
         ids.extend(lowest.map(|(_, id)| id));
     }

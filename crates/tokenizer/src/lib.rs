@@ -20,6 +20,7 @@ mod chat_templates;
 mod config;
 mod definition;
 mod encoder;
+mod engine;
 mod fast;
 mod files;
 mod formats;

@@ -10,13 +10,13 @@ use crate::char_table::CharTable;
 use crate::charsmap::Charsmap;
 use crate::definition::{Definition, normalize};
 
-/// Counts of text that cannot be had back from its ids.
+/// Counts of text that cannot be recovered from its ids.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Losses {
-    /// Characters that the normalizer deletes, whitespace apart, or that the model has no token
-    /// for and leaves out. For a byte-level model, the bytes that it leaves out.
+    /// Characters that the normalizer deletes, other than whitespace, or that the model has no
+    /// token for and leaves out. For a byte-level model, the bytes that it leaves out.
     pub num_dropped_chars: u64,
-    /// Unknown tokens that stand for other text. One that the text spells out is no loss.
+    /// Unknown tokens that stand for other text. A literal `<unk>` in the text is not counted.
     pub num_unknown_tokens: u64,
 }
 
@@ -28,7 +28,7 @@ impl AddAssign for Losses {
 }
 
 /// The characters that a normalizer deletes.
-pub struct Deletions {
+pub(crate) struct Deletions {
     table: CharTable<bool>,
     /// Whether no printable ASCII is among them.
     keeps_plain: bool,
@@ -36,7 +36,7 @@ pub struct Deletions {
 
 impl Deletions {
     /// `None` for a tokenizer that never deletes anything.
-    pub fn of(definition: &Definition) -> Result<Option<Self>> {
+    pub(crate) fn of(definition: &Definition) -> Result<Option<Self>> {
         if let Some(settings) = definition.sentencepiece.as_ref().filter(|it| !it.rules.is_empty())
         {
             let rules = Charsmap::new(&settings.rules)?;
@@ -57,7 +57,7 @@ impl Deletions {
         Self { table, keeps_plain }
     }
 
-    pub fn count(&self, text: &str) -> u64 {
+    pub(crate) fn count(&self, text: &str) -> u64 {
         let (mut count, mut at) = (0, 0);
         while at < text.len() {
             let end = text.ceil_char_boundary(at + 64);

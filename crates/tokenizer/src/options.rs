@@ -23,21 +23,33 @@ pub enum TokenizerType {
 
 trainio_core::choice!(TokenizerType);
 
-/// What a tokenizer's file does not say about itself.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+/// The settings that a tokenizer's files do not contain.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, clap::Args)]
 #[serde(default, deny_unknown_fields)]
+#[command(next_help_heading = "Megatron's flags")]
 pub struct TokenizerOptions {
-    /// Its kind, if that is not to be detected.
+    /// The kind of tokenizer [default: detected]
+    #[arg(long, value_name = "TYPE")]
     pub tokenizer_type: Option<TokenizerType>,
-    /// The merges that go with a `vocab.json`.
+
+    /// GPT-2's merges.txt
+    #[arg(long, value_name = "FILE")]
     pub merge_file: Option<Location>,
-    /// For tiktoken, how many ids to keep. For `NullTokenizer`, the number of ids less EOD.
+
+    /// The number of ids of a TikTokenizer, or of a NullTokenizer less its EOD
+    #[arg(long, value_name = "N")]
     pub vocab_size: Option<u32>,
-    /// For tiktoken, how text is split.
+
+    /// How a TikTokenizer splits text: v1, v2 or a regular expression
+    #[arg(long, value_name = "PATTERN")]
     pub tiktoken_pattern: Option<String>,
-    /// For tiktoken, how many ids are reserved for special tokens.
+
+    /// The number of ids that a TikTokenizer reserves
+    #[arg(long, value_name = "N")]
     pub tiktoken_num_special_tokens: Option<u32>,
-    /// For tiktoken, the first special tokens. Any other tokenizer must have them already.
+
+    /// The first special tokens of a TikTokenizer
+    #[arg(long, alias = "tiktoken-special-tokens", num_args = 1.., value_name = "TOKEN")]
     pub tokenizer_special_tokens: Option<Vec<String>>,
 }
 

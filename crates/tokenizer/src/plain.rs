@@ -7,7 +7,7 @@ use trainio_core::{Error, Result};
 use crate::definition::{Definition, Model, byte_token};
 
 /// Whether `range` shares a byte with one of the sorted `ranges`.
-pub fn overlaps(ranges: &[Range<usize>], range: Range<usize>) -> bool {
+pub(crate) fn overlaps(ranges: &[Range<usize>], range: Range<usize>) -> bool {
     let mut later = ranges[ranges.partition_point(|it| it.end <= range.start)..].iter();
     later.find(|it| !it.is_empty()).is_some_and(|it| it.start.max(range.start) < range.end)
 }
@@ -16,7 +16,7 @@ pub fn overlaps(ranges: &[Range<usize>], range: Range<usize>) -> bool {
 ///
 /// Some models, such as T5's, have their special tokens in their own vocabulary, and so produce
 /// them from ordinary text. Returns the new tokens as pairs of id and end.
-pub fn without_added_tokens(
+pub(crate) fn without_added_tokens(
     definition: &Definition,
     text: &str,
     plain: &[Range<usize>],
@@ -35,7 +35,7 @@ pub fn without_added_tokens(
         };
         match definition.added.get(&id).map(|added| &added.token.content).filter(is_plain) {
             Some(content) => {
-                let pieces = spell(definition, content)?.into_iter();
+                let pieces = encode_as_text(definition, content)?.into_iter();
                 result.extend(pieces.map(|(id, left)| (id, end.saturating_sub(left).max(start))));
             }
             None => result.push((id, end)),
@@ -45,9 +45,9 @@ pub fn without_added_tokens(
     Ok(result)
 }
 
-/// Spells `token` with the longest tokens that are not added ones. Returns each id with the number
-/// of characters that follow it.
-fn spell(definition: &Definition, token: &str) -> Result<Vec<(u32, u32)>> {
+/// Encodes the text of `token` greedily, with the longest tokens that are not added tokens. Returns
+/// each id with the number of characters that follow it.
+fn encode_as_text(definition: &Definition, token: &str) -> Result<Vec<(u32, u32)>> {
     let (prefix, has_bytes) = match &definition.model {
         Model::Bpe(model) => (model.prefix.as_str(), model.byte_fallback),
         Model::Unigram(model) => ("", model.byte_fallback),

@@ -16,7 +16,7 @@ use crate::definition::{Definition, Model, cannot_encode};
 use crate::fast::{AddedTokens, Part};
 use crate::plain::overlaps;
 
-pub struct Reference {
+pub(crate) struct Reference {
     tokenizer: tokenizers::Tokenizer,
     unknown_id: Option<u32>,
     /// The added tokens that are found before and after normalizing, for texts with plain ranges.
@@ -24,7 +24,7 @@ pub struct Reference {
 }
 
 impl Reference {
-    pub fn new(definition: &Definition) -> Result<Self> {
+    pub(crate) fn new(definition: &Definition) -> Result<Self> {
         let build = || -> tokenizers::Result<_> {
             let mut tokenizer = tokenizers::Tokenizer::new(model(definition, |_| true)?);
             tokenizer.with_normalizer(definition.normalizer.clone())?;
@@ -39,7 +39,7 @@ impl Reference {
     }
 
     /// Runs the stages one by one, because a finished encoding does not show what was lost.
-    pub fn encode(
+    pub(crate) fn encode(
         &self,
         text: &str,
         plain: &[Range<usize>],
@@ -59,7 +59,7 @@ impl Reference {
             pre_tokenizer.pre_tokenize(&mut words).map_err(cannot_encode)?;
         }
         let losses = Cell::default();
-        words.tokenize(|word| self.spell(word, &losses)).map_err(cannot_encode)?;
+        words.tokenize(|word| self.encode_word(word, &losses)).map_err(cannot_encode)?;
         let Some(ends) = ends else {
             let words = words.get_splits(OffsetReferential::Normalized, OffsetType::Byte);
             ids.extend(words.iter().flat_map(|word| word.2.iter().flatten()).map(|token| token.id));
@@ -94,7 +94,7 @@ impl Reference {
         Ok(words)
     }
 
-    fn spell(
+    fn encode_word(
         &self,
         word: &NormalizedString,
         total: &Cell<Losses>,
@@ -139,7 +139,7 @@ fn split_at_tokens(
 }
 
 /// The reference's model, with only the tokens that are wanted.
-pub fn model(
+pub(crate) fn model(
     definition: &Definition,
     is_wanted: impl Fn(u32) -> bool,
 ) -> tokenizers::Result<ModelWrapper> {

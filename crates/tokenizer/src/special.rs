@@ -1,4 +1,4 @@
-//! Tokens with a role.
+//! Special tokens and their roles, such as BOS and EOS.
 
 use std::collections::BTreeMap;
 
@@ -22,7 +22,7 @@ pub struct SpecialTokens {
     pub eos: Option<Special>,
     /// Fills a batch.
     pub pad: Option<Special>,
-    /// Stands for text that the vocabulary cannot spell.
+    /// Stands for text that the vocabulary cannot represent.
     pub unk: Option<Special>,
     /// Separates two texts.
     pub sep: Option<Special>,
@@ -30,9 +30,9 @@ pub struct SpecialTokens {
     pub cls: Option<Special>,
     /// Hides a token that is to be predicted.
     pub mask: Option<Special>,
-    /// Those without a name, such as T5's sentinels, in the order of the files.
+    /// The special tokens without a role, such as T5's sentinels, in the order of the files.
     pub additional: Vec<Special>,
-    /// Those with a name of the model's own, such as `image_token`.
+    /// The special tokens with a model-specific role, such as `image_token`.
     pub other: BTreeMap<String, Special>,
 }
 
@@ -56,12 +56,12 @@ impl SpecialTokens {
 }
 
 /// The names that every tokenizer has, in the order in which transformers adds missing tokens.
-pub const ROLES: [&str; 7] =
+pub(crate) const ROLES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
 /// What a family of transformers' tokenizer classes assumes when the files do not say.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
+pub(crate) enum Family {
     Bert,
     Gemma,
     Gpt2,
@@ -76,7 +76,7 @@ pub enum Family {
 
 impl Family {
     /// From a tokenizer class such as `GPT2TokenizerFast`, or a model type such as `gpt2`.
-    pub fn named(name: &str) -> Option<Self> {
+    pub(crate) fn named(name: &str) -> Option<Self> {
         let name = name.trim_end_matches("Fast").trim_end_matches("Tokenizer");
         Some(match name.to_lowercase().replace(['-', '_'], "").as_str() {
             "bert" | "distilbert" | "electra" | "megatronbert" | "mobilebert" => Self::Bert,
@@ -94,7 +94,7 @@ impl Family {
     }
 
     /// The token for each of [`ROLES`], or an empty string.
-    pub fn tokens(self) -> [&'static str; 7] {
+    pub(crate) fn tokens(self) -> [&'static str; 7] {
         const END: &str = "<|endoftext|>";
         match self {
             Self::Bert => ["", "", "[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"],
@@ -113,7 +113,7 @@ impl Family {
 }
 
 /// The usual spellings for each of [`ROLES`], for a tokenizer that comes with no configuration.
-pub const USUAL_SPELLINGS: [&[&str]; 7] = [
+pub(crate) const USUAL_SPELLINGS: [&[&str]; 7] = [
     &["<s>", "<bos>", "<|begin_of_text|>"],
     &["</s>", "<eos>", "<|end_of_text|>", "<|endoftext|>"],
     &["<unk>", "[UNK]"],

@@ -11,11 +11,11 @@ use trainio_store::{Fingerprint, Hasher, Location};
 
 use crate::config::Config;
 use crate::definition::Definition;
-use crate::encoder::Engine;
+use crate::engine::Engine;
 use crate::files::{self, Files};
 use crate::losses::Deletions;
 use crate::special::Family;
-use crate::{Encoder, SpecialTokens, TiktokenOptions, formats};
+use crate::{SpecialTokens, TiktokenOptions, formats};
 
 /// A tokenizer with its special tokens and chat templates. Clones share everything.
 #[derive(Clone)]
@@ -25,11 +25,12 @@ pub(crate) struct Shared {
     name: String,
     fingerprint: Fingerprint,
     specials: SpecialTokens,
-    /// By id.
+    /// The kind of each token, by id.
     kinds: Vec<Kind>,
     /// The smallest range that holds every added token.
     added_ids: Range<u32>,
     chat_templates: Vec<(String, String)>,
+    never_finds_special: bool,
     pub definition: Arc<Definition>,
     pub deletions: Option<Deletions>,
     pub engine: Engine,
@@ -99,6 +100,8 @@ impl Tokenizer {
                 added_ids: added_ids.clone().min().unwrap_or(0)
                     ..added_ids.max().map_or(0, |id| id + 1),
                 specials,
+                never_finds_special: definition.splits_special_tokens
+                    && config.flag("split_special_tokens").is_none(),
                 chat_templates: config.chat_templates,
                 deletions: Deletions::of(&definition)?,
                 engine: Engine::new(&definition)?,
@@ -150,7 +153,7 @@ impl Tokenizer {
 
     /// Whether any of `ids` is an added token.
     pub fn has_added(&self, ids: &[u32]) -> bool {
-        // Added tokens are usually neighbours, and a test of their range is vectorised.
+        // Added tokens usually have adjacent ids, and the compiler vectorises a range test.
         let Range { start, end } = self.0.added_ids;
         let is_near =
             ids.iter().fold(false, |any, id| any | (id.wrapping_sub(start) < end - start));
@@ -161,6 +164,14 @@ impl Tokenizer {
     #[inline]
     pub fn is_special(&self, id: u32) -> bool {
         self.0.kinds.get(id as usize) == Some(&Kind::Special)
+    }
+
+    /// The special tokens that have an id but are never matched in text, although
+    /// `split_special_tokens` is not set. Their text is encoded as ordinary text. This is true of
+    /// all special tokens in SentencePiece and Tekken files.
+    pub fn unfound_special_tokens(&self) -> impl Iterator<Item = &str> {
+        let tokens = self.0.definition.added.values().map(|added| &added.token);
+        tokens.filter(|it| it.special && self.0.never_finds_special).map(|it| it.content.as_str())
     }
 
     /// The text of `ids`, special tokens included.
@@ -202,11 +213,6 @@ impl Tokenizer {
     pub fn wrapping(&self) -> (&[u32], &[u32]) {
         let (before, after) = &self.0.definition.wrapping;
         (before, after)
-    }
-
-    /// An encoder for one thread. Its cache starts small and grows with use.
-    pub fn encoder(&self) -> Encoder {
-        Encoder::new(self.clone())
     }
 }
 

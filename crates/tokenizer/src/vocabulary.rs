@@ -6,7 +6,7 @@ use foldhash::fast::RandomState;
 use trainio_core::{Error, Result};
 
 /// Ids and merge ranks stay below this, which leaves room to pack them with other fields.
-pub const MAX_TOKENS: u32 = 1 << 24;
+pub(crate) const MAX_TOKENS: u32 = 1 << 24;
 const NONE: u32 = u32::MAX;
 
 #[derive(Clone, Copy)]
@@ -18,19 +18,19 @@ struct Entry {
 
 /// Collects tokens. Where a token or an id repeats, the last one counts, as in the reference.
 #[derive(Default)]
-pub struct VocabularyBuilder {
+pub(crate) struct VocabularyBuilder {
     text: String,
     entries: Vec<Entry>,
 }
 
 impl VocabularyBuilder {
-    pub fn push(&mut self, token: &str, id: u32) {
+    pub(crate) fn push(&mut self, token: &str, id: u32) {
         let start = self.text.len() as u32;
         self.text.push_str(token);
         self.entries.push(Entry { start, end: self.text.len() as u32, id });
     }
 
-    pub fn finish(self) -> Result<Vocabulary> {
+    pub(crate) fn finish(self) -> Result<Vocabulary> {
         let Self { text, entries } = self;
         let largest = entries.iter().map(|entry| entry.id).max();
         let largest = largest.ok_or_else(|| Error::bad_input("the vocabulary is empty"))?;
@@ -59,7 +59,7 @@ impl VocabularyBuilder {
 }
 
 /// The model's own tokens, as its file spells them.
-pub struct Vocabulary {
+pub(crate) struct Vocabulary {
     text: String,
     entries: Vec<Entry>,
     by_id: Vec<u32>,
@@ -69,35 +69,35 @@ pub struct Vocabulary {
 }
 
 impl Vocabulary {
-    pub fn id(&self, token: &str) -> Option<u32> {
+    pub(crate) fn id(&self, token: &str) -> Option<u32> {
         self.entries.get(self.by_text[self.slot(token)] as usize).map(|entry| entry.id)
     }
 
-    pub fn token(&self, id: u32) -> Option<&str> {
+    pub(crate) fn token(&self, id: u32) -> Option<&str> {
         self.by_id.get(id as usize).filter(|&&index| index != NONE).map(|&i| self.entry(i).0)
     }
 
     /// The largest id plus one.
-    pub fn num_ids(&self) -> u32 {
+    pub(crate) fn num_ids(&self) -> u32 {
         self.by_id.len() as u32
     }
 
-    pub fn num_distinct(&self) -> u32 {
+    pub(crate) fn num_distinct(&self) -> u32 {
         self.num_distinct
     }
 
     /// Whether no two tokens share an id.
-    pub fn has_unique_ids(&self) -> bool {
+    pub(crate) fn has_unique_ids(&self) -> bool {
         self.iter().count() == self.entries.len()
     }
 
     /// Each id with its token, in the order of ids.
-    pub fn iter(&self) -> impl Iterator<Item = (&str, u32)> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&str, u32)> {
         self.by_id.iter().filter(|&&index| index != NONE).map(|&index| self.entry(index))
     }
 
     /// Every entry in the order of the file, repeats included.
-    pub fn entries(&self) -> impl Iterator<Item = (&str, u32)> {
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (&str, u32)> {
         (0..self.entries.len() as u32).map(|index| self.entry(index))
     }
 

@@ -1,13 +1,9 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 __all__ = ["merge", "tokenize"]
 
 def tokenize(
-    inputs: Sequence[str],
-    output: str,
-    options: Mapping[str, object],
-    run_options: Mapping[str, object],
-    cluster: object = None,
+    options: Mapping[str, object], rows: Mapping[str, Iterator[object]], cluster: object = None
 ) -> dict[str, Any]: ...
-def merge(inputs: Sequence[str], output: str, overwrite: bool) -> dict[str, Any]: ...
+def merge(options: Mapping[str, object]) -> dict[str, Any]: ...

@@ -34,7 +34,7 @@ class BackendCapabilities:
             trial is one process.
         async_execution: `iter_binary_files` keeps workers busy ahead of its caller. Without it,
             a task starts only when its rows are asked for.
-        cache_preprocessing: Preprocessed frames are kept. Without it, they are built each time.
+        cache_preprocessing: Preprocessed frames are cached. Without it, they are built each time.
     """
 
     distributed: bool = False
@@ -140,7 +140,7 @@ class Backend(ABC):
         gpu_memory_limit: float | None = None,
         allow_parallel_threads: bool = True,
     ) -> None:
-        """Sets torch up, once in a process. Other settings after that only warn.
+        """Sets up torch once per process. A later call with other settings only warns.
 
         Args:
             gpus: Which of the visible devices to use. -1 is none.
@@ -241,7 +241,7 @@ class Backend(ABC):
         return _ranks.from_first(fn)
 
     def is_coordinator(self) -> bool:
-        """Whether this is rank 0, or no worker at all."""
+        """Whether this is rank 0, or a process outside any process group."""
         return _ranks.rank() == 0
 
     def supports_batch_size_tuning(self) -> bool:
@@ -257,14 +257,14 @@ class Backend(ABC):
         max_trials: int = 20,
         preserve: Sequence[Any] = (),
     ) -> int:
-        """The fastest batch size that has run, with room to spare. It is the same on all ranks.
+        """The fastest batch size that ran with memory to spare. It is the same on all ranks.
 
         Args:
             evaluator_cls: Makes a `BatchSizeEvaluator`, where training would run.
             dataset_len: A batch is at most a fifth of this.
             max_batch_size: A further limit.
             max_trials: The most powers of two to try.
-            preserve: Models and optimizers that the steps change. They are put back afterwards.
+            preserve: Models and optimizers that the steps change. They are restored afterwards.
         """
         if not self.supports_batch_size_tuning():
             raise UsageError(f"{type(self).__name__} cannot tune the batch size", hint="set one")
@@ -274,7 +274,7 @@ class Backend(ABC):
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
-    # A backend that runs elsewhere overrides the rest.
+    # A backend that runs work elsewhere overrides the methods below.
 
     @property
     def _sends_work(self) -> bool:

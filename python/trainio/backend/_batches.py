@@ -46,7 +46,7 @@ class BatchTransform:
 
 
 def _relabel(result: Frame, batch: Frame) -> Frame:
-    """Gives each row its label back, wherever in the batch it went. `join` mends the other case."""
+    """Restores index labels, even on reordered rows. If the count changed, `join` renumbers."""
     if len(result) != len(batch):
         result = result.reset_index(drop=True)
         result.attrs[_RENUMBER] = True
@@ -56,7 +56,7 @@ def _relabel(result: Frame, batch: Frame) -> Frame:
 
 
 def join(batches: Iterable[Frame]) -> Frame:
-    """One frame. If a batch gained or lost rows, labels cannot be matched and rows are numbered."""
+    """Concatenates batches. If any gained or lost rows, the result is renumbered from 0."""
     parts: list[Any] = list(batches)
     if _frames.is_table(parts[0]):
         return _frames.concat_tables(parts)

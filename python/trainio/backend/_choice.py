@@ -1,4 +1,4 @@
-"""From what a user gives as `backend=` to a backend."""
+"""Resolves a user's `backend=` argument to a backend."""
 
 from collections.abc import Callable, Mapping
 from inspect import signature
@@ -13,7 +13,7 @@ _BACKENDS: dict[str, Callable[..., Backend]] = {"local": LocalBackend, "ray": Ra
 
 
 def resolve_backend(choice: Backend | str | Mapping[str, Any] | None = None) -> Backend:
-    """The backend for a name, a dict of `type` and arguments, or an instance. Nothing is joined.
+    """The backend for a name, a dict of `type` and arguments, or an instance. It joins no cluster.
 
     `None` is the local backend, even if a cluster is within reach.
     """

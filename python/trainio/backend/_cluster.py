@@ -1,4 +1,4 @@
-"""Joining a Ray cluster: only one that was asked for, and only if it can run this trainio."""
+"""Joins a Ray cluster, but only one that was asked for and that has this version of trainio."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ CONNECT_SECONDS = 5.0
 WORKER_START_SECONDS = 120.0
 INSTALL_HINT = f"run `pip install 'trainio[ray]=={__version__}'` on every node"
 
-# The address that was asked for, by the address of the head that it led to.
+# Maps the address of a head node to the address that the user gave for it.
 _asked_for: dict[str, str] = {}
 _checked_nodes: set[str] = set()
 
@@ -35,7 +35,7 @@ def join(address: str | None) -> None:
 
 
 def connect(address: str | None) -> None:
-    """The first half of `join`."""
+    """Connects as `join` does, without checking the nodes."""
     ray = import_ray()
     if ray.is_initialized():
         _check_is_joined(ray, address)
@@ -110,7 +110,7 @@ def _start_private(ray: Any) -> None:
     """Starts a head without Ray's API server.
 
     With the dashboard off, that process only gathers usage statistics, and it asks cloud metadata
-    addresses where it runs even if those are off. Ray's one way out is a file in `HOME`, which the
+    addresses where it runs even if those are off. Ray's only opt-out is a file in `HOME`, which the
     workers share with the user.
     """
     node = ray._private.node.Node
@@ -122,7 +122,7 @@ def _start_private(ray: Any) -> None:
 
 
 def _find_head(ray: Any) -> str:
-    """What `auto` stands for. Ray remembers the last head even after that has crashed."""
+    """The head address that `auto` resolves to. Ray remembers it even after that head crashed."""
     return str(ray._private.services.canonicalize_bootstrap_address("auto"))
 
 
@@ -139,7 +139,7 @@ def _knock(address: str) -> None:
 
 
 def check_versions() -> None:
-    """Fails unless each node has this trainio. A node is asked only until it has passed."""
+    """Fails unless each node has this trainio version. Nodes that passed are not asked again."""
     ray = import_ray()
 
     # Defined in here so that Ray sends its code, and a node without trainio can run it.
@@ -165,7 +165,6 @@ def check_versions() -> None:
         try:
             found = ray.get(answer, timeout=0)
         except ray.exceptions.GetTimeoutError:
-            ray.cancel(answer)
             found = f"started no worker in {WORKER_START_SECONDS:.0f} seconds"
         except ray.exceptions.RayError:
             # The node has just died. Any other cause shows again in the first real task.

@@ -1,4 +1,4 @@
-"""Storage options by role. They travel with each path, so no role is ever in force globally."""
+"""Storage options by role. Each path carries its own, so no role is ever active globally."""
 
 import json
 import os
@@ -49,7 +49,7 @@ class Credentials(Mapping[str, Any]):
 
 
 class StorageRoles:
-    """The credentials of each role. One that is not given has those of `defaults`, whole.
+    """The credentials of each role. A role that is not given uses all of `defaults`.
 
     Attributes:
         defaults: For the roles that are not given.
@@ -87,8 +87,8 @@ def _load(role: str, options: object) -> Credentials:
 
 
 def _read_json(role: str, path: StrPath) -> object:
-    # Neither the name nor the cause is quoted or chained: the first may be a key given by
-    # mistake, and the second holds the file's text.
+    # The error includes neither the path, which may be a key given by mistake, nor the cause, which
+    # holds the file's text.
     try:
         return json.loads(Path(path).read_bytes())
     except OSError as error:

@@ -1,4 +1,4 @@
-"""A frame as something to iterate in batches, and its place in the preprocessing cache."""
+"""Datasets that iterate over a frame in batches."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -61,7 +61,7 @@ def as_arrays(frame: Frame) -> dict[str, Any]:
     for name, column in frame.items():
         array = column.to_numpy(copy=True)
         if column.dtype.kind in "iu" and array.dtype.kind == "f" and (abs(array) >= 2**53).any():
-            # A null has made them floats, which cannot hold these.
+            # A null turned the integers into floats, which cannot hold these values exactly.
             array = column.to_numpy(dtype=object, na_value=None)
         if array.dtype == object and all(isinstance(it, np.ndarray | list) for it in array):
             cells = [np.asarray(cell) for cell in array]

@@ -50,7 +50,7 @@ class TorchSettings:
             )
 
     def apply(self) -> None:
-        """Sets torch up, once in a process. Other settings after that only warn."""
+        """Sets up torch once per process. A later call with other settings only warns."""
         if _applied:
             if _applied != [self]:
                 message = f"torch is already set up with {_applied[0]}; {self} needs a new process"

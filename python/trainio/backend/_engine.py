@@ -1,4 +1,4 @@
-"""What a frame engine does, and the one that works in this process."""
+"""The frame engine interface, and its pandas implementation."""
 
 import math
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ class FrameEngine(ABC):
     Each takes pandas, Arrow or Ray Data, and gives the engine's own kind.
 
     Attributes:
-        partitioned: Whether a frame is in parts, on workers.
+        partitioned: Whether frames are partitioned across workers.
     """
 
     partitioned = False
@@ -45,7 +45,7 @@ class FrameEngine(ABC):
 
     @abstractmethod
     def reduce_objects(self, column: Column, reduce_fn: Callable[[Column], Any]) -> Any:
-        """Calls `reduce_fn` on each part as a Series, then on their results. Sums and maxima do."""
+        """Calls `reduce_fn` on each part as a Series, then on the results, as for a sum or max."""
 
     @abstractmethod
     def concat(self, frames: Sequence[Frame]) -> Frame:
@@ -90,7 +90,7 @@ class FrameEngine(ABC):
     def split(
         self, frame: Frame, fractions: Sequence[float], seed: int | None = None
     ) -> list[Frame]:
-        """Consecutive parts of these shares, to the nearest row. With a `seed`, shuffled first."""
+        """Splits into consecutive parts, to the nearest row. With a `seed`, it shuffles first."""
         if not math.isclose(sum(fractions), 1) or min(fractions) < 0:
             raise UsageError(f"the fractions {list(fractions)} must be from 0, and add up to 1")
         frame = self.persist(frame if seed is None else self.shuffle(frame, seed))
@@ -102,12 +102,12 @@ class FrameEngine(ABC):
         return self.parallelize(frame)
 
     def repartition(self, frame: Frame, num_partitions: int) -> Frame:
-        """The same rows in so many parts."""
+        """The same rows in `num_partitions` parts."""
         _frames.check_count("num_partitions", num_partitions)
         return self.parallelize(frame)
 
     def remove_empty_partitions(self, frame: Frame) -> Frame:
-        """The same rows, with no part that has none."""
+        """The same rows, without empty parts."""
         return self.parallelize(frame)
 
     def reset_index(self, frame: Frame) -> Frame:
@@ -137,14 +137,14 @@ class FrameEngine(ABC):
         return RayBackend().df_engine.to_ray_dataset(frame)
 
     def to_parquet(self, frame: Frame, path: StrPath) -> None:
-        """Writes the frame to a name that is free, with the `datasets` credentials.
+        """Writes the frame to a path that does not exist yet, with the `datasets` credentials.
 
         A pandas index is stored too, unless it only counts the rows from 0.
         """
         self._write(_frames.with_index(frame), self._roles.datasets.path(path))
 
     def read_parquet(self, path: StrPath) -> Frame:
-        """Reads a Parquet file, or all below a folder by name, with the `datasets` credentials."""
+        """Reads a Parquet file, or a folder's in name order, with the `datasets` credentials."""
         return self._read(_parquet.files_at(self._roles.datasets.path(path)))
 
     def write_predictions(self, frame: Frame, path: StrPath) -> None:
@@ -195,7 +195,7 @@ class PandasEngine(FrameEngine):
 
     def _read(self, files: list[Any]) -> Frame:
         tables = list(map(_parquet.read_table, files))
-        # Of a frame that was written in chunks, all but the first store their index.
+        # If a frame was written in chunks, every chunk but the first stores its index.
         if len({_frames.index_columns(table) for table in tables}) > 1:
             return self.concat(tables)
         return _frames.to_pandas(_frames.concat_tables(tables))

@@ -16,8 +16,8 @@ from trainio.backend import _frames
 from trainio.backend._frames import Column
 from trainio.errors import UsageError
 
-# A thread takes so many files at a time: enough to hide the hand-over, and few enough to bound
-# memory.
+# A thread takes up to this many files at a time: enough to amortise the hand-over, and few enough
+# to bound memory.
 _CHUNK_ROWS, _CHUNK_BYTES = 32, 4 << 20
 _ROOTED = re.compile(r"/|[A-Za-z][^/:]*://")
 

@@ -121,7 +121,7 @@ def index_columns(table: Frame) -> tuple[str, ...]:
 
 
 def _exact_cells(column: Column) -> Column | None:
-    """A Series, where Arrow's own would flatten arrays or make floats of integers beside a null."""
+    """Converts a column that Arrow would flatten, or turn from integers to floats. Else `None`."""
     if arrow().types.is_integer(column.type) and column.null_count:
         arrays = column.fill_null(0).to_numpy(), column.is_null().to_numpy()
         return pandas().Series(pandas().arrays.IntegerArray(*arrays, copy=True))
@@ -130,7 +130,7 @@ def _exact_cells(column: Column) -> Column | None:
 
 
 def inferred(series: Column) -> Column:
-    """A Series of objects with the type that its cells have. Integers stay so beside a null."""
+    """Infers the dtype of an object Series. Integers stay integers even if there are nulls."""
     is_null = series.isna().to_numpy()
     if not is_null.any() or pandas().api.types.infer_dtype(series[~is_null]) != "integer":
         return series.infer_objects()
@@ -173,7 +173,7 @@ def with_index(frame: Frame) -> Frame:
     if is_count and index.name is None:
         return frame
     table = to_arrow(frame)
-    # With stand-ins for the columns, Arrow gives the index names that differ from theirs.
+    # Placeholder columns make Arrow choose index names that do not clash with the real ones.
     names = list(dict.fromkeys(table.column_names))
     stand_in = pandas().DataFrame(False, index=index, columns=pandas().Index(names, dtype=object))
     try:

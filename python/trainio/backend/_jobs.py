@@ -1,14 +1,19 @@
-"""Carries the tasks of `pack` and `tokenize` over Ray.
+"""Runs the tasks of `pack` and `tokenize` on Ray.
 
 What the tasks are and when they run is decided in Rust. A shard is a Ray task, and the merger an
 actor. Ray runs either again if its process or node is lost.
+
+`ray.cancel` is never called. If it meets a task that is just finishing, a check inside Ray fails
+and ends the user's process. Shards instead watch a call of the merger that returns when they are
+to stop.
 """
 
 import contextlib
 import queue
 import sys
+import threading
 import time
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 from trainio._native.cluster import Worker
@@ -17,38 +22,50 @@ from trainio.errors import ClusterError, TrainioError
 
 NUM_RETRIES = 5
 STOP_SECONDS = 30.0
+# A shard that has not stopped after so long is taken to be waiting for a CPU.
+QUIET_SECONDS = 5.0
 
 
-class _Host:
-    """Keeps a process's worker, and so its tokenizer and word cache, from task to task."""
+class _Merger:
+    """The actor that appends shards to the output, and that tells the shards when to stop."""
 
     def __init__(self) -> None:
-        self._job: object = None
         self._worker: Worker | None = None
+        self._should_stop = threading.Event()
 
-    def run(self, jobs: list[Any], task: str) -> str:
-        # In a list, a reference is not fetched by Ray, and does not show in its task records.
-        [job] = jobs
-        if self._worker is None or job.hex() != self._job:
-            self._worker, self._job = Worker(import_ray().get(job)), job.hex()
+    def run(self, references: list[Any], task: str) -> str:
+        self._worker = self._worker or Worker(import_ray().get(references[0]))
+        self._worker.set_interrupted(False)
         return self._worker.run(task)
 
     def interrupt(self) -> None:
         if self._worker is not None:
-            self._worker.interrupt()
+            self._worker.set_interrupted(True)
+
+    def stop_shards(self) -> None:
+        self._should_stop.set()
+
+    def wait_for_stop(self) -> None:
+        self._should_stop.wait()
 
 
-_HOST = _Host()
+# A process keeps its last job's worker, and so its tokenizer and word cache, from task to task.
+_workers: dict[str, Worker] = {}
 
 
-def _run_task(jobs: list[Any], task: str) -> str:
+def _run_task(references: list[Any], task: str) -> str:
+    job, stop = references
+    if job.hex() not in _workers:
+        _workers.clear()
+        worker = _workers[job.hex()] = Worker(import_ray().get(job))
+        stop.future().add_done_callback(lambda _: worker.set_interrupted(True))
     # The job may change the working folder, and this process also runs the user's other tasks.
     with contextlib.chdir("."):
-        return _HOST.run(jobs, task)
+        return _workers[job.hex()].run(task)
 
 
 class RayCluster:
-    """One job's hold on the cluster that this process has joined."""
+    """One job's handle on the cluster that this process has joined."""
 
     def __init__(self, *, autoscaling: bool = False) -> None:
         self._ray = ray = import_ray()
@@ -56,16 +73,16 @@ class RayCluster:
         self._tasks: dict[Future[str], Any] = {}
         self._ended: queue.SimpleQueue[Future[str]] = queue.SimpleQueue()
         self._merger_call: Future[str] | None = None
-        # It takes no slot, so it can work beside the shards. A head without CPUs is left alone.
+        # The merger takes no CPU, so it runs beside the shards, and never on a head without CPUs.
         roomiest = max(live_nodes(), key=_num_cpus)["NodeID"]
         on_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
         self._merger = ray.remote(
             num_cpus=0,
-            max_concurrency=2,
+            max_concurrency=3,
             max_restarts=NUM_RETRIES,
             max_task_retries=NUM_RETRIES,
             scheduling_strategy=on_node(roomiest, soft=True),
-        )(_Host).remote()
+        )(_Merger).remote()
 
     def num_slots(self, num_cpus: int) -> int:
         sizes = [_num_cpus(node) for node in live_nodes()]
@@ -78,15 +95,16 @@ class RayCluster:
         return max(1, sum(size // num_cpus for size in sizes))
 
     def start(self, job: bytes, num_cpus: int) -> None:
-        self._jobs = [self._ray.put(job)]
+        # In a list, Ray neither waits for the references nor shows the job in task records.
+        self._references = [self._ray.put(job), self._merger.wait_for_stop.remote()]
         remote = self._ray.remote(num_cpus=num_cpus, max_retries=NUM_RETRIES, name="trainio shard")
         self._run_task = remote(_run_task)
 
     def send(self, task: str) -> None:
-        self._watch(self._run_task.remote(self._jobs, task))
+        self._watch(self._run_task.remote(self._references, task))
 
     def send_to_merger(self, task: str) -> None:
-        self._merger_call = self._watch(self._merger.run.remote(self._jobs, task))
+        self._merger_call = self._watch(self._merger.run.remote(self._references, task))
 
     def receive(self, timeout: float) -> str | None:
         try:
@@ -101,15 +119,18 @@ class RayCluster:
 
     def interrupt(self) -> None:
         tasks, self._tasks, self._ended = self._tasks, {}, queue.SimpleQueue()
-        deadline = time.monotonic() + STOP_SECONDS
-        # A request to stop can overtake its task, so it is repeated.
-        while (running := [it for it in tasks if not it.done()]) and time.monotonic() < deadline:
-            for future in running:
-                if future is self._merger_call:
-                    self._ray.wait([self._merger.interrupt.remote()], timeout=STOP_SECONDS)
-                else:
-                    self._ray.cancel(tasks[future])
-            wait(running, timeout=1.0)
+        started = last_stopped = time.monotonic()
+        while running := [it for it in tasks if not it.done()]:
+            is_merging = self._merger_call in running
+            is_quiet = not is_merging and time.monotonic() - last_stopped > QUIET_SECONDS
+            if is_quiet or time.monotonic() - started > STOP_SECONDS:
+                return
+            # A request can overtake its task, or be lost with the merger, so it is repeated.
+            self._merger.stop_shards.remote()
+            if is_merging:
+                self._ray.wait([self._merger.interrupt.remote()], timeout=STOP_SECONDS)
+            if wait(running, timeout=1.0, return_when=FIRST_COMPLETED).done:
+                last_stopped = time.monotonic()
 
     def close(self) -> None:
         self._ray.kill(self._merger)
@@ -142,7 +163,7 @@ def _explained(error: Exception) -> ClusterError:
 
 
 def join_for_command(address: str) -> RayCluster:
-    """What `--ray ADDRESS` runs on."""
+    """Joins the cluster for the command's `--ray ADDRESS`."""
     # Ray prints its notices, and standard output is for the report, which Rust writes.
     sys.stdout = sys.stderr
     connect(address)

@@ -28,7 +28,7 @@ _ROWS_PER_HASH = 1 << 16
 
 @dataclass(frozen=True)
 class NamedFiles:
-    """An input that stands for the files that a column names. The build is given the column."""
+    """An input keyed by the content of the files that a column names. The build gets the column."""
 
     column: Column
 
@@ -41,15 +41,15 @@ class Describer:
     hash_files: Callable[[Column], Iterable[str | None]]
 
     def input(self, name: str, value: Any) -> Any:
-        """As `setting`, but text is a path, however deep it lies."""
+        """Like `setting`, but every string, at any depth, is treated as a path."""
         return _Inputs(self).describe(name, value)
 
     def setting(self, name: str, value: Any) -> Any:
-        """A value that the caller gave. One whose content is unknown is refused."""
+        """Describes a value that the caller gave. One whose content is unknown is refused."""
         return _Settings(self).describe(name, value)
 
     def function(self, name: str, function: Any) -> Any:
-        """Its code, the values that it names, and likewise the functions of its module."""
+        """Describes a function's code and the values it uses, following helpers in its module."""
         if not (_is_function(function) or inspect.ismethod(function)):
             raise UsageError(f"`{name}` must be a function, not a {type(function).__name__}")
         return self.setting(name, function)
@@ -85,7 +85,7 @@ class _Settings:
             return "credentials"
         if isinstance(value, Mapping):
             parts = self._parts(name, {self._label(key): item for key, item in value.items()})
-            # The order of a key's parts does not count, and that of a label map does.
+            # Cache keys ignore the order of entries, but it matters in a dict such as a label map.
             return parts | {"<order>": _hash_of(list(parts))}
         if isinstance(value, tuple) and hasattr(value, "_asdict"):
             return self._parts(name, value._asdict()) | {"<type>": _name_of(type(value))}
@@ -157,12 +157,12 @@ class _Inputs(_Settings):
 
 
 class _Named(_Settings):
-    """What a function merely names. None of it is refused, and only numbers are stored as such."""
+    """Describes values that a function refers to. It refuses none, and hashes all but numbers."""
 
     def __init__(self, describer: Describer, module: str | None) -> None:
         super().__init__(describer)
         self._module = module
-        # The value is held so that no other takes its `id`.
+        # The value is kept alive so that its `id` is not reused.
         self._seen: dict[int, tuple[Any, Any]] = {}
 
     def function(self, name: str, function: Any) -> dict[str, Any]:
@@ -178,7 +178,7 @@ class _Named(_Settings):
         return str.__str__(text)
 
     def _path(self, path: Any) -> Any:
-        # It may be where the function writes, so it stands for itself.
+        # The function may write to this path, so the key has its name and not its content.
         return {"path": str(path)}
 
     def _compound(self, name: str, value: Any) -> Any:
@@ -193,7 +193,7 @@ class _Named(_Settings):
         if inspect.ismodule(value) or isinstance(value, type):
             return _name_of(value)
         if inspect.isfunction(value):
-            # One that was made by another function has no name to be known by.
+            # A nested function or a lambda has no name that identifies it.
             is_followed = value.__module__ == self._module or "<" in value.__qualname__
             return self.function(name, value) if is_followed else _name_of(value)
         if type(value).__module__.startswith("trainio.backend") or hasattr(value, "_sends_work"):
@@ -212,9 +212,9 @@ class _Named(_Settings):
 
 
 def _contents(value: Any) -> list[Any]:
-    """What pickle would store: a maker, its arguments, a state and items."""
+    """What pickle would store: a constructor, its arguments, the state and the items."""
     if _frames.is_torch(value):
-        # Its pickle holds an address.
+        # A tensor's pickle holds a memory address, so use its bytes instead.
         flat = value.detach().cpu().to_dense().contiguous().flatten()
         content = flat.view(sys.modules["torch"].uint8).numpy()
         return [str(value.dtype), list(value.shape), content]
@@ -230,7 +230,7 @@ def _is_function(value: Any) -> bool:
 
 
 def _is_bound_and_exported(method: Any) -> bool:
-    """As `random.shuffle` is, whose owner's state is not the caller's."""
+    """Whether a bound method is a module export, like `random.shuffle`, whose state is ignored."""
     owner = getattr(method, "__self__", None)
     return getattr(sys.modules.get(type(owner).__module__), method.__name__, None) is method
 
@@ -250,7 +250,7 @@ def _hash_of(value: object) -> str:
 
 
 def _code_parts(code: Any) -> list[Any]:
-    """Without file names and line numbers, so that moving a function changes nothing."""
+    """Code without file names and line numbers, so that moving a function changes nothing."""
 
     def constant(value: Any) -> Any:
         if isinstance(value, frozenset):

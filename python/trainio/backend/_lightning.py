@@ -1,4 +1,4 @@
-"""A Lightning fit as one worker's part, with its checkpoints in a `checkpoint.Run`."""
+"""Runs a Lightning fit on one worker, with its checkpoints in a `checkpoint.Run`."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -74,7 +74,7 @@ def _placement(worker: Worker) -> dict[str, Any]:
 
 
 class _RunFiles(CheckpointIO):
-    """Sends one name to the run, and leaves real files to the plugin that would have had them."""
+    """Routes `_IN_THE_RUN` to the run, and real files to the original checkpoint plugin."""
 
     def __init__(self, run: Run, others: CheckpointIO) -> None:
         super().__init__()
@@ -84,7 +84,7 @@ class _RunFiles(CheckpointIO):
         self.random_states: list[dict[str, Any]] = []
 
     def restore(self) -> bool:
-        """Reads the newest whole step on every rank. False if there is none."""
+        """Reads the newest intact step on every rank. Returns False if there is none."""
         state: dict[str, Any] = {"lightning": None, "random": None}
         step = _ranks.from_first(lambda: self._run.restore(state))
         if step is None:
@@ -114,7 +114,7 @@ class _RunFiles(CheckpointIO):
 
 
 class _Saver(pl.Callback):
-    """Saves every so many steps and at the end, with each rank's random state."""
+    """Saves every `interval` steps and at the end, with each rank's random state."""
 
     def __init__(self, interval: int, files: _RunFiles) -> None:
         self._interval, self._files = interval, files

@@ -1,4 +1,4 @@
-"""The backend that needs no service."""
+"""The local backend, which needs no cluster."""
 
 from collections.abc import Mapping
 from functools import cache

@@ -14,7 +14,7 @@ from trainio.backend import _frames
 from trainio.backend._frames import Frame
 from trainio.errors import DataError, ExistsError, NotFoundError, StorageError, UnsupportedError
 
-# Is in a folder of parts until all are written. Other readers pass over names like it.
+# This file marks a folder until all its parts are written. Other readers skip names with `_`.
 _UNFINISHED = "_UNFINISHED"
 
 
@@ -34,7 +34,7 @@ def read_table(path: StrPath) -> Frame:
 
 
 def files_at(path: Any) -> list[Any]:
-    """A file, or the Parquet files of a folder and its subfolders by name."""
+    """The file itself, or the Parquet files under a folder in name order."""
     if not path.is_dir():
         if not path.exists():
             raise NotFoundError(f"`{path}` does not exist")
@@ -74,7 +74,7 @@ def refuse_existing(path: Any) -> None:
 
 @contextmanager
 def new_folder(target: storage.Path) -> Iterator[storage.Path]:
-    """Where to write the parts of `target`, which counts as whole only after the block."""
+    """Yields the folder to write parts in. `target` is published when the block ends."""
     if isinstance(local := storage.as_path(target), Path):
         refuse_existing(local)
         aside = local.with_name(f".{local.name}.{uuid.uuid4().hex}.partial")

@@ -22,7 +22,7 @@ class Predictor:
 
     Args:
         backend: Where to run it. On Ray each worker gets the model once.
-        model: It is left on its device, and in its mode.
+        model: The module. Its device and training mode are restored afterwards.
         batch_size: The most rows in one call.
         columns: The model's inputs. By default all columns are.
         predict_fn: Called with the model and a dict of tensors, in place of `predict_batch`.
@@ -52,7 +52,7 @@ class Predictor:
             return self.backend._transform(frame, self.batch_size, self._load, "the predictor")
 
     def predict_batch(self, batch: dict[str, Any]) -> Any:
-        """The model's output. One column is its argument, and several are its keywords."""
+        """Calls the model. A single column is passed by position, and several by keyword."""
         if self._predict_fn is not None:
             return self._predict_fn(self.model, batch)
         if is_lightning_module(self.model) and _overrides(self.model, "predict_step"):

@@ -1,4 +1,4 @@
-"""Preprocessed frames, kept in the cache that imports use."""
+"""Caches preprocessed frames, in the same cache as model imports."""
 
 from __future__ import annotations
 
@@ -28,14 +28,14 @@ _FORMAT = {"format": "trainio.preprocessed", "version": 1, "trainio": __version_
 
 @dataclass(frozen=True)
 class Preprocessed:
-    """What a build gave, now or earlier.
+    """The result of a build, fresh or from the cache.
 
     Attributes:
         value: Its frame, or its dict of frames and plain values. Frames have no index.
-        cached: Whether it was there already.
+        cached: Whether it came from the cache.
         miss: If not, what has changed since the nearest earlier build.
-        unused: The settings that the build does not take, and that so are not in the key.
-        path: The entry, or `None` if the backend keeps nothing.
+        unused: The settings that the build does not take, which are left out of the key.
+        path: The cache entry, or `None` if the backend does not cache.
     """
 
     value: Any
@@ -46,12 +46,12 @@ class Preprocessed:
 
 
 class PreprocessingCache:
-    """Builds frames once for each content of the inputs, value of the settings, and code."""
+    """Builds frames once for each combination of input content, settings and code."""
 
     def __init__(self, backend: Backend, cache_dir: StrPath | None) -> None:
         self._backend = backend
         folder = None if cache_dir is None else backend.storage.cache.path(cache_dir)
-        # Entries are always read from a local folder. One in object storage shares them.
+        # Entries are always read from a local folder. A remote `cache_dir` only shares copies.
         self._folder = folder if isinstance(folder, Path) else None
         self._shared = None if isinstance(folder, Path) else folder
 
@@ -66,12 +66,12 @@ class PreprocessingCache:
         """What `build(**inputs, **settings)` gives: a frame, or a dict of frames and JSON values.
 
         Args:
-            build: It is given only the settings that it names, and only those are in the key.
+            build: The function. It gets only the settings that it names; only those are in the key.
             inputs: Paths of files or folders, frames, tokenizers, `NamedFiles`, or lists and dicts
                 of those. A URL is read with the `datasets` credentials: `build` gets a path that
                 has `read_bytes` and the like, and that is a local copy to any other library.
             settings: Any configuration. Those left out count with their defaults.
-            name: What a miss is compared with. The default is the function's.
+            name: A miss is compared with earlier builds of this name. It defaults to `build`'s.
         """
         inputs = {label: _each(value, self._with_credentials) for label, value in inputs.items()}
         used, unused = _resolve(build, inputs, settings or {})
@@ -138,7 +138,7 @@ class PreprocessingCache:
         return entry.cached or shared.cached
 
     def _load(self, entry: _cache.Result) -> Any:
-        """Through this process, since the workers of a cluster need not see the cache."""
+        """Reads the entry in this process, since a cluster's workers may not see the cache."""
         engine, entries = self._backend.df_engine, {}
         for label, content in entry.report:
             if "files" in content:
@@ -154,7 +154,7 @@ class PreprocessingCache:
 
 
 def _each(value: Any, change: Callable[[Any], Any]) -> Any:
-    """`change` applied to an input, or to all that it holds. What is not changed is not copied."""
+    """Applies `change` to an input, or to each leaf in it. Unchanged containers are not copied."""
     if isinstance(value, Mapping):
         old = dict(value)
     elif isinstance(value, list | tuple | set | frozenset):
@@ -214,7 +214,7 @@ def _save(entries: Mapping[str | None, Any], folder: Path) -> list[tuple[str | N
     report: list[tuple[str | None, Any]] = []
     for number, (label, value) in enumerate(entries.items()):
         if not _frames.is_frame(value):
-            # As it will come back from the record, so that a miss and a hit give the same.
+            # Round-trip through JSON, so that a miss and a hit give the same value.
             report.append((label, {"value": json.loads(to_json(value))}))
             continue
         files: list[str] = []
@@ -235,5 +235,5 @@ def _tables_of(frame: Frame) -> Iterator[Frame]:
 
 
 def _files_of(report: list[Any]) -> list[str]:
-    # The record is another machine's, so a name in it must not lead out of the entry.
+    # The report may come from another machine, so a name in it must not escape the entry.
     return [Path(file).name for _, content in report for file in content.get("files", ())]

@@ -1,4 +1,4 @@
-"""This process's place among the workers of a run. Without a process group, torch is not loaded."""
+"""This process's rank, and collective calls. Without a process group, torch is not loaded."""
 
 import sys
 from collections.abc import Callable
@@ -57,7 +57,7 @@ def sync_model(model: Any) -> None:
 
 
 def _check_alike(layouts: list[dict[str, Any]]) -> None:
-    # A broadcast between unlike tensors aborts the process or hangs.
+    # A broadcast between mismatched tensors aborts the process or hangs.
     for other, layout in enumerate(layouts):
         if list(layout.items()) != list(layouts[0].items()):
             odd = sorted(name for name, _ in layout.items() ^ layouts[0].items())

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class RayBackend(Backend):
-    """Runs on a Ray cluster, which it joins on first use. Inside a worker, work stays there.
+    """Runs on a Ray cluster, which it joins on first use. Inside a worker, it works locally.
 
     Args:
         address: `HOST:PORT`, `"auto"` for the cluster that this machine belongs to, or `"local"` to
@@ -93,7 +93,7 @@ class RayBackend(Backend):
         return self._num_places({"cpus": 1, "gpus": 0})
 
     def _num_places(self, each: Mapping[str, float], count: int = 1) -> int:
-        """How many groups fit now. Ray would wait for ever for one that does not."""
+        """How many groups of workers fit now. It fails if none does, where Ray would hang."""
         nodes = self._nodes()
         try:
             return native.num_groups(nodes, {**each, "count": count}, False)

@@ -34,7 +34,7 @@ class RayDataEngine(FrameEngine):
 
     def __getattribute__(self, name: str) -> Any:
         # A worker that waited for tasks could hold the very CPUs that they need. An engine also
-        # reaches workers inside datasets and closures, so it is the one to decide.
+        # reaches workers inside datasets and closures, so it must check for itself.
         if _ray_tasks.is_worker() and name[0] != "_" and name != "to_ray_dataset":
             return getattr(_engine.PandasEngine(self._roles), name)
         return super().__getattribute__(name)
@@ -99,7 +99,7 @@ class RayDataEngine(FrameEngine):
         return ordered(self.parallelize(frame).map_batches(map_block, **options))
 
     def _cut(self, frame: Frame, places: list[int]) -> list[Frame]:
-        # Ray refuses an empty list of places.
+        # Ray refuses an empty list of indices.
         return list(map(ordered, frame.split_at_indices(places))) if places else [frame]
 
     def _sort_by(self, frame: Frame, keys: Any) -> Frame:
@@ -136,7 +136,7 @@ class RayDataEngine(FrameEngine):
 
 
 def _filled_blocks(dataset: Frame) -> list[tuple[Any, int]]:
-    """A reference to each block that has rows, and their number."""
+    """A reference to each non-empty block, with its row count."""
     bundles = dataset.iter_internal_ref_bundles()
     pairs = (pair for it in bundles for pair in zip(it.block_refs, it.metadata, strict=True))
     return [(block, about.num_rows) for block, about in pairs if about.num_rows]

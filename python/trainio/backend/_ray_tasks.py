@@ -15,9 +15,9 @@ from trainio.errors import ClusterError
 
 T = TypeVar("T")
 
-# A task reads about so much, and so many files at most. Until their size is known, it reads few.
+# The target bytes and the most files per task, and the files per task until sizes are known.
 _TASK_BYTES, _MAX_TASK_ROWS, _FIRST_TASK_ROWS = 64 << 20, 1024, 8
-# Each worker gets about so many parts of a frame, so that a slow one holds up little.
+# Each worker gets about this many parts of a frame, so that a slow worker delays little.
 _PARTS_PER_WORKER = 4
 _MAX_RETRIES = 3
 
@@ -30,7 +30,7 @@ def is_worker() -> bool:
 
 
 def become_worker(settings: TorchSettings) -> None:
-    """Only for a process that ends with its work: Ray lends the others to any task."""
+    """Marks this process as a worker. It must exit with its work, or Ray would reuse it."""
     global _is_worker
     _is_worker = True
     if settings != TorchSettings():
@@ -87,24 +87,21 @@ def read(
     task = ray.remote(max_retries=_MAX_RETRIES, scheduling_strategy="SPREAD")(_read_part)
     shared, remaining = ray.put(_files.Portable(reader)), iter(paths)
     running: deque[Any] = deque()
-    try:
-        while True:
-            while len(running) < (2 * num_cpus if is_ahead else 1):
-                if not (part := list(islice(remaining, min(size, share)))):
-                    break
-                running.append(task.remote(shared, part))
-            if not running:
-                return
-            with plain_errors():
-                results = ray.get(running.popleft())
-            if not file_size:
-                mean_size = sum(map(_files.size_of, results)) / len(results)
-                # Growing by steps keeps a stretch of nulls from being taken for small files.
-                size = min(_rows_per_task(mean_size), 4 * len(results))
-            yield from results
-    finally:
-        for unwanted in running if ray.is_initialized() else ():
-            ray.cancel(unwanted)
+    # Reads that the caller abandons are left to finish, since `ray.cancel` can end this process.
+    while True:
+        while len(running) < (2 * num_cpus if is_ahead else 1):
+            if not (part := list(islice(remaining, min(size, share)))):
+                break
+            running.append(task.remote(shared, part))
+        if not running:
+            return
+        with plain_errors():
+            results = ray.get(running.popleft())
+        if not file_size:
+            mean_size = sum(map(_files.size_of, results)) / len(results)
+            # Grow gradually, so that a run of nulls is not mistaken for small files.
+            size = min(_rows_per_task(mean_size), 4 * len(results))
+        yield from results
 
 
 def _read_part(reader: _files.Portable, paths: list[Any]) -> list[Any]:
@@ -134,7 +131,7 @@ def read_dataset(
 
 
 def as_block(frame: Frame) -> Frame:
-    """Arrow, unless there are cells that only pickling can carry."""
+    """The frame as an Arrow block, or unchanged if it has cells that only pickle can carry."""
     try:
         return _frames.tensors().for_ray(_frames.to_arrow(frame))
     except _frames.arrow().ArrowException:
@@ -164,7 +161,7 @@ class _Transformer:
 
 @dataclass(frozen=True)
 class Pool:
-    """Up to `size` actors that each take `each`, and end with their work."""
+    """Up to `size` actors, each with the resources `each`, which exit when the work is done."""
 
     each: Mapping[str, float]
     size: int

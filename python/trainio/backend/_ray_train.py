@@ -1,7 +1,7 @@
 """A training run through Ray Train, started again when it loses a worker.
 
 Ray Train can restart a run by itself, but it does so after any exception. Here a fault in the
-user's code is raised at once, and each restart is laid out for the nodes that are left.
+user's code is raised at once, and each restart is planned for the nodes that are left.
 """
 
 import io
@@ -38,7 +38,7 @@ class Job:
     secrets: AllSecrets = field(default_factory=AllSecrets)
 
     def run(self, num_restarts: int) -> tuple[list[bytes], bytes | None] | None:
-        """On rank 0, what each rank returned and the weights. Ray Train returns no tensors."""
+        """Rank 0 returns all results and the weights as bytes, as Ray Train returns no tensors."""
         _ray_tasks.become_worker(self.settings)
         value = run_worker(Worker(self.trainer, num_restarts, on_ray=True), self.args, self.kwargs)
         values = _ranks.gather(lambda: _pack(value))
@@ -90,7 +90,7 @@ def _fit(job: Job, workers: Mapping[str, Any], num_restarts: int) -> Any:
 
 @contextmanager
 def _keeping_ctrl_c() -> Iterator[None]:
-    """Ray Train installs a handler that ends the process, and leaves it installed."""
+    """Restores the SIGINT handler, which Ray Train replaces with one that exits the process."""
     handler = signal.getsignal(signal.SIGINT)
     try:
         yield

@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 class Registry(Generic[T]):
-    """Classes by a model's class, or by the name that it gives its type."""
+    """Finds a registered class by a model's class, or by its `model_type` name."""
 
     def __init__(self) -> None:
         self._classes: dict[object, type[T]] = {}

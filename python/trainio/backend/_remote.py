@@ -1,4 +1,4 @@
-"""An input in object storage, as a build is given it."""
+"""Remote inputs, as a preprocessing build receives them."""
 
 import os
 import tempfile
@@ -24,7 +24,7 @@ class RemoteInput(os.PathLike[str]):
 
     @property
     def name(self) -> str:
-        """The last part."""
+        """The last component of the path."""
         return self.origin.name
 
     @property
@@ -74,7 +74,7 @@ def origin_of(path: Any) -> Any:
 
 
 class _Copies:
-    """Made when first asked for, and deleted with the last path that could name one."""
+    """Local copies, downloaded on first use and deleted with the last path that shares them."""
 
     def __init__(self) -> None:
         self._made: dict[storage.Path, str] = {}

@@ -68,7 +68,7 @@ def alike(tables: Sequence[Any]) -> list[Any]:
 
 
 def for_parquet(table: Any) -> Any:
-    """Many versions of pyarrow cannot read back a null among lists of a fixed size."""
+    """Makes fixed-shape columns with nulls ragged: many pyarrow versions cannot read them back."""
 
     def change(_: str, column: Any) -> Any:
         has_gaps = _is_fixed(column.type) and column.null_count
@@ -78,7 +78,7 @@ def for_parquet(table: Any) -> Any:
 
 
 def for_ray(table: Any) -> Any:
-    """With Ray's own type for what is ragged, so that Ray can join blocks of any shapes."""
+    """Gives ragged columns Ray's own type, so that Ray can join blocks of any shapes."""
     from ray.data.extensions import ArrowVariableShapedTensorType
 
     def change(_: str, column: Any) -> Any:

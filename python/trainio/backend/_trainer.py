@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TrainingResult:
-    """What a run gave.
+    """The result of a training run.
 
     Attributes:
         values: What each worker returned, by rank.
@@ -74,7 +74,7 @@ class Trainer:
         return self.backend._train(self, args, kwargs)
 
     def run(self, worker: Worker, *args: Any, **kwargs: Any) -> Any:
-        """One worker's part. It starts from the top again after a worker is lost."""
+        """Does one worker's training. It is called again from the start after a worker is lost."""
         if self.train_fn is None:
             raise NotImplementedError(f"{type(self).__name__} has no `run`")
         return self.train_fn(worker, *args, **kwargs)
@@ -95,7 +95,7 @@ class Trainer:
 
 
 def run_worker(worker: Worker, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    """One worker's part. A save that is being written is finished, even after an exception."""
+    """Runs one worker. A save in progress is finished, even after an exception."""
     with worker.run or nullcontext():
         return worker._trainer.run(worker, *args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""Running the batch size search: timing steps, surviving a full memory, and leaving no trace."""
+"""Runs the batch size search: times steps, survives running out of memory, and restores state."""
 
 import gc
 import math
@@ -36,7 +36,7 @@ class BatchSizeEvaluator:
         """Drops what a step leaves, such as gradients. Called before each, and after a failure."""
 
     def evaluate(self, batch_size: int, total_steps: int = 5) -> float:
-        """Samples a second. The median leaves out the first step, which is always slow."""
+        """Samples per second. Taking the median discounts the first step, which is always slow."""
         durations = []
         for _ in range(total_steps):
             self.reset()
@@ -50,7 +50,7 @@ class BatchSizeEvaluator:
 
 
 class Steps(BatchSizeEvaluator):
-    """Any object with `step`, and perhaps `reset`, timed our way."""
+    """Adapts any object with `step`, and optionally `reset`, to this evaluator's timing."""
 
     def __init__(self, evaluator: Any, **step_options: Any) -> None:
         self._evaluator, self._options = evaluator, step_options
@@ -144,7 +144,7 @@ def _leaving_no_trace(things: Sequence[Any]) -> Iterator[None]:
 
 
 def _copy_to_host(state: Any) -> Any:
-    """A copy on the device would take memory that the search is measuring."""
+    """Copies state to the CPU, since a device copy would use memory that the search measures."""
     if isinstance(state, dict):
         copied = copy(state)
         for key, value in state.items():

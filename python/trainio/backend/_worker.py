@@ -20,8 +20,8 @@ class Worker:
     """One process of a training run. In a local run it is the only one.
 
     Attributes:
-        rank: Its number, from 0.
-        world_size: How many there are.
+        rank: This worker's rank, from 0.
+        world_size: The number of workers.
         device: Its GPU, or the CPU.
         config: What `create_trainer` was given.
         backend: The backend. Here its methods work in this process and on this group of ranks.

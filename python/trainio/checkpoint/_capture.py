@@ -1,4 +1,4 @@
-"""One rank's side of a save."""
+"""Captures one rank's state for a save."""
 
 import hashlib
 import json
@@ -13,14 +13,14 @@ from trainio.checkpoint import _memory, _objects, _optimizers, _parts, _state
 from trainio.checkpoint._ranks import Piece, Ranks
 from trainio.errors import UsageError
 
-# What belongs to one rank alone is under this key, followed by the rank.
+# A rank's own state is stored under this prefix, followed by the rank.
 OWN = "trainio_rank_"
-# Within that, JSON text that names each optimizer's parameters and each scheduler's optimizer.
+# The key, in that state, of JSON naming each optimizer's parameters and each scheduler's optimizer.
 DESCRIPTIONS = "descriptions"
 
 
 class Capture:
-    """One rank's state, on its way from the live objects to a snapshot."""
+    """Turns one rank's live objects into a snapshot."""
 
     def __init__(self, per_rank: set[str]) -> None:
         self._per_rank = per_rank
@@ -36,7 +36,7 @@ class Capture:
     def describe(
         self, state: Mapping[str, Any], ranks: Ranks, *, keeps_rng: bool
     ) -> dict[str, Piece]:
-        """Take the state of each thing, and say what this rank holds of what all should."""
+        """Take the state of each object, and describe this rank's pieces of the shared state."""
         self._own = {"state": {}, "buffers": {}}
         for name in state:
             if not isinstance(name, str) or not name or name.startswith(OWN):

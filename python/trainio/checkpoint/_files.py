@@ -17,9 +17,9 @@ class Checkpoint(Mapping[str, Tensor]):
 
     Attributes:
         format: How it is stored, such as `torch`, `safetensors` or `dcp`.
-        step: The training step, if it says.
+        step: The training step, if the checkpoint records it.
         metadata: The strings in the header of safetensors.
-        notes: What was passed over on the way to it, such as a damaged step.
+        notes: What was skipped while opening it, such as a damaged step.
     """
 
     def __init__(self, opened: native.Checkpoint) -> None:
@@ -39,7 +39,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return Checkpoint(self._native.select(prefix))
 
     def tree(self) -> Any:
-        """All of it as nested values, with lazy tensors and an inert `Record` for each object."""
+        """The whole checkpoint as nested values, with lazy tensors and a `Record` per object."""
         return self._native.tree()
 
     def load(self, device: Any = "cpu") -> Any:
@@ -64,7 +64,7 @@ class Checkpoint(Mapping[str, Tensor]):
 def open(path: StrPath, *, select: str | None = None) -> Checkpoint:
     """Open a file or folder of any format without reading a tensor or running any of its code.
 
-    A folder of several steps gives the newest that is whole, and logs those that it passes over.
+    A folder of several steps gives the newest intact one, and logs those that it skips.
     All tensors are those of one save: reading one whose file has since been replaced is an error.
     """
     checkpoint = Checkpoint(native.Checkpoint(os.fspath(path)))

@@ -1,8 +1,8 @@
-"""The settings of an optimizer's groups, and a scheduler's lists of them, after a regrouping.
+"""Restores an optimizer's group settings and a scheduler's lists after a regrouping.
 
 Groups are matched by the parameters that they share. A group that continues one saved group takes
 all its settings, as in torch. Where groups were split or joined, a setting is restored only if it
-is the same in all of them, before and after. Any other was chosen for the new groups, and stays.
+is the same in all of them, before and after. Otherwise the new group keeps its own value.
 """
 
 import itertools
@@ -180,7 +180,7 @@ class Regrouping:
         return self._reordered(name, scheduler.state_dict(), saved)
 
     def refuse_hidden_scheduler(self, name: str, saved: Any) -> None:
-        """For an object that does not show an optimizer, such as a container of schedulers."""
+        """Refuses changed groups for an object that hides its optimizer, as a container does."""
         if self.schedules != list(range(len(self._saved))) and _holds_schedule(saved):
             raise DataError(
                 f"the groups of `{self._name}` have changed, and `{name}` holds a scheduler whose "
@@ -209,7 +209,7 @@ class Regrouping:
         return saved | changed
 
     def _is_per_group(self, name: str, ours: Any, theirs: Any, moved: Any) -> bool:
-        """Judges a list of a scheduler that is not torch's by what the live scheduler holds."""
+        """Whether a custom scheduler's list has one item per group, judged by the live list."""
         if not isinstance(ours, list | tuple) or len(ours) != len(self._live):
             return False
         theirs, moved = _state.materialize(theirs), _state.materialize(moved)
@@ -231,12 +231,12 @@ def _holds_schedule(saved: Any) -> bool:
 
 
 def _own_copy(value: Any) -> Any:
-    """Schedulers update a learning rate that is a tensor in place, so groups must not share one."""
+    """Clones a tensor: schedulers update learning rates in place, so groups must not share one."""
     return value.clone() if isinstance(value, torch.Tensor) else value
 
 
 def check_num_groups(name: str, saved: Any, num_groups: int) -> None:
-    """For a scheduler that was saved without its optimizer, whose groups cannot be matched."""
+    """Checks the group count for a scheduler that was saved without its optimizer."""
     for key in _PER_GROUP & saved.keys() if isinstance(saved, dict) else ():
         if isinstance(saved[key], list) and len(saved[key]) != num_groups:
             raise DataError(

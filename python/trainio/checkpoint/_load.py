@@ -1,4 +1,4 @@
-"""Saved tensors into a model's own memory."""
+"""Loads saved tensors into a model's existing memory."""
 
 import itertools
 from collections import OrderedDict
@@ -28,10 +28,10 @@ class LoadReport:
 
     Attributes:
         loaded: The model's entries that now hold saved values.
-        missing: Those that the checkpoint lacks.
+        missing: The model's entries that the checkpoint lacks.
         unexpected: Saved tensors that the model has no place for.
         mismatched: The model's entries that were left alone because the saved one does not fit.
-        reasons: Why each of those does not.
+        reasons: Why each mismatched entry does not fit.
         on_meta: Parameters and buffers that are still on the meta device.
     """
 
@@ -115,7 +115,7 @@ def as_checkpoint(source: Source, targets: Iterable[nn.Module] = ()) -> Checkpoi
 
 
 def review(plans: Iterable["Plan"], *, strict: bool) -> LoadReport:
-    """The report of all plans. Raises what they must not be applied with."""
+    """Merges the reports of all plans. Raises if the plans must not be applied."""
     total = LoadReport()
     for plan in plans:
         plan.refuse_nothing()
@@ -153,7 +153,7 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 
 
 def _loads_by_itself(module: nn.Module) -> bool:
-    """Whether a module takes its entries in its own way, as one that resizes its buffers does."""
+    """Whether a module overrides how it loads its entries, such as to resize its buffers."""
     return not type(module)._load_from_state_dict.__module__.startswith("torch.nn.modules.")
 
 
@@ -163,7 +163,7 @@ def _live_tensors(model: nn.Module) -> Iterable[tuple[str, torch.Tensor]]:
 
 
 class Plan:
-    """What loading one model would do. Making it changes nothing."""
+    """A plan for loading one model. Creating it changes nothing."""
 
     def __init__(self, model: nn.Module, checkpoint: Checkpoint, name: str) -> None:
         self.model, self.prefix, self.report = model, f"{name}." if name else "", LoadReport()
@@ -237,7 +237,7 @@ class Plan:
         self.sources.pop(name, None)
 
     def _settle_ties(self) -> None:
-        """One name is enough to fill a tied tensor, and several must agree."""
+        """Resolves tied tensors: one saved name is enough, and several must have equal values."""
         groups: dict[object, list[str]] = {}
         for name in self._keys:
             is_tensor = isinstance(self._target(name), torch.Tensor)
@@ -279,7 +279,7 @@ class Plan:
         indirect: OrderedDict[str, Any] = OrderedDict()
         for name, source in self.sources.items():
             target = self._target(name)
-            # Only torch can put back what a hook made, or what its module must see first.
+            # Entries made by a hook, or that their module must see first, need `load_state_dict`.
             if id(target) not in own or nn.parameter.is_lazy(target):
                 indirect[self._keys[name]] = _state.materialize(source)
                 continue
@@ -304,7 +304,7 @@ def _loses_meaning(saved: torch.dtype, wanted: torch.dtype) -> bool:
 
 
 def _give_memory(tensor: torch.Tensor, device: Any) -> None:
-    """The object stays the same, so ties and optimizers still point at it."""
+    """Allocates a meta tensor in place, so that ties and optimizers still point at it."""
     fresh = torch.empty_like(tensor, device=device)
     if isinstance(tensor, nn.Parameter):
         fresh = nn.Parameter(fresh, tensor.requires_grad)

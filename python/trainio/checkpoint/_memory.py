@@ -60,7 +60,7 @@ def is_dtensor(value: object) -> bool:
 
 
 def _chunks(tensor: Any) -> list[Any]:
-    """The boxes of a `DTensor` that this rank holds, as torch's own checkpoints place them."""
+    """The chunks of a `DTensor` that this rank holds, as torch's own checkpoints place them."""
     if hasattr(tensor, "__create_chunk_list__"):
         return list(tensor.__create_chunk_list__())
     # Torch 2.4 lacks that method.
@@ -69,7 +69,7 @@ def _chunks(tensor: Any) -> list[Any]:
 
 
 def local_share(tensor: Any) -> tuple[torch.Tensor, list[int]]:
-    """What this rank holds of a `DTensor`, and where in the whole that starts."""
+    """This rank's shard of a `DTensor`, and its offsets in the full tensor."""
     chunks, local = _chunks(tensor), tensor.detach().to_local()
     is_partial = any(placement.is_partial() for placement in tensor.placements)
     if is_partial or len(chunks) != 1 or (local.numel() and chunks[0].sizes != local.shape):
@@ -84,7 +84,7 @@ def read(source: Tensor, device: Any) -> torch.Tensor:
 
 
 def read_like(like: torch.Tensor, source: Tensor) -> torch.Tensor:
-    """`source` in its own type, on the device and in the shards of `like`."""
+    """Reads `source` in its own dtype, with the device and sharding of `like`."""
     target = torch.empty_like(like, dtype=torch_dtype(source.dtype))
     fill(target, source)
     return target

@@ -1,4 +1,4 @@
-"""The things that a run saves: how each gives its state, and takes it back."""
+"""How to get and set the state of each kind of object that a run saves."""
 
 import copy
 import random
@@ -44,7 +44,7 @@ def load(thing: Any, saved: Any) -> None:
 
 
 def rewinder(thing: Any) -> Callable[[], None]:
-    """A call that gives `thing` back the state that it has now, if it can tell that state."""
+    """A function that resets `thing` to its current state, if that state can be read."""
     try:
         return partial(_set_state, thing, copy.deepcopy(state_of(thing)))
     except Exception:
@@ -97,13 +97,20 @@ def refuse_megatron(name: str, thing: Any) -> None:
 
 
 def is_filled_in_place(live: Any, saved: Any) -> bool:
-    # An optimizer points at parameters, so replacing a list of them would leave it untrained ones.
+    # An optimizer points at parameters, so a list of them must be refilled and not replaced.
     if isinstance(live, list):
         return _holds_parameters(live)
     if isinstance(live, tuple):
-        return bool(live) and all(map(_holds_parameters, live))
+        return bool(live) and all(_holds_parameters(it) and not is_mixed_tuple(it) for it in live)
     is_dict = isinstance(live, MutableMapping) and isinstance(saved, dict)
     return isinstance(live, torch.Tensor) or is_dict
+
+
+def is_mixed_tuple(live: Any) -> bool:
+    """Whether this tuple holds both parameters and values that cannot be restored in place."""
+    return (
+        isinstance(live, tuple) and _holds_parameters(live) and not is_filled_in_place(live, None)
+    )
 
 
 def _is_parameter(live: Any) -> bool:
@@ -161,8 +168,13 @@ def refill(live: Any, saved: Any, read: dict[int, torch.Tensor]) -> None:
         _refilled(live, saved, read)
 
 
+def refill_and_replace(container: Any, key: Any, saved: Any, read: dict[int, torch.Tensor]) -> None:
+    """Replaces a mixed tuple by one with the same tensors, refilled, and the saved plain values."""
+    container[key] = _refilled(container[key], saved, read)
+
+
 def _refilled(live: Any, saved: Any, read: dict[int, torch.Tensor]) -> Any:
-    """`saved`, in the live tensors and containers where it fits: others may point at those."""
+    """Restores `saved`, reusing live tensors and containers that fit, as others may share them."""
     if isinstance(live, torch.Tensor) and isinstance(saved, Tensor):
         is_alike = _is_parameter(live) or live.dtype == _memory.torch_dtype(saved.dtype)
         if not (is_alike and _fits(live, saved)):
@@ -173,7 +185,8 @@ def _refilled(live: Any, saved: Any, read: dict[int, torch.Tensor]) -> Any:
     if isinstance(live, list) and isinstance(saved, list):
         live[:] = parts.values()
     elif isinstance(live, tuple) and parts:
-        return live if all(live[at] is it for at, it in parts.items()) else tuple(parts.values())
+        if not all(live[at] is it for at, it in parts.items()):
+            return getattr(live, "_make", tuple)(parts.values())
     elif isinstance(live, MutableMapping) and isinstance(saved, dict) and not _state.is_tag(saved):
         live.clear()
         for key, value in parts.items():
@@ -184,7 +197,7 @@ def _refilled(live: Any, saved: Any, read: dict[int, torch.Tensor]) -> Any:
 
 
 def _laid_out_as(current: Callable[[], Any], saved: Any) -> Any:
-    """`saved`, with each tensor on the device and in the shards of the one that it replaces."""
+    """Reads `saved`, giving each tensor the device and sharding of the one that it replaces."""
 
     def place(like: Any, value: Any) -> Any:
         if isinstance(like, torch.Tensor) and isinstance(value, Tensor):

@@ -72,7 +72,7 @@ def _is_state(saved: Any) -> bool:
 
 
 def holds_state(state: Any) -> bool:
-    """Whether an optimizer's numbered state is in this, as in that of a wrapper of one."""
+    """Whether this contains an optimizer's state dict, as the state of a wrapper does."""
     return _is_state(state) or (isinstance(state, dict) and any(map(holds_state, state.values())))
 
 
@@ -81,7 +81,7 @@ def names_in_order(optimizer: Optimizer, names: ParameterNames) -> list[list[str
 
 
 def check_same_order(name: str, saved: list[list[str]], live: list[list[str]]) -> None:
-    """For a wrapper that loads its optimizer itself, and so by position."""
+    """Checks the parameter order for a wrapper that loads its optimizer itself, by position."""
     # Names from another part of the state, as when the model is left out, cannot be compared.
     parts = {it.partition(".")[0] for held in saved for it in held}
     for theirs, ours in zip(saved, live, strict=False):
@@ -96,14 +96,14 @@ def check_same_order(name: str, saved: list[list[str]], live: list[list[str]]) -
 
 
 def has_own_form(optimizer: Optimizer, saved: Any) -> bool:
-    """Whether only its own `load_state_dict` knows its state, as with a container of optimizers."""
+    """Whether the state has a custom format, as with a container of optimizers."""
     return not _is_state(saved) and not _is_state(optimizer.state_dict())
 
 
 def named_state(
     name: str, optimizer: Optimizer, names: ParameterNames
 ) -> tuple[dict[str, Any], Description | None]:
-    """The state with names for keys. One that is not in torch's form is returned as it is."""
+    """The state keyed by parameter names. A state in a custom format is returned unchanged."""
     _check_sharding(name, optimizer)
     state, parameters = optimizer.state_dict(), parameters_of(optimizer)
     # Torch gives a tied parameter that a group lists twice its last position both times.
@@ -157,7 +157,7 @@ def without_joined_view(saved: Any) -> Any:
 
 
 def _check_sharding(name: str, optimizer: Optimizer) -> None:
-    """A restore lays sharded state out as its parameter is."""
+    """Checks that state is sharded like its parameter, which a restore assumes."""
     for parameter, state in optimizer.state.items():
         if not isinstance(parameter, torch.Tensor) or not isinstance(state, Mapping):
             continue
@@ -168,11 +168,11 @@ def _check_sharding(name: str, optimizer: Optimizer) -> None:
 
 
 class Matcher:
-    """Finds the saved parameter that each live one continues.
+    """Matches each live parameter of an optimizer to a saved one.
 
     Args:
         checkpoint: The step.
-        descriptions: Its optimizers by name. A step of format version 1 has none.
+        descriptions: The step's optimizers by name. A step of format version 1 has none.
         names: The names of the live parameters.
         strict: Refuse a parameter whose saved state does not fit. Otherwise it starts afresh.
     """
@@ -218,7 +218,7 @@ class Matcher:
         return plan
 
     def _plan_undescribed(self, name: str, optimizer: Optimizer, saved: Any) -> "Plan":
-        """A plain dict has names for keys if torch's `get_optimizer_state_dict` made it."""
+        """Plans from a plain dict, which is keyed by name if `get_optimizer_state_dict` made it."""
         keys = _keys_of(saved) if _is_state(saved) else []
         if not keys or not all(isinstance(it, str) for it in keys):
             return plan_by_position(name, optimizer, saved)
@@ -357,7 +357,7 @@ def _cannot_match(name: str, num_live: int, num_saved: int) -> DataError:
 
 
 def plan_by_position(name: str, optimizer: Optimizer, saved: Any) -> "Plan":
-    """For state that was saved with no description, and so must have the same groups."""
+    """Matches by position, for state saved without a description. The groups must be the same."""
     if not _is_state(saved):
         raise DataError(f"what is saved as `{name}` is not the state of an optimizer")
     theirs, ours = (
@@ -385,7 +385,7 @@ def plan_by_position(name: str, optimizer: Optimizer, saved: Any) -> "Plan":
 
 
 class Plan:
-    """What restoring one optimizer would do. Making it changes nothing.
+    """A plan for restoring one optimizer. Creating it changes nothing.
 
     Attributes:
         sources: For each live parameter, its position among the saved ones.
@@ -419,7 +419,7 @@ class Plan:
 
 
 def _read_for(parameter: torch.Tensor, state: Any, key: object = None) -> Any:
-    """One parameter's state, with each tensor of its shape on its device and in its shards."""
+    """Reads one parameter's state. Tensors of its shape get its device and sharding."""
     if isinstance(state, dict) and key is None and not _state.is_tag(state):
         return {key: _read_for(parameter, value, key) for key, value in state.items()}
     if isinstance(state, Tensor) and state.shape == parameter.shape and key != "step":

@@ -42,7 +42,7 @@ def is_collection(thing: Any) -> bool:
 
 
 def is_random(thing: Any) -> bool:
-    """Whether this is a generator, or a dict or list of nothing else. Each rank has its own."""
+    """Whether this is a generator, or a collection of only generators. Each rank has its own."""
     return is_generator(thing) or (
         is_collection(thing) and all(is_random(it) for _, it in items(thing))
     )

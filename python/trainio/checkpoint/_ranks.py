@@ -1,4 +1,4 @@
-"""What the ranks of a run agree on: failures, and who writes what."""
+"""Coordinates the ranks of a run: sharing failures, and choosing who writes what."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -51,7 +51,7 @@ class Piece:
 
     Attributes:
         place: Its offsets and sizes in a sharded tensor, or `None` if the rank holds all of it.
-        digest: Stands for its type, shape and content. `None` if no other rank can hold it.
+        digest: A hash of its type, shape and content. `None` if no other rank can hold it.
         num_bytes: Its size.
         tied_to: The first key with the same elements.
     """

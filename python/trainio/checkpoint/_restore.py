@@ -1,4 +1,4 @@
-"""One rank's side of a restore."""
+"""Restores one rank's state from a step."""
 
 import contextlib
 import json
@@ -22,9 +22,9 @@ from trainio.errors import DataError, UsageError
 class Restore:
     """One rank's restore, in three stages, so that a refusal comes before any model changes.
 
-    `plan` makes every check that can be made from outside. `offer` gives their state to the objects
-    that make their own checks, such as loaders, and `take_back` undoes that. `apply` does the rest,
-    which includes the objects that hold a model or an optimizer and may read it as they load.
+    `plan` runs every check that changes nothing. `offer` loads the objects that validate their own
+    state, such as loaders, and `take_back` undoes that. `apply` does the rest, including the
+    objects that hold a model or an optimizer and may read it as they load.
 
     Args:
         checkpoint: The step.
@@ -67,7 +67,7 @@ class Restore:
         for name, thing in state.items():
             self._plan_entry(state, name, thing)
         _load.review(self._models, strict=strict)
-        # Steps of format version 1 restore as they did.
+        # Steps of format version 1 have no descriptions, and may always be untied.
         _ties.check(self._filled(), may_untie=not strict or DESCRIPTIONS not in self._first)
         self._plan_optimizers({**known_modules, **dict(_parts.walk(state))}, strict=strict)
         if keeps_rng and "rng" in self._own:
@@ -115,10 +115,17 @@ class Restore:
         elif _objects.is_filled_in_place(thing, saved):
             self._parameters += _objects.checked_parameters(name, thing, saved)
             self._actions.append(partial(_objects.refill, thing, saved, self._read))
-        elif isinstance(slot[0], MutableMapping | MutableSequence):
+        elif not isinstance(slot[0], MutableMapping | MutableSequence):
+            if thing is not None or saved is not None:
+                what = "holds" if _objects.is_mixed_tuple(thing) else "is"
+                raise UsageError(
+                    f"`{name}` {what} a plain value, so it must be in a dict or a list"
+                )
+        elif _objects.is_mixed_tuple(thing):
+            self._parameters += _objects.checked_parameters(name, thing, saved)
+            self._actions.append(partial(_objects.refill_and_replace, *slot, saved, self._read))
+        else:
             self._actions.append(partial(self._replace, *slot, saved))
-        elif thing is not None or saved is not None:
-            raise UsageError(f"`{name}` is a plain value, so it must be in a dict or a list")
 
     def _replace(self, container: Any, key: Any, saved: Any) -> None:
         container[key] = _state.materialize(saved, read=self._read)
@@ -165,7 +172,7 @@ class Restore:
         return _load.as_checkpoint(self._tree | self._own["state"]).select(name).tree()
 
     def offer(self) -> None:
-        """Objects with no tensors come first, because their old state is cheap to keep."""
+        """Loads objects without tensors first, because their old state is cheap to keep."""
         needs_memory = any(it.is_meta for _, it, _ in self._filled())
         large = []
         for _, thing, saved in self._objects:
@@ -190,7 +197,7 @@ class Restore:
                 undo()
 
     def apply(self) -> None:
-        # Optimizers lay their state out as the parameters are, so those come first.
+        # Optimizer state takes its device and sharding from the parameters, so models go first.
         for model in self._models:
             model.apply("cpu")
         for action in (*self._actions, *self._last_actions):

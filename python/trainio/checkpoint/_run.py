@@ -23,7 +23,7 @@ from trainio.checkpoint._ranks import Piece, Ranks, assign_writers
 from trainio.checkpoint._restore import Restore
 from trainio.errors import DataError, NotFoundError, UsageError
 
-# After an exception, rank 0 waits so long for the others to finish a save.
+# After an exception, rank 0 waits this long for the other ranks to finish a save.
 _GRACE_SECONDS = 120
 
 _SPARED = {
@@ -53,9 +53,9 @@ class Run:
 
     Args:
         folder: Where the steps are: a local folder, or one in an object store.
-        keep_last: Keep so many of the newest steps.
+        keep_last: Keep this many of the newest steps.
         keep_every: Keep the multiples of this step.
-        keep_best: Keep so many of the best steps by `metric`.
+        keep_best: Keep this many of the best steps by `metric`.
         metric: A key of the steps' metrics. A step that lacks it is never deleted.
         mode: Which end of the metric is best.
         per_rank: The entries of the state that differ between ranks by design.
@@ -64,7 +64,7 @@ class Run:
         alone: Ignore the process group, as when only one rank saves.
 
     Attributes:
-        passed_over: The damaged steps that the last `restore` did not take, each with the cause.
+        passed_over: The damaged steps that the last `restore` skipped, each with the cause.
     """
 
     def __init__(
@@ -105,12 +105,12 @@ class Run:
 
     @property
     def steps(self) -> list[int]:
-        """The published steps whose files are all there, from the oldest."""
+        """The published steps that have all their files, oldest first."""
         return native.survey_steps(os.fspath(self.folder), self._retention)[0]
 
     @property
     def best_step(self) -> int | None:
-        """The best of them by `metric`."""
+        """The best of `steps` by `metric`."""
         return next(iter(native.survey_steps(os.fspath(self.folder), self._retention)[1]), None)
 
     def path(self, step: int) -> Path | storage.Path:
@@ -244,7 +244,7 @@ class Run:
     def restore(
         self, state: Mapping[str, Any], step: int | None = None, *, strict: bool = True
     ) -> int | None:
-        """Restore the newest whole step, or the given one, and return it. `None` if there is none.
+        """Restore the newest intact step, or `step`, and return its number. `None` if none exists.
 
         Every byte is checked against its hash, and models and optimizers against their names and
         shapes, before a model changes. It is an error if all steps are damaged, if the folder
@@ -284,7 +284,7 @@ class Run:
         return None
 
     def _open(self, step: int, ranks: Ranks, opened: list[native.Step]) -> str | None:
-        """Adds the step to `opened`, or gives its damage."""
+        """Adds the step to `opened`, or returns a message if it is damaged."""
         try:
             opened.append(native.Step(os.fspath(self.folder), step, ranks.rank, ranks.size))
         except (DataError, NotFoundError) as error:
@@ -326,7 +326,7 @@ class Run:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        # After an exception the other ranks may never come to a collective call.
+        # After an exception the other ranks may never reach a collective call.
         if kind is None:
             self.wait()
         elif (pending := self._pending) and pending.save and pending.published:

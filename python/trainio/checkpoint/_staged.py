@@ -11,8 +11,8 @@ from trainio._native import checkpoint as native
 from trainio._values import StrPath
 from trainio.storage import as_path
 
-# A killed process cannot clean up, so a helper waits for its end of a pipe to close. The system
-# may release the process's locks a moment later than that.
+# A killed process cannot clean up, so a helper process waits for its pipe to close. It retries,
+# because the system may release the dead process's locks a moment later.
 _JANITOR = """
 import sys, time
 sys.stdin.read()

@@ -1,4 +1,4 @@
-"""Between live training state and the plain trees that Rust reads and writes."""
+"""Converts between live training state and the plain trees that Rust reads and writes."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -37,7 +37,7 @@ def is_tag(value: dict[Any, Any]) -> bool:
 def plain(value: Any, name: str, *, for_run: bool = False) -> Any:
     """A copy of `value` in types that can be stored. Its tensors are still the live ones.
 
-    Other programs read all but a run's state, so only there do NumPy's scalars keep their type.
+    NumPy scalars keep their type only with `for_run`, since other programs read the other files.
     """
     if isinstance(value, np.generic) and not (for_run and value.dtype.kind in "biufc"):
         value = value.item()
@@ -76,7 +76,7 @@ def plain(value: Any, name: str, *, for_run: bool = False) -> Any:
 
 
 def _arguments(value: Any) -> tuple[Any, ...] | None:
-    """What one of `_MAKERS` takes to make `value` again."""
+    """The arguments with which one of `_MAKERS` rebuilds `value`."""
     match value:
         case Counter():
             return (dict(value),)
@@ -131,8 +131,8 @@ def _is_branch(value: Any) -> bool:
 
 
 def map_leaves(tree: Any, change: Callable[[str, Any], Any], key: str = "") -> Any:
-    """Replace the values that a distributed checkpoint gives a key each: all but dicts, and lists
-    that hold a dict or a tensor."""
+    """Replace each leaf: a value that has its own key in a distributed checkpoint. Everything is a
+    leaf except dicts, and lists that hold a dict or a tensor."""
 
     def child(step: object, item: Any) -> Any:
         return map_leaves(item, change, f"{key}.{step}" if key else str(step))
@@ -155,7 +155,7 @@ def map_tensors(tree: Any, change: Callable[[torch.Tensor], Any]) -> Any:
 
 
 def tie_key(tensor: torch.Tensor) -> object:
-    """Equal for two live tensors that are the same elements."""
+    """A key that is equal for two live tensors that view the same elements."""
     place = tensor.device, tensor.data_ptr(), tensor.is_conj(), tensor.is_neg()
     return (*place, tensor.dtype, tensor.shape, tensor.stride()) if tensor.numel() else id(tensor)
 
@@ -168,7 +168,7 @@ class Snapshots:
 
     @torch.no_grad()
     def take(self, tensors: Sequence[torch.Tensor]) -> list[Tensor]:
-        """A copy of each. Ties stay ties. The copies of the last call become invalid."""
+        """Copies each tensor, keeping tied ones shared. This invalidates the last call's copies."""
         distinct = {tie_key(tensor): tensor for tensor in tensors}
         sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in distinct.values()]
         devices = {tensor.device for tensor in tensors if tensor.is_cuda}
@@ -206,7 +206,7 @@ def items_of_tuple(saved: Any) -> Any:
 def materialize(tree: Any, device: Any = "cpu", read: dict[int, torch.Tensor] | None = None) -> Any:
     """The reverse of `plain`, with every tensor read.
 
-    Ties stay ties, also between calls that share `read`, which collects the tensors by identity.
+    Tied tensors stay shared, also across calls with the same `read`, a cache by identity.
     """
     tensors = {} if read is None else read
 

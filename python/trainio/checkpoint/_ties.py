@@ -1,4 +1,4 @@
-"""Checks that the tensors which were saved as one are one again."""
+"""Checks that tensors that were saved tied are still tied, and the reverse."""
 
 from collections.abc import Iterable
 

@@ -50,7 +50,7 @@ class Tensor:
         return tensor
 
     def __getitem__(self, index: slice | tuple[slice, ...]) -> "Tensor":
-        """A box of it, such as `tensor[:100, 8:16]`, of which nothing more will be read."""
+        """A lazy slice, such as `tensor[:100, 8:16]`. Only that part will be read."""
         parts = index if isinstance(index, tuple) else (index,)
         is_box = all(isinstance(part, slice) and part.step in (None, 1) for part in parts)
         if not is_box or len(parts) > len(self.shape):
@@ -90,7 +90,7 @@ class Name:
 
 @dataclass(frozen=True)
 class Record:
-    """An object that a pickle describes, and that was not made.
+    """An object that a pickle describes, and that was not constructed.
 
     `content` is its attributes, entries or constructor's arguments.
     """

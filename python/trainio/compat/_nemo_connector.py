@@ -102,7 +102,7 @@ def _is_nemos(model: Any) -> bool:
 
 
 def _nemos_connector() -> Any:
-    """Only NeMo can drive its own strategy, and whoever has such a model has NeMo."""
+    """NeMo's own connector, which alone can drive its strategy. A NeMo model implies NeMo."""
     return import_module("nemo.lightning.io").ModelConnector()
 
 

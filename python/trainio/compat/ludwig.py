@@ -64,7 +64,7 @@ class LocalBackend(base.LocalBackend):  # type: ignore[misc]
         """As in `trainio.backend`. Cells that are decoded already go straight to `map_fn`."""
         cells = _frames.values_of(column)
         paths = [it if isinstance(it, str | os.PathLike | bytes) else None for it in cells]
-        # Ludwig asks for its reader of audio paths, which has a twin that takes bytes.
+        # Ludwig asks for its reader of audio paths, so use the equivalent that takes bytes.
         decode = read_audio_from_bytes_obj if map_fn is read_audio_from_path else map_fn
         on_error: Any = "report" if self._on_error == "null" else "raise"
         values = self._ours.read_binary_files(
@@ -103,12 +103,12 @@ class LocalBackend(base.LocalBackend):  # type: ignore[misc]
         return Resources(cpus=resources.cpus, gpus=resources.gpus)
 
     def max_concurrent_trials(self, hyperopt_config: Mapping[str, Any]) -> int | None:
-        """By those resources, where Ludwig's own sets no limit."""
+        """Limits trials by the available resources. Ludwig's own method sets no limit."""
         return self._ours.max_concurrent_trials(hyperopt_config)
 
 
 class _Search:
-    """Stands in for an evaluator of Ludwig's trainer, which itself restores the weights after."""
+    """Replaces an evaluator of Ludwig's trainer. The trainer itself restores the weights."""
 
     def __init__(self, ours: backend.Backend, make_evaluator: Callable[[], Any]) -> None:
         self._ours, self._make_evaluator = ours, make_evaluator

@@ -70,7 +70,7 @@ def get_all_ckpts(work_dir: StrPath, steps: int | None = None) -> list[str]:
 
 
 def get_last_checkpoint(work_dir: StrPath, steps: int | None = None) -> tuple[Any, str | None]:
-    """The newest whole checkpoint and its path, or two `None`s. Damaged ones are logged."""
+    """The newest intact checkpoint and its path, or two `None`s. Damaged ones are logged."""
     faults: list[str] = []
     for file in get_all_ckpts(work_dir, steps):
         with _passing_over(faults):

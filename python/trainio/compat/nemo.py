@@ -67,7 +67,7 @@ def prepare_packed_sequence_data(
     report = native.pack(
         {
             "inputs": [input_path],
-            # As `numpy.save` does for NeMo.
+            # NeMo calls `numpy.save`, which adds this suffix.
             "output": output if output.endswith(".npy") else f"{output}.npy",
             "metadata": output_metadata_path,
             "pack_size": packed_sequence_size,
@@ -79,7 +79,8 @@ def prepare_packed_sequence_data(
             "overflow": overflow,
             "compat": compat,
             "overwrite": True,
-        }
+        },
+        {},
     )
     _warn(report["notes"])
 
@@ -112,7 +113,7 @@ def _existing_npy(name: StrPath | None) -> StrPath | None:
 
 
 def _kwargs(dataset_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
-    # Unlike the command, NeMo does not tell chats by their columns.
+    # Unlike `trainio pack`, NeMo does not detect chats by their columns.
     return {"chat": False, **(dataset_kwargs or {})}
 
 

@@ -1,4 +1,4 @@
-"""Moves models between formats: once, under a lock, and whole or not at all.
+"""Converts models between formats. Each conversion runs once, under a lock, and is atomic.
 
 `import_checkpoint` and `export_checkpoint` use trainio's own converters, or a `Connector` that you
 have registered. `load` gives a transformers model. Importing this package loads no framework.

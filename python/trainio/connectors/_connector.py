@@ -26,7 +26,7 @@ Target = TypeVar("Target")
 
 # An entry of the cache is a folder, and this is what `apply` makes in it: a file or a folder.
 _OUTPUT = "output"
-# What a connector answers for its path. Nothing here changes the source.
+# The `Path` members that a connector forwards to its source. None of them changes the source.
 _OF_PATH = {
     *("name", "stem", "suffix", "suffixes", "parent", "parents", "parts", "as_posix", "absolute"),
     *("resolve", "joinpath", "with_name", "with_suffix", "exists", "is_dir", "is_file", "stat"),
@@ -49,7 +49,7 @@ class Conversion(Report):
 class Connector(Generic[Source, Target]):
     """Converts the source that it is made from. A subclass writes `init` and `apply`.
 
-    It is path-like: `str(connector)` is the source less any scheme such as `hf://`, ready for the
+    It is path-like: `str(connector)` is the source without a scheme such as `hf://`, ready for the
     library that reads it. The result is kept under a key of the source's `identity()`, the options,
     any further arguments of the constructor, and the class with its `VERSION`.
 
@@ -98,7 +98,7 @@ class Connector(Generic[Source, Target]):
     def apply(self, output_path: Path, *args: Any, **options: Any) -> StrPath | None:
         """Write the result as a file or folder at `output_path`, which does not exist yet.
 
-        That is a place aside, so do not store it in the result. To have the connector return a
+        That is a temporary path, so do not store it in the result. To have the connector return a
         path inside the result, return that path.
         """
         raise NotImplementedError(f"`{type(self).__name__}` has no `apply`")
@@ -113,10 +113,10 @@ class Connector(Generic[Source, Target]):
     def convert(
         self, output_path: StrPath | None = None, overwrite: bool = False, **options: Any
     ) -> Conversion:
-        """Run `apply`, unless its result is there. Other callers wait for that result.
+        """Run `apply`, unless its result exists. Concurrent callers wait for that result.
 
         Anything else at `output_path` is refused. With `overwrite`, the earlier result is replaced
-        once the new one is whole, and other files in its folder stay.
+        once the new one is complete, and other files in its folder stay.
         """
         output = None if output_path is None else as_path(output_path)
         local = self._local_source()
@@ -148,11 +148,11 @@ class Connector(Generic[Source, Target]):
         return _cache.locate(*self._key(options, folder=base_path), folder=base_path)[0] / _OUTPUT
 
     def is_in_cache(self, base_path: StrPath | None = None, **options: Any) -> bool:
-        """Whether the result for these options is there, and whole."""
+        """Whether the result for these options exists and is complete."""
         return _cache.locate(*self._key(options, folder=base_path), folder=base_path)[1]
 
     def identity(self) -> object:
-        """What stands for the source's content in the key, as plain values.
+        """Plain values that identify the source's content in the cache key.
 
         It is a Hub model's commit, or the fingerprint of a file or folder. A name under a scheme of
         your own stands for itself, so override this if what it names can change.
@@ -245,7 +245,7 @@ class Connector(Generic[Source, Target]):
 
 
 def origin_of(source: StrPath) -> Origin:
-    """A connector as a source keeps its scheme."""
+    """Parses a source. A connector that is given as a source keeps its scheme."""
     return source._origin if isinstance(source, Connector) else Origin.parse(source)
 
 

@@ -3,7 +3,7 @@
 import os
 from typing import Literal
 
-from trainio._native import connect
+from trainio._native import models
 from trainio._values import Report, StrPath
 
 
@@ -18,7 +18,7 @@ def import_native(
 ) -> Report:
     """Convert a Hugging Face model into `output`, or into the cache."""
     options = {"to": to, "dtype": dtype, "tokenizer": tokenizer, "overwrite": overwrite}
-    return Report(connect.import_model(os.fspath(source), _optional(output), options))
+    return Report(models.import_model(os.fspath(source), _optional(output), options))
 
 
 def export_native(
@@ -47,17 +47,17 @@ def export_native(
         "max_shard_size": max_shard_size,
         "overwrite": overwrite,
     }
-    return Report(connect.export_model(os.fspath(source), _optional(output), options))
+    return Report(models.export_model(os.fspath(source), _optional(output), options))
 
 
 def families() -> list[str]:
     """The built-in model families, by transformers' `model_type`."""
-    return connect.families()
+    return models.families()
 
 
 def family_of(source: StrPath) -> str:
     """The `model_type` of a Hugging Face model, known or not, or the family of a checkpoint."""
-    return connect.family_of(os.fspath(source))
+    return models.family_of(os.fspath(source))
 
 
 def _optional(path: StrPath | None) -> str | None:

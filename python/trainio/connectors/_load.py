@@ -1,4 +1,4 @@
-"""A transformers model from any source, with no code of the source's run."""
+"""Loads a transformers model from any source, without running the source's code."""
 
 import json
 from collections.abc import Iterator
@@ -127,7 +127,7 @@ def _converted(model: StrPath, adapter: StrPath | None, dtype: str | None, held:
 
 
 def _model_class(transformers: Any, folder: StrPath) -> Any:
-    """One of transformers' own classes, for a config that makes it fetch no code."""
+    """The transformers class for a config. Configs that would fetch or run code are refused."""
     config = _read_json(Path(folder, _CONFIG))
     for key, value in _fields(config):
         # Both can make transformers download kernels and run them.

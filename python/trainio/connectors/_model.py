@@ -1,4 +1,4 @@
-"""A connector with what converting a model takes: setting one up, saving, loading, tokenizers."""
+"""A connector with helpers to set up, save and load models and tokenizers."""
 
 import tempfile
 from collections.abc import Iterator

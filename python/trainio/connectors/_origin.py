@@ -1,4 +1,4 @@
-"""What a connector is made from: a path, a Hub model, or a name under a scheme of the user's."""
+"""The source of a connector: a path, a Hub model, or a name under a user-defined scheme."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -17,11 +17,11 @@ _STORAGE_SCHEMES = {"s3", "gs", "az", "http", "https"}
 
 @dataclass(frozen=True)
 class Origin:
-    """A source, split at its scheme. A path or a URL of storage has none, and is kept whole."""
+    """A source, split at its scheme. A path or a storage URL has no scheme, and is kept whole."""
 
     scheme: str | None
     location: str
-    # Of a Hub model that was pinned without the Hub: the files that the cache had then.
+    # For a Hub model that was pinned offline, the files that the cache had at that time.
     offline_files: list[str] | None = field(default=None, compare=False)
 
     @classmethod
@@ -36,12 +36,12 @@ class Origin:
 
     @property
     def is_on_hub(self) -> bool:
-        """NeMo's users write a local folder as `hf:///path`."""
+        """Whether this is a Hub model. NeMo's users write a local folder as `hf:///path`."""
         return self.scheme == HUB and not self.location.startswith(("/", "./"))
 
     @property
     def spelled(self) -> str:
-        """As trainio's own converters take it."""
+        """The source as trainio's own converters take it."""
         return f"hf://{self.location}" if self.is_on_hub else self.location
 
     def or_hub(self) -> "Origin":
@@ -70,11 +70,11 @@ class Origin:
         return as_path(self.location)
 
     def fetch_settings(self) -> StrPath:
-        """With a Hub model's config and tokenizer only."""
+        """Like `fetch`, but downloads only a Hub model's config and tokenizer."""
         return Path(hub.download_model(self.spelled, False)) if self.is_on_hub else self.fetch(list)
 
     def fetch_model(self) -> StrPath:
-        """With a Hub model's config, tokenizer, and weights in one format."""
+        """Like `fetch`, with a Hub model's config, tokenizer, and weights in one format."""
         return Path(hub.download_model(self.spelled, True)) if self.is_on_hub else self.fetch(list)
 
     def __str__(self) -> str:

@@ -48,7 +48,7 @@ def import_checkpoint(
         output: By default, the result goes into the cache.
         family: Chooses among registered connectors. By default it is read from the source.
         model: An object for the connector's `on_import`, which gives it the tokenizer.
-        overwrite: Converts again, and replaces what is there once the new result is whole.
+        overwrite: Converts again, and replaces the old result once the new one is complete.
         options: Those of the connector's `apply`. trainio's own are `to` ("nemo", "bridge" or
             "megatron"), `dtype` and `tokenizer`.
     """
@@ -80,7 +80,7 @@ def export_checkpoint(
         output: By default, the result goes into the cache.
         target: The scheme of a registered connector.
         family: Chooses among registered connectors. By default it is read from the source.
-        overwrite: Converts again, and replaces what is there once the new result is whole.
+        overwrite: Converts again, and replaces the old result once the new one is complete.
         options: Those of the connector's `apply`. trainio's own are `step`, `dtype`, `config`,
             `tokenizer`, `chat_template`, `adapter` ("merge" or "peft"), `base`, `max_shard_size`.
     """
@@ -96,7 +96,7 @@ def _run_own(
         options["dtype"] = str(options["dtype"])
     report = convert(origin.spelled, output, **options)
     log_notes(report["path"], report["notes"])
-    # The report's own name of a URL lacks the options that reach it.
+    # A URL in the report has lost its storage options, so prefer `output`.
     return Conversion(report, path=as_path(output or report["path"]))
 
 
@@ -125,7 +125,7 @@ def _find(
         try:
             family = family_of(origin.spelled)
         except TrainioError:
-            # Whichever converter takes all families has the better word on this source.
+            # The converter that takes all families will give a better error for this source.
             family = None
     kind = table.get((scheme, family)) or table.get((scheme, None))
     if kind or scheme == HUB:

@@ -176,7 +176,7 @@ class DataModule(pl.LightningDataModule):
 
     def _restart_training(self) -> Training:
         """Opens the training data anew, since the trainer or its run length may have changed."""
-        # A look at the batches before a fit must not move the fit's start.
+        # Iterating over the batches before a fit must not move the fit's start.
         is_new_fit = is_fitting(self.trainer) and self.trainer is not self._trained_by
         goes_on = self._training is not None and not is_new_fit
         state = self._pending_state or (self.state_dict() if goes_on else None)
@@ -202,7 +202,7 @@ class DataModule(pl.LightningDataModule):
             return _LooseBatches(loader, "train", self.pin_memory)
         batches = _EpochBatches(training, trainer, self.pin_memory)
         if trainer.limit_train_batches != 1.0 or isinstance(trainer.limit_train_batches, int):
-            # The length has the limit in it, rounded to whole steps.
+            # The length already includes the limit, rounded to whole steps.
             Coupling.of(trainer).override(trainer, "limit_train_batches", max(len(batches), 1))
         interval = Coupling.of(trainer).setting(trainer, "val_check_interval")
         if isinstance(interval, int) and trainer.check_val_every_n_epoch and trainer.current_epoch:
@@ -229,7 +229,7 @@ class DataModule(pl.LightningDataModule):
                 f"there is no {mode} data",
                 hint=f"give it a path or a share of `split`, and a `{LIMITS[mode]}` above 0",
             )
-        # Only a step that pulls a whole global batch needs fillers up to the end of one.
+        # Pad to a whole global batch only if a step pulls whole global batches.
         in_steps = trainer is not None and (
             pulls_whole_steps(trainer) or Coupling.of(trainer).limits_count_steps
         )
@@ -249,7 +249,7 @@ class DataModule(pl.LightningDataModule):
         return dict(self._pending_state or self._restart_training().state_dict())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Goes on from a saved position. One in another stream of samples is refused."""
+        """Resumes from a saved position. A state of another stream of samples is refused."""
         trainer = self.trainer
         if trainer is not None and trainer.state.status == "running" and not is_fitting(trainer):
             return  # Evaluating a checkpoint has no use for its place in the training data.
@@ -291,7 +291,7 @@ class DataModule(pl.LightningDataModule):
         return len(self._evaluation_batches(mode)) if is_open else 0
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, as `ddp_spawn` makes, opens its data anew."""
+        """Leaves out open data, so that a copy, such as `ddp_spawn` makes, opens it again."""
         state = self.state_dict() if self._trained_by else self._pending_state
         closed: dict[str, Any] = {"_training": None, "_trained_by": None, "_evaluation": {}}
         attributes: dict[str, Any] = with_private_names(vars(self) | closed)

@@ -26,8 +26,8 @@ _PLUGINS: "weakref.WeakSet[CheckpointIO]" = weakref.WeakSet()
 
 
 class CheckpointIO(plugins.CheckpointIO):
-    """For `Trainer(plugins=[CheckpointIO()])`. It writes ordinary `.ckpt` files, each whole or not
-    at all, and deletes an old one only after the saves before that have succeeded.
+    """A plugin for `Trainer(plugins=[CheckpointIO()])`. It writes ordinary `.ckpt` files
+    atomically, and deletes an old one only after the earlier saves have succeeded.
 
     Args:
         asynchronous: Return from a save once the state is copied. A failure is then raised by the
@@ -134,8 +134,8 @@ def _beside(file: Path) -> Path:
 
 
 def _save(snapshot: Any, file: Path | storage.Path) -> None:
-    # A link to a file beside it is Lightning's `last.ckpt`. Following it would overwrite one of the
-    # best checkpoints, so the link itself is replaced.
+    # A link to a file in the same folder is Lightning's `last.ckpt`. Following it would overwrite
+    # one of the best checkpoints, so the link itself is replaced.
     is_link = isinstance(file, Path) and file.is_symlink()
     if isinstance(file, Path) and is_link and file.resolve().is_relative_to(file.parent.resolve()):
         native.save_torch(snapshot, os.fspath(new := _beside(file)))
@@ -156,7 +156,7 @@ def _link(target: Path, link: Path) -> None:
 
 @cache
 def _make_model_checkpoint_wait() -> None:
-    """Wraps the methods in which `ModelCheckpoint` goes to the folder behind a plugin's back.
+    """Wraps the methods in which `ModelCheckpoint` bypasses the plugin to access the folder.
 
     They look for a free name, or make `last.ckpt` a link. They behave as before unless one of these
     plugins is still writing or removing a file.

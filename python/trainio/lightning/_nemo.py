@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def tokenizer_for_nemo(tokenizer: Any) -> Any:
-    """NeMo gives the data module's tokenizer to the model, so there a name will not do."""
+    """Loads a tokenizer name under NeMo, which passes the tokenizer object to the model."""
     if isinstance(tokenizer, str) and "nemo.lightning" in sys.modules:
         return import_module("nemo.collections.common.tokenizers").AutoTokenizer(tokenizer)
     return tokenizer
@@ -84,7 +84,7 @@ class DataSampler:
         return count
 
     def compute_consumed_samples(self, steps_since_resume: int = 0) -> int:
-        """The samples in finished steps. The data module knows it, so the argument is unused."""
+        """The samples in finished steps. The data module tracks them, so the argument is unused."""
         training = self._module._training
         return training.consumed_samples if training else 0
 
@@ -107,7 +107,7 @@ class DataSampler:
         self.trainer = trainer
 
     def transform_dataloader(self, dataloader: Any, consumed_samples: int = 0) -> Any:
-        """The loaders already deal the samples to the ranks."""
+        """Returns the loader unchanged, since it already divides the samples among the ranks."""
         return dataloader
 
     def on_megatron_step_start(self, step: Any) -> Any:

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainio._packed import PackedDataset
-from trainio._values import StrPath
+from trainio._packed import Files, PackedDataset
 from trainio.errors import UsageError
 from trainio.lightning._base import DataModule, Mode
 from trainio.lightning._nemo import tokenizer_for_nemo
 from trainio.lightning._training import Training
 
-Files = StrPath | Iterable[StrPath]
-
 
 class PackedFineTuningDataModule(DataModule):
     """Packs, reshuffled each epoch. Other keywords, such as `style`, go to `PackedDataset`.
+
+    `train` may be a blend, such as `[70, "chat.parquet", 30, "tools.parquet"]`, with `stages`.
 
     The files are opened at once, because NeMo asks for `seq_length` before anything is set up.
     """
@@ -27,6 +26,7 @@ class PackedFineTuningDataModule(DataModule):
         validation: Files | None = None,
         test: Files | None = None,
         *,
+        stages: Sequence[Mapping[str, Any]] = (),
         tokenizer: Any = None,
         micro_batch_size: int = 1,
         global_batch_size: int = 8,
@@ -43,7 +43,11 @@ class PackedFineTuningDataModule(DataModule):
                 "the data module makes its own epochs, so it takes no `max_num_samples`",
                 hint="set the trainer's `max_steps` or `max_epochs`",
             )
-        self._train = PackedDataset(train, tokenizer=tokenizer, **options)
+        self._train = PackedDataset(
+            train, tokenizer=tokenizer, stages=stages, seed=seed % 2**32, **options
+        )
+        if self._train._native.is_blend and not shuffle:
+            raise UsageError("a blend always shuffles its sources", hint="leave out `shuffle`")
         self._held_out = {
             mode: PackedDataset(files, tokenizer=tokenizer, **options)
             for mode, files in {"validation": validation, "test": test}.items()
@@ -66,13 +70,8 @@ class PackedFineTuningDataModule(DataModule):
         self.seed = seed
 
     def _open_training(self) -> Training:
-        loader = self._loader(
-            self._train,
-            evaluation=False,
-            shuffle=self.shuffle,
-            seed=self.seed,
-            **self._batch_sizes(),
-        )
+        order = {} if self._train._native.is_blend else {"shuffle": self.shuffle, "seed": self.seed}
+        loader = self._loader(self._train, evaluation=False, **order, **self._batch_sizes())
         return Training(loader, len(self._train), None)
 
     def _open_evaluation(self, mode: Mode) -> PackedDataset | None:

@@ -24,7 +24,7 @@ _T5_SPLIT = "999982,9,9"
 
 
 def _without_lone_weight(paths: Paths) -> Paths:
-    """NeMo makes no blend of one source, and in Megatron's order a blend has other samples."""
+    """Drops a lone source's weight as NeMo does. In Megatron's order, a blend has other samples."""
     if isinstance(paths, list | tuple) and len(paths) == 2:
         with suppress(TypeError, ValueError):
             if float(str(paths[0])) > 0:
@@ -103,7 +103,7 @@ class PreTrainingDataModule(DataModule):
                     "Megatron's order needs the length of the run",
                     hint="set `max_steps`, or `max_epochs=1`",
                 )
-            # The request decides every sample, so it is NeMo's, which takes no account of ramp-up.
+            # The requested length affects every sample, so match NeMo's, which ignores ramp-up.
             request = self.num_train_samples or (max_steps and max_steps * self.global_batch_size)
             loader = open_loader(request)
             whole_steps = self._schedule().round_down(0, len(loader.dataset))
@@ -124,7 +124,7 @@ class PreTrainingDataModule(DataModule):
         trainer = self.trainer
         interval = trainer and Coupling.of(trainer).setting(trainer, "val_check_interval")
         if self.order == "megatron" and mode == "validation" and isinstance(interval, int):
-            # NeMo asks for this many and reads only the first; the number decides which those are.
+            # NeMo requests this many samples and reads only the first, but the count affects them.
             request *= (self._max_steps() or 0) // interval + 1
         return self._build(mode, request)
 
@@ -142,7 +142,7 @@ class PreTrainingDataModule(DataModule):
 
 
 class BERTPreTrainingDataModule(PreTrainingDataModule):
-    """Masked tokens and sentence order. Without a tokenizer, it is uncased BERT's.
+    """Data for masked tokens and sentence order. The default tokenizer is uncased BERT's.
 
     `docs/lightning.md` describes the arguments. Other keywords go to `build_datasets`.
     """
@@ -211,7 +211,7 @@ class BERTPreTrainingDataModule(PreTrainingDataModule):
 
 
 class GPTPreTrainingDataModule(PreTrainingDataModule):
-    """The next token. Without a tokenizer, it is the one recorded with the corpus.
+    """Data for next-token prediction. The default tokenizer is the one recorded with the corpus.
 
     `docs/lightning.md` describes the arguments. Other keywords go to `build_datasets`.
     """
@@ -270,7 +270,7 @@ class GPTPreTrainingDataModule(PreTrainingDataModule):
 
 
 class T5PreTrainingDataModule(PreTrainingDataModule):
-    """Spans replaced by sentinels. Without a tokenizer, it is the one recorded with the corpus.
+    """Data for span corruption. The default tokenizer is the one recorded with the corpus.
 
     `docs/lightning.md` describes the arguments. Other keywords, such as the masking options, go
     to `build_datasets`.

@@ -141,7 +141,7 @@ class Coupling(pl.Callback):
         """Drops a loader that was asked for earlier, as by `estimated_stepping_batches`."""
         self.has_fit_started = True
         if self._was_interrupted:
-            # The step is served again whole, so what was begun of it must go.
+            # The interrupted step is served again from its start, so drop its partial gradients.
             pl_module.zero_grad()
             counts = {"global_step": trainer.global_step, "epoch": trainer.current_epoch}
             loop = trainer.fit_loop.state_dict()
@@ -170,7 +170,7 @@ class Coupling(pl.Callback):
             count = _Accumulation(count)
             count.first_batch = batch_idx
         self.override(trainer, "accumulate_grad_batches", count)
-        # The loggers' x axis, which Lightning reckons from the batch counters on a resume.
+        # This is the loggers' x axis, which Lightning derives from batch counters on a resume.
         trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
@@ -185,7 +185,7 @@ class Coupling(pl.Callback):
         self._was_interrupted |= self.training is not None
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        """Lets the trainer go on with other data."""
+        """Restores the trainer's settings, so that it can be used with other data."""
         if self.training is not None:
             for name in list(self._overrides):
                 setattr(trainer, name, self.setting(trainer, name))

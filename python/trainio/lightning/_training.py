@@ -1,6 +1,6 @@
 """The position of a training run, and how it is cut into Lightning's epochs.
 
-The stream of samples never restarts. An epoch is only a stretch of it that ends on a step.
+The stream of samples never restarts. An epoch is only a range of it that ends on a step.
 """
 
 from __future__ import annotations
@@ -52,9 +52,9 @@ class Training:
     """Owns the position. Lightning's counters follow from it, never the other way round.
 
     Args:
-        loader: At the start of the run.
+        loader: A loader at the start of the run.
         epoch_size: The samples in an epoch. `None` makes all of `max_steps` one epoch.
-        lengthen: Gives a loader of the same stream with at least so many samples. Packs need none.
+        lengthen: Gives a loader of the same stream with at least a given length. Packs need none.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class Training:
         self._is_restored = False
         # The trainer's own count is restored last, after it may have asked for a loader.
         self._restored_step: int | None = None
-        # Until the trainer has finished a batch of this epoch, an iterator may be a user's look.
+        # Until the trainer finishes a batch of this epoch, an iterator may be a user's preview.
         self.is_serving = False
         self._first_step: Step | None = None
 
@@ -86,7 +86,7 @@ class Training:
 
     @property
     def consumed_samples(self) -> int:
-        """The samples that the weights have learnt from: a fetched batch is not enough."""
+        """The samples that the weights were trained on, without batches that are only fetched."""
         step = self.step
         if step is None:
             return self.loader.consumed_samples
@@ -150,7 +150,7 @@ class Training:
         return end, self._num_batches_since(trainer, epoch) + num_left
 
     def mean_steps_per_epoch(self, trainer: pl.Trainer) -> int:
-        """Of the whole run, wherever it stands. Lightning estimates its steps from this."""
+        """The mean over the whole run, at any position. Lightning estimates its steps from it."""
         epoch = Epoch()
         while epoch.number < min(trainer.max_epochs or 1, _MAX_EPOCHS_AVERAGED):
             end = self._end_of_epoch(trainer, epoch, epoch.first_sample, epoch.first_step)
@@ -160,7 +160,7 @@ class Training:
         return -(-epoch.first_step // epoch.number)
 
     def look(self) -> Loader:
-        """A loader at the present position that does not move it."""
+        """A copy of the loader at the current position, for previewing batches."""
         loader = copy.copy(self.loader)
         loader.seek(self.consumed_samples)
         return loader
@@ -259,7 +259,7 @@ class Training:
 
 
 def _state_of_another_class(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Lightning files a data module's state under its class name, and NeMo's names differ."""
+    """Finds a state saved under another data module's class name, such as one of NeMo's."""
     values = checkpoint.values()
     states = [value for value in values if isinstance(value, dict) and "consumed_samples" in value]
     if len(states) != 1:

@@ -1,4 +1,5 @@
-//! PEFT's `adapter_config.json`. Every field is honoured, known not to matter, or refused.
+//! PEFT's `adapter_config.json`. Each field is applied, is known not to affect a merge, or is
+//! refused.
 
 use regex::Regex;
 use serde::Deserialize;
@@ -6,8 +7,9 @@ use serde_json::{Map, Value};
 use trainio_core::display::excerpt;
 use trainio_core::{Error, Result};
 
-/// Fields that only steer training or loading, or whose whole effect is in the saved tensors.
-const INERT: [&str; 18] = [
+/// Fields that a merge can ignore: they only affect training or loading, or their whole effect is
+/// already in the saved tensors.
+const IGNORED_FIELDS: [&str; 18] = [
     "astra_config",
     "auto_mapping",
     "base_model_name_or_path",
@@ -32,7 +34,7 @@ const PLAIN_INITS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"]
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Config {
+pub(super) struct Config {
     peft_type: String,
     pub task_type: Option<String>,
     r: Option<u64>,
@@ -82,7 +84,7 @@ struct Patterns {
 }
 
 impl Config {
-    pub fn parse(mut json: Value) -> Result<Self> {
+    pub(super) fn parse(mut json: Value) -> Result<Self> {
         if let Some(fields) = json.as_object_mut() {
             fields.retain(|_, value| !value.is_null());
         }
@@ -93,9 +95,10 @@ impl Config {
             ));
         }
         let mut config = Self::deserialize(json).map_err(|it| Error::bad_input(it.to_string()))?;
-        config.refuse_others()?;
-        // One text is a regular expression for the whole name. With Python's look-around it does
-        // not compile, and then the saved tensors alone say what was adapted.
+        config.refuse_unsupported_fields()?;
+        // A single string is a regex that must match the whole module name. A regex with Python's
+        // look-around does not compile here, and then only the saved tensors say which modules were
+        // adapted.
         let whole = |choice: &Option<OneOrMany<String>>| match choice {
             Some(OneOrMany::One(it)) if it != "all-linear" => {
                 Regex::new(&format!("^(?:{it})$")).ok()
@@ -120,7 +123,7 @@ impl Config {
         Ok(config)
     }
 
-    fn refuse_others(&self) -> Result<()> {
+    fn refuse_unsupported_fields(&self) -> Result<()> {
         if self.peft_type.is_empty() {
             return Err(Error::bad_input("it has no `peft_type`"));
         }
@@ -140,7 +143,11 @@ impl Config {
             Value::Object(fields) => !fields.is_empty(),
             other => *other != false,
         };
-        match self.others.iter().find(|(name, it)| is_set(it) && !INERT.contains(&name.as_str())) {
+        match self
+            .others
+            .iter()
+            .find(|(name, it)| is_set(it) && !IGNORED_FIELDS.contains(&name.as_str()))
+        {
             None => Ok(()),
             Some((name, value)) => Err(Error::unsupported(format!(
                 "`{name}` is {}, and trainio does not merge adapters with that setting",
@@ -151,7 +158,7 @@ impl Config {
     }
 
     /// The rank of a module's update, and what the update is multiplied by.
-    pub fn rank_and_scale(&self, module: &str) -> (u64, f64) {
+    pub(super) fn rank_and_scale(&self, module: &str) -> (u64, f64) {
         let first = |patterns: &[(Regex, f64)]| {
             patterns.iter().find(|(pattern, _)| pattern.is_match(module)).map(|it| it.1)
         };
@@ -160,21 +167,21 @@ impl Config {
         (rank as u64, alpha / if self.use_rslora { rank.sqrt() } else { rank })
     }
 
-    /// Whether PEFT gives this module, or one above it, a copy of its own.
-    pub fn is_saved_whole(&self, module: &str) -> bool {
+    /// Whether `modules_to_save` names this module or a parent, so that PEFT trains a full copy.
+    pub(super) fn is_saved_whole(&self, module: &str) -> bool {
         let module = format!("{module}.");
         self.modules_to_save.iter().any(|name| module.contains(&format!("{name}.")))
     }
 
-    /// Whether a list of targets asks for an update of `module`.
-    pub fn lists(&self, module: &str) -> bool {
+    /// Whether `target_modules` is a list that selects `module` for a low-rank update.
+    pub(super) fn is_listed_target(&self, module: &str) -> bool {
         matches!(self.target_modules, Some(OneOrMany::Many(_)))
-            && self.passes_over(module).is_none()
+            && self.excluding_field(module).is_none()
             && !self.is_saved_whole(module)
     }
 
-    /// The field because of which PEFT would not adapt `module`, and so would ignore its tensors.
-    pub fn passes_over(&self, module: &str) -> Option<&'static str> {
+    /// The config field that excludes `module`, if any. PEFT ignores an excluded module's tensors.
+    pub(super) fn excluding_field(&self, module: &str) -> Option<&'static str> {
         let is_named = |choice: &Option<OneOrMany<String>>, pattern: &Option<Regex>| match choice {
             Some(OneOrMany::Many(names)) => {
                 Some(names.iter().any(|it| module == it || module.ends_with(&format!(".{it}"))))
@@ -196,7 +203,8 @@ impl Config {
     }
 }
 
-/// A key matches whole components at the end of a module's name, and the first match counts.
+/// Compiles `rank_pattern` or `alpha_pattern`. A key matches whole components at the end of a
+/// module's name: `q_proj` matches `attn.q_proj`, but not `attn.xq_proj`. The first match wins.
 fn by_pattern(field: &str, entries: &Map<String, Value>) -> Result<Vec<(Regex, f64)>> {
     let entry = |(key, value): (&String, &Value)| {
         let wrong =

@@ -1,7 +1,7 @@
 //! `W + scale · B · A` as a lazy tensor, with DoRA's rescaling.
 //!
-//! A block is computed in float32 and rounded once. Its value does not depend on how the tensor is
-//! cut into blocks, and nothing is kept between blocks but DoRA's one number for each output.
+//! Each block is computed in float32 and rounded once. The result does not depend on how the tensor
+//! is cut into blocks. The only state kept between blocks is DoRA's scale for each output.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -13,7 +13,7 @@ use crate::blob::Blob;
 use crate::tensor::Elements;
 use crate::{Dtype, Region, Tensor, numbers};
 
-/// The float32 values of a block stay in the processor's cache between the steps.
+/// Blocks are small enough that their float32 values stay in the CPU cache between the steps.
 const BLOCK_ELEMENTS: u64 = 1 << 17;
 const MAX_BLOCK_ELEMENTS: u64 = 1 << 20;
 
@@ -22,21 +22,21 @@ const MAX_BLOCK_ELEMENTS: u64 = 1 << 20;
 pub struct LowRank {
     /// The factor that is applied first, of shape `[rank, in]`.
     pub a: Tensor,
-    /// The other, of shape `[out, rank]`.
+    /// The factor that is applied second, of shape `[out, rank]`.
     pub b: Tensor,
     /// What their product is multiplied by, such as alpha over rank.
     pub scale: f64,
-    /// For DoRA, the length that each output's merged weights get, of shape `[out]`.
+    /// For DoRA, the norm that each output's merged weights are rescaled to, of shape `[out]`.
     pub magnitude: Option<Tensor>,
 }
 
 impl LowRank {
-    /// `base`, of shape `[out, in]`, with this update in it. It keeps its type.
+    /// Adds this update to `base`, which has the shape `[out, in]`. The result has `base`'s dtype.
     pub fn merge_into(&self, base: &Tensor) -> Result<Tensor> {
         self.merge_as(base, base.dtype(), &Arc::default())
     }
 
-    /// [`LowRank::merge_into`] and [`Tensor::cast`] in one, so that there is still one rounding.
+    /// Combines [`LowRank::merge_into`] and [`Tensor::cast`], so that values are rounded only once.
     pub fn merge_as(
         &self,
         base: &Tensor,
@@ -46,7 +46,7 @@ impl LowRank {
         self.merge(base, false, to, num_overflows)
     }
 
-    /// A transposed base is `[in, out]`, as embeddings and GPT-2's layers are.
+    /// With `is_transposed`, `base` has the shape `[in, out]`, as in embeddings and GPT-2's layers.
     pub(crate) fn merge(
         &self,
         base: &Tensor,
@@ -74,14 +74,14 @@ impl LowRank {
             return Err(quantised(&format!("a tensor in {dtype}")));
         } else if base.dtype() == Dtype::F64 {
             return Err(Error::unsupported("merging works in float32, and the weight is float64")
-                .with_hint("convert the model with --dtype fp32 first"));
+                .with_hint("convert the model with `--dtype fp32` first"));
         }
         let (update, base, num_overflows) = (self.clone(), base.clone(), num_overflows.clone());
         let factors = Mutex::default();
         Tensor::new(to, &shape, Merged { update, base, is_transposed, to, num_overflows, factors })
     }
 
-    /// The shape of the weight that this fits.
+    /// The shape of the weight that this update applies to. `None` if the factors do not match.
     pub(crate) fn shape(&self, is_transposed: bool) -> Option<[u64; 2]> {
         let (&[rank, inputs], &[outputs, same]) = (self.a.shape(), self.b.shape()) else {
             return None;
@@ -102,12 +102,13 @@ struct Merged {
     is_transposed: bool,
     to: Dtype,
     num_overflows: Arc<AtomicU64>,
-    /// DoRA's factor for each output, once a block has needed those of weights outside itself.
+    /// DoRA's scale for every output. It is computed and cached when a block holds only some of an
+    /// output's weights, and so cannot compute the norm by itself.
     factors: Mutex<Option<Arc<[f32]>>>,
 }
 
 impl Merged {
-    /// The box of `W + scale · B · A`.
+    /// Computes one region of `W + scale · B · A`.
     fn sum(&self, region: &Region) -> Result<Vec<f32>> {
         let LowRank { a, b, scale, .. } = &self.update;
         let (of_outputs, of_inputs) = if self.is_transposed { (1, 0) } else { (0, 1) };
@@ -122,7 +123,8 @@ impl Merged {
         let mut values = Vec::<f32>::with_capacity(rows * columns);
         // SAFETY: with these strides the left factor has rows x rank values and the right one
         // rank x columns, as they were read. With a beta of zero the call writes all rows x
-        // columns values and reads none. An alpha of one keeps the rounding the same at tiles' edges.
+        // columns values and reads none. An alpha of one keeps the rounding the same at tiles'
+        // edges.
         unsafe {
             #[rustfmt::skip]
             matrixmultiply::sgemm(
@@ -144,7 +146,7 @@ impl Merged {
         Ok(values)
     }
 
-    /// The sum of squares of each output's weights in a box.
+    /// The sum of squares of each output's weights, within the region that `values` holds.
     fn squares(&self, values: &[f32], num_columns: usize) -> Vec<f64> {
         let add = |sums: &mut [f64], values: &[f32]| {
             sums.iter_mut()
@@ -164,7 +166,7 @@ impl Merged {
         values.chunks(num_columns).map(of_row).collect()
     }
 
-    /// DoRA's factors for the outputs of a box whose sum is `values`.
+    /// DoRA's scales for the outputs in `region`. `values` is that region of `W + scale · B · A`.
     fn factors(&self, magnitude: &Tensor, region: &Region, values: &[f32]) -> Result<Vec<f32>> {
         let (axis, width) = (usize::from(self.is_transposed), self.base.shape()[1]);
         let (start, count) = (region.offsets[axis], region.sizes[axis]);
@@ -203,7 +205,8 @@ impl Merged {
         Ok(sums)
     }
 
-    /// Each block reads one factor whole, which pays only with several rows for each rank.
+    /// Every block reads one whole factor. To make that cost small, a block has several times as
+    /// many rows as the rank.
     fn block_elements(&self) -> u64 {
         let (rank, width) = (self.update.a.shape()[0], self.base.shape()[1]);
         rank.saturating_mul(4).saturating_mul(width).clamp(BLOCK_ELEMENTS, MAX_BLOCK_ELEMENTS)
@@ -225,7 +228,7 @@ impl Merged {
             numbers::narrow(self.to, values, out);
         }
         if self.to == Dtype::F16 {
-            // Half-way from the largest float16 to the next power of two.
+            // Values round to infinity from 65,520, half-way between the largest float16 and 2^16.
             let overflows = values.iter().filter(|it| (65520.0..f32::INFINITY).contains(&it.abs()));
             self.num_overflows.fetch_add(overflows.count() as u64, Ordering::Relaxed);
         }
@@ -258,7 +261,7 @@ impl Elements for Merged {
     }
 }
 
-/// A box of a tensor, in float32.
+/// Reads a region of a tensor as float32.
 fn floats<const N: usize>(tensor: &Tensor, offsets: [u64; N], sizes: [u64; N]) -> Result<Vec<f32>> {
     let (region, mut bytes) = (Region { offsets: offsets.into(), sizes: sizes.into() }, Vec::new());
     tensor.read_to(&region, &mut bytes)?;

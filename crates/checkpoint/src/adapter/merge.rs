@@ -1,4 +1,5 @@
-//! A whole adapter, matched with a model's tensors. The result is the model that PEFT runs.
+//! Matches an adapter's tensors with a model's, and merges them. The merged model computes what
+//! PEFT computes with the adapter loaded.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use super::peft::Update;
 use super::vocabulary::{self, HEAD, is_architecture, is_same};
 use crate::{CastRule, Dtype, Node, Tensor};
 
-/// The types of model whose layers, but for the head, store their weights as `[in, out]`.
+/// Model types whose linear layers, except the head, store their weights as `[in, out]`.
 const TRANSPOSED_TYPES: [&str; 4] = ["gpt2", "openai-gpt", "imagegpt", "decision_transformer"];
 const TRANSPOSED_LAYERS: [&str; 4] = ["c_attn", "q_attn", "c_proj", "c_fc"];
 
@@ -23,17 +24,17 @@ pub(crate) struct Base<'a> {
     pub root: &'a Node,
     /// Its `config.json`, or null.
     pub config: &'a Value,
-    /// With a cast, changed tensors are rounded once, to their new type.
+    /// The requested cast, if any. Merged tensors are rounded once, directly to their new dtype.
     pub cast: Option<&'a CastRule>,
     pub num_overflows: &'a Arc<AtomicU64>,
 }
 
 pub(crate) struct Merged {
-    /// One dict of dotted names.
+    /// The merged model, as a flat dict with dotted names.
     pub root: Node,
-    /// What was put before every name of the base.
+    /// The prefix that the merge added to every name of the base model, such as `transformer.`.
     pub prefix: String,
-    /// The rows of the word embedding before and after, if they are known.
+    /// The number of rows in the word embedding before and after the merge, if it is known.
     pub num_rows: Option<(u64, u64)>,
     pub config: Value,
     pub notes: Vec<String>,
@@ -42,11 +43,11 @@ pub(crate) struct Merged {
 /// What happens to one tensor of the base.
 #[derive(Clone, Default)]
 struct Change {
-    /// A new value for it and for what is tied to it.
+    /// A replacement for this tensor and for any tensor that is tied to it.
     shared: Option<Tensor>,
     copy: Option<Tensor>,
     update: Option<Update>,
-    /// What `lora_bias` adds to a bias, before its scale.
+    /// The bias that `lora_bias` adds to this one, and the scale to multiply it by.
     addition: Option<(Tensor, f64)>,
 }
 
@@ -66,9 +67,10 @@ pub(crate) fn merge(adapter: &Peft, base: &Base) -> Result<Merged> {
     }
     let (mut changes, prefixes) = match_tensors(adapter, &old)?;
 
-    // An embedding that the adapter touches, and that the head is tied to.
+    // This ends up as the embedding's name only if the head is tied to the embedding and the
+    // adapter changes one of them.
     let mut tied = embedding.filter(|it| changes.contains_key(it) || changes.contains_key(HEAD));
-    // PEFT ties only modules that have these two names.
+    // PEFT's `ensure_weight_tying` only applies to modules named `lm_head` or `embed_tokens`.
     let is_kept_tied = adapter.config.ensure_weight_tying
         && (changes.contains_key(HEAD)
             || tied.as_ref().is_some_and(|it| it.ends_with("embed_tokens.weight")));
@@ -78,9 +80,9 @@ pub(crate) fn merge(adapter: &Peft, base: &Base) -> Result<Merged> {
             is_architecture(base.config, &["MaskedLM", "PreTraining", "Generation", "LMHead"]);
         let is_head_in_use = matches!(task, None | Some("CAUSAL_LM" | "SEQ_2_SEQ_LM"))
             && prefixes.of_base.is_empty();
-        let is_parted =
+        let is_untied =
             changes.get(embedding).is_some_and(|it| it.copy.is_some() || it.update.is_some());
-        let moves_head = may_be_tied && !is_causal && has_other_head && is_parted && !is_kept_tied;
+        let moves_head = may_be_tied && !is_causal && has_other_head && is_untied && !is_kept_tied;
         if moves_head && !is_head_in_use {
             notes.push(format!("the head is tied to `{embedding}`, and so changes with it"));
         }
@@ -100,7 +102,7 @@ pub(crate) fn merge(adapter: &Peft, base: &Base) -> Result<Merged> {
     }
     let mut new = HashMap::new();
     for (name, change) in &changes {
-        // A tied head that is not stored has the type of its embedding.
+        // A tied head that the checkpoint does not store is cast like its embedding.
         let stored = tied.as_ref().filter(|_| name == HEAD && !has_head).unwrap_or(name);
         let own = old[name].dtype();
         let dtype = base.cast.map_or(own, |rule| rule.dtype_of(stored, own));
@@ -117,7 +119,7 @@ pub(crate) fn merge(adapter: &Peft, base: &Base) -> Result<Merged> {
     }
     let is_left = |name: &&String| {
         !new.contains_key(*name)
-            && name.strip_suffix(".weight").is_some_and(|it| adapter.config.lists(it))
+            && name.strip_suffix(".weight").is_some_and(|it| adapter.config.is_listed_target(it))
     };
     let left: BTreeSet<_> = old.keys().filter(is_left).collect();
     if !left.is_empty() {
@@ -140,7 +142,8 @@ pub(crate) fn merge(adapter: &Peft, base: &Base) -> Result<Merged> {
         }
         None => {}
     }
-    // A file with a head is one of the whole model, in which the body has its name.
+    // Once a head is added, the checkpoint is that of the full model, so the backbone's tensors
+    // need the backbone's prefix, such as `transformer.`.
     let body = if is_head_added { prefixes.of_adapter.as_str() } else { "" };
     let leaves = base.root.leaves().into_iter().map(|(name, leaf)| {
         (
@@ -158,7 +161,7 @@ pub(crate) fn merge(adapter: &Peft, base: &Base) -> Result<Merged> {
     })
 }
 
-/// The change of each tensor of the base. An adapter's tensor that matches none is an error.
+/// Finds the change to each tensor of the base. Fails if an adapter tensor matches none of them.
 fn match_tensors(
     adapter: &Peft,
     old: &HashMap<String, Tensor>,
@@ -197,7 +200,7 @@ fn match_tensors(
     ))
 }
 
-/// Gives the embedding and the head what PEFT would apply to both.
+/// Applies to both the embedding and its tied head the changes that PEFT would apply to both.
 fn share(changes: &mut BTreeMap<String, Change>, embedding: &str, is_kept_tied: bool) {
     let [of_embedding, of_head] =
         [embedding, HEAD].map(|it| changes.remove(it).unwrap_or_default());
@@ -242,7 +245,8 @@ impl Change {
     }
 }
 
-/// PEFT goes by each layer's class, and saves `fan_in_fan_out` as it was for the last of them.
+/// Whether the weight is stored as `[in, out]`. `fan_in_fan_out` alone is unreliable: PEFT decides
+/// by each layer's class, and saves the value that it used for the last layer.
 fn is_transposed(
     name: &str,
     update: &Update,

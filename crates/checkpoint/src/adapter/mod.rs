@@ -1,7 +1,7 @@
 //! Low-rank adapters, merged into their base as its tensors are read.
 //!
-//! [`LowRank`] is the arithmetic for one weight, whoever stored the adapter. The rest reads what
-//! PEFT saves, for [`convert_merged`](crate::convert_merged).
+//! [`LowRank`] does the arithmetic for one weight, and works with adapters in any format. The other
+//! modules read PEFT's format, for [`convert_merged`](crate::convert_merged).
 
 mod config;
 mod low_rank;

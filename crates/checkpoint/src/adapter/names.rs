@@ -1,23 +1,24 @@
-//! From the names of a model in memory to those of its checkpoint.
+//! Maps an adapter's parameter names to the names in the base model's checkpoint.
 //!
-//! The two may differ by the name of the model's body: published GPT-2 lacks `transformer.`, and an
-//! adapter of `BertModel` lacks `bert.`. One such difference holds for a whole adapter.
+//! The two may differ by the backbone's prefix: the published GPT-2 checkpoint lacks
+//! `transformer.`, and an adapter of `BertModel` lacks `bert.`. The same prefix applies to all of
+//! an adapter's names.
 
 use std::collections::{BTreeSet, HashMap};
 
 use crate::Tensor;
 
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Prefixes {
-    /// What only the adapter's names start with.
+pub(super) struct Prefixes {
+    /// The prefix that only the adapter's names have.
     pub of_adapter: String,
-    /// What only the checkpoint's do.
+    /// The prefix that only the checkpoint's names have.
     pub of_base: String,
 }
 
 impl Prefixes {
-    /// The difference with which the most of `wanted` are found, and none if that does as well.
-    pub fn best(wanted: &[String], base: &HashMap<String, Tensor>) -> Self {
+    /// The prefix that finds the most of `wanted` in `base`. In a tie, no prefix is used.
+    pub(super) fn best(wanted: &[String], base: &HashMap<String, Tensor>) -> Self {
         let body = |name: &String| Some(format!("{}.", name.split_once('.')?.0));
         let mut choices = BTreeSet::from([Self::default()]);
         choices.extend(
@@ -29,12 +30,12 @@ impl Prefixes {
             |it: &Self| wanted.iter().filter(|name| it.find(name, base).is_none()).count();
         let fewest = choices.iter().map(num_missing).min();
         let best: Vec<_> = choices.iter().filter(|it| Some(num_missing(it)) == fewest).collect();
-        // With two bodies that both fit, such as an encoder and a decoder, neither is a match.
+        // If two prefixes fit equally well, such as `encoder.` and `decoder.`, neither is chosen.
         if let [only] = best[..] { only.clone() } else { Self::default() }
     }
 
     /// The checkpoint's name for the parameter `name`.
-    pub fn find(&self, name: &str, base: &HashMap<String, Tensor>) -> Option<String> {
+    pub(super) fn find(&self, name: &str, base: &HashMap<String, Tensor>) -> Option<String> {
         let moved =
             name.strip_prefix(&self.of_adapter).map(|rest| format!("{}{rest}", self.of_base));
         let spellings = |name: String| {

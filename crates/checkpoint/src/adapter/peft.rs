@@ -1,10 +1,10 @@
-//! A saved PEFT adapter: its config, and its tensors by what they do.
+//! A saved PEFT adapter: its config, its low-rank updates and the full tensors that it replaces.
 
 use std::collections::BTreeMap;
 
 use trainio_core::{Error, ErrorKind, Progress, Result};
 use trainio_store::Location;
-use trainio_store::hub::{ADAPTER_WEIGHTS as WEIGHTS, Model};
+use trainio_store::hub::{ADAPTER_WEIGHTS as WEIGHTS, Repository};
 
 use super::config::Config;
 use super::{LowRank, token_ids};
@@ -12,7 +12,7 @@ use crate::Tensor;
 use crate::blob::Blob;
 use crate::folder::Folder;
 use crate::formats::hugging_face::{self, Companion};
-use crate::one_save::of_one_save;
+use crate::one_save::retry_if_replaced;
 
 const CONFIG: &str = "adapter_config.json";
 const TOKENIZER_FILES: [&str; 11] = [
@@ -30,7 +30,8 @@ const TOKENIZER_FILES: [&str; 11] = [
 ];
 const TEMPLATES: &str = "additional_chat_templates";
 
-/// The ends of the keys of one module's update, in the order of [`Update::new`]'s parts.
+/// The key suffixes of one module's update, each with its index in the array that [`Update::new`]
+/// takes.
 const PARTS: [(&str, usize); 7] = [
     (".lora_A.weight", 0),
     (".lora_embedding_A", 0),
@@ -44,26 +45,27 @@ const PARTS: [(&str, usize); 7] = [
 pub(crate) struct Peft {
     pub folder: Location,
     pub(super) config: Config,
-    /// By the name of the module.
+    /// The low-rank updates, by module name.
     pub(super) updates: BTreeMap<String, Update>,
     pub(super) replacements: Vec<Replacement>,
 }
 
 #[derive(Clone)]
 pub(super) struct Update {
-    /// The stored name of one of its tensors.
+    /// The stored name of its `lora_A` tensor, for error messages.
     pub key: String,
     pub low_rank: LowRank,
     pub bias: Option<Tensor>,
     pub is_embedding: bool,
 }
 
-/// A parameter that is stored whole.
+/// A parameter that the adapter stores in full, rather than as a low-rank update.
 pub(super) struct Replacement {
     pub key: String,
     pub name: String,
     pub tensor: Tensor,
-    /// Whether it is a trained copy. If not, it also replaces whatever is tied to the parameter.
+    /// Whether it is a trained copy from `modules_to_save`, which replaces only this parameter.
+    /// Otherwise it also replaces the parameters that are tied to this one.
     pub is_copy: bool,
 }
 
@@ -71,9 +73,9 @@ type Parts = [Option<(String, Tensor)>; 4];
 
 impl Peft {
     /// Opens a folder, a file in it, or `hf://org/name[@revision]`.
-    pub fn open(source: &str, progress: &dyn Progress) -> Result<Self> {
-        let mut folder = match Model::from_uri(source)? {
-            Some(model) => model.snapshot(choose, progress)?.folder,
+    pub(crate) fn open(source: &str, progress: &dyn Progress) -> Result<Self> {
+        let mut folder = match Repository::from_uri(source)? {
+            Some(model) => model.snapshot(files_to_download, progress)?.folder,
             None => Location::parse(source)?,
         };
         trainio_cache::recover(&folder)?;
@@ -104,14 +106,19 @@ impl Peft {
             ));
         };
         let read = || Ok((files.json(CONFIG)?, hugging_face::read(&files, weights)?.root));
-        let ((config, root), _) = of_one_save(read)?;
+        let ((config, root), _) = retry_if_replaced(read)?;
         let config =
             Config::parse(config).map_err(|it| it.at(format!("`{}`", folder.join(CONFIG))))?;
         let tensors = root.tensors()?;
-        Self::sort(folder, config, tensors).map_err(|it| it.at(format!("the adapter `{source}`")))
+        Self::from_tensors(folder, config, tensors)
+            .map_err(|it| it.at(format!("the adapter `{source}`")))
     }
 
-    fn sort(folder: Location, config: Config, tensors: Vec<(String, Tensor)>) -> Result<Self> {
+    fn from_tensors(
+        folder: Location,
+        config: Config,
+        tensors: Vec<(String, Tensor)>,
+    ) -> Result<Self> {
         if tensors.is_empty() {
             return Err(Error::bad_input("it holds no tensor")
                 .with_hint("save it again; under ZeRO-3 or FSDP, gather the weights first"));
@@ -147,13 +154,13 @@ impl Peft {
     }
 
     /// The numbers of low-rank updates and of whole tensors.
-    pub fn counts(&self) -> (usize, usize) {
+    pub(crate) fn counts(&self) -> (usize, usize) {
         (self.updates.len(), self.replacements.len())
     }
 
-    /// Puts a tokenizer that was saved with the adapter in place of the base's, and says so.
-    /// `num_rows` are those of the embedding before and after the merge, which it must fit.
-    pub fn adjust_companions(
+    /// If a tokenizer was saved with the adapter, uses it instead of the base's and returns a note.
+    /// `num_rows` is the embedding's size before and after the merge. The tokenizer must fit it.
+    pub(crate) fn adjust_companions(
         &self,
         companions: &mut Vec<Companion>,
         num_rows: Option<(u64, u64)>,
@@ -188,7 +195,7 @@ impl Peft {
         }
         companions.retain(|(name, _)| !is_of_tokenizer(name));
         for name in names {
-            companions.push((name.clone(), Blob::closed(&self.folder.join(name))?));
+            companions.push((name.clone(), Blob::open_unheld(&self.folder.join(name))?));
         }
         Ok(Some("the tokenizer is the one that was saved with the adapter".into()))
     }
@@ -214,7 +221,7 @@ impl Update {
         } else if a.shape()[0] != rank {
             let cause = format!("`{key}` has rank {}, not {rank}", a.shape()[0]);
             return Err(disagrees("r` or `rank_pattern", cause));
-        } else if let Some(field) = config.passes_over(module).filter(|_| !is_tied_head) {
+        } else if let Some(field) = config.excluding_field(module).filter(|_| !is_tied_head) {
             return Err(disagrees(field, format!("PEFT would ignore `{key}`")));
         }
         let optional = |field, is_on: bool, part: Option<(String, Tensor)>| match (is_on, part) {
@@ -232,7 +239,7 @@ fn is_of_tokenizer(name: &str) -> bool {
     TOKENIZER_FILES.contains(&name) || name.starts_with(&format!("{TEMPLATES}/"))
 }
 
-fn choose(mut names: Vec<String>) -> Vec<String> {
+fn files_to_download(mut names: Vec<String>) -> Vec<String> {
     let weights = WEIGHTS.into_iter().find(|it| names.iter().any(|name| name == it));
     names.retain(|name| name == CONFIG || Some(&**name) == weights || is_of_tokenizer(name));
     names

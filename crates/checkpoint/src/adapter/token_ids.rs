@@ -7,20 +7,21 @@ use trainio_core::display::{grouped, names};
 use trainio_core::{Error, Result};
 
 use crate::blob::Blob;
+use crate::damage::damaged;
 use crate::formats::hugging_face::Companion;
-use crate::{damaged, json};
+use crate::json;
 
-/// A tokenizer's files among others, and the rows of its model's embedding.
-pub(crate) type Pairing<'a> = (&'a [Companion], u64);
+/// A model's companion files, which include its tokenizer, and the number of its embedding rows.
+pub(crate) type ModelFiles<'a> = (&'a [Companion], u64);
 
-/// Refuses a tokenizer with ids that the merged model has no row for.
+/// Refuses a tokenizer that has ids beyond the last row of the merged model's embedding.
 ///
-/// Some published models have such tokens already, as Gemma 3 1B has one for images. Those are the
-/// base's own, and a tokenizer that only repeats them is no worse than the base's.
-pub(crate) fn check_fit(base: Pairing, merged: Pairing) -> Result<()> {
-    let mut surplus = beyond_the_rows(merged)?;
+/// Some published models already have such tokens, such as the image token of Gemma 3 1B. A token
+/// is therefore allowed if the base's tokenizer has it, with the same id and also without a row.
+pub(crate) fn check_fit(base: ModelFiles, merged: ModelFiles) -> Result<()> {
+    let mut surplus = tokens_without_rows(merged)?;
     let Some(&last) = surplus.keys().next_back() else { return Ok(()) };
-    let known = beyond_the_rows(base)?;
+    let known = tokens_without_rows(base)?;
     surplus.retain(|id, token| known.get(id) != Some(token));
     if surplus.is_empty() {
         return Ok(());
@@ -38,8 +39,8 @@ pub(crate) fn check_fit(base: Pairing, merged: Pairing) -> Result<()> {
     ))
 }
 
-/// The tokens whose ids have no row, by id.
-fn beyond_the_rows((files, num_rows): Pairing) -> Result<BTreeMap<u64, String>> {
+/// The tokens that have no embedding row, by id.
+fn tokens_without_rows((files, num_rows): ModelFiles) -> Result<BTreeMap<u64, String>> {
     let mut found = BTreeMap::<u64, String>::new();
     let (mut listed, mut named) = (HashSet::<String>::new(), BTreeSet::<String>::new());
     let mut add = |id: Option<u64>, token: Option<&str>| {
@@ -82,8 +83,8 @@ fn beyond_the_rows((files, num_rows): Pairing) -> Result<BTreeMap<u64, String>> 
             _ => {}
         }
     }
-    // Transformers gives the next id to a special token that is only named, as it is after
-    // `tokenizer.pad_token = "[PAD]"`.
+    // A special token may be named without being in the vocabulary, as happens after
+    // `tokenizer.pad_token = "[PAD]"`. Transformers gives it the next free id.
     let unlisted = named.into_iter().filter(|token| !listed.contains(token));
     found.extend((listed.len() as u64..).zip(unlisted).filter(|(id, _)| *id >= num_rows));
     Ok(found)
@@ -106,7 +107,8 @@ fn special_tokens(config: &Value) -> Vec<String> {
     texts.filter(|it| !it.is_empty()).map(String::from).collect()
 }
 
-/// A dict from tokens to ids, or Unigram's list of tokens with their scores.
+/// Calls `add` for each token. `vocabulary` is a dict from token to id, or Unigram's list of tokens
+/// with their scores.
 fn add_vocabulary(vocabulary: &Value, add: &mut impl FnMut(Option<u64>, Option<&str>)) {
     for (token, id) in vocabulary.as_object().into_iter().flatten() {
         add(id.as_u64(), Some(token));
@@ -116,7 +118,8 @@ fn add_vocabulary(vocabulary: &Value, add: &mut impl FnMut(Option<u64>, Option<&
     }
 }
 
-/// The tokens of a SentencePiece model, or the lines of tiktoken's file of the same name.
+/// The tokens of a SentencePiece model. tiktoken also uses the name `tokenizer.model`, for a text
+/// file, and then each line counts as a token.
 fn pieces(file: &Blob) -> Result<Vec<String>> {
     #[derive(prost::Message)]
     struct Model {

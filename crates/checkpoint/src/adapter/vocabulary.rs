@@ -1,4 +1,4 @@
-//! The word embedding and the output head, which may be one weight and may have grown.
+//! The word embedding and the output head, which may be tied and may have been resized.
 
 use std::collections::HashMap;
 
@@ -7,12 +7,12 @@ use trainio_core::{Error, Result};
 
 use crate::{BLOCK_BYTES, Tensor};
 
-pub const HEAD: &str = "lm_head.weight";
+pub(super) const HEAD: &str = "lm_head.weight";
 const EMBEDDINGS: [&str; 6] =
     ["embed_tokens", "wte", "word_embeddings", "embed_in", "tok_embeddings", "shared"];
 
-/// The name of the word embedding. Of several, it is the one nearest to the top of the model.
-pub fn embedding(base: &HashMap<String, Tensor>) -> Option<String> {
+/// The name of the word embedding. If several match, the least deeply nested one is chosen.
+pub(super) fn embedding(base: &HashMap<String, Tensor>) -> Option<String> {
     let is_embedding = |name: &&String| {
         let module = name.strip_suffix(".weight").and_then(|it| it.rsplit('.').next());
         module.is_some_and(|it| EMBEDDINGS.contains(&it))
@@ -21,21 +21,21 @@ pub fn embedding(base: &HashMap<String, Tensor>) -> Option<String> {
 }
 
 /// The number of tokens that the model has an embedding for.
-pub fn num_rows(base: &HashMap<String, Tensor>, config: &Value) -> Option<u64> {
+pub(super) fn num_rows(base: &HashMap<String, Tensor>, config: &Value) -> Option<u64> {
     let rows = |name: &str| base.get(name)?.shape().first().copied();
     let stated = config["text_config"]["vocab_size"].as_u64().or(config["vocab_size"].as_u64());
     embedding(base).and_then(|name| rows(&name)).or(stated).or_else(|| rows(HEAD))
 }
 
 /// Whether an architecture in the model's config has one of `words` in its name.
-pub fn is_architecture(config: &Value, words: &[&str]) -> bool {
+pub(super) fn is_architecture(config: &Value, words: &[&str]) -> bool {
     let mut names =
         config["architectures"].as_array().into_iter().flatten().filter_map(Value::as_str);
     names.any(|name| words.iter().any(|word| name.contains(word)))
 }
 
 /// Whether the bytes are equal. It stops at the first block that differs.
-pub fn is_same(a: &Tensor, b: &Tensor) -> Result<bool> {
+pub(super) fn is_same(a: &Tensor, b: &Tensor) -> Result<bool> {
     if a.identity() == b.identity() || (a.dtype(), a.shape()) != (b.dtype(), b.shape()) {
         return Ok(a.identity() == b.identity());
     }
@@ -50,10 +50,10 @@ pub fn is_same(a: &Tensor, b: &Tensor) -> Result<bool> {
     Ok(true)
 }
 
-/// The old and the new number of tokens, if the embedding has changed only in that.
+/// The vocabulary size before and after the merge, if the embedding's number of rows has changed.
 ///
-/// Every other change of shape is an error, and so is a head that has not kept up.
-pub fn resized(
+/// Any other change of shape is an error, and so is a head that was not resized with the embedding.
+pub(super) fn resized(
     old: &HashMap<String, Tensor>,
     new: &HashMap<String, Tensor>,
 ) -> Result<Option<(u64, u64)>> {
@@ -83,8 +83,8 @@ pub fn resized(
     Ok(sizes)
 }
 
-/// Sets a field of the language model's config, which a multimodal model keeps one level down.
-pub fn set(config: &mut Value, field: &str, value: impl Into<Value>) {
+/// Sets a field of the language model's config. A multimodal model keeps that in `text_config`.
+pub(super) fn set(config: &mut Value, field: &str, value: impl Into<Value>) {
     let (value, is_nested) = (value.into(), config["text_config"].is_object());
     if is_nested {
         config["text_config"][field] = value.clone();

@@ -1,19 +1,20 @@
 //! The tensors that transformers holds in float32 when it loads a model in a 16-bit type.
 //!
-//! A model names them in `_keep_in_fp32_modules_strict`, or in `_keep_in_fp32_modules` if only
-//! float16 is too narrow, or it creates them as float32. `tests/checkpoint/test_cast.py` compares
-//! the table with the installed transformers, and names each tensor on which they disagree.
+//! A model lists them in `_keep_in_fp32_modules_strict`, or in `_keep_in_fp32_modules` if only
+//! float16 needs the exception, or it simply creates them as float32.
+//! `tests/checkpoint/test_cast.py` compares the table with the installed transformers, and names
+//! each tensor on which they disagree.
 
 use regex::RegexSet;
 use serde_json::Value;
 
 use crate::{Dtype, Tensor};
 
-/// The model types, where a last `*` stands for any ending; what they hold in float32; and what
-/// they also hold so in place of float16.
+/// A row has three columns: the model types (a trailing `*` matches any suffix), a regex for the
+/// tensors that always stay in float32, and a regex for those that stay only in a cast to float16.
 ///
-/// As in transformers, a pattern may match anywhere in a name. After the names of the modules come
-/// those under which a checkpoint stores the same tensors.
+/// As in transformers, a regex may match anywhere in a name. It lists the modules' names first, and
+/// then any other names under which checkpoints store the same tensors.
 type Row = (&'static str, &'static str, &'static str);
 
 const TABLE: &[Row] = &[
@@ -97,18 +98,19 @@ const TABLE: &[Row] = &[
     ("zaya", "balancing_biases", ""),
 ];
 
-/// A router's bias decides which experts a token goes to, and its trained values lie closer together
-/// than 16 bits can tell apart. It is kept in every model.
+/// A router's bias decides which experts a token goes to, and its trained values lie closer
+/// together than 16 bits can tell apart. It is kept in every model.
 const ROUTER_BIAS: &str = "e_score_correction_bias|expert_bias";
 const ROUTER: &str = r"(^|\.)(gate|router)\.((linear|wg|classifier)\.)?weight$";
-/// For a checkpoint with no config: the names in the table that say by themselves what they are.
+/// The row for a checkpoint with no config. It has the names from the table that are distinctive
+/// enough to match without knowing the model type.
 const UNKNOWN_MODEL: Row = (
     "",
     r"(^|\.)(sinks|attn_sink|A_log|dt_bias|router_bias|balancing_biases)$",
     r"DenseReluDense\.wo\.|time_decay|time_first|query_tokens|qformer\.|indexer\.weights_proj",
 );
 
-/// For each tensor, whether the model holds it in float32 in place of the type `to`.
+/// For each tensor, whether the model keeps it in float32 when it is loaded as `to`.
 pub(super) fn find(to: Dtype, config: &Value, tensors: &[(String, Tensor)]) -> Vec<bool> {
     if to.size() >= Dtype::F32.size() {
         return vec![false; tensors.len()];
@@ -134,7 +136,8 @@ pub(super) fn find(to: Dtype, config: &Value, tensors: &[(String, Tensor)]) -> V
     tensors.iter().map(|(name, _)| patterns.is_match(name)).collect()
 }
 
-/// The type of the model and those of its parts, whose lists transformers joins.
+/// The `model_type` of the config and of each nested config. Transformers combines the float32
+/// lists of all these submodels.
 fn model_types(config: &Value) -> Vec<&str> {
     let parts = config.as_object().into_iter().flat_map(|it| it.values()).flat_map(model_types);
     config["model_type"].as_str().filter(|it| !it.is_empty()).into_iter().chain(parts).collect()

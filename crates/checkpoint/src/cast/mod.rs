@@ -1,4 +1,4 @@
-//! Which tensors `--dtype` leaves alone. Every command that casts asks here.
+//! Decides which tensors `--dtype` leaves unchanged. Every command that casts uses this rule.
 //!
 //! A cast changes what transformers would cast when it loads the model in that type. Three kinds of
 //! tensor keep their type: those that the model holds in float32, quantised weights with their
@@ -18,15 +18,17 @@ use serde_json::Value;
 use trainio_core::Result;
 use trainio_core::display::{counted, grouped};
 
+use crate::damage::is_damage;
 use crate::formats::hugging_face;
+use crate::tree::split_leaves;
 use crate::{Checkpoint, Dtype, Format, Node, Tensor};
 
-/// Why a cast leaves a tensor in its type.
+/// Why a cast leaves a tensor's dtype unchanged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum KeptBecause {
-    /// The model holds it in float32, as it does a router.
+    /// The model keeps it in float32, as with the weights of an MoE router.
     Float32,
     /// It is a quantised weight, or a scale of one.
     Quantised,
@@ -44,7 +46,7 @@ impl fmt::Display for KeptBecause {
     }
 }
 
-/// What a cast to one type leaves alone in one checkpoint.
+/// Which tensors of one checkpoint keep their dtype in a cast to a given dtype.
 #[derive(Clone, Debug)]
 pub struct CastRule {
     to: Dtype,
@@ -69,7 +71,7 @@ impl CastRule {
         Self { to, kept: tensors.iter().enumerate().filter_map(reason).collect() }
     }
 
-    /// Why the tensor of this name is not cast. `None` if it is, or has the type already.
+    /// Why the named tensor is not cast. `None` if it is cast, or already has the target dtype.
     pub fn keeps(&self, name: &str) -> Option<KeptBecause> {
         self.kept.get(name).copied()
     }
@@ -79,7 +81,8 @@ impl CastRule {
         if old.is_wide_float() && self.keeps(name).is_none() { self.to } else { old }
     }
 
-    /// One sentence for each reason among `kept`, for a report whose `kept` field lists them all.
+    /// Summarises `kept` in one sentence per reason. Long lists are cut short, and refer to the
+    /// report's `kept` field.
     pub fn notes(kept: &[(String, KeptBecause)]) -> Vec<String> {
         const MAX_NAMED: usize = 12;
         let mut by_reason = BTreeMap::<_, Vec<_>>::new();
@@ -100,7 +103,7 @@ impl CastRule {
     }
 }
 
-/// The cast of one conversion, decided before anything is merged into its tensors.
+/// Which tensors a conversion casts. This is decided before an adapter is merged.
 pub(crate) struct CastPlan {
     pub rule: CastRule,
     /// The tensors that keep their type, by their names in the output.
@@ -110,9 +113,14 @@ pub(crate) struct CastPlan {
 
 impl CastPlan {
     /// `tensors` are those of `source` that are selected, under their new names.
-    pub fn new(to: Dtype, source: &Checkpoint, tensors: &[(String, Tensor)]) -> Result<Self> {
-        let (all, _) = crate::examine::split(&source.root);
-        // Selecting or renaming can take away the part of a name that tells, or add it.
+    pub(crate) fn new(
+        to: Dtype,
+        source: &Checkpoint,
+        tensors: &[(String, Tensor)],
+    ) -> Result<Self> {
+        let (all, _) = split_leaves(&source.root);
+        // Selecting or renaming can remove or add the part of a name that a rule matches, so both
+        // the original and the new names are checked.
         let mut reasons = HashMap::new();
         for config in configs(source)? {
             for named in [&all[..], tensors] {
@@ -130,14 +138,14 @@ impl CastPlan {
         Ok(Self { num_cast: tensors.iter().filter(is_cast).count(), rule, kept })
     }
 
-    /// Follows a merge that has put `prefix` before every name.
-    pub fn add_prefix(&mut self, prefix: &str) {
+    /// Updates the planned names after a merge has added `prefix` to every tensor's name.
+    pub(crate) fn add_prefix(&mut self, prefix: &str) {
         self.kept.iter_mut().for_each(|(name, _)| name.insert_str(0, prefix));
         self.rule.kept = self.kept.iter().cloned().collect();
     }
 
     /// Casts a tree whose tensors have the planned names.
-    pub fn apply(&self, root: &mut Node, num_overflows: &Arc<AtomicU64>) -> Result<()> {
+    pub(crate) fn apply(&self, root: &mut Node, num_overflows: &Arc<AtomicU64>) -> Result<()> {
         let tensors = root.tensors()?.into_iter().filter(|it| self.rule.keeps(&it.0).is_some());
         let kept: HashMap<_, _> = tensors.map(|(_, tensor)| (tensor.identity(), tensor)).collect();
         root.map_tensors(|it| {
@@ -149,14 +157,14 @@ impl CastPlan {
     }
 }
 
-/// The configs that may describe `source`. One that merely lies beside a file may be another
-/// model's, so then the file is also judged as if it had none.
+/// The configs to apply the cast rule with. A `config.json` that merely sits beside a single file
+/// may belong to another model, so such a file is also checked with no config.
 fn configs(source: &Checkpoint) -> Result<Vec<Value>> {
     let config = hugging_face::config(source);
     Ok(match (source.format, config) {
         (Format::HuggingFace, config) => vec![config?],
         (_, Ok(config)) if !config.is_null() => vec![config, Value::Null],
-        (_, Err(error)) if !crate::run::is_damage(&error) => return Err(error),
+        (_, Err(error)) if !is_damage(&error) => return Err(error),
         _ => vec![Value::Null],
     })
 }

@@ -1,4 +1,4 @@
-//! Quantised weights and the floats that give them their meaning.
+//! Finds quantised weights, and the scales, zero points and code books needed to dequantise them.
 
 use std::collections::HashSet;
 
@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::module_and_leaf;
 use crate::Tensor;
 
-/// Names that only quantisers use, as parts of a tensor's own name.
+/// Substrings that only quantisers use in the last component of a tensor's name.
 const ALWAYS: [&str; 13] = [
     "weight_scale",
     "weight_global_scale",
@@ -23,13 +23,14 @@ const ALWAYS: [&str; 13] = [
     "amax_history",
     "SCB",
 ];
-/// Names of scales that lie apart from any quantised weight, as those of the KV cache do.
+/// Names of scales that belong to no weight, such as those of the KV cache. They only count in a
+/// quantised model.
 const IN_A_QUANTISED_MODEL: [&str; 6] =
     ["k_scale", "v_scale", "q_scale", "kv_scale", "prob_scale", "output_scale"];
-/// Parts of the name of a scale or a code book, in the module of a quantised weight.
+/// Substrings that mark a scale or a code book, if the same module has a quantised weight.
 const BESIDE_A_WEIGHT: [&str; 8] =
     ["scale", "zero", "biases", "offset", "shift", "max", "codebook", "centroid"];
-/// How the names of integers that hold packed weights end.
+/// Name suffixes of integer tensors that hold packed weights.
 const PACKED: [&str; 13] = [
     "weight", "_packed", "_blocks", "_proj", "qzeros", "scales", "W_q", "codes", "indices",
     "_data", "qdata", "state1", "state2",
@@ -37,7 +38,8 @@ const PACKED: [&str; 13] = [
 
 /// For each tensor, whether it is a quantised weight or belongs to one.
 pub(super) fn find(config: &Value, tensors: &[(String, Tensor)]) -> Vec<bool> {
-    // bitsandbytes puts its state below the weight, whose packed bytes may pose as any float type.
+    // bitsandbytes may store packed weights under any float dtype, so they are recognised by their
+    // state: `X.weight.absmax` marks `X.weight`.
     let packed_by_bitsandbytes: HashSet<_> =
         tensors.iter().filter_map(|(name, _)| name.strip_suffix(".absmax")).collect();
     let is_weight = |(name, tensor): &(String, Tensor)| {
@@ -49,7 +51,7 @@ pub(super) fn find(config: &Value, tensors: &[(String, Tensor)]) -> Vec<bool> {
         is_narrow_float || is_packed || packed_by_bitsandbytes.contains(name.as_str())
     };
     let weights = tensors.iter().filter(|it| is_weight(it));
-    // A scale lies beside its weight, or below it.
+    // A scale of `X.weight` is named either like `X.scale` or like `X.weight.scale`.
     let modules: HashSet<_> = weights.flat_map(|it| [module_and_leaf(&it.0).0, &it.0]).collect();
     let is_quantised_model = !modules.is_empty() || !config["quantization_config"].is_null();
     let is_scale = |name: &str| {

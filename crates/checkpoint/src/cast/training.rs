@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use super::module_and_leaf;
 use crate::Tensor;
 
-/// The words that make a single number a counter or a setting, wherever it is.
+/// Words that mark a one-element tensor as a counter or a setting, in any module.
 const WORDS: [&str; 20] = [
     "step",
     "steps",
@@ -29,24 +29,27 @@ const WORDS: [&str; 20] = [
     "loss",
     "best",
 ];
-/// Those whose words could also be a model's.
+/// Names that must match in full, because a model's tensors could contain their single words.
 const NAMES: [&str; 4] = ["learning_rate", "cur_scale", "growth_tracker", "_growth_tracker"];
-/// Parts of the names under which trainers keep everything but the model.
-const HOLDERS: [&str; 7] = ["optim", "sched", "scaler", "callbacks", "loops", "rng", "metrics"];
-/// What an optimizer keeps for each element of a parameter. Torch casts these with the parameter.
+/// Substrings of the keys under which trainers store their state other than the model.
+const TRAINER_STATE_KEYS: [&str; 7] =
+    ["optim", "sched", "scaler", "callbacks", "loops", "rng", "metrics"];
+/// Optimizer state with one value per element of a parameter. Torch casts it with the parameter.
 const MOMENTS: [&str; 4] = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"];
 
 /// For each tensor, whether it is a counter or a setting.
 pub(super) fn find(tensors: &[(String, Tensor)]) -> Vec<bool> {
     let is_single = |tensor: &Tensor| tensor.region().volume() == 1;
-    // An optimizer under any name has a `step` beside its other numbers, such as NAdam's `mu_product`.
+    // An optimizer's state may be under any key, but it has a `step` beside its other scalars, such
+    // as NAdam's `mu_product`.
     let steps = tensors.iter().filter(|(_, tensor)| is_single(tensor));
     let with_step: HashSet<_> = steps.filter_map(|(name, _)| name.strip_suffix(".step")).collect();
     let is_found = |(name, tensor): &(String, Tensor)| {
         let (module, leaf) = module_and_leaf(name);
         let has_part = |part| name.split('.').any(|it| it == part);
-        let is_held = HOLDERS.iter().any(|it| module.to_lowercase().contains(it));
-        // The learning rates of a scheduler are a list, so the last part of their names is a number.
+        let is_held = TRAINER_STATE_KEYS.iter().any(|it| module.to_lowercase().contains(it));
+        // The learning rates of a scheduler are a list, so the last part of their names is a
+        // number.
         let own_name = name.rsplit('.').find(|it| it.parse::<u64>().is_err()).unwrap_or(leaf);
         // A gradient scaler that was saved by itself has `scale` at the top.
         let is_known = name == "scale"

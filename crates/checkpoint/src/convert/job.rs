@@ -1,4 +1,4 @@
-//! One conversion: the transformed tree, how it is written, and what did not fit.
+//! One conversion: transforms the tree, writes it, and reports what the format could not hold.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -37,7 +37,7 @@ pub(super) struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    pub fn new(
+    pub(super) fn new(
         source: &Location,
         adapter: Option<&Peft>,
         output: &'a Location,
@@ -137,11 +137,11 @@ impl<'a> Job<'a> {
         })
     }
 
-    pub fn write(
+    pub(super) fn write(
         &self,
         output: &mut dyn Output,
         progress: &dyn Progress,
-    ) -> Result<torch::Changes> {
+    ) -> Result<torch::Simplified> {
         let (folder, metadata, mut changes) = (self.output, &self.source.metadata, Vec::new());
         for (name, blob) in &self.companions {
             let file = output.create(&folder.join(name))?;
@@ -172,7 +172,11 @@ impl<'a> Job<'a> {
         Ok(changes)
     }
 
-    pub fn report(&self, files: Vec<(Location, u64)>, simplified: torch::Changes) -> ConvertReport {
+    pub(super) fn report(
+        &self,
+        files: Vec<(Location, u64)>,
+        simplified: torch::Simplified,
+    ) -> ConvertReport {
         let (mut left_out, mut untied, mut notes) = (Vec::new(), Vec::new(), self.notes.clone());
         if self.target == Target::Safetensors {
             let values = self.root.leaves().into_iter().filter(|(_, it)| !it.has_tensors());
@@ -234,7 +238,7 @@ fn kind_of_output(output: &Location, options: &ConvertOptions) -> Result<(Target
     let (target, is_folder) = match (options.to, by_extension) {
         (Some(asked), Some(implied)) if asked != implied => {
             return Err(Error::usage(format!(
-                "`{output}` names a {implied} file, but --to is {asked}"
+                "`{output}` names a {implied} file, but `--to` is {asked}"
             )));
         }
         (asked, implied) => (asked.or(implied).unwrap_or(Target::Safetensors), implied.is_none()),
@@ -245,7 +249,7 @@ fn kind_of_output(output: &Location, options: &ConvertOptions) -> Result<(Target
         ))
         .with_hint("end the name of a file in .safetensors or .pt"));
     } else if options.max_shard_size.is_some() && !(is_folder && target == Target::Safetensors) {
-        return Err(Error::usage("--max-shard-size needs a folder of safetensors as the output"));
+        return Err(Error::usage("`--max-shard-size` needs a folder of safetensors as the output"));
     }
     Ok((target, is_folder))
 }

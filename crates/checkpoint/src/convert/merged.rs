@@ -16,13 +16,14 @@ pub struct MergeReport {
     pub converted: ConvertReport,
     /// The weights that got a low-rank update.
     pub num_merged: usize,
-    /// The tensors that the adapter holds whole.
+    /// The number of tensors that the adapter stores in full, and that replace the base's.
     pub num_replaced: usize,
 }
 
 /// [`convert`](super::convert), with a PEFT adapter merged in after renaming and before casting.
 ///
-/// `adapter` is its folder or `hf://org/name[@revision]`. Every tensor of it must find its place.
+/// `adapter` is its folder or `hf://org/name[@revision]`. Each of its tensors must match a tensor
+/// of the model.
 pub fn convert_merged(
     source: &Location,
     adapter: &str,
@@ -32,13 +33,14 @@ pub fn convert_merged(
 ) -> Result<MergeReport> {
     let adapter = Peft::open(adapter, progress)?;
     let job = Job::new(source, Some(&adapter), output, options)?;
-    // A second run would merge twice, and beside an adapter's files a loader would apply it again.
-    let is_adapters = job.is_folder && output.join("adapter_config.json").try_exists()?
+    // Writing over the base would make a second run merge twice. Writing beside an adapter's files
+    // would make a loader apply the adapter again.
+    let holds_adapter = job.is_folder && output.join("adapter_config.json").try_exists()?
         || output.parent().is_same_file(&adapter.folder)
             && output.file_name().starts_with("adapter_");
     let is_source = |old: &Location| job.source.files.iter().any(|it| it.is_same_file(old));
-    if is_adapters || job.replaced_files()?.iter().any(is_source) {
-        let what = if is_adapters { "an adapter" } else { "the base model" };
+    if holds_adapter || job.replaced_files()?.iter().any(is_source) {
+        let what = if holds_adapter { "an adapter" } else { "the base model" };
         return Err(Error::usage(format!("cannot merge into `{output}`, which holds {what}"))
             .with_hint("write to another name"));
     }

@@ -1,6 +1,7 @@
-//! Takes the turn at a conversion's output, and then finds it finished, refuses it or writes it.
+//! Locks a conversion's output and writes it. Without `overwrite`, an existing output is accepted
+//! if it is identical and refused otherwise.
 
-use trainio_cache::{FolderWriter, Options, Superseded};
+use trainio_cache::{BuildOptions, FolderWriter, Superseded};
 use trainio_core::{Error, ErrorKind, Progress, Result, Unit};
 use trainio_store::{Location, Staged, publish};
 
@@ -40,16 +41,17 @@ fn to_file(job: &Job, overwrite: bool, progress: &dyn Progress) -> Result<Conver
 fn to_folder(job: &mut Job, overwrite: bool, progress: &dyn Progress) -> Result<ConvertReport> {
     let folder = job.output;
     let is_in_place = job.source.files.iter().any(|it| it.parent().is_same_file(folder));
-    // No link in the output may lead the job to replace a source that is elsewhere.
+    // The writer is told the source files, so that a symlink in the output folder cannot make it
+    // replace a source that is stored elsewhere.
     let source_folder = job.source.model_entry.as_ref().map(Location::parent);
     let sources = job.source.files.iter().cloned().chain(source_folder).filter(|_| !is_in_place);
-    let options = Options { overwrite, sources: sources.collect(), ..Options::default() };
+    let options = BuildOptions { overwrite, sources: sources.collect(), ..BuildOptions::default() };
     let writer = FolderWriter::begin(folder, &options, progress)?;
-    job.spare_documents(&writer, progress)?;
+    job.keep_user_documents(&writer, progress)?;
     let replaced = job.replaced_files()?;
     if !overwrite && (!replaced.is_empty() || job.would_replace_companions()) {
         let report = compare(job, progress)?;
-        // The same shards are not the same checkpoint if a loader would start from another file.
+        // Identical shards are not enough if a loader would pick another checkpoint in the folder.
         return match job.loaded_instead(&report.files)? {
             Some(other) => Err(Error::exists(folder, format!("has other content in `{other}`"))),
             None => Ok(report),
@@ -74,7 +76,7 @@ fn to_folder(job: &mut Job, overwrite: bool, progress: &dyn Progress) -> Result<
     writer.finish(&superseded, progress).map(|()| report)
 }
 
-/// The report of a job whose output is there already, byte for byte.
+/// Checks that the existing output equals, byte for byte, what the job would write.
 fn compare(job: &Job, progress: &dyn Progress) -> Result<ConvertReport> {
     progress.begin("comparing", Some(num_bytes(job)), Unit::Bytes);
     let mut old = Comparison::default();

@@ -1,4 +1,5 @@
-//! What a conversion replaces, and when that would lose something.
+//! Finds the files that a conversion replaces, and refuses to overwrite a source if data would be
+//! lost.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -15,8 +16,9 @@ use crate::formats::{dcp, hugging_face};
 use crate::{Format, open};
 
 impl Job<'_> {
-    /// The files of the checkpoints that are at the output now. Readers open the last ones first.
-    pub fn replaced_files(&self) -> Result<Vec<Location>> {
+    /// The checkpoint files that exist at the output now. Entry files, such as an index, come after
+    /// the files that they name.
+    pub(super) fn replaced_files(&self) -> Result<Vec<Location>> {
         if !self.is_folder || !self.output.exists() {
             return Ok(Vec::from_iter(Some(self.output.clone()).filter(Location::exists)));
         }
@@ -38,18 +40,19 @@ impl Job<'_> {
         Ok(files)
     }
 
-    pub fn reads_any(&self, files: &[Location]) -> bool {
-        files.iter().any(self.is_read())
+    pub(super) fn reads_any(&self, files: &[Location]) -> bool {
+        files.iter().any(self.is_source_file())
     }
 
-    /// A file is converted in place only under its own name, and not through a link to it.
-    pub fn refuse_link_to_source(&self) -> Result<()> {
+    /// Refuses an output that is a symlink to a source file. To convert a file in place, the source
+    /// and the output must give the same name.
+    pub(super) fn refuse_link_to_source(&self) -> Result<()> {
         let output = self.output;
         let is_named = |it: &Location| {
             it.file_name() == output.file_name() && it.parent().is_same_file(&output.parent())
         };
         let is_link = output.local_path().is_some_and(Path::is_symlink);
-        if !is_link || !self.is_read()(output) || self.source.files.iter().any(is_named) {
+        if !is_link || !self.is_source_file()(output) || self.source.files.iter().any(is_named) {
             return Ok(());
         }
         Err(Error::usage(format!(
@@ -58,8 +61,8 @@ impl Job<'_> {
         .with_hint("delete the link, or choose another output"))
     }
 
-    /// Tells whether a file is one of the source's, under any name.
-    fn is_read(&self) -> impl Fn(&Location) -> bool {
+    /// Returns a test for whether a path is one of the source's files, after resolving symlinks.
+    fn is_source_file(&self) -> impl Fn(&Location) -> bool {
         let real = |file: &Location| match file.local_path().map(Path::canonicalize) {
             Some(Ok(path)) => Location::from(path).identity(),
             _ => file.identity(),
@@ -68,8 +71,8 @@ impl Job<'_> {
         move |file| sources.contains(&real(file))
     }
 
-    /// The file that a loader would start from, if it is none of `written`.
-    pub fn loaded_instead(&self, written: &[Location]) -> Result<Option<Location>> {
+    /// The file that a loader would open first in the output folder, unless it is in `written`.
+    pub(super) fn loaded_instead(&self, written: &[Location]) -> Result<Option<Location>> {
         let folder = Folder::Disk(self.output.clone());
         let indexes = dcp::index_names(&folder)?;
         let first =
@@ -77,16 +80,17 @@ impl Job<'_> {
         Ok(first.map(|name| self.output.join(name)).filter(|it| !written.contains(it)))
     }
 
-    /// Where the checkpoints of the source's kind start, in a loader's order. An adapter and a
-    /// model can share a folder.
+    /// The entry files in `folder` that are of the source's kind, in the order that a loader tries
+    /// them. The kind matters because an adapter and a model can share a folder.
     fn own_entries(&self, folder: &Folder) -> impl Iterator<Item = &'static str> {
         let stems = [false, true].map(|is_torch| hugging_face::stem(&self.source, is_torch));
         let is_own = move |entry: &&str| stems.iter().any(|it| entry.split('.').next() == Some(it));
         hugging_face::entries(folder).filter(is_own)
     }
 
-    /// Copies no README or licence over one that trainio did not write, or that was edited since.
-    pub fn spare_documents(
+    /// Skips copying a README or licence if the output has one that trainio did not write, or that
+    /// was edited afterwards.
+    pub(super) fn keep_user_documents(
         &mut self,
         writer: &FolderWriter,
         progress: &dyn Progress,
@@ -104,7 +108,7 @@ impl Job<'_> {
         Ok(())
     }
 
-    pub fn would_replace_companions(&self) -> bool {
+    pub(super) fn would_replace_companions(&self) -> bool {
         let is_other = |(name, new): &(String, Blob)| {
             let old = self.output.join(name);
             old.exists() && old.read().ok() != new.read_all().ok()
@@ -112,9 +116,9 @@ impl Job<'_> {
         self.companions.iter().any(is_other)
     }
 
-    /// The source is about to be replaced, so whatever the output lacks would be gone for good.
-    pub fn refuse_loss(&self, report: &ConvertReport, replaced: &[Location]) -> Result<()> {
-        let is_read = self.is_read();
+    /// Refuses to replace the source if the output lacks any of its content, which would be lost.
+    pub(super) fn refuse_loss(&self, report: &ConvertReport, replaced: &[Location]) -> Result<()> {
+        let is_source_file = self.is_source_file();
         let is_part_of_more = self.source.run_step.is_some()
             || matches!(
                 self.source.format,
@@ -132,7 +136,7 @@ impl Job<'_> {
             format!("{} that the cast makes infinite", counted(report.num_overflows, "value"))
         } else if is_part_of_more || !self.source.notes.is_empty() {
             "what it holds beside these tensors".into()
-        } else if let Some(other) = replaced.iter().find(|it| !is_read(it)) {
+        } else if let Some(other) = replaced.iter().find(|it| !is_source_file(it)) {
             format!("`{other}`")
         } else if self.is_flattened {
             "its nesting".into()
@@ -146,7 +150,7 @@ impl Job<'_> {
     }
 }
 
-/// Whether this is written for people, so that no loader reads it.
+/// Whether the file is documentation, such as a README or a licence, which no loader reads.
 fn is_document(name: &str) -> bool {
     let name = name.to_lowercase();
     let starts = ["readme", "license", "licence", "notice", "copying"];

@@ -1,4 +1,5 @@
-//! The files beside the weights of two checkpoints, compared by content or else by bytes.
+//! Compares the files beside two checkpoints' weights: by parsed content if possible, else by
+//! bytes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem::discriminant;
@@ -9,14 +10,14 @@ use trainio_core::{Progress, Result};
 use super::{Diff, DiffOptions, compare_tensors};
 use crate::blob::Blob;
 use crate::contents::{Content, Contents, Part};
+use crate::damage::is_damage;
 use crate::examine::describe;
-use crate::run::is_damage;
 use crate::tree::join;
 use crate::{BLOCK_BYTES, Node, json};
 
-/// One changed token can move every id of a vocabulary, so only so many values of a file are named.
+/// The most differences to list per file. One changed token can shift every id in a vocabulary.
 const MAX_VALUES: usize = 20;
-/// A longer list, such as the state of a random generator, differs as a whole.
+/// A longer list, such as the state of a random generator, is reported as a single difference.
 const MAX_ITEMS: usize = 16;
 
 pub(super) fn compare(
@@ -27,8 +28,8 @@ pub(super) fn compare(
 ) -> Result<()> {
     let is_narrowed =
         options.weights_only || options.select_a.is_some() || options.select_b.is_some();
-    // A model is the same with or without a copy of its tokenizer. A training run is not the same
-    // without its optimizer.
+    // A file that only one side has is a difference only for training checkpoints. A model is the
+    // same without a copy of its tokenizer, but a run is not the same without its optimizer.
     let needs_all = a.is_folder && b.is_folder && (a.is_training_save() || b.is_training_save());
     let mut pairs = BTreeMap::<_, [Option<&Part>; 2]>::new();
     let mut not_read = BTreeSet::from_iter([a, b].into_iter().flat_map(|it| it.not_read.clone()));
@@ -39,11 +40,11 @@ pub(super) fn compare(
             .for_each(|part| pairs.entry(&part.name).or_default()[side] = Some(part));
     }
     for (name, pair) in pairs {
-        let mut pass_over = |reason: &str| _ = not_read.insert((name.clone(), reason.into()));
+        let mut skip = |reason: &str| _ = not_read.insert((name.clone(), reason.into()));
         // Transformers applies an adapter that lies beside the weights.
         let is_needed = needs_all || a.is_folder && b.is_folder && name == "adapter_config.json";
         match pair {
-            _ if is_narrowed => pass_over("only the weights are compared"),
+            _ if is_narrowed => skip("only the weights are compared"),
             [Some(a), Some(b)] => {
                 let num_before = report.num_differences();
                 compare_parts([a, b], (options, needs_all), report, progress)?;
@@ -54,8 +55,8 @@ pub(super) fn compare(
             }
             [Some(_), None] if is_needed => report.only_in_a.push(name.clone()),
             [None, Some(_)] if is_needed => report.only_in_b.push(name.clone()),
-            [Some(_), None] => pass_over("only A has it"),
-            [None, _] => pass_over("only B has it"),
+            [Some(_), None] => skip("only A has it"),
+            [None, _] => skip("only B has it"),
         }
     }
     report.not_read.extend(not_read);
@@ -70,7 +71,7 @@ fn compare_parts(
 ) -> Result<()> {
     match (&a.content, &b.content) {
         (Content::State(ours), Content::State(theirs)) => {
-            // A tensor that cannot be read leaves only the bytes to go by.
+            // If a tensor is unreadable, the files are compared byte by byte instead.
             if let (Ok(mut of_a), Ok(mut of_b)) = (ours.tensors(), theirs.tensors()) {
                 of_a.iter_mut().chain(&mut of_b).for_each(|(name, _)| *name = a.qualified(name));
                 compare_tensors(&of_a, &of_b, options.tolerance, report, progress)?;
@@ -85,7 +86,7 @@ fn compare_parts(
             match json::read(ours).and_then(|ours| Ok([ours, json::read(theirs)?])) {
                 Ok(mut values) => {
                     if ["config.json", "generation_config.json"].contains(&a.name.as_str()) {
-                        drop_incidental(&mut values, (a, options, needs_all), report);
+                        drop_irrelevant_fields(&mut values, (a, options, needs_all), report);
                     }
                     let [ours, theirs] = values.map(json::to_node);
                     compare_values(a, &ours, &theirs, report);
@@ -127,10 +128,12 @@ fn compare_parts(
     Ok(())
 }
 
-/// Takes out of two configs what says nothing about the model. Programs differ in which defaults
-/// they write. So a setting that only one has is named and is no difference, unless one version of
-/// transformers wrote both, or they belong to a training run.
-fn drop_incidental(
+/// Removes from two configs the fields that do not describe the model, such as `_name_or_path`.
+///
+/// Programs differ in which defaults they write, so a setting that only one config has is listed as
+/// unmatched and is not a difference. It does count as a difference if the same version of
+/// transformers wrote both configs, or if they belong to a training run.
+fn drop_irrelevant_fields(
     configs: &mut [serde_json::Value; 2],
     (part, options, needs_all): (&Part, &DiffOptions, bool),
     report: &mut Diff,
@@ -199,7 +202,8 @@ fn compare_values(part: &Part, a: &Node, b: &Node, report: &mut Diff) {
 
 type Found<'a> = Vec<(String, Option<&'a Node>, Option<&'a Node>)>;
 
-/// Both files have one format, so here a class, a type and a missing key all count.
+/// Collects the values that differ. Both files have the same format, so a different class or type,
+/// or a missing key, counts as a difference.
 fn find_differences<'a>(
     a: Option<&'a Node>,
     b: Option<&'a Node>,
@@ -207,7 +211,7 @@ fn find_differences<'a>(
     found: &mut Found<'a>,
 ) {
     let is_same = match (a, b) {
-        // Tensors are compared apart.
+        // Tensors are compared separately, by `compare_tensors`.
         (Some(Node::Tensor(_)) | None, Some(Node::Tensor(_)) | None) => true,
         (Some(Node::Record(ours, a)), Some(Node::Record(theirs, b))) if ours == theirs => {
             match ours.as_str() {
@@ -242,7 +246,8 @@ fn find_differences<'a>(
     }
 }
 
-/// A set is pickled in the order of its hashes, which changes from process to process.
+/// The members of a set, sorted. Python pickles a set in hash order, which varies between
+/// processes.
 fn members(content: &Node) -> BTreeSet<String> {
     let lists = content.children().into_iter().flat_map(|(_, list)| list.children());
     lists.map(|(_, member)| member.as_key()).collect()

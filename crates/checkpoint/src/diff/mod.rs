@@ -20,7 +20,7 @@ pub struct DiffOptions {
     pub select_a: Option<String>,
     /// Compares only this subtree of the second.
     pub select_b: Option<String>,
-    /// The largest difference that still counts as equal. With one, types may differ too.
+    /// The largest difference that still counts as equal. If it is set, dtypes may differ too.
     pub tolerance: Option<f64>,
     /// Leaves out the other files of a folder, such as the config and the optimizer.
     pub weights_only: bool,
@@ -35,11 +35,11 @@ pub struct Difference {
     pub a: String,
     /// The type and shape in the second.
     pub b: String,
-    /// The elements that differ. `None` if the shapes do.
+    /// The number of elements that differ. `None` if the shapes differ.
     pub num_different: Option<u64>,
     /// The largest difference between finite values.
     pub max_difference: Option<f64>,
-    /// The places where only one side is NaN or a given infinity.
+    /// The number of values that differ where at least one side is NaN or infinite.
     pub num_non_finite: u64,
 }
 
@@ -54,21 +54,22 @@ pub struct Diff {
     pub max_difference: f64,
     /// Tensors that only the first has, and the files of a training run that only it has.
     pub only_in_a: Vec<String>,
-    /// The same for the second.
+    /// Tensors that only the second has, and the files of a training run that only it has.
     pub only_in_b: Vec<String>,
     /// Tensors that differ.
     pub different: Vec<Difference>,
-    /// Other values that differ, and files whose bytes do: the name and both sides.
+    /// Non-tensor values that differ, and files whose bytes differ, as `(name, first, second)`.
     pub different_values: Vec<(String, String, String)>,
-    /// Other values that only one has. Not every format can hold them, so they are no difference.
+    /// Non-tensor values that only one side has. They do not count as differences, because not
+    /// every format can hold them.
     pub unmatched_values: Vec<String>,
     /// The files beside the weights that count as equal.
     pub equal_files: Vec<String>,
-    /// Those that differ. A tensor or value in one is named `FILE/NAME`.
+    /// The files beside the weights that differ. A tensor or value in one is named `FILE/NAME`.
     pub different_files: Vec<String>,
-    /// What the verdict does not cover, each with the reason.
+    /// The files that were not compared, each with the reason.
     pub not_read: Vec<(String, String)>,
-    /// What opening either one had to say.
+    /// Notes from opening the two checkpoints and comparing their files.
     pub notes: Vec<String>,
 }
 
@@ -100,7 +101,7 @@ pub fn diff(
     let mut report = Diff { notes, ..Diff::default() };
     compare_tensors(&ours, &theirs, options.tolerance, &mut report, progress)?;
     compare_values(&a.weights.root, &b.weights.root, &mut report);
-    // The header of safetensors names its framework, which says nothing about the tensors.
+    // The `format` key in a safetensors header only names the framework, so it is ignored.
     let [of_a, of_b] = [&a, &b].map(|side| {
         let strings = side.weights.metadata.iter().filter(|(key, _)| *key != "format");
         Node::dict(
@@ -196,7 +197,8 @@ fn compare(name: &str, a: &Tensor, b: &Tensor, progress: &dyn Progress) -> Resul
             largest =
                 gaps.filter(|gap| *gap < 1 << 32).fold(largest, |most, gap| most.max(gap as f64));
         }
-        // Floats do not tell large integers or the two zeros apart, and bytes do.
+        // Bytes are compared where possible, because as floats `0.0` equals `-0.0` and large
+        // integers can round to the same value.
         num_different += if is_same_type {
             let size = a.dtype().size() as usize;
             bytes_a.chunks(size).zip(bytes_b.chunks(size)).filter(|(a, b)| a != b).count()
@@ -229,7 +231,8 @@ fn compare_values(a: &Node, b: &Node, report: &mut Diff) {
     report.unmatched_values.extend(theirs.into_keys());
 }
 
-/// Formats differ in what they do to containers, so only names and content count.
+/// Compares only keys and contents, because formats store containers differently: a tuple may come
+/// back as a list.
 fn is_same_value(a: &Node, b: &Node) -> bool {
     let ([mut ours, mut theirs], is_plain) = ([a.children(), b.children()], |it: &Node| {
         !matches!(it, Node::Dict(_) | Node::List(_) | Node::Tuple(_))

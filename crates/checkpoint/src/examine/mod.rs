@@ -13,7 +13,7 @@ pub(crate) use self::verify::check_files;
 pub use self::verify::{NonFinite, Verification, verify};
 use crate::contents::{Content, Contents, Part};
 use crate::formats::safetensors::Metadata;
-use crate::tree::ties;
+use crate::tree::{Named, split_leaves, ties};
 use crate::{Dtype, FileKind, Format, Node, Tensor};
 
 /// One tensor of an [`Inspection`].
@@ -27,11 +27,12 @@ pub struct TensorInfo {
     pub shape: Vec<u64>,
     /// The size of its elements.
     pub num_bytes: u64,
-    /// An earlier tensor that is stored in the same place.
+    /// The name of an earlier tensor that shares this one's storage.
     pub tied_to: Option<String>,
 }
 
-/// A file beside the weights, such as a config or an optimizer. Shards under one index count as one.
+/// A file beside the weights, such as a config or an optimizer. Shards under one index count as
+/// one.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct OtherFile {
@@ -43,7 +44,7 @@ pub struct OtherFile {
     pub num_bytes: u64,
     /// Its tensors, each named `FILE/NAME`.
     pub tensors: Vec<TensorInfo>,
-    /// Its other values under such names, in a few words. Those of JSON are not listed.
+    /// Short descriptions of its non-tensor values, also named `FILE/NAME`. Empty for a JSON file.
     pub values: Metadata,
     /// Why it could not be opened.
     pub fault: Option<String>,
@@ -54,19 +55,19 @@ pub struct OtherFile {
 pub struct Inspection {
     /// How it is stored.
     pub format: Format,
-    /// The training step, if it says.
+    /// The training step, if the checkpoint records one.
     pub step: Option<i64>,
     /// The number of tensors.
     pub num_tensors: usize,
-    /// Their elements. Here and in the sizes, a tie counts once.
+    /// The total number of elements. Tied tensors count once, here and in the sizes below.
     pub num_elements: u64,
-    /// Their size.
+    /// The total size of the tensors.
     pub num_bytes: u64,
-    /// Their size in each type.
+    /// The total size of the tensors of each dtype.
     pub bytes_by_dtype: BTreeMap<Dtype, u64>,
     /// Every tensor.
     pub tensors: Vec<TensorInfo>,
-    /// Every other value, in a few words.
+    /// A short description of every non-tensor value.
     pub values: Metadata,
     /// The strings in the header of safetensors.
     pub metadata: Metadata,
@@ -76,7 +77,7 @@ pub struct Inspection {
     pub other_files: Vec<OtherFile>,
     /// The entries of that folder that were not looked into, each with the reason.
     pub not_read: Vec<(String, String)>,
-    /// What was passed over, or chosen, on the way to it.
+    /// Notes from opening it, such as a damaged step that was skipped.
     pub notes: Vec<String>,
 }
 
@@ -94,7 +95,7 @@ pub fn inspect(location: &Location) -> Result<Inspection> {
 
 pub(crate) fn list(contents: &Contents) -> Inspection {
     let checkpoint = &contents.weights;
-    let (readable, others) = split(&checkpoint.root);
+    let (readable, others) = split_leaves(&checkpoint.root);
     let (tensors, mut num_elements, mut bytes_by_dtype) =
         (describe_all(&readable), 0, BTreeMap::new());
     for tensor in tensors.iter().filter(|it| it.tied_to.is_none()) {
@@ -148,24 +149,10 @@ fn describe_values(values: Named<&Node>) -> Metadata {
     values.into_iter().map(|(name, value)| (name, describe(value).into())).collect()
 }
 
-type Named<T> = Vec<(String, T)>;
-
-/// The tensors that can be read, and all else.
-pub(crate) fn split(root: &Node) -> (Named<Tensor>, Named<&Node>) {
-    let (mut tensors, mut others) = (Vec::new(), Vec::new());
-    for (name, leaf) in root.leaves() {
-        match leaf {
-            Node::Tensor(tensor) => tensors.push((name, tensor.clone())),
-            _ => others.push((name, leaf)),
-        }
-    }
-    (tensors, others)
-}
-
-/// [`split`] for a file beside the weights, with the file's name before each name.
+/// [`split_leaves`] for a file beside the weights, with the file's name before each name.
 fn split_part(part: &Part) -> (Named<Tensor>, Named<&Node>) {
     let Content::State(root) = &part.content else { return Default::default() };
-    let (mut tensors, mut others) = split(root);
+    let (mut tensors, mut others) = split_leaves(root);
     let names = tensors.iter_mut().map(|it| &mut it.0).chain(others.iter_mut().map(|it| &mut it.0));
     names.for_each(|name| *name = part.qualified(name));
     (tensors, others)
@@ -174,7 +161,7 @@ fn split_part(part: &Part) -> (Named<Tensor>, Named<&Node>) {
 /// The readable tensors of the weights and then of each other file, as [`list`] orders them.
 pub(crate) fn all_tensors(contents: &Contents) -> Named<Tensor> {
     let of_parts = contents.parts.iter().flat_map(|part| split_part(part).0);
-    split(&contents.weights.root).0.into_iter().chain(of_parts).collect()
+    split_leaves(&contents.weights.root).0.into_iter().chain(of_parts).collect()
 }
 
 pub(crate) fn describe(value: &Node) -> String {

@@ -5,10 +5,10 @@ use trainio_core::display::names;
 use trainio_core::{Progress, Result, Silent, Unit, parallel};
 use trainio_store::Location;
 
-use super::{all_tensors, describe, split};
+use super::{all_tensors, describe};
 use crate::contents::{Content, Contents};
-use crate::run::is_damage;
-use crate::tree::ties;
+use crate::damage::is_damage;
+use crate::tree::{split_leaves, ties};
 use crate::{Format, Tensor, json, numbers};
 
 /// A tensor that holds NaNs or infinities.
@@ -25,15 +25,15 @@ pub struct NonFinite {
 /// The result of [`verify`].
 #[derive(Clone, Debug, Serialize)]
 pub struct Verification {
-    /// Whether what was read has no fault, and no value that is not finite unless those are allowed.
+    /// Whether no fault was found, and all values are finite unless `allow_non_finite` was set.
     pub ok: bool,
     /// How it is stored.
     pub format: Format,
-    /// The training step, if it says.
+    /// The training step, if the checkpoint records one.
     pub step: Option<i64>,
-    /// The tensors that were read, in all files. A tie counts once.
+    /// The number of tensors that were read, in all files. Tied tensors count once.
     pub num_tensors: usize,
-    /// Those of them that a checksum covers.
+    /// How many of those tensors are covered by a checksum.
     pub num_checksummed: usize,
     /// What is damaged or could not be checked.
     pub faults: Vec<String>,
@@ -41,13 +41,14 @@ pub struct Verification {
     pub non_finite: Vec<NonFinite>,
     /// The files beside the weights that were read.
     pub other_files: Vec<String>,
-    /// What the verdict does not cover, each with the reason.
+    /// The files that were not checked, each with the reason.
     pub not_read: Vec<(String, String)>,
-    /// What was passed over, or chosen, on the way to it.
+    /// Notes from opening the checkpoint. A skipped step is listed in `faults` instead.
     pub notes: Vec<String>,
 }
 
-/// Reads a checkpoint and the other files in its folder, and checks its structure, its checksums and its values.
+/// Reads a checkpoint and the other files in its folder, and checks its structure, its checksums
+/// and its values.
 pub fn verify(
     location: &Location,
     allow_non_finite: bool,
@@ -55,7 +56,7 @@ pub fn verify(
 ) -> Result<Verification> {
     let contents = Contents::open(location)?;
     let (checkpoint, all) = (&contents.weights, all_tensors(&contents));
-    let (_, others) = split(&checkpoint.root);
+    let (_, others) = split_leaves(&checkpoint.root);
     let tensors: Vec<_> =
         all.iter().zip(ties(&all)).filter(|it| it.1.is_none()).map(|it| it.0).collect();
     let (mut faults, notes): (Vec<_>, _) =
@@ -88,7 +89,8 @@ pub fn verify(
     let num_workers = parallel::num_workers(None)?;
     parallel::for_each_ordered(num_workers, tensors.iter().copied().map(Ok), || (), check, tally)?;
     if !faults.is_empty() {
-        // A step that was saved again meanwhile no longer matches its old hashes, and is not damaged.
+        // If the step was saved again during the check, its old hashes no longer match. That is
+        // reported as a change rather than as damage.
         contents.opened.check_unchanged()?;
     }
     Ok(Verification {
@@ -105,7 +107,7 @@ pub fn verify(
     })
 }
 
-/// What is known of the files beside the weights before their tensors are read.
+/// The result of checking the files beside the weights, before any tensor data is read.
 #[derive(Default)]
 pub(crate) struct FileChecks {
     pub read: Vec<String>,
@@ -140,14 +142,15 @@ pub(crate) fn check_files(contents: &Contents) -> Result<FileChecks> {
     for part in &contents.parts {
         let unread = match &part.content {
             Content::State(root) => {
-                let (_, others) = split(root);
+                let (_, others) = split_leaves(root);
                 let unreadable = others.iter().filter(|(_, value)| value.has_tensors());
                 let unreadable: Vec<_> = unreadable.map(|(name, _)| name).collect();
                 let reason = || format!("trainio does not read its tensors {}", names(&unreadable));
                 Ok((!unreadable.is_empty()).then(reason))
             }
             Content::Json(file) => match json::read(file) {
-                // A file of the user's may have comments, or another encoding.
+                // The user's own JSON files may have comments or another encoding, which is no
+                // fault.
                 Err(error) if is_damage(&error) && !is_read_by_loaders(&part.name) => {
                     Ok(Some("it is not plain JSON, or it is cut off".into()))
                 }

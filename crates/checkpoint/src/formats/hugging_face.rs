@@ -7,11 +7,12 @@ use trainio_core::{Error, Progress, Result};
 use trainio_store::Location;
 
 use super::safetensors::{self, Metadata};
+use super::weights_file::open_weights;
 use crate::blob::Blob;
+use crate::damage::damaged;
 use crate::folder::Folder;
-use crate::open::open_weights;
 use crate::output::Output;
-use crate::{Checkpoint, Dtype, Format, Node, Tensor, damaged, json};
+use crate::{Checkpoint, Dtype, Format, Node, Tensor, json};
 
 const INDEX_SUFFIX: &str = ".index.json";
 /// The files that a loader looks for, in its order.
@@ -26,7 +27,7 @@ pub(crate) const ENTRIES: [&str; 9] = [
     "diffusion_pytorch_model.safetensors.index.json",
     "diffusion_pytorch_model.bin",
 ];
-/// Files with these extensions are weights in some format, and so do not go with a conversion.
+/// Files with these extensions are weights in some format, so a conversion does not copy them.
 const WEIGHTS: [&str; 13] = [
     "bin",
     "ckpt",
@@ -51,7 +52,8 @@ pub(crate) fn is_index(name: &str) -> bool {
     name.ends_with(INDEX_SUFFIX)
 }
 
-/// Follows the index, if `entry` is one. Other files in the folder are never taken for shards.
+/// Opens the weights file `entry`, or the shards that it lists if it is an index. Files that the
+/// index does not list are never treated as shards.
 pub(crate) fn read(folder: &Folder, entry: &str) -> Result<Checkpoint> {
     let mut checkpoint = match is_index(entry) {
         true => read_shards(folder, entry)?,
@@ -64,11 +66,11 @@ pub(crate) fn read(folder: &Folder, entry: &str) -> Result<Checkpoint> {
 
 fn read_shards(folder: &Folder, index: &str) -> Result<Checkpoint> {
     let index_name = format!("{}/{index}", folder.name());
-    let homes = folder.json(index)?["weight_map"].take();
-    let homes: BTreeMap<String, String> = serde_json::from_value(homes)
+    let weight_map = folder.json(index)?["weight_map"].take();
+    let weight_map: BTreeMap<String, String> = serde_json::from_value(weight_map)
         .map_err(|_| damaged(&index_name, "it has no `weight_map` from tensors to files"))?;
     let mut expected: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-    homes.iter().for_each(|(name, file)| expected.entry(file).or_default().push(name));
+    weight_map.iter().for_each(|(name, file)| expected.entry(file).or_default().push(name));
 
     let (mut whole, mut entries) = (Checkpoint::new(Format::HuggingFace, Node::None), Vec::new());
     for (file, names) in expected {
@@ -103,7 +105,7 @@ fn read_shards(folder: &Folder, index: &str) -> Result<Checkpoint> {
     Ok(Checkpoint { root: Node::dict(entries), ..whole })
 }
 
-/// What the files of weights are called, without an extension, in a copy of `source`.
+/// The file stem for the weights in a converted copy of `source`, such as `model`.
 pub(crate) fn stem(source: &Checkpoint, is_torch: bool) -> String {
     let entry = source.model_entry.as_ref().map(Location::file_name).unwrap_or_default();
     match entry.split('.').next() {
@@ -112,7 +114,8 @@ pub(crate) fn stem(source: &Checkpoint, is_torch: bool) -> String {
     }
 }
 
-/// One file, or shards of at most `max_bytes` and then their index. A tensor is never cut.
+/// Writes one file, or shards of at most `max_bytes` followed by their index. A tensor is never
+/// split, so one that is larger gets a shard to itself.
 pub(crate) fn write(
     tensors: &[(String, Tensor)],
     metadata: &Metadata,
@@ -136,22 +139,23 @@ pub(crate) fn write(
     if let [only] = shards[..] {
         return write(&format!("{stem}.safetensors"), only);
     }
-    let mut homes = Map::new();
+    let mut weight_map = Map::new();
     for (shard, number) in shards.iter().zip(1..) {
         let name = format!("{stem}-{number:05}-of-{:05}.safetensors", shards.len());
         write(&name, shard)?;
-        homes.extend(shard.iter().map(|(tensor, _)| (tensor.clone(), name.clone().into())));
+        weight_map.extend(shard.iter().map(|(tensor, _)| (tensor.clone(), name.clone().into())));
     }
     let total: u64 = tensors.iter().map(|(_, tensor)| tensor.num_bytes()).sum();
-    let index = json!({"metadata": {"total_size": total}, "weight_map": homes});
+    let index = json!({"metadata": {"total_size": total}, "weight_map": weight_map});
     let file = output.create(&folder.join(format!("{stem}.safetensors{INDEX_SUFFIX}")))?;
     file.append(format!("{index:#}\n").as_bytes())
 }
 
-/// A file's name and content.
+/// The name and content of a file that accompanies the weights, such as the config.
 pub(crate) type Companion = (String, Blob);
 
-/// The config, the tokenizer and whatever else is beside the weights, and what is passed over.
+/// Returns the files to copy with the weights, such as the config and the tokenizer, and the names
+/// of the entries that are skipped.
 pub(crate) fn companions(
     source: &Checkpoint,
     dtype: Option<Dtype>,
@@ -177,11 +181,11 @@ pub(crate) fn companions(
         }
         let blob = match dtype.filter(|_| name == "config.json") {
             Some(dtype) => {
-                let mut config = json::read(&Blob::closed(&file)?)?;
+                let mut config = json::read(&Blob::open_unheld(&file)?)?;
                 set_dtype(&mut config, dtype, true);
                 json::to_blob(&config)
             }
-            None => Blob::closed(&file)?,
+            None => Blob::open_unheld(&file)?,
         };
         if file.parent() == templates {
             name = format!("{}/{name}", templates.file_name());
@@ -212,7 +216,8 @@ pub(crate) fn replace_config(
     }
 }
 
-/// `from_pretrained` casts to the config's type, and so would undo ours.
+/// Sets the config's dtype. `from_pretrained` casts to that dtype, so the old one would undo our
+/// cast.
 fn set_dtype(config: &mut Value, dtype: Dtype, is_top: bool) {
     let Some(config) = config.as_object_mut() else { return };
     if is_top && !config.contains_key("torch_dtype") {

@@ -5,10 +5,12 @@ pub(crate) mod hugging_face;
 pub(crate) mod pickled;
 pub(crate) mod safetensors;
 pub(crate) mod torch;
+pub(crate) mod weights_file;
 
 use trainio_core::{Error, Result};
 
 use crate::blob::Blob;
+use crate::failed_download::refuse_failed_download;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Signature {
@@ -20,9 +22,9 @@ pub(crate) enum Signature {
 }
 
 impl Signature {
-    pub fn of(blob: &Blob) -> Result<Option<Self>> {
+    pub(crate) fn of(blob: &Blob) -> Result<Option<Self>> {
         let head = blob.head(512)?;
-        // A length comes first in safetensors, so its first bytes can be those of any other kind.
+        // Safetensors is tested first: it starts with a length, which can equal any magic number.
         Ok(if head.get(4..9) == Some(b"\0\0\0\0{") {
             Some(Self::Safetensors)
         } else if head.starts_with(b"PK\x03\x04") {
@@ -37,28 +39,9 @@ impl Signature {
     }
 }
 
-/// Names what a failed download leaves in place of a file.
-pub(crate) fn refuse_stand_in(blob: &Blob) -> Result<()> {
-    let head = blob.head(256)?.to_ascii_lowercase();
-    let head = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head).trim_ascii_start();
-    let (what, hint) = if blob.len == 0 {
-        ("empty", "copy or download it again")
-    } else if head.starts_with(b"version https://git-lfs") {
-        ("a Git LFS pointer, not the file itself", "run `git lfs pull` in its repository")
-    } else if [&b"<!doctype"[..], b"<html", b"<head", b"<?xml"]
-        .iter()
-        .any(|it| head.starts_with(it))
-    {
-        ("a web page, most likely a server's error", "check the address and your access to it")
-    } else {
-        return Ok(());
-    };
-    Err(Error::bad_input(format!("`{}` is {what}", blob.name)).with_hint(hint))
-}
-
-/// The error for a file that has no signature of ours.
+/// The error for a file whose format is not recognised.
 pub(crate) fn unknown(blob: &Blob) -> Error {
-    let head = match refuse_stand_in(blob).and_then(|()| blob.head(16)) {
+    let head = match refuse_failed_download(blob).and_then(|()| blob.head(16)) {
         Ok(head) => head,
         Err(error) => return error,
     };

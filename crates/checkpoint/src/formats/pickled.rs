@@ -1,4 +1,5 @@
-//! A pickle's values as a tree. Torch's rebuilders become lazy tensors, and other calls records.
+//! Converts a pickle's values to a tree. Calls to torch's `_rebuild_*` functions become lazy
+//! tensors, and other calls become [`Node::Record`].
 
 use std::collections::{HashMap, HashSet};
 
@@ -10,7 +11,7 @@ use crate::tensor::dense_strides;
 use crate::{Dict, Dtype, Node, Tensor, expansion_limit};
 
 const MAX_DEPTH: usize = 128;
-/// A storage's key is a number. It is copied wherever the storage is used.
+/// Real storage keys are short numbers. The length is limited because each use copies the key.
 const MAX_ID_BYTES: usize = 256;
 
 /// A storage that a pickle refers to.
@@ -21,7 +22,7 @@ pub(crate) struct StorageId {
 }
 
 impl StorageId {
-    pub fn parse(pickle: &Pickle, id: Value) -> Result<Self> {
+    pub(crate) fn parse(pickle: &Pickle, id: Value) -> Result<Self> {
         let fields = match (pickle.items(id), pickle.str(id)) {
             (Some(&[_, class, key, _, Value::Int(count), ref view @ ..]), _) => {
                 match (pickle.node(class), view) {
@@ -59,7 +60,8 @@ impl StorageId {
     }
 }
 
-/// What a tree may cost. Objects can be shared, so a tiny pickle can stand for a vast tree.
+/// Limits on the size of a tree and its tensors. A pickle can refer to one object many times, so a
+/// tiny file could otherwise expand to a huge tree.
 pub(crate) struct Budget {
     tree_bytes: u64,
     tensor_bytes: u64,
@@ -69,7 +71,7 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    pub fn new(num_stored: u64) -> Self {
+    pub(crate) fn new(num_stored: u64) -> Self {
         let limit = expansion_limit(num_stored);
         Self { tree_bytes: 64 << 20, tensor_bytes: limit, expanded_bytes: limit, num_arrays: 0 }
     }
@@ -81,11 +83,11 @@ impl Budget {
         Ok(())
     }
 
-    pub fn spend_on_tensor(&mut self, tensor: &Tensor) -> Result<()> {
+    pub(crate) fn spend_on_tensor(&mut self, tensor: &Tensor) -> Result<()> {
         Self::spend(&mut self.tensor_bytes, tensor.num_bytes(), "tensor data")
     }
 
-    pub fn spend_on_expanding(&mut self, blob: &Blob) -> Result<()> {
+    pub(crate) fn spend_on_expanding(&mut self, blob: &Blob) -> Result<()> {
         Self::spend(&mut self.expanded_bytes, blob.len, "bytes")
     }
 }
@@ -109,9 +111,9 @@ struct Builder<'a> {
     pickle: &'a Pickle,
     storage: &'a dyn Fn(&StorageId) -> Result<Blob>,
     budget: &'a mut Budget,
-    /// The objects that are being built, one inside the other.
+    /// The stack of objects that are being built, which detects cycles and limits the depth.
     open: HashSet<NodeId>,
-    /// Equal views are one tensor, which keeps ties.
+    /// Identical views of a storage map to the same `Tensor`, so tied weights stay tied.
     views: HashMap<ViewKey, Tensor>,
     path: String,
 }
@@ -182,7 +184,7 @@ impl<'a> Builder<'a> {
 
     fn object(&mut self, value: Value, object: &'a Object) -> Result<Node> {
         let class = self.name_of(object.callable)?;
-        if let Some(node) = self.rebuilt(&class, &object.arguments, 4)? {
+        if let Some(node) = self.rebuild_tensor(&class, &object.arguments, 4)? {
             return Ok(node);
         } else if let Some(bytes) = self.pickle.raw_bytes(value) {
             return Ok(Node::Bytes(bytes.into()));
@@ -242,8 +244,13 @@ impl<'a> Builder<'a> {
         self.spend(name.len()).map(|()| name)
     }
 
-    /// The tensor that one of torch's functions would make.
-    fn rebuilt(&mut self, function: &str, arguments: &[Value], depth: u8) -> Result<Option<Node>> {
+    /// The tensor that a `_rebuild_*` function of torch would return. `None` for other functions.
+    fn rebuild_tensor(
+        &mut self,
+        function: &str,
+        arguments: &[Value],
+        depth: u8,
+    ) -> Result<Option<Node>> {
         let name =
             function.strip_prefix("torch._utils.").or(function.strip_prefix("torch._tensor."));
         let Some(name) = name.and_then(|name| name.strip_prefix("_rebuild_")) else {
@@ -262,7 +269,7 @@ impl<'a> Builder<'a> {
             ("from_type" | "from_type_v2", &[inner, _, arguments, ..]) if depth > 0 => {
                 let arguments = self.pickle.items(arguments).unwrap_or_default();
                 let inner = self.name_of(inner)?;
-                self.rebuilt(&inner, arguments, depth - 1)
+                self.rebuild_tensor(&inner, arguments, depth - 1)
             }
             ("wrapper_subclass", &[class, ..]) => {
                 unreadable(&format!("`{}`", self.name_of(class)?))
@@ -329,7 +336,8 @@ fn full_name(module: &str, name: &str) -> String {
     }
 }
 
-/// The one part of an instance that is not empty, or else all of them in a dict.
+/// Combines an instance's entries, items, arguments and state. If only one of them is non-empty,
+/// that is the content. Otherwise the non-empty ones go into one dict.
 fn content(mut dict: Dict, others: [(&str, Node); 4]) -> Node {
     let is_empty = |node: &Node| match node {
         Node::List(items) | Node::Tuple(items) => items.is_empty(),
@@ -358,7 +366,7 @@ fn module_content(state: Node) -> Node {
     Node::Dict(Dict { entries: entries.collect(), attributes: None })
 }
 
-/// An array is a tensor, and a real scalar is a plain number.
+/// Converts a NumPy array to a tensor, and a real-valued NumPy scalar to a plain number.
 fn of_numpy(array: Array<'_>) -> Option<Node> {
     let (dtype, mut bytes) = (Dtype::of_numpy(array.code)?, array.bytes.into_owned());
     if array.is_big_endian {

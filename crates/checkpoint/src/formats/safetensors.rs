@@ -1,6 +1,7 @@
 //! safetensors: the length of a JSON header, the header, then the tensors with no gaps.
 //!
-//! The safetensors crate wants whole files and tensors as slices, and ours are ranges of any store.
+//! The safetensors crate is not used, because it needs whole files and tensors as slices in memory,
+//! while trainio reads byte ranges from any store.
 
 use std::cmp::Reverse;
 
@@ -9,8 +10,9 @@ use serde_json::{Map, Value, json};
 use trainio_core::{Error, Progress, Result};
 
 use crate::blob::Blob;
+use crate::damage::damaged;
 use crate::output::Sink;
-use crate::{Dtype, Tensor, damaged};
+use crate::{Dtype, Tensor};
 
 /// The limit of the safetensors library.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -78,7 +80,7 @@ pub(crate) fn write(
     out: &mut dyn Sink,
     progress: &dyn Progress,
 ) -> Result<()> {
-    // The widest come first, so that every tensor is aligned.
+    // Tensors with the widest dtype come first, so that every tensor is aligned.
     let mut tensors: Vec<_> = tensors.iter().collect();
     tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
     let mut metadata = metadata.clone();
@@ -103,7 +105,7 @@ pub(crate) fn write(
     header.resize(header.len().next_multiple_of(8), b' ');
     if header.len() as u64 > MAX_HEADER_BYTES {
         return Err(Error::unsupported("there are too many tensors for one safetensors file")
-            .with_hint("convert to a folder, with a smaller --max-shard-size"));
+            .with_hint("convert to a folder, with a smaller `--max-shard-size`"));
     }
     out.append(&(header.len() as u64).to_le_bytes())?;
     out.append(&header)?;

@@ -1,7 +1,8 @@
-//! Deleting a step's own files, and no others.
+//! Deletes the files that a step's manifest lists, and no others.
 //!
-//! The manifest first moves out of the step, to a hidden name in the run. That ends the step at
-//! once, and keeps the list of its files until the last is gone, so a killed deletion can be finished.
+//! The manifest is first moved out of the step's folder, to a hidden name in the run's folder. That
+//! unpublishes the step at once. It also keeps the list of files until all are deleted, so another
+//! job can finish an interrupted deletion.
 
 use trainio_core::Result;
 use trainio_store::{Location, Versioned};
@@ -10,7 +11,7 @@ use super::{MANIFEST, Step, is_token, step_folder, token};
 
 const DELETED: &str = ".deleted-step-";
 
-/// The step that this entry of a run is the record of deleting.
+/// If `entry` is the hidden manifest of a step that is being deleted, the number of that step.
 pub(super) fn step_of(entry: &Location) -> Option<u64> {
     let name = entry.file_name();
     let (number, token) = name.strip_prefix(DELETED)?.strip_suffix(".json")?.split_once('-')?;
@@ -32,7 +33,7 @@ pub(super) fn delete(run: &Location, step: &Step) -> Result<()> {
     record.remove_file()
 }
 
-/// Finishes a deletion that was killed. Any other entry of the run is left alone.
+/// Finishes an interrupted deletion. Does nothing if `record` is not the hidden manifest of one.
 pub(super) fn finish(record: &Location) -> Result<()> {
     let Some(number) = step_of(record) else { return Ok(()) };
     let folder = step_folder(&record.parent(), number);

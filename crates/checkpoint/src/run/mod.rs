@@ -1,18 +1,22 @@
 //! The folder of a training run: one distributed checkpoint for each saved step.
 //!
 //! Rank 0 begins a [`Save`], which is a hidden folder. Every rank writes its part there with
-//! [`write_part`]. Rank 0 then joins their indexes, adds a manifest with the hash of each file, and
-//! renames the folder. The ranks meet only in the file system, so all this can run in the background.
-//! An object store renames nothing, so there the manifest alone publishes a step.
+//! [`write_part`]. Rank 0 then merges their indexes, adds a manifest with the hash of each file,
+//! and renames the folder. The ranks coordinate only through the file system, so all this can run
+//! in the background. An object store cannot rename, so there writing the manifest publishes a
+//! step.
 //!
-//! A file is deleted only if a manifest records it, it has not changed since, and its step is in the
-//! [`History`] of the job that deletes it. Any other step that is in the way goes to `superseded`.
+//! A file is deleted only if a manifest records it, it has not changed since, and its step is in
+//! the [`History`] of the job that deletes it. Any other step that is in the way goes to
+//! `superseded`.
 
+mod cleanup;
 mod delete;
 mod history;
 mod new_run;
 mod part;
 mod remote;
+mod restore;
 mod retention;
 mod save;
 mod step;
@@ -30,12 +34,12 @@ pub use retention::{Mode, Retention, Spared};
 pub use save::{Save, Saved, add_metrics};
 pub(crate) use step::MANIFEST;
 pub use step::{Metrics, Step};
-use trainio_core::{Error, ErrorKind, Result};
+use trainio_core::{ErrorKind, Result};
 use trainio_store::Location;
 
+pub use crate::damage::is_damage;
 use crate::formats::dcp::INDEX;
 pub use crate::formats::dcp::Share;
-use crate::{Checkpoint, open};
 
 const PREFIX: &str = "step-";
 
@@ -59,7 +63,7 @@ pub(crate) fn step_number(name: &str) -> Option<u64> {
     (name == format!("{PREFIX}{number:09}")).then_some(number)
 }
 
-/// The numbers of the published steps, whole or not, from the oldest.
+/// The numbers of the published steps, including damaged ones, in ascending order.
 pub fn step_numbers(run: &Location) -> Result<Vec<u64>> {
     let entries = list(run)?;
     let mut numbers = Vec::new();
@@ -76,7 +80,8 @@ pub fn step_numbers(run: &Location) -> Result<Vec<u64>> {
     Ok(numbers)
 }
 
-/// Tells a damaged or half-copied step from the user's files that a deleted step has left.
+/// Whether a folder without a manifest is a damaged or half-copied step, rather than the user's own
+/// files that stayed behind when a step was deleted.
 fn looks_like_a_step(folder: &Location) -> Result<bool> {
     if folder.try_exists()? && !folder.try_is_folder()? {
         return Ok(false);
@@ -99,19 +104,4 @@ fn list(folder: &Location) -> Result<Vec<Location>> {
         Err(error) if folder.is_local() && error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
         listed => listed,
     }
-}
-
-/// Whether a failure is the fault of the stored data. A failing disk or an unknown version is no
-/// reason to go back to an older step.
-pub fn is_damage(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::BadInput | ErrorKind::NotFound)
-}
-
-pub(crate) fn open_newest(run: &Location) -> Result<Checkpoint> {
-    let steps = step_numbers(run)?.into_iter().rev().map(|number| {
-        let folder = step_folder(run, number);
-        let opened = Step::read(run, number).and_then(|_| open(&folder));
-        (folder.file_name(), opened)
-    });
-    crate::open::newest_whole(&run.to_string(), steps)
 }

@@ -1,7 +1,7 @@
-//! Tells a run that has not begun from a folder that was named by mistake.
+//! Distinguishes the folder of a new run from a folder that was given by mistake.
 //!
-//! Training that starts from nothing beside checkpoints that it did not recognise wastes the job,
-//! and often goes unnoticed. Logs, configs and tokenizers are no checkpoints, and may be there.
+//! If training starts from scratch beside checkpoints that it did not recognise, the job is wasted,
+//! often unnoticed. Logs, configs and tokenizers are not checkpoints, so a new run may have them.
 
 use std::collections::VecDeque;
 
@@ -21,7 +21,7 @@ const EXTENSIONS: [&str; 9] =
 /// Data sets and logs have these extensions too, so the file's name must also suggest a checkpoint.
 const SHARED_EXTENSIONS: [&str; 7] = ["bin", "tar", "npz", "pkl", "pickle", "h5", "hdf5"];
 const CHECKPOINT_WORDS: [&str; 5] = ["model", "weights", "checkpoint", "ckpt", "optimizer"];
-/// With one of these, as in `model_config.pkl`, the file only goes with a model.
+/// A name with one of these words, such as `model_config.pkl`, is not a checkpoint itself.
 const OTHER_WORDS: [&str; 4] = ["config", "args", "tokenizer", "class"];
 /// The files by which torch, Megatron and Orbax mark their checkpoints.
 const MARKERS: [&str; 4] =
@@ -29,7 +29,7 @@ const MARKERS: [&str; 4] =
 /// How trainers start the name of a step's folder, before its number.
 const STEP_NAMES: [&str; 6] = ["step", "checkpoint", "ckpt", "iter", "global_step", "epoch"];
 
-/// Fails unless training may start from nothing in `run`, which has no steps.
+/// Fails unless it is safe to start training from scratch in `run`, which has no steps.
 pub fn check_is_new(run: &Location) -> Result<()> {
     if run.is_local() && !run.try_exists()? {
         return check_links(run);

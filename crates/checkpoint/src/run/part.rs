@@ -16,8 +16,8 @@ use crate::formats::dcp::{self, Index};
 
 /// Writes what one rank holds of `root` into the folder of a [`Save`](super::Save).
 ///
-/// Every rank passes a tree of the same form, and `is_mine` says which of its flat keys to write.
-/// `shares` places the tensors that are only a part of the whole.
+/// Every rank passes a tree with the same structure, and `is_mine` says which of its flat keys to
+/// write. `shares` gives the position of each tensor that is a shard of a larger one.
 pub fn write_part(
     (folder, rank): (&Location, usize),
     root: &Node,
@@ -33,7 +33,8 @@ pub fn write_part(
     let mut flat = dcp::flatten(root)?;
     flat.leaves.retain(|(key, _)| is_mine(key));
     write_files((folder, rank), flat, shares, progress).inspect_err(|_| {
-        // Rank 0 then stops waiting. If even this fails, the next collective call tells it.
+        // The marker makes rank 0 stop waiting for this rank. If it cannot be written either, rank
+        // 0 learns of the failure at the next collective call.
         let marker = failure_marker(folder, rank);
         let _ = if marker.is_local() { marker.create_folder() } else { marker.write(b"") };
     })
@@ -60,11 +61,11 @@ fn write_files(
     let [index_file, record_file] = part_files(folder, rank);
     let index = staged(&index_file, &index.to_bytes()?)?;
     let record = staged(&record_file, record.to_json()?.as_bytes())?;
-    // Nothing is replaced, and rank 0 waits for the record, so they need not appear together.
+    // The files need not appear atomically: none replaces another, and rank 0 waits for the last.
     [data, index, record].into_iter().try_for_each(|file| publish([file]))
 }
 
-/// A rank's index, and the manifest of its data, which comes last.
+/// The paths of a rank's index and of its manifest. The manifest is written last.
 fn part_files(folder: &Location, rank: usize) -> [Location; 2] {
     ["index", "json"].map(|extension| folder.join(format!("part-{rank}.{extension}")))
 }

@@ -1,21 +1,22 @@
 //! Publishing a step in an object store, where nothing can be renamed.
 //!
-//! Ranks write straight into the step's folder, under names that carry the token of their save, so
-//! they disturb neither an earlier save of that step nor a later one. The index goes there under
-//! such a name too. Writing the manifest publishes the step. When it replaces another, `.metadata`
-//! is rewritten after that and the old data is deleted last, so torch always finds a whole
-//! checkpoint, and so does a reader of the manifest.
+//! Ranks write straight into the step's folder. Their file names include the save's unique token,
+//! so they cannot collide with an earlier or later save of the same step. The index is first
+//! written under such a name too. Writing the manifest publishes the step. When a save replaces
+//! another, `.metadata` is rewritten after the manifest and the old data is deleted last. So both
+//! torch and readers of the manifest always find a complete checkpoint.
 
 use trainio_core::Result;
 use trainio_store::{Location, Versioned};
 
 use super::step::PENDING_INDEX;
-use super::supersede::Occupant;
+use super::supersede::ExistingStep;
 use super::unfinished::Unfinished;
-use super::{MANIFEST, Step, is_damage, list};
+use super::{MANIFEST, Step, list};
+use crate::damage::is_damage;
 use crate::formats::dcp::INDEX;
 
-/// In the hidden folder, the manifest of the save that is being replaced.
+/// A copy of the manifest that is being replaced, kept in the save's hidden folder.
 const REPLACED: &str = "replaced.json";
 
 pub(super) fn data_file(save: &Unfinished, rank: usize) -> Location {
@@ -26,11 +27,11 @@ pub(super) fn pending_index(save: &Unfinished) -> Location {
     save.step.join(format!("{PENDING_INDEX}{}", save.token))
 }
 
-/// Makes the data a step, in place of `old`, which has been copied if it is to be kept.
+/// Publishes the uploaded data as a step, replacing `old`. To keep `old`, copy it aside first.
 pub(super) fn publish(
     save: &Unfinished,
     (index, step): (&[u8], &Step),
-    old: &Occupant,
+    old: &ExistingStep,
 ) -> Result<()> {
     let write_index = || save.step.join(INDEX).write(index);
     let write_manifest = || save.step.join(MANIFEST).write(step.to_json()?.as_bytes());
@@ -46,7 +47,7 @@ pub(super) fn publish(
     pending_index(save).remove_file()
 }
 
-/// Finishes a save that got as far as its manifest, and takes back any other.
+/// Completes a save whose manifest was written, and rolls back any other save.
 pub(super) fn clear(save: &Unfinished) -> Result<()> {
     let (files, pending) = (list(&save.step)?, pending_index(save));
     let has = |name: &str| files.iter().any(|file| file.file_name() == name);

@@ -1,22 +1,22 @@
-//! Which steps stay.
+//! The retention policy, which decides which steps are kept.
 
 use serde::{Deserialize, Serialize};
 use trainio_core::{Error, Result};
 
 use super::Step;
 
-/// Which end of a metric is best.
+/// Whether lower or higher values of a metric are better.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
-    /// The lowest.
+    /// Lower is better.
     #[default]
     Min,
-    /// The highest.
+    /// Higher is better.
     Max,
 }
 
-/// Why retention left a step alone.
+/// Why retention did not delete a step that no rule keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Spared {
@@ -24,23 +24,24 @@ pub enum Spared {
     OtherHistory,
     /// It lacks the metric, so it may yet turn out to be the best.
     NoMetric,
-    /// A file of it has changed since it was saved, or it is behind a link.
+    /// One of its files has changed since it was saved, or its folder is a symlink.
     Changed,
 }
 
-/// A step stays if any rule keeps it. With no rule, all do, and the newest always does.
+/// A step is kept if any rule keeps it. With no rules, all steps are kept. The newest is always
+/// kept.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Retention {
-    /// Keeps so many of the newest steps.
+    /// Keeps this many of the newest steps.
     pub keep_last: Option<usize>,
-    /// Keeps the multiples of this step.
+    /// Keeps the steps whose number is a multiple of this.
     pub keep_every: Option<u64>,
-    /// Keeps so many of the best steps by `metric`.
+    /// Keeps this many of the best steps by `metric`.
     pub keep_best: Option<usize>,
     /// The name of that metric.
     pub metric: Option<String>,
-    /// Which end of it is best.
+    /// Whether lower or higher values of the metric are better.
     pub mode: Mode,
 }
 
@@ -57,7 +58,7 @@ impl Retention {
         Ok(())
     }
 
-    /// The steps that have the metric, from the best. Of two equal ones the later is better.
+    /// The steps that have the metric, best first. In a tie, the later step ranks higher.
     pub fn ranking(&self, steps: &[Step]) -> Vec<u64> {
         let sign = if self.mode == Mode::Min { 1.0 } else { -1.0 };
         let score =
@@ -71,12 +72,12 @@ impl Retention {
         (self.keep_last, self.keep_every, self.keep_best) == (None, None, None)
     }
 
-    /// A NaN counts as a value, and as the worst one.
+    /// A step whose metric is NaN does not lack it. That step counts as the worst.
     pub(super) fn lacks_metric(&self, step: &Step) -> bool {
         self.metric.as_ref().is_some_and(|metric| !step.metrics.contains_key(metric))
     }
 
-    /// Those that no rule keeps among `steps`, which are whole and start with the oldest.
+    /// The steps that no rule keeps. `steps` must be complete steps, in ascending order.
     pub(super) fn expired<'a>(&self, steps: &'a [Step]) -> Vec<&'a Step> {
         let mut best = self.ranking(steps);
         best.truncate(self.keep_best.unwrap_or(0));

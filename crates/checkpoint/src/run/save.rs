@@ -1,4 +1,4 @@
-//! Publishing one step, and what that does to the others.
+//! Publishes one step, then supersedes or deletes other steps as needed.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -7,11 +7,11 @@ use trainio_core::{Error, ErrorKind, Progress, Result};
 use trainio_store::{Location, Replacement, Staged, Versioned};
 
 use super::step::{FileRecord, is_link};
-use super::supersede::{self, Occupant};
-use super::unfinished::{Unfinished, clear_leftovers};
+use super::supersede::{self, ExistingStep};
+use super::unfinished::Unfinished;
 use super::{
-    History, MANIFEST, Metrics, Retention, Spared, Step, delete, part, remote, step_folder,
-    step_numbers,
+    History, MANIFEST, Metrics, Retention, Spared, Step, cleanup, delete, part, remote,
+    step_folder, step_numbers,
 };
 use crate::blob::Blob;
 use crate::folder::Folder;
@@ -31,11 +31,11 @@ pub struct Saved {
     pub deleted: Vec<u64>,
     /// The steps that retention left alone although no rule keeps them, by the reason.
     pub spared: BTreeMap<Spared, Vec<u64>>,
-    /// Where the steps went that an earlier attempt had saved at or after this one.
+    /// The new locations of steps that an earlier attempt had saved at or after this step number.
     pub superseded: Vec<Location>,
 }
 
-/// The lock is a lease, so it also holds where `flock` reaches only one node.
+/// Locks the run. The lock is a lease, so it works even where `flock` is local to one node.
 fn lock(run: &Location, progress: &dyn Progress) -> Result<Staged> {
     Staged::create_with_progress(&run.join("save.lock"), progress)
 }
@@ -44,8 +44,9 @@ impl Save {
     /// Waits for any other job that saves to `run`, and makes the folder that the ranks write in.
     pub fn begin(run: &Location, number: u64, progress: &dyn Progress) -> Result<Self> {
         let lock = lock(run, progress)?;
-        clear_leftovers(run)?;
-        // A rank of a killed job may still be writing, and must not reach this save.
+        cleanup::clear_leftovers(run)?;
+        // Each save gets a new folder, because a rank of a killed job may still write to its old
+        // one.
         let work = Unfinished::new(run, number);
         work.begin()?;
         Ok(Self { run: run.clone(), work, lock })
@@ -58,8 +59,9 @@ impl Save {
 
     /// Waits for the part of every rank, publishes the step, and applies `retention` to `history`.
     ///
-    /// The step that `history` ends at is replaced, and hands on its metrics. Saving any other step
-    /// is a rollback for the steps at or after it, which move to `superseded`.
+    /// Saving the step that `history` last saved or restored replaces it and keeps its metrics.
+    /// Saving any other step rolls the run back: existing steps with the same or a higher number
+    /// move to `superseded`.
     pub fn commit(
         self,
         world_size: usize,
@@ -70,7 +72,7 @@ impl Save {
         let Unfinished { number, step: target, .. } = &self.work;
         let (index, files) = part::collect(self.folder(), world_size, progress)?;
         let (mut step, index_bytes) = (Step::new(*number, world_size, files), index.to_bytes()?);
-        history.sign(&mut step);
+        history.record_in(&mut step);
 
         self.complete(&mut step, &index_bytes)?;
         let mut saved = Saved::default();
@@ -82,7 +84,7 @@ impl Save {
         }
         // In an object store the new data is in the step's folder already, under its own names.
         let incoming = step.files.keys().filter(|it| target.is_local() || *it == INDEX);
-        let mut old = Occupant::find(target, &Vec::from_iter(incoming.map(String::as_str)))?;
+        let mut old = ExistingStep::find(target, &Vec::from_iter(incoming.map(String::as_str)))?;
         old.files.retain(|name| !name.contains(&self.work.token));
         let repeated = old.step.as_ref().filter(|it| history.ends_at(it));
         step.metrics = repeated.map(|it| it.metrics.clone()).unwrap_or_default();
@@ -100,7 +102,8 @@ impl Save {
 
         let (earlier, later): (Vec<_>, Vec<_>) =
             step_numbers(&self.run)?.into_iter().partition(|it| it <= number);
-        // The newest goes last, so after a kill the run still ends where the old attempt did.
+        // The newest step is moved last. If the job is killed part-way, the run's latest step is
+        // then still the old attempt's latest.
         for later in later.into_iter().filter(|_| repeated.is_none()) {
             if step_folder(&self.run, later).join(MANIFEST).try_exists()? {
                 saved.superseded.push(supersede::move_aside(&self.run, later)?);
@@ -119,7 +122,7 @@ impl Save {
             false => remote::pending_index(&self.work),
         };
         file.write(index)?;
-        // Shares that overlap or leave gaps must fail now, and not at the restore.
+        // Shards that overlap or leave gaps must fail now, rather than at the restore.
         dcp::read(&Folder::Disk(file.parent()), &[file.file_name()])?;
         step.stamp_files(&file.parent())?;
         step.files.insert(INDEX.into(), FileRecord::of_bytes(index));
@@ -133,8 +136,8 @@ impl Save {
         Ok(old.entries.iter().all(|(key, _)| keys.contains(key)))
     }
 
-    /// A folder that exists stays, with its mode and with the user's files in it.
-    fn publish_locally(&self, step: &Step, old: &Occupant) -> Result<()> {
+    /// If the step's folder already exists, it is kept, with its permissions and the user's files.
+    fn publish_locally(&self, step: &Step, old: &ExistingStep) -> Result<()> {
         let Unfinished { folder, step: target, .. } = &self.work;
         folder.join(MANIFEST).write(step.to_json()?.as_bytes())?;
         if !target.try_exists()? {
@@ -155,7 +158,8 @@ impl Save {
         replacement.commit()
     }
 
-    /// The new step is whole by now, and the last of `numbers`, so a good one always stays.
+    /// Deletes the expired steps among `numbers`. The last of them is the new step, which is
+    /// complete by now, so a good step always remains.
     fn prune(
         &self,
         numbers: &[u64],
@@ -187,7 +191,7 @@ impl Save {
 
 impl Drop for Save {
     fn drop(&mut self) {
-        let _ = self.work.clear();
+        let _ = cleanup::clear(&self.work);
     }
 }
 

@@ -8,13 +8,12 @@ use serde::{Deserialize, Serialize};
 use trainio_core::{Error, ErrorKind, Progress, Result, Silent, Unit, parallel};
 use trainio_store::{Fingerprint, Location, Staged, Versioned};
 
-use super::{is_damage, list, step_folder};
-use crate::folder::Folder;
-use crate::formats::dcp::{self, INDEX};
-use crate::{Checkpoint, damaged};
+use super::{list, step_folder};
+use crate::damage::{damaged, is_damage};
+use crate::formats::dcp::INDEX;
 
 pub(crate) const MANIFEST: &str = "trainio.json";
-/// In an object store, the name of an index starts with this until it has been copied into place.
+/// In an object store, a new index has this prefix until it has been copied to `.metadata`.
 pub(super) const PENDING_INDEX: &str = ".index-";
 
 /// Named numbers that were saved with a step. JSON has no NaN or infinity, so those are `None`.
@@ -24,18 +23,18 @@ pub type Metrics = BTreeMap<String, Option<f64>>;
 pub(super) struct FileRecord {
     num_bytes: u64,
     xxh3: Fingerprint,
-    /// Text that any write to the file changes. While it is the same, the file need not be hashed
-    /// to know that it is unchanged.
+    /// The file's ETag or `ctime`, which changes with any write. If it still matches, the file is
+    /// known to be unchanged without hashing it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     stamp: Option<String>,
 }
 
 impl FileRecord {
-    pub fn of(file: &Staged) -> Self {
+    pub(super) fn of(file: &Staged) -> Self {
         Self { num_bytes: file.num_bytes(), xxh3: file.fingerprint(), stamp: None }
     }
 
-    pub fn of_bytes(content: &[u8]) -> Self {
+    pub(super) fn of_bytes(content: &[u8]) -> Self {
         Self { num_bytes: content.len() as u64, xxh3: Fingerprint::of(content), stamp: None }
     }
 }
@@ -43,14 +42,14 @@ impl FileRecord {
 /// What a step's manifest says.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Step {
-    /// The step.
+    /// The step number.
     #[serde(rename = "step")]
     pub number: u64,
     /// The number of ranks that saved it.
     pub world_size: usize,
-    /// What retention can choose the best steps by.
+    /// The metrics by which retention can rank steps.
     pub metrics: Metrics,
-    /// The attempt that saved it. All steps of format version 1 count as one attempt, the empty one.
+    /// The id of the attempt that saved it. Steps of format version 1 all have the empty id.
     #[serde(default)]
     pub(super) attempt: String,
     /// The last step of each earlier attempt that led to this one.
@@ -58,8 +57,8 @@ pub struct Step {
     pub(super) continues: BTreeMap<String, u64>,
     pub(super) files: BTreeMap<String, FileRecord>,
     #[serde(skip)]
-    folder: Option<Location>,
-    /// The name that the index has instead of its own, while a replacement is unfinished.
+    pub(super) folder: Option<Location>,
+    /// The index's temporary name, if a replacement has not yet copied it to `.metadata`.
     #[serde(skip)]
     pending_index: Option<String>,
 }
@@ -91,10 +90,11 @@ impl Step {
         Ok(step)
     }
 
-    /// The same for any folder. `None` if it has no manifest.
+    /// Reads and checks the manifest in any folder, as [`Step::read`] does. `None` if there is
+    /// none.
     pub(crate) fn within(folder: &Location) -> Result<Option<Self>> {
         let Some(mut step) = Self::manifest(folder)? else { return Ok(None) };
-        // One listing stands in for a request about each object.
+        // In an object store, one listing replaces a separate request for each file.
         let listed = if folder.is_local() { BTreeMap::new() } else { statuses(folder)? };
         let check = |name: &str, record: &FileRecord, is_hashed: bool| {
             let file = folder.join(name);
@@ -130,7 +130,7 @@ impl Step {
         Ok(Some(step))
     }
 
-    /// The manifest in `folder`, with no look at the files that it names.
+    /// Reads the manifest in `folder`, without checking the files that it lists.
     pub(super) fn manifest(folder: &Location) -> Result<Option<Self>> {
         Self::from_file(&folder.join(MANIFEST), folder)
     }
@@ -150,20 +150,13 @@ impl Step {
         Ok(Some(Self { folder: Some(folder.clone()), ..step }))
     }
 
-    /// Stands for this save of the step. New metrics do not change it.
+    /// A hash that identifies this particular save of the step. Adding metrics does not change it.
     pub fn identity(&self) -> Fingerprint {
         let files = self.files.iter().map(|(name, record)| format!("/{name}/{}", record.xxh3));
         Fingerprint::of((self.attempt.clone() + &files.collect::<String>()).as_bytes())
     }
 
-    /// Opens the checkpoint, whatever other files the user has put beside it.
-    pub fn open(&self) -> Result<Checkpoint> {
-        let folder = self.folder.clone().ok_or_else(|| Error::usage("the step has no folder"))?;
-        let checkpoint = dcp::read(&Folder::Disk(folder), &[self.stored_name(INDEX).into()])?;
-        Ok(Checkpoint { run_step: Some(self.clone()), ..checkpoint })
-    }
-
-    fn stored_name<'a>(&'a self, name: &'a str) -> &'a str {
+    pub(super) fn stored_name<'a>(&'a self, name: &'a str) -> &'a str {
         self.pending_index.as_deref().filter(|_| name == INDEX).unwrap_or(name)
     }
 
@@ -222,7 +215,7 @@ struct Status {
     stamp: Option<String>,
 }
 
-/// The regular files in a folder, by name. A link is the user's, so it is not among them.
+/// The regular files in a folder, by name. Symlinks are left out, because only the user makes them.
 fn statuses(folder: &Location) -> Result<BTreeMap<String, Status>> {
     let mut found = BTreeMap::new();
     if !folder.is_local() {

@@ -1,4 +1,4 @@
-//! Setting aside the steps that are in the way of a new one. Nothing deletes them there.
+//! Moves steps that conflict with a new one into `superseded`, where they are never deleted.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -9,12 +9,13 @@ use trainio_core::{Error, ErrorKind, Result};
 use trainio_store::Location;
 
 use super::step::is_link;
-use super::{MANIFEST, Step, delete, is_checkpoint_file, is_damage, list, step_folder};
+use super::{MANIFEST, Step, delete, is_checkpoint_file, list, step_folder};
+use crate::damage::is_damage;
 
 pub(super) const SUPERSEDED: &str = "superseded";
 
-/// The checkpoint that is in a step's folder now, in whatever state.
-pub(super) struct Occupant {
+/// The checkpoint that is already in a step's folder. It may be damaged or incomplete.
+pub(super) struct ExistingStep {
     folder: Location,
     /// Its manifest, if that can be read.
     pub step: Option<Step>,
@@ -22,9 +23,10 @@ pub(super) struct Occupant {
     pub files: BTreeSet<String>,
 }
 
-impl Occupant {
-    /// A file that has one of the `incoming` names counts as its own, so that it is not overwritten.
-    pub fn find(folder: &Location, incoming: &[&str]) -> Result<Self> {
+impl ExistingStep {
+    /// An existing file with one of the `incoming` names counts as part of the checkpoint, so that
+    /// it is copied aside rather than overwritten.
+    pub(super) fn find(folder: &Location, incoming: &[&str]) -> Result<Self> {
         let step = match Step::manifest(folder) {
             Err(error) if is_damage(&error) || error.kind() == ErrorKind::Unsupported => None,
             found => found?,
@@ -39,14 +41,14 @@ impl Occupant {
     }
 
     /// Whether it is exactly the files that its manifest records, as they were written.
-    pub fn is_as_recorded(&self) -> Result<bool> {
+    pub(super) fn is_as_recorded(&self) -> Result<bool> {
         let Some(step) = &self.step else { return Ok(false) };
         let recorded = step.files.len();
         Ok(self.files.len() == recorded + 1 && step.unchanged_files()?.len() == recorded)
     }
 
     /// Copies it into `superseded`, by hard links where the file system has them.
-    pub fn copy_aside(&self) -> Result<Location> {
+    pub(super) fn copy_aside(&self) -> Result<Location> {
         let aside = free_name(&self.folder)?;
         aside.create_folder()?;
         let (manifest, others): (Vec<_>, Vec<_>) =
@@ -69,13 +71,13 @@ pub(super) fn move_aside(run: &Location, number: u64) -> Result<Location> {
     if run.is_local() {
         return rename_aside(&folder);
     }
-    let occupant = Occupant::find(&folder, &[])?;
-    let aside = occupant.copy_aside()?;
-    match &occupant.step {
+    let existing = ExistingStep::find(&folder, &[])?;
+    let aside = existing.copy_aside()?;
+    match &existing.step {
         Some(step) if step.number == number => delete::delete(run, step)?,
         _ => {
             folder.join(MANIFEST).remove_file()?;
-            occupant.files.iter().try_for_each(|name| folder.join(name).remove_file())?;
+            existing.files.iter().try_for_each(|name| folder.join(name).remove_file())?;
         }
     }
     Ok(aside)

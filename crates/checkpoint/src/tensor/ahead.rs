@@ -1,4 +1,5 @@
-//! Streaming a tensor whose blocks take work: every core computes while the caller writes.
+//! Streams a tensor that is costly to compute: worker threads compute blocks while the caller
+//! writes.
 
 use std::sync::{Mutex, PoisonError, mpsc};
 use std::{panic, thread};
@@ -8,7 +9,7 @@ use trainio_core::{Error, ErrorKind, Result};
 
 use super::Tensor;
 
-/// Each worker has a few blocks in flight, so more of them would cost memory and gain little.
+/// Each worker has a few blocks in flight, so more workers would cost memory and gain little.
 const MAX_WORKERS: usize = 6;
 
 pub(super) fn stream(tensor: &Tensor, mut sink: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {

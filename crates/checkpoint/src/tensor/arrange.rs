@@ -1,4 +1,4 @@
-//! Tensors that are others with their elements moved: cut, joined, stacked or transposed.
+//! Lazy rearrangements of tensors: narrowing, concatenating, stacking and transposing.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -19,7 +19,7 @@ impl Tensor {
         Self::view(dtype, shape, zero, 0, vec![0; shape.len()])
     }
 
-    /// A tensor of a wide float type that holds `values`, each rounded once.
+    /// A tensor that holds `values`, each rounded once. `dtype` must be a float of 16 bits or more.
     pub fn from_values(dtype: Dtype, shape: &[u64], values: &[f64]) -> Result<Self> {
         if !dtype.is_wide_float() {
             return Err(Error::unsupported(format!("cannot round floats to {dtype}")));
@@ -33,7 +33,7 @@ impl Tensor {
         Self::from_bytes(dtype, shape, rounded)
     }
 
-    /// `len` places of one axis, from `start` on.
+    /// The `len` indexes from `start` along one axis, as in `torch.narrow`.
     pub fn narrow(&self, axis: usize, start: u64, len: u64) -> Result<Self> {
         self.check_axis(axis)?;
         let mut region = self.region();
@@ -41,7 +41,7 @@ impl Tensor {
         self.slice(&region)
     }
 
-    /// The parts, end to end along one axis.
+    /// Concatenates `parts` along one axis.
     pub fn concat(axis: usize, parts: impl IntoIterator<Item = Self>) -> Result<Self> {
         let (mut chunks, mut end) = (Vec::new(), 0);
         for part in parts {
@@ -57,19 +57,19 @@ impl Tensor {
         Self::tiled(dtype, &shape, chunks)
     }
 
-    /// What lies at `index` of the first axis, without that axis.
+    /// The tensor at `index` of the first axis, as with `tensor[index]` in torch.
     pub fn at(&self, index: u64) -> Result<Self> {
         let source = self.narrow(0, index, 1)?;
         Self::new(self.dtype, &self.shape[1..], Reshaped(source))
     }
 
-    /// This tensor under `count` more leading axes of length one.
+    /// This tensor with `count` axes of length one added in front.
     pub fn with_leading_axes(&self, count: usize) -> Result<Self> {
         let shape = [&vec![1; count][..], &self.shape].concat();
         Self::new(self.dtype, &shape, Reshaped(self.clone()))
     }
 
-    /// A matrix with its rows as columns.
+    /// The transpose of a matrix.
     pub fn transposed(&self) -> Result<Self> {
         let &[rows, columns] = self.shape() else {
             return Err(Error::bad_input(format!("{self} is not a matrix")));
@@ -78,7 +78,7 @@ impl Tensor {
         Self::new(self.dtype, &[columns, rows], transposed)
     }
 
-    /// The CRC-32 that its file keeps for each stored piece, unless one has none.
+    /// The stored CRC-32 of each storage or chunk that holds this tensor. `None` if any lacks one.
     pub fn stored_checksums(&self) -> Result<Option<Vec<u32>>> {
         Ok(self.blobs()?.iter().map(Blob::stored_checksum).collect())
     }
@@ -120,12 +120,13 @@ impl Elements for Reshaped {
 
 struct Transposed {
     source: Tensor,
-    /// The source's elements, and how many of their bytes are still to be asked for.
+    /// The cached source, and the number of bytes left to read before the cache is dropped.
     held: Mutex<Option<(Arc<Vec<u8>>, u64)>>,
 }
 
 impl Transposed {
-    /// All of the source. It is let go once as many bytes as it has were taken.
+    /// Returns the whole source, and caches it. The cache is dropped once the reads add up to the
+    /// source's size.
     fn hold(&self, num_taken: u64) -> Result<Arc<Vec<u8>>> {
         let mut held = self.held.lock().unwrap_or_else(PoisonError::into_inner);
         let (bytes, num_left) = match held.take() {
@@ -155,7 +156,7 @@ impl Elements for Transposed {
             (bytes.into(), 0, wanted.sizes[1])
         };
         let (width, rows, columns) = (self.source.dtype.size(), region.sizes[0], region.sizes[1]);
-        // Tiles keep both sides in cache.
+        // Copying in tiles keeps both the source and the destination in cache.
         for top in (0..rows).step_by(TILE as usize) {
             for left in (0..columns).step_by(TILE as usize) {
                 let sizes = [TILE.min(rows - top), TILE.min(columns - left)];

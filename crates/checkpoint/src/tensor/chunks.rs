@@ -1,10 +1,10 @@
-//! A tensor that is tiled by others.
+//! A tensor that is assembled from chunks.
 
 use std::hash::{BuildHasher, RandomState};
 
 use trainio_core::{Error, Result};
 
-use super::region::{copy, is_run};
+use super::region::{copy, is_contiguous};
 use super::{Elements, Region, Tensor, dense_strides};
 use crate::Dtype;
 use crate::blob::Blob;
@@ -35,8 +35,9 @@ impl Tensor {
 }
 
 fn check_tiling<'a>(shape: &[u64], boxes: impl Iterator<Item = &'a Region>) -> Result<()> {
-    // With a random weight for each place on each axis, the weights of the boxes add up to that of
-    // the whole only if they tile it. That takes linear time, where comparing pairs would not.
+    // Each index on each axis gets a random weight. The chunks' weights then add up to the whole
+    // tensor's only if they cover it exactly once. This takes linear time, whereas comparing all
+    // pairs of chunks would be quadratic.
     const PRIME: u128 = (1 << 61) - 1;
     let random = RandomState::new();
     let weight = |region: &Region| {
@@ -72,7 +73,7 @@ impl Elements for Chunks {
             let Some(shared) = place.intersection(region) else { continue };
             let out = &mut out[(shared.within(region).start(&strides) * self.width) as usize..];
             let wanted = shared.within(place);
-            if is_run(&shared.sizes, &strides) {
+            if is_contiguous(&shared.sizes, &strides) {
                 chunk.read(&wanted, &mut out[..(shared.volume() * self.width) as usize])?;
             } else {
                 chunk.read_to(&wanted, &mut buffer)?;

@@ -1,4 +1,4 @@
-//! Lazy tensors. Each can fill a buffer with any box of its elements, and all else builds on that.
+//! Lazy tensors. The basic operation is reading any rectangular region into a buffer.
 
 mod ahead;
 mod arrange;
@@ -16,7 +16,7 @@ use trainio_store::{Fingerprint, Hasher};
 
 pub use self::region::Region;
 pub(crate) use self::region::dense_strides;
-use self::region::is_run;
+use self::region::is_contiguous;
 use crate::blob::Blob;
 use crate::{BLOCK_BYTES, Dtype, numbers};
 
@@ -25,10 +25,10 @@ const MAX_AXES: usize = 64;
 
 /// Where a tensor's elements come from.
 pub(crate) trait Elements: Send + Sync {
-    /// Fills `out` with a box that fits the tensor and is not empty, in row-major order.
+    /// Fills `out` with a region, in row-major order. The region is in bounds and not empty.
     fn read(&self, region: &Region, out: &mut [u8]) -> Result<()>;
 
-    /// Makes sure that reading will find the elements, and lists the stored bytes that hold them.
+    /// Checks that the elements can be located, and adds the blobs that store them to `found`.
     fn blobs(&self, found: &mut Vec<Blob>) -> Result<()>;
 
     /// All elements, if they are in memory in row-major order.
@@ -36,7 +36,7 @@ pub(crate) trait Elements: Send + Sync {
         None
     }
 
-    /// The bytes that are best read at once.
+    /// The preferred size of one read, in bytes.
     fn block_bytes(&self) -> u64 {
         BLOCK_BYTES
     }
@@ -47,7 +47,8 @@ pub(crate) trait Elements: Send + Sync {
     }
 }
 
-/// A shape and a type, with elements that are read on demand. Clones are ties.
+/// A shape and a dtype, with elements that are read on demand. A clone shares storage, and is saved
+/// as a tied weight.
 #[derive(Clone)]
 pub struct Tensor {
     dtype: Dtype,
@@ -89,7 +90,7 @@ impl Tensor {
         &self.shape
     }
 
-    /// The box of all elements.
+    /// The region that covers the whole tensor.
     pub fn region(&self) -> Region {
         Region::whole(&self.shape)
     }
@@ -99,12 +100,12 @@ impl Tensor {
         self.region().volume() * self.dtype.size()
     }
 
-    /// Equal for two tensors that are alive only if they are tied.
+    /// An id that tied tensors share. It may be reused once they have all been dropped.
     pub fn identity(&self) -> usize {
         Arc::as_ptr(&self.elements).addr()
     }
 
-    /// Fails now if reading would fail for any cause but a wrong checksum or a failing disk.
+    /// Fails now if a read would fail, for any reason except a wrong checksum or a failing disk.
     pub fn check(&self) -> Result<()> {
         self.blobs().map(drop)
     }
@@ -114,7 +115,7 @@ impl Tensor {
         self.elements.blobs(&mut found).map(|()| found)
     }
 
-    /// Fills `out` with a box of elements, in row-major order.
+    /// Fills `out` with a region of the tensor, in row-major order.
     pub fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
         self.check_request(region, out)?;
         if out.is_empty() { Ok(()) } else { self.elements.read(region, out) }
@@ -166,7 +167,7 @@ impl Tensor {
         })
     }
 
-    /// Replaces `buffer` with a box of elements.
+    /// Reads a region into `buffer`, which is resized to fit.
     pub(crate) fn read_to(&self, region: &Region, buffer: &mut Vec<u8>) -> Result<()> {
         buffer.resize((region.volume() * self.dtype.size()) as usize, 0);
         self.read(region, buffer)
@@ -200,7 +201,7 @@ impl Tensor {
         Self::new(Dtype::F32, &self.shape, cast)
     }
 
-    /// A box of this tensor.
+    /// A region of this tensor, as a lazy tensor.
     pub fn slice(&self, region: &Region) -> Result<Self> {
         if !region.fits(&self.shape) {
             return Err(Error::usage(format!("{region:?} lies outside {self}")));
@@ -210,8 +211,8 @@ impl Tensor {
         Self::new(self.dtype, &region.sizes, Slice { source: self.clone(), place: region.clone() })
     }
 
-    /// This tensor in another wide float type, with torch's rounding. Finite values that become
-    /// infinite are added to `num_overflows` as they are read.
+    /// Casts to another float dtype of 16 bits or more, with torch's rounding. Finite values that
+    /// become infinite are counted in `num_overflows` as they are read.
     pub fn cast(&self, to: Dtype, num_overflows: &Arc<AtomicU64>) -> Result<Self> {
         if !self.dtype.is_wide_float() || !to.is_wide_float() {
             return Err(Error::unsupported(format!("cannot cast {} to {to}", self.dtype)));
@@ -252,8 +253,11 @@ impl Elements for Slice {
 
     fn in_memory(&self) -> Option<&[u8]> {
         let (strides, width) = (dense_strides(&self.source.shape), self.source.dtype.size());
-        let bytes =
-            self.source.elements.in_memory().filter(|_| is_run(&self.place.sizes, &strides))?;
+        let bytes = self
+            .source
+            .elements
+            .in_memory()
+            .filter(|_| is_contiguous(&self.place.sizes, &strides))?;
         let rest = bytes.get((self.place.start(&strides) * width) as usize..)?;
         rest.get(..(self.place.volume() * width) as usize)
     }

@@ -1,8 +1,8 @@
-//! Boxes within a tensor, and copies between strided layouts.
+//! Rectangular regions of a tensor, and copies between strided layouts.
 
 use serde::{Deserialize, Serialize};
 
-/// A box of elements: where it starts and how far it reaches, on each axis.
+/// A rectangular region of a tensor, given by an offset and a size on each axis.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Region {
     /// The first index on each axis.
@@ -28,7 +28,7 @@ impl Region {
             && (0..shape.len()).all(|axis| self.end(axis) <= shape[axis])
     }
 
-    /// Boxes of at most `max_elements` that follow each other in row-major order.
+    /// Splits this region into blocks of at most `max_elements`, in row-major order.
     pub fn blocks(&self, max_elements: u64) -> impl Iterator<Item = Self> + Send + use<> {
         let (whole, mut room) = (self.clone(), max_elements.max(1));
         let mut steps = whole.sizes.clone();
@@ -66,13 +66,13 @@ impl Region {
         })
     }
 
-    /// This box, counted from the corner of one that holds it.
+    /// This region, with offsets relative to `outer`, which contains it.
     pub(crate) fn within(&self, outer: &Self) -> Self {
         let offsets = self.offsets.iter().zip(&outer.offsets).map(|(own, outer)| own - outer);
         Self { offsets: offsets.collect(), sizes: self.sizes.clone() }
     }
 
-    /// The place of the first element in a layout with these strides.
+    /// The offset of the first element, in a layout with these strides.
     pub(crate) fn start(&self, strides: &[u64]) -> u64 {
         self.offsets.iter().zip(strides).map(|(offset, stride)| offset * stride).sum()
     }
@@ -87,12 +87,13 @@ pub(crate) fn dense_strides(shape: &[u64]) -> Vec<u64> {
     strides
 }
 
-/// Whether a box of these sizes is one run of elements, in row-major order.
-pub(crate) fn is_run(sizes: &[u64], strides: &[u64]) -> bool {
+/// Whether a region with these sizes and strides is contiguous in row-major order.
+pub(crate) fn is_contiguous(sizes: &[u64], strides: &[u64]) -> bool {
     sizes.iter().zip(strides).zip(dense_strides(sizes)).all(|((&n, &a), b)| n == 1 || a == b)
 }
 
-/// The elements from the first of a box to its last. `None` if that overflows.
+/// The number of stored elements from a region's first element to its last, including the gaps.
+/// `None` if that overflows.
 pub(crate) fn span(sizes: &[u64], strides: &[u64]) -> Option<u64> {
     if sizes.contains(&0) {
         return Some(0);
@@ -103,14 +104,14 @@ pub(crate) fn span(sizes: &[u64], strides: &[u64]) -> Option<u64> {
     sizes.iter().zip(strides).try_fold(1, add)
 }
 
-/// Copies a box of elements of `width` bytes from one layout to another.
+/// Copies a region from one strided layout to another. Each element has `width` bytes.
 pub(crate) fn copy(sizes: &[u64], width: usize, from: (&[u8], &[u64]), to: (&mut [u8], &[u64])) {
     let ((input, steps_in), (output, steps_out)) = (from, to);
     let Some((&count, inner)) = sizes.split_first() else {
         return output[..width].copy_from_slice(&input[..width]);
     };
     let count = count as usize;
-    // The stride of an axis of one is never used, and may be anything.
+    // The stride of an axis of length one is never used, and may be anything.
     let [step_in, step_out] =
         [steps_in[0], steps_out[0]].map(|step| if count > 1 { step as usize * width } else { 0 });
     if !inner.is_empty() {

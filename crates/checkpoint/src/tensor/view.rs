@@ -2,7 +2,7 @@
 
 use trainio_core::{Error, Result};
 
-use super::region::{copy, is_run, span};
+use super::region::{copy, is_contiguous, span};
 use super::{Elements, Region, Tensor, dense_strides};
 use crate::blob::Blob;
 use crate::{BLOCK_BYTES, Dtype};
@@ -11,7 +11,7 @@ struct View {
     blob: Blob,
     width: u64,
     shape: Vec<u64>,
-    /// This and the strides count elements.
+    /// The offset and the strides are in elements, not bytes.
     offset: u64,
     strides: Vec<u64>,
 }
@@ -37,7 +37,8 @@ impl Tensor {
 }
 
 impl View {
-    /// Reads the stretch that holds a box, after halving the box until little of that is wasted.
+    /// Reads a non-contiguous region by reading the byte range that spans it. The region is halved
+    /// recursively until that range is small and wastes few bytes.
     fn gather(
         &self,
         region: &Region,
@@ -70,7 +71,7 @@ impl View {
 
 impl Elements for View {
     fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
-        if is_run(&region.sizes, &self.strides) {
+        if is_contiguous(&region.sizes, &self.strides) {
             return self.blob.read_into(self.position(region), out);
         }
         self.gather(region, (out, &dense_strides(&region.sizes)), &mut Vec::new())
@@ -82,13 +83,14 @@ impl Elements for View {
     }
 
     fn in_memory(&self) -> Option<&[u8]> {
-        let bytes = self.blob.in_memory().filter(|_| is_run(&self.shape, &self.strides))?;
+        let bytes = self.blob.in_memory().filter(|_| is_contiguous(&self.shape, &self.strides))?;
         let len = Region::whole(&self.shape).volume() * self.width;
         bytes.get(self.offset.checked_mul(self.width)? as usize..)?.get(..len as usize)
     }
 
-    /// A block of a transposed tensor takes a short read from each stored row.
+    /// A transposed view needs a short read from every stored row for each block, so its blocks are
+    /// larger.
     fn block_bytes(&self) -> u64 {
-        if is_run(&self.shape, &self.strides) { BLOCK_BYTES } else { 32 * BLOCK_BYTES }
+        if is_contiguous(&self.shape, &self.strides) { BLOCK_BYTES } else { 32 * BLOCK_BYTES }
     }
 }

@@ -1,49 +1,22 @@
-//! The flags of Megatron's `preprocess_data.py` that `trainio tokenize` has no name for itself.
+//! The flags of Megatron's `preprocess_data.py` that are not among `trainio tokenize`'s own.
 
-use trainio_prepare::tokenize::{TokenizeOptions, TokenizerOptions, TokenizerType};
-use trainio_store::Location;
-
-use crate::choice::choice;
+use trainio_jobs::tokenize::{TokenizeOptions, TokenizerType};
 
 #[derive(clap::Args)]
 // As in argparse, the last of a repeated flag counts.
 #[command(next_help_heading = "Megatron's flags", args_override_self = true)]
-pub struct Flags {
+pub(super) struct Flags {
     /// The same as INPUT
     #[arg(long, num_args = 1..)]
     pub input: Vec<String>,
 
-    /// The kind of tokenizer [default: detected]
-    #[arg(long, value_parser = choice::<TokenizerType>(), value_name = "TYPE")]
-    tokenizer_type: Option<TokenizerType>,
-
     /// A Hub name or folder, a SentencePiece model or a tiktoken file
-    #[arg(long, value_name = "TOKENIZER")]
+    #[arg(long, value_name = "TOKENIZER", conflicts_with = "tokenizer")]
     tokenizer_model: Option<String>,
 
     /// BERT's vocab.txt, or GPT-2's vocab.json
-    #[arg(long, alias = "vocab", value_name = "FILE")]
+    #[arg(long, alias = "vocab", value_name = "FILE", conflicts_with = "tokenizer")]
     vocab_file: Option<String>,
-
-    /// GPT-2's merges.txt
-    #[arg(long, value_name = "FILE")]
-    merge_file: Option<Location>,
-
-    /// The number of ids of a TikTokenizer, or of a NullTokenizer less its EOD
-    #[arg(long, value_name = "N")]
-    vocab_size: Option<u32>,
-
-    /// How a TikTokenizer splits text: v1, v2 or a regular expression
-    #[arg(long, value_name = "PATTERN")]
-    tiktoken_pattern: Option<String>,
-
-    /// The number of ids that a TikTokenizer reserves
-    #[arg(long, value_name = "N")]
-    tiktoken_num_special_tokens: Option<u32>,
-
-    /// The first special tokens of a TikTokenizer
-    #[arg(long, alias = "tiktoken-special-tokens", num_args = 1.., value_name = "TOKEN")]
-    tokenizer_special_tokens: Option<Vec<String>>,
 
     /// Has no effect: one process uses every core, and documents keep their order
     #[arg(long, value_name = "N")]
@@ -93,35 +66,27 @@ pub struct Flags {
 }
 
 impl Flags {
-    /// The tokenizer's name, from the flag that its type reads, and how to load it.
-    pub fn tokenizer(&self) -> (Option<String>, TokenizerOptions) {
+    /// The tokenizer's name, from the flag that its type reads.
+    pub(super) fn tokenizer(&self, kind: Option<TokenizerType>) -> Option<&String> {
         use TokenizerType::{BertWordPieceCase, BertWordPieceLowerCase, GPT2BPETokenizer};
-        let name = match self.tokenizer_type {
+        match kind {
             Some(BertWordPieceCase | BertWordPieceLowerCase | GPT2BPETokenizer) => {
                 self.vocab_file.as_ref().or(self.tokenizer_model.as_ref())
             }
             _ => self.tokenizer_model.as_ref().or(self.vocab_file.as_ref()),
-        };
-        let options = TokenizerOptions {
-            tokenizer_type: self.tokenizer_type,
-            merge_file: self.merge_file.clone(),
-            vocab_size: self.vocab_size,
-            tiktoken_pattern: self.tiktoken_pattern.clone(),
-            tiktoken_num_special_tokens: self.tiktoken_num_special_tokens,
-            tokenizer_special_tokens: self.tokenizer_special_tokens.clone(),
-        };
-        (name.cloned(), options)
+        }
     }
 
-    /// Where Megatron's script would have written something else for this command line.
-    pub fn notes(&self, options: &TokenizeOptions) -> impl Iterator<Item = String> {
+    /// Notes on where Megatron's script would give different output for this command line.
+    pub(super) fn notes(&self, options: &TokenizeOptions) -> impl Iterator<Item = String> {
         let is_dealt = self.partitions.is_some_and(|n| n > 1) && !self.keep_sequential_samples;
-        let is_unstated = self.tokenizer_type == Some(TokenizerType::HuggingFaceTokenizer)
-            && !options.add_special_tokens
+        let is_unstated = options.tokenizer_options.tokenizer_type
+            == Some(TokenizerType::HuggingFaceTokenizer)
+            && !options.documents.add_special_tokens
             && !self.tokenizer_hf_no_include_special_tokens;
         let notes = [
             (
-                options.split_sentences && !self.input.is_empty(),
+                options.documents.split_sentences && !self.input.is_empty(),
                 "sentences are found by rules, not by Punkt, so some differ from Megatron's",
             ),
             (self.tokenizer_metadata.is_some(), "--tokenizer-metadata is not read"),

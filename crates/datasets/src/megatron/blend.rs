@@ -1,7 +1,7 @@
 //! Megatron's blend: each sample goes to the source that is furthest behind its share.
 //!
-//! The index is a run of blocks, each the samples that every source gave before it (`u64`), then
-//! the source of each of its samples (`u16`). A sample's rank is counted from there.
+//! The index is a series of blocks. Each holds every source's count before it (`u64`), then the
+//! source of each sample (`u16`). Counting from there gives a sample's index in its source.
 
 use bytes::Bytes;
 use serde_json::json;
@@ -12,11 +12,11 @@ use crate::cache::{Cache, u64_at};
 
 /// Beyond this the index would fill a disk before anyone noticed the mistake.
 const MAX_SAMPLES: u64 = 1 << 36;
-/// The samples that one shortlist of sources serves.
+/// How many samples are assigned from one shortlist of candidate sources.
 const SHORTLIST_SAMPLES: usize = 32;
 
 /// `weights / numpy.sum(weights)`, to the last bit.
-pub fn normalize(weights: &[f64]) -> Vec<f64> {
+pub(crate) fn normalize(weights: &[f64]) -> Vec<f64> {
     let total = pairwise_sum(weights);
     weights.iter().map(|weight| weight / total).collect()
 }
@@ -32,14 +32,14 @@ fn pairwise_sum(values: &[f64]) -> f64 {
     tail.iter().fold(((a + b) + (c + d)) + ((e + f) + (g + h)), |sum, value| sum + value)
 }
 
-pub struct Blend {
+pub(crate) struct Blend {
     table: Bytes,
     num_sources: usize,
 }
 
 impl Blend {
-    /// The first `num_samples` samples. A source leaves the contest when it reaches its `limit`.
-    pub fn new(
+    /// Indexes the first `num_samples` samples. A source is dropped when it reaches its limit.
+    pub(crate) fn new(
         weights: &[f64],
         limits: Option<&[u64]>,
         num_samples: u64,
@@ -53,7 +53,7 @@ impl Blend {
                 let mut contest = Contest::new(weights, limits);
                 let block_samples = block_samples(weights.len());
                 let mut winners = Vec::new();
-                // A last block, even an empty one, has the counts for the very end.
+                // The last block, even if empty, holds the counts at the end of the blend.
                 for start in (0..=num_samples).step_by(block_samples as usize) {
                     tables.append(&contest.counts, u64::to_le_bytes)?;
                     let end = num_samples.min(start + block_samples);
@@ -69,7 +69,7 @@ impl Blend {
         Ok(Self { table: index.tables, num_sources: weights.len() })
     }
 
-    pub fn locate(&self, sample: u64) -> (usize, u64) {
+    pub(crate) fn locate(&self, sample: u64) -> (usize, u64) {
         let (counts, winners, place) = self.block_of(sample);
         let source = winners[place];
         let rank: u32 = winners[..place].iter().map(|&winner| u32::from(winner == source)).sum();
@@ -77,7 +77,7 @@ impl Blend {
         (source.into(), u64_at(counts, source.into()) + u64::from(rank))
     }
 
-    pub fn counts(&self, num_samples: u64) -> Vec<u64> {
+    pub(crate) fn counts(&self, num_samples: u64) -> Vec<u64> {
         let (counts, winners, place) = self.block_of(num_samples);
         let mut counts: Vec<_> =
             (0..self.num_sources as u64).map(|at| u64_at(counts, at)).collect();
@@ -93,7 +93,7 @@ impl Blend {
     }
 }
 
-/// Enough samples that a block's counts are a small part of it.
+/// The samples per block: enough that the counts are a small part of it.
 fn block_samples(num_sources: usize) -> u64 {
     (8 * num_sources as u64).max(1024)
 }
@@ -101,7 +101,7 @@ fn block_samples(num_sources: usize) -> u64 {
 #[derive(Clone, Copy)]
 struct Entrant {
     weight: f64,
-    /// The samples it has given, or infinity once it has no more.
+    /// The samples drawn from this source so far, or infinity once it is exhausted.
     num_given: f64,
     source: u16,
 }
@@ -129,10 +129,10 @@ impl<'a> Contest<'a> {
         Self { entrants, limits, counts, shortlist: Vec::new(), lags: Vec::new() }
     }
 
-    /// Appends the winners of at most [`SHORTLIST_SAMPLES`] samples.
+    /// Appends the chosen source for each of at most [`SHORTLIST_SAMPLES`] samples.
     fn run(&mut self, samples: std::ops::Range<u64>, winners: &mut Vec<u16>) {
-        // Of the sources that lag most now, one is still untouched at each of these samples. Lags
-        // only grow, so a source that will not reach the least of theirs cannot win.
+        // At each sample, one of the `SHORTLIST_SAMPLES` sources that lag most now is undrawn. Its
+        // lag only grows, so a source that never reaches the least of those lags cannot win.
         let mut bar = f64::NEG_INFINITY;
         if self.entrants.len() > 2 * SHORTLIST_SAMPLES {
             self.lags.clear();

@@ -1,4 +1,4 @@
-//! megatron-core's order, index for index. The draws are its own; the tables are smaller.
+//! megatron-core's sample order, index for index, with the same random draws but smaller tables.
 
 mod blend;
 mod rows;
@@ -6,21 +6,21 @@ mod targets;
 mod windows;
 
 use trainio_core::display::grouped;
-use trainio_core::{Error, Progress, Result, cpu};
+use trainio_core::{Error, Progress, Result};
 
-pub use self::blend::{Blend, normalize};
-pub use self::rows::Rows;
-pub use self::windows::Windows;
+pub(crate) use self::blend::{Blend, normalize};
+pub(crate) use self::rows::Rows;
+pub(crate) use self::windows::Windows;
 use crate::corpus::STEPS_PER_CHECK;
 
-pub const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 1;
 
-/// Partners are drawn and fetched a block ahead of their swaps, so that drawing hides the wait for
-/// memory. A processor has about this many fetches under way at most.
+/// Swap partners are drawn and prefetched one block ahead, so that drawing hides memory latency. A
+/// processor has at most about this many fetches in flight.
 const DRAWS_PER_BLOCK: usize = 16;
 
-/// Fisher and Yates' shuffle from the last item down. `draw` gets the place of the next item, and
-/// fills in the partners of that one and those before it.
+/// A Fisher-Yates shuffle from the last item down. `draw` gets the position of the next item, and
+/// fills in the swap partners of that item and those before it.
 fn shuffle<T>(
     items: &mut [T],
     progress: &dyn Progress,
@@ -32,7 +32,8 @@ fn shuffle<T>(
     while last > 0 {
         let num_next = (last - num_drawn).min(DRAWS_PER_BLOCK);
         draw(last - num_drawn, &mut next[..num_next]);
-        next.iter().for_each(|&partner| cpu::prefetch(items.as_ptr().wrapping_add(partner)));
+        next.iter()
+            .for_each(|&partner| trainio_cpu::prefetch(items.as_ptr().wrapping_add(partner)));
         for &partner in &drawn[..num_drawn] {
             items.swap(last, partner);
             last -= 1;
@@ -45,7 +46,7 @@ fn shuffle<T>(
     Ok(())
 }
 
-/// Room for a table with `count` entries, which this order holds in memory to shuffle them.
+/// Allocates a table for `count` entries, which this order must hold in memory to shuffle.
 fn table_for<T>(count: u64, noun: &str) -> Result<Vec<T>> {
     let mut table = Vec::new();
     table.try_reserve_exact(count as usize).map_err(|_| too_many(count, noun))?;

@@ -13,19 +13,19 @@ use super::{shuffle, table_for, too_many};
 use crate::LeftOut;
 use crate::cache::{Cache, Index, u64_at};
 use crate::corpus::{Corpus, Document, STEPS_PER_CHECK};
-use crate::source::{Epoch, Extent, Located, RowShape, Samples};
+use crate::order::{Epoch, Extent, Located, RowShape, Samples};
 
 /// Megatron drops a document with a longer sentence, whatever the length of a sample.
 const MAX_SENTENCE_TOKENS: u32 = 512;
 
-pub struct Rows {
+pub(crate) struct Rows {
     first_sequence: u64,
     table: Bytes,
     epoch: Epoch,
 }
 
 impl Rows {
-    pub fn new(
+    pub(crate) fn new(
         corpus: &Corpus,
         extent: &Extent,
         shape: RowShape,
@@ -36,7 +36,7 @@ impl Rows {
         let inputs = json!([corpus.fingerprint(), extent, shape, seed, request]);
         let Index { tables: table, facts: epoch } =
             cache.index("megatron-rows", inputs, |tables| {
-                corpus.check(extent, cache.progress)?;
+                corpus.check(&extent.sequences, cache.progress)?;
                 let request = request.unwrap_or(1);
                 let mut cutter = Cutter::new(extent, shape, seed, request)?;
                 let epoch = cutter.cut_epoch(corpus, extent, cache.progress)?;
@@ -60,7 +60,7 @@ struct Cutter {
     rows: Vec<u64>,
 }
 
-/// A row of an epoch in which no row is short. Sentences count within the split.
+/// A row of an epoch that has no short rows. Sentence indices are relative to the split.
 #[derive(Clone, Copy)]
 struct FullRow {
     first: u32,
@@ -103,8 +103,8 @@ impl Cutter {
         Epoch::of_rows(self.rows.len() as u64, extent, &[empty, too_short, too_long, trimmed])
     }
 
-    /// Goes on to `request` rows. Most rows aim for the full length, so those are cut once and
-    /// copied in every epoch. Only a short row makes the rest of its document be cut again.
+    /// Adds epochs until there are `request` rows. Most rows target the full length, so those are
+    /// cut once and reused. Only after a short row is the rest of its document cut again.
     fn cut_later_epochs(
         &mut self,
         corpus: &Corpus,
@@ -117,7 +117,7 @@ impl Cutter {
         }
         let (base, full_rows) = (extent.sequences.start, self.full_rows(corpus, extent, progress)?);
         while (self.rows.len() as u64) < request {
-            // Rows before this sentence are replaced by those after a short one.
+            // Full rows that start before this sentence were cut again after a short row.
             let mut done = 0;
             for block in full_rows.chunks(STEPS_PER_CHECK as usize) {
                 for &FullRow { first, end, end_of_document } in block {
@@ -174,8 +174,8 @@ impl Cutter {
         }
     }
 
-    /// Appends the rows of a document or of its rest, of which the first aims for `target`, and
-    /// returns by how many tokens they overshoot.
+    /// Appends the rows of a document, or of its remainder, and returns by how many tokens they
+    /// exceed their targets. `target` is the target length of the first row.
     #[inline]
     fn cut(&mut self, document: &Document, first_sequence: u64, mut target: u32) -> Result<u64> {
         let mut lengths = document.lengths();
@@ -198,7 +198,7 @@ impl Cutter {
     }
 }
 
-/// Takes a row from the rest of a document, and gives its numbers of sentences and of tokens.
+/// Takes a row from the rest of a document, and returns its sentence and token counts.
 #[inline]
 fn take_row(
     mut lengths: impl ExactSizeIterator<Item = u32>,

@@ -1,23 +1,23 @@
-//! The length that each BERT or T5 row aims for, as Megatron draws it.
+//! The target length of each BERT or T5 row, as Megatron draws it.
 
 use trainio_shuffle::Mt19937;
 
-use crate::source::RowShape;
+use crate::order::RowShape;
 
 const BLOCK_WORDS: usize = 1024;
 
-/// Words are drawn in blocks, so that passing over one takes no branch.
-pub struct Targets {
+/// Random words are drawn in blocks, so that skipping one needs no branch.
+pub(super) struct Targets {
     random: Mt19937,
     words: [u32; BLOCK_WORDS],
     num_taken: usize,
     max_tokens: u32,
-    /// One row in `period` is short. This is 2^64 / `period` rounded up, or nothing for no row.
+    /// One row in `period` is short. This is 2^64 / `period` rounded up, or `None` if no row is.
     reciprocal: Option<u64>,
 }
 
 impl Targets {
-    pub fn new(shape: RowShape, seed: u32) -> Self {
+    pub(super) fn new(shape: RowShape, seed: u32) -> Self {
         let probability = shape.short_probability;
         let period = if probability > 0.0 { (1.0 / probability).round() as u32 } else { 0 };
         Self {
@@ -30,7 +30,7 @@ impl Targets {
     }
 
     #[inline(always)]
-    pub fn draw(&mut self) -> u32 {
+    pub(super) fn draw(&mut self) -> u32 {
         if self.num_taken >= BLOCK_WORDS {
             self.refill();
         }
@@ -47,7 +47,7 @@ impl Targets {
 
     /// Megatron draws once more after a document's last row, and drops that target.
     #[inline]
-    pub fn skip_if(&mut self, ends_document: bool) {
+    pub(super) fn skip_if(&mut self, ends_document: bool) {
         self.num_taken += usize::from(ends_document);
     }
 

@@ -11,15 +11,15 @@ use trainio_shuffle::NumpyRandom;
 use super::{shuffle, table_for, too_many};
 use crate::cache::{Cache, Tables, last_at_most, u32_at, u64_at};
 use crate::corpus::Corpus;
-use crate::source::{Epoch, Extent, Located, Samples, WindowShape};
+use crate::order::{Epoch, Extent, Located, Samples, WindowShape};
 
 const VISITS_PER_MARK: u64 = 16;
 
-/// How many epochs and windows a request comes to.
+/// How many epochs and windows are needed for the requested number of samples.
 struct Layout {
     num_epochs: u64,
     num_windows: u64,
-    /// If little of the last epoch is asked for, it is shuffled apart, after this many windows.
+    /// If little of the last epoch is needed, it is shuffled separately, after this many windows.
     num_windows_before_last_epoch: Option<u64>,
 }
 
@@ -29,7 +29,7 @@ impl Layout {
         let num_epochs = num_wanted.div_ceil(epoch_tokens).max(1);
         let num_tokens = num_epochs * epoch_tokens;
         let num_windows = match shape.keeps_partial {
-            // Single precision can lose the last window. It does in Megatron.
+            // Megatron computes this in single precision, which can lose the last window.
             true => ((num_tokens - shape.overlap) as f32 / shape.seq_length as f32).ceil() as u64,
             false => shape.num_full(num_tokens),
         };
@@ -40,7 +40,7 @@ impl Layout {
     }
 }
 
-pub struct Windows {
+pub(crate) struct Windows {
     shape: WindowShape,
     first_sequence: u64,
     num_tokens: u64,
@@ -51,7 +51,7 @@ pub struct Windows {
 }
 
 impl Windows {
-    pub fn new(
+    pub(crate) fn new(
         corpus: &Corpus,
         extent: &Extent,
         shape: WindowShape,
@@ -68,8 +68,8 @@ impl Windows {
         }
         let inputs = json!([corpus.fingerprint(), extent, seed, num_epochs, num_windows, apart]);
         let index = cache.index("megatron-windows", inputs, |tables| {
-            corpus.check(extent, cache.progress)?;
-            let empty = corpus.count_empty(extent, cache.progress)?;
+            corpus.check(&extent.sequences, cache.progress)?;
+            let empty = corpus.count_empty(&extent.documents, cache.progress)?;
             write_index(corpus, extent, &layout, seed, tables, cache.progress).map(|()| empty)
         })?;
         let (mut order, num_visits) = (index.tables, num_epochs * num_sequences);
@@ -131,8 +131,8 @@ fn write_index(
     tables.append(&table, u32::to_le_bytes)
 }
 
-/// `random.upto(last)`, `random.upto(last - 1)` and so on. A rejected draw is overwritten, where a
-/// branch would be mispredicted every fourth time.
+/// Draws `random.upto(last)`, `random.upto(last - 1)` and so on. A rejected draw is overwritten,
+/// because a branch would be mispredicted every fourth time.
 fn draw_partners(random: &mut NumpyRandom, last: usize, partners: &mut [usize]) {
     let mut num_drawn = 0;
     while num_drawn < partners.len() {

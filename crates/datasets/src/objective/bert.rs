@@ -1,17 +1,19 @@
 //! BERT: predict masked tokens, and whether two segments were swapped.
 
 use serde::{Deserialize, Serialize};
-use trainio_core::Result;
+use trainio_core::{Result, Sample};
 
 use super::draws::Disguise;
 use super::masking::{Masker, Masking};
-use super::{Draws, Reader, Text, extend_padded, megatron_pad, replace_with_zero, room_for};
-use crate::source::RowShape;
+use super::{
+    Draws, extend_padded, extend_widened, megatron_pad, open_row, replace_with_zero, room_for,
+};
+use crate::order::RowShape;
 use crate::vocabulary::Vocabulary;
-use crate::{Batch, Values};
+use crate::{Batch, Field};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Bert {
+pub(crate) struct Bert {
     pub seq_length: u32,
     pub classification_head: bool,
     #[serde(flatten)]
@@ -21,12 +23,12 @@ pub struct Bert {
 }
 
 impl Bert {
-    pub fn shape(&self) -> RowShape {
+    pub(crate) fn shape(&self) -> RowShape {
         self.masking.row_shape(self.seq_length - 3, 1 + u32::from(self.classification_head))
     }
 
-    pub fn batch(&self, vocabulary: &Vocabulary, reader: &mut impl Reader) -> Result<Batch> {
-        let (count, length) = (reader.num_samples(), self.seq_length as usize);
+    pub(crate) fn batch(&self, vocabulary: &Vocabulary, samples: &[Sample]) -> Result<Batch> {
+        let (count, length) = (samples.len(), self.seq_length as usize);
         let shape = [count, length];
         let (mut tokens, mut types, mut labels) =
             (room_for(&shape)?, room_for(&shape)?, room_for(&shape)?);
@@ -34,23 +36,25 @@ impl Bert {
         let (mut is_random, mut truncated) = (Vec::new(), Vec::new());
         let [cls, sep] = [self.masking.cls, self.masking.sep].map(|id| id.map(i64::from));
 
-        let (mut text, mut ids) = (Text::default(), Vec::new());
+        let mut ids = room_for(&[length])?;
         let mut masker = Masker::new(&self.masking, vocabulary);
-        for start in (0..count).map(|sample| sample * length) {
-            reader.read(&mut text)?;
-            let (mut draws, target) = (reader.draws(), text.located.target);
-            let (mut segments, is_swapped) = self.split(&text, vocabulary, &mut draws);
-            is_random.push(if text.is_filler { -1 } else { is_swapped.into() });
-            truncated.push((text.ids.len() > target as usize).into());
+        for (row, sample) in samples.iter().enumerate() {
+            let start = row * length;
+            let (mut draws, target) = open_row(sample);
+            let (mut segments, is_swapped) =
+                self.split(&sample.ids, &sample.ends, vocabulary, &mut draws);
+            let is_padding = sample.is_padding();
+            is_random.push(if is_padding { -1 } else { is_swapped.into() });
+            truncated.push((sample.ids.len() > target as usize).into());
             trim(&mut segments, target as usize, &mut draws);
 
             ids.clear();
             ids.extend(cls);
-            ids.extend_from_slice(segments[0]);
+            extend_widened(&mut ids, segments[0]);
             ids.extend(sep);
             types.resize(start + ids.len(), 0);
             if !segments[1].is_empty() {
-                ids.extend_from_slice(segments[1]);
+                extend_widened(&mut ids, segments[1]);
                 ids.extend(sep);
             }
             types.resize(start + ids.len(), 1);
@@ -58,7 +62,7 @@ impl Bert {
             labels.resize(start + length, -1);
             loss_mask.resize(start + length, 0);
             let mut predict = |position: usize, id: i64| {
-                if !text.is_filler {
+                if !is_padding {
                     (labels[start + position], loss_mask[start + position]) = (id, 1);
                 }
             };
@@ -95,31 +99,31 @@ impl Bert {
         }
 
         let mut batch = Batch::default();
-        batch.push("text", &shape, Values::I64(tokens));
-        batch.push("types", &shape, Values::I64(types));
-        batch.push("labels", &shape, Values::I64(labels));
-        batch.push("is_random", &[count], Values::I64(is_random));
-        batch.push("padding_mask", &shape, Values::I64(padding_mask));
-        batch.push("loss_mask", &shape, Values::I64(loss_mask));
-        batch.push("truncated", &[count], Values::I64(truncated));
+        batch.push("text", Field::I64(tokens, shape.into()));
+        batch.push("types", Field::I64(types, shape.into()));
+        batch.push("labels", Field::I64(labels, shape.into()));
+        batch.push("is_random", Field::I64(is_random, [count].into()));
+        batch.push("padding_mask", Field::I64(padding_mask, shape.into()));
+        batch.push("loss_mask", Field::I64(loss_mask, shape.into()));
+        batch.push("truncated", Field::I64(truncated, [count].into()));
         Ok(batch)
     }
 
-    /// The two segments in the order shown, and whether that is the wrong one.
+    /// Returns the two segments in input order, and whether they are swapped.
     fn split<'a>(
         &self,
-        text: &'a Text,
+        ids: &'a [u32],
+        sentence_ends: &[usize],
         vocabulary: &Vocabulary,
         draws: &mut Draws,
-    ) -> ([&'a [i64]; 2], bool) {
-        let (ids, sentences) = (&text.ids[..], &text.located.runs);
+    ) -> ([&'a [u32]; 2], bool) {
         if !self.classification_head {
             return ([ids, &[]], false);
         }
-        let edge = if sentences.len() > 1 {
-            (sentences[1 + draws.below(sentences.len() - 1)].start - sentences[0].start) as usize
+        let edge = if sentence_ends.len() > 1 {
+            sentence_ends[draws.below(sentence_ends.len() - 1)]
         } else {
-            // A row within one sentence parts before a word, if there is one to part at.
+            // A row within one sentence is cut before a word, if it has such a position.
             let drawn = 1 + draws.below(ids.len() - 1);
             let starts_word = |&at: &usize| !vocabulary.continues_word[ids[at] as usize];
             (drawn..ids.len()).chain((1..drawn).rev()).find(starts_word).unwrap_or(drawn)
@@ -129,8 +133,8 @@ impl Bert {
     }
 }
 
-/// Takes tokens from either end of the longer segment until both fit. Stable rows fit already.
-fn trim(segments: &mut [&[i64]; 2], target: usize, draws: &mut Draws) {
+/// Trims either end of the longer segment until both fit. Rows in the stable order fit already.
+fn trim(segments: &mut [&[u32]; 2], target: usize, draws: &mut Draws) {
     while segments[0].len() + segments[1].len() > target {
         let longer = &mut segments[usize::from(segments[0].len() <= segments[1].len())];
         let start = usize::from(draws.coin());

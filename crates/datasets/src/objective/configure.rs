@@ -1,4 +1,4 @@
-//! From options and a tokenizer to an objective: defaults, checks and special ids.
+//! Builds an objective from the options and the tokenizer: defaults, checks and special ids.
 
 use trainio_core::{Error, Result};
 use trainio_tokenizer::Tokenizer;
@@ -9,15 +9,15 @@ use super::gpt::Gpt;
 use super::masking::Masking;
 use super::t5::T5;
 use crate::vocabulary::{Tokenizers, Vocabulary};
-use crate::{Kind, Options, Order, SpecialIds};
+use crate::{Kind, Order, PretrainingOptions, SpecialIds};
 
 const MAX_SEQ_LENGTH: u32 = 1 << 26;
 
 /// Refuses options that are wrong whatever the data is.
-pub fn check_options(options: &Options) -> Result<()> {
-    let Options { kind, seq_length, .. } = *options;
+pub(crate) fn check_options(options: &PretrainingOptions) -> Result<()> {
+    let PretrainingOptions { kind, seq_length, .. } = *options;
     let (gpt, masked) = (&[Kind::Gpt][..], &[Kind::Bert, Kind::T5][..]);
-    // An option of another kind may be passed only with the value that asks for nothing.
+    // An option for another kind is accepted only with the value that has no effect.
     let (on, off) = (Some(true), Some(false));
     let requests = [
         ("reset_position_ids", gpt, options.reset_position_ids == on),
@@ -88,9 +88,9 @@ pub fn check_options(options: &Options) -> Result<()> {
 }
 
 impl Objective {
-    /// Settles checked options. `notes` gets what the user should know about them.
-    pub fn new(
-        options: &Options,
+    /// Builds the objective from checked options, and adds warnings for the user to `notes`.
+    pub(crate) fn new(
+        options: &PretrainingOptions,
         tokenizers: &mut Tokenizers,
         notes: &mut Vec<String>,
     ) -> Result<(Self, Vocabulary)> {
@@ -138,7 +138,11 @@ impl Objective {
     }
 }
 
-fn gpt(options: &Options, tokenizers: &mut Tokenizers, notes: &mut Vec<String>) -> Result<Gpt> {
+fn gpt(
+    options: &PretrainingOptions,
+    tokenizers: &mut Tokenizers,
+    notes: &mut Vec<String>,
+) -> Result<Gpt> {
     let [reset_position_ids, reset_attention_mask, eod_mask_loss, inter_document_masking] = [
         options.reset_position_ids,
         options.reset_attention_mask,
@@ -172,7 +176,7 @@ fn gpt(options: &Options, tokenizers: &mut Tokenizers, notes: &mut Vec<String>) 
             );
         }
     }
-    // A tokenizer's pad id often ends documents in the data, so the stable order asks to be told.
+    // A tokenizer's pad id often also ends documents, so the stable order uses only the user's.
     let pad = match options.order {
         Order::Stable => options.special_tokens.pad,
         Order::Megatron => {
@@ -198,7 +202,7 @@ fn gpt(options: &Options, tokenizers: &mut Tokenizers, notes: &mut Vec<String>) 
     })
 }
 
-fn masking(options: &Options, ids: &SpecialIds) -> Masking {
+fn masking(options: &PretrainingOptions, ids: &SpecialIds) -> Masking {
     let is_t5 = options.kind == Kind::T5;
     let masking_use_longer_ngrams = options.masking_use_longer_ngrams.unwrap_or(false);
     Masking {
@@ -215,8 +219,8 @@ fn masking(options: &Options, ids: &SpecialIds) -> Masking {
     }
 }
 
-/// The user's ids, and the tokenizer's for the rest.
-fn special_ids(options: &Options, tokenizer: Option<&Tokenizer>) -> SpecialIds {
+/// The special ids that the user gave, with the tokenizer's as defaults.
+fn special_ids(options: &PretrainingOptions, tokenizer: Option<&Tokenizer>) -> SpecialIds {
     let given = options.special_tokens.clone();
     let Some(own) = tokenizer.map(Tokenizer::special_tokens) else { return given };
     let id = |token: &Option<trainio_tokenizer::Special>| token.as_ref().map(|token| token.id);
@@ -233,7 +237,7 @@ fn special_ids(options: &Options, tokenizer: Option<&Tokenizer>) -> SpecialIds {
     }
 }
 
-/// Megatron does without a pad id that also ends a text.
+/// Megatron ignores a pad id that is also the EOS or end-of-document id.
 fn unambiguous_pad(ids: &SpecialIds) -> Option<u32> {
     ids.pad.filter(|_| ids.pad != ids.eos && ids.pad != ids.eod)
 }

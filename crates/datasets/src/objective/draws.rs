@@ -2,31 +2,38 @@
 
 use trainio_shuffle::{NumpyRandom, StableRandom};
 
-use super::masking::SpanLengths;
+/// The cumulative probabilities of spans of 1, 2, ... words.
+pub(crate) struct SpanLengths {
+    pub is_geometric: bool,
+    /// Computed as `numpy.random.choice` computes them.
+    pub numpy_sums: Vec<f64>,
+    /// Integer weights, for the stable order.
+    pub weight_sums: Vec<u64>,
+}
 
 // One lives on the stack for one sample; a box would only add an allocation.
 #[expect(clippy::large_enum_variant, reason = "there is one at a time, on the stack")]
-pub enum Draws {
-    /// NumPy's stream, and ours for what Megatron draws from NumPy's unseeded global one.
+pub(crate) enum Draws {
+    /// NumPy's stream, and ours for the draws that Megatron takes from NumPy's unseeded global one.
     Megatron(NumpyRandom, StableRandom),
     Stable(StableRandom),
 }
 
-/// What BERT shows in place of a token that it must predict.
-pub enum Disguise {
+/// What replaces a token that BERT must predict.
+pub(crate) enum Disguise {
     Mask,
     Random,
     Unchanged,
 }
 
 impl Draws {
-    pub fn is_megatron(&self) -> bool {
+    pub(crate) fn is_megatron(&self) -> bool {
         matches!(self, Self::Megatron(..))
     }
 
     /// A number below `end`, which is positive.
     #[inline]
-    pub fn below(&mut self, end: usize) -> usize {
+    pub(crate) fn below(&mut self, end: usize) -> usize {
         match self {
             Self::Megatron(random, _) => random.upto(end as u64 - 1) as usize,
             Self::Stable(random) => random.below(end as u64) as usize,
@@ -34,7 +41,7 @@ impl Draws {
     }
 
     #[inline]
-    pub fn coin(&mut self) -> bool {
+    pub(crate) fn coin(&mut self) -> bool {
         match self {
             Self::Megatron(random, _) => random.unit() < 0.5,
             Self::Stable(random) => random.below(2) == 0,
@@ -42,7 +49,7 @@ impl Draws {
     }
 
     #[inline]
-    pub fn disguise(&mut self) -> Disguise {
+    pub(crate) fn disguise(&mut self) -> Disguise {
         match self {
             Self::Megatron(random, _) => match random.unit() < 0.8 {
                 true => Disguise::Mask,
@@ -57,10 +64,10 @@ impl Draws {
         }
     }
 
-    /// The item at `place` in a shuffle of `items`; ask for the places in order. Megatron shuffles
-    /// all at the start, and the stable order only as far as it is asked.
+    /// The item at position `place` in a shuffle of `items`. Ask for positions in order: Megatron
+    /// shuffles everything at position 0, and the stable order shuffles lazily.
     #[inline]
-    pub fn shuffled(&mut self, items: &mut [u32], place: usize) -> u32 {
+    pub(crate) fn shuffled(&mut self, items: &mut [u32], place: usize) -> u32 {
         match self {
             Self::Megatron(random, _) if place == 0 => random.shuffle(items),
             Self::Megatron(..) => {}
@@ -73,7 +80,7 @@ impl Draws {
 
     /// The number of words in a span.
     #[inline]
-    pub fn span_words(&mut self, lengths: &SpanLengths) -> usize {
+    pub(crate) fn span_words(&mut self, lengths: &SpanLengths) -> usize {
         match self {
             Self::Megatron(random, _) if lengths.is_geometric => {
                 (random.geometric(0.2) as usize).clamp(1, lengths.weight_sums.len())
@@ -89,8 +96,8 @@ impl Draws {
         }
     }
 
-    /// Draws that are ours in both orders, for what Megatron itself cannot repeat.
-    pub fn into_stable(self) -> Self {
+    /// Switches to trainio's generator in both orders, for draws that Megatron does not seed.
+    pub(crate) fn into_stable(self) -> Self {
         let (Self::Megatron(_, random) | Self::Stable(random)) = self;
         Self::Stable(random)
     }

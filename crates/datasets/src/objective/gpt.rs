@@ -1,15 +1,15 @@
 //! GPT: predict the next token.
 
 use serde::{Deserialize, Serialize};
-use trainio_core::{Result, cpu};
+use trainio_core::{Result, Sample};
 
-use super::{Reader, Text, extend_padded, replace_with_zero, room_for};
-use crate::source::WindowShape;
+use super::{extend_widened, replace_with_zero, room_for};
+use crate::order::WindowShape;
 use crate::split::Split;
-use crate::{Batch, Values};
+use crate::{Batch, Field};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Gpt {
+pub(crate) struct Gpt {
     pub seq_length: u32,
     pub reset_position_ids: bool,
     pub reset_attention_mask: bool,
@@ -18,14 +18,14 @@ pub struct Gpt {
     pub inter_document_masking: bool,
     pub add_extra_token_to_sequence: bool,
     pub drop_last_partial_validation_sequence: bool,
-    /// Set only if an option looks for it.
+    /// The end-of-document id, set only if an option needs it.
     pub eod: Option<u32>,
-    /// A stored id that is padding: it has no loss as a label, and becomes 0.
+    /// The pad id in stored data. It has no loss as a label, and is replaced with 0.
     pub pad: Option<u32>,
 }
 
 impl Gpt {
-    pub fn shape(&self, split: Split) -> WindowShape {
+    pub(crate) fn shape(&self, split: Split) -> WindowShape {
         WindowShape {
             seq_length: self.seq_length.into(),
             overlap: self.add_extra_token_to_sequence.into(),
@@ -34,8 +34,8 @@ impl Gpt {
         }
     }
 
-    pub fn batch(&self, reader: &mut impl Reader) -> Result<Batch> {
-        let (count, length) = (reader.num_samples(), self.seq_length as usize);
+    pub(crate) fn batch(&self, samples: &[Sample]) -> Result<Batch> {
+        let (count, length) = (samples.len(), self.seq_length as usize);
         let (shape, mask_shape) = ([count, length], [count, 1, length, length]);
         let (mut tokens, mut labels) = (room_for(&shape)?, room_for(&shape)?);
         let (mut loss_mask, mut position_ids) = (room_for(&shape)?, room_for(&shape)?);
@@ -43,39 +43,41 @@ impl Gpt {
             self.create_attention_mask.then(|| room_for(&mask_shape)).transpose()?;
         let (mut cu_seqlens, mut max_seqlen) = (Vec::new(), Vec::new());
 
-        let (mut text, mut eod_ends, mut stored_ends) = (Text::default(), Vec::new(), Vec::new());
-        text.ids = room_for(&[length + 1])?;
-        for start in (0..count).map(|sample| sample * length) {
-            reader.read(&mut text)?;
-            let (inputs, targets) = (&text.ids[..text.ids.len().min(length)], text.ids.get(1..));
+        let (mut eod_ends, mut stored_ends) = (Vec::new(), Vec::new());
+        for (row, sample) in samples.iter().enumerate() {
+            let start = row * length;
+            let (inputs, targets) =
+                (&sample.ids[..sample.ids.len().min(length)], sample.ids.get(1..));
             let targets = targets.unwrap_or_default();
-            extend_padded(&mut tokens, inputs, length, 0);
-            extend_padded(&mut labels, targets, length, 0);
-            let num_trained = if text.is_filler { 0 } else { targets.len() };
-            cpu::vectorized(|| loss_mask.extend((0..num_trained).map(|_| 1.0)));
+            for (array, ids) in [(&mut tokens, inputs), (&mut labels, targets)] {
+                extend_widened(array, ids);
+                array.resize(start + length, 0);
+            }
+            let num_trained = if sample.is_padding() { 0 } else { targets.len() };
+            trainio_cpu::vectorized(|| loss_mask.extend((0..num_trained).map(|_| 1.0)));
             loss_mask.resize(start + length, 0.0);
 
             eod_ends.clear();
-            if let Some(eod) = self.eod.map(i64::from) {
+            if let Some(eod) = self.eod {
                 eod_ends
                     .extend((1..).zip(inputs).filter(|&(_, &id)| id == eod).map(|(end, _)| end));
             }
             if self.eod_mask_loss {
                 eod_ends.iter().for_each(|end| loss_mask[start + end - 1] = 0.0);
             }
-            if let Some(pad) = self.pad.map(i64::from).filter(|pad| text.ids.contains(pad)) {
+            if let Some(pad) = self.pad.filter(|pad| sample.ids.contains(pad)) {
                 for (weight, _) in
                     loss_mask[start..].iter_mut().zip(targets).filter(|p| *p.1 == pad)
                 {
                     *weight = 0.0;
                 }
-                replace_with_zero(&mut tokens[start..], pad);
-                replace_with_zero(&mut labels[start..], pad);
+                replace_with_zero(&mut tokens[start..], pad.into());
+                replace_with_zero(&mut labels[start..], pad.into());
             }
 
             let mut position_restarts = if self.reset_position_ids { &eod_ends[..] } else { &[] };
             if self.inter_document_masking {
-                find_stored_ends(&text, length, &mut stored_ends);
+                find_stored_ends(sample, length, &mut stored_ends);
                 position_restarts = &stored_ends;
                 cu_seqlens.push(0);
                 cu_seqlens.extend(stored_ends.iter().map(|&end| end as i32));
@@ -83,7 +85,7 @@ impl Gpt {
                 max_seqlen.extend(segments(&stored_ends, length).map(|s| s.len() as i32).max());
             }
             for segment in segments(position_restarts, length) {
-                cpu::vectorized(|| position_ids.extend(0..segment.len() as i64));
+                trainio_cpu::vectorized(|| position_ids.extend(0..segment.len() as i64));
             }
             if let Some(mask) = &mut attention_mask {
                 let restarts = if self.reset_attention_mask { &eod_ends[..] } else { &[] };
@@ -92,16 +94,16 @@ impl Gpt {
         }
 
         let mut batch = Batch::default();
-        batch.push("tokens", &shape, Values::I64(tokens));
-        batch.push("labels", &shape, Values::I64(labels));
+        batch.push("tokens", Field::I64(tokens, shape.into()));
+        batch.push("labels", Field::I64(labels, shape.into()));
         if let Some(mask) = attention_mask {
-            batch.push("attention_mask", &mask_shape, Values::Bool(mask));
+            batch.push("attention_mask", Field::Bool(mask, mask_shape.into()));
         }
-        batch.push("loss_mask", &shape, Values::F32(loss_mask));
-        batch.push("position_ids", &shape, Values::I64(position_ids));
+        batch.push("loss_mask", Field::F32(loss_mask, shape.into()));
+        batch.push("position_ids", Field::I64(position_ids, shape.into()));
         if self.inter_document_masking {
-            batch.push("cu_seqlens", &[count, length + 1], Values::I32(cu_seqlens));
-            batch.push("max_seqlen", &[count], Values::I32(max_seqlen));
+            batch.push("cu_seqlens", Field::I32(cu_seqlens, [count, length + 1].into()));
+            batch.push("max_seqlen", Field::I32(max_seqlen, [count].into()));
         }
         Ok(batch)
     }
@@ -113,24 +115,18 @@ fn segments(ends: &[usize], length: usize) -> impl Iterator<Item = std::ops::Ran
     ends.iter().copied().chain([length]).map(move |end| std::mem::replace(&mut start, end)..end)
 }
 
-/// Where stored documents end before the last one among the inputs, which takes any padding.
-fn find_stored_ends(text: &Text, length: usize, ends: &mut Vec<usize>) {
-    let mut end = 0;
+/// Finds where each document in the inputs ends, except the last, which includes any padding.
+fn find_stored_ends(sample: &Sample, length: usize, ends: &mut Vec<usize>) {
     ends.clear();
-    for run in &text.located.runs {
-        end += (run.end - run.start) as usize;
-        if end < length.min(text.ids.len()) {
-            ends.push(end);
-        }
-    }
-    // Megatron's order has empty documents too, but `cu_seqlens` has only so much room.
+    ends.extend(sample.ends.iter().filter(|&&end| end < length.min(sample.ids.len())));
+    // Megatron's order includes empty documents, which could overflow `cu_seqlens`.
     if ends.len() >= length {
         ends.dedup();
         ends.retain(|&end| end > 0);
     }
 }
 
-/// Appends one square, true where attention is blocked.
+/// Appends a `length` by `length` mask, true where attention is blocked.
 fn extend_attention_mask(mask: &mut Vec<bool>, restarts: &[usize], length: usize) {
     for segment in segments(restarts, length) {
         for row in segment.clone() {

@@ -4,14 +4,14 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::Draws;
+use super::draws::{Draws, SpanLengths};
 use crate::megatron::normalize;
-use crate::source::RowShape;
+use crate::order::RowShape;
 use crate::stable::fixed_point;
 use crate::vocabulary::Vocabulary;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Masking {
+pub(crate) struct Masking {
     pub masking_probability: f64,
     pub short_sequence_probability: f64,
     pub masking_max_ngram: u16,
@@ -19,40 +19,31 @@ pub struct Masking {
     pub masking_do_permutation: bool,
     pub masking_use_longer_ngrams: bool,
     pub masking_use_geometric_distribution: bool,
-    /// These two are never masked.
+    /// The CLS and SEP tokens are never masked.
     pub cls: Option<u32>,
     pub sep: Option<u32>,
 }
 
 impl Masking {
-    pub fn row_shape(&self, max_tokens: u32, min_sentences: u32) -> RowShape {
+    pub(crate) fn row_shape(&self, max_tokens: u32, min_sentences: u32) -> RowShape {
         RowShape { max_tokens, min_sentences, short_probability: self.short_sequence_probability }
     }
 
-    /// How many of so many tokens the stable order masks.
-    pub fn stable_budget(&self, num_tokens: usize) -> usize {
+    /// How many of `num_tokens` tokens the stable order masks.
+    pub(crate) fn stable_budget(&self, num_tokens: usize) -> usize {
         let scaled = num_tokens as u64 * fixed_point(self.masking_probability);
         (((scaled + (1 << 31)) >> 32) as usize).max(1)
     }
 
-    /// Megatron's budget is a real number, of which only the whole part can be spent.
+    /// How many tokens Megatron masks. Its budget is a real number, which is rounded down.
     fn megatron_budget(&self, num_tokens: usize, target: u32) -> usize {
         let of_tokens = (num_tokens as f64 * self.masking_probability).round_ties_even().max(1.0);
         (self.masking_probability * f64::from(target)).min(of_tokens) as usize
     }
 }
 
-/// The chances of spans of 1, 2, ... words, as running sums.
-pub struct SpanLengths {
-    pub is_geometric: bool,
-    /// As `numpy.random.choice` computes them.
-    pub numpy_sums: Vec<f64>,
-    /// In whole numbers, for the stable order.
-    pub weight_sums: Vec<u64>,
-}
-
 impl SpanLengths {
-    pub fn new(masking: &Masking) -> Self {
+    pub(crate) fn new(masking: &Masking) -> Self {
         const ONE: u64 = 1 << 48;
         let max_words = u64::from(masking.masking_max_ngram);
         let mut chances = normalize(&Vec::from_iter((1..=max_words).map(|n| 1.0 / n as f64)));
@@ -74,7 +65,7 @@ impl SpanLengths {
         Self { is_geometric, numpy_sums, weight_sums: running_sums(weights) }
     }
 
-    pub fn mean_words(&self) -> f64 {
+    pub(crate) fn mean_words(&self) -> f64 {
         let total = self.weight_sums[self.weight_sums.len() - 1] as f64;
         1.0 + self.weight_sums.iter().map(|&sum| 1.0 - sum as f64 / total).sum::<f64>()
     }
@@ -86,7 +77,7 @@ fn running_sums<T: Copy + std::ops::Add<Output = T>>(mut values: Vec<T>) -> Vec<
 }
 
 /// Chooses spans in one sample after another.
-pub struct Masker<'a> {
+pub(super) struct Masker<'a> {
     masking: &'a Masking,
     vocabulary: &'a Vocabulary,
     lengths: SpanLengths,
@@ -96,12 +87,12 @@ pub struct Masker<'a> {
     word_starts: Vec<u32>,
     candidates: Vec<u32>,
     is_taken: Vec<bool>,
-    /// The most tokens that one pass takes.
+    /// The most tokens that one call of `choose` takes.
     pub budget: usize,
 }
 
 impl<'a> Masker<'a> {
-    pub fn new(masking: &'a Masking, vocabulary: &'a Vocabulary) -> Self {
+    pub(super) fn new(masking: &'a Masking, vocabulary: &'a Vocabulary) -> Self {
         Self {
             masking,
             vocabulary,
@@ -115,7 +106,7 @@ impl<'a> Masker<'a> {
     }
 
     /// Finds the words of a sample.
-    pub fn start(&mut self, ids: &[i64], target: u32, draws: &Draws) {
+    pub(super) fn start(&mut self, ids: &[i64], target: u32, draws: &Draws) {
         let [cls, sep] = [self.masking.cls, self.masking.sep].map(|id| id.map_or(-1, i64::from));
         let (is_megatron, whole_words) = (draws.is_megatron(), self.masking.masking_do_full_word);
         self.maskable.resize(ids.len(), 0);
@@ -123,11 +114,11 @@ impl<'a> Masker<'a> {
         let (mut num_maskable, mut num_words, mut is_word_open) = (0, 0, false);
         for (&id, position) in ids.iter().zip(0..) {
             if id == cls || id == sep {
-                // In Megatron a word goes on across a separator.
+                // In Megatron a word continues across a separator.
                 is_word_open &= is_megatron;
                 continue;
             }
-            // Always written and only sometimes kept, since a branch could not be predicted.
+            // Write always and advance conditionally, since a branch would be mispredicted.
             self.word_starts[num_words] = num_maskable as u32;
             num_words += usize::from(!(is_word_open & self.vocabulary.continues_word[id as usize]));
             self.maskable[num_maskable] = position;
@@ -144,8 +135,8 @@ impl<'a> Masker<'a> {
         };
     }
 
-    /// Takes up to `max_spans` spans that are still free. `each` gets the positions of each.
-    pub fn choose(
+    /// Chooses up to `max_spans` unused spans, and calls `each` with the positions of each.
+    pub(super) fn choose(
         &mut self,
         draws: &mut Draws,
         max_spans: usize,
@@ -169,7 +160,7 @@ impl<'a> Masker<'a> {
                 each(&self.maskable[span], draws);
             }
         }
-        // Every word is over the budget. Rather than a sample without loss, take a piece of one.
+        // If no word fits the budget, mask one token, so that the sample still has a loss.
         if !draws.is_megatron() && !self.maskable.is_empty() && !self.is_taken.contains(&true) {
             let piece = draws.below(self.maskable.len());
             self.is_taken[piece] = true;
@@ -177,7 +168,7 @@ impl<'a> Masker<'a> {
         }
     }
 
-    /// As many of `words` as fit in `max_tokens`, from the first on.
+    /// The longest prefix of `words` that fits in `max_tokens`.
     #[inline]
     fn longest_span(
         &self,
@@ -193,9 +184,14 @@ impl<'a> Masker<'a> {
         })
     }
 
-    /// If the options ask for it, makes further spans trade tokens. `each` gets every position
-    /// among them, and the id that was there.
-    pub fn permute(&mut self, ids: &mut [i64], draws: Draws, mut each: impl FnMut(usize, i64)) {
+    /// With `masking_do_permutation`, chooses more spans and shuffles their tokens. `each` gets
+    /// every position in them, and its original id.
+    pub(super) fn permute(
+        &mut self,
+        ids: &mut [i64],
+        draws: Draws,
+        mut each: impl FnMut(usize, i64),
+    ) {
         if !self.masking.masking_do_permutation {
             return;
         }

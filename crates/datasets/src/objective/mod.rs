@@ -1,4 +1,4 @@
-//! From the stored tokens of samples to the arrays of a batch.
+//! Turns the stored tokens of samples into the arrays of a batch.
 
 mod bert;
 mod configure;
@@ -8,48 +8,52 @@ mod masking;
 mod t5;
 
 use serde::{Deserialize, Serialize};
-use trainio_core::{Error, Result};
+use trainio_core::{Error, Result, Sample};
+use trainio_shuffle::{NumpyRandom, StableRandom};
 
-pub use self::configure::check_options;
-pub use self::draws::Draws;
+pub(crate) use self::configure::check_options;
+use self::draws::Draws;
 use crate::Batch;
-use crate::source::{Located, Shape};
+use crate::order::Shape;
 use crate::split::Split;
 use crate::vocabulary::Vocabulary;
 
-/// An objective with every option and id settled. All of it decides what samples hold, so its
-/// fields are those of a dataset's identity, under the names that users know.
+/// An objective with every option and id resolved. Every field affects the samples, so all are part
+/// of a dataset's identity, under their user-facing names.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Objective {
+pub(crate) enum Objective {
     Gpt(gpt::Gpt),
     Bert(bert::Bert),
     T5(t5::T5),
 }
 
-/// One sample on its way into a batch.
-#[derive(Default)]
-pub struct Text {
-    pub located: Located,
-    /// The tokens of all runs, each known to be in the vocabulary.
-    pub ids: Vec<i64>,
-    /// Whether the sample only fills a batch, and must have no loss.
-    pub is_filler: bool,
+/// The column with the most tokens that a BERT or T5 row may keep.
+pub(crate) const TARGET_LENGTH: &str = "target_length";
+/// The column with the seed of a row's masks.
+pub(crate) const MASK_SEED: &str = "mask_seed";
+/// The column with the seed of NumPy's generator, which only Megatron's order has.
+pub(crate) const NUMPY_SEED: &str = "numpy_seed";
+
+/// Appends `ids` in the type that batches hold.
+#[inline]
+fn extend_widened(array: &mut Vec<i64>, ids: &[u32]) {
+    trainio_cpu::vectorized(|| array.extend(ids.iter().copied().map(i64::from)));
 }
 
-/// Hands out the samples of one batch in order.
-pub trait Reader {
-    fn num_samples(&self) -> usize;
-
-    /// Reads the next sample.
-    fn read(&mut self, text: &mut Text) -> Result<()>;
-
-    /// The random draws of the sample just read.
-    fn draws(&self) -> Draws;
+/// The random draws and the target length of a row.
+#[inline]
+fn open_row(sample: &Sample) -> (Draws, u32) {
+    let ours = StableRandom::new(sample.count(MASK_SEED).unwrap_or(0));
+    let draws = match sample.count(NUMPY_SEED) {
+        Some(seed) => Draws::Megatron(NumpyRandom::new(seed as u32), ours),
+        None => Draws::Stable(ours),
+    };
+    (draws, sample.count(TARGET_LENGTH).unwrap_or(0) as u32)
 }
 
 impl Objective {
-    pub fn seq_length(&self) -> u32 {
+    pub(crate) fn seq_length(&self) -> u32 {
         match self {
             Self::Gpt(gpt) => gpt.seq_length,
             Self::Bert(bert) => bert.seq_length,
@@ -57,7 +61,7 @@ impl Objective {
         }
     }
 
-    pub fn shape(&self, split: Split) -> Shape {
+    pub(crate) fn shape(&self, split: Split) -> Shape {
         match self {
             Self::Gpt(gpt) => Shape::Windows(gpt.shape(split)),
             Self::Bert(bert) => Shape::Rows(bert.shape()),
@@ -65,8 +69,8 @@ impl Objective {
         }
     }
 
-    /// One whose samples fail as these do, in little memory. There is none for very long samples.
-    pub fn for_trial(&self) -> Option<Self> {
+    /// A low-memory variant for a trial run of one sample, or `None` if samples are very long.
+    pub(crate) fn for_trial(&self) -> Option<Self> {
         const MAX_LENGTH: u32 = 1 << 20;
         let (trial, other_length) = match self.clone() {
             Self::Gpt(gpt) => (Self::Gpt(gpt::Gpt { create_attention_mask: false, ..gpt }), 0),
@@ -76,17 +80,27 @@ impl Objective {
         (self.seq_length().max(other_length) <= MAX_LENGTH).then_some(trial)
     }
 
-    pub fn batch(&self, vocabulary: &Vocabulary, reader: &mut impl Reader) -> Result<Batch> {
+    /// Refuses a batch that cannot fit in memory, before its samples are read.
+    pub(crate) fn check_memory(&self, num_samples: usize) -> Result<()> {
+        const ALWAYS_FITS: usize = 1 << 24;
+        let length = self.seq_length() as usize;
+        match num_samples.saturating_mul(length) {
+            ..ALWAYS_FITS => Ok(()),
+            _ => room_for::<i64>(&[num_samples, length]).map(drop),
+        }
+    }
+
+    pub(crate) fn batch(&self, vocabulary: &Vocabulary, samples: &[Sample]) -> Result<Batch> {
         match self {
-            Self::Gpt(gpt) => gpt.batch(reader),
-            Self::Bert(bert) => bert.batch(vocabulary, reader),
-            Self::T5(t5) => t5.batch(vocabulary, reader),
+            Self::Gpt(gpt) => gpt.batch(samples),
+            Self::Bert(bert) => bert.batch(vocabulary, samples),
+            Self::T5(t5) => t5.batch(vocabulary, samples),
         }
     }
 }
 
-/// Room for an array. A batch that is too large is an error, not the end of the process.
-fn room_for<T>(shape: &[usize]) -> Result<Vec<T>> {
+/// Allocates an array. A batch that is too large gives an error instead of aborting the process.
+pub(crate) fn room_for<T>(shape: &[usize]) -> Result<Vec<T>> {
     let mut values = Vec::new();
     let count = shape.iter().fold(1, |count: usize, &length| count.saturating_mul(length));
     values.try_reserve_exact(count).map_err(|_| {

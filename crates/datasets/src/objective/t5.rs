@@ -1,16 +1,17 @@
 //! T5: the encoder sees a sentinel for each masked span, and the decoder writes the spans out.
 
 use serde::{Deserialize, Serialize};
-use trainio_core::{Error, Result};
+use trainio_core::{Error, Result, Sample};
 
-use super::masking::{Masker, Masking, SpanLengths};
-use super::{Reader, Text, extend_padded, megatron_pad, replace_with_zero, room_for};
-use crate::source::RowShape;
+use super::draws::SpanLengths;
+use super::masking::{Masker, Masking};
+use super::{extend_padded, extend_widened, megatron_pad, open_row, replace_with_zero, room_for};
+use crate::order::RowShape;
 use crate::vocabulary::Vocabulary;
-use crate::{Batch, Values};
+use crate::{Batch, Field};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct T5 {
+pub(crate) struct T5 {
     pub seq_length: u32,
     pub seq_length_decoder: u32,
     #[serde(flatten)]
@@ -50,13 +51,13 @@ impl Side {
 }
 
 impl T5 {
-    pub fn shape(&self) -> RowShape {
+    pub(crate) fn shape(&self) -> RowShape {
         self.masking.row_shape(self.seq_length - 2, 1)
     }
 
-    /// Checks that an average full row has the sentinels and the decoder positions it needs. The
+    /// Checks that there are enough sentinels and decoder positions for an average full row. The
     /// stable order masks a little less in the rare row that would need more.
-    pub fn check_room(&self) -> Result<()> {
+    pub(crate) fn check_room(&self) -> Result<()> {
         let num_masked = self.masking.stable_budget(self.shape().max_tokens as usize);
         let num_spans = num_masked as f64 / SpanLengths::new(&self.masking).mean_words();
         self.check_fits("a full row masks about", num_masked, num_spans.ceil() as usize)
@@ -80,8 +81,8 @@ impl T5 {
         Ok(())
     }
 
-    pub fn batch(&self, vocabulary: &Vocabulary, reader: &mut impl Reader) -> Result<Batch> {
-        let count = reader.num_samples();
+    pub(crate) fn batch(&self, vocabulary: &Vocabulary, samples: &[Sample]) -> Result<Batch> {
+        let count = samples.len();
         let mut encoder = Side::new(count, self.seq_length)?;
         let mut decoder = Side::new(count, self.seq_length_decoder)?;
         let (shape, decoder_shape) = ([count, encoder.length], [count, decoder.length]);
@@ -89,16 +90,18 @@ impl T5 {
         let mut truncated = Vec::new();
 
         let mut masker = Masker::new(&self.masking, vocabulary);
-        let (mut text, mut spans) = (Text::default(), Vec::new());
+        let (mut text, mut spans) = (Vec::new(), Vec::new());
         let (mut shown, mut hidden) = (Vec::new(), Vec::new());
-        for start in (0..count).map(|sample| sample * decoder_shape[1]) {
-            reader.read(&mut text)?;
-            let (mut draws, target) = (reader.draws(), text.located.target);
+        for (row, sample) in samples.iter().enumerate() {
+            let start = row * decoder_shape[1];
+            let (mut draws, target) = open_row(sample);
+            text.clear();
+            extend_widened(&mut text, &sample.ids);
             let is_megatron = draws.is_megatron();
-            truncated.push((text.ids.len() > target as usize).into());
-            text.ids.truncate(target as usize);
+            truncated.push((text.len() > target as usize).into());
+            text.truncate(target as usize);
 
-            masker.start(&text.ids, target, &draws);
+            masker.start(&text, target, &draws);
             let max_spans = match is_megatron {
                 true => usize::MAX,
                 false => self.sentinels.len().min(decoder.length.saturating_sub(1 + masker.budget)),
@@ -107,10 +110,10 @@ impl T5 {
             masker.choose(&mut draws, max_spans, |span, _| {
                 spans.push(span[0] as usize..span[span.len() - 1] as usize + 1);
             });
-            masker.permute(&mut text.ids, draws, |_, _| {});
+            masker.permute(&mut text, draws, |_, _| {});
             spans.sort_unstable_by_key(|span| span.start);
             if !is_megatron {
-                // Nothing in the input tells where one of two touching spans ends.
+                // Merge adjacent spans, since nothing in the input would show where the first ends.
                 spans.dedup_by(|next, span| {
                     (span.end == next.start).then(|| span.end = next.end).is_some()
                 });
@@ -122,21 +125,21 @@ impl T5 {
             let (mut num_passed, mut num_masked) = (0, 0);
             for (number, span) in spans.iter().enumerate() {
                 let sentinel = self.sentinels.get(number).map(|&id| i64::from(id));
-                shown.extend_from_slice(&text.ids[num_passed..span.start]);
+                shown.extend_from_slice(&text[num_passed..span.start]);
                 shown.extend(sentinel);
                 hidden.extend(sentinel);
                 let num_before = hidden.len();
                 // In Megatron a span may reach across a separator, which is then lost.
-                hidden.extend(text.ids[span.clone()].iter().filter(|&&id| !self.is_separator(id)));
+                hidden.extend(text[span.clone()].iter().filter(|&&id| !self.is_separator(id)));
                 (num_passed, num_masked) = (span.end, num_masked + hidden.len() - num_before);
             }
-            shown.extend_from_slice(&text.ids[num_passed..]);
+            shown.extend_from_slice(&text[num_passed..]);
             self.check_fits("a sample masks", num_masked, spans.len())?;
 
             encoder.push(&shown, self.pad, is_megatron);
             decoder.push(&hidden, self.pad, is_megatron);
             hidden.push(self.eos.into());
-            let targets = if text.is_filler { &[] } else { &hidden[1..] };
+            let targets = if sample.is_padding() { &[] } else { &hidden[1..] };
             extend_padded(&mut labels, targets, decoder.length, -1);
             if is_megatron {
                 replace_with_zero(&mut labels[start..], megatron_pad(self.pad));
@@ -146,13 +149,13 @@ impl T5 {
         }
 
         let mut batch = Batch::default();
-        batch.push("text_enc", &shape, Values::I64(encoder.tokens));
-        batch.push("text_dec", &decoder_shape, Values::I64(decoder.tokens));
-        batch.push("labels", &decoder_shape, Values::I64(labels));
-        batch.push("loss_mask", &decoder_shape, Values::I64(loss_mask));
-        batch.push("truncated", &[count], Values::I64(truncated));
-        batch.push("enc_mask", &shape, Values::I64(encoder.mask));
-        batch.push("dec_mask", &decoder_shape, Values::I64(decoder.mask));
+        batch.push("text_enc", Field::I64(encoder.tokens, shape.into()));
+        batch.push("text_dec", Field::I64(decoder.tokens, decoder_shape.into()));
+        batch.push("labels", Field::I64(labels, decoder_shape.into()));
+        batch.push("loss_mask", Field::I64(loss_mask, decoder_shape.into()));
+        batch.push("truncated", Field::I64(truncated, [count].into()));
+        batch.push("enc_mask", Field::I64(encoder.mask, shape.into()));
+        batch.push("dec_mask", Field::I64(decoder.mask, decoder_shape.into()));
         Ok(batch)
     }
 

@@ -1,8 +1,8 @@
 //! Blends with random access, and a schedule of them.
 //!
-//! The sources are the leaves of a Huffman tree over whole-number weights. A fork deals the
-//! samples that reach it: of the first `n`, its lighter side gets `n * lighter / total`, rounded
-//! to nearest. Walking down thus gives a sample's source and its rank there, with no table.
+//! The sources are the leaves of a Huffman tree over integer weights. A fork (an inner node) splits
+//! the samples that reach it: of the first `n`, its lighter side gets `n * lighter / total`,
+//! rounded to nearest. Walking down gives a sample's source and its index there, with no table.
 //!
 //! **The error in any window is below 3.36 samples for every source.** In a window, a fork's count
 //! differs from its exact share of what reached it by less than 1. A source of weight `w` under a
@@ -15,12 +15,12 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-/// The decimal digits kept of the largest weight. The most sources still sum to less than 2^63.
+/// The significant digits kept of the largest weight. `MAX_SOURCES` of them sum to less than 2^63.
 const NUM_DIGITS: usize = 14;
 
-/// The smallest whole numbers in the ratio of `weights`, read as decimals, so that `0.3, 0.7` is
+/// The smallest integers in the ratio of `weights`, read as decimals, so that `0.3, 0.7` is
 /// the same blend as `30, 70`.
-pub fn whole_weights(weights: &[f64]) -> Vec<u64> {
+pub(crate) fn whole_weights(weights: &[f64]) -> Vec<u64> {
     let decimal = |weight: &f64| {
         let text = format!("{weight:.*e}", NUM_DIGITS - 1).replace('.', "");
         let (digits, exponent) = text.split_once('e').unwrap_or_default();
@@ -43,11 +43,11 @@ fn greatest_common_divisor(a: u64, b: u64) -> u64 {
 
 /// One blend of a schedule.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Stage {
+pub(crate) struct Stage {
     pub start: u64,
-    /// Numbers among the dataset's sources.
+    /// Indices into the dataset's sources.
     pub sources: Vec<usize>,
-    /// Not all zero, and with a sum below 2^63.
+    /// The weights are not all zero, and their sum is below 2^63.
     pub weights: Vec<u64>,
 }
 
@@ -114,16 +114,16 @@ fn deal(count: u64, lighter: u64, total: u64) -> (u64, bool) {
     (quotient as u64, remainder as u64 + lighter >= total)
 }
 
-/// Stages one after the other. Each source goes on where the stages before left it.
-pub struct Schedule {
+/// Consecutive stages. Each source continues where the earlier stages left off.
+pub(crate) struct Schedule {
     stages: Vec<Stage>,
     /// For each stage, its tree and how many samples each source gave before it.
     trees: Vec<(Tree, Vec<u64>)>,
 }
 
 impl Schedule {
-    /// The starts must rise from 0.
-    pub fn new(stages: Vec<Stage>, num_sources: usize) -> Self {
+    /// The stages must start at 0 and be in ascending order.
+    pub(crate) fn new(stages: Vec<Stage>, num_sources: usize) -> Self {
         let mut counts = vec![0; num_sources];
         let mut trees = Vec::new();
         for (number, stage) in stages.iter().enumerate() {
@@ -136,17 +136,17 @@ impl Schedule {
         Self { stages, trees }
     }
 
-    pub fn stages(&self) -> &[Stage] {
+    pub(crate) fn stages(&self) -> &[Stage] {
         &self.stages
     }
 
-    pub fn locate(&self, sample: u64) -> (usize, u64) {
+    pub(crate) fn locate(&self, sample: u64) -> (usize, u64) {
         let (tree, before, offset) = self.stage_of(sample);
         let (source, rank) = tree.locate(offset);
         (source, before[source] + rank)
     }
 
-    pub fn counts(&self, num_samples: u64) -> Vec<u64> {
+    pub(crate) fn counts(&self, num_samples: u64) -> Vec<u64> {
         let (tree, before, offset) = self.stage_of(num_samples);
         let mut counts = before.to_vec();
         tree.add_counts(offset, &mut counts);

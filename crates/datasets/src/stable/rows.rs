@@ -2,7 +2,7 @@
 //!
 //! Each document is cut into rows once, and every epoch serves all rows in a keyed order of its
 //! own. A row holds whole sentences and is never trimmed. Only a sentence that no row could hold
-//! is cut, because a ragged end would give the order of the two segments away.
+//! is cut, because a cut sentence would reveal the order of the two segments.
 //!
 //! The index has two `u64` per row: its first sentence, then its offset in that sentence (low
 //! half) and its length (high half).
@@ -10,24 +10,25 @@
 use bytes::Bytes;
 use serde_json::json;
 use trainio_core::Result;
-use trainio_shuffle::keyed::{Key, Permutation};
+use trainio_shuffle::EpochOrder;
+use trainio_shuffle::keyed::Key;
 
 use super::{Purpose, fixed_point};
 use crate::LeftOut;
 use crate::cache::{Cache, Index, Tables, u64_at};
 use crate::corpus::Corpus;
-use crate::source::{Epoch, Extent, Located, RowShape, Samples};
+use crate::order::{Epoch, Extent, Located, RowShape, Samples};
 
 const ROWS_PER_WRITE: usize = 1 << 14;
 
-pub struct Rows {
-    key: Key,
+pub(crate) struct Rows {
+    order: EpochOrder,
     table: Bytes,
     epoch: Epoch,
 }
 
 impl Rows {
-    pub fn new(
+    pub(crate) fn new(
         corpus: &Corpus,
         extent: &Extent,
         shape: RowShape,
@@ -36,10 +37,11 @@ impl Rows {
     ) -> Result<Self> {
         let inputs = json!([super::VERSION, corpus.fingerprint(), extent, shape, key.bits()]);
         let Index { tables: table, facts: epoch } = cache.index("rows", inputs, |tables| {
-            corpus.check(extent, cache.progress)?;
+            corpus.check(&extent.sequences, cache.progress)?;
             write_index(corpus, extent, shape, key, tables, cache)
         })?;
-        Ok(Self { key, table, epoch })
+        let order = EpochOrder::Keyed(epoch.num_samples, Purpose::SampleOrder.under(key));
+        Ok(Self { order, table, epoch })
     }
 }
 
@@ -92,7 +94,7 @@ fn write_index(
     Epoch::of_rows(num_rows, extent, &[empty, too_short, lone_tokens])
 }
 
-/// A place in a document, which moves on row by row.
+/// A cursor in a document, which advances row by row.
 struct Cutter<'a> {
     lengths: &'a [u32],
     shape: RowShape,
@@ -101,8 +103,8 @@ struct Cutter<'a> {
 }
 
 impl Cutter<'_> {
-    /// Moves past the next row and returns its length. It is longer than `target` only where that
-    /// gives it the sentences it needs, or spares the next row from having too few.
+    /// Moves past the next row and returns its length. A row exceeds `target` only to reach
+    /// `min_sentences`, or to keep the next row from having fewer.
     fn take_row(&mut self, target: u32) -> u32 {
         let RowShape { max_tokens, min_sentences, .. } = self.shape;
         let (mut num_tokens, mut num_sentences) = (0, 0);
@@ -119,7 +121,7 @@ impl Cutter<'_> {
                 continue;
             }
             if rest > max_tokens {
-                // Two tokens stay, so that what remains can be a row.
+                // Leave two tokens, so that the remainder can form a row.
                 let num_taken = target.saturating_sub(num_tokens).min(rest - 2);
                 self.offset += num_taken;
                 num_tokens += num_taken;
@@ -142,9 +144,7 @@ impl Samples for Rows {
     }
 
     fn locate(&self, corpus: &Corpus, sample: u64, located: &mut Located) -> Result<()> {
-        let num_rows = self.epoch.num_samples;
-        let key = Purpose::SampleOrder.under(self.key).with(sample / num_rows);
-        let row = Permutation::new(num_rows, key).get(sample % num_rows);
+        let row = self.order.get(sample);
         let [mut sentence, packed] = [0, 1].map(|field| u64_at(&self.table, 2 * row + field));
         let (mut offset, mut num_left) = (packed & u64::from(u32::MAX), packed >> 32);
         located.target = num_left as u32;

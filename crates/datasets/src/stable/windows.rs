@@ -4,10 +4,10 @@
 //! falls between two epochs. The windows that lie within an epoch are served in a keyed order of
 //! that epoch; the one that reaches into the next comes last.
 //!
-//! Finding a window takes the sums of lengths in the epoch's order of documents, and a table of
-//! those would have to be built anew for every epoch. Instead the documents are dealt at random,
-//! once, into groups of up to 512, and every epoch shuffles each group. A group's total never
-//! changes, so one table serves all epochs: the index holds each length in dealt order (`u32`),
+//! Finding a window needs prefix sums of the lengths in the epoch's document order, and a table of
+//! those would have to be rebuilt for every epoch. Instead the documents are assigned at random,
+//! once, to groups of up to 512, and every epoch shuffles each group. A group's total never
+//! changes, so one table serves all epochs: the index holds each length in group order (`u32`),
 //! then the first token of each group (`u64`).
 
 use std::ops::Range;
@@ -21,12 +21,12 @@ use trainio_shuffle::keyed::{Key, Permutation};
 use super::Purpose;
 use crate::cache::{Cache, Index, Tables, last_at_most, u32_at, u64_at};
 use crate::corpus::Corpus;
-use crate::source::{Epoch, Extent, Located, Samples, WindowShape};
+use crate::order::{Epoch, Extent, Located, Samples, WindowShape};
 
 const MAX_GROUP_DOCUMENTS: usize = 512;
 const GROUPS_PER_TASK: usize = 64;
 
-/// Which document has which slot, and which slots make a group.
+/// Assigns each document a random slot. Consecutive slots form a group.
 struct Groups {
     documents: Range<u64>,
     dealing: Permutation,
@@ -64,7 +64,7 @@ impl Groups {
     }
 }
 
-pub struct Windows {
+pub(crate) struct Windows {
     shape: WindowShape,
     key: Key,
     groups: Groups,
@@ -74,7 +74,7 @@ pub struct Windows {
 }
 
 impl Windows {
-    pub fn new(
+    pub(crate) fn new(
         corpus: &Corpus,
         extent: &Extent,
         shape: WindowShape,
@@ -86,8 +86,8 @@ impl Windows {
         let inputs = json!([super::VERSION, corpus.fingerprint(), extent, key.bits()]);
         let Index { tables: mut lengths, facts: left_out } =
             cache.index("groups", inputs, |tables| {
-                corpus.check(extent, cache.progress)?;
-                let empty = corpus.count_empty(extent, cache.progress)?;
+                corpus.check(&extent.sequences, cache.progress)?;
+                let empty = corpus.count_empty(&extent.documents, cache.progress)?;
                 write_index(corpus, &groups, tables, cache, num_workers).map(|()| empty)
             })?;
         let group_starts = lengths.split_off(4 * extent.num_documents() as usize);
@@ -128,7 +128,7 @@ impl Windows {
         }
     }
 
-    /// Takes from the front of `wanted` what lies in one group.
+    /// Moves the leading part of `wanted` that lies in one group to `runs`.
     fn take_from_group(
         &self,
         corpus: &Corpus,

@@ -7,7 +7,8 @@ use trainio_core::{Progress, Result};
 
 use super::layout::Layout;
 
-/// The last samples added to a pack. Packs that began alike share their earlier links.
+/// A node in the linked list of a pack's samples, newest first. Packs that start with the same
+/// samples share their earlier nodes.
 struct Link {
     previous: Option<u32>,
     class: u32,
@@ -22,7 +23,8 @@ pub(super) fn best_fit(
     progress: &dyn Progress,
 ) -> Result<Layout> {
     let mut links: Vec<Link> = Vec::new();
-    // The number of packs with each room and last link, from an endless supply of empty ones.
+    // Maps (free space, last link) to the number of such packs. It starts with an unlimited supply
+    // of empty packs.
     let mut groups = BTreeMap::from([((pack_size, None), u32::MAX)]);
     for (class, (&size, &count)) in sizes.iter().zip(counts).enumerate().rev() {
         progress.advance(0)?;

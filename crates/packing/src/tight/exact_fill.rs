@@ -1,7 +1,8 @@
-//! Packs drawn at random, each closed with the one or two lengths that fill it best.
+//! Fills each pack with random samples, and finishes it with the one or two that fit best.
 //!
-//! Drawing by frequency makes each pack a fair mix, and keeps what is left as varied as the whole,
-//! so that late packs close as exactly as early ones.
+//! Lengths are drawn in proportion to their counts. That makes each pack a representative mix, and
+//! keeps the remaining lengths as varied as the whole dataset, so late packs can be filled as
+//! exactly as early ones.
 
 use std::cmp::Reverse;
 
@@ -11,12 +12,13 @@ use trainio_shuffle::StableRandom;
 use super::layout::Layout;
 use super::stock::Stock;
 
-/// A pattern is used once, and once more for each time that this many samples are left. The work
-/// then grows only with the logarithm of their number.
+/// Each pattern is used `1 + samples_left / SAMPLES_PER_REPEAT` times, so the work grows only with
+/// the logarithm of the number of samples.
 const SAMPLES_PER_REPEAT: u32 = 16_384;
-/// Draws spent on finding a class that has enough samples for every repeat.
+/// How many times to draw again if a class has too few samples for all repeats of the pattern.
 const MAX_REDRAWS: usize = 4;
-/// Pairs tried for closing a pack: always the first number, and up to the second for an exact fit.
+/// To finish a pack, at least `MIN_PAIRS` pairs of samples are tried, and up to `MAX_PAIRS` while
+/// none fits exactly.
 const MIN_PAIRS: usize = 3;
 const MAX_PAIRS: usize = 48;
 
@@ -50,7 +52,7 @@ impl Filler<'_> {
     fn fill(&mut self, pack_size: u32) {
         self.room = pack_size;
         self.repeats = 1 + self.stock.num_samples() / SAMPLES_PER_REPEAT;
-        // Long samples are the hard ones to place, so they go while there is still a choice.
+        // Long samples are the hardest to place, so they go first, while many partners remain.
         if let Some(longest) = self.stock.longest_within(pack_size)
             && self.stock.size(longest) > pack_size / 8
         {
@@ -91,7 +93,8 @@ impl Filler<'_> {
     /// Adds `longest`, the longest sample that fits, or a better pair.
     fn close(&mut self, longest: u32) {
         let (stock, room) = (&self.stock, self.room);
-        // Less waste is better, and then plentiful lengths, as rare ones may be needed later.
+        // Prefer less wasted space. On a tie prefer common lengths, as rare ones may be needed
+        // later.
         let mut best = (room - stock.size(longest), Reverse(stock.count(longest)), longest, None);
         let limit = room - stock.shortest().map_or(0, |class| stock.size(class));
         for attempt in 0..MAX_PAIRS {

@@ -1,13 +1,15 @@
-//! Packs that some best layout is sure to contain, by Martello and Toth's dominance rule.
+//! Finds packs that some optimal layout must contain, by Martello and Toth's dominance rule.
 //!
-//! Whatever else shares a sample's pack can swap places with one partner that is at least as long
-//! as all of it together. So a sample takes the longest partner that fits, if that fills the pack
-//! or if no two others would fit. Where packs are small, this halves the lengths left to search.
+//! The other samples in a sample's pack can be swapped for a single partner that is at least as
+//! long as their sum. So it is optimal to pair a sample with the longest partner that fits, if that
+//! fills the pack exactly or if no two other samples would fit. Where packs hold few samples, this
+//! halves the number of lengths left to search.
 
 use super::layout::Layout;
 use super::stock::Stock;
 
-/// Takes such packs from `stock`. The optimum of what is left falls by exactly their number.
+/// Takes such packs from `stock`. The optimal number of packs for `stock` falls by exactly the
+/// number taken.
 pub(super) fn take_forced(stock: &mut Stock, pack_size: u32) -> Layout {
     let mut layout = Layout::default();
     for class in (0..stock.sizes().len() as u32).rev() {

@@ -1,6 +1,7 @@
 //! Packs described by classes alone, with equal packs stored once.
 
-/// A list of *patterns*, each the classes in one pack, and how many packs follow each.
+/// A list of *patterns*, each with the number of packs that use it. A pattern lists the classes of
+/// the samples in one pack.
 #[derive(Clone, Default)]
 pub(super) struct Layout {
     classes: Vec<u32>,
@@ -15,30 +16,30 @@ struct Pattern {
 }
 
 impl Layout {
-    pub fn push(&mut self, classes: impl IntoIterator<Item = u32>, repeats: u32) {
+    pub(super) fn push(&mut self, classes: impl IntoIterator<Item = u32>, repeats: u32) {
         self.classes.extend(classes);
         self.patterns.push(Pattern { end: self.classes.len() as u32, repeats });
         self.num_packs += u64::from(repeats);
     }
 
-    pub fn append(&mut self, other: &Self) {
+    pub(super) fn append(&mut self, other: &Self) {
         for (number, pattern) in other.patterns.iter().enumerate() {
             self.push(other.pattern(number).iter().copied(), pattern.repeats);
         }
     }
 
-    pub fn num_packs(&self) -> u64 {
+    pub(super) fn num_packs(&self) -> u64 {
         self.num_packs
     }
 
     #[inline]
-    pub fn pattern(&self, number: usize) -> &[u32] {
+    pub(super) fn pattern(&self, number: usize) -> &[u32] {
         let start = number.checked_sub(1).map_or(0, |before| self.patterns[before].end);
         &self.classes[start as usize..self.patterns[number].end as usize]
     }
 
-    /// The number of each pack's pattern.
-    pub fn packs(&self) -> impl Iterator<Item = u32> {
+    /// The pattern index of each pack.
+    pub(super) fn packs(&self) -> impl Iterator<Item = u32> {
         (0..)
             .zip(&self.patterns)
             .flat_map(|(number, pattern)| std::iter::repeat_n(number, pattern.repeats as usize))

@@ -1,7 +1,7 @@
 //! The default algorithm: the best of several packings of the histogram, and a proven bound.
 //!
-//! The search ignores the user's seed, so the number of packs never depends on it. The seed orders
-//! the packs and deals the samples.
+//! The search ignores the user's seed, so the number of packs never depends on it. The seed only
+//! shuffles the packs and decides which sample of a length goes where.
 
 mod best_fit;
 mod exact_fill;
@@ -21,15 +21,16 @@ use self::forced::take_forced;
 use self::layout::Layout;
 use self::lp::Relaxation;
 use self::stock::Stock;
-use crate::Plan;
+use crate::PackPlan;
 use crate::bound::quick_bound;
 use crate::histogram::Histogram;
 
-/// The work that linear programs may take in all, at roughly a nanosecond a unit.
+/// The total work budget of the linear programs. One unit takes roughly a nanosecond.
 const MAX_WORK: usize = 600_000_000;
-/// The work that is still spent once the gap to the bound is negligible.
+/// The remaining work budget once the gap to the lower bound is negligible.
 const MAX_POLISHING_WORK: usize = 5_000_000;
-/// A gap of one pack is negligible, and so is one for each time that there are this many.
+/// The gap to the lower bound is negligible if it is at most one pack, or at most
+/// `bound / PACKS_PER_NEGLIGIBLE_GAP` packs.
 const PACKS_PER_NEGLIGIBLE_GAP: u64 = 2000;
 
 pub(crate) fn plan(
@@ -37,11 +38,12 @@ pub(crate) fn plan(
     pack_size: u32,
     seed: u64,
     progress: &dyn Progress,
-) -> Result<Plan> {
-    // Samples of length 0 fit anywhere, so they sit out the search.
+) -> Result<PackPlan> {
+    // Samples of length 0 fit anywhere, so they are left out of the search.
     let mut counts = histogram.counts.clone();
     let num_empty = if histogram.sizes[0] == 0 { std::mem::take(&mut counts[0]) } else { 0 };
-    // Where lengths are padded to a multiple, the odd end of a pack is of no use to any of them.
+    // Divide all lengths by their greatest common divisor. If they are all multiples of 8, for
+    // example, a pack of 100 can hold only 96 tokens.
     let unit = histogram.sizes.iter().copied().fold(0, gcd).max(1);
     let sizes: Vec<u32> = histogram.sizes.iter().map(|size| size / unit).collect();
     let (mut layout, lower_bound) = search(&sizes, &counts, pack_size / unit, progress)?;
@@ -51,11 +53,13 @@ pub(crate) fn plan(
 
     let mut random = StableRandom::new(seed);
     let (mut indices, offsets) = arrange(layout, num_empty, histogram.num_samples(), &mut random);
-    histogram.decks(|deck| random.shuffle(deck), progress)?.deal(&mut indices, progress)?;
-    Ok(Plan { indices, offsets, lower_bound: lower_bound.max(1) })
+    histogram
+        .sample_pools(|pool| random.shuffle(pool), progress)?
+        .assign(&mut indices, progress)?;
+    Ok(PackPlan { indices, offsets, lower_bound: lower_bound.max(1) })
 }
 
-/// The best layout found, and a number of packs that none can go below.
+/// Returns the best layout found, and a lower bound on the number of packs.
 fn search(
     sizes: &[u32],
     counts: &[u32],
@@ -69,7 +73,7 @@ fn search(
         return Ok((best, bound));
     }
 
-    // Each round settles more packs, by a linear program, and tries greed on the rest.
+    // Each round fixes more packs by rounding a linear program, and packs the rest greedily.
     let mut settled = take_forced(&mut stock, pack_size);
     let mut work_left = MAX_WORK;
     for round in 0.. {
@@ -80,7 +84,8 @@ fn search(
             best.append(&rest);
         }
         drop(rest);
-        // Later rounds bound only the layouts that begin with what rounding has settled.
+        // Only the first round gives a bound for all layouts. Later bounds hold only for layouts
+        // that contain the packs that rounding has fixed.
         if round == 0 {
             bound = bound.max(reachable);
         }
@@ -114,8 +119,8 @@ fn greedy(stock: &Stock, pack_size: u32, bound: u64, progress: &dyn Progress) ->
     Ok(if fitted.num_packs() < filled.num_packs() { fitted } else { filled })
 }
 
-/// The classes of the packs in random order, and the packs' offsets. The `num_empty` samples of
-/// length 0, which are class 0, are spread evenly.
+/// Shuffles the packs, and returns their concatenated classes and their offsets. The `num_empty`
+/// samples of length 0, which are class 0, are spread evenly over the packs.
 fn arrange(
     layout: Layout,
     num_empty: u32,

@@ -4,7 +4,8 @@ use trainio_shuffle::StableRandom;
 
 use crate::bound::total_length;
 
-/// Counts by class, which can be searched by size and drawn from by frequency.
+/// The number of unpacked samples in each class. It supports search by size, and random draws
+/// weighted by count.
 #[derive(Clone)]
 pub(super) struct Stock<'a> {
     sizes: &'a [u32],
@@ -16,7 +17,7 @@ pub(super) struct Stock<'a> {
 }
 
 impl<'a> Stock<'a> {
-    pub fn new(sizes: &'a [u32], counts: &[u32]) -> Self {
+    pub(super) fn new(sizes: &'a [u32], counts: &[u32]) -> Self {
         let mut sums = vec![0; (counts.len() + 1).next_power_of_two()];
         sums[1..=counts.len()].copy_from_slice(counts);
         for node in 1..sums.len() {
@@ -29,31 +30,31 @@ impl<'a> Stock<'a> {
         Self { sizes, counts: counts.to_vec(), sums, num_samples, total_length }
     }
 
-    pub fn sizes(&self) -> &'a [u32] {
+    pub(super) fn sizes(&self) -> &'a [u32] {
         self.sizes
     }
 
-    pub fn counts(&self) -> &[u32] {
+    pub(super) fn counts(&self) -> &[u32] {
         &self.counts
     }
 
-    pub fn size(&self, class: u32) -> u32 {
+    pub(super) fn size(&self, class: u32) -> u32 {
         self.sizes[class as usize]
     }
 
-    pub fn count(&self, class: u32) -> u32 {
+    pub(super) fn count(&self, class: u32) -> u32 {
         self.counts[class as usize]
     }
 
-    pub fn num_samples(&self) -> u32 {
+    pub(super) fn num_samples(&self) -> u32 {
         self.num_samples
     }
 
-    pub fn mean_size(&self) -> u32 {
+    pub(super) fn mean_size(&self) -> u32 {
         (self.total_length / u64::from(self.num_samples.max(1))) as u32
     }
 
-    pub fn take(&mut self, class: u32, amount: u32) {
+    pub(super) fn take(&mut self, class: u32, amount: u32) {
         self.counts[class as usize] -= amount;
         self.num_samples -= amount;
         self.total_length -= u64::from(self.size(class)) * u64::from(amount);
@@ -64,9 +65,9 @@ impl<'a> Stock<'a> {
         }
     }
 
-    /// Given a pattern that was taken once, takes it again until it has been taken `wanted` times
-    /// or a class runs short. Gives the number of times in all.
-    pub fn repeat(&mut self, pattern: &[u32], wanted: u32) -> u32 {
+    /// Takes more copies of a pattern that the caller has already taken once, until there are
+    /// `wanted` copies or a class runs out. Returns the total number of copies.
+    pub(super) fn repeat(&mut self, pattern: &[u32], wanted: u32) -> u32 {
         if wanted == 1 {
             return 1;
         }
@@ -81,12 +82,12 @@ impl<'a> Stock<'a> {
         more + 1
     }
 
-    pub fn shortest(&self) -> Option<u32> {
+    pub(super) fn shortest(&self) -> Option<u32> {
         (self.num_samples > 0).then(|| self.class_at(0))
     }
 
     /// The class of the longest sample that fits in `room`.
-    pub fn longest_within(&self, room: u32) -> Option<u32> {
+    pub(super) fn longest_within(&self, room: u32) -> Option<u32> {
         let end = self.sizes.partition_point(|&size| size <= room);
         if self.counts[end.checked_sub(1)?] > 0 {
             return Some(end as u32 - 1);
@@ -94,8 +95,9 @@ impl<'a> Stock<'a> {
         Some(self.class_at(self.num_before(end).checked_sub(1)?))
     }
 
-    /// As [`Self::longest_within`], but leaving one sample of `class` aside.
-    pub fn partner(&self, class: u32, room: u32) -> Option<u32> {
+    /// As [`Self::longest_within`], but ignores one sample of `class`, so that a sample is not
+    /// paired with itself.
+    pub(super) fn partner(&self, class: u32, room: u32) -> Option<u32> {
         match self.longest_within(room)? {
             same if same == class && self.count(class) == 1 => {
                 self.longest_within(self.size(class) - 1)
@@ -105,7 +107,7 @@ impl<'a> Stock<'a> {
     }
 
     /// The class of a random one of the samples that fit in `room`.
-    pub fn draw_within(&self, room: u32, random: &mut StableRandom) -> Option<u32> {
+    pub(super) fn draw_within(&self, room: u32, random: &mut StableRandom) -> Option<u32> {
         let num_fitting = match self.sizes.last() {
             Some(&longest) if longest <= room => self.num_samples,
             _ => self.num_before(self.sizes.partition_point(|&size| size <= room)),

@@ -4,11 +4,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use proptest::prelude::*;
 use trainio_core::{ErrorKind, Progress};
-use trainio_packing::{Algorithm, Plan, plan_packs, plan_packs_cancellable};
+use trainio_packing::{Algorithm, PackPlan, plan_packs, plan_packs_cancellable};
 use trainio_shuffle::StableRandom;
 
 /// A plan, after checking that it is sound.
-fn checked_plan(lengths: &[u32], pack_size: u32, algorithm: Algorithm, seed: u64) -> Plan {
+fn checked_plan(lengths: &[u32], pack_size: u32, algorithm: Algorithm, seed: u64) -> PackPlan {
     let plan = plan_packs(lengths, pack_size, algorithm, seed).unwrap();
     let mut placed: Vec<u32> = plan.packs().flatten().copied().collect();
     placed.sort_unstable();

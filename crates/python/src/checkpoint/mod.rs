@@ -8,8 +8,8 @@ use std::sync::Mutex;
 use pyo3::prelude::*;
 use serde_json::json;
 use trainio_checkpoint::{self as checkpoint, Checkpoint, Node};
-use trainio_connect::locate_with_note;
 use trainio_core::Silent;
+use trainio_models::locate_with_note;
 use trainio_store::LocalCopy;
 
 use self::tree::{PyTensor, to_node, to_object};
@@ -158,7 +158,7 @@ fn best_prefix(saved: Vec<String>, wanted: Vec<String>) -> Option<String> {
     checkpoint::best_prefix(&saved, &wanted).map(Into::into)
 }
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<PyCheckpoint>()?;
     module.add_class::<PyLocalCopy>()?;
     module.add_class::<PyTensor>()?;

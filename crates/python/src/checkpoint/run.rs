@@ -15,7 +15,7 @@ use super::PyCheckpoint;
 use super::tree::to_node;
 use crate::bridge::{OrRaise, from_python, run_job, to_python};
 
-/// How long rank 0 waits for the others' files, after it has written its own.
+/// How long rank 0 waits for the other ranks' files, after it has written its own.
 const RANK_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 /// A step, after this rank has hashed its share of the files.
@@ -37,7 +37,7 @@ impl PyStep {
     ) -> PyResult<Self> {
         run_job(py, |progress| {
             let step = Step::read(&folder.parse()?, step)?;
-            // Only the hashes say whether a step is damaged, so a failure to open it is kept for later.
+            // Only the hashes say whether a step is damaged, so an error from `open` is deferred.
             let opened = step.open();
             step.check_content((rank, world_size), progress)?;
             Ok(Self { step, opened })
@@ -139,7 +139,7 @@ impl PySave {
         to_python(py, &saved.or_raise()?)
     }
 
-    /// Stops a commit that waits, or else deletes what was written.
+    /// Cancels a commit that is waiting, or else deletes what was written.
     fn cancel(&self, py: Python<'_>) {
         self.is_cancelled.store(true, Ordering::Relaxed);
         py.detach(|| drop(self.take()));
@@ -147,7 +147,7 @@ impl PySave {
 }
 
 #[pyfunction]
-pub fn write_part(
+pub(super) fn write_part(
     folder: &str,
     rank: usize,
     tree: &Bound<'_, PyAny>,
@@ -162,23 +162,26 @@ pub fn write_part(
 }
 
 #[pyfunction]
-pub fn step_numbers(py: Python<'_>, folder: &str) -> PyResult<Vec<u64>> {
+pub(super) fn step_numbers(py: Python<'_>, folder: &str) -> PyResult<Vec<u64>> {
     py.detach(|| run::step_numbers(&folder.parse()?)).or_raise()
 }
 
 #[pyfunction]
-pub fn step_folder(folder: &str, step: u64) -> PyResult<String> {
+pub(super) fn step_folder(folder: &str, step: u64) -> PyResult<String> {
     Ok(run::step_folder(&folder.parse().or_raise()?, step).spelled())
 }
 
-/// The steps whose files are all there, and those of them that have the metric, from the best.
+/// Returns the complete steps, and those of them that have the metric, best first.
 #[pyfunction]
-pub fn survey_steps(folder: &str, retention: &Bound<'_, PyAny>) -> PyResult<(Vec<u64>, Vec<u64>)> {
+pub(super) fn survey_steps(
+    folder: &str,
+    retention: &Bound<'_, PyAny>,
+) -> PyResult<(Vec<u64>, Vec<u64>)> {
     let (py, retention) = (retention.py(), from_python::<Retention>(retention)?);
     let survey = || {
         let folder: Location = folder.parse()?;
         let numbers = run::step_numbers(&folder)?;
-        // A disk or a store that fails says nothing about a step.
+        // Skip only damaged steps: a disk or network failure says nothing about a step.
         let counts = |step: &Result<_, Error>| !step.as_ref().is_err_and(run::is_damage);
         let steps = numbers.iter().map(|&it| Step::read(&folder, it)).filter(counts);
         let steps = steps.collect::<Result<Vec<_>, _>>()?;
@@ -188,22 +191,22 @@ pub fn survey_steps(folder: &str, retention: &Bound<'_, PyAny>) -> PyResult<(Vec
 }
 
 #[pyfunction]
-pub fn check_retention(retention: &Bound<'_, PyAny>) -> PyResult<()> {
+pub(super) fn check_retention(retention: &Bound<'_, PyAny>) -> PyResult<()> {
     from_python::<Retention>(retention)?.check().or_raise()
 }
 
 #[pyfunction]
-pub fn check_is_new_run(py: Python<'_>, folder: &str) -> PyResult<()> {
+pub(super) fn check_is_new_run(py: Python<'_>, folder: &str) -> PyResult<()> {
     py.detach(|| run::check_is_new(&folder.parse()?)).or_raise()
 }
 
 #[pyfunction]
-pub fn add_metrics(folder: &str, step: u64, metrics: &Bound<'_, PyAny>) -> PyResult<()> {
+pub(super) fn add_metrics(folder: &str, step: u64, metrics: &Bound<'_, PyAny>) -> PyResult<()> {
     let (py, metrics) = (metrics.py(), from_python(metrics)?);
     run_job(py, |progress| run::add_metrics(&folder.parse()?, step, metrics, progress))
 }
 
 #[pyfunction]
-pub fn step_metrics(py: Python<'_>, folder: &str, step: u64) -> PyResult<run::Metrics> {
+pub(super) fn step_metrics(py: Python<'_>, folder: &str, step: u64) -> PyResult<run::Metrics> {
     py.detach(|| Ok(Step::read(&folder.parse()?, step)?.metrics)).or_raise()
 }

@@ -1,4 +1,4 @@
-//! Trees and tensors on their way between Rust and Python.
+//! Converts checkpoint trees and tensors between Rust and Python.
 
 use bytes::Bytes;
 use pyo3::buffer::PyBuffer;
@@ -10,7 +10,7 @@ use trainio_core::{Error, Silent, parallel};
 use crate::bridge::OrRaise;
 
 const VALUES: &str = "trainio.checkpoint._values";
-/// Threads that copy from the page cache gain nothing beyond this.
+/// More threads than this do not copy from the page cache any faster.
 const MAX_READERS: usize = 8;
 
 #[pyclass(name = "Tensor", module = "trainio._native.checkpoint", frozen)]
@@ -109,7 +109,7 @@ impl PyTensor {
     }
 }
 
-pub fn to_object<'py>(py: Python<'py>, node: &Node) -> PyResult<Bound<'py, PyAny>> {
+pub(super) fn to_object<'py>(py: Python<'py>, node: &Node) -> PyResult<Bound<'py, PyAny>> {
     let ours = |class| py.import(VALUES)?.getattr(class);
     let all =
         |items: &[Node]| items.iter().map(|it| to_object(py, it)).collect::<PyResult<Vec<_>>>();
@@ -137,8 +137,8 @@ pub fn to_object<'py>(py: Python<'py>, node: &Node) -> PyResult<Bound<'py, PyAny
     })
 }
 
-/// The reverse, for values that the package has already made plain.
-pub fn to_node(value: &Bound<'_, PyAny>) -> PyResult<Node> {
+/// The inverse of [`to_object`], for values that the package has already reduced to plain types.
+pub(super) fn to_node(value: &Bound<'_, PyAny>) -> PyResult<Node> {
     let all = || value.try_iter()?.map(|item| to_node(&item?)).collect::<PyResult<Vec<_>>>();
     let ours = |class| value.py().import(VALUES)?.getattr(class);
     Ok(if value.is_none() {

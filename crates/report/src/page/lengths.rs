@@ -1,7 +1,7 @@
 //! A distribution of lengths, as a histogram and its percentiles.
 
 use trainio_core::display::{counted, grouped};
-use trainio_corpus::{Histogram, Lengths};
+use trainio_token_files::{Histogram, Lengths};
 
 use super::chart::{Axis, Chart, round_step};
 use super::numbers::share;
@@ -10,8 +10,8 @@ use super::{Block, Section};
 const MAX_BINS: f64 = 50.0;
 
 impl Section {
-    /// Describes the tokens in each `noun`.
-    pub fn lengths(&mut self, histogram: &Histogram, noun: &str) -> &mut Self {
+    /// Adds a histogram and the percentiles of the number of tokens per `noun`.
+    pub(crate) fn lengths(&mut self, histogram: &Histogram, noun: &str) -> &mut Self {
         let Some(lengths) = histogram.lengths() else {
             return self.text(format!("There is no {noun}."));
         };
@@ -23,11 +23,11 @@ impl Section {
     }
 }
 
-/// Bins of one round width, from 0.
+/// Histogram bins that start at 0 and have the same round width.
 struct Bins {
     width: u64,
     counts: Vec<u64>,
-    /// Whether the last holds all that is longer, which would otherwise squeeze the rest into one.
+    /// Whether the last bin collects long outliers, which would squeeze all else into one bin.
     has_tail: bool,
 }
 

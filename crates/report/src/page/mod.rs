@@ -1,22 +1,22 @@
 //! What a page is made of, and how it becomes HTML.
 //!
 //! Blocks hold plain text and never markup. The template escapes all of it, and the page's content
-//! security policy admits our one style sheet and one script, by their hashes, and nothing else.
+//! security policy admits one style sheet and one script, by their hashes, and nothing else.
 
-pub mod chart;
+pub(crate) mod chart;
 mod lengths;
-pub mod numbers;
-pub mod sample;
-pub mod table;
-pub mod tree;
+pub(crate) mod numbers;
+pub(crate) mod sample;
+pub(crate) mod table;
+pub(crate) mod tree;
 mod visible;
 
-use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, UndefinedBehavior, Value, context, escape_formatter};
 use serde::Serialize;
+use sha2::{Digest, Sha256};
 use trainio_core::display::grouped;
 use trainio_core::{Error, Result, VERSION};
 
@@ -25,15 +25,15 @@ use self::sample::Sample;
 use self::table::Table;
 use self::tree::Tree;
 
-/// How every page of ours starts.
-pub const SIGNATURE: &str = "<!DOCTYPE html>\n<!-- trainio report -->\n";
+/// The start of every page that trainio writes.
+pub(crate) const SIGNATURE: &str = "<!DOCTYPE html>\n<!-- trainio report -->\n";
 const TEMPLATE: &str = include_str!("page.html");
 const STYLE: &str = include_str!("page.css");
 const SCRIPT: &str = include_str!("search.js");
 const MAX_SENTENCES: usize = 20;
 
 #[derive(Serialize)]
-pub struct Page {
+pub(crate) struct Page {
     kind: String,
     title: String,
     pub faults: Vec<String>,
@@ -51,7 +51,7 @@ struct Figure {
 }
 
 #[derive(Serialize)]
-pub struct Section {
+pub(crate) struct Section {
     title: String,
     is_wide: bool,
     blocks: Vec<Block>,
@@ -59,7 +59,7 @@ pub struct Section {
 
 #[derive(Serialize)]
 #[serde(tag = "kind", content = "content", rename_all = "snake_case")]
-pub enum Block {
+pub(crate) enum Block {
     Text(String),
     Chart(Box<Chart>),
     Table(Table),
@@ -75,33 +75,33 @@ pub enum Block {
 }
 
 impl Page {
-    pub fn new(kind: impl Into<String>, path: &str) -> Self {
+    pub(crate) fn new(kind: impl Into<String>, path: &str) -> Self {
         let (faults, warnings, figures, sections) = Default::default();
         Self { kind: kind.into(), title: path.into(), faults, warnings, figures, sections }
     }
 
-    pub fn figure(&mut self, label: &'static str, value: String, detail: impl Into<String>) {
+    pub(crate) fn figure(&mut self, label: &'static str, value: String, detail: impl Into<String>) {
         self.figures.push(Figure { label, value, detail: detail.into() });
     }
 
     /// Starts a section that shares its row with another.
-    pub fn section(&mut self, title: &str) -> &mut Section {
+    pub(crate) fn section(&mut self, title: &str) -> &mut Section {
         self.sections.push_mut(Section { title: title.into(), is_wide: false, blocks: Vec::new() })
     }
 
-    pub fn wide_section(&mut self, title: &str) -> &mut Section {
+    pub(crate) fn wide_section(&mut self, title: &str) -> &mut Section {
         let section = self.section(title);
         section.is_wide = true;
         section
     }
 
-    /// Cuts the faults and warnings down to what a person will read.
-    pub fn finished(self) -> Self {
+    /// Truncates the lists of faults and warnings to a readable length.
+    pub(crate) fn finished(self) -> Self {
         Self { faults: first_few(self.faults), warnings: first_few(self.warnings), ..self }
     }
 
-    pub fn render(&self) -> Result<String> {
-        let hash = |text: &str| BASE64_STANDARD.encode(digest(&SHA256, text.as_bytes()));
+    pub(crate) fn render(&self) -> Result<String> {
+        let hash = |text: &str| BASE64_STANDARD.encode(Sha256::digest(text));
         let (style, script) = (hash(STYLE), hash(SCRIPT));
         let policy = format!(
             "default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{script}'; \
@@ -119,29 +119,32 @@ impl Page {
 }
 
 impl Section {
-    pub fn add(&mut self, block: Block) -> &mut Self {
+    pub(crate) fn add(&mut self, block: Block) -> &mut Self {
         self.blocks.push(block);
         self
     }
 
-    pub fn text(&mut self, text: impl Into<String>) -> &mut Self {
+    pub(crate) fn text(&mut self, text: impl Into<String>) -> &mut Self {
         self.add(Block::Text(text.into()))
     }
 
-    pub fn chart(&mut self, chart: Chart) -> &mut Self {
+    pub(crate) fn chart(&mut self, chart: Chart) -> &mut Self {
         self.add(Block::Chart(chart.into()))
     }
 
-    pub fn table(&mut self, table: Table) -> &mut Self {
+    pub(crate) fn table(&mut self, table: Table) -> &mut Self {
         self.add(Block::Table(table))
     }
 
-    pub fn notes(&mut self, notes: Vec<String>) -> &mut Self {
+    pub(crate) fn notes(&mut self, notes: Vec<String>) -> &mut Self {
         self.blocks.extend(first_few(notes).iter().map(|note| Block::Text(sentence(note))));
         self
     }
 
-    pub fn settings(&mut self, settings: impl IntoIterator<Item = (String, String)>) -> &mut Self {
+    pub(crate) fn settings(
+        &mut self,
+        settings: impl IntoIterator<Item = (String, String)>,
+    ) -> &mut Self {
         const MAX_SETTINGS: usize = 200;
         let mut settings = settings.into_iter();
         self.add(Block::Settings(settings.by_ref().take(MAX_SETTINGS).collect()));
@@ -152,8 +155,8 @@ impl Section {
     }
 }
 
-/// A note in the style of the terminal, with a capital and a full stop.
-pub fn sentence(note: &str) -> String {
+/// Turns a lower-case terminal note into a sentence, with a capital and a full stop.
+pub(crate) fn sentence(note: &str) -> String {
     let mut text = format!("{}.", note.trim_end_matches('.'));
     if let Some(first) = text.get_mut(..1) {
         first.make_ascii_uppercase();

@@ -2,18 +2,18 @@
 
 use trainio_core::display::{grouped, percent_with};
 
-/// `12.3%`. Only nothing is `0%`, and only the whole is `100%`.
-pub fn share(part: u64, whole: u64) -> String {
+/// Formats a share such as `12.3%`. It is never rounded to `0%` or `100%`.
+pub(crate) fn share(part: u64, whole: u64) -> String {
     percent_with(if part == 0 || part == whole { 0 } else { 1 }, part, whole)
 }
 
 /// `9,999`, `12.3K` or `1.5B`.
-pub fn compact(number: u64) -> String {
+pub(crate) fn compact(number: u64) -> String {
     if number < 10_000 { grouped(number) } else { scaled(number, ["", "K", "M", "B", "T"]) }
 }
 
 /// `12 B` or `1.5 GB`.
-pub fn bytes(number: u64) -> String {
+pub(crate) fn bytes(number: u64) -> String {
     scaled(number, [" B", " kB", " MB", " GB", " TB"])
 }
 
@@ -26,7 +26,7 @@ fn scaled(number: u64, units: [&str; 5]) -> String {
 }
 
 /// Three significant digits, or two and an exponent.
-pub fn value_text(value: f64) -> String {
+pub(crate) fn value_text(value: f64) -> String {
     if value == 0.0 {
         return "0".into();
     } else if !(0.001..100_000.0).contains(&value.abs()) {

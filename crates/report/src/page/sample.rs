@@ -1,4 +1,4 @@
-//! A sample as runs of text. Of a long one, the start and the end are kept.
+//! A sample as spans of text. A long sample shows only its start and its end.
 
 use std::ops::Range;
 
@@ -8,17 +8,17 @@ use trainio_core::display::counted;
 
 use crate::Decoder;
 
-/// How many samples are taken at even distances, besides any extremes.
-pub const NUM_SPACED: u64 = 8;
+/// The number of evenly spaced samples that are shown, besides any extremes.
+pub(crate) const NUM_SPACED: u64 = 8;
 const END_TOKENS: u64 = 400;
-/// One token may stand for any amount of text.
+/// Characters are capped too, because one token can decode to any amount of text.
 const END_CHARS: usize = 6000;
 
 /// Ids, and whether each is trained. Data without a mask has no flags.
 type Tokens = (Vec<u32>, Vec<bool>);
 
 #[derive(Serialize)]
-pub struct Sample {
+pub(crate) struct Sample {
     title: String,
     detail: String,
     runs: Vec<Run>,
@@ -29,12 +29,12 @@ struct Run {
     text: String,
     is_trained: bool,
     is_special: bool,
-    /// Whether the text is ours, and tells what is left out.
+    /// Whether the text is a note about what was left out, rather than data.
     is_gap: bool,
 }
 
 impl Sample {
-    pub fn new(
+    pub(crate) fn new(
         title: String,
         detail: String,
         num_tokens: u64,
@@ -49,7 +49,7 @@ impl Sample {
             let gap = sample.runs.len();
             sample.add_gap(format!("{} not shown", counted(num_tokens - 2 * END_TOKENS, "token")));
             sample.add(read(num_tokens - END_TOKENS..num_tokens)?, END_CHARS, decoder);
-            // The cuts may fall inside a character, which is no fault of the data.
+            // A cut may split a character, which must not look like corrupt data.
             if let [.., before, _, after] = &mut sample.runs[..gap + 2] {
                 before.text = before.text.trim_end_matches(char::REPLACEMENT_CHARACTER).into();
                 after.text = after.text.trim_start_matches(char::REPLACEMENT_CHARACTER).into();
@@ -59,13 +59,13 @@ impl Sample {
     }
 
     fn add(&mut self, (ids, trained): Tokens, mut num_chars: usize, decoder: &Decoder) {
-        let look =
+        let style =
             |(at, &id): (usize, &u32)| (trained.get(at) == Some(&true), decoder.is_special(id));
-        let (looks, mut start): (Vec<_>, _) = (ids.iter().enumerate().map(look).collect(), 0);
-        for run in looks.chunk_by(PartialEq::eq) {
+        let (styles, mut start): (Vec<_>, _) = (ids.iter().enumerate().map(style).collect(), 0);
+        for run in styles.chunk_by(PartialEq::eq) {
             let (span, (is_trained, is_special)) = (start..start + run.len(), run[0]);
             start = span.end;
-            // What cannot be decoded is shown as ids, since those are what is wrong with it.
+            // A span that cannot be decoded is shown as ids, so that the user sees the bad ones.
             let text = decoder.decode(&ids, span.clone());
             if text.is_err() {
                 self.add_gap(format!("no text for {}", counted(span.len() as u64, "id")));

@@ -9,9 +9,9 @@ use super::numbers::share;
 const MAX_ROWS: usize = 100;
 
 #[derive(Serialize)]
-pub struct Table {
+pub(crate) struct Table {
     columns: Vec<&'static str>,
-    /// The columns of words come first, and those of numbers after them.
+    /// The number of text columns. They come before the numeric ones.
     num_text_columns: usize,
     has_bars: bool,
     rows: Vec<Row>,
@@ -25,7 +25,7 @@ struct Row {
 }
 
 impl Table {
-    pub fn new<const N: usize>(
+    pub(crate) fn new<const N: usize>(
         columns: [&'static str; N],
         num_text_columns: usize,
         rows: impl IntoIterator<Item = [String; N]>,
@@ -35,7 +35,7 @@ impl Table {
     }
 
     /// Each part's name, count and share of all parts.
-    pub fn of_parts(
+    pub(crate) fn of_parts(
         name: &'static str,
         unit: &'static str,
         parts: &[(impl ToString, u64)],

@@ -1,4 +1,4 @@
-//! Dotted names as a tree, flattened into the order in which it is written.
+//! A tree of dotted tensor names, flattened into rows in display order.
 
 use serde::Serialize;
 use trainio_core::display::counted;
@@ -8,20 +8,20 @@ use super::numbers::bytes;
 
 /// More tensors than this make a page slow to open and to search.
 const MAX_LEAVES: usize = 10_000;
-/// Deeper parts of a name stay together.
+/// A name is split into at most this many parts.
 const MAX_DEPTH: usize = 12;
 /// Branches start open, level by level, while no more rows than this show.
 const MAX_OPEN_ROWS: usize = 60;
 
 #[derive(Serialize)]
-pub struct Tree {
+pub(crate) struct Tree {
     rows: Vec<Row>,
     num_omitted: usize,
 }
 
 /// A tensor.
 #[derive(Clone, Default, Serialize)]
-pub struct Leaf {
+pub(crate) struct Leaf {
     pub name: String,
     pub dtype: &'static str,
     pub shape: String,
@@ -40,7 +40,7 @@ struct Row {
     depth: usize,
     #[serde(flatten)]
     content: Content,
-    /// The branches that end with it.
+    /// The number of branches that end at this row.
     num_closed: usize,
 }
 
@@ -66,16 +66,16 @@ impl<'a> Entry<'a> {
         !self.leaf.flags.is_empty()
     }
 
-    /// Whether the part at `place` is the same in both, and the last of neither.
-    fn shares_branch(&self, other: &Self, place: usize) -> bool {
-        self.parts.len().min(other.parts.len()) > place + 1
-            && self.parts[place] == other.parts[place]
+    /// Whether both names have the same part at `level`, and neither ends there.
+    fn shares_branch(&self, other: &Self, level: usize) -> bool {
+        self.parts.len().min(other.parts.len()) > level + 1
+            && self.parts[level] == other.parts[level]
     }
 }
 
 impl Tree {
-    /// If there are too many leaves, those with flags are kept. Branches count all of theirs.
-    pub fn new(leaves: &[Leaf]) -> Self {
+    /// If there are too many leaves, flagged ones are kept first. Branch totals include them all.
+    pub(crate) fn new(leaves: &[Leaf]) -> Self {
         let mut entries: Vec<_> = leaves.iter().map(Entry::new).collect();
         // Layer 2 comes before layer 10.
         entries.sort_by_cached_key(|entry| {
@@ -109,7 +109,7 @@ impl Tree {
                 self.rows.push(row(first.parts.len(), Content::Leaf(first.leaf.clone())));
                 continue;
             }
-            let is_shared = |&place: &usize| group.iter().all(|it| it.shares_branch(first, place));
+            let is_shared = |&level: &usize| group.iter().all(|it| it.shares_branch(first, level));
             let end = num_shared + (num_shared..).take_while(is_shared).count();
             let count = counted(group.len() as u64, "tensor");
             let num_flagged = group.iter().filter(|entry| entry.is_flagged()).count();

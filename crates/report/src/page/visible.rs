@@ -1,9 +1,9 @@
-//! Characters that do not show, or that change how others show, written out.
+//! Escapes characters that are invisible, or that change how others are displayed.
 
 use minijinja::HtmlEscape;
 use trainio_core::display::{is_unprintable, redacted};
 
-/// The most of a name or a message that a page holds.
+/// The most characters of a name or a message that a page shows.
 const MAX_LABEL_CHARS: usize = 400;
 
 /// Joiners and variation selectors are left alone: emoji and many scripts are spelled with them.
@@ -15,15 +15,15 @@ fn is_hidden(c: char) -> bool {
 
 /// A name or a message as one line of plain text, cut in the middle if it is very long.
 ///
-/// Pages get passed on, so a URL loses its credentials.
-pub fn label(text: &str) -> String {
+/// Pages get shared, so credentials are removed from URLs.
+pub(super) fn label(text: &str) -> String {
     let text = redacted(text);
     let num_cut = text.chars().count().saturating_sub(MAX_LABEL_CHARS);
     let cut = MAX_LABEL_CHARS / 2..MAX_LABEL_CHARS / 2 + num_cut;
     let mut shown = String::new();
-    for (place, c) in text.chars().enumerate() {
-        if cut.contains(&place) {
-            shown.extend((place == cut.start).then_some('…'));
+    for (position, c) in text.chars().enumerate() {
+        if cut.contains(&position) {
+            shown.extend((position == cut.start).then_some('…'));
         } else if is_hidden(c) || c == '\n' || c == '\t' {
             shown.extend(c.escape_default());
         } else {
@@ -33,8 +33,8 @@ pub fn label(text: &str) -> String {
     shown
 }
 
-/// The HTML of a sample's text. Each hidden character is a box, which no text can pass for.
-pub fn marked(text: &str) -> String {
+/// The HTML of a sample's text. Each hidden character becomes a box that text cannot imitate.
+pub(super) fn marked(text: &str) -> String {
     let mut html = String::new();
     for piece in text.split_inclusive(|c| is_hidden(c) || c == '\n') {
         let last = piece.chars().next_back().filter(|&c| is_hidden(c) || c == '\n');

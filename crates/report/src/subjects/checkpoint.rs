@@ -28,10 +28,10 @@ enum Flag {
 impl Flag {
     const ALL: [Self; 5] = [Self::Nan, Self::Infinite, Self::Outliers, Self::Huge, Self::Zeros];
 
-    /// Its text, if `tensor` has it.
+    /// The flag's label, if it applies to `tensor`.
     fn of(self, tensor: &TensorInfo, found: &Statistics) -> Option<String> {
         let Statistics { num_nan, num_infinite, num_outliers, range, .. } = *found;
-        // Narrow floats and integers mean nothing without their scales.
+        // Quantized floats and integers mean nothing without their scales.
         let range = range.filter(|_| tensor.dtype.is_wide_float());
         let largest = range.map(|[least, greatest]| greatest.max(-least));
         match self {
@@ -64,7 +64,7 @@ impl Flag {
     }
 }
 
-/// Integers are exact as far as an `f64` holds them: a step of 123456 is not `1.2e5`.
+/// Prints integers in full while an `f64` holds them exactly, so step 123456 is not `1.2e5`.
 fn range_text(tensor: &TensorInfo, range: [f64; 2]) -> String {
     let is_integer = tensor.dtype.name().contains("int");
     let [least, greatest] = range.map(|value| match is_integer && value.abs() < 1e15 {
@@ -74,7 +74,7 @@ fn range_text(tensor: &TensorInfo, range: [f64; 2]) -> String {
     if range[0] == range[1] { least } else { format!("{least} to {greatest}") }
 }
 
-pub fn page(location: &Location, progress: &dyn Progress) -> Result<Page> {
+pub(super) fn page(location: &Location, progress: &dyn Progress) -> Result<Page> {
     let Measurement { inspection, statistics, faults, not_read } = measure(location, progress)?;
     let kind = format!("Checkpoint, {} format", inspection.format);
     let mut page = Page::new(kind, &location.to_string());

@@ -1,13 +1,13 @@
-//! What the jobs that wrote some packs cut or dropped, according to their records.
+//! The samples that packing jobs cut or dropped, according to the packed files' metadata.
 
 use std::collections::HashSet;
 
 use serde::Deserialize;
 use serde_json::json;
 use trainio_core::display::{counted, grouped};
-use trainio_corpus::packed::{PackedFile, PackedRecord};
-use trainio_prepare::pack::{Counts, Totals};
+use trainio_jobs::pack::{Counts, SourceTotals, Totals};
 use trainio_store::Fingerprint;
+use trainio_token_files::packed::{PackedFile, PackedRecord};
 
 use crate::page::Page;
 use crate::page::table::Table;
@@ -15,19 +15,23 @@ use crate::page::table::Table;
 const TITLE: &str = "Cut or dropped";
 
 #[derive(Default)]
-pub struct Losses {
+pub(crate) struct Losses {
     counts: Counts,
-    /// Of the files themselves. The counts are of their jobs.
+    /// The padding in these files only, whereas `counts` covers all files of their jobs.
     pub num_padding_tokens: u64,
     /// The fewest packs that could hold the samples, if there is just one file.
     pub lower_bound: Option<u64>,
+    /// The sources of the files' jobs.
+    pub sources: Vec<SourceTotals>,
+    /// The duplicates that were dropped.
+    num_duplicates: u64,
     has_validation: bool,
     num_unrecorded: usize,
     num_jobs: usize,
 }
 
 impl Losses {
-    pub fn of(file: &PackedFile) -> Self {
+    pub(crate) fn of(file: &PackedFile) -> Self {
         let num_files = file.files().len();
         let mut losses = Self { num_unrecorded: num_files, ..Self::default() };
         let mut jobs = HashSet::new();
@@ -43,13 +47,17 @@ impl Losses {
             // The training and the validation file of a job both record all of its counts.
             if jobs.insert(Fingerprint::of_json(&json!([inputs, options, report]))) {
                 losses.has_validation |= totals.valid.is_some();
+                if options["dedup"] == true {
+                    losses.num_duplicates += totals.counts.findings.num_duplicates;
+                }
                 losses.counts += totals.counts;
+                losses.sources.extend(totals.sources);
             }
         }
         Self { num_jobs: jobs.len(), ..losses }
     }
 
-    pub fn describe(&self, page: &mut Page) {
+    pub(crate) fn describe(&self, page: &mut Page) {
         if self.num_jobs == 0 {
             page.section(TITLE).text("No record says what was cut or dropped to make these packs.");
             return;
@@ -63,10 +71,16 @@ impl Losses {
             ("Dropped", "nothing to train on", num_untrained),
             ("Skipped", "a row that could not be used", counts.skipped.num_rows),
         ];
+        let filtered = [
+            ("Dropped", "a duplicate of an earlier row", self.num_duplicates),
+            ("Dropped", "a row with a test question", counts.findings.num_contaminated),
+        ];
+        let num_filtered: u64 = filtered.iter().map(|row| row.2).sum();
+        let rows = rows.into_iter().chain(filtered.into_iter().filter(|row| row.2 > 0));
         let num_rows = counted(counts.num_rows + counts.skipped.num_rows, "row");
-        // A sample that is truncated to nothing trained is then dropped, so there is no one total.
+        // A sample that loses every target to truncation is also dropped, so these counts overlap.
         let num_cut = counts.num_truncated + counts.num_split;
-        let num_left_out = counts.num_dropped + counts.skipped.num_rows;
+        let num_left_out = counts.num_dropped + counts.skipped.num_rows + num_filtered;
         let whole = match (counts.num_split, counts.num_extra_samples) {
             (0, 0) => "of",
             (_, 0) => "rows or fragments, from",
@@ -88,6 +102,9 @@ impl Losses {
         }
         if counts.num_split > 0 && counts.num_dropped > 0 {
             section.text("Each fragment of a split sample counts as one that can be dropped.");
+        }
+        if let num_kept @ 1.. = counts.findings.num_duplicates - self.num_duplicates {
+            section.text(format!("Kept: {}.", counted(num_kept, "exact duplicate")));
         }
         section.notes(counts.samples.notes());
         if self.has_validation {

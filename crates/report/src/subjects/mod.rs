@@ -1,19 +1,22 @@
-//! What a path holds, and the page of each kind.
+//! Detects the kind of data at a path, and builds the page for each kind.
 
 mod checkpoint;
 mod losses;
 mod packs;
 mod run;
+mod sources;
 mod tokens;
 
 use serde_json::Value;
 use trainio_checkpoint::looks_like_checkpoint;
 use trainio_core::display::names;
 use trainio_core::{Error, Progress, Result};
-use trainio_corpus::indexed::find_prefixes;
 use trainio_store::{Location, expand_location};
+use trainio_token_files::indexed::find_prefixes;
 
 pub(crate) use self::losses::Losses;
+pub(crate) use self::run::phase_row;
+pub(crate) use self::sources::{SOURCE_COLUMNS, source_rows};
 use crate::page::Page;
 
 /// A kind of thing that can be inspected.
@@ -30,14 +33,14 @@ pub enum Subject {
 }
 
 impl Subject {
-    /// What `path` holds, or most likely should: opening it as that gives the best error.
+    /// Detects what `path` holds. If that is unclear, picks the kind that gives the best error.
     pub fn of(path: &str) -> Result<Self> {
         if path.starts_with("hf://") {
             return Err(Error::usage(format!("`{path}` is on the Hub, and this reads files"))
                 .with_hint("fetch it first with `trainio convert` or `trainio import`"));
         }
         let location = Location::parse(path)?;
-        // A store that cannot be asked is reported once, and not after every guess.
+        // An unreachable store fails here once, instead of once for each guess below.
         location.try_exists()?;
         let has = |suffix| location.with_suffix(suffix).try_exists();
         let is_prefix = has(".idx")? || has(".bin")?;
@@ -61,7 +64,7 @@ impl Subject {
                 return Err(error);
             }
             _ if !is_prefix && has_packs(&location) => Self::Packs,
-            // What is not there is most likely half a prefix, and that error lists the whole ones.
+            // A missing path is most likely an incomplete prefix, and that error lists full ones.
             _ if extension == "bin" || is_prefix || !location.exists() => Self::Tokens,
             _ => Self::Packs,
         })
@@ -78,7 +81,7 @@ impl Subject {
             Self::Packs => packs::page(path, tokenizer, progress),
             Self::Run(location) | Self::Checkpoint(location) if tokenizer.is_some() => {
                 Err(Error::usage(format!("the page of `{location}` has no samples to decode"))
-                    .with_hint("leave out --tokenizer"))
+                    .with_hint("leave out `--tokenizer`"))
             }
             Self::Run(location) => run::page(location, progress),
             Self::Checkpoint(location) => checkpoint::page(location, progress),
@@ -104,7 +107,7 @@ fn has_packs(location: &Location) -> bool {
     expand_location(location, &mut |_| true).is_ok_and(|files| files.iter().any(is_packs))
 }
 
-/// The entries of a JSON object that say something, with nested ones under dotted names.
+/// The non-null entries of a JSON object, with nested ones under dotted names.
 fn settings(object: &Value) -> Vec<(String, String)> {
     let flatten = |(name, value): (&String, &Value)| match value {
         Value::Null => Vec::new(),

@@ -1,14 +1,15 @@
 //! The page of packed fine-tuning data.
 
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use trainio_core::display::{counted, grouped};
 use trainio_core::{Progress, Result, Unit};
-use trainio_corpus::Histogram;
-use trainio_corpus::packed::{Pack, PackCounts, PackedFile};
+use trainio_token_files::Histogram;
+use trainio_token_files::packed::{Layout, Pack, PackCounts, PackedFile};
 
 use super::losses::Losses;
-use super::settings;
+use super::{SOURCE_COLUMNS, settings, source_rows};
 use crate::Decoder;
 use crate::page::chart::{Axis, Chart};
 use crate::page::numbers::{bytes, compact, share};
@@ -17,8 +18,11 @@ use crate::page::table::Table;
 use crate::page::{Block, Page};
 
 const SHARE_BINS: usize = 20;
+/// So many sources have samples of their own on the page, and each has so many.
+const MAX_SOURCES_SHOWN: usize = 24;
+const SAMPLES_PER_SOURCE: usize = 2;
 const EXTREMES: [&str; 3] = ["longest", "shortest", "least trained"];
-/// Each class of packs, and the least fill in it, in percent.
+/// The label and the minimum fill, in percent, of each row of the fill table.
 const FILLS: [(&str, u64); 6] = [
     ("Full", 100),
     ("99 to 100%", 99),
@@ -28,12 +32,12 @@ const FILLS: [(&str, u64); 6] = [
     ("Under 50%", 0),
 ];
 
-/// The number of a pack, and of a sample in it.
-type Place = (u64, usize);
+/// The index of a pack, and the index of a sample within it.
+type SampleIndex = (u64, usize);
 
-/// What reading every pack found.
+/// Statistics from reading every pack.
 #[derive(Default)]
-struct Survey {
+struct PackStats {
     counts: PackCounts,
     sample_lengths: Histogram,
     pack_costs: Histogram,
@@ -41,24 +45,24 @@ struct Survey {
     num_untrained_samples: u64,
     greatest_id: u32,
     /// For each of [`EXTREMES`], the highest score and the first sample that has it.
-    extremes: [Option<(f64, Place)>; 3],
+    extremes: [Option<(f64, SampleIndex)>; 3],
 }
 
-impl Survey {
+impl PackStats {
     fn of(file: &PackedFile, pad_id: Option<u32>, progress: &dyn Progress) -> Result<Self> {
         progress.begin("reading packs", Some(file.num_packs()), Unit::Items);
-        let mut survey = Self::default();
+        let mut stats = Self::default();
         for number in 0..file.num_packs() {
             let pack = file.pack(number)?;
-            survey.counts.add(&pack);
-            survey.pack_costs.add(pack.cost(file.layout()).into());
-            survey.greatest_id = pack.ids().iter().copied().fold(survey.greatest_id, u32::max);
+            stats.counts.add(&pack);
+            stats.pack_costs.add(pack.cost(file.layout().style()).into());
+            stats.greatest_id = pack.ids().iter().copied().fold(stats.greatest_id, u32::max);
             for (sample, span) in pack.samples().enumerate() {
-                survey.sample_lengths.add(span.len() as u64);
+                stats.sample_lengths.add(span.len() as u64);
                 let is_padding =
                     |&at: &usize| Some(pack.ids()[at]) == pad_id && !pack.trained()[at];
                 let num_padding = span.clone().skip(1).rev().take_while(is_padding).count();
-                survey.add_sample(
+                stats.add_sample(
                     (number, sample),
                     span.len() - num_padding,
                     num_trained(&pack, span),
@@ -66,17 +70,17 @@ impl Survey {
             }
             progress.advance(1)?;
         }
-        Ok(survey)
+        Ok(stats)
     }
 
-    fn add_sample(&mut self, place: Place, num_tokens: usize, num_trained: usize) {
+    fn add_sample(&mut self, index: SampleIndex, num_tokens: usize, num_trained: usize) {
         // A sample's first token is never trained, so the share is below 1.
         self.trained_shares[SHARE_BINS * num_trained / num_tokens] += 1;
         self.num_untrained_samples += u64::from(num_trained == 0);
         let (length, share) = (num_tokens as f64, num_trained as f64 / num_tokens as f64);
         for (best, score) in self.extremes.iter_mut().zip([length, -length, -share]) {
             if best.is_none_or(|(highest, _)| score > highest) {
-                *best = Some((score, place));
+                *best = Some((score, index));
             }
         }
     }
@@ -86,13 +90,13 @@ fn num_trained(pack: &Pack, span: Range<usize>) -> usize {
     pack.trained()[span].iter().filter(|&&is_trained| is_trained).count()
 }
 
-pub fn page(path: &str, tokenizer: Option<&str>, progress: &dyn Progress) -> Result<Page> {
+pub(super) fn page(path: &str, tokenizer: Option<&str>, progress: &dyn Progress) -> Result<Page> {
     let file = PackedFile::open_to_inspect(&[path], progress)?;
     let decoder = Decoder::for_packs(tokenizer, file.record())?;
     let losses = Losses::of(&file);
     let pad_id = file.record().and_then(|it| it.pad_id).filter(|_| losses.num_padding_tokens > 0);
-    let survey = Survey::of(&file, pad_id, progress)?;
-    let counts = survey.counts;
+    let stats = PackStats::of(&file, pad_id, progress)?;
+    let counts = stats.counts;
 
     let mut page = Page::new(format!("Packed data, {} format", file.layout()), path);
     let most = grouped(counts.max_samples_per_pack.into());
@@ -102,38 +106,41 @@ pub fn page(path: &str, tokenizer: Option<&str>, progress: &dyn Progress) -> Res
     let num_trained = counts.num_trained_tokens;
     page.figure("Trained", share(num_trained, num_tokens), counted(num_trained, "token"));
 
-    let section = page.section("Sample lengths").lengths(&survey.sample_lengths, "sample");
+    let section = page.section("Sample lengths").lengths(&stats.sample_lengths, "sample");
     if losses.num_padding_tokens > 0 {
         section.text("A length includes the sample's padding.");
     }
-    page.section("Trained share").chart(trained_shares(&survey));
-    describe_fill(&mut page, &file, &survey, &losses);
+    page.section("Trained share").chart(trained_shares(&stats));
+    if file.layout() != Layout::Unpacked {
+        describe_fill(&mut page, &file, &stats, &losses);
+    }
     losses.describe(&mut page);
 
-    let samples = samples(&file, &survey, &decoder)?;
+    describe_sources(&mut page, &file, &losses, &decoder, progress)?;
+    let samples = samples(&file, &stats, &decoder)?;
     page.wide_section("Samples").add(Block::Samples { samples, has_mask: true });
     describe_origin(&mut page, &file);
 
     let vocab_size = file.record().map(|record| record.vocab_size).filter(|&size| size > 0);
     let vocab_size = vocab_size.or(decoder.vocab_size()).unwrap_or(0);
-    if (1..=survey.greatest_id).contains(&vocab_size) {
-        let (id, size) = (survey.greatest_id, grouped(vocab_size.into()));
+    if (1..=stats.greatest_id).contains(&vocab_size) {
+        let (id, size) = (stats.greatest_id, grouped(vocab_size.into()));
         page.faults.push(format!("The id {id} is outside the vocabulary of {size}."));
     }
-    if survey.num_untrained_samples > 0 {
-        let samples = counted(survey.num_untrained_samples, "sample");
+    if stats.num_untrained_samples > 0 {
+        let samples = counted(stats.num_untrained_samples, "sample");
         page.warnings.push(format!("Nothing is trained in {samples}."));
     }
     page.warnings.extend(decoder.note().map(Into::into));
     Ok(page)
 }
 
-fn trained_shares(survey: &Survey) -> Chart {
-    let greatest = survey.trained_shares.iter().copied().max().unwrap_or(0);
+fn trained_shares(stats: &PackStats) -> Chart {
+    let greatest = stats.trained_shares.iter().copied().max().unwrap_or(0);
     let (x, y) =
         (Axis::shares("Trained tokens in a sample"), Axis::counts("Number of samples", greatest));
     let mut chart = Chart::new("Histogram of the trained share of a sample", x, y);
-    for (bin, &count) in survey.trained_shares.iter().enumerate() {
+    for (bin, &count) in stats.trained_shares.iter().enumerate() {
         let edges = [bin, bin + 1].map(|edge| edge as f64 / SHARE_BINS as f64);
         let [from, to] = edges.map(|edge| 100.0 * edge);
         chart.bar(0, edges, count, format!("{from:.0} to {to:.0}%: {}", counted(count, "sample")));
@@ -141,45 +148,47 @@ fn trained_shares(survey: &Survey) -> Chart {
     chart
 }
 
-fn describe_fill(page: &mut Page, file: &PackedFile, survey: &Survey, losses: &Losses) {
-    let (counts, layout) = (survey.counts, file.layout());
+fn describe_fill(page: &mut Page, file: &PackedFile, stats: &PackStats, losses: &Losses) {
+    let (counts, layout) = (stats.counts, file.layout());
     let recorded_size = file.record().map(|record| record.pack_size);
-    let pack_size = u64::from(recorded_size.unwrap_or(counts.pack_costs(layout)[1]));
-    let num_places = counts.num_packs.saturating_mul(pack_size);
-    let num_filled = counts.total_cost(layout).saturating_sub(losses.num_padding_tokens);
+    let pack_size = u64::from(recorded_size.unwrap_or(counts.pack_costs(layout.style())[1]));
+    let num_positions = counts.num_packs.saturating_mul(pack_size);
+    let num_filled = counts.total_cost(layout.style()).saturating_sub(losses.num_padding_tokens);
     let detail = match losses.lower_bound {
         Some(bound) if bound == counts.num_packs => "the fewest possible".into(),
         Some(bound) => format!("no plan has under {}", grouped(bound)),
         None => format!("in {}", counted(file.files().len() as u64, "file")),
     };
     page.figure("Packs", grouped(counts.num_packs), detail);
-    let places = counted(pack_size, "place");
-    page.figure("Filled", share(num_filled, num_places), format!("of {places} a pack"));
+    let positions = counted(pack_size, "position");
+    page.figure("Filled", share(num_filled, num_positions), format!("of {positions} a pack"));
 
     let mut classes = FILLS.map(|(name, _)| (name, 0));
-    for (cost, count) in survey.pack_costs.counts() {
+    for (cost, count) in stats.pack_costs.counts() {
         let class = FILLS.iter().take_while(|(_, least)| 100 * cost < least * pack_size).count();
         classes[class].1 += count;
     }
     let section = page.section("Pack fill").table(Table::of_parts("Fill", "Packs", &classes));
     if losses.num_padding_tokens > 0 {
-        let padding = share(losses.num_padding_tokens, num_places);
-        section.text(format!("This table counts padding, which takes {padding} of all places."));
+        let padding = share(losses.num_padding_tokens, num_positions);
+        section.text(format!("This table counts padding, which takes {padding} of all positions."));
     }
     if file.records().any(|record| Some(record.pack_size) != recorded_size)
         && recorded_size.is_some()
     {
-        section
-            .text(format!("The files differ in pack size, and all are measured against {places}."));
+        section.text(format!(
+            "The files differ in pack size, and all are measured against {positions}."
+        ));
     }
     if recorded_size.is_none() {
-        section.text(format!("No pack size is recorded, so the longest pack stands in: {places}."));
+        section
+            .text(format!("No pack size is recorded, so the longest pack stands in: {positions}."));
     }
 }
 
-/// Samples from all over the file, then the extremes.
-fn samples(file: &PackedFile, survey: &Survey, decoder: &Decoder) -> Result<Vec<Sample>> {
-    let mut chosen: Vec<(Place, Vec<&str>)> = Vec::new();
+/// Evenly spaced samples, followed by the extremes.
+fn samples(file: &PackedFile, stats: &PackStats, decoder: &Decoder) -> Result<Vec<Sample>> {
+    let mut chosen: Vec<(SampleIndex, Vec<&str>)> = Vec::new();
     for part in (0..NUM_SPACED).filter(|_| file.num_packs() > 0) {
         let position = part * file.num_packs();
         let number = position / NUM_SPACED;
@@ -187,28 +196,84 @@ fn samples(file: &PackedFile, survey: &Survey, decoder: &Decoder) -> Result<Vec<
         chosen.push(((number, sample as usize), Vec::new()));
     }
     chosen.dedup();
-    for (title, &(_, place)) in EXTREMES.into_iter().zip(survey.extremes.iter().flatten()) {
-        match chosen.iter_mut().find(|(other, _)| *other == place) {
+    for (title, &(_, index)) in EXTREMES.into_iter().zip(stats.extremes.iter().flatten()) {
+        match chosen.iter_mut().find(|(other, _)| *other == index) {
             Some((_, titles)) => titles.push(title),
-            None => chosen.push((place, vec![title])),
+            None => chosen.push((index, vec![title])),
         }
     }
-    let describe = |((number, sample), titles): (Place, Vec<&str>)| {
-        let pack = file.pack(number)?;
-        let span = pack.samples().nth(sample).unwrap_or_default();
-        let (ids, trained) = (&pack.ids()[span.clone()], &pack.trained()[span.clone()]);
-        let mut title = format!("Pack {number}, sample {sample}");
-        if !titles.is_empty() {
-            title += &format!(": the {}", titles.join(", the "));
+    chosen
+        .into_iter()
+        .map(|(index, titles)| describe_sample(file, index, &titles, decoder))
+        .collect()
+}
+
+/// The table by source, and the first samples of each.
+fn describe_sources(
+    page: &mut Page,
+    file: &PackedFile,
+    losses: &Losses,
+    decoder: &Decoder,
+    progress: &dyn Progress,
+) -> Result<()> {
+    if losses.sources.len() < 2 {
+        return Ok(());
+    }
+    let section = page.wide_section("Sources");
+    section.table(Table::new(SOURCE_COLUMNS, 1, source_rows(&losses.sources)));
+    section.text("Samples, tokens and shares are those of the training file.");
+    let names = losses
+        .sources
+        .iter()
+        .filter(|it| it.num_drawn_rows + it.num_valid_rows > 0)
+        .map(|it| it.name.clone());
+    let mut seen = HashSet::new();
+    let names =
+        Vec::from_iter(names.filter(|name| seen.insert(name.clone())).take(MAX_SOURCES_SHOWN));
+    let mut found: HashMap<_, Vec<SampleIndex>> =
+        names.iter().map(|name| (name, Vec::new())).collect();
+    for number in 0..file.num_packs() {
+        for (sample, origin) in file.origins(number)?.into_iter().flatten().enumerate() {
+            if let Some(own) =
+                found.get_mut(&origin.source).filter(|own| own.len() < SAMPLES_PER_SOURCE)
+            {
+                own.push((number, sample));
+            }
         }
-        let (num_tokens, num_trained) = (ids.len() as u64, num_trained(&pack, span) as u64);
-        let detail = format!("{}, {} trained", counted(num_tokens, "token"), grouped(num_trained));
-        Sample::new(title, detail, num_tokens, decoder, |range| {
-            let range = range.start as usize..range.end as usize;
-            Ok((ids[range.clone()].into(), trained[range].into()))
-        })
-    };
-    chosen.into_iter().map(describe).collect()
+        if found.values().all(|own| own.len() == SAMPLES_PER_SOURCE) {
+            break;
+        }
+        progress.advance(0)?;
+    }
+    let indices = names.iter().flat_map(|name| &found[name]);
+    let samples =
+        indices.map(|&index| describe_sample(file, index, &[], decoder)).collect::<Result<_>>()?;
+    page.wide_section("Samples of each source").add(Block::Samples { samples, has_mask: true });
+    Ok(())
+}
+
+fn describe_sample(
+    file: &PackedFile,
+    (number, sample): SampleIndex,
+    titles: &[&str],
+    decoder: &Decoder,
+) -> Result<Sample> {
+    let pack = file.pack(number)?;
+    let span = pack.samples().nth(sample).unwrap_or_default();
+    let (ids, trained) = (&pack.ids()[span.clone()], &pack.trained()[span.clone()]);
+    let mut title = format!("Pack {number}, sample {sample}");
+    if !titles.is_empty() {
+        title += &format!(": the {}", titles.join(", the "));
+    }
+    let (num_tokens, num_trained) = (ids.len() as u64, num_trained(&pack, span) as u64);
+    let mut detail = format!("{}, {} trained", counted(num_tokens, "token"), grouped(num_trained));
+    if let Some(origin) = file.origins(number)?.unwrap_or_default().get(sample) {
+        detail += &format!(", from {origin}");
+    }
+    Sample::new(title, detail, num_tokens, decoder, |range| {
+        let range = range.start as usize..range.end as usize;
+        Ok((ids[range.clone()].into(), trained[range].into()))
+    })
 }
 
 fn describe_origin(page: &mut Page, file: &PackedFile) {

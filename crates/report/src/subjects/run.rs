@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use trainio_core::display::{counted, grouped};
 use trainio_core::{Progress, Result};
 use trainio_loader::{
-    Course, Data, Milestone, Plan, PlannedPhase, RunFile, SplitPlan, plan_with_course,
+    Milestone, PlannedPhase, RunFile, RunPlan, SplitPlan, Timeline, plan_with_timeline,
 };
 use trainio_store::Location;
 
@@ -15,10 +15,10 @@ use crate::page::table::Table;
 use crate::page::{Page, sentence};
 
 const MAX_DRAWN_PHASES: usize = 400;
-/// Of more stages than this, the labels would cover each other.
+/// With more stages than this, the labels would overlap.
 const MAX_LABELLED_STAGES: usize = 3;
 
-/// One source, or all that are too small to be drawn each by itself.
+/// One source, or the group of all sources that are too small to draw separately.
 struct Series {
     name: String,
     sources: Vec<usize>,
@@ -45,27 +45,27 @@ impl Series {
     }
 }
 
-pub fn page(location: &Location, progress: &dyn Progress) -> Result<Page> {
+pub(super) fn page(location: &Location, progress: &dyn Progress) -> Result<Page> {
     let run = RunFile::read(location)?;
-    let (plan, course) = plan_with_course(&run, progress)?;
+    let (plan, timeline) = plan_with_timeline(&run, progress)?;
     let mut page = Page::new("Run plan", &location.to_string());
     page.warnings.extend(plan.notes.iter().map(|note| sentence(note)));
     add_figures(&mut page, &plan);
 
     let series = Series::of(&plan.splits[0]);
-    let section = page.section("Blend shares").chart(shares(&plan, &course, &series));
-    if course.is_shuffled {
+    let section = page.section("Blend shares").chart(shares(&plan, &timeline, &series));
+    if timeline.is_shuffled {
         section
             .text("The cyclic sampler shuffles the blend, so these are averages over its epoch.");
-    } else if let Data::Pretraining(options) = &run.data {
-        let num_stages = options.stages.iter().filter(|it| it.start < plan.num_samples).count();
-        if num_stages > course.milestones.iter().filter(|it| it.starts_stage).count() {
+    } else {
+        let num_stages = run.data.stages().iter().filter(|it| it.start < plan.num_samples).count();
+        if num_stages > timeline.milestones.iter().filter(|it| it.starts_stage).count() {
             section.text(
                 "Not every stage has a rule of its own, so a band may be the average of several.",
             );
         }
     }
-    page.section("Epochs of each source").chart(epochs(&plan, &course, &series));
+    page.section("Epochs of each source").chart(epochs(&plan, &timeline, &series));
     page.section("Batch schedule").chart(batch_sizes(&plan));
     let columns = ["Steps", "From sample", "Global batch", "Micro batches a rank"];
     page.section("Batch sizes").table(Table::new(columns, 1, plan.schedule.iter().map(phase_row)));
@@ -73,7 +73,7 @@ pub fn page(location: &Location, progress: &dyn Progress) -> Result<Page> {
     Ok(page)
 }
 
-fn add_figures(page: &mut Page, plan: &Plan) {
+fn add_figures(page: &mut Page, plan: &RunPlan) {
     let sources = &plan.splits[0].sources;
     let scope = if plan.has_more_epochs { "in the first epoch" } else { "in the whole run" };
     page.figure("Steps", grouped(plan.num_steps), scope);
@@ -94,10 +94,10 @@ fn add_figures(page: &mut Page, plan: &Plan) {
     }
 }
 
-/// An empty chart over the steps, with a rule wherever the blend changes.
-fn over_stages(summary: &str, plan: &Plan, course: &Course, y: Axis) -> Chart {
+/// An empty chart over the steps, with a vertical line wherever the blend changes.
+fn stage_chart(summary: &str, plan: &RunPlan, timeline: &Timeline, y: Axis) -> Chart {
     let mut chart = Chart::new(summary, Axis::up_to("Step", plan.num_steps), y);
-    let starts: Vec<_> = course.milestones.iter().filter(|it| it.starts_stage).collect();
+    let starts: Vec<_> = timeline.milestones.iter().filter(|it| it.starts_stage).collect();
     let mut first_free = 0;
     for Milestone { step, .. } in &starts {
         let label =
@@ -111,12 +111,12 @@ fn over_stages(summary: &str, plan: &Plan, course: &Course, y: Axis) -> Chart {
     chart
 }
 
-fn shares(plan: &Plan, course: &Course, series: &[Series]) -> Chart {
+fn shares(plan: &RunPlan, timeline: &Timeline, series: &[Series]) -> Chart {
     let y = Axis::shares("Share of the samples");
-    let mut chart = over_stages("The share of each source over the steps", plan, course, y);
+    let mut chart = stage_chart("The share of each source over the steps", plan, timeline, y);
     // Between two changes of the blend, the shares are steady.
     let is_edge = |it: &&Milestone| it.starts_stage || [0, plan.num_steps].contains(&it.step);
-    let edges: Vec<_> = course.milestones.iter().filter(is_edge).collect();
+    let edges: Vec<_> = timeline.milestones.iter().filter(is_edge).collect();
     for (from, to) in edges.iter().zip(&edges[1..]) {
         let taken = |it: &Series| it.num_samples(to) - it.num_samples(from);
         let (total, mut below) = (series.iter().map(taken).sum::<u64>(), 0);
@@ -131,22 +131,22 @@ fn shares(plan: &Plan, course: &Course, series: &[Series]) -> Chart {
     chart.with_legend(series.iter().map(|one| one.name.clone()).collect())
 }
 
-fn epochs(plan: &Plan, course: &Course, series: &[Series]) -> Chart {
-    let at_end = |one: &Series| course.milestones.last().map_or(0.0, |end| one.most_epochs(end));
+fn epochs(plan: &RunPlan, timeline: &Timeline, series: &[Series]) -> Chart {
+    let at_end = |one: &Series| timeline.milestones.last().map_or(0.0, |end| one.most_epochs(end));
     let y = Axis::amounts("Epochs", series.iter().map(at_end).fold(0.0, f64::max));
-    let mut chart = over_stages("The epochs of each source over the steps", plan, course, y);
+    let mut chart = stage_chart("The epochs of each source over the steps", plan, timeline, y);
     let mut legend = Vec::new();
     for (number, one) in series.iter().enumerate() {
         let bound = if one.sources.len() > 1 { "at most " } else { "" };
         let text = format!("{}: {bound}{}", one.name, value_text(at_end(one)));
-        let points = course.milestones.iter().map(|at| [at.step as f64, one.most_epochs(at)]);
+        let points = timeline.milestones.iter().map(|at| [at.step as f64, one.most_epochs(at)]);
         chart.line(number, points, text.clone());
         legend.push(text);
     }
     chart.with_legend(legend)
 }
 
-fn batch_sizes(plan: &Plan) -> Chart {
+fn batch_sizes(plan: &RunPlan) -> Chart {
     let sizes = plan.schedule.iter().map(|planned| planned.phase.global_batch_size);
     let (x, greatest) = (Axis::up_to("Step", plan.num_steps), sizes.max().unwrap_or(0));
     let y = Axis::counts("Samples in a step", greatest);
@@ -165,7 +165,9 @@ fn step_range(start: u64, end: u64) -> String {
     format!("{} to {}", grouped(start), grouped(end - 1))
 }
 
-fn phase_row(&PlannedPhase { first_step, phase, num_micro_batches }: &PlannedPhase) -> [String; 4] {
+pub(crate) fn phase_row(
+    &PlannedPhase { first_step, phase, num_micro_batches }: &PlannedPhase,
+) -> [String; 4] {
     let steps = step_range(first_step, first_step + phase.num_steps);
     [
         steps,

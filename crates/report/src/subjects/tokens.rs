@@ -3,9 +3,9 @@
 use serde_json::json;
 use trainio_core::display::{counted, grouped};
 use trainio_core::{ErrorKind, Progress, Result};
-use trainio_corpus::indexed::{self, Survey, TokenFile};
-use trainio_prepare::tokenize::JobRecord;
+use trainio_jobs::tokenize::JobRecord;
 use trainio_store::Location;
+use trainio_token_files::indexed::{self, Survey, TokenFile};
 
 use super::settings;
 use crate::Decoder;
@@ -14,7 +14,7 @@ use crate::page::sample::{NUM_SPACED, Sample};
 use crate::page::table::Table;
 use crate::page::{Block, Page, sentence};
 
-pub fn page(path: &str, tokenizer: Option<&str>, progress: &dyn Progress) -> Result<Page> {
+pub(super) fn page(path: &str, tokenizer: Option<&str>, progress: &dyn Progress) -> Result<Page> {
     let (file, faults) = TokenFile::open_damaged(&Location::parse(path)?)?;
     let recorded = file.record().and_then(|record| record.tokenizer.as_ref());
     let decoder = Decoder::for_tokens(tokenizer, recorded)?;

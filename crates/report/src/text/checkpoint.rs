@@ -8,7 +8,7 @@ use trainio_store::Location;
 
 use crate::{Outcome, Summary};
 
-pub fn inspect(location: &Location) -> Result<Outcome> {
+pub(super) fn inspect(location: &Location) -> Result<Outcome> {
     let report = checkpoint::inspect(location)?;
     let mut summary = Summary::new(format!("Checkpoint {location}"));
     summary.field("format", report.format);
@@ -53,7 +53,7 @@ fn outline_of(
     outline(values.chain(tensors))
 }
 
-/// Dotted names as an indented tree. A branch with one leaf stays on one line.
+/// Formats dotted names as an indented tree. A branch with one leaf stays on one line.
 fn outline<'a>(leaves: impl Iterator<Item = (&'a str, String)>) -> String {
     let leaves: Vec<(Vec<_>, _)> =
         leaves.map(|(name, text)| (name.split('.').collect(), text)).collect();
@@ -85,7 +85,7 @@ fn outline<'a>(leaves: impl Iterator<Item = (&'a str, String)>) -> String {
     lines.join("\n")
 }
 
-pub fn verify(
+pub(super) fn verify(
     location: &Location,
     allow_non_finite: bool,
     progress: &dyn Progress,

@@ -3,11 +3,14 @@
 mod checkpoint;
 mod packs;
 mod run;
+mod show;
 mod tokens;
 
 use trainio_core::{Error, Progress, Result};
 use trainio_store::Location;
 
+pub use self::packs::sources_table;
+pub use self::show::{ShowOptions, show};
 use crate::{Outcome, Subject};
 
 impl Subject {
@@ -18,24 +21,6 @@ impl Subject {
             Self::Packs => packs::inspect(path, progress),
             Self::Checkpoint(location) => checkpoint::inspect(location),
             Self::Run(location) => run::inspect(location, progress),
-        }
-    }
-
-    /// One pack or document, decoded with `tokenizer` or else with the recorded one.
-    pub fn show(&self, path: &str, index: u64, tokenizer: Option<&str>) -> Result<Outcome> {
-        match self {
-            Self::Tokens => tokens::show(path, index, tokenizer),
-            Self::Packs => packs::show(path, index, tokenizer),
-            Self::Checkpoint(location) => {
-                trainio_checkpoint::open(location)?;
-                Err(Error::usage(format!(
-                    "`{location}` is a checkpoint, which has no text to show"
-                ))
-                .with_hint("use `trainio inspect`"))
-            }
-            Self::Run(location) => {
-                Err(not_data(location, "`trainio explain` shows what a step reads"))
-            }
         }
     }
 
@@ -65,4 +50,18 @@ impl Subject {
 
 fn not_data(run: &Location, hint: &str) -> Error {
     Error::usage(format!("`{run}` is a run file, which holds no data")).with_hint(hint)
+}
+
+/// The first column is flush left, and the others flush right.
+fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(rows).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+    });
+    let line = |row: &[String; N]| {
+        let first = format!("  {:<1$}", row[0], widths[0]);
+        let rest = row.iter().zip(widths).skip(1).map(|(cell, width)| format!("  {cell:>width$}"));
+        [first].into_iter().chain(rest).collect::<String>()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }

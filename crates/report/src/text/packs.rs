@@ -1,23 +1,21 @@
-//! `inspect`, `show` and `verify` for a packed file.
-
-use std::fmt::Write;
-use std::ops::Range;
+//! `inspect` and `verify` for a packed file.
 
 use serde::Serialize;
-use serde_json::json;
 use trainio_core::display::{counted, excerpt, grouped, percent, redacted};
 use trainio_core::{Error, Progress, Result};
-use trainio_corpus::packed::{Format, Pack, PackCounts, PackedFile, PackedRecord, Verification};
+use trainio_jobs::pack::SourceTotals;
 use trainio_store::Fingerprint;
+use trainio_token_files::packed::{Layout, PackCounts, PackedFile, PackedRecord, Verification};
 use trainio_tokenizer::Tokenizer;
 
-use crate::subjects::Losses;
-use crate::{Decoder, Outcome, Summary, tokenizer_mismatch};
+use super::table;
+use crate::subjects::{Losses, SOURCE_COLUMNS, source_rows};
+use crate::{Outcome, Summary, tokenizer_mismatch};
 
 #[derive(Serialize)]
 struct Inspection<'a> {
     kind: &'static str,
-    format: Format,
+    format: Layout,
     num_files: usize,
     num_bytes: u64,
     fingerprint: Fingerprint,
@@ -27,7 +25,7 @@ struct Inspection<'a> {
     record: Option<&'a PackedRecord>,
 }
 
-pub fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
+pub(super) fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
     let file = PackedFile::open_to_inspect(&[path], progress)?;
     let (format, record, counts) = (file.layout(), file.record(), file.counts(progress)?);
     let report = Inspection {
@@ -46,9 +44,9 @@ pub fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
     let number = |value: u32| grouped(value.into());
     let (samples, most) = (grouped(counts.num_samples), number(counts.max_samples_per_pack));
     let (tokens, longest) = (grouped(counts.num_tokens), number(counts.max_sample_tokens));
-    let num_padding = Losses::of(&file).num_padding_tokens;
+    let Losses { num_padding_tokens: num_padding, sources, .. } = Losses::of(&file);
     let share = percent(counts.num_trained_tokens, counts.num_tokens.saturating_sub(num_padding));
-    let [least, greatest] = counts.pack_costs(format).map(number);
+    let [least, greatest] = counts.pack_costs(format.style()).map(number);
     let (files, bytes) =
         (counted(report.num_files as u64, "file"), counted(report.num_bytes, "byte"));
     text.field("samples", format!("{samples}, up to {most} in a pack"))
@@ -62,7 +60,7 @@ pub fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
         return Outcome::new(&report, text);
     };
     let filled = percent(
-        counts.total_cost(format).saturating_sub(num_padding),
+        counts.total_cost(format.style()).saturating_sub(num_padding),
         counts.num_packs.saturating_mul(record.pack_size.into()),
     );
     let vocabulary = counted(record.vocab_size.into(), "id");
@@ -79,76 +77,29 @@ pub fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
             format!("{name} = {}", excerpt(&value.to_string())),
         );
     }
+    if sources.len() > 1 {
+        text.paragraph(sources_table(&sources));
+    }
     Outcome::new(&report, text)
 }
 
-/// Neighbouring tokens that are all trained, or all not.
-#[derive(Serialize)]
-struct Span<'a> {
-    trained: bool,
-    ids: &'a [u32],
-    text: Option<String>,
+/// The rows, tokens and epochs of each source, as lines of text.
+pub fn sources_table(sources: &[SourceTotals]) -> String {
+    let header = SOURCE_COLUMNS.map(str::to_lowercase);
+    table(header.each_ref().map(String::as_str), source_rows(sources))
 }
 
-pub fn show(path: &str, index: u64, tokenizer: Option<&str>) -> Result<Outcome> {
-    let file = PackedFile::open_to_inspect(&[path], &trainio_core::Silent)?;
-    let pack = file.pack(index)?;
-    let decoder = Decoder::for_packs(tokenizer, file.record())?;
-    let describe = |places: Range<usize>| {
-        let num_trained = pack.trained()[places.clone()].iter().filter(|&&is| is).count() as u64;
-        format!("{}, {} trained", counted(places.len() as u64, "token"), grouped(num_trained))
-    };
-    let (num_samples, whole) =
-        (counted(pack.num_samples() as u64, "sample"), describe(0..pack.ids().len()));
-    let mut text =
-        format!("pack {index} of {}: {num_samples}, {whole}\n", grouped(file.num_packs()));
-    let mut samples = Vec::new();
-    for (number, sample) in pack.samples().enumerate() {
-        let _ = writeln!(text, "\nsample {number}: {}", describe(sample.clone()));
-        let spans = spans(&pack, sample, &decoder)?;
-        // Every line is labelled and quoted, so no text can pass for a label or end a span early.
-        for span in &spans {
-            let label = if span.trained { "TRAINED" } else { "context" };
-            let lines = match span.text.as_deref().filter(|text| !text.is_empty()) {
-                Some(text) => text.split_inclusive('\n').map(|line| json!(line)).collect(),
-                None => vec![json!(span.ids)],
-            };
-            lines.iter().for_each(|line| text += &format!("  {label} {line}\n"));
-        }
-        samples.push(json!({ "spans": spans }));
-    }
-    if let Some(note) = decoder.note() {
-        let _ = writeln!(text, "\n{note}");
-    }
-    let report = json!({
-        "index": index,
-        "num_packs": file.num_packs(),
-        "input_ids": pack.ids(),
-        "labels": pack.labels().collect::<Vec<_>>(),
-        "seq_lengths": pack.sample_lengths().collect::<Vec<_>>(),
-        "samples": samples,
-        "note": decoder.note(),
-    });
-    Outcome::new(&report, text)
-}
-
-fn spans<'a>(pack: &'a Pack, sample: Range<usize>, decoder: &Decoder) -> Result<Vec<Span<'a>>> {
-    let (ids, mut start) = (&pack.ids()[sample.clone()], 0);
-    let runs = pack.trained()[sample].chunk_by(PartialEq::eq).map(|run| {
-        let span = start..start + run.len();
-        start = span.end;
-        Ok(Span { trained: run[0], text: decoder.decode(ids, span.clone())?, ids: &ids[span] })
-    });
-    runs.collect()
-}
-
-pub fn verify(path: &str, tokenizer: Option<&str>, progress: &dyn Progress) -> Result<Outcome> {
+pub(super) fn verify(
+    path: &str,
+    tokenizer: Option<&str>,
+    progress: &dyn Progress,
+) -> Result<Outcome> {
     let tokenizer = tokenizer.map(Tokenizer::load).transpose()?;
     let (mut found, mut lacks_positions) = (Verification::default(), false);
     match PackedFile::open_to_inspect(&[path], progress) {
         Ok(file) => {
             found = file.verify(tokenizer.as_ref().map(Tokenizer::vocab_size), progress)?;
-            lacks_positions = file.layout() == Format::Hf && !found.has_position_ids;
+            lacks_positions = file.layout() == Layout::Hf && !found.has_position_ids;
             if let Some(cause) =
                 tokenizer.and_then(|tokenizer| tokenizer_mismatch(&tokenizer, file.record()))
             {
@@ -167,7 +118,7 @@ pub fn verify(path: &str, tokenizer: Option<&str>, progress: &dyn Progress) -> R
         let ids = found.vocab_size.map(|size| format!("all below {}", grouped(size.into())));
         text.field("read", read.map(|(number, noun)| counted(number, noun)).join(", "))
             .field("checksum", if found.has_checksums { "matches" } else { "none is recorded" })
-            .field("ids", ids.as_deref().unwrap_or("not checked; pass --tokenizer"));
+            .field("ids", ids.as_deref().unwrap_or("not checked; pass `--tokenizer`"));
     }
     for fault in &found.faults {
         text.field("fault", fault.message());

@@ -2,17 +2,19 @@
 
 use trainio_core::display::{counted, grouped, percent};
 use trainio_core::{Progress, Result};
-use trainio_loader::{Plan, PlannedPhase, RunFile, SplitPlan};
+use trainio_loader::{RunFile, RunPlan, SplitPlan};
 use trainio_store::Location;
 
+use super::table;
+use crate::subjects::phase_row;
 use crate::{Outcome, Summary};
 
-pub fn inspect(run: &Location, progress: &dyn Progress) -> Result<Outcome> {
+pub(super) fn inspect(run: &Location, progress: &dyn Progress) -> Result<Outcome> {
     let plan = trainio_loader::plan(&RunFile::read(run)?, progress)?;
     Outcome::new(&plan, describe(&plan))
 }
 
-fn describe(plan: &Plan) -> Summary {
+fn describe(plan: &RunPlan) -> Summary {
     let (steps, samples) = (counted(plan.num_steps, "step"), counted(plan.num_samples, "sample"));
     let scope = if plan.has_more_epochs { "The first epoch" } else { "The run" };
     let mut summary = Summary::new(format!("{scope} takes {steps} and reads {samples}"));
@@ -25,17 +27,6 @@ fn describe(plan: &Plan) -> Summary {
         summary.paragraph(format!("note: {note}"));
     }
     summary
-}
-
-fn phase_row(PlannedPhase { first_step, phase, num_micro_batches }: &PlannedPhase) -> [String; 4] {
-    let steps =
-        format!("{} to {}", grouped(*first_step), grouped(first_step + phase.num_steps - 1));
-    [
-        steps,
-        grouped(phase.first_sample),
-        grouped(phase.global_batch_size),
-        grouped(*num_micro_batches),
-    ]
 }
 
 fn describe_split(SplitPlan { name, sources }: &SplitPlan) -> String {
@@ -63,18 +54,4 @@ fn describe_split(SplitPlan { name, sources }: &SplitPlan) -> String {
         }
     }
     text
-}
-
-/// The first column is flush left, and the others flush right.
-fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(rows).collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
-    });
-    let line = |row: &[String; N]| {
-        let first = format!("  {:<1$}", row[0], widths[0]);
-        let rest = row.iter().zip(widths).skip(1).map(|(cell, width)| format!("  {cell:>width$}"));
-        [first].into_iter().chain(rest).collect::<String>()
-    };
-    rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }

@@ -4,9 +4,11 @@ use serde::Serialize;
 use serde_json::json;
 use trainio_core::display::{counted, grouped};
 use trainio_core::{Error, Progress, Result};
-use trainio_corpus::indexed::{self, Lengths, Survey, TokenFile, TokenRecord, TokenizerRecord};
-use trainio_prepare::tokenize::{JobRecord, TokenizerOptions, Vocabulary};
+use trainio_jobs::tokenize::{JobRecord, TokenizerOptions, Vocabulary};
 use trainio_store::Location;
+use trainio_token_files::indexed::{
+    self, Lengths, Survey, TokenFile, TokenRecord, TokenizerRecord,
+};
 
 use crate::{Outcome, Summary};
 
@@ -19,7 +21,7 @@ struct Inspection<'a> {
     faults: &'a [Error],
 }
 
-pub fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
+pub(super) fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
     let (file, faults) = TokenFile::open_damaged(&Location::parse(path)?)?;
     let survey = indexed::survey(&file, progress)?;
     let (prefix, counts) = (&file.names().prefix, survey.counts);
@@ -60,7 +62,7 @@ pub fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
     with_faults(&report, summary, &faults)
 }
 
-pub fn show(path: &str, index: u64, tokenizer: Option<&str>) -> Result<Outcome> {
+pub(super) fn show(path: &str, index: u64, tokenizer: Option<&str>) -> Result<Outcome> {
     let file = TokenFile::open(&Location::parse(path)?)?;
     let sequences = file
         .document(index)?
@@ -95,7 +97,11 @@ pub fn show(path: &str, index: u64, tokenizer: Option<&str>) -> Result<Outcome> 
     Outcome::new(&report, summary)
 }
 
-pub fn verify(path: &str, tokenizer: Option<&str>, progress: &dyn Progress) -> Result<Outcome> {
+pub(super) fn verify(
+    path: &str,
+    tokenizer: Option<&str>,
+    progress: &dyn Progress,
+) -> Result<Outcome> {
     let (file, mut faults) = TokenFile::open_damaged(&Location::parse(path)?)?;
     let recorded = recorded_tokenizer(&file);
     let mut vocab_size = recorded.map(|record| record.vocab_size);

@@ -1,4 +1,4 @@
-//! Splits and subsets by the YAML at the top of a data set's `README.md`.
+//! Finds splits and subsets from the dataset card: the YAML at the top of a data set's `README.md`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +11,7 @@ use trainio_store::Location;
 use super::layout::{ALL, DEFAULT, Layout, Subset, TRAIN};
 use super::{map_files, naming};
 
-const README: &str = "README.md";
+pub(super) const README: &str = "README.md";
 
 #[derive(Deserialize)]
 struct Card<T> {
@@ -32,7 +32,7 @@ struct Config {
 ///
 /// The nearest README in or above `folder` decides, since users often name a data set's `data`.
 /// Without one, `folder` may hold whole data sets that each have their own.
-pub fn layout(folder: &Location, paths: &[&str]) -> Result<Option<Layout>> {
+pub(super) fn layout(folder: &Location, paths: &[&str]) -> Result<Option<Layout>> {
     let own = folder.join(README);
     if own.try_exists()?
         && let Some(layout) = described(&own, "", paths)?
@@ -55,7 +55,8 @@ fn by_readme_above(folder: &Location, paths: &[&str]) -> Result<Option<Layout>> 
         prefix = format!("{}/{prefix}", folder.file_name());
         folder = folder.parent();
         let readme = folder.join(README);
-        // Credentials need not reach beyond the folder that was named.
+        // Errors are ignored, because the credentials may not allow reading above the folder that
+        // was named.
         if readme.try_exists().unwrap_or(false)
             && let Some(layout) = described(&readme, &prefix, paths)?
         {
@@ -119,9 +120,12 @@ fn described(readme: &Location, prefix: &str, paths: &[&str]) -> Result<Option<L
 }
 
 fn configs(readme: &[u8]) -> Result<Vec<Config>> {
-    // Only the YAML has to be text that we can read.
-    let text = readme.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-    let mut lines = text.trim_start_matches('\u{feff}').trim_start().lines();
+    // Only the YAML has to be valid UTF-8, not the rest of the README.
+    let text = trainio_core::text::without_bom(readme)
+        .utf8_chunks()
+        .next()
+        .map_or("", |chunk| chunk.valid());
+    let mut lines = text.trim_start().lines();
     let is_fence = |line: &str| line.trim_end() == "---";
     let yaml: Vec<_> = match lines.next().is_some_and(is_fence) {
         true => lines.take_while(|line| !is_fence(line)).collect(),
@@ -130,7 +134,7 @@ fn configs(readme: &[u8]) -> Result<Vec<Config>> {
     if !yaml.iter().any(|line| line.trim_start_matches([' ', '"', '\'']).starts_with("configs")) {
         return Ok(Vec::new());
     }
-    // The empty line stands for the fence, so that errors have the file's line numbers.
+    // The empty line replaces the opening `---`, so that errors have the file's line numbers.
     let yaml = format!("\n{}\n", yaml.join("\n"));
     // Old cards list only the names of their subsets.
     let is_old = |card: Card<String>| card.configs.is_some();

@@ -6,32 +6,33 @@ use trainio_core::{Error, Result, display};
 use trainio_store::Location;
 use trainio_store::naming::Split;
 
-use super::ONE_BY_ONE;
+use super::NAME_FILES_HINT;
 use crate::{ReadOptions, short_list};
 
-pub const TRAIN: &str = "train";
+pub(super) const TRAIN: &str = "train";
 /// The subset of a folder that has no others.
-pub const DEFAULT: &str = "default";
-/// Chooses every split or every subset, unless one has this name.
-pub const ALL: &str = "all";
+pub(super) const DEFAULT: &str = "default";
+/// The name that selects every split or every subset, unless one really has this name.
+pub(super) const ALL: &str = "all";
 
 /// Whether a split of this name, such as `test_sft`, must not be trained on.
-pub fn is_held_out(split: &str) -> bool {
+pub(super) fn is_held_out(split: &str) -> bool {
     Split::of(split).is_some_and(Split::is_held_out)
 }
 
-/// Files are numbers into the list of the folder's data files.
+/// One subset of a data set. Files are given as indexes into the list of the folder's data files.
 #[derive(Clone)]
-pub struct Subset {
+pub(super) struct Subset {
     pub name: String,
     pub splits: BTreeMap<String, Vec<usize>>,
     /// Files in no split. Only `--split all` reads them.
     pub others: Vec<usize>,
-    /// For each split, the files that a README lists by name and that the input did not bring in.
+    /// For each split, the files that a README lists by name but that are not among the input's
+    /// files.
     pub unseen: BTreeMap<String, Vec<Location>>,
 }
 
-pub struct Layout {
+pub(super) struct Layout {
     pub subsets: Vec<Subset>,
     /// All subsets together.
     pub whole: Subset,
@@ -41,7 +42,7 @@ pub struct Layout {
 
 impl Layout {
     /// Replaces each file's number by that entry of `numbers`.
-    pub fn renumbered(mut self, numbers: &[usize]) -> Self {
+    pub(super) fn renumbered(mut self, numbers: &[usize]) -> Self {
         for subset in self.subsets.iter_mut().chain([&mut self.whole]) {
             let files = subset.splits.values_mut().flatten().chain(&mut subset.others);
             files.for_each(|file| *file = numbers[*file]);
@@ -50,7 +51,7 @@ impl Layout {
     }
 
     /// One layout for several data sets, each with the folder that holds it.
-    pub fn joined(parts: Vec<(&str, Self)>) -> Self {
+    pub(super) fn joined(parts: Vec<(&str, Self)>) -> Self {
         let (whole, default) = (Subset::named(ALL), Some(ALL.to_owned()));
         let mut joined = Self { subsets: Vec::new(), whole, default };
         for (folder, Self { mut subsets, whole, default }) in parts {
@@ -72,8 +73,19 @@ impl Layout {
         joined
     }
 
+    /// The options that choose the test split of all subsets, or else their validation split.
+    pub(super) fn test_options(&self) -> ReadOptions {
+        let named = |wanted| {
+            let exact = self.whole.find_split(Split::name(wanted));
+            let mut names = self.whole.splits.keys().map(String::as_str);
+            exact.or_else(|| names.find(|name| Split::of(name) == Some(wanted)))
+        };
+        let split = named(Split::Test).or_else(|| named(Split::Validation)).unwrap_or(ALL);
+        ReadOptions { split: Some(split.into()), subset: Some(ALL.into()), ..Default::default() }
+    }
+
     /// The subset to read, or `None` if the folder has no subsets that `wanted` could be among.
-    pub fn subset(&self, wanted: Option<&str>) -> Result<Option<&Subset>> {
+    pub(super) fn subset(&self, wanted: Option<&str>) -> Result<Option<&Subset>> {
         let named = |name: &str| {
             let found = self.subsets.iter().find(|subset| subset.name == name);
             found.or((name == ALL).then_some(&self.whole))
@@ -105,13 +117,13 @@ impl Layout {
 }
 
 impl Subset {
-    pub fn named(name: &str) -> Self {
+    pub(super) fn named(name: &str) -> Self {
         let (splits, others, unseen) = Default::default();
         Self { name: name.to_owned(), splits, others, unseen }
     }
 
     /// Adds the files of `other`, split by split.
-    pub fn add(&mut self, other: &Self) {
+    pub(super) fn add(&mut self, other: &Self) {
         for (split, files) in &other.splits {
             self.splits.entry(split.clone()).or_default().extend(files);
         }
@@ -125,9 +137,9 @@ impl Subset {
         display::names(self.splits.keys())
     }
 
-    /// The files to read, as numbers into `paths`. `asked_for` is the end of the folder's name or
+    /// The files to read, as indexes into `paths`. `asked_for` is the end of the folder's name or
     /// glob as the user gave it.
-    pub fn files(
+    pub(super) fn files(
         &self,
         options: &ReadOptions,
         asked_for: &str,
@@ -141,7 +153,7 @@ impl Subset {
                     return Err(Error::bad_input(format!(
                         "the README lists `{file}` in the split `{name}`, but it does not exist"
                     ))
-                    .with_hint(format!("copy or download it, or {ONE_BY_ONE}")));
+                    .with_hint(format!("copy or download it, or {NAME_FILES_HINT}")));
                 }
             }
         }
@@ -164,7 +176,8 @@ impl Subset {
         Ok(chosen)
     }
 
-    /// The split that `name` means: the one so named, or for `val`, the one validation split.
+    /// The split called `name`, or else the only one with a synonymous name, such as `validation`
+    /// for `val`.
     fn find_split(&self, name: &str) -> Option<&str> {
         let is_alike =
             |key: &&String| Split::of_word(key).is_some_and(|it| Some(it) == Split::of_word(name));
@@ -195,7 +208,8 @@ impl Subset {
                 )))
             }
             (None, [only]) => match Split::of(only).filter(|split| split.is_held_out()) {
-                // `data/test-*` and `valid/` already say what they are.
+                // An input such as `data/test-*` or `valid/` already asks for the held-out split,
+                // so it needs no `--split`.
                 Some(split) if !Split::all_in(asked_for).contains(&split) => {
                     Err(Error::bad_input(format!("the only split is `{only}`, which is held out"))
                         .with_hint(format!("to read it anyway, pass `--split {only}`")))

@@ -1,4 +1,5 @@
-//! Finds a merge that does not start with its part: it is reordered, or its first parts are gone.
+//! Finds a merged file that lies beside its parts but does not start with one of them, because it
+//! is shuffled or its first parts are gone. `repeats` finds the other merges.
 //!
 //! Only a file whose name, size or end suggests a merge is searched for the rows of other files.
 
@@ -10,7 +11,7 @@ use trainio_store::naming::words;
 
 use super::map_files;
 use super::repeats::{self, BAD_ROW, MAX_FAMILIES, MAX_ROWS, MIN_SHARED_LINES};
-use crate::{Batch, Format, Input, InputFile};
+use crate::{Format, Input, InputFile, RowBatch};
 
 const MERGE_WORDS: [&str; 9] = [
     "all",
@@ -26,23 +27,24 @@ const MERGE_WORDS: [&str; 9] = [
 const MAX_SUSPECTS: usize = 4;
 /// How many files are looked for in one suspect.
 const MAX_PARTS: usize = 64;
-/// How many rows of each part are looked for at first, and how many of them justify a longer search.
+/// How many rows of each part are looked for at first, and how many matches justify a full search.
 const SAMPLE_ROWS: usize = 1024;
 const MIN_SAMPLE_MATCHES: usize = 8;
 const MAX_SEARCHED_ROWS: usize = 2_000_000;
-/// How much of each file's end is read, and how much of two ends that look alike.
+/// How many bytes are read from the end of each file, and how many are then compared if two ends
+/// match.
 const END_BYTES: [u64; 2] = [4 << 10, 16 << 20];
 
 /// A file that may hold the rows of `parts`.
 struct Suspect {
     whole: usize,
     parts: Vec<usize>,
-    /// A plain text file with fewer lines may be in it by chance.
+    /// The fewest lines that a plain text part must have. A shorter one may be contained by chance.
     min_lines: usize,
 }
 
 /// Refuses `files` of `input` if one of them holds all rows of another.
-pub fn check(input: &Input, files: Range<usize>) -> Result<()> {
+pub(super) fn check(input: &Input, files: Range<usize>) -> Result<()> {
     let has_rows = |file: &InputFile| !file.is_empty && file.num_bytes.is_some();
     let files: Vec<_> = files.filter(|&file| has_rows(&input.files()[file])).collect();
     if files.len() < 2 {
@@ -61,7 +63,7 @@ fn size(input: &Input, file: usize) -> u64 {
 fn check_ends(input: &Input, files: &[usize]) -> Result<()> {
     let end = |file: usize, num_bytes: u64| {
         let size = size(input, file);
-        input.source(&input.files()[file])?.read_range(size.saturating_sub(num_bytes)..size)
+        input.open_file(&input.files()[file])?.read_range(size.saturating_sub(num_bytes)..size)
     };
     let has_plain_lines = |&file: &usize| {
         let InputFile { format, compression, .. } = input.files()[file];
@@ -74,7 +76,7 @@ fn check_ends(input: &Input, files: &[usize]) -> Result<()> {
         bytes.reverse();
         Ok((bytes, size(input, file), file))
     })?;
-    // Reversed, a file sorts directly before those that end with it.
+    // With their bytes reversed, a file sorts directly before the files that end with it.
     ends.sort();
     for ((a, part_size, part), (b, whole_size, whole)) in ends.iter().zip(ends.iter().skip(1)) {
         if !b.starts_with(a) || part_size >= whole_size {
@@ -93,7 +95,8 @@ fn check_ends(input: &Input, files: &[usize]) -> Result<()> {
     Ok(())
 }
 
-/// Files as large as the rest of the input, the rest of their folder, or a family of other files.
+/// Files whose size equals the total of the rest of the input, of the rest of their folder, or of a
+/// family of files such as `part-*.jsonl`.
 fn suspects_by_size(input: &Input, files: &[usize]) -> Vec<Suspect> {
     let (mut folders, mut families) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
     let mut by_size = HashMap::new();
@@ -175,7 +178,8 @@ fn holds(input: &Input, file: usize, rows: &[u64]) -> bool {
     let mut wanted = HashMap::new();
     rows.iter().for_each(|&row| *wanted.entry(row).or_insert(0) += 1);
     let batches = input.batches_of(&[input.whole_file(file)]).map_while(Result::ok);
-    let hashes = |batch: Batch| Vec::from_iter(batch.rows().map(|raw| repeats::hash(raw, input)));
+    let hashes =
+        |batch: RowBatch| Vec::from_iter(batch.rows().map(|raw| repeats::hash(raw, input)));
     batches.flat_map(hashes).take(MAX_SEARCHED_ROWS).any(|row| {
         match wanted.get_mut(&row) {
             Some(1) => drop(wanted.remove(&row)),

@@ -1,27 +1,31 @@
-//! From a folder or a glob to the files that are meant: data, of one split, and each once.
+//! Chooses the files to read from a folder or glob: only data files, of one split, and each once.
 
 mod card;
+mod hub;
 mod layout;
 mod merges;
 mod naming;
 mod repeats;
+mod saved;
 mod shards;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 
-use trainio_core::{Error, ErrorKind, Result, display, parallel};
+use trainio_core::{Error, ErrorKind, Progress, Result, display, parallel};
 use trainio_store::Location;
 use trainio_store::naming::Split;
 
 use crate::names::{self, Role};
 use crate::{Format, Input, InputFile, ReadOptions, short_list};
 
-const ONE_BY_ONE: &str = "name the files one by one if this is meant";
+const NAME_FILES_HINT: &str = "name the files one by one if this is meant";
 
-/// What one of the user's inputs stands for.
+/// The files that one of the user's inputs expands to.
 #[derive(Default)]
 pub(crate) struct Found {
+    /// For a data set on the Hub, its folder in the cache and the name of its commit.
+    snapshot: Option<(Location, String)>,
     /// The files to read. Pipes are not opened yet.
     pub files: Vec<(Location, Option<InputFile>)>,
     /// Files that are not data.
@@ -34,15 +38,34 @@ pub(crate) struct Found {
 }
 
 /// What is known of a file before a split is chosen. Files of other splits are never opened.
-enum Look {
+enum FileKind {
     NotData,
     Data,
     /// Its name did not show whether it is data.
-    Opened(InputFile),
+    Opened(Box<InputFile>),
 }
 
-/// Finds the files of `pattern`, which is a file, a folder or a glob.
-pub(crate) fn find(pattern: &str, options: &ReadOptions) -> Result<Found> {
+/// Finds the files of `pattern`, which is a file, a folder, a glob or a data set on the Hub.
+pub(crate) fn find(pattern: &str, options: &ReadOptions, progress: &dyn Progress) -> Result<Found> {
+    let mut found = match pattern.starts_with("hf://") {
+        true => hub::download(pattern, options, progress)?,
+        false => find_stored(pattern, options)?,
+    };
+    let is_local = found.files.iter().all(|(location, _)| location.is_local());
+    found.files = map_files(is_local, &found.files, |(location, file)| {
+        let mut file = match file {
+            None if !location.is_stream() => Some(InputFile::open(location, options)?),
+            _ => file.clone(),
+        };
+        if let Some((file, (root, name))) = file.as_mut().zip(found.snapshot.as_ref()) {
+            file.hub_name = Some(format!("{name}/{}", location.path_below(root)));
+        }
+        Ok((location.clone(), file))
+    })?;
+    Ok(found)
+}
+
+fn find_stored(pattern: &str, options: &ReadOptions) -> Result<Found> {
     let (given, mut in_folders) = (Location::parse(pattern)?, HashSet::new());
     let mut locations = trainio_store::expand_location(&given, &mut |location| {
         in_folders.insert(location.clone());
@@ -53,50 +76,64 @@ pub(crate) fn find(pattern: &str, options: &ReadOptions) -> Result<Found> {
     locations.retain(|location| seen.insert(location.clone()));
     let mut found = Found { is_folder: locations != [given.clone()], ..Found::default() };
 
-    // `data/*` means the folder, but `data/*.md` means those files.
+    // `data/*` is treated like the folder, whose files are filtered, but `data/*.md` selects
+    // exactly those files.
     let is_broad = pattern == "*" || pattern.ends_with("/*");
-    let looks = map_files(given.is_local(), &locations, |location| {
+    let kinds = map_files(given.is_local(), &locations, |location| {
         let is_named = !is_broad && !in_folders.contains(location);
-        if is_named { Ok(Look::Data) } else { look_in_folder(location, options) }
+        if is_named { Ok(FileKind::Data) } else { classify(location, options) }
     })?;
-    for (location, look) in locations.into_iter().zip(looks) {
-        match look {
-            Look::NotData => found.passed_over.push(location),
-            Look::Data => found.files.push((location, None)),
-            Look::Opened(file) => found.files.push((location, Some(file))),
+    for (location, kind) in locations.into_iter().zip(kinds) {
+        match kind {
+            FileKind::NotData => found.passed_over.push(location),
+            FileKind::Data => found.files.push((location, None)),
+            FileKind::Opened(file) => found.files.push((location, Some(*file))),
         }
     }
+    found.fall_back_on_workbooks();
     if found.files.is_empty() {
         let names = display::names(found.passed_over.iter().map(Location::file_name));
         return Err(Error::bad_input(format!("`{pattern}` holds no data file; found {names}"))
             .with_hint("name the files themselves, or pass `--input-format` or `--encoding`"));
     }
     if found.is_folder {
-        found.choose(&given, options)?;
+        saved::keep_listed(&mut found, Location::try_exists)?;
+        let root = trainio_store::glob_root(&given)?;
+        let asked_for = format!("{}/{}", root.file_name(), given.path_below(&root));
+        found.choose(&given.to_string(), (&root, &asked_for), options)?;
     }
-    found.files = map_files(given.is_local(), &found.files, |(location, file)| {
-        let file = match file {
-            None if !location.is_stream() => Some(InputFile::open(location, options)?),
-            _ => file.clone(),
-        };
-        Ok((location.clone(), file))
-    })?;
     Ok(found)
 }
 
 impl Found {
-    /// Keeps the files of one subset and split.
-    fn choose(&mut self, given: &Location, options: &ReadOptions) -> Result<()> {
-        let root = trainio_store::glob_root(given)?;
-        let paths: Vec<_> = self.files.iter().map(|(it, _)| it.path_below(&root)).collect();
+    fn fall_back_on_workbooks(&mut self) {
+        if self.files.is_empty() {
+            let workbooks = self.passed_over.extract_if(.., |it| names::role(it) == Role::Workbook);
+            self.files = workbooks.map(|location| (location, None)).collect();
+        }
+    }
+
+    /// Keeps the files of one subset and split. They lie below `root`, and `asked_for` is the end of
+    /// the name that the user has `given`.
+    fn choose(
+        &mut self,
+        given: &str,
+        (root, asked_for): (&Location, &str),
+        options: &ReadOptions,
+    ) -> Result<()> {
+        let paths: Vec<_> = self.files.iter().map(|(it, _)| it.path_below(root)).collect();
         let paths: Vec<_> = paths.iter().map(String::as_str).collect();
-        let layout = card::layout(&root, &paths)?.unwrap_or_else(|| naming::layout(&paths));
-        let asked_for = format!("{}/{}", root.file_name(), given.path_below(&root));
+        let described = match saved::layout(root, &paths)? {
+            None => card::layout(root, &paths)?,
+            layout => layout,
+        };
+        let layout = described.unwrap_or_else(|| naming::layout(&paths));
+        let options = &if options.is_test_data { layout.test_options() } else { options.clone() };
 
         let subset = layout.subset(options.subset.as_deref()).map_err(|it| it.at(given))?;
         self.has_subset = subset.is_some();
         let subset = subset.unwrap_or(&layout.whole);
-        let chosen = subset.files(options, &asked_for, &paths).map_err(|it| it.at(given))?;
+        let chosen = subset.files(options, asked_for, &paths).map_err(|it| it.at(given))?;
         let chosen_paths: Vec<_> = chosen.iter().map(|&file| paths[file]).collect();
         shards::check(&chosen_paths).map_err(|it| it.at(given))?;
 
@@ -121,7 +158,7 @@ impl Found {
     }
 }
 
-/// Refuses `files` of `input`, which one folder or glob brought in, if they hold some rows twice.
+/// Refuses `files` of `input`, which came from one folder or glob, if they hold some rows twice.
 pub(crate) fn check_repeats(input: &Input, files: Range<usize>) -> Result<()> {
     repeats::check(input, files.clone())?;
     merges::check(input, files)
@@ -133,7 +170,7 @@ pub(crate) struct Overlaps<'a>(HashMap<Location, (&'a str, bool)>);
 
 impl<'a> Overlaps<'a> {
     /// Refuses a file that another input has too, unless the user repeated its name.
-    pub fn add(&mut self, pattern: &'a str, found: &Found) -> Result<()> {
+    pub(crate) fn add(&mut self, pattern: &'a str, found: &Found) -> Result<()> {
         for (file, _) in &found.files {
             let earlier = self.0.insert(file.absolute()?, (pattern, found.is_folder));
             if earlier.is_some_and(|it| it.0 != pattern && (it.1 || found.is_folder)) {
@@ -146,24 +183,25 @@ impl<'a> Overlaps<'a> {
     }
 }
 
-/// A note if the names of the user's inputs show several splits. A shell may have made them from a glob.
+/// A note if the names of the user's inputs show several splits. The user may not have meant that,
+/// because a shell may have expanded a glob into them.
 pub(crate) fn mixed_splits_note(inputs: &[Location]) -> Option<String> {
     let splits = inputs.iter().filter_map(|input| Split::of(&input.file_name()));
     let splits: BTreeSet<_> = splits.map(Split::name).collect();
     (splits.len() > 1).then(|| format!("read several splits together: {}", display::names(splits)))
 }
 
-fn look_in_folder(location: &Location, options: &ReadOptions) -> Result<Look> {
+fn classify(location: &Location, options: &ReadOptions) -> Result<FileKind> {
     Ok(match names::role(location) {
-        Role::Description => Look::NotData,
-        _ if location.is_stream() || is_packing_metadata(location) => Look::NotData,
-        role if role == Role::Data || options.format.is_some() => Look::Data,
+        Role::Description => FileKind::NotData,
+        _ if location.is_stream() || is_packing_metadata(location) => FileKind::NotData,
+        role if role == Role::Data || options.input_format.is_some() => FileKind::Data,
         Role::Unnamed => match InputFile::open(location, options) {
-            Ok(file) if file.format != Format::Text => Look::Opened(file),
+            Ok(file) if file.format != Format::Text => FileKind::Opened(file.into()),
             Err(error) if error.kind() != ErrorKind::Unsupported => return Err(error),
-            _ => Look::NotData,
+            _ => FileKind::NotData,
         },
-        Role::Data | Role::Other => Look::NotData,
+        Role::Data | Role::Workbook | Role::Other => FileKind::NotData,
     })
 }
 
@@ -174,7 +212,8 @@ fn is_packing_metadata(location: &Location) -> bool {
         && head().is_ok_and(|it| memchr::memmem::find(&it, b"\"max_samples_per_bin\"").is_some())
 }
 
-/// Runs `work` for each file. Remote files go side by side, because each waits for the network.
+/// Runs `work` for each file. Remote files are handled concurrently, because each waits for the
+/// network.
 fn map_files<T: Sync, R: Send>(
     is_local: bool,
     files: &[T],

@@ -1,4 +1,4 @@
-//! The splits and subsets of a folder that no README describes, by the names in it.
+//! Infers splits and subsets from file and folder names, where no README describes them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -59,13 +59,13 @@ fn gather<'a>(name: &str, files: impl Iterator<Item = (usize, Option<Label<'a>>)
 }
 
 /// The splits of `files`, which are pairs of a number and a path below the subset's folder.
-pub fn subset(name: &str, files: &[(usize, &str)]) -> Subset {
+pub(super) fn subset(name: &str, files: &[(usize, &str)]) -> Subset {
     let (numbers, paths): (Vec<_>, Vec<_>) = files.iter().copied().unzip();
     gather(name, numbers.into_iter().zip(labels(&paths)))
 }
 
 /// The layout of a folder that no README describes. Each folder with splits in it is a subset.
-pub fn layout(paths: &[&str]) -> Layout {
+pub(super) fn layout(paths: &[&str]) -> Layout {
     let labels = labels(paths);
     let whole = gather(ALL, labels.iter().copied().enumerate());
     let mut folders: BTreeMap<&str, Vec<usize>> = BTreeMap::new();
@@ -86,8 +86,9 @@ pub fn layout(paths: &[&str]) -> Layout {
     });
     let subsets: Vec<_> = subsets.collect();
 
-    // `wiki/train.jsonl` and `books/train.jsonl` are parts of one corpus. Folders are alternatives
-    // if they share a split, and either have several splits or were written by `push_to_hub`.
+    // `wiki/train.jsonl` and `books/train.jsonl` are parts of one corpus, and are read together.
+    // The user must choose a subset if folders share a split, and either have several splits or
+    // were written by `push_to_hub`.
     let is_pushed = |file: usize| {
         labels[file].is_some() && pushed_split(folder_and_name(paths[file]).1).is_some()
     };

@@ -11,29 +11,29 @@ use serde_json::Value;
 use trainio_core::{Error, Result, display};
 use trainio_store::Location;
 
-use super::{ONE_BY_ONE, map_files};
+use super::{NAME_FILES_HINT, map_files};
 use crate::{Format, Input, RawRow, Row, find_key, names};
 
 /// How many rows each round compares. Files that agree in the last round count as the same.
 const ROUNDS: [usize; 4] = [1, 32, 1024, MAX_ROWS];
-pub const MAX_ROWS: usize = 100_000;
-/// With more kinds of name than this, names suggest nothing.
-pub const MAX_FAMILIES: usize = 64;
+pub(super) const MAX_ROWS: usize = 100_000;
+/// With more families of file names than this, the names no longer suggest which files to compare.
+pub(super) const MAX_FAMILIES: usize = 64;
 /// Unrelated text files may well start or end with the same few lines.
-pub const MIN_SHARED_LINES: usize = 8;
-/// Stands for a row that cannot be read, which the job will report.
-pub const BAD_ROW: u64 = 0;
+pub(super) const MIN_SHARED_LINES: usize = 8;
+/// The hash of a row that cannot be read. The job reports such a row later.
+pub(super) const BAD_ROW: u64 = 0;
 
 /// The hashes of a file's first rows.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub struct Start {
+pub(super) struct Start {
     pub rows: Vec<u64>,
     pub has_more: bool,
     pub file: usize,
 }
 
 /// Refuses `files` of `input` if one of them starts with all rows of another.
-pub fn check(input: &Input, files: Range<usize>) -> Result<()> {
+pub(super) fn check(input: &Input, files: Range<usize>) -> Result<()> {
     let mut suspects = suspects(input, files);
     for num_rows in ROUNDS {
         if suspects.len() < 2 {
@@ -75,22 +75,24 @@ fn refusal(input: &Input, a: &Start, b: &Start) -> Option<Error> {
     Some(read_twice(message))
 }
 
-pub fn read_twice(message: String) -> Error {
-    let hint = format!("remove one of them so that no row is read twice, or {ONE_BY_ONE}");
+pub(super) fn read_twice(message: String) -> Error {
+    let hint = format!("remove one of them so that no row is read twice, or {NAME_FILES_HINT}");
     Error::bad_input(message).with_hint(hint)
 }
 
-/// Equal for the files of a family such as `part-*.parquet`.
-pub fn family(location: &Location) -> impl Ord + use<> {
+/// A key that is equal for the files of a family: those in one folder with the same extension and
+/// the same text before the first digit, such as `part-*.parquet`.
+pub(super) fn family(location: &Location) -> impl Ord + use<> {
     let name = location.file_name();
     let start = name.split(|c: char| c.is_ascii_digit()).next().map(str::to_owned);
     (location.parent(), start, location.extension())
 }
 
-/// The files that begin alike or differ only in their extension, and the first of each family.
+/// The files worth comparing: those that begin alike or differ only in their extension, and the
+/// first of each family.
 fn suspects(input: &Input, files: Range<usize>) -> Vec<usize> {
     let (mut alike, mut families) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
-    let mut namesakes = BTreeMap::<_, Vec<_>>::new();
+    let mut by_stem = BTreeMap::<_, Vec<_>>::new();
     for (index, file) in files.clone().zip(&input.files()[files]) {
         if file.is_empty || file.num_bytes.is_none() {
             continue;
@@ -98,12 +100,12 @@ fn suspects(input: &Input, files: Range<usize>) -> Vec<usize> {
         alike.entry(file.likeness).or_default().push(index);
         let stem = names::stem(&file.location.file_name()).to_owned();
         let extension = file.location.file_name().split_off(stem.len());
-        namesakes.entry(stem).or_default().push((extension, index));
+        by_stem.entry(stem).or_default().push((extension, index));
         families.entry(family(&file.location)).or_insert(index);
     }
     let mut suspects: BTreeSet<_> =
         alike.into_values().filter(|it| it.len() > 1).flatten().collect();
-    let converted = namesakes.values().filter(|all| all.iter().any(|it| it.0 != all[0].0));
+    let converted = by_stem.values().filter(|all| all.iter().any(|it| it.0 != all[0].0));
     suspects.extend(converted.flatten().map(|it| it.1));
     if families.len() <= MAX_FAMILIES {
         suspects.extend(families.into_values());
@@ -111,8 +113,9 @@ fn suspects(input: &Input, files: Range<usize>) -> Vec<usize> {
     suspects.into_iter().collect()
 }
 
-/// `None` for a file that is damaged, or has only bad rows as far as can be seen.
-pub fn start(input: &Input, file: usize, num_rows: usize) -> Option<Start> {
+/// Hashes the first `num_rows` rows of a file. `None` if the file is damaged, or if all of those
+/// rows are bad.
+pub(super) fn start(input: &Input, file: usize, num_rows: usize) -> Option<Start> {
     let (mut rows, mut has_more) = (Vec::new(), false);
     'read: for batch in input.batches_of(&[input.whole_file(file)]) {
         for raw in batch.ok()?.rows() {
@@ -127,14 +130,14 @@ pub fn start(input: &Input, file: usize, num_rows: usize) -> Option<Start> {
     may_have_rows.then_some(Start { rows, has_more, file })
 }
 
-pub fn hash(raw: RawRow, input: &Input) -> u64 {
+pub(super) fn hash(raw: RawRow, input: &Input) -> u64 {
     raw.parse().ok().and_then(|row| hash_row(&row, input)).unwrap_or(BAD_ROW)
 }
 
-/// Covers only the columns that the job reads, because Parquet decodes no others.
+/// Hashes only the columns that the job reads, because Parquet decodes no others.
 fn hash_row(row: &Row, input: &Input) -> Option<u64> {
     let mut hasher = DefaultHasher::new();
-    match &input.options.columns {
+    match &input.options[0].only_keys {
         None => hash_object(row, &mut hasher),
         Some(columns) => {
             for column in columns {
@@ -145,7 +148,7 @@ fn hash_row(row: &Row, input: &Input) -> Option<u64> {
     Some(hasher.finish())
 }
 
-/// Leaves out what converting to another format changes: the order of keys, and nulls.
+/// Ignores the order of keys and null values, which converting to another format can change.
 fn hash_object(object: &Row, hasher: &mut DefaultHasher) {
     for (key, value) in BTreeMap::from_iter(object.iter().filter(|(_, value)| !value.is_null())) {
         key.hash(hasher);

@@ -1,13 +1,14 @@
-//! Refuses a set of shards that is not there exactly once.
+//! Checks that a folder has each shard of a set exactly once.
 
 use trainio_core::{Error, Result, display};
 use trainio_store::naming::{Piece, ShardFault, ShardName, folder_and_name, shard_fault};
 
-use super::ONE_BY_ONE;
+use super::NAME_FILES_HINT;
 use crate::names;
 
-/// Refuses a set with a shard missing or repeated, and a set beside another form of itself.
-pub fn check(paths: &[&str]) -> Result<()> {
+/// Refuses a set with a shard missing or repeated, and a set beside a merged or differently sharded
+/// copy of itself.
+pub(super) fn check(paths: &[&str]) -> Result<()> {
     let pieces: Vec<_> = paths.iter().map(|path| piece(path)).collect();
     let (message, remedy) = match shard_fault(&pieces) {
         None => return Ok(()),
@@ -29,7 +30,7 @@ pub fn check(paths: &[&str]) -> Result<()> {
             (message, "copy or download the rest")
         }
     };
-    Err(Error::bad_input(message).with_hint(format!("{remedy}, or {ONE_BY_ONE}")))
+    Err(Error::bad_input(message).with_hint(format!("{remedy}, or {NAME_FILES_HINT}")))
 }
 
 const REMOVE: &str = "remove one of them";

@@ -4,22 +4,22 @@ use std::ops::Range;
 
 use memchr::memmem::Finder;
 use trainio_core::{Error, display};
+use trainio_json::next_special;
 
-use super::cursor::next_special;
-use super::tree::first_fault;
-use super::{Bounds, unskippable};
+use super::{Bounds, first_fault, row_error, unskippable};
+use crate::framing::Found;
 use crate::limits::cut_off;
-use crate::reader::Found;
 use crate::{MAX_DEPTH, TextRows, lines};
 
 /// How the value at the start of some bytes ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Frame {
-    /// After this many bytes.
+    /// The value ends after this many bytes.
     Whole(usize),
-    /// Not within the bytes.
+    /// The value does not end within the bytes.
     Open,
-    /// Never: this many bytes show a line end in a string, or too deep a nest.
+    /// The value is invalid: its first this many bytes hold a line end inside a string, or nesting
+    /// that is too deep.
     Broken(usize),
 }
 
@@ -57,9 +57,9 @@ pub(crate) fn frame(bytes: &[u8]) -> Frame {
     Frame::Open
 }
 
-/// Where the rows of JSON lines are.
+/// The byte ranges of the rows in JSON lines.
 ///
-/// Joining files that lack a last line end puts two objects on one line, and both are rows.
+/// Concatenating files that lack a final line end puts two objects on one line. Both count as rows.
 pub(crate) fn rows_of_lines(bytes: &[u8]) -> Vec<Range<usize>> {
     let joints = [Finder::new("}{\""), Finder::new("}\u{feff}")];
     let has_joint = |bytes: &[u8]| joints.iter().any(|joint| joint.find(bytes).is_some());
@@ -94,16 +94,18 @@ pub(crate) enum Framer {
 }
 
 impl Framer {
-    /// Looks at the front of `bytes`, which are all that is left if `is_whole`.
-    pub fn next(&mut self, bytes: &[u8], is_whole: bool) -> Found {
+    /// Finds what is at the front of `bytes`. `is_whole` says that they are all that is left of the
+    /// stream.
+    pub(crate) fn next(&mut self, bytes: &[u8], is_whole: bool) -> Found {
         if !is_whole && bytes.len() < lines::BOM.len() {
             return Found::NeedMore;
         }
         let num_blank = bytes.len() - lines::trim_start(bytes).len();
         if num_blank > 0 {
-            // A CR stays until the byte after it is known, so that line ends are counted right.
+            // A final CR is not consumed until the next byte is known, so that a CRLF counts as one
+            // line end.
             let may_be_half = !is_whole && num_blank == bytes.len() && bytes.ends_with(b"\r");
-            return Found::Filler(num_blank - usize::from(may_be_half));
+            return Found::Skip(num_blank - usize::from(may_be_half));
         }
         *self = match (*self, bytes.first()) {
             (Self::Outside, None) => return Found::End,
@@ -116,7 +118,7 @@ impl Framer {
             (Self::Outside, _) => return unexpected("`{` or `[`", bytes, is_whole),
             (Self::AfterItem, _) => return unexpected("`,` or `]`", bytes, is_whole),
         };
-        Found::Filler(1)
+        Found::Skip(1)
     }
 
     fn row(&mut self, bytes: &[u8], is_whole: bool) -> Found {
@@ -137,7 +139,7 @@ impl Framer {
         let is_cause = |at: usize| is_broken || at + longest_token < text.len();
         Found::Failure(match first_fault(&text) {
             Some(fault) if is_cause(fault.at) => {
-                unskippable(fault.describe(&text, Bounds::Counted))
+                unskippable(row_error(&fault, &text, Bounds::Counted))
             }
             _ => cut_off("a JSON object"),
         })

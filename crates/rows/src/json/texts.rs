@@ -1,14 +1,13 @@
 //! The texts under one key, found in one pass that builds no tree.
 //!
-//! The pass checks all that the full parse checks, but explains nothing: at any doubt it gives up,
-//! and the full parse either words the error or handles the rare case.
+//! The pass checks all that the full parse checks, but produces no error messages. On anything
+//! unusual it gives up, and the full parse then reports the error or handles the rare case.
 
 use std::ops::Range;
 
-use super::Cause;
-use super::cursor::{Cursor, Step};
+use trainio_json::{Cause, Cursor, Step};
 
-/// Room that [`RawRow::visit_texts`](crate::RawRow::visit_texts) reuses from row to row.
+/// Buffers that [`RawRow::visit_texts`](crate::RawRow::visit_texts) reuses from row to row.
 #[derive(Debug, Default)]
 pub struct TextBuffer {
     pub(crate) unescaped: String,
@@ -49,7 +48,7 @@ fn give_up<T>(cursor: &Cursor<'_>) -> Step<T> {
 }
 
 impl TextBuffer {
-    /// Whether the object has the key `wanted`.
+    /// Scans one object, and returns whether it has the key `wanted`.
     fn object(&mut self, cursor: &mut Cursor<'_>, wanted: Option<&str>) -> Step<bool> {
         let (first_key, mut is_found) = (self.keys.len(), false);
         cursor.items(b'}', |cursor| {

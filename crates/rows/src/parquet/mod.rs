@@ -1,8 +1,6 @@
 //! Parquet, decoded a few pages at a time, so memory does not grow with the size of a row group.
 
-mod guard;
 mod schema;
-mod values;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,22 +9,33 @@ use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
 };
+use parquet::errors::ParquetError;
 use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
 use trainio_core::{Error, Result};
-use trainio_store::Source;
+use trainio_parquet::Pages;
+use trainio_store::{Location, OpenFile};
 
-use guard::{Pages, guarded, unreadable};
-pub(crate) use values::Rows;
-
-use crate::batch::{Batch, Content};
 use crate::keys;
-use crate::place::Origin;
 
-/// Bounds a batch where sizes in the footer say little, as for dictionary pages.
+/// Limits a batch where the sizes in the footer understate the decoded size, as with dictionary
+/// encoding.
 const MAX_BATCH_ROWS: u64 = 1024;
 
+pub(crate) fn unreadable(location: &Location, cause: &str) -> Error {
+    Error::bad_input(format!("cannot read the Parquet data: {cause}"))
+        .at(location)
+        .with_hint("if the file is damaged, copy or download it again")
+}
+
+pub(crate) fn guarded<T>(
+    location: &Location,
+    read: impl FnOnce() -> Result<T, ParquetError>,
+) -> Result<T> {
+    trainio_parquet::guarded(read, |cause| unreadable(location, cause))
+}
+
 /// Where the footer is, if the file ends as Parquet does.
-fn footer_range(source: &Source) -> Result<Range<u64>> {
+fn footer_range(source: &OpenFile) -> Result<Range<u64>> {
     let (location, end) = (source.location(), source.num_bytes().saturating_sub(8));
     let footer_bytes = match source.read_range(end..source.num_bytes())?[..] {
         [a, b, c, d, b'P', b'A', b'R', b'1'] => u64::from(u32::from_le_bytes([a, b, c, d])),
@@ -42,8 +51,9 @@ fn footer_range(source: &Source) -> Result<Range<u64>> {
     })
 }
 
-/// Checks the end of the file, and reads the footer only if little else is there.
-pub(crate) fn is_empty(source: &Source) -> Result<bool> {
+/// Whether the file has no rows. The end of the file is always checked, but the footer is parsed
+/// only if the file holds little else.
+pub(crate) fn is_empty(source: &OpenFile) -> Result<bool> {
     const MAX_DATA_BYTES: u64 = 4 << 10;
     Ok(footer_range(source)?.start <= MAX_DATA_BYTES
         && File::open(source.clone(), None)?.num_rows_before.last() == Some(&0))
@@ -51,17 +61,18 @@ pub(crate) fn is_empty(source: &Source) -> Result<bool> {
 
 /// A file whose footer has been read.
 pub(crate) struct File {
-    source: Source,
+    source: OpenFile,
     metadata: ArrowReaderMetadata,
-    names: Arc<[String]>,
+    pub names: Arc<[String]>,
     projection: ProjectionMask,
-    /// For each row group, and for the end.
-    num_rows_before: Vec<u64>,
+    /// The number of rows before each row group, and then the total.
+    pub num_rows_before: Vec<u64>,
 }
 
 impl File {
-    /// Will decode the columns in `wanted`, or all if the file has none of those.
-    pub fn open(source: Source, wanted: Option<&[String]>) -> Result<Self> {
+    /// Reads the footer. Only the columns in `wanted` will be decoded, or all if the file has none
+    /// of those.
+    pub(crate) fn open(source: OpenFile, wanted: Option<&[String]>) -> Result<Self> {
         let location = source.location();
         let footer = source.read_range(footer_range(&source)?)?;
         let metadata = guarded(location, || schema::read_metadata(&footer))?;
@@ -93,12 +104,12 @@ impl File {
         Ok(Self { source, metadata, names, projection, num_rows_before })
     }
 
-    fn groups(&self) -> &[RowGroupMetaData] {
+    pub(crate) fn groups(&self) -> &[RowGroupMetaData] {
         self.metadata.metadata().row_groups()
     }
 
     /// Runs of row groups, each with its share of the file's bytes.
-    pub fn split(&self, target_bytes: u64) -> Vec<(Range<u64>, u64)> {
+    pub(crate) fn split(&self, target_bytes: u64) -> Vec<(Range<u64>, u64)> {
         let (mut pieces, mut start, mut num_bytes) = (Vec::new(), 0, 0);
         let mut num_bytes_left = self.source.num_bytes();
         for (end, group) in (1..).zip(self.groups()) {
@@ -114,19 +125,24 @@ impl File {
         pieces
     }
 
-    /// Where the columns of some row groups are stored, and the footer that gives them meaning.
-    pub fn byte_ranges(&self, groups: Range<u64>) -> Result<Vec<Range<u64>>> {
+    /// The byte ranges of the columns of some row groups, and that of the footer, which describes
+    /// them.
+    pub(crate) fn byte_ranges(&self, groups: Range<u64>) -> Result<Vec<Range<u64>>> {
         let groups = self.groups().iter().take(groups.end as usize).skip(groups.start as usize);
         let mut ranges = guarded(self.source.location(), || {
             let columns = groups.flat_map(RowGroupMetaData::columns);
             let ranges = columns.map(ColumnChunkMetaData::byte_range);
-            Ok::<Vec<_>, Error>(ranges.map(|(start, length)| start..start + length).collect())
+            Ok::<Vec<_>, _>(ranges.map(|(start, length)| start..start + length).collect())
         })?;
         ranges.push(footer_range(&self.source)?);
         Ok(ranges)
     }
 
-    fn read_group(&self, index: usize, batch_bytes: usize) -> Result<ParquetRecordBatchReader> {
+    pub(crate) fn read_group(
+        &self,
+        index: usize,
+        batch_bytes: usize,
+    ) -> Result<ParquetRecordBatchReader> {
         let group = &self.groups()[index];
         let decoded_bytes = |column: &ColumnChunkMetaData| {
             let texts = column.unencoded_byte_array_data_bytes().unwrap_or(0);
@@ -139,69 +155,12 @@ impl File {
         let row_bytes = num_bytes / (group.num_rows() as u64).max(1);
         let num_rows = (batch_bytes as u64 / row_bytes.max(1)).clamp(1, MAX_BATCH_ROWS);
         guarded(self.source.location(), || {
-            let pages = Pages(self.source.clone());
+            let pages = Pages { file: self.source.clone(), header_bytes: 1 << 10 };
             ParquetRecordBatchReaderBuilder::new_with_metadata(pages, self.metadata.clone())
                 .with_row_groups(vec![index])
                 .with_projection(self.projection.clone())
                 .with_batch_size(num_rows as usize)
                 .build()
         })
-    }
-}
-
-/// Reads a run of row groups.
-pub(crate) struct Reader {
-    origin: Arc<Origin>,
-    file: Arc<File>,
-    /// The row groups that are not finished.
-    groups: Range<usize>,
-    decoder: Option<ParquetRecordBatchReader>,
-    next_row: u64,
-    num_bytes_left: u64,
-}
-
-impl Reader {
-    /// `None` if the file has no such row groups.
-    pub fn new(
-        origin: Origin,
-        file: Arc<File>,
-        groups: Option<Range<u64>>,
-        num_bytes: u64,
-    ) -> Option<Self> {
-        let groups = groups.map_or(0..file.groups().len(), |it| it.start as usize..it.end as usize);
-        file.groups().get(groups.clone())?;
-        let (origin, next_row) = (Arc::new(origin), file.num_rows_before[groups.start]);
-        Some(Self { origin, file, groups, decoder: None, next_row, num_bytes_left: num_bytes })
-    }
-
-    pub fn next_batch(&mut self) -> Result<Option<Batch>> {
-        let (file, location) = (&self.file, &self.origin.location);
-        while !self.groups.is_empty() {
-            let mut decoder = match self.decoder.take() {
-                Some(decoder) => decoder,
-                None => file.read_group(self.groups.start, self.origin.sizes.batch_bytes)?,
-            };
-            let num_due = file.num_rows_before[self.groups.start + 1] - self.next_row;
-            let columns = match guarded(location, || decoder.next().transpose())? {
-                Some(columns) if (1..=num_due).contains(&(columns.num_rows() as u64)) => columns,
-                None if num_due == 0 => {
-                    self.groups.start += 1;
-                    continue;
-                }
-                _ => return Err(unreadable(location, "a row group has the wrong number of rows")),
-            };
-            self.decoder = Some(decoder);
-            let num_rows = columns.num_rows() as u64;
-            let num_rows_left = file.num_rows_before[self.groups.end] - self.next_row;
-            let share = u128::from(self.num_bytes_left) * u128::from(num_rows);
-            let num_input_bytes = (share / u128::from(num_rows_left)) as u64;
-            let all_names = Arc::clone(&file.names);
-            let content =
-                Content::Parquet(Rows { columns, all_names, num_rows_before: self.next_row });
-            self.num_bytes_left -= num_input_bytes;
-            self.next_row += num_rows;
-            return Ok(Some(Batch { origin: Arc::clone(&self.origin), num_input_bytes, content }));
-        }
-        Ok(None)
     }
 }

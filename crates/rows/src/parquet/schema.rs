@@ -2,7 +2,8 @@
 //!
 //! The writer's own Arrow schema is ignored, so large, view and dictionary types all arrive as one
 //! plain form. Strings are decoded as bytes and checked row by row, since the parquet crate would
-//! fail a whole page for one bad string. The three kinds of bytes get a binary type each.
+//! fail a whole page for one bad string. Text, JSON and raw bytes each get a different Arrow binary
+//! type, so that they can be told apart.
 
 use std::sync::Arc;
 
@@ -12,14 +13,11 @@ use parquet::basic::{ConvertedType, Type as PhysicalType};
 use parquet::errors::{ParquetError, Result};
 use parquet::file::metadata::{ParquetMetaDataReader, ParquetStatisticsPolicy};
 use parquet::schema::types::{SchemaDescriptor, Type, TypePtr};
-use trainio_core::parquet_schema::check_depth;
+use trainio_parquet::check_depth;
 
-/// Views point into the page, so text is never copied.
-pub(super) const TEXT: DataType = DataType::BinaryView;
-pub(super) const JSON: DataType = DataType::LargeBinary;
-pub(super) const BYTES: DataType = DataType::Binary;
+use crate::columnar::{PARQUET_JSON, PARQUET_TEXT};
 
-/// The metadata in `footer`, set up to decode to the types above.
+/// The metadata in `footer`, set up to decode to those types.
 pub(super) fn read_metadata(footer: &[u8]) -> Result<ArrowReaderMetadata> {
     check_depth(footer).map_err(ParquetError::General)?;
     let mut leaves = Vec::new();
@@ -54,9 +52,9 @@ fn without_string_types(node: &TypePtr, leaves: &mut Vec<DataType>) -> Result<Ty
             return Ok(Arc::clone(node));
         }
         ConvertedType::DECIMAL => return Ok(Arc::clone(node)),
-        ConvertedType::UTF8 | ConvertedType::ENUM => TEXT,
-        ConvertedType::JSON => JSON,
-        _ => BYTES,
+        ConvertedType::UTF8 | ConvertedType::ENUM => PARQUET_TEXT,
+        ConvertedType::JSON => PARQUET_JSON,
+        _ => DataType::Binary,
     });
     let bytes = Type::primitive_type_builder(info.name(), PhysicalType::BYTE_ARRAY);
     Ok(Arc::new(bytes.with_repetition(info.repetition()).build()?))
@@ -64,7 +62,7 @@ fn without_string_types(node: &TypePtr, leaves: &mut Vec<DataType>) -> Result<Ty
 
 fn retyped(field: &FieldRef, leaves: &mut impl Iterator<Item = DataType>) -> FieldRef {
     let data_type = match field.data_type() {
-        DataType::Binary => leaves.next().unwrap_or(BYTES),
+        DataType::Binary => leaves.next().unwrap_or(DataType::Binary),
         DataType::List(item) => DataType::List(retyped(item, leaves)),
         DataType::Map(entry, is_sorted) => DataType::Map(retyped(entry, leaves), *is_sorted),
         DataType::Struct(fields) => {

@@ -1,18 +1,21 @@
 //! CSV and TSV. Every cell stays text: `007` and `NA` are not numbers or nulls.
 
 mod dialect;
+mod guess;
 mod record;
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use trainio_core::text::without_bom;
 use trainio_core::{Error, Result, display};
 
-pub(crate) use dialect::{Dialect, guess};
+pub(crate) use dialect::Dialect;
+pub(crate) use guess::guess;
 use record::{Cell, Ending};
 
+use crate::framing::Found;
 use crate::limits::{MAX_COLUMNS, MAX_NAME_BYTES, cut_off, cut_off_character};
-use crate::reader::Found;
 use crate::{Row, lines};
 
 const STRAY_QUOTE: &str = "text follows the closing quote of a cell";
@@ -23,11 +26,12 @@ const QUOTING: &str = "put such a cell in quotes, and double each quote in it";
 pub(crate) struct Header {
     dialect: Dialect,
     names: Vec<String>,
-    /// The columns up to the last that has a name.
+    /// The number of columns up to the last one that has a name.
     num_required: usize,
-    /// The header's own line, to know it again in joined files.
+    /// The header's line, so that a repeat of it is recognised in concatenated files.
     line: Vec<u8>,
-    /// CRLF or CR, if the file's lines end so. Whatever wrote them did the same inside cells.
+    /// CRLF or CR, if the file's lines end with that. Line ends inside cells are then assumed to be
+    /// the same, and are turned into LF.
     foreign_line_end: Option<&'static str>,
 }
 
@@ -57,7 +61,7 @@ impl Header {
         }
         let foreign_line_end = ["\r\n", "\r"].into_iter().find(|end| end.as_bytes() == line_end);
         let num_required = names.iter().rposition(|name| !name.is_empty()).map_or(0, |at| at + 1);
-        let line = lines::strip_bom(line).to_vec();
+        let line = without_bom(line).to_vec();
         Ok(Self { dialect, names, num_required, line, foreign_line_end })
     }
 
@@ -73,7 +77,7 @@ impl Header {
             && record.split(|&it| it == b'\n').all(is_row)
     }
 
-    pub fn parse(&self, bytes: &[u8], lacks_line_end: bool) -> Result<Row> {
+    pub(crate) fn parse(&self, bytes: &[u8], lacks_line_end: bool) -> Result<Row> {
         if lacks_line_end && lines::ends_inside_character(bytes) {
             return Err(cut_off_character("its last row"));
         }
@@ -121,21 +125,22 @@ pub(crate) struct Framer {
 }
 
 impl Framer {
-    pub fn new(dialect: Dialect) -> Self {
+    pub(crate) fn new(dialect: Dialect) -> Self {
         Self { dialect, num_title_bytes: dialect.header_offset, header: None }
     }
 
-    pub fn header(&self) -> Arc<Header> {
+    pub(crate) fn header(&self) -> Arc<Header> {
         self.header.clone().unwrap_or_default()
     }
 
-    /// Looks at the front of `bytes`, which are all that is left if `is_whole`.
-    pub fn next(&mut self, bytes: &[u8], is_whole: bool) -> Found {
+    /// Finds what is at the front of `bytes`. `is_whole` says that they are all that is left of the
+    /// stream.
+    pub(crate) fn next(&mut self, bytes: &[u8], is_whole: bool) -> Found {
         if bytes.is_empty() && is_whole {
             return Found::End;
         }
         if (1..=bytes.len()).contains(&self.num_title_bytes) {
-            return Found::Filler(std::mem::take(&mut self.num_title_bytes));
+            return Found::Skip(std::mem::take(&mut self.num_title_bytes));
         }
         // pandas writes the empty text of a lone column as `""`, which is a row.
         let is_lone = self.dialect.separator.is_none();
@@ -154,7 +159,8 @@ impl Framer {
         };
         let line = &bytes[..length];
         if let Ending::StrayQuote(_) = ending {
-            // Only with paired quotes on one line is it certain where the next row starts.
+            // The start of the next row is certain only if this record is one line and its quotes
+            // are paired.
             if memchr::memchr_iter(b'"', line).count() % 2 == 1 || lines::count_ends(line) > 0 {
                 return Found::Failure(Error::bad_input(STRAY_QUOTE).with_hint(QUOTING));
             }
@@ -167,11 +173,11 @@ impl Framer {
                 Err(error) => return Found::Failure(error),
             },
             Some(header)
-                if header.line == lines::strip_bom(line)
+                if header.line == without_bom(line)
                     && (!is_lone || line.starts_with(lines::BOM)) => {}
             Some(_) => return Found::Row { length, end },
         }
-        Found::Filler(end)
+        Found::Skip(end)
     }
 }
 

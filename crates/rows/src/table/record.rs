@@ -7,8 +7,9 @@ use std::borrow::Cow;
 
 use memchr::{memchr, memchr_iter, memchr3};
 
+use trainio_core::text::without_bom;
+
 use super::Dialect;
-use crate::lines;
 
 /// A cell, without the quotes around it.
 #[derive(Clone, Copy, Debug)]
@@ -18,12 +19,12 @@ pub(super) struct Cell<'a> {
 }
 
 impl Cell<'_> {
-    pub fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.bytes.trim_ascii().is_empty()
     }
 
     /// The text of the cell, with its doubled quotes undone.
-    pub fn text(&self) -> Cow<'_, str> {
+    pub(super) fn text(&self) -> Cow<'_, str> {
         let mut text = match simdutf8::basic::from_utf8(self.bytes) {
             Ok(text) => Cow::Borrowed(text),
             Err(_) => String::from_utf8_lossy(self.bytes),
@@ -34,7 +35,7 @@ impl Cell<'_> {
         text
     }
 
-    pub fn name(&self) -> String {
+    pub(super) fn name(&self) -> String {
         self.text().trim().to_owned()
     }
 }
@@ -42,17 +43,18 @@ impl Cell<'_> {
 /// How a record ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Ending {
-    /// After this many bytes, at a line end or the end of the bytes.
+    /// The record ends after this many bytes, at a line end or at the end of the bytes.
     Whole(usize),
     /// The bytes end in a quoted cell.
     InQuotes,
-    /// Text follows the closing quote that stands before this byte.
+    /// Text follows a closing quote. This is the offset just after the quote.
     StrayQuote(usize),
 }
 
 /// Gives `each` the cells of the record at the start of `bytes`.
 ///
-/// If `is_one_record`, its end is known already, and a quote that stays open was found to be text.
+/// If `is_one_record`, `bytes` are known to be exactly one record, so a quote that is never closed
+/// is ordinary text.
 pub(super) fn scan<'a>(
     bytes: &'a [u8],
     is_one_record: bool,
@@ -62,7 +64,7 @@ pub(super) fn scan<'a>(
     let separator = dialect.separator.unwrap_or(b'\n');
     let is_cell_end =
         |at: usize| bytes.get(at).is_none_or(|b| [separator, b'\n', b'\r'].contains(b));
-    let mut at = bytes.len() - lines::strip_bom(bytes).len();
+    let mut at = bytes.len() - without_bom(bytes).len();
     loop {
         let start = at;
         let mut quoted = None;

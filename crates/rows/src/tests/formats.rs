@@ -97,7 +97,7 @@ fn prose_that_resembles_another_format_is_text() {
     {
         assert_eq!(rows("a.txt", format!("{first}\nNo, sir\n")), text_rows(&[first, "No, sir"]));
     }
-    let forced = ReadOptions { format: Some(Format::Text), ..ReadOptions::default() };
+    let forced = ReadOptions { input_format: Some(Format::Text), ..ReadOptions::default() };
     assert_eq!(read_with("a.json", "<html>", &forced), [Ok(json!({"text": "<html>"}))]);
 }
 
@@ -151,6 +151,6 @@ fn a_part_s_fingerprint_follows_its_own_bytes() {
 #[test]
 fn a_line_end_in_a_string_is_named_even_as_the_last_byte_in_view() {
     let mut framer = crate::json::Framer::default();
-    let crate::reader::Found::Failure(error) = framer.next(b"{\"a\n", false) else { panic!() };
+    let crate::framing::Found::Failure(error) = framer.next(b"{\"a\n", false) else { panic!() };
     assert!(error.message().contains("unescaped"), "{error}");
 }

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use trainio_core::{Error, Result};
 
-use crate::{Batch, Input, ReadOptions};
+use crate::{Input, ReadOptions, RowBatch};
 
 /// A row with its place, or an error with the place in its message.
 type Outcome = Result<(String, Value)>;
@@ -39,7 +39,7 @@ impl Folder {
     }
 }
 
-fn outcomes(batches: impl Iterator<Item = Result<Batch>>) -> Vec<Outcome> {
+fn outcomes(batches: impl Iterator<Item = Result<RowBatch>>) -> Vec<Outcome> {
     let mut outcomes = Vec::new();
     for batch in batches {
         match batch {

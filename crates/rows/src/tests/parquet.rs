@@ -55,7 +55,7 @@ fn parts_and_batches_of_any_size_give_the_rows_of_the_file() {
 
 #[test]
 fn only_named_columns_are_decoded_but_all_are_listed() {
-    let options = ReadOptions { columns: Some(vec!["text".into()]), ..ReadOptions::default() };
+    let options = ReadOptions { only_keys: Some(vec!["text".into()]), ..ReadOptions::default() };
     let folder = Folder::new();
     let batch = folder.open("a", sample(), &options).unwrap().batches().next().unwrap().unwrap();
     let raw = batch.rows().next().unwrap();

@@ -100,7 +100,7 @@ fn check_cuts(text: &str, options: &ReadOptions, batch_bytes: usize, first_view:
     input.sizes.batch_bytes = batch_bytes;
     assert_eq!(outcomes(input.batches()), expected);
     if let Ok(batches) = input.batches().collect::<Result<Vec<_>>>() {
-        assert_eq!(batches.iter().map(Batch::num_input_bytes).sum::<u64>(), text.len() as u64);
+        assert_eq!(batches.iter().map(RowBatch::num_input_bytes).sum::<u64>(), text.len() as u64);
     }
 }
 
@@ -148,7 +148,7 @@ proptest! {
         target_bytes in 0..40_u64,
     ) {
         let (folder, text) = (Folder::new(), format!("{text}."));
-        let options = ReadOptions { format: Some(format), text_rows, ..ReadOptions::default() };
+        let options = ReadOptions { input_format: Some(format), text_rows, ..ReadOptions::default() };
         let input = folder.open("a", &text, &options).unwrap();
         let parts = input.parts(target_bytes).unwrap();
         prop_assert_eq!(parts.iter().map(|part| part.num_bytes).sum::<u64>(), text.len() as u64);
@@ -177,7 +177,7 @@ proptest! {
             Format::Tsv => format!("text\tn\na\t1\n{text}"),
             _ => format!("{{}}\n{text}"),
         };
-        let options = ReadOptions { format: Some(format), text_rows, ..ReadOptions::default() };
+        let options = ReadOptions { input_format: Some(format), text_rows, ..ReadOptions::default() };
         check_cuts(&text, &options, batch_bytes, first_view);
     }
 }

@@ -20,7 +20,7 @@ fn a_broken_line_loses_only_itself_wherever_it_is() {
         (b"{\"x\": \"\\ud800\"}", "lone surrogate `\\ud800`"),
         (b"{\"x\": \"caf\xe9\"}", "invalid UTF-8: byte 0xe9"),
         (b"{\"x\": 1, \"\\u0078\": 2}", "duplicate key `x`"),
-        (b"{\"x\": 1} 2", "the end of the row"),
+        (b"{\"x\": 1} 2", "expected nothing more"),
         (deep.as_bytes(), "limit of 128"),
     ];
     for ((line, cause), name) in broken.iter().flat_map(|it| [(it, "a.jsonl"), (it, "a")]) {
@@ -71,8 +71,8 @@ fn what_is_not_data_is_named() {
         ("a.jsonl", b"\xfd7zXZ\0\0", Unsupported, "xz"),
         ("a.jsonl", b"BZh91AY&SY", Unsupported, "bz2"),
         ("a.csv", b"PK\x03\x04", Unsupported, "zip"),
-        ("a.csv", b"PK\x03\x04 xl/workbook.xml", Unsupported, "xlsx"),
-        ("a", b"ARROW1\0\0", Unsupported, "Arrow IPC"),
+        ("a.csv", b"PK\x03\x04 xl/workbook.xml", BadInput, "cannot read the workbook"),
+        ("a", b"ARROW1\0\0", BadInput, "ends inside its Arrow data"),
         ("a", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", Unsupported, "NUL bytes"),
         ("a.parquet", b"PAR1\x15\0\x15\x10\x15\x10", BadInput, "cut off"),
         ("a.csv", b"a,a\n1,2\n", BadInput, "two columns named `a`"),

@@ -1,8 +1,8 @@
-//! What the Hub's cache knows about a commit when the Hub is not asked.
+//! Finds a commit and its files in the Hub's cache, without asking the Hub.
 //!
 //! A snapshot holds only the files that someone downloaded, so a file that it lacks may still be
-//! part of the model. The commit's list of files settles that. Without a list, `.no_exist` names
-//! the files that a client asked for in vain.
+//! part of the model. The commit's stored list of files answers that. Without a list, `.no_exist`
+//! names the files that a client requested and that do not exist.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use trainio_core::{Error, Result};
 
-use super::{ADAPTER_WEIGHTS, Model, Revision, WEIGHTS, is_file_path, is_plain_name};
+use super::{ADAPTER_WEIGHTS, Repository, Revision, WEIGHTS, is_file_path, is_plain_name};
 use crate::{Location, Staged, publish};
 
 const CONFIG: &str = "config.json";
@@ -21,7 +21,7 @@ const ADAPTER_CONFIG: &str = "adapter_config.json";
 const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 
-impl Model {
+impl Repository {
     /// The revision as the cache has it, if it does.
     pub(super) fn cached(&self) -> Result<Option<Revision>> {
         let folder = self.cache_folder();
@@ -36,20 +36,21 @@ impl Model {
         let is_listed = listed.is_some();
         if let Some(listed) = listed {
             files.extend(listed);
-        } else {
+        } else if !self.is_dataset {
             let absent = files_in(&folder.join(".no_exist").join(&commit))?.unwrap_or_default();
             let presumed = presumed_files(&snapshot, &files)?;
             files.extend(presumed.into_iter().map(String::from).filter(|it| !absent.contains(it)));
         }
         let files = files.into_iter().filter(|name| is_file_path(name)).collect();
         let is_stale = !self.is_pinned();
-        Ok(Some(Revision { model: self.clone(), commit, files, is_listed, is_stale }))
+        Ok(Some(Revision { repository: self.clone(), commit, files, is_listed, is_stale }))
     }
 }
 
 impl Revision {
-    /// Stores the commit and its list of files for use offline. A read-only cache does without.
-    pub(super) fn remember(&self) {
+    /// Stores the commit and its list of files for use offline. Failures, as in a read-only cache,
+    /// are ignored.
+    pub(super) fn store_in_cache(&self) {
         let store = |path: PathBuf, text: &str| {
             let file = Location::from(path);
             if !file.read_text().is_ok_and(|it| it == text) {
@@ -58,17 +59,18 @@ impl Revision {
                 });
             }
         };
-        let folder = self.model.cache_folder();
+        let folder = self.repository.cache_folder();
         if self.is_listed && !self.is_stale {
             store(own_list(&folder, &self.commit), &Value::from(self.files.clone()).to_string());
         }
-        if self.model.revision != self.commit && !self.is_stale {
-            store(folder.join("refs").join(&self.model.revision), &self.commit);
+        if self.repository.revision != self.commit && !self.is_stale {
+            store(folder.join("refs").join(&self.repository.revision), &self.commit);
         }
     }
 }
 
-/// `huggingface_hub` trusts the sizes and hashes in its own list, so ours has another name.
+/// The path of trainio's list of a commit's files. It differs from that of `huggingface_hub`, which
+/// expects sizes and hashes in its own list.
 fn own_list(folder: &Path, commit: &str) -> PathBuf {
     folder.join("trees").join(format!("{commit}.trainio.json"))
 }
@@ -93,7 +95,7 @@ fn listed_files(folder: &Path, commit: &str) -> Result<Option<Vec<String>>> {
 /// part of it, so a job that reads one downloads it or fails, and never goes on without it.
 fn presumed_files(snapshot: &Path, present: &BTreeSet<String>) -> Result<Vec<&'static str>> {
     let has = |name: &str| present.contains(name);
-    let has_vocabulary = [TOKENIZER, "vocab.json", "vocab.txt"].into_iter().any(has)
+    let has_vocabulary = [TOKENIZER, "vocab.json", "vocab.txt", "tekken.json"].into_iter().any(has)
         || present.iter().any(|name| name.ends_with(".model"));
     if !has_vocabulary && ![CONFIG, ADAPTER_CONFIG, TOKENIZER_CONFIG].into_iter().any(has) {
         return Ok(Vec::new());
@@ -101,8 +103,8 @@ fn presumed_files(snapshot: &Path, present: &BTreeSet<String>) -> Result<Vec<&'s
     let mut presumed = Vec::new();
     let mut presume = |name, is_needed: bool| presumed.extend(is_needed.then_some(name));
     let has_tokenizer = has_vocabulary || has(TOKENIZER_CONFIG);
-    // Only a download of the whole repository fetches this file. Such a download may have been
-    // cut off before the tokenizer, which comes last, so that is still looked at.
+    // Only a download of the whole repository fetches `.gitattributes`. Such a download may have
+    // been interrupted before the tokenizer files, which come last, so those are still checked.
     let is_partial = !has(".gitattributes");
     presume(TOKENIZER_CONFIG, is_partial || has_tokenizer || !has(ADAPTER_CONFIG));
     presume(TOKENIZER, has_tokenizer && (is_partial || !has_vocabulary));
@@ -116,12 +118,12 @@ fn presumed_files(snapshot: &Path, present: &BTreeSet<String>) -> Result<Vec<&'s
     let text = |name| read(&snapshot.join(name)).map(Option::unwrap_or_default);
     let (config, settings) = (text(CONFIG)?, text(TOKENIZER_CONFIG)?);
     let sets = |key: &str| settings.contains(&format!("\"{key}\""));
-    // transformers saved these two files until version 5, which writes `backend`, and reads them
-    // only if the settings list no added tokens.
+    // transformers saved these two files before version 5, which writes the key `backend`. It reads
+    // them only if `tokenizer_config.json` lists no added tokens.
     let has_old_files = has_tokenizer && !sets("added_tokens_decoder") && !sets("backend");
     presume("special_tokens_map.json", has_old_files);
     presume("added_tokens.json", has_old_files);
-    // It comes before a template in the settings.
+    // This file takes precedence over a template in `tokenizer_config.json`.
     presume("chat_template.jinja", has_tokenizer);
     presume(CONFIG, !has(ADAPTER_CONFIG) && !sets("tokenizer_class"));
     let generates = ["CausalLM", "LMHeadModel", "ConditionalGeneration"];

@@ -1,4 +1,4 @@
-//! Requests to the Hub that can be cancelled, and what its refusals mean.
+//! Cancellable requests to the Hub, and the errors for its refusals.
 
 use std::cell::Cell;
 use std::pin::pin;
@@ -12,48 +12,52 @@ use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use tokio::runtime::{self, Runtime};
 use trainio_core::{Error, ErrorKind, Progress, Result, interrupt};
 
-use super::{Model, settings};
+use super::{Repository, settings};
 use crate::http::{self, MAX_REDIRECTS, header};
 
 const POLL: Duration = Duration::from_millis(50);
-/// How often in a row a rate limit is waited out, and for how long at most. The Hub counts
+/// How many times in a row a rate limit is waited out, and the longest wait. The Hub counts
 /// requests in windows of five minutes.
 const MAX_WAITS: u32 = 5;
 const MAX_WAIT: Duration = Duration::from_secs(900);
 
-/// Failures of the network, which are worth another try, have the kind [`ErrorKind::Io`].
-pub struct Client<'a> {
-    pub model: &'a Model,
+/// A client for one repository. Network failures, which are worth a retry, have the kind
+/// [`ErrorKind::Io`].
+pub(super) struct Client<'a> {
+    pub repository: &'a Repository,
     pub progress: &'a dyn Progress,
     endpoint: Url,
     token: Option<String>,
     http: reqwest::Client,
     num_waits: Cell<u32>,
     was_denied: Cell<bool>,
-    /// It runs on the calling thread and ends with the call, so a later fork inherits nothing.
+    /// The runtime runs on the calling thread and ends with the client, so a later fork inherits no
+    /// threads.
     runtime: Option<Runtime>,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(model: &'a Model, progress: &'a dyn Progress) -> Result<Self> {
+    pub(super) fn new(repository: &'a Repository, progress: &'a dyn Progress) -> Result<Self> {
         let endpoint = Url::parse(&format!("{}/", settings::endpoint()))
             .map_err(|cause| Error::usage(format!("HF_ENDPOINT is not a URL: {cause}")))?;
         let runtime = runtime::Builder::new_current_thread().enable_all().build();
-        let runtime = Some(runtime.map_err(|cause| Error::io("fetch", model, cause))?);
-        let http = http::client()
-            .map_err(|cause| Error::io("fetch", model, std::io::Error::other(describe(cause))))?;
+        let runtime = Some(runtime.map_err(|cause| Error::io("fetch", repository, cause))?);
+        let http = http::client().map_err(|cause| {
+            Error::io("fetch", repository, std::io::Error::other(describe(cause)))
+        })?;
         let (token, num_waits, was_denied) = (settings::token()?, Cell::new(0), Cell::new(false));
-        Ok(Self { model, progress, endpoint, token, http, num_waits, was_denied, runtime })
+        Ok(Self { repository, progress, endpoint, token, http, num_waits, was_denied, runtime })
     }
 
     /// Whether the Hub refused access to the model, which may be private to another account.
-    pub fn was_denied(&self) -> bool {
+    pub(super) fn was_denied(&self) -> bool {
         self.was_denied.get()
     }
 
-    /// The whole of a small answer. One retry is enough, because the cache may serve instead.
-    pub fn get(&self, path: &str) -> Result<Vec<u8>> {
-        let timeout = settings::question_timeout();
+    /// Fetches a small response whole. One retry is enough, because the caller can fall back on the
+    /// cache.
+    pub(super) fn get(&self, path: &str) -> Result<Vec<u8>> {
+        let timeout = settings::metadata_timeout();
         self.retry(2, || {
             let mut response = self.send(Method::GET, path, 0, timeout)?;
             let mut body = Vec::new();
@@ -64,7 +68,11 @@ impl<'a> Client<'a> {
         })
     }
 
-    pub fn retry<T>(&self, num_tries: u32, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    pub(super) fn retry<T>(
+        &self,
+        num_tries: u32,
+        mut attempt: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
         for number in 1..num_tries {
             match attempt() {
                 Err(error) if error.kind() == ErrorKind::Io => self.pause(POLL * (1 << number))?,
@@ -74,7 +82,7 @@ impl<'a> Client<'a> {
         attempt()
     }
 
-    pub fn pause(&self, time: Duration) -> Result<()> {
+    pub(super) fn pause(&self, time: Duration) -> Result<()> {
         let started = Instant::now();
         while started.elapsed() < time {
             self.check_cancelled()?;
@@ -83,9 +91,10 @@ impl<'a> Client<'a> {
         Ok(())
     }
 
-    /// Asks for `path` from byte `start` on, and follows redirects. A `HEAD` stops at the redirect
-    /// that describes a large file, because the server behind it knows the file by another tag.
-    pub fn send(
+    /// Requests `path` from byte `start` on, and follows redirects. A `HEAD` stops at the redirect
+    /// whose headers describe a large file, because the storage server behind it has a different
+    /// ETag for the file.
+    pub(super) fn send(
         &self,
         method: Method,
         path: &str,
@@ -156,7 +165,11 @@ impl<'a> Client<'a> {
         }
     }
 
-    pub fn chunk(&self, response: &mut Response, timeout: Duration) -> Result<Option<Bytes>> {
+    pub(super) fn chunk(
+        &self,
+        response: &mut Response,
+        timeout: Duration,
+    ) -> Result<Option<Bytes>> {
         self.wait(response.chunk(), timeout)
     }
 
@@ -179,21 +192,22 @@ impl<'a> Client<'a> {
         })
     }
 
-    /// A tokenizer is fetched with no `progress` that could tell of Ctrl-C.
+    /// Checks for Ctrl-C directly too, because tokenizers are fetched without a `progress` that
+    /// would report it.
     fn check_cancelled(&self) -> Result<()> {
         interrupt::check()?;
         self.progress.advance(0)
     }
 
     fn refusal(&self, response: &Response, path: &str) -> Error {
-        let Model { id, revision } = self.model;
+        let (Repository { id, revision, .. }, noun) = (self.repository, self.repository.noun());
         let not_found = |message| Error::new(ErrorKind::NotFound, message);
         let has_token = self.token.is_some();
         let code = header(response, "x-error-code");
         let is_denial = matches!(response.status().as_u16(), 401 | 403);
         self.was_denied.set(is_denial || matches!(code, Some("RepoNotFound" | "GatedRepo")));
         match (code, response.status()) {
-            (Some("GatedRepo"), _) => not_found(format!("the Hub model `{id}` is gated"))
+            (Some("GatedRepo"), _) => not_found(format!("the Hub {noun} `{id}` is gated"))
                 .with_hint(match has_token {
                     true => "accept its terms on its page, with the account that your token is of",
                     false => {
@@ -201,38 +215,41 @@ impl<'a> Client<'a> {
                     }
                 }),
             (Some("RevisionNotFound"), _) => {
-                not_found(format!("the Hub model `{id}` has no revision `{revision}`"))
+                not_found(format!("the Hub {noun} `{id}` has no revision `{revision}`"))
             }
             (Some("EntryNotFound"), _) => {
                 let name = path.rsplit('/').next().unwrap_or(path);
-                not_found(format!("the Hub model `{id}` has no file `{name}`"))
+                not_found(format!("the Hub {noun} `{id}` has no file `{name}`"))
             }
             (None, StatusCode::UNAUTHORIZED) if has_token => {
                 not_found(format!("the Hub does not accept your token for `{id}`"))
                     .with_hint("check HF_TOKEN, or run `hf auth login` again")
             }
-            // To a caller with no token, the Hub does not tell a missing model from a private one.
+            // Without a token, the Hub gives the same answer for a missing model and a private one.
             (Some("RepoNotFound"), _) | (_, StatusCode::UNAUTHORIZED | StatusCode::NOT_FOUND) => {
-                not_found(format!("the Hub has no model `{id}`"))
-                    .with_hint("check the name; for a private model, set HF_TOKEN")
+                not_found(format!("the Hub has no {noun} `{id}`"))
+                    .with_hint(format!("check the name; for a private {noun}, set HF_TOKEN"))
             }
             (_, StatusCode::FORBIDDEN) => not_found(format!(
                 "the Hub refuses access to `{id}`: it is gated, private or missing"
             ))
-            .with_hint("check the name, accept the model's terms, and set HF_TOKEN"),
+            .with_hint(format!("check the name, accept the {noun}'s terms, and set HF_TOKEN")),
             (_, status) => self.unreachable(&format!("it answers {status}")),
         }
     }
 
-    pub fn unreachable(&self, cause: &str) -> Error {
-        Error::new(ErrorKind::Io, format!("cannot fetch `{}` from the Hub: {cause}", self.model.id))
-            .with_hint("check the network, or give a local folder")
+    pub(super) fn unreachable(&self, cause: &str) -> Error {
+        Error::new(
+            ErrorKind::Io,
+            format!("cannot fetch `{}` from the Hub: {cause}", self.repository.id),
+        )
+        .with_hint("check the network, or give a local folder")
     }
 }
 
 impl Drop for Client<'_> {
     fn drop(&mut self) {
-        // Dropping it would wait for a name lookup that hangs.
+        // Dropping the runtime would block on a DNS lookup that hangs.
         self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
     }
 }

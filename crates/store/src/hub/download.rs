@@ -14,10 +14,10 @@ use super::{is_plain_name, settings};
 use crate::http::header;
 use crate::{Location, Lock, LockMode, Waiting};
 
-/// A download is given up after this many tries in a row that bring it no further.
+/// A download fails after this many tries in a row that make no progress.
 const NUM_TRIES: u32 = 6;
 
-struct Remote<'a> {
+struct RemoteFile<'a> {
     name: &'a str,
     path: String,
     tag: String,
@@ -26,18 +26,18 @@ struct Remote<'a> {
     is_checksum: bool,
 }
 
-pub fn files(client: &Client, commit: &str, names: &[&String]) -> Result<()> {
+pub(super) fn files(client: &Client, commit: &str, names: &[&String]) -> Result<()> {
     let files = names.iter().map(|name| describe(client, commit, name));
     let files = files.collect::<Result<Vec<_>>>()?;
     let total = files.iter().map(|file| file.num_bytes).sum();
     let begin =
-        || client.progress.begin(&format!("downloading {}", client.model), total, Unit::Bytes);
+        || client.progress.begin(&format!("downloading {}", client.repository), total, Unit::Bytes);
     begin();
-    let folder = client.model.cache_folder();
+    let folder = client.repository.cache_folder();
     for (number, file) in files.iter().enumerate() {
         let blob = folder.join("blobs").join(&file.tag);
         let link = folder.join("snapshots").join(commit).join(file.name);
-        // Its holder has time limits of its own.
+        // There is no timeout here, because the process that holds the lock has its own.
         let waiting = &mut Waiting::new(&file.name, Duration::MAX, client.progress);
         let _lock = lock(&folder, &file.tag, waiting)?;
         if waiting.has_begun() {
@@ -61,11 +61,11 @@ pub fn files(client: &Client, commit: &str, names: &[&String]) -> Result<()> {
     Ok(())
 }
 
-fn describe<'a>(client: &Client, commit: &str, name: &'a str) -> Result<Remote<'a>> {
+fn describe<'a>(client: &Client, commit: &str, name: &'a str) -> Result<RemoteFile<'a>> {
     // The URL parser escapes the rest.
     let escaped = name.replace('%', "%25").replace('?', "%3F").replace('#', "%23");
-    let path = format!("{}/resolve/{commit}/{escaped}", client.model.id);
-    let ask = || client.send(Method::HEAD, &path, 0, settings::question_timeout());
+    let path = client.repository.address(commit, &escaped);
+    let ask = || client.send(Method::HEAD, &path, 0, settings::metadata_timeout());
     let response = client.retry(NUM_TRIES, ask)?;
     let either = |linked, plain| header(&response, linked).or_else(|| header(&response, plain));
     let tag =
@@ -75,13 +75,13 @@ fn describe<'a>(client: &Client, commit: &str, name: &'a str) -> Result<Remote<'
         tag.ok_or_else(|| client.unreachable(&format!("it gives `{name}` no usable ETag")))?;
     let num_bytes = either("x-linked-size", "content-length").and_then(|it| it.parse().ok());
     let is_checksum = tag.len() == 64 && header(&response, "x-linked-etag").is_some();
-    Ok(Remote { name, path, tag: tag.to_owned(), num_bytes, is_checksum })
+    Ok(RemoteFile { name, path, tag: tag.to_owned(), num_bytes, is_checksum })
 }
 
 /// The lock that `huggingface_hub` takes for the same file.
-fn lock(model_folder: &Path, tag: &str, waiting: &mut Waiting<'_>) -> Result<Lock> {
-    let locks = model_folder.with_file_name(".locks");
-    let path = locks.join(model_folder.file_name().unwrap_or_default()).join(format!("{tag}.lock"));
+fn lock(folder: &Path, tag: &str, waiting: &mut Waiting<'_>) -> Result<Lock> {
+    let locks = folder.with_file_name(".locks");
+    let path = locks.join(folder.file_name().unwrap_or_default()).join(format!("{tag}.lock"));
     create_parent(&path)?;
     Lock::take(&path, LockMode::Alone, waiting)
 }
@@ -93,7 +93,7 @@ fn create_parent(path: &Path) -> Result<()> {
 /// A partial file that outlives a failure or a kill, so that the next run continues it.
 struct Transfer<'a> {
     client: &'a Client<'a>,
-    remote: &'a Remote<'a>,
+    remote: &'a RemoteFile<'a>,
     partial: PathBuf,
     file: File,
     hasher: digest::Context,
@@ -103,7 +103,7 @@ struct Transfer<'a> {
 }
 
 impl<'a> Transfer<'a> {
-    fn open(client: &'a Client, remote: &'a Remote, blob: &Path) -> Result<Self> {
+    fn open(client: &'a Client, remote: &'a RemoteFile, blob: &Path) -> Result<Self> {
         let partial = blob.with_file_name(format!("{}.trainio.incomplete", remote.tag));
         let failed = |cause| Error::io("write", blob.display(), cause);
         create_parent(&partial)?;
@@ -121,7 +121,7 @@ impl<'a> Transfer<'a> {
     }
 
     fn finish(mut self, blob: &Path) -> Result<()> {
-        let (client, Remote { name, tag, .. }) = (self.client, self.remote);
+        let (client, RemoteFile { name, tag, .. }) = (self.client, self.remote);
         let mut is_whole = Some(self.position) == self.remote.num_bytes;
         while !is_whole {
             let before = self.furthest;
@@ -145,7 +145,7 @@ impl<'a> Transfer<'a> {
         published.map_err(|cause| Error::io("write", blob.display(), cause))
     }
 
-    /// One request for the rest. The inner error is the disk's, which no retry will mend.
+    /// Requests the rest of the file once. The inner error is a disk error, which is not retried.
     fn receive(&mut self) -> Result<io::Result<()>> {
         let (client, remote, timeout) = (self.client, self.remote, settings::download_timeout());
         let mut response = client.send(Method::GET, &remote.path, self.position, timeout)?;

@@ -1,43 +1,46 @@
-//! Files of models on the Hugging Face Hub, kept in the cache that its own clients use.
+//! Files of models and data sets on the Hugging Face Hub, kept in the cache that its own clients use.
 //!
-//! The variables in `settings` mean what they mean to `huggingface_hub`. A timeout limits one
-//! silence, never a whole transfer, and a transfer that is cut off continues where it stopped.
+//! The variables in `settings` have the same meaning as in `huggingface_hub`. A timeout limits how
+//! long the server may be silent, not a whole transfer, and an interrupted transfer resumes where
+//! it stopped.
 //!
-//! The hf-hub crate (1.0) is not used, because it reads those variables otherwise than the Python
-//! client does: it has no offline mode, does not know `HUGGING_FACE_HUB_TOKEN`, and expands nothing
-//! in `HF_HOME`. It also always brings the Xet client along, about a hundred crates.
+//! The hf-hub crate (1.0) is not used, because it treats those variables differently from the
+//! Python client: it has no offline mode, does not know `HUGGING_FACE_HUB_TOKEN`, and expands
+//! nothing in `HF_HOME`. It also always depends on the Xet client, about a hundred crates.
 
 mod cached;
+#[cfg(feature = "hub")]
 mod client;
+#[cfg(feature = "hub")]
 mod download;
 mod model_files;
+#[cfg_attr(not(feature = "hub"), path = "no_online.rs")]
+mod online;
 mod settings;
 
 use std::fmt;
 use std::path::PathBuf;
 
-use reqwest::Method;
-use serde::Deserialize;
 use trainio_core::{Error, ErrorKind, Progress, Result, Silent, display};
 
-use self::client::Client;
 pub use self::model_files::{ADAPTER_WEIGHTS, WEIGHTS, is_asset, is_transformers_asset};
 use crate::Location;
 
-/// A model at one revision, written `[hf://]org/name[@revision]`.
+/// A model or a data set at one revision.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Model {
+pub struct Repository {
     id: String,
     revision: String,
+    is_dataset: bool,
 }
 
-/// A model at one commit, of which nothing need have been downloaded.
+/// A repository at one commit. Its files may not have been downloaded yet.
 #[derive(Clone, Debug)]
 pub struct Revision {
-    model: Model,
+    repository: Repository,
     commit: String,
     files: Vec<String>,
-    /// Whether `files` is the commit's own list. If not, it is what the cache suggests.
+    /// Whether `files` is the commit's full list. If not, it is inferred from the cache.
     is_listed: bool,
     /// Whether the Hub was not asked, and may have a later commit.
     is_stale: bool,
@@ -53,13 +56,36 @@ pub struct Snapshot {
     pub commit: String,
 }
 
-impl Model {
-    /// Reads a model's name. `None` if the Hub could not hold a model of that name.
+impl Repository {
+    /// Reads a model's name, `[hf://]org/name[@revision]`. `None` if the Hub could not hold a model of that name.
     pub fn parse(name: &str) -> Option<Self> {
         let name = name.strip_prefix("hf://").unwrap_or(name);
         let (id, revision) = name.split_once('@').unwrap_or((name, "main"));
         let is_valid = id.split('/').count() <= 2 && is_plain_path(id) && is_plain_path(revision);
-        is_valid.then(|| Self { id: id.to_owned(), revision: revision.to_owned() })
+        is_valid.then(|| Self {
+            id: id.to_owned(),
+            revision: revision.to_owned(),
+            is_dataset: false,
+        })
+    }
+
+    /// Reads `hf://datasets/org/name[@revision][/path]`, and returns the path too.
+    pub fn parse_dataset(name: &str) -> Result<(Self, &str)> {
+        /// `text` cut at the slash after its first `count` parts.
+        fn cut(text: &str, count: usize) -> (&str, &str) {
+            let slash = text.match_indices('/').nth(count - 1);
+            slash.map_or((text, ""), |(at, _)| (&text[..at], &text[at + 1..]))
+        }
+        let parsed = name.trim_end_matches('/').strip_prefix("hf://datasets/").and_then(|rest| {
+            let has_slashes = cut(rest, 2).0.ends_with("@refs");
+            let (repository, path) = cut(rest, if has_slashes { 4 } else { 2 });
+            let repository = Self::parse(&repository.replace("%2F", "/"))?;
+            Some((Self { is_dataset: true, ..repository }, path))
+        });
+        parsed.ok_or_else(|| {
+            Error::usage(format!("`{name}` is not the name of a data set on the Hub"))
+                .with_hint("write it as hf://datasets/org/name or hf://datasets/org/name@revision")
+        })
     }
 
     /// The model that `source` names, if it starts with `hf://`.
@@ -78,12 +104,12 @@ impl Model {
 
     /// A local folder with the files that `choose` picks from the model's list of files.
     ///
-    /// Files in the cache are not fetched again. See [`Model::resolve`] for when the Hub is asked.
+    /// Files in the cache are not fetched again. See [`Repository::resolve`] for when the Hub is asked.
     pub fn fetch(&self, choose: impl Fn(Vec<String>) -> Vec<String>) -> Result<Location> {
         Ok(self.snapshot(choose, &Silent)?.folder)
     }
 
-    /// [`Model::fetch`], with progress and the commit.
+    /// [`Repository::fetch`], with progress and the commit.
     pub fn snapshot(
         &self,
         choose: impl Fn(Vec<String>) -> Vec<String>,
@@ -100,18 +126,19 @@ impl Model {
 
     /// Finds the commit and its files.
     ///
-    /// The cache answers for a commit that is named in full. It also answers offline, and when the
-    /// Hub cannot be reached or refuses access.
+    /// A full commit hash is looked up in the cache first. The cache is also used offline, and when
+    /// the Hub cannot be reached or refuses access.
     pub fn resolve(&self) -> Result<Revision> {
         self.resolve_with_progress(&Silent)
     }
 
-    /// [`Model::resolve`], where the wait can be cancelled.
+    /// [`Repository::resolve`], where the wait can be cancelled.
     pub fn resolve_with_progress(&self, progress: &dyn Progress) -> Result<Revision> {
         self.resolve_unless(|_| false, progress)
     }
 
-    /// Asks the Hub, unless this is a cached commit that has its list of files or `is_enough`.
+    /// Asks the Hub, unless the revision is a commit hash that is cached, and either its list of
+    /// files is stored or `is_enough` accepts it.
     fn resolve_unless(
         &self,
         is_enough: impl Fn(&Revision) -> bool,
@@ -124,55 +151,34 @@ impl Model {
         {
             return Ok(cached);
         }
-        let client = Client::new(self, progress)?;
-        match self.ask(&client) {
-            Err(error) if error.kind() == ErrorKind::Io || client.was_denied() => {
-                self.cached()?.ok_or(error)
-            }
-            Ok(latest) => {
-                let older = self.cached()?.filter(|it| it.commit != latest.commit);
-                Ok(older.filter(|_| latest.is_withheld(&client)).unwrap_or(latest))
-            }
-            other => other,
-        }
+        online::resolve(self, progress)
     }
 
     fn is_pinned(&self) -> bool {
         self.revision.len() == 40 && self.revision.bytes().all(|it| it.is_ascii_hexdigit())
     }
 
-    fn ask(&self, client: &Client) -> Result<Revision> {
-        #[derive(Deserialize)]
-        struct Info {
-            sha: String,
-            #[serde(default)]
-            siblings: Vec<Sibling>,
-        }
-        #[derive(Deserialize)]
-        struct Sibling {
-            rfilename: String,
-        }
-        let revision = self.revision.replace('/', "%2F");
-        let answer = client.get(&format!("api/models/{}/revision/{revision}", self.id))?;
-        let info = serde_json::from_slice::<Info>(&answer).ok().filter(|it| is_plain_name(&it.sha));
-        let info = info.ok_or_else(|| client.unreachable("its answer names no commit"))?;
-        let names = info.siblings.into_iter().map(|file| file.rfilename);
-        let files = names.filter(|name| is_file_path(name)).collect();
-        Ok(Revision {
-            model: self.clone(),
-            commit: info.sha,
-            files,
-            is_listed: true,
-            is_stale: false,
-        })
+    fn cache_folder(&self) -> PathBuf {
+        settings::cache_folder().join(format!("{}--{}", self.kind(), self.id.replace('/', "--")))
     }
 
-    fn cache_folder(&self) -> PathBuf {
-        settings::cache_folder().join(format!("models--{}", self.id.replace('/', "--")))
+    /// The word for such repositories in the Hub's addresses and in its cache.
+    fn kind(&self) -> &'static str {
+        if self.is_dataset { "datasets" } else { "models" }
+    }
+
+    fn noun(&self) -> &'static str {
+        if self.is_dataset { "data set" } else { "model" }
+    }
+
+    /// The address of a file, below that of the Hub.
+    fn address(&self, commit: &str, name: &str) -> String {
+        let kind = if self.is_dataset { "datasets/" } else { "" };
+        format!("{kind}{}/resolve/{commit}/{name}", self.id)
     }
 }
 
-impl fmt::Display for Model {
+impl fmt::Display for Repository {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.revision.as_str() {
             "main" => f.write_str(&self.id),
@@ -204,19 +210,20 @@ impl Revision {
         self.is_stale.then(|| format!("{cause}, so this is the cached commit {}", self.commit))
     }
 
-    /// The commit's local folder, once the named files are in it.
+    /// Downloads those of the named files that are not cached, and returns the commit's local
+    /// folder.
     pub fn download(&self, names: &[String], progress: &dyn Progress) -> Result<Location> {
-        let Self { model, commit, .. } = self;
+        let (repository, noun) = (&self.repository, self.repository.noun());
         if let Some(name) = names.iter().find(|name| !is_file_path(name)) {
-            let message = format!("the Hub model `{model}` names the file `{name}`");
+            let message = format!("the Hub {noun} `{repository}` names the file `{name}`");
             return Err(Error::bad_input(message + ", which could lead outside its folder"));
         }
         let (folder, missing) = (self.folder(), self.missing(names)?);
         let downloaded = match missing.first() {
             Some(name) if settings::is_offline() => {
-                Err(not_cached(&format!("`{name}` of `{model}`")))
+                Err(not_cached(&format!("`{name}` of `{repository}`")))
             }
-            Some(_) => download::files(&Client::new(model, progress)?, commit, &missing),
+            Some(_) => online::download(self, &missing, progress),
             None => Ok(()),
         };
         match downloaded {
@@ -229,24 +236,15 @@ impl Revision {
                 )))
             }
             Ok(()) if folder.try_is_folder()? => {
-                self.remember();
+                self.store_in_cache();
                 Ok(folder)
             }
             other => other.map(|()| folder),
         }
     }
 
-    /// The Hub describes a gated model to anyone, and refuses only its files.
-    fn is_withheld(&self, client: &Client) -> bool {
-        self.files.iter().find(|name| is_asset(name) && is_plain_path(name)).is_some_and(|name| {
-            let path = format!("{}/resolve/{}/{name}", self.model.id, self.commit);
-            let answer = client.send(Method::HEAD, &path, 0, settings::question_timeout());
-            answer.is_err() && client.was_denied()
-        })
-    }
-
     fn folder(&self) -> Location {
-        self.model.cache_folder().join("snapshots").join(&self.commit).into()
+        self.repository.cache_folder().join("snapshots").join(&self.commit).into()
     }
 
     /// Those of `names` that are not in the cache.
@@ -276,7 +274,7 @@ fn is_file_path(path: &str) -> bool {
     path.split('/').all(is_visible) && !path.contains(|c: char| c.is_control() || c == '\\')
 }
 
-/// The same, in the few characters of a model's name.
+/// Like [`is_file_path`], but allows only the characters of a model's name.
 fn is_plain_path(path: &str) -> bool {
     path.split('/').all(is_plain_name)
 }

@@ -11,14 +11,15 @@ use crate::Location;
 
 const MAX_INDEX_BYTES: u64 = 64 << 20;
 
-/// The files in which weights start, in the order that transformers looks for them.
+/// The names of a model's weights file or its index of shards, in the order that transformers looks
+/// for them.
 pub const WEIGHTS: [&str; 4] = [
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 ];
-/// The same for an adapter of PEFT's.
+/// The names of the weights file of a PEFT adapter.
 pub const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 
 /// Whether a file of a model's folder may be a config, a chat template or part of the tokenizer.
@@ -29,13 +30,13 @@ pub fn is_asset(name: &str) -> bool {
     is_within_reach && ENDINGS.iter().any(|ending| name.ends_with(ending))
 }
 
-/// The same for transformers, some of whose tokenizers read other text files.
+/// Like [`is_asset`], plus other `.txt` files, which some tokenizers of transformers read.
 pub fn is_transformers_asset(name: &str) -> bool {
     is_asset(name) || !name.contains('/') && name.ends_with(".txt")
 }
 
 impl Revision {
-    /// The commit's local folder, once the files that are wanted are in it.
+    /// Downloads the files that `is_wanted` accepts, and returns the commit's local folder.
     pub fn download_if(
         &self,
         is_wanted: impl Fn(&str) -> bool,
@@ -45,8 +46,8 @@ impl Revision {
         self.download(&names, progress)
     }
 
-    /// Downloads the first of `entries` that there is, with the shards that it lists. False if
-    /// there is none.
+    /// Downloads the first of `entries` that the commit has. If that is an index, the shards that
+    /// it lists are downloaded too. Returns false if the commit has none of them.
     pub fn download_weights(&self, entries: &[&str], progress: &dyn Progress) -> Result<bool> {
         #[derive(Deserialize)]
         struct Index {

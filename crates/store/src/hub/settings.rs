@@ -33,17 +33,17 @@ fn home() -> PathBuf {
         .unwrap_or_else(|| path("XDG_CACHE_HOME").unwrap_or_else(user).join("huggingface"))
 }
 
-pub fn cache_folder() -> PathBuf {
+pub(super) fn cache_folder() -> PathBuf {
     let chosen = path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE"));
     chosen.unwrap_or_else(|| home().join("hub"))
 }
 
-pub fn endpoint() -> String {
+pub(super) fn endpoint() -> String {
     let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
     endpoint.trim_end_matches('/').to_owned()
 }
 
-pub fn token() -> Result<Option<String>> {
+pub(super) fn token() -> Result<Option<String>> {
     if is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
         return Ok(None);
     }
@@ -62,20 +62,20 @@ pub fn token() -> Result<Option<String>> {
     }
 }
 
-pub fn is_offline() -> bool {
+pub(super) fn is_offline() -> bool {
     ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]
         .into_iter()
         .find(|name| variable(name).is_some())
         .is_some_and(is_on)
 }
 
-/// The longest silence while asking about a model or a file.
-pub fn question_timeout() -> Duration {
+/// How long the Hub may be silent during a request for the metadata of a model or a file.
+pub(super) fn metadata_timeout() -> Duration {
     seconds("HF_HUB_ETAG_TIMEOUT")
 }
 
-/// The longest silence during a download.
-pub fn download_timeout() -> Duration {
+/// How long the server may be silent during a download.
+pub(super) fn download_timeout() -> Duration {
     seconds("HF_HUB_DOWNLOAD_TIMEOUT")
 }
 

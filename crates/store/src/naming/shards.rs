@@ -1,4 +1,4 @@
-//! Sets of files named like `train-00000-of-00004`, which must be there exactly once.
+//! Checks that a set of shards, named like `train-00000-of-00004`, has each shard exactly once.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -8,9 +8,9 @@ const MAX_LISTED: usize = 10;
 /// The parts of a name such as `train-00001-of-00004`.
 #[derive(Clone, Copy, Debug)]
 pub struct ShardName<'a> {
-    /// All before the first number: `train-`.
+    /// The text before the first number: `train-`.
     pub before: &'a str,
-    /// The digits of the first number.
+    /// How many digits the first number has.
     pub num_digits: usize,
     index: u64,
     count: u64,
@@ -43,10 +43,10 @@ impl<'a> ShardName<'a> {
     }
 }
 
-/// What the record of a file says: it is shard `index` of the `count` that make up `set`.
+/// What a file's metadata says: the file is shard `index` of the `count` that make up `set`.
 #[derive(Clone, Debug)]
 pub struct Shard {
-    /// Equal for the shards of one job.
+    /// An id that all shards of one job share.
     pub set: String,
     /// Counted from 0.
     pub index: u64,
@@ -60,22 +60,24 @@ pub struct Piece<'a> {
     pub folder: &'a str,
     /// Its name without the extension.
     pub stem: &'a str,
-    /// What its record says, which counts for more than its name.
+    /// What its metadata says, which takes precedence over its name.
     pub recorded: Option<&'a Shard>,
-    /// Whether the user named this very file. It can complete a set, and is never at fault.
+    /// Whether the user named this file directly, and not through a folder or glob. Such a file can
+    /// complete a set, but is never reported as a fault.
     pub is_named: bool,
 }
 
-/// What is wrong with some [`Piece`]s, which are given by their numbers.
+/// What is wrong with some [`Piece`]s. The numbers are indexes into the list of pieces.
 #[derive(Debug)]
 pub enum ShardFault {
-    /// The first is named as the whole of which the second is a shard.
+    /// The first is named like a merge of the set that the second belongs to, as `train` is beside
+    /// `train-00000-of-00004`.
     Merged(usize, usize),
-    /// They have one name, and different numbers of shards.
+    /// The two have the same name but different shard counts, as in `-of-00004` and `-of-00008`.
     TwoSets(usize, usize),
-    /// They have one name and one number.
+    /// The two have the same name and the same shard number.
     SameShard(usize, usize),
-    /// The set of this piece is not whole.
+    /// Shards are missing from the set of this piece.
     Incomplete(usize, Missing),
 }
 
@@ -90,14 +92,15 @@ pub struct Missing {
     pub first: Vec<u64>,
 }
 
-/// Shards with the numbers of their pieces.
+/// Shards, each with the index of its piece.
 type Set<'a> = Vec<(usize, ShardName<'a>)>;
 
-/// Finds a set with a shard missing or repeated, or a set beside another form of itself.
+/// Finds a set with a shard missing or repeated, or a set beside a merged or differently sharded
+/// copy of itself.
 pub fn shard_fault(pieces: &[Piece]) -> Option<ShardFault> {
     let mut sets = BTreeMap::<_, Set>::new();
     for (at, shard) in shards(pieces) {
-        // A record identifies its set in any folder.
+        // Metadata identifies the set, whatever folder the file is in.
         let folder = pieces[at].recorded.is_none().then_some(pieces[at].folder);
         sets.entry((folder, shard.before, shard.after)).or_default().push((at, shard));
     }
@@ -153,7 +156,8 @@ fn incomplete<'a>(pieces: &[Piece], sets: impl Iterator<Item = Set<'a>>) -> Opti
         partial.extend(set.chunk_by(|a, b| a.1.count == b.1.count).map(<[_]>::to_vec));
     }
     partial.retain(|set| missing(set).is_some());
-    // One set may be spread over several folders, and each of its names may end in its own way.
+    // One set may be spread over several folders, and its names may have different suffixes. So
+    // incomplete sets are joined: first those with the same suffix, then any.
     for keeps_ending in [true, false] {
         let mut pools = BTreeMap::<_, Vec<Set>>::new();
         for set in std::mem::take(&mut partial) {
@@ -178,7 +182,7 @@ fn indexes(set: &Set) -> BTreeSet<u64> {
     set.iter().map(|(_, shard)| shard.index).collect()
 }
 
-/// Sets count from 0 or from 1.
+/// The shards that `set` lacks, if any. Shards may be numbered from 0 or from 1.
 fn missing(set: &Set) -> Option<Missing> {
     let (present, count) = (indexes(set), set[0].1.count);
     let has_count = present.contains(&count);

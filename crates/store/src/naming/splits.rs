@@ -1,4 +1,5 @@
-//! Splits by the words in the names of files and folders, following the `datasets` library.
+//! Finds each file's split from the words in file and folder names, following the `datasets`
+//! library.
 //!
 //! Where that library would put validation data into `train`, these rules are stricter. They know
 //! more words, ignore letter case, and see `training_data/val.jsonl` as validation data.
@@ -93,7 +94,7 @@ pub struct Label<'a> {
     pub split: Split,
     /// The folder whose split it is: `en` for `en/test.jsonl` and for `en/test/a.jsonl`.
     pub folder: &'a str,
-    /// Whether the name of a folder gave it, rather than the file's own name.
+    /// Whether the split comes from a folder's name rather than from the file's own name.
     pub is_by_folder: bool,
 }
 
@@ -118,7 +119,8 @@ pub fn labels<'a>(paths: &[&'a str]) -> Vec<Option<Label<'a>>> {
     paths.iter().zip(by_folder).map(label).collect()
 }
 
-/// Each folder that is named like a split: that split, and the splits that are named inside it.
+/// For each folder that is named like a split: that split, and the splits that the names inside it
+/// mention.
 struct Folders<'a>(HashMap<&'a str, (Split, BTreeSet<Split>)>);
 
 impl<'a> Folders<'a> {

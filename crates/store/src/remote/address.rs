@@ -1,11 +1,10 @@
 //! The part of a URL that is not its path.
 //!
-//! Options are spelled in front, as in `s3+options=BASE64://bucket/key`, so that they pass through
-//! everything that takes a name, a prefix or a glob as text. Secrets are not among them: they stay
-//! in the [vault], and the text holds their id. A URL's password and query become options too, so
-//! the same rule covers them.
+//! Options are encoded in the scheme, as in `s3+options=BASE64://bucket/key`, so that they pass
+//! through any code that takes a name, a prefix or a glob as text. This is the "spelled" form.
+//! Secrets are not in it: they stay in the [vault], and the text holds their id. A URL's password
+//! and query become options too, so the same rule covers them.
 
-use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::hash::{Hash, Hasher};
 use std::path::{Path, PathBuf};
@@ -14,41 +13,23 @@ use std::sync::OnceLock;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
 use reqwest::Url;
-use trainio_core::display::{OPTIONS_MARK, redacted};
+use trainio_core::display::OPTIONS_MARK;
 use trainio_core::{Error, Result};
 
-use super::options::{CREDENTIALS_ID, IS_COMPLETE, PASSWORD, QUERY, USER, Values};
-use super::settings::{self, Settings};
-use super::{StorageOptions, aws, vault};
-use crate::Location;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Scheme {
-    S3,
-    Google,
-    Azure,
-    Http,
-    Https,
-}
-
-impl Scheme {
-    pub const ALL: [Self; 5] = [Self::S3, Self::Google, Self::Azure, Self::Http, Self::Https];
-
-    pub fn name(self) -> &'static str {
-        ["s3", "gs", "az", "http", "https"][self as usize]
-    }
-
-    pub fn is_web(self) -> bool {
-        matches!(self, Self::Http | Self::Https)
-    }
-}
+use super::credentials::names_identity;
+use super::options::{StorageOptions, overlay};
+use super::scheme::Scheme;
+use super::values::{CREDENTIALS_ID, PASSWORD, QUERY, USER, Values};
+use super::variables::variables;
+use super::vault;
 
 /// A bucket or a web server, and how to reach it.
 pub(crate) struct Address {
     pub scheme: Scheme,
     pub host: String,
     pub options: Values,
-    /// Read once, because the host program may change the environment under a background thread.
+    /// The environment variables. They are read once, because the host program may change them
+    /// while a background thread runs.
     variables: OnceLock<Values>,
 }
 
@@ -58,7 +39,7 @@ impl Address {
     }
 
     /// The address and the path, or `None` if `name` is no URL.
-    pub fn parse(name: &str) -> Result<Option<(Self, PathBuf)>> {
+    pub(crate) fn parse(name: &str) -> Result<Option<(Self, PathBuf)>> {
         let Some((front, rest)) = name.split_once("://") else { return Ok(None) };
         let (scheme, options) = front.split_once(OPTIONS_MARK).unwrap_or((front, ""));
         if !scheme.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
@@ -82,14 +63,18 @@ impl Address {
         Ok(Some((Self::new(scheme, host, options), path.into())))
     }
 
+    pub(crate) fn is_web(&self) -> bool {
+        self.scheme.is_web()
+    }
+
     /// The URL of `path`, with nothing secret in it.
-    pub fn shown(&self, path: &Path) -> String {
+    pub(crate) fn shown(&self, path: &Path) -> String {
         format!("{}{}", self.scheme.name(), self.after_scheme(path))
     }
 
     /// The text from which [`Address::parse`] makes the same address and path, in any process
     /// that has its secrets.
-    pub fn spelled(&self, path: &Path) -> String {
+    pub(crate) fn spelled(&self, path: &Path) -> String {
         if self.options.is_empty() {
             return self.shown(path);
         }
@@ -102,79 +87,25 @@ impl Address {
         format!("://{}{slash}{}", self.host, path.display())
     }
 
-    /// This address with `options` under its own.
-    pub fn with_options(&self, options: &StorageOptions) -> Self {
+    /// This address with `options` added. Its own options take precedence.
+    pub(crate) fn with_options(&self, options: &StorageOptions) -> Self {
         let (mut values, mut own) = (options.of(self.scheme), self.options.clone());
         if own.contains_key(CREDENTIALS_ID) {
-            // These may be the very secrets that a saved path lacks. Others can replace its keys.
+            // The address has the id of secrets that this process lacks. Registering `options` in
+            // the vault resolves the id if they are those secrets. If they are other credentials,
+            // they replace the id.
             vault::conceal(&values);
             vault::reveal(&mut own);
-            if settings::names_identity(&values) {
+            if names_identity(&values) {
                 own.remove(CREDENTIALS_ID);
             }
         }
-        settings::lay_over(&mut values, own);
+        overlay(&mut values, own);
         Self::new(self.scheme, self.host.clone(), values)
     }
 
-    /// This address with all that the environment and the profile add to it.
-    pub fn portable(&self) -> Result<Self> {
-        let settings = self.settings()?;
-        let mut values = settings.values.clone();
-        if self.scheme.is_web() {
-            values.extend(self.usable_options()?.into_owned());
-        } else {
-            let bucket = Location::from(PathBuf::from(self.shown(Path::new(""))));
-            aws::lend(&settings, &mut values, &bucket)?;
-            values.insert(IS_COMPLETE.to_owned(), "true".to_owned());
-        }
-        Ok(Self::new(self.scheme, self.host.clone(), values))
-    }
-
-    /// The options with their secrets. A path from a file lacks those until this process is given
-    /// the same ones, and no others are used in their place.
-    pub(super) fn usable_options(&self) -> Result<Cow<'_, Values>> {
-        if !self.options.contains_key(CREDENTIALS_ID) {
-            return Ok(Cow::Borrowed(&self.options));
-        }
-        let mut options = self.options.clone();
-        let mut bare = Self::new(self.scheme, self.host.clone(), options.clone());
-        bare.options.retain(|name, _| name != CREDENTIALS_ID && name != IS_COMPLETE);
-        if let Ok(Settings { mut values, .. }) = Settings::resolve(&bare, self.variables()) {
-            // The secrets may be in the environment or a profile, with or without further ones.
-            vault::conceal(&values);
-            values.retain(|name, _| settings::is_credential(name));
-            vault::conceal(&values);
-        }
-        vault::reveal(&mut options);
-        if !options.contains_key(CREDENTIALS_ID) {
-            return Ok(Cow::Owned(options));
-        }
-        let url = self.shown(Path::new(""));
-        Err(settings::refusal(format!(
-            "this process lacks the credentials that the path to `{url}` was made with"
-        ))
-        .with_hint(
-            "strings and saved files hold no credentials; give the same ones in variables or in \
-             any `storage.Path`, or others with `storage.Path(path, options)`",
-        ))
-    }
-
-    fn variables(&self) -> &Values {
-        self.variables.get_or_init(settings::variables)
-    }
-
-    /// Profiles are read each time, so that a long job gets renewed keys.
-    pub(super) fn settings(&self) -> Result<Settings> {
-        Settings::resolve(self, self.variables())
-    }
-
-    /// What tells this bucket from one of the same name on another server.
-    pub fn identity(&self) -> String {
-        let server = self.settings().map(|settings| settings.server()).unwrap_or_default();
-        let options = self.usable_options().unwrap_or(Cow::Borrowed(&self.options));
-        let query = options.get(QUERY).map_or("", String::as_str);
-        format!("{} {server} {} {query}", self.scheme.name(), self.host)
+    pub(super) fn variables(&self) -> &Values {
+        self.variables.get_or_init(variables)
     }
 
     fn fields(&self) -> (Scheme, &str, &Values) {
@@ -182,55 +113,11 @@ impl Address {
     }
 }
 
-/// The ids of the secrets of each spelled URL in `text`.
-pub(crate) fn ids_in(text: &str) -> Vec<String> {
-    let options = text.split(OPTIONS_MARK).skip(1).filter_map(|it| decode(it.split_once("://")?.0));
-    options.filter_map(|mut options| options.remove(CREDENTIALS_ID)).collect()
-}
-
-/// `text` with the secrets themselves in each spelled URL.
-pub(crate) fn with_secrets_inline(text: &str) -> String {
-    change_options(text, |mut options| {
-        vault::reveal(&mut options);
-        options
-    })
-}
-
-/// `text` with an id in place of the secrets of each URL in it, whether spelled or as it was typed.
-pub fn without_secrets(text: &str) -> String {
-    let is_end = |c: char| c.is_whitespace() || "`\"\\".contains(c);
-    let respelled = |piece: &str| {
-        let word = piece.strip_suffix(is_end).unwrap_or(piece);
-        let lower_case = word.to_ascii_lowercase();
-        let start = ["http://", "https://"].iter().filter_map(|it| lower_case.find(it)).min()?;
-        let (url, shown) = (&word[start..], redacted(&word[start..]));
-        (shown != url).then(|| {
-            let spelled =
-                Location::parse(url).map_or_else(|_| shown.into_owned(), |it| it.spelled());
-            [&word[..start], &spelled, &piece[word.len()..]].concat()
-        })
-    };
-    let pieces = text.split_inclusive(is_end);
-    let text: String =
-        pieces.map(|it| respelled(it).map_or(Cow::Borrowed(it), Cow::Owned)).collect();
-    change_options(&text, |options| vault::conceal(&options))
-}
-
-fn change_options(text: &str, change: impl Fn(Values) -> Values) -> String {
-    let changed = |piece: &str| {
-        let (options, rest) = piece.split_once("://")?;
-        Some(format!("{}://{rest}", encode(&change(decode(options)?))))
-    };
-    let mut pieces = text.split(OPTIONS_MARK);
-    let start = pieces.next().unwrap_or_default().to_owned();
-    pieces.fold(start, |text, it| text + OPTIONS_MARK + changed(it).as_deref().unwrap_or(it))
-}
-
-fn encode(options: &Values) -> String {
+pub(super) fn encode(options: &Values) -> String {
     BASE64.encode(serde_json::json!(options).to_string())
 }
 
-fn decode(options: &str) -> Option<Values> {
+pub(super) fn decode(options: &str) -> Option<Values> {
     match options {
         "" => Some(Values::new()),
         _ => serde_json::from_slice(&BASE64.decode(options).ok()?).ok(),
@@ -242,7 +129,7 @@ fn split_key(scheme: Scheme, rest: &str) -> Result<(String, String)> {
     let (scheme, (bucket, key)) = (scheme.name(), rest.split_once('/').unwrap_or((rest, "")));
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-._".contains(&byte);
     if bucket.trim_matches('.').is_empty() || !bucket.bytes().all(is_allowed) {
-        // Not quoted, since people put their keys there.
+        // The message does not quote the URL, because people put their credentials there.
         return Err(Error::usage(format!("a URL has no bucket name after `{scheme}://`"))
             .with_hint("write it as SCHEME://BUCKET/KEY, and give credentials apart from it"));
     }

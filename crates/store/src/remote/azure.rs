@@ -3,8 +3,7 @@
 use reqwest::Url;
 use trainio_core::{Error, Result};
 
-use super::options::Values;
-use super::settings::is_on;
+use super::values::{Values, is_on};
 
 pub(super) const ACCOUNT: &str = "azure_storage_account_name";
 pub(super) const ENDPOINT: &str = "azure_storage_endpoint";
@@ -43,7 +42,8 @@ pub(super) fn parse_connection_string(text: &str) -> Result<Values> {
             "endpointsuffix" => SUFFIX,
             "defaultendpointsprotocol" => PROTOCOL,
             "usedevelopmentstorage" => EMULATOR,
-            // Other services of the account, and replicas that are asked only on request.
+            // These are other services of the account, and read replicas, which are used only on
+            // request.
             "queueendpoint" | "tableendpoint" | "fileendpoint" | "dfsendpoint" => continue,
             other if other.ends_with("secondaryendpoint") => continue,
             _ => return Err(wrong(number)),
@@ -56,8 +56,9 @@ pub(super) fn parse_connection_string(text: &str) -> Result<Values> {
     Ok(values)
 }
 
-/// Removes from `lower` what would send the account of `upper` to another server or identity.
-pub(super) fn make_room(lower: &mut Values, upper: &Values) {
+/// Removes the settings in `lower` that would send the account in `upper` to another server, or
+/// authenticate it as another identity.
+pub(super) fn remove_conflicts(lower: &mut Values, upper: &Values) {
     // A SAS connection string names its account only in the endpoint.
     let in_host = lower.get(ENDPOINT).filter(|it| it.contains(".blob."));
     let old = lower.get(ACCOUNT).cloned().or_else(|| account_in(in_host?));

@@ -1,29 +1,31 @@
-//! What was read from objects, on local disk and for all processes of a user.
+//! A cache on local disk of blocks that were read from objects. All processes of a user share it.
 //!
-//! Blocks live in one sparse file, each in the slot that its object and number give, so the file
-//! cannot outgrow its limit. A slot ends in a hash of its key and content. A slot that is torn,
-//! or that holds another block, is then a miss, and nobody needs a lock.
+//! Blocks live in one sparse file. The object and the block number determine a block's slot, so the
+//! file cannot outgrow its limit. A slot starts with a checksum of its key and content. A slot that
+//! is half written, or that holds another block, is therefore a miss, and no lock is needed.
 
-use std::fs::{self, DirBuilder, File};
+use std::env;
+use std::fs::{DirBuilder, File};
+use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::SystemTime;
-use std::{env, io};
+use std::path::PathBuf;
 
 use trainio_core::{Error, Result};
 
-use super::Object;
-use super::process::Process;
-use crate::{Fingerprint, Hasher, Location, Staged, cache_area, cache_folder, publish};
+use crate::{Fingerprint, cache_area, cache_folder};
 
-pub(super) const BLOCK_BYTES: u64 = 64 << 10;
-const SEAL_BYTES: usize = 16;
+/// Blocks are small, because reads are widened to whole blocks, which wastes more for a short
+/// document the larger they are.
+pub(super) const BLOCK_BYTES: u64 = 512;
+const CHECKSUM_BYTES: usize = 16;
+const SLOT_BYTES: u64 = BLOCK_BYTES + CHECKSUM_BYTES as u64;
+/// The most blocks that are read or written in one call.
+const MAX_RUN_BLOCKS: u64 = 512;
 const LIMIT: &str = "TRAINIO_OBJECT_CACHE_BYTES";
 const DEFAULT_LIMIT_BYTES: u64 = 8 << 30;
 
 /// Blocks get one half of the limit, and whole files the other.
-fn half_of_limit() -> Result<u64> {
+pub(super) fn half_of_limit() -> Result<u64> {
     let limit = env::var(LIMIT).ok().filter(|text| !text.is_empty());
     let limit = limit.map_or(Ok(DEFAULT_LIMIT_BYTES), |text| text.parse());
     Ok(limit.map_err(|_| Error::usage(format!("{LIMIT} must be a whole number of bytes")))? / 2)
@@ -47,113 +49,102 @@ pub(super) struct BlockCache {
 }
 
 impl BlockCache {
-    pub fn of(process: &Process) -> Result<&Self> {
-        process.blocks.get_or_init(Self::open).as_ref().map_err(Error::clone)
-    }
-
-    fn open() -> Result<Self> {
-        let slot_bytes = BLOCK_BYTES + SEAL_BYTES as u64;
-        let num_slots = (half_of_limit()? / slot_bytes).max(1);
+    pub(super) fn open() -> Result<Self> {
+        let num_slots = (half_of_limit()? / SLOT_BYTES).max(1);
         let shared = private_folder(cache_area::OBJECTS).ok().and_then(|folder| {
             let mut options = File::options();
             options.read(true).write(true).create(true).custom_flags(libc::O_NOFOLLOW);
             options.open(folder.join(cache_area::BLOCKS)).ok()
         });
-        // A job with a read-only home folder can still read.
+        // A temporary file is the fallback, so that a job with a read-only home folder can still
+        // read.
         let file = shared.map_or_else(tempfile::tempfile, Ok);
         let file = file.map_err(|cause| Error::io("create", "a cache of blocks", cause))?;
-        if file.metadata().is_ok_and(|status| status.len() > num_slots * slot_bytes) {
-            let _ = file.set_len(num_slots * slot_bytes);
+        if file.metadata().is_ok_and(|status| status.len() > num_slots * SLOT_BYTES) {
+            let _ = file.set_len(num_slots * SLOT_BYTES);
         }
         Ok(Self { file, num_slots })
     }
 
-    pub fn get(&self, object: Fingerprint, block: u64, num_bytes: u64) -> Option<Vec<u8>> {
-        let mut slot = vec![0; num_bytes as usize + SEAL_BYTES];
-        self.file.read_exact_at(&mut slot, self.offset(object, block)).ok()?;
-        let found = slot.split_off(num_bytes as usize);
-        (found == seal(object, block, &slot)).then_some(slot)
+    /// The bytes of `range`, up to the first block that is missing. The range must start at a block
+    /// boundary, and end at one or at the end of the object.
+    pub(super) fn get(&self, object: Fingerprint, range: &Range<u64>) -> Vec<u8> {
+        let (mut content, mut slots) = (Vec::new(), Vec::new());
+        for (offset, run) in self.runs(object, range.clone()) {
+            let num_bytes = (run.end - run.start) as usize;
+            slots.resize(num_bytes + num_bytes.div_ceil(BLOCK_BYTES as usize) * CHECKSUM_BYTES, 0);
+            let num_read = self.file.read_at(&mut slots, offset).unwrap_or(0);
+            let blocks =
+                slots[..num_read].chunks(SLOT_BYTES as usize).zip(run.start / BLOCK_BYTES..);
+            let sound = blocks.map_while(|(slot, number)| {
+                let (found, block) = slot.split_first_chunk()?;
+                (*found == checksum(object, number, block)).then_some(block)
+            });
+            sound.for_each(|block| content.extend_from_slice(block));
+            if range.start + (content.len() as u64) < run.end {
+                break;
+            }
+        }
+        content
     }
 
-    /// A full disk costs only the saving.
-    pub fn put(&self, object: Fingerprint, block: u64, content: &[u8]) {
-        let slot = [content, &seal(object, block, content)].concat();
-        let _ = self.file.write_all_at(&slot, self.offset(object, block));
+    /// Stores the blocks from byte `start` of the object on. Errors such as a full disk are
+    /// ignored, since they only cause later misses.
+    pub(super) fn put(&self, object: Fingerprint, start: u64, content: &[u8]) {
+        let mut slots = Vec::new();
+        for (offset, run) in self.runs(object, start..start + content.len() as u64) {
+            let blocks = &content[(run.start - start) as usize..(run.end - start) as usize];
+            slots.clear();
+            for (block, number) in
+                blocks.chunks(BLOCK_BYTES as usize).zip(run.start / BLOCK_BYTES..)
+            {
+                slots.extend_from_slice(&checksum(object, number, block));
+                slots.extend_from_slice(block);
+            }
+            let _ = self.file.write_all_at(&slots, offset);
+        }
     }
 
-    /// The blocks of one object take slots in a row, so they do not push each other out.
-    fn offset(&self, object: Fingerprint, block: u64) -> u64 {
-        (object.0 as u64 % self.num_slots + block) % self.num_slots
-            * (BLOCK_BYTES + SEAL_BYTES as u64)
+    /// Splits a range of an object into runs of adjacent slots, each with its offset in the file.
+    /// The blocks of one object take consecutive slots, so they do not evict each other.
+    fn runs(
+        &self,
+        object: Fingerprint,
+        mut range: Range<u64>,
+    ) -> impl Iterator<Item = (u64, Range<u64>)> {
+        let num_slots = self.num_slots;
+        std::iter::from_fn(move || {
+            let slot = (object.0 as u64 % num_slots + range.start / BLOCK_BYTES) % num_slots;
+            let num_bytes = (num_slots - slot).min(MAX_RUN_BLOCKS) * BLOCK_BYTES;
+            let run = range.start..range.end.min(range.start.saturating_add(num_bytes));
+            range.start = run.end;
+            (!run.is_empty()).then_some((slot * SLOT_BYTES, run))
+        })
     }
 }
 
-fn seal(object: Fingerprint, block: u64, content: &[u8]) -> [u8; SEAL_BYTES] {
-    let mut hasher = Hasher::new();
-    [&object.0.to_le_bytes()[..], &block.to_le_bytes(), content]
-        .iter()
-        .for_each(|it| hasher.update(it));
-    hasher.finish().0.to_le_bytes()
+fn checksum(object: Fingerprint, block: u64, content: &[u8]) -> [u8; CHECKSUM_BYTES] {
+    (Fingerprint::of(content).0 ^ object.0.wrapping_add(block.into())).to_le_bytes()
 }
 
-/// A copy of all of `object`. One process makes it while the others wait.
-pub(super) fn whole_file(object: &Arc<Object>) -> Result<File> {
-    const PIECE_BYTES: u64 = 1 << 20;
-    let (folder, num_bytes) = (private_folder(cache_area::OBJECTS)?, object.status.num_bytes);
-    let path = folder.join(format!("{}.whole", object.id));
-    loop {
-        if let Ok(file) = use_copy(&path, num_bytes) {
-            return Ok(file);
-        }
-        let mut staged = Staged::create(&Location::from(path.as_path()))?;
-        if use_copy(&path, num_bytes).is_ok() {
-            continue;
-        }
-        evict(&folder, half_of_limit()?.saturating_sub(num_bytes));
-        let mut piece = Vec::new();
-        for start in (0..num_bytes).step_by(PIECE_BYTES as usize) {
-            piece.resize(PIECE_BYTES.min(num_bytes - start) as usize, 0);
-            object.read_into(start, &mut piece, Some(num_bytes))?;
-            staged.append(&piece)?;
-        }
-        publish([staged])?;
-        match use_copy(&path, num_bytes) {
-            // Another process has made room already.
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
-            other => return other.map_err(|cause| Error::io("open", path.display(), cause)),
-        }
-    }
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-/// The shared lock lasts as long as the file is open or mapped.
-fn use_copy(path: &Path, num_bytes: u64) -> io::Result<File> {
-    let file = File::open(path)?;
-    file.lock_shared()?;
-    if file.metadata()?.len() != num_bytes {
-        return Err(io::ErrorKind::UnexpectedEof.into());
-    }
-    let _ = file.set_modified(SystemTime::now());
-    Ok(file)
-}
+    #[test]
+    fn a_range_comes_back_up_to_its_first_missing_block() {
+        let cache = BlockCache { file: tempfile::tempfile().unwrap(), num_slots: 700 };
+        let content: Vec<u8> = (0..600 * 512 + 77).map(|at: u32| (at % 251) as u8).collect();
+        // The object starts in slot 650, so its blocks wrap around the end of the file.
+        let (object, other, end) =
+            (Fingerprint(650), Fingerprint(650 + (7 << 64)), content.len() as u64);
+        cache.put(object, 0, &content);
+        assert_eq!(cache.get(object, &(0..end)), content);
+        assert_eq!(cache.get(object, &(1024..2048)), content[1024..2048]);
+        assert!(cache.get(other, &(0..end)).is_empty());
 
-/// Deletes copies that are not in use, from the one used longest ago, until `room` holds the rest.
-fn evict(folder: &Path, room: u64) {
-    let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let described = |path: PathBuf| {
-        let id = path.file_name()?.to_str()?.strip_suffix(".whole")?;
-        let status = path
-            .symlink_metadata()
-            .ok()
-            .filter(|it| it.is_file() && Fingerprint::is_spelled(id))?;
-        Some((status.modified().ok()?, status.len(), path))
-    };
-    let mut copies: Vec<_> = paths.filter_map(described).collect();
-    copies.sort();
-    let mut total: u64 = copies.iter().map(|(_, num_bytes, _)| num_bytes).sum();
-    for (_, num_bytes, path) in copies {
-        let is_unused = || File::open(&path).is_ok_and(|file| file.try_lock().is_ok());
-        if total > room && is_unused() && fs::remove_file(&path).is_ok() {
-            total -= num_bytes;
-        }
+        cache.put(other, 100 * 512, &content[100 * 512..][..512]);
+        assert_eq!(cache.get(object, &(0..end)), content[..100 * 512]);
+        assert_eq!(cache.get(object, &(101 * 512..end)), content[101 * 512..]);
     }
 }

@@ -1,4 +1,4 @@
-//! Cached clients, one for each bucket and set of credentials, with their retries and timeouts.
+//! The client for one bucket and set of credentials, with its retries and timeouts.
 
 use std::fmt::Debug;
 use std::sync::Arc;
@@ -14,18 +14,18 @@ use object_store::multipart::MultipartStore;
 use object_store::{ClientOptions, CredentialProvider, ObjectStore, RetryConfig};
 use trainio_core::{Error, Result};
 
-use super::address::Scheme;
 use super::failure::{Attempt, Failure};
-use super::options::{INSTANCE_ROLE, TIMEOUT};
-use super::process::{Process, lock, random};
-use super::settings::{Settings, is_on};
-use super::{aws, odd_keys, web};
+use super::scheme::Scheme;
+use super::settings::Settings;
+use super::task::random;
+use super::values::{INSTANCE_ROLE, TIMEOUT, is_on};
+use super::{aws, odd_keys};
 
-/// A column of URLs may name millions of hosts.
-const MAX_CLIENTS: usize = 256;
-/// A server that has never answered is more likely misnamed than busy.
-const RETRIES_FOR_STRANGERS: u32 = 2;
-/// An upload shows no progress, so it gets one more timeout for each of these.
+/// A server that has never answered gets fewer retries, because its address is more likely wrong
+/// than the server is busy.
+const RETRIES_BEFORE_FIRST_ANSWER: u32 = 2;
+/// An upload reports no progress, so its time limit grows by one timeout for each run of this many
+/// bytes.
 const BYTES_PER_TIMEOUT: f64 = 2e6;
 
 pub(super) trait Store: ObjectStore + MultipartStore + PaginatedListStore {}
@@ -37,6 +37,22 @@ pub(super) enum Transport {
     Web(reqwest::Client),
 }
 
+impl Transport {
+    /// Builds the client of an object store. `aws_keys` supplies S3 with keys that expire.
+    pub(super) fn store(
+        settings: &Settings,
+        aws_keys: Option<Arc<aws::RenewingKeys>>,
+    ) -> Result<Self> {
+        build(settings, aws_keys).map(Self::Store).map_err(|cause| {
+            let (scheme, cause) = (settings.scheme.name(), settings.scrubbed(&cause.to_string()));
+            Error::usage(format!(
+                "the settings for `{scheme}://{}` are wrong: {cause}",
+                settings.host
+            ))
+        })
+    }
+}
+
 pub(super) struct Client {
     pub settings: Settings,
     pub transport: Transport,
@@ -44,30 +60,7 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub fn of(process: &'static Process, settings: Settings) -> Result<Arc<Self>> {
-        let mut clients = lock(&process.clients);
-        if let Some(client) = clients.get(&settings) {
-            return Ok(client.clone());
-        }
-        let transport = match settings.scheme.is_web() {
-            true => Transport::Web(process.web.get_or_init(web::client).clone()?),
-            false => Transport::Store(build(process, &settings).map_err(|cause| {
-                let (scheme, cause) =
-                    (settings.scheme.name(), settings.scrubbed(&cause.to_string()));
-                Error::usage(format!(
-                    "the settings for `{scheme}://{}` are wrong: {cause}",
-                    settings.host
-                ))
-            })?),
-        };
-        if clients.len() == MAX_CLIENTS {
-            clients.clear();
-        }
-        let client = Self { settings: settings.clone(), transport, has_answered: false.into() };
-        Ok(clients.entry(settings).or_insert(client.into()).clone())
-    }
-
-    pub async fn retrying<T, F: Future<Output = Attempt<T>>>(
+    pub(super) async fn retrying<T, F: Future<Output = Attempt<T>>>(
         &self,
         retries: u32,
         attempt: impl Fn() -> F,
@@ -75,8 +68,9 @@ impl Client {
         retrying(&self.settings, retries, Some(&self.has_answered), attempt).await
     }
 
-    /// Waits for one answer, to a request that sends `num_bytes`.
-    pub async fn in_time<T, E: Into<Failure>>(
+    /// Waits for the answer to one request, with a timeout that grows with the `num_bytes` that it
+    /// sends.
+    pub(super) async fn with_timeout<T, E: Into<Failure>>(
         &self,
         num_bytes: u64,
         answer: impl Future<Output = Result<T, E>>,
@@ -86,7 +80,7 @@ impl Client {
     }
 }
 
-/// Repeats `attempt` after each transient failure, with pauses that grow.
+/// Repeats `attempt` after each transient failure, with exponential backoff and jitter.
 pub(super) async fn retrying<T, F: Future<Output = Attempt<T>>>(
     settings: &Settings,
     retries: u32,
@@ -99,10 +93,11 @@ pub(super) async fn retrying<T, F: Future<Output = Attempt<T>>>(
         if let (Ok(_) | Err(Failure::Answered(..)), Some(flag)) = (&outcome, has_answered) {
             flag.store(true, Ordering::Relaxed);
         }
-        let is_stranger = outcome.as_ref().is_err_and(Failure::is_unreachable)
+        let has_never_answered = outcome.as_ref().is_err_and(Failure::is_unreachable)
             && !has_answered.is_some_and(|flag| flag.load(Ordering::Relaxed));
-        let retries = if is_stranger { retries.min(RETRIES_FOR_STRANGERS) } else { retries };
-        if num_failures >= retries || !outcome.as_ref().is_err_and(Failure::is_passing) {
+        let retries =
+            if has_never_answered { retries.min(RETRIES_BEFORE_FIRST_ANSWER) } else { retries };
+        if num_failures >= retries || !outcome.as_ref().is_err_and(Failure::is_transient) {
             return outcome;
         }
         drop(outcome);
@@ -112,13 +107,13 @@ pub(super) async fn retrying<T, F: Future<Output = Attempt<T>>>(
     }
 }
 
-/// Marks the failures of one of object_store's sources of credentials as such. Otherwise a 404 from
-/// a token service would read like the store's own, and make an object missing.
+/// Wraps a credential provider of object_store, and marks its errors as credential failures.
+/// Otherwise a 404 from a token service would be reported as a missing object.
 #[derive(Debug)]
-struct Marked<T>(Arc<dyn CredentialProvider<Credential = T>>);
+struct MarkedProvider<T>(Arc<dyn CredentialProvider<Credential = T>>);
 
 #[async_trait]
-impl<T: Debug + Send + Sync> CredentialProvider for Marked<T> {
+impl<T: Debug + Send + Sync> CredentialProvider for MarkedProvider<T> {
     type Credential = T;
 
     async fn get_credential(&self) -> object_store::Result<Arc<T>> {
@@ -127,8 +122,12 @@ impl<T: Debug + Send + Sync> CredentialProvider for Marked<T> {
     }
 }
 
-fn build(process: &'static Process, settings: &Settings) -> object_store::Result<Box<dyn Store>> {
-    // Retries and timeouts are ours, so that every kind of failure gets the same treatment.
+fn build(
+    settings: &Settings,
+    aws_keys: Option<Arc<aws::RenewingKeys>>,
+) -> object_store::Result<Box<dyn Store>> {
+    // object_store's own retries and timeouts are off, so that trainio treats every kind of failure
+    // alike.
     let retry = RetryConfig { max_retries: 0, ..RetryConfig::default() };
     let is_plain_http = settings.endpoint().is_some_and(|it| it.starts_with("http://"));
     let options = ClientOptions::new().with_timeout_disabled().with_allow_http(is_plain_http);
@@ -147,14 +146,15 @@ fn build(process: &'static Process, settings: &Settings) -> object_store::Result
         ($builder:expr) => {{
             let builder = $builder;
             let chosen = builder.clone().build()?.credentials().clone();
-            builder.with_credentials(Arc::new(Marked(chosen)))
+            builder.with_credentials(Arc::new(MarkedProvider(chosen)))
         }};
     }
     let bucket = &settings.host;
     Ok(match settings.scheme {
         Scheme::Google => {
             let mut builder = configured!(GoogleCloudStorageBuilder::new());
-            // object_store signs writes even so, and would ask the metadata service for a token.
+            // object_store signs writes even with `skip_signature`, and would ask the metadata
+            // service for a token.
             if is_on(&settings.values, "google_skip_signature") {
                 builder = builder.with_bearer_token("");
             }
@@ -172,8 +172,8 @@ fn build(process: &'static Process, settings: &Settings) -> object_store::Result
                 builder =
                     builder.with_endpoint(endpoint).with_virtual_hosted_style_request(is_virtual);
             }
-            if let Some(plan) = &settings.plan {
-                builder = builder.with_credentials(aws::Renewing::of(process, plan));
+            if let Some(keys) = aws_keys {
+                builder = builder.with_credentials(keys);
             } else if is_on(&settings.values, INSTANCE_ROLE) {
                 builder = marked!(builder);
             }

@@ -1,4 +1,4 @@
-//! Why a request failed, whether to try again, and how to say so.
+//! Why a request failed, and whether to try again.
 //!
 //! The libraries' own messages quote URLs and whole error pages, which may hold secrets. Only a
 //! status, an error code and the innermost cause get through.
@@ -6,12 +6,7 @@
 use std::fmt;
 
 use object_store::client::{HttpError, HttpErrorKind};
-use reqwest::StatusCode;
-use trainio_core::display::excerpt;
-use trainio_core::{Error, ErrorKind};
 
-use super::settings::Settings;
-use crate::Location;
 use crate::http::{causes, innermost};
 
 /// The outcome of a request.
@@ -19,7 +14,7 @@ pub(crate) type Attempt<T> = Result<T, Failure>;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Failure {
-    /// The server said no, with a status and perhaps a code of its own.
+    /// The server answered with an error status, and perhaps an error code such as `NoSuchKey`.
     Answered(u16, Option<String>),
     Unreachable(String),
     /// The connection broke.
@@ -29,12 +24,12 @@ pub(crate) enum Failure {
     Changed,
     /// Getting credentials failed, so the store was not asked and nothing is known of the object.
     NoCredentials(Box<Self>),
-    /// Anything that another try would not mend.
+    /// Any other failure that a retry would not fix.
     Refused(String),
 }
 
 impl Failure {
-    pub fn is_passing(&self) -> bool {
+    pub(crate) fn is_transient(&self) -> bool {
         match self {
             Self::Answered(501 | 505, _) | Self::Changed | Self::Refused(_) => false,
             Self::Answered(status, code) => {
@@ -45,102 +40,34 @@ impl Failure {
                     )
             }
             Self::Unreachable(_) | Self::Broken(_) | Self::Stalled => true,
-            Self::NoCredentials(cause) => cause.is_passing(),
+            Self::NoCredentials(cause) => cause.is_transient(),
         }
     }
 
-    pub fn is_unreachable(&self) -> bool {
+    pub(crate) fn is_unreachable(&self) -> bool {
         match self {
             Self::NoCredentials(cause) => cause.is_unreachable(),
             other => matches!(other, Self::Unreachable(_)),
         }
     }
 
-    /// Whether the key is not there, in a bucket that is.
-    pub fn is_missing(&self) -> bool {
+    /// Whether the object is missing but its bucket is not.
+    pub(crate) fn is_missing(&self) -> bool {
         matches!(self, Self::Answered(404 | 410, _)) && !self.is_missing_bucket()
     }
 
-    fn is_missing_bucket(&self) -> bool {
+    pub(super) fn is_missing_bucket(&self) -> bool {
         matches!(self, Self::Answered(_, Some(it)) if it == "NoSuchBucket" || it == "ContainerNotFound")
     }
 
-    /// Whether the condition of a write did not hold.
-    pub fn is_conflict(&self) -> bool {
+    /// Whether a conditional write was rejected.
+    pub(crate) fn is_conflict(&self) -> bool {
         matches!(self, Self::Answered(304 | 409 | 412, _))
-    }
-
-    pub(super) fn explain(&self, action: &str, location: &Location, settings: &Settings) -> Error {
-        let server = settings.endpoint().map_or("the server".into(), |it| format!("`{it}`"));
-        let cause = match self {
-            _ if self.is_missing_bucket() => format!("there is no bucket `{}`", settings.host),
-            Self::Answered(404, _) if !settings.scheme.is_web() => "it does not exist".into(),
-            _ => self.cause(&server, settings),
-        };
-        let is_absent = matches!(self, Self::Answered(404 | 410, _));
-        let kind = if is_absent { ErrorKind::NotFound } else { ErrorKind::Io };
-        let message = format!("cannot {action} `{location}`: {}", settings.scrubbed(&cause));
-        match self.hint(settings) {
-            Some(hint) => Error::new(kind, message).with_hint(hint),
-            None => Error::new(kind, message),
-        }
-    }
-
-    fn cause(&self, server: &str, settings: &Settings) -> String {
-        match self {
-            Self::Answered(status, code) => {
-                let reason =
-                    StatusCode::from_u16(*status).ok().and_then(|it| it.canonical_reason());
-                let code =
-                    code.as_ref().map(|it| format!(" ({})", excerpt(it))).unwrap_or_default();
-                format!("{server} answered {status} {}{code}", reason.unwrap_or("Error"))
-            }
-            Self::Unreachable(cause) => format!("{server} cannot be reached: {cause}"),
-            Self::Broken(cause) => format!("the connection to {server} broke: {cause}"),
-            Self::Stalled => format!("{server} was silent for {:?}", settings.timeout),
-            Self::Changed => "it was replaced after it was opened".into(),
-            Self::NoCredentials(cause) => {
-                format!("getting credentials failed: {}", cause.cause("their source", settings))
-            }
-            Self::Refused(cause) => cause.clone(),
-        }
-    }
-
-    fn hint(&self, settings: &Settings) -> Option<&'static str> {
-        let code = if let Self::Answered(_, Some(code)) = self { code.as_str() } else { "" };
-        Some(match (self, code) {
-            (Self::Changed, _) => "run again when nothing writes to it",
-            _ if self.is_passing() => {
-                "check the address and the network; TRAINIO_STORAGE_RETRIES and \
-                 TRAINIO_STORAGE_TIMEOUT set how long trainio keeps trying"
-            }
-            _ if settings.scheme.is_web() => return None,
-            (Self::NoCredentials(_), _) if settings.plan.is_some() => {
-                "check the profile or the variables that name the credentials; an SSO session is \
-                 renewed with `aws sso login`"
-            }
-            _ if self.is_missing_bucket() => "check its name and the endpoint, or create it",
-            (_, "InvalidAccessKeyId") => "the access key id is wrong, or is for another endpoint",
-            (_, "SignatureDoesNotMatch") => "the secret key is wrong",
-            (_, "ExpiredToken") => "the credentials have expired; renew them",
-            (_, "RequestTimeTooSkewed") => "set this machine's clock",
-            (Self::Answered(301, _), _) | (_, "AuthorizationHeaderMalformed") => {
-                "the bucket is in another region; set AWS_REGION or the option `region`"
-            }
-            (Self::Answered(401 | 403, _), _) => {
-                "check the credentials; reading takes the rights to get and list, and writing also \
-                 to put and delete"
-            }
-            (Self::Answered(501, _), _) => {
-                "for a store without conditional writes set AWS_CONDITIONAL_PUT=disabled, and let \
-                 only one job write each output"
-            }
-            _ => return None,
-        })
     }
 }
 
-/// Only so that a failure can pass through the libraries as an error. Users see [`Failure::explain`].
+/// This exists only so that a failure can pass through the libraries as an error. Users see
+/// [`Failure::explain`].
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a request failed")
@@ -173,7 +100,8 @@ impl From<object_store::Error> for Failure {
                 _ => Self::Broken(innermost(http)),
             };
         }
-        // The type that holds the status is private, so its text has to do.
+        // object_store's type that holds the status is private, so the status is parsed from the
+        // message.
         let text = error.to_string();
         let after = |mark: &str| Some(text.split_once(mark)?.1);
         let status = after("non-2xx status code: ").and_then(|it| it.get(..3)?.parse().ok());

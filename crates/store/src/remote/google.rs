@@ -1,11 +1,11 @@
-//! The variables and the login that Google's own libraries go by.
+//! Reads the environment variables and the gcloud login that Google's own libraries use.
 
 use std::path::Path;
 
 use trainio_core::{Error, Result};
 
-use super::options::{INSTANCE_ROLE, IS_COMPLETE, Values};
-use super::settings::{has_proof, is_on};
+use super::credentials::has_credentials;
+use super::values::{INSTANCE_ROLE, IS_COMPLETE, Values, is_on};
 
 pub(super) const ENDPOINT: &str = "google_base_url";
 const LOGIN_FILE: &str = "application_default_credentials.json";
@@ -28,7 +28,7 @@ pub(super) fn resolve(values: &mut Values, options: &Values, variables: &Values)
         ))
         .with_hint("leave the option out, or run `gcloud auth application-default revoke`"));
     }
-    if !has_proof(values) {
+    if !has_credentials(values) {
         let login = variables.get("CLOUDSDK_CONFIG").cloned().or(usual).and_then(login_in);
         values.extend(login.map(|file| ("google_application_credentials".to_owned(), file)));
     }
@@ -41,7 +41,8 @@ fn endpoint(variables: &Values) -> Option<String> {
         let domain = variables.get("GOOGLE_CLOUD_UNIVERSE_DOMAIN")?;
         return Some(format!("https://storage.{domain}"));
     };
-    // That path is the JSON API's. object_store speaks the XML API, at the server's root.
+    // `/storage/v1` is the path of the JSON API. object_store uses the XML API, at the server's
+    // root.
     let url = url.trim_end_matches('/').trim_end_matches("/storage/v1");
     Some(if url.contains("://") { url.to_owned() } else { format!("http://{url}") })
 }

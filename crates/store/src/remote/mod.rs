@@ -1,34 +1,57 @@
 //! Object stores and web servers, behind the same blocking calls as local files.
 //!
-//! An [`Address`] names a bucket or host, and carries the options for it. Those, the environment
-//! and any profile give `Settings`, which choose a client. A [`Link`] is that client aimed at one
-//! key, and retries its requests. All threads, connections and locks belong to a `Process`, which
-//! a forked child never touches: it makes its own.
+//! An [`Address`] names a bucket or host, and carries the options for it. Those options, the
+//! environment and any profile resolve to `Settings`, which select a client. A [`Handle`] pairs
+//! that client with one key, and retries its requests. All threads, connections and locks belong to
+//! a `Process`. A forked child never touches its parent's, and creates its own.
 
 mod address;
+mod answer;
 mod aws;
 mod azure;
 mod cache;
 mod client;
+mod credentials;
+mod explain;
 mod failure;
 mod google;
+mod handle;
+mod held_ranges;
 mod lease;
-mod link;
 mod object;
+mod objects;
 mod odd_keys;
 mod options;
+mod portable;
+mod prefetch;
 mod process;
 mod read_ahead;
+mod replace;
+mod request_limit;
+mod scheme;
+mod secrets;
 mod settings;
+mod staged;
+mod task;
 mod upload;
-pub(crate) mod vault;
+mod values;
+mod variables;
+mod vault;
 mod web;
+mod whole_file;
 
-pub use address::without_secrets;
-pub(crate) use address::{Address, ids_in, with_secrets_inline};
-pub(crate) use lease::{delete, release_all};
-pub(crate) use link::{Link, Status};
+pub(crate) use address::Address;
+pub(crate) use handle::Handle;
+use handle::Status;
+pub(crate) use lease::release_all;
 pub(crate) use object::{Object, prefetch};
+pub(crate) use objects::{copy_in_bucket, delete_all, files_below, kind, open, read};
 pub use options::StorageOptions;
-pub(crate) use process::{lock, wait};
-pub(crate) use upload::{SentParts, Upload, spool_folder};
+pub use prefetch::{Fetcher, Prefetch};
+pub(crate) use process::wait;
+pub(crate) use replace::listing;
+pub(crate) use secrets::with_secrets_inline;
+pub use secrets::{export_secrets, import_secrets, without_secrets};
+pub(crate) use staged::{begin_upload, publish, spool};
+pub(crate) use task::lock;
+pub(crate) use upload::{Upload, spool_folder};

@@ -1,11 +1,11 @@
-//! Keys that are no path: those with `//`, `.`, `..` or a control character.
+//! Keys that are not valid paths: those with `//`, `.`, `..` or a control character.
 //!
 //! Other programs write such keys, and object_store fails a whole listing on one of them. So a
 //! layer under it escapes them in each listing, and restores them in each request.
 //!
-//! An escape is [`MARK`], alone after an empty part or after `..`, and followed by two hex
-//! digits for a control character. It comes before a single dot, so that what is in `data/./` is
-//! not taken for hidden.
+//! Escapes use [`MARK`], written `M` here. An empty part becomes `M`, `..` becomes `..M`, and a
+//! control character becomes `M` and two hex digits. A single dot becomes `M.`, so that the files
+//! in `data/./` do not count as hidden.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -83,11 +83,11 @@ impl Service {
             return Err(refused());
         }
         *request.uri_mut() = url.parse().map_err(|_| refused())?;
-        let proof = request.headers().get(AUTHORIZATION).map(|it| it.as_bytes());
-        if proof.is_none_or(|proof| proof.starts_with(b"Bearer")) {
+        let authorization = request.headers().get(AUTHORIZATION).map(|it| it.as_bytes());
+        if authorization.is_none_or(|authorization| authorization.starts_with(b"Bearer")) {
             return Ok(());
         }
-        // The signature covers the path.
+        // The signature covers the path, so the request must be signed again.
         let (provider, region) = self.connector.signer.get().ok_or_else(refused)?;
         let keys = provider.get_credential().await?;
         Ok(AwsAuthorizer::new(&keys, "s3", region).try_authorize(request, None)?)
@@ -98,7 +98,7 @@ pub(super) fn is_escaped(key: &str) -> bool {
     key.contains(MARK)
 }
 
-/// The failure of a request that cannot name its key.
+/// The failure of a request whose key cannot be put in a URL.
 pub(super) fn refused() -> Failure {
     Failure::Refused("its key has `//`, `.`, `..` or a control character; rename the object".into())
 }
@@ -132,7 +132,8 @@ fn escape_all(listing: &str) -> String {
     escaped
 }
 
-/// `key` is XML text, in which a control character may also be a reference such as `&#xD;`.
+/// Escapes one key. It is XML text, in which a control character may also be a reference such as
+/// `&#xD;`.
 fn escape(key: &str) -> Cow<'_, str> {
     let is_plain = !key.contains(|it: char| it.is_ascii_control() || it == '&')
         && !key.trim_end_matches('/').split('/').any(|part| matches!(part, "" | "." | ".."))

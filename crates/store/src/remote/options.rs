@@ -10,47 +10,27 @@ use serde_json::{Map, Value, json};
 use trainio_core::display::excerpt;
 use trainio_core::{Error, Result};
 
-use super::address::{Address, Scheme};
-use super::{aws, azure, vault};
-
-/// Options of one scheme, each under the name that object_store prefers.
-pub(crate) type Values = BTreeMap<String, String>;
-
-pub(super) const TIMEOUT: &str = "timeout";
-pub(super) const RETRIES: &str = "retries";
-pub(super) const PART_SIZE: &str = "part_size";
-pub(super) const INSTANCE_ROLE: &str = "instance_role";
-pub(super) const PROFILE: &str = "profile";
-pub(super) const USER: &str = "url_user";
-pub(super) const PASSWORD: &str = "url_password";
-pub(super) const QUERY: &str = "url_query";
-/// Stands for secrets that are kept in the [vault].
-pub(super) const CREDENTIALS_ID: &str = "credentials_id";
-/// Set on options that were resolved for a worker, whose own environment must not change them.
-pub(super) const IS_COMPLETE: &str = "is_complete";
-/// The names of the settings that an AWS profile gave, which do not apply to another profile.
-pub(super) const FROM_PROFILE: &str = "from_profile";
-/// The prefix of an option that is an HTTP header.
-pub(super) const HEADER: &str = "header:";
+use super::credentials::{is_credential, names_identity};
+use super::scheme::Scheme;
+use super::values::{
+    ADDRESSING_STYLE, CONTAINER_TOKEN, CREDENTIALS_ID, EXTERNAL_ID, FROM_PROFILE, HEADER,
+    INSTANCE_ROLE, IS_COMPLETE, LOAN, PART_SIZE, PROFILE, RETRIES, TIMEOUT, USE_ACCELERATE,
+    USE_DUALSTACK, USE_FIPS, Values, is_on,
+};
+use super::{azure, vault};
 
 /// Settings of AWS's own tools that object_store does not have.
-const AWS_OPTIONS: [&str; 7] = [
-    aws::ADDRESSING_STYLE,
-    aws::USE_ACCELERATE,
-    aws::USE_DUALSTACK,
-    aws::USE_FIPS,
-    aws::EXTERNAL_ID,
-    aws::CONTAINER_TOKEN,
-    aws::LOAN,
-];
+const AWS_OPTIONS: [&str; 7] =
+    [ADDRESSING_STYLE, USE_ACCELERATE, USE_DUALSTACK, USE_FIPS, EXTERNAL_ID, CONTAINER_TOKEN, LOAN];
 
 /// Credentials and settings for object stores. They are never shown.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct StorageOptions(BTreeMap<Scheme, Values>);
 
 impl StorageOptions {
-    /// Reads an object of options. One under a scheme's name, as in `{"s3": {...}}`, is for that
-    /// scheme alone. Any other is for each scheme that has an option of that name.
+    /// Reads a JSON object of options. An option under a scheme's name, as in `{"s3": {...}}`,
+    /// applies to that scheme alone. Any other applies to each scheme that has an option of that
+    /// name.
     pub fn from_json(options: &Value) -> Result<Self> {
         let mut all = Self::default();
         match options {
@@ -59,19 +39,6 @@ impl StorageOptions {
             _ => return Err(Error::usage("storage options must be a mapping")),
         }
         Ok(all)
-    }
-
-    /// These options with what this process finds in its environment and profiles, as JSON for a
-    /// process that has neither. It holds the secrets.
-    pub fn to_portable_json(&self) -> Value {
-        let resolved = |scheme: Scheme| {
-            let address = Address::new(scheme, String::new(), self.of(scheme));
-            // Where no keys can be fetched now, a worker still gets the server and the profile.
-            let values = address.portable().map(|it| it.options);
-            let values = values.or_else(|_| address.settings().map(|it| it.values));
-            (scheme.name().to_owned(), json!(values.unwrap_or(address.options)))
-        };
-        Scheme::ALL.into_iter().map(resolved).collect::<Map<_, _>>().into()
     }
 
     /// These options as JSON that may be saved, with an id in place of their secrets.
@@ -134,6 +101,24 @@ impl fmt::Debug for StorageOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("StorageOptions").finish_non_exhaustive()
     }
+}
+
+/// Overrides the options in `lower` with those in `upper`. The credentials come from one of the
+/// two, and are never mixed.
+pub(super) fn overlay(lower: &mut Values, upper: Values) {
+    if upper.contains_key(PROFILE) {
+        let of_profile = lower.remove(FROM_PROFILE).unwrap_or_default();
+        lower.retain(|name, _| name != IS_COMPLETE && !of_profile.split(' ').any(|it| it == name));
+    }
+    if names_identity(&upper) || upper.contains_key(CREDENTIALS_ID) {
+        // On Azure, a client id chooses among the identities of the machine.
+        let keeps_client = is_on(&upper, INSTANCE_ROLE);
+        lower.retain(|name, _| {
+            !is_credential(name) || keeps_client && name == "azure_storage_client_id"
+        });
+    }
+    azure::remove_conflicts(lower, &upper);
+    lower.extend(upper);
 }
 
 fn section(name: &str) -> Option<Scheme> {

@@ -1,54 +1,60 @@
 //! The threads and connections of this process.
 //!
-//! A forked child inherits sockets that its parent still uses, locks as they stood, and no thread.
-//! So all of that hangs on one pointer, and a child that finds its parent's there leaves it be.
+//! A forked child inherits sockets that its parent still uses, locks in whatever state they were,
+//! and no threads. So all such state is behind one pointer. A child that finds its parent's state
+//! there leaves it untouched, and creates its own.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasher, RandomState};
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::atomic::{AtomicPtr, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::task::{Context, Poll};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
-use std::{panic, process, ptr};
+use std::{process, ptr};
 
-use futures::FutureExt;
 use futures::executor::block_on;
 use tokio::runtime::{Builder, Runtime};
-use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use trainio_core::{Error, Result, interrupt, parallel};
 
-use super::aws::{Plan, Renewing};
+use super::aws::{CredentialChain, RenewingKeys};
 use super::cache::BlockCache;
-use super::client::Client;
+use super::client::{Client, Transport};
+use super::held_ranges::HeldRanges;
 use super::lease::Leases;
 use super::read_ahead::Streams;
 use super::settings::Settings;
+use super::task::{Task, lock, random};
+use super::web;
+
+/// The cache of clients is cleared at this size, because a column of URLs may name millions of
+/// hosts.
+const MAX_CLIENTS: usize = 256;
+const MAX_CHAINS: usize = 256;
 
 static CURRENT: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
 
 pub(super) struct Process {
     id: u32,
-    /// Tells this process from every other, on any machine.
+    /// A random number that distinguishes this process from every other, on any machine.
     pub token: u64,
     runtime: Runtime,
     pub clients: Mutex<HashMap<Settings, Arc<Client>>>,
-    pub aws_keys: Mutex<HashMap<Plan, Arc<Renewing>>>,
-    pub web: OnceLock<Result<reqwest::Client>>,
-    pub blocks: OnceLock<Result<BlockCache>>,
+    aws_keys: Mutex<HashMap<CredentialChain, Arc<RenewingKeys>>>,
+    web: OnceLock<Result<reqwest::Client>>,
+    blocks: OnceLock<Result<BlockCache>>,
+    pub held_ranges: HeldRanges,
     pub streams: Mutex<Streams>,
     pub leases: Mutex<Leases>,
 }
 
 impl Process {
     /// `None` until this process has used remote storage.
-    pub fn started() -> Option<&'static Self> {
+    pub(super) fn started() -> Option<&'static Self> {
         // SAFETY: the pointer is null or comes from a box that is never freed once it is stored.
         unsafe { CURRENT.load(Ordering::Acquire).as_ref() }.filter(|it| it.is_current())
     }
 
-    pub fn current() -> Result<&'static Self> {
+    pub(super) fn current() -> Result<&'static Self> {
         loop {
             let seen = CURRENT.load(Ordering::Acquire);
             if let Some(process) = Self::started() {
@@ -77,25 +83,59 @@ impl Process {
             aws_keys: Mutex::default(),
             web: OnceLock::new(),
             blocks: OnceLock::new(),
+            held_ranges: HeldRanges::new(),
             streams: Mutex::default(),
             leases: Mutex::default(),
         })
     }
 
-    pub fn is_current(&self) -> bool {
+    pub(super) fn is_current(&self) -> bool {
         self.id == process::id()
     }
 
+    /// The cached client for `settings`, which is built on first use.
+    pub(super) fn client(&'static self, settings: Settings) -> Result<Arc<Client>> {
+        let mut clients = lock(&self.clients);
+        if let Some(client) = clients.get(&settings) {
+            return Ok(client.clone());
+        }
+        let transport = match settings.scheme.is_web() {
+            true => Transport::Web(self.web.get_or_init(web::client).clone()?),
+            false => {
+                Transport::store(&settings, settings.chain.as_ref().map(|it| self.aws_keys(it)))?
+            }
+        };
+        if clients.len() == MAX_CLIENTS {
+            clients.clear();
+        }
+        let client = Client { settings: settings.clone(), transport, has_answered: false.into() };
+        Ok(clients.entry(settings).or_insert(client.into()).clone())
+    }
+
+    /// The keys from `chain`, which all buckets of this process share.
+    pub(super) fn aws_keys(&'static self, chain: &CredentialChain) -> Arc<RenewingKeys> {
+        let mut all = lock(&self.aws_keys);
+        if all.len() == MAX_CHAINS {
+            all.clear();
+        }
+        let new = || Arc::new(RenewingKeys::new(&self.runtime, chain));
+        all.entry(chain.clone()).or_insert_with(new).clone()
+    }
+
+    pub(super) fn block_cache(&self) -> Result<&BlockCache> {
+        self.blocks.get_or_init(BlockCache::open).as_ref().map_err(Error::clone)
+    }
+
     /// Starts `work` in the background.
-    pub fn spawn<T: Send + 'static>(
+    pub(super) fn spawn<T: Send + 'static>(
         &self,
         work: impl Future<Output = T> + Send + 'static,
     ) -> Task<T> {
-        Task(self.runtime.spawn(work))
+        Task::spawn(&self.runtime, work)
     }
 
-    /// Runs `work` on this thread for `limit` at most, deaf to interrupts.
-    pub fn run_for<T>(&self, limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+    /// Runs `work` on this thread for `limit` at most, ignoring interrupts.
+    pub(super) fn run_for<T>(&self, limit: Duration, work: impl Future<Output = T>) -> Option<T> {
         let _inside = self.runtime.enter();
         block_on(timeout(limit, work)).ok()
     }
@@ -110,32 +150,4 @@ pub(crate) fn wait<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
             None => interrupt::check()?,
         }
     }
-}
-
-/// Work in the background, which stops when this is dropped.
-pub(super) struct Task<T>(JoinHandle<T>);
-
-impl<T> Future for Task<T> {
-    type Output = T;
-
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
-        // Only a drop cancels the task, so an error here is a panic.
-        let unwind = |error: tokio::task::JoinError| panic::resume_unwind(error.into_panic());
-        self.0.poll_unpin(context).map(|joined| joined.unwrap_or_else(unwind))
-    }
-}
-
-impl<T> Drop for Task<T> {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
-}
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// A forked child inherits the hasher's keys, so its process id goes in too.
-pub(super) fn random() -> u64 {
-    RandomState::new().hash_one(process::id())
 }

@@ -1,12 +1,11 @@
-//! Notices reads that follow one another, and fetches what comes next.
+//! Detects sequential reads, and fetches ahead of them.
 //!
-//! A [`Source`](crate::Source) has no cursor, so streams are told apart by where they stand. That
-//! also serves threads that take turns on one range. The longer a stream has run, the further it
-//! is read ahead, so a look at a header costs nothing extra.
+//! An [`OpenFile`](crate::OpenFile) has no cursor, so streams of sequential reads are told apart by
+//! their offsets. This also works for several threads that read one range in turn. The longer a
+//! stream has run, the further ahead it is fetched, so reading only a header costs nothing extra.
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -14,8 +13,7 @@ use futures::FutureExt;
 use futures::future::Shared;
 use trainio_core::Result;
 
-use super::Object;
-use super::process::{Process, Task};
+use super::task::Task;
 use crate::Fingerprint;
 
 /// What all streams of a process may hold together.
@@ -25,9 +23,11 @@ const MAX_STREAMS: usize = 256;
 const MIN_RUN_BYTES: u64 = 256 << 10;
 const MAX_AHEAD_BYTES: u64 = 32 << 20;
 const MAX_CHUNK_BYTES: u64 = 4 << 20;
-/// Threads that take turns do not arrive in order.
+/// This much is kept behind the latest read, because threads that share a stream do not read in
+/// order.
 const KEPT_BEHIND_BYTES: u64 = 4 << 20;
-/// A buffered reader of a header overshoots, and what follows is then read from further back.
+/// A read this far back still continues a stream, because a buffered reader reads past a header,
+/// and the next read starts where the header ends.
 const STEP_BACK_BYTES: u64 = 16 << 10;
 const IDLE: Duration = Duration::from_secs(30);
 
@@ -41,7 +41,7 @@ struct Stream {
     object: Fingerprint,
     /// What has been read so far.
     run: Range<u64>,
-    /// They adjoin.
+    /// The chunks that are fetched ahead, in order and without gaps.
     chunks: VecDeque<Chunk>,
     last_read: Instant,
 }
@@ -63,39 +63,38 @@ impl Stream {
     }
 }
 
-/// From the one that was read longest ago.
+/// The streams of a process, least recently read first.
 #[derive(Default)]
 pub(super) struct Streams(VecDeque<Stream>);
 
 impl Streams {
-    /// The chunks that cover `range`, or none if the read is not part of a stream.
-    pub fn read(
+    /// The chunks that cover `range`, or none if the read is not part of a stream. `fetch` starts
+    /// the download of one chunk.
+    pub(super) fn read(
         &mut self,
-        process: &Process,
-        object: &Arc<Object>,
+        object: Fingerprint,
+        object_bytes: u64,
         range: &Range<u64>,
         known_end: Option<u64>,
+        fetch: impl Fn(Range<u64>) -> Task<Result<Bytes>>,
     ) -> Vec<Chunk> {
         self.0.retain(|stream| stream.last_read.elapsed() < IDLE);
-        let mut stream = self.take(object.id, range.start);
+        let mut stream = self.take(object, range.start);
         let num_busy = self.0.iter().filter(|stream| !stream.chunks.is_empty()).count() as u64;
         let share = (MAX_BYTES / 2 / (num_busy + 1)).min(MAX_AHEAD_BYTES);
         let (ahead, end) = match known_end {
             Some(end) => (end - range.start, end),
-            None if stream.run.end - stream.run.start < MIN_RUN_BYTES => {
-                (0, object.status.num_bytes)
-            }
-            None => (4 * (stream.run.end - stream.run.start), object.status.num_bytes),
+            None if stream.run.end - stream.run.start < MIN_RUN_BYTES => (0, object_bytes),
+            None => (4 * (stream.run.end - stream.run.start), object_bytes),
         };
         let ahead = if ahead < MIN_RUN_BYTES { 0 } else { ahead.min(share) };
 
         let chunk_bytes = (ahead / 4).clamp(MIN_RUN_BYTES, MAX_CHUNK_BYTES);
         let mut start = stream.chunks.back().map_or(range.start, |last| last.range.end);
         while (ahead > 0 || !stream.chunks.is_empty()) && start < end.min(range.end + ahead) {
-            let (object, range) = (object.clone(), start..end.min(start + chunk_bytes));
+            let range = start..end.min(start + chunk_bytes);
             start = range.end;
-            let wanted = range.clone();
-            let bytes = process.spawn(async move { object.fetch(wanted).await }).shared();
+            let bytes = fetch(range.clone()).shared();
             stream.chunks.push_back(Chunk { range, bytes });
         }
         let overlaps = |it: &&Chunk| it.range.start < range.end && range.start < it.range.end;
@@ -109,8 +108,8 @@ impl Streams {
     }
 
     /// Drops what was fetched for `object`, so that a failure is not remembered.
-    pub fn forget(&mut self, object: &Object) {
-        self.0.retain(|stream| stream.object != object.id);
+    pub(super) fn forget(&mut self, object: Fingerprint) {
+        self.0.retain(|stream| stream.object != object);
     }
 
     fn take(&mut self, object: Fingerprint, offset: u64) -> Stream {

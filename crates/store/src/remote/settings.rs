@@ -1,63 +1,32 @@
-//! From options, variables and profiles to what a client is built with.
+//! Resolves options, environment variables and profiles into the settings of a client.
 //!
-//! With no credentials, object_store asks the cloud's metadata address, and keeps asking. So it
-//! is given no settings but these, which hold credentials unless an instance role was asked for.
+//! Without credentials, object_store asks the cloud's metadata service, and keeps retrying. So it
+//! is given only these settings, which always hold credentials unless the user asked for an
+//! instance role.
 
-use std::env;
+use std::borrow::Cow;
 use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::Duration;
 
 use reqwest::Url;
-use trainio_core::{Error, ErrorKind, Result};
+use trainio_core::{Error, Result};
 
-use super::address::{Address, Scheme};
-use super::options::{
-    CREDENTIALS_ID, FROM_PROFILE, INSTANCE_ROLE, IS_COMPLETE, PART_SIZE, PROFILE, RETRIES, TIMEOUT,
-    Values, translate,
+use super::address::Address;
+use super::credentials::{has_credentials, is_credential, refusal};
+use super::options::overlay;
+use super::scheme::Scheme;
+use super::values::{
+    CREDENTIALS_ID, IS_COMPLETE, LOAN, PART_SIZE, QUERY, RETRIES, TIMEOUT, Values,
 };
+use super::variables::from_variables;
 use super::{aws, azure, google, vault};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const DEFAULT_RETRIES: u32 = 8;
 
-/// Each line is one way to prove who we are, and has all that it needs.
-const PROOFS: &[&[&str]] = &[
-    &["aws_access_key_id", "aws_secret_access_key"],
-    &["aws_web_identity_token_file", "aws_role_arn"],
-    &["aws_container_credentials_relative_uri"],
-    &["aws_container_credentials_full_uri"],
-    &[aws::LOAN],
-    &["google_service_account"],
-    &["google_service_account_key"],
-    &["google_application_credentials"],
-    &["google_bearer_token"],
-    &["azure_storage_account_key"],
-    &["azure_storage_sas_key"],
-    &["azure_storage_token"],
-    &["azure_storage_client_secret", "azure_storage_client_id", "azure_storage_tenant_id"],
-    &["azure_federated_token_file", "azure_storage_client_id", "azure_storage_tenant_id"],
-];
-/// These belong to one of those ways, but it does not need them.
-const EXTRAS: [&str; 6] = [
-    PROFILE,
-    CREDENTIALS_ID,
-    "aws_session_token",
-    "aws_container_authorization_token_file",
-    aws::CONTAINER_TOKEN,
-    "azure_credential_type",
-];
-/// Each of these is a way by itself, if it is true.
-const SWITCHES: [&str; 6] = [
-    INSTANCE_ROLE,
-    "aws_skip_signature",
-    "google_skip_signature",
-    "azure_skip_signature",
-    "azure_use_azure_cli",
-    "azure_storage_use_emulator",
-];
 const ENDPOINTS: [&str; 3] = [aws::ENDPOINT, google::ENDPOINT, azure::ENDPOINT];
-/// The least and the most that S3 takes as a part of an upload.
+/// The smallest and the largest part of a multipart upload that S3 accepts.
 const PART_BYTES: RangeInclusive<u64> = 5 << 20..=5 << 30;
 
 /// All that a client depends on.
@@ -71,86 +40,70 @@ pub(super) struct Settings {
     pub retries: u32,
     pub part_bytes: Option<u64>,
     /// For S3, where keys that expire come from.
-    pub plan: Option<aws::Plan>,
+    pub chain: Option<aws::CredentialChain>,
 }
 
-/// The variables that bear on storage.
-pub(super) fn variables() -> Values {
-    let is_ours = |name: &str| {
-        let prefixes = ["AWS_", "GOOGLE_", "CLOUDSDK_", "AZURE_", "TRAINIO_"];
-        ["HOME", "STORAGE_EMULATOR_HOST"].contains(&name)
-            || prefixes.iter().any(|it| name.starts_with(it))
-    };
-    let all = env::vars_os();
-    let all = all.filter_map(|(name, it)| name.into_string().ok().zip(it.into_string().ok()));
-    all.filter(|(name, value)| is_ours(name) && !value.is_empty()).collect()
-}
-
-/// Puts `upper` over `lower`. Credentials come from one of them, never a part from each.
-pub(super) fn lay_over(lower: &mut Values, upper: Values) {
-    if upper.contains_key(PROFILE) {
-        let of_profile = lower.remove(FROM_PROFILE).unwrap_or_default();
-        lower.retain(|name, _| name != IS_COMPLETE && !of_profile.split(' ').any(|it| it == name));
+impl Address {
+    /// The options with their secrets filled in. A path that was read from a file has only the id
+    /// of its secrets. This fails until the process is given the same secrets, and never uses
+    /// others in their place.
+    pub(super) fn usable_options(&self) -> Result<Cow<'_, Values>> {
+        if !self.options.contains_key(CREDENTIALS_ID) {
+            return Ok(Cow::Borrowed(&self.options));
+        }
+        let mut options = self.options.clone();
+        let mut bare = Self::new(self.scheme, self.host.clone(), options.clone());
+        bare.options.retain(|name, _| name != CREDENTIALS_ID && name != IS_COMPLETE);
+        if let Ok(Settings { mut values, .. }) = Settings::resolve(&bare, self.variables()) {
+            // The missing secrets may be in the environment or a profile. What is found there is
+            // registered in the vault both in full and as credentials alone, since the id may stand
+            // for either.
+            vault::conceal(&values);
+            values.retain(|name, _| is_credential(name));
+            vault::conceal(&values);
+        }
+        vault::reveal(&mut options);
+        if !options.contains_key(CREDENTIALS_ID) {
+            return Ok(Cow::Owned(options));
+        }
+        let url = self.shown(Path::new(""));
+        Err(refusal(format!(
+            "this process lacks the credentials that the path to `{url}` was made with"
+        ))
+        .with_hint(
+            "strings and saved files hold no credentials; give the same ones in variables or in \
+             any `storage.Path`, or others with `storage.Path(path, options)`",
+        ))
     }
-    if names_identity(&upper) || upper.contains_key(CREDENTIALS_ID) {
-        // On Azure, a client id chooses among the identities of the machine.
-        let keeps_client = is_on(&upper, INSTANCE_ROLE);
-        lower.retain(|name, _| {
-            !is_credential(name) || keeps_client && name == "azure_storage_client_id"
-        });
+
+    /// Resolves the settings. Profiles are read each time, so that a long job picks up renewed
+    /// keys.
+    pub(super) fn settings(&self) -> Result<Settings> {
+        Settings::resolve(self, self.variables())
     }
-    azure::make_room(lower, &upper);
-    lower.extend(upper);
-}
 
-pub(super) fn is_credential(name: &str) -> bool {
-    EXTRAS.contains(&name)
-        || SWITCHES.contains(&name)
-        || PROOFS.iter().any(|proof| proof.contains(&name))
-}
-
-pub(super) fn names_identity(values: &Values) -> bool {
-    let has = |name: &str| values.contains_key(name);
-    has(PROFILE)
-        || has("aws_secret_access_key")
-        || PROOFS.iter().any(|proof| has(proof[0]))
-        || SWITCHES.iter().any(|name| is_on(values, name))
-}
-
-pub(super) fn has_proof(values: &Values) -> bool {
-    PROOFS.iter().any(|proof| proof.iter().all(|name| values.contains_key(*name)))
-        || SWITCHES.iter().any(|name| is_on(values, name))
-}
-
-pub(super) fn is_on(values: &Values, name: &str) -> bool {
-    values.get(name).is_some_and(|value| is_true(value))
-}
-
-pub(super) fn is_true(value: &str) -> bool {
-    ["1", "true", "yes", "on"].contains(&&*value.to_ascii_lowercase())
-}
-
-/// An error for credentials that are missing or cannot be used.
-pub(super) fn refusal(message: String) -> Error {
-    Error::new(ErrorKind::Io, message)
+    /// Text that distinguishes this bucket from one of the same name on another server.
+    pub(crate) fn identity(&self) -> String {
+        let server = self.settings().map(|settings| settings.server()).unwrap_or_default();
+        let options = self.usable_options().unwrap_or(Cow::Borrowed(&self.options));
+        let query = options.get(QUERY).map_or("", String::as_str);
+        format!("{} {server} {} {query}", self.scheme.name(), self.host)
+    }
 }
 
 impl Settings {
-    pub fn resolve(address: &Address, variables: &Values) -> Result<Self> {
+    pub(super) fn resolve(address: &Address, variables: &Values) -> Result<Self> {
         let scheme = address.scheme;
         let mut options = address.usable_options()?.into_owned();
         // One client serves a web server whatever the URL's query or password.
         options.retain(|name, _| !scheme.is_web() || [TIMEOUT, RETRIES].contains(&name.as_str()));
         // A worker's variables must not change the server. They only serve to renew lent keys.
         let is_complete = options.contains_key(IS_COMPLETE);
-        let visible = if is_complete && !options.contains_key(aws::LOAN) {
-            &Values::new()
-        } else {
-            variables
-        };
+        let visible =
+            if is_complete && !options.contains_key(LOAN) { &Values::new() } else { variables };
         let mut values = from_variables(scheme, variables)?;
         values.retain(|name, _| !is_complete || [TIMEOUT, RETRIES].contains(&name.as_str()));
-        lay_over(&mut values, options.clone());
+        overlay(&mut values, options.clone());
 
         let seconds = |text: &str| Duration::try_from_secs_f64(text.parse().ok()?).ok();
         let seconds =
@@ -163,63 +116,46 @@ impl Settings {
         let part_bytes =
             number(&values, PART_SIZE, bytes, "a number of bytes, from 5 MiB to 5 GiB")?;
 
-        let mut plan = None;
+        let mut chain = None;
         match scheme {
-            Scheme::S3 => plan = aws::resolve(&mut values, &options, visible, timeout)?,
+            Scheme::S3 => {
+                chain = match aws::Loan::in_values(&values)? {
+                    Some(loan) => {
+                        let lender = Address::new(scheme, String::new(), loan.options.clone());
+                        let own = Self::resolve(&lender, visible).ok().and_then(|it| it.chain);
+                        Some(loan.into_chain(own, timeout))
+                    }
+                    None => aws::resolve(&mut values, &options, visible, timeout)?,
+                }
+            }
             Scheme::Google => google::resolve(&mut values, &options, visible)?,
             Scheme::Azure => azure::resolve(&mut values)?,
             Scheme::Http | Scheme::Https => {}
         }
-        if !scheme.is_web() && plan.is_none() && !has_proof(&values) {
+        if !scheme.is_web() && chain.is_none() && !has_credentials(&values) {
             return Err(no_credentials(address));
         }
         check(&values)?;
-        Ok(Self { scheme, host: address.host.clone(), values, timeout, retries, part_bytes, plan })
+        Ok(Self { scheme, host: address.host.clone(), values, timeout, retries, part_bytes, chain })
     }
 
-    /// The server that is asked in place of the cloud's own.
-    pub fn endpoint(&self) -> Option<&str> {
+    /// The custom endpoint, if one replaces the cloud's default.
+    pub(super) fn endpoint(&self) -> Option<&str> {
         ENDPOINTS.iter().find_map(|name| self.values.get(*name)).map(String::as_str)
     }
 
-    /// Where bucket names are unique.
-    pub fn server(&self) -> String {
+    /// The scope in which bucket names are unique: the endpoint and, on Azure, the account.
+    pub(super) fn server(&self) -> String {
         let account = self.values.get(azure::ACCOUNT).map_or("", String::as_str);
         format!("{}{account}", self.endpoint().unwrap_or_default())
     }
 
-    /// `text` from another program, less any secret of ours that it quotes.
-    pub fn scrubbed(&self, text: &str) -> String {
+    /// `text` from another program, with any of these settings' secrets masked.
+    pub(super) fn scrubbed(&self, text: &str) -> String {
         let secrets =
             self.values.iter().filter(|(name, it)| vault::is_secret(name, it) && it.len() > 5);
         secrets.fold(text.to_owned(), |text, (_, secret)| text.replace(secret, "***"))
     }
-}
-
-pub(super) fn from_variables(scheme: Scheme, variables: &Values) -> Result<Values> {
-    let prefix = match scheme {
-        Scheme::S3 => "AWS_",
-        Scheme::Google => "GOOGLE_",
-        _ => "AZURE_",
-    };
-    let (mut values, mut connection) = (Values::new(), Values::new());
-    // By name, `AWS_REGION` comes after `AWS_DEFAULT_REGION`, and `AWS_ENDPOINT_URL_S3` last.
-    for (name, value) in variables {
-        let name = match name.as_str() {
-            "TRAINIO_STORAGE_TIMEOUT" => TIMEOUT.to_owned(),
-            "TRAINIO_STORAGE_RETRIES" => RETRIES.to_owned(),
-            "TRAINIO_STORAGE_PART_SIZE" => PART_SIZE.to_owned(),
-            "TRAINIO_INSTANCE_ROLE" => INSTANCE_ROLE.to_owned(),
-            "AWS_TIMEOUT" | "GOOGLE_TIMEOUT" | "AZURE_TIMEOUT" => continue,
-            _ if name.starts_with(prefix) => name.to_ascii_lowercase(),
-            _ => continue,
-        };
-        let layer = if name.ends_with("connection_string") { &mut connection } else { &mut values };
-        layer.extend(translate(scheme, &name, &value.as_str().into())?.unwrap_or_default());
-    }
-    // As in the Azure CLI, a connection string comes before the other variables.
-    lay_over(&mut values, connection);
-    Ok(values)
 }
 
 fn no_credentials(address: &Address) -> Error {
@@ -240,7 +176,7 @@ fn no_credentials(address: &Address) -> Error {
     ))
 }
 
-/// object_store panics on a value that cannot go in a header or a URL.
+/// Rejects values that cannot go in a header or a URL, on which object_store would panic.
 fn check(values: &Values) -> Result<()> {
     let is_url = |text: &str| {
         let is_plain = |url: Url| url.username().is_empty() && url.query().is_none();

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use aws_lc_rs::pbkdf2;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::options::{CREDENTIALS_ID, HEADER, PROFILE, QUERY, Values};
+use super::values::{CREDENTIALS_ID, HEADER, PROFILE, QUERY, Values};
 
 /// The id is saved in files, so guessing a weak password from it must be slow.
 const NUM_ROUNDS: NonZeroU32 = NonZeroU32::new(10_000).unwrap();
@@ -28,7 +28,8 @@ pub(super) fn is_secret(name: &str, value: &str) -> bool {
     const HARMLESS_ENDS: [&str; 3] = ["_file", "_kms_key_id", "_key_enabled"];
     let is_named_so = WORDS.iter().any(|word| name.contains(word))
         && !HARMLESS_ENDS.iter().any(|end| name.ends_with(end));
-    // Any other option can hold one by mistake: a key file's content, or a URL with a password.
+    // Any other option can hold a secret by mistake, such as a key file's content or a URL with a
+    // password.
     let looks_so = name != PROFILE && value.contains(['{', '@', '?']);
     // fsspec's `token` is a session token on S3, and is read as the name of a key file on Google.
     let is_no_key_file =
@@ -42,7 +43,8 @@ pub(super) fn conceal(options: &Values) -> Values {
     let (mut secrets, mut public): (Values, Values) =
         options.clone().into_iter().partition(|(name, value)| is_secret(name, value));
     if !secrets.is_empty() {
-        // An id that this process cannot look up stays among the secrets, and is not forgotten.
+        // An id that this process cannot resolve is stored with the secrets, so that it is not
+        // lost.
         secrets.extend(public.remove_entry(CREDENTIALS_ID));
         public.insert(CREDENTIALS_ID.to_owned(), keep(secrets));
     }
@@ -64,7 +66,8 @@ fn keep(secrets: Values) -> String {
     if let Some(id) = IDS_BY_SECRETS.get(&text) {
         return id.clone();
     }
-    // A signed query cannot be guessed, and a column may have millions of them.
+    // One round is enough for a signed query, which cannot be guessed. A column of URLs may hold
+    // millions of them.
     let rounds = if secrets.keys().eq([QUERY]) { NonZeroU32::MIN } else { NUM_ROUNDS };
     let mut hash = [0; 16];
     let salt = b"trainio credentials id";

@@ -9,9 +9,9 @@ use reqwest::{Client, Response, Url};
 use trainio_core::{Error, ErrorKind, Result};
 
 use super::Address;
+use super::answer::Answer;
 use super::failure::{Attempt, Failure};
-use super::link::Answer;
-use super::options::{HEADER, PASSWORD, QUERY, USER};
+use super::values::{HEADER, PASSWORD, QUERY, USER};
 use crate::http::{self, MAX_REDIRECTS};
 
 pub(super) fn client() -> Result<Client> {
@@ -34,7 +34,7 @@ async fn send(
         let mut target = url.clone();
         let is_named = url.origin() == named;
         if is_named {
-            // Both fail only for a URL without a host.
+            // These two calls fail only for a URL without a host.
             let _ = target.set_username(option(USER).unwrap_or_default());
             let _ = target.set_password(option(PASSWORD));
         }

@@ -5,7 +5,7 @@
 //! its owner and its state in one step that only one process can win, on any node.
 //!
 //! A journal names only files of its own folder. A replacement that spans folders has a journal in
-//! each, and the state of the first, the leader, decides for all.
+//! each. The first is the leader, whose state decides for the others, its followers.
 
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
@@ -18,21 +18,21 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use trainio_core::{Error, Result};
 
-use crate::held::touch;
+use crate::held_locks::touch;
 use crate::local::{Access, Stamp, found, own_name, remove_file, rename_new, sync_folder};
 use crate::{Versioned, WriterId};
 
 pub(crate) const FOLDER: &str = ".trainio-replacing";
-/// The owner of a journal that a running process could not see through.
+/// The owner in the name of a journal that a process abandoned while it kept running.
 const NO_OWNER: &str = "nobody";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum State {
     /// The writer may still commit.
     Pending,
-    /// The old files must come back.
+    /// The old files must be restored.
     Aborted,
-    /// The new files stand.
+    /// The new files are final.
     Committed,
 }
 
@@ -60,7 +60,8 @@ impl Name {
             .map_or_else(|| Self::Bytes(name.as_encoded_bytes().into()), |it| Self::Text(it.into()))
     }
 
-    /// The way from one folder to another, which holds when both are moved or mounted elsewhere.
+    /// The relative path from one folder to another, which stays valid when both are moved or
+    /// mounted elsewhere.
     fn between(from: &Path, to: &Path) -> Self {
         let num_common = from.iter().zip(to).take_while(|(a, b)| a == b).count();
         let up = from.iter().skip(num_common).map(|_| OsStr::new(".."));
@@ -86,12 +87,18 @@ pub(super) struct Change {
     name: Name,
     pub old: Option<Stamp>,
     new: Option<Stamp>,
-    /// The writer whose partial file the new one was. Undoing gives it that name again.
+    /// The writer that staged the new file. An undo renames the file back to that writer's partial
+    /// file.
     staged_by: Option<String>,
 }
 
 impl Change {
-    pub fn new(path: &Path, old: Option<Stamp>, new: Option<Stamp>, staged: Option<&Path>) -> Self {
+    pub(super) fn new(
+        path: &Path,
+        old: Option<Stamp>,
+        new: Option<Stamp>,
+        staged: Option<&Path>,
+    ) -> Self {
         let partial = staged.and_then(Path::file_name).map(OsStr::to_string_lossy);
         let staged_by = partial.and_then(|name| Some(name.split('.').nth(1)?.to_owned()));
         Self { name: Name::of(path.file_name().unwrap_or_default()), old, new, staged_by }
@@ -101,31 +108,31 @@ impl Change {
         folder.join(self.name.get())
     }
 
-    /// Where the old file waits.
-    pub fn aside(&self, folder: &Path, id: WriterId) -> PathBuf {
+    /// The hidden name of the old file during the replacement.
+    pub(super) fn aside(&self, folder: &Path, id: WriterId) -> PathBuf {
         own_name(&self.path(folder), id, "previous")
     }
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Plan {
+pub(super) struct JournalContent {
     leader: Option<Name>,
     followers: Vec<Name>,
     changes: Vec<Change>,
 }
 
-impl Versioned for Plan {
+impl Versioned for JournalContent {
     const FORMAT: &'static str = "trainio.replacement";
     const VERSION: u32 = 1;
 }
 
-impl Plan {
-    pub fn leading(folder: &Path, followers: &[PathBuf], changes: Vec<Change>) -> Self {
+impl JournalContent {
+    pub(super) fn leading(folder: &Path, followers: &[PathBuf], changes: Vec<Change>) -> Self {
         let followers = followers.iter().map(|it| Name::between(folder, it)).collect();
         Self { leader: None, followers, changes }
     }
 
-    pub fn following(folder: &Path, leader: &Path, changes: Vec<Change>) -> Self {
+    pub(super) fn following(folder: &Path, leader: &Path, changes: Vec<Change>) -> Self {
         Self { leader: Some(Name::between(folder, leader)), changes, ..Self::default() }
     }
 }
@@ -139,8 +146,8 @@ pub(super) struct Label {
 }
 
 impl Label {
-    /// Those of all journals in `folder`.
-    pub fn list(folder: &Path) -> io::Result<Vec<Self>> {
+    /// The labels of all journals in `folder`.
+    pub(super) fn list(folder: &Path) -> io::Result<Vec<Self>> {
         let mut labels = Vec::new();
         for entry in found(fs::read_dir(folder.join(FOLDER)))?.into_iter().flatten() {
             labels.extend(found(entry)?.and_then(|it| Self::parse(it.file_name().to_str()?)));
@@ -165,7 +172,7 @@ impl Label {
     }
 }
 
-/// What is under the name of a changed file now.
+/// Which file is at the path of a change now.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Occupant {
     None,
@@ -175,7 +182,7 @@ pub(super) enum Occupant {
     Foreign,
 }
 
-pub(super) struct Found {
+pub(super) struct ChangeState {
     pub path: PathBuf,
     pub occupant: Occupant,
     pub is_put: bool,
@@ -186,7 +193,7 @@ pub(super) struct Journal {
     pub folder: PathBuf,
     pub label: Label,
     pub status: Metadata,
-    plan: Plan,
+    content: JournalContent,
     file: File,
     /// Whether this process owns the journal and has yet to delete it.
     is_ours: bool,
@@ -194,16 +201,16 @@ pub(super) struct Journal {
 
 impl Journal {
     /// Stores a journal durably.
-    pub fn create(folder: &Path, id: WriterId, plan: Plan) -> Result<Self> {
+    pub(super) fn create(folder: &Path, id: WriterId, content: JournalContent) -> Result<Self> {
         let failed = |cause| Error::io("write in", folder.display(), cause);
         let label = Label { id, owner: Some(id), state: State::Pending };
-        let text = plan.to_json()?;
+        let text = content.to_json()?;
         let file = create_file(folder, &label.path(folder)).map_err(failed)?;
         let _ = file.try_lock();
         let _ = file.set_permissions(Permissions::from_mode(0o644));
         let status = file.metadata().map_err(failed)?;
         let mut journal =
-            Self { folder: folder.to_owned(), label, status, plan, file, is_ours: true };
+            Self { folder: folder.to_owned(), label, status, content, file, is_ours: true };
         let written =
             journal.file.write_all(text.as_bytes()).and_then(|()| journal.file.sync_all());
         written.inspect_err(|_| drop(journal.delete())).map_err(failed)?;
@@ -213,13 +220,14 @@ impl Journal {
     }
 
     /// `None` if it has been renamed or deleted meanwhile.
-    pub fn open(folder: &Path, label: Label) -> Result<Option<Self>> {
+    pub(super) fn open(folder: &Path, label: Label) -> Result<Option<Self>> {
         let path = label.path(folder);
         let failed = |cause| Error::io("read", path.display(), cause);
         let mut options = File::options();
         options.read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
         let mut file = match found(options.open(&path)) {
-            // Until its writer has set its mode, it is empty and says nothing.
+            // A journal may be unreadable until its writer has set its mode, and is empty until
+            // then.
             Err(_) if path.metadata().is_ok_and(|it| it.len() == 0) => return Ok(None),
             Ok(None) => return Ok(None),
             Ok(Some(file)) => file,
@@ -227,40 +235,40 @@ impl Journal {
         };
         let (status, mut text) = (file.metadata().map_err(failed)?, Vec::new());
         file.read_to_end(&mut text).map_err(failed)?;
-        let plan = match serde_json::from_slice::<serde::de::IgnoredAny>(&text) {
+        let content = match serde_json::from_slice::<serde::de::IgnoredAny>(&text) {
             // No file is moved before the whole journal is stored.
-            Err(cause) if cause.is_eof() => Plan::default(),
-            _ => Plan::from_json(&text).map_err(|error| error.at(path.display()))?,
+            Err(cause) if cause.is_eof() => JournalContent::default(),
+            _ => JournalContent::from_json(&text).map_err(|error| error.at(path.display()))?,
         };
-        if !plan.changes.iter().all(|change| change.name.is_file_name()) {
+        if !content.changes.iter().all(|change| change.name.is_file_name()) {
             let message = format!("`{}` names a file outside its folder", path.display());
             return Err(Error::bad_input(message).with_hint("trainio did not write it; delete it"));
         }
-        Ok(Some(Self { folder: folder.to_owned(), label, status, plan, file, is_ours: false }))
+        Ok(Some(Self { folder: folder.to_owned(), label, status, content, file, is_ours: false }))
     }
 
-    pub fn names(&self) -> impl Iterator<Item = OsString> {
-        self.plan.changes.iter().map(|change| change.name.get())
+    pub(super) fn names(&self) -> impl Iterator<Item = OsString> {
+        self.content.changes.iter().map(|change| change.name.get())
     }
 
-    pub fn leader(&self) -> Option<PathBuf> {
-        self.plan.leader.as_ref().map(|way| self.folder.join(way.get()))
+    pub(super) fn leader(&self) -> Option<PathBuf> {
+        self.content.leader.as_ref().map(|way| self.folder.join(way.get()))
     }
 
-    pub fn followers(&self) -> Vec<PathBuf> {
-        self.plan.followers.iter().map(|way| self.folder.join(way.get())).collect()
+    pub(super) fn followers(&self) -> Vec<PathBuf> {
+        self.content.followers.iter().map(|way| self.folder.join(way.get())).collect()
     }
 
     /// Whether another process has the journal under `flock`.
-    pub fn is_locked(&self) -> bool {
+    pub(super) fn is_locked(&self) -> bool {
         let locked = self.file.try_lock_shared();
         let _ = self.file.unlock();
         matches!(locked, Err(fs::TryLockError::WouldBlock))
     }
 
     /// Whether another unfinished journal names one of the same files. Each writer stores its
-    /// journal before it looks, so of two rivals at least one sees the other.
-    pub fn has_rival(&self) -> Result<bool> {
+    /// journal before it checks, so of two conflicting writers at least one sees the other.
+    pub(super) fn has_conflict(&self) -> Result<bool> {
         let names: HashSet<_> = self.names().collect();
         let labels = Label::list(&self.folder);
         for label in labels.map_err(|cause| Error::io("list", self.folder.display(), cause))? {
@@ -275,8 +283,9 @@ impl Journal {
         Ok(false)
     }
 
-    /// Shows other nodes that the owner runs. It fails if one of them has taken the journal.
-    pub fn renew(&self) -> io::Result<()> {
+    /// Touches the journal, to show other nodes that its owner is alive. Fails if another process
+    /// has taken the journal over.
+    pub(super) fn renew(&self) -> io::Result<()> {
         match touch(&self.label.path(&self.folder)) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => Err(cause),
             _ => Ok(()),
@@ -284,14 +293,14 @@ impl Journal {
     }
 
     /// Takes the journal from a dead owner. It fails if another process was quicker.
-    pub fn take(&mut self, state: State) -> io::Result<()> {
+    pub(super) fn take(&mut self, state: State) -> io::Result<()> {
         self.relabel(Label { owner: Some(WriterId::unique()), state, ..self.label })?;
         self.is_ours = true;
         let _ = self.file.try_lock_shared();
         self.renew()
     }
 
-    pub fn set_state(&mut self, state: State) -> io::Result<()> {
+    pub(super) fn set_state(&mut self, state: State) -> io::Result<()> {
         if self.label.state == state { Ok(()) } else { self.relabel(Label { state, ..self.label }) }
     }
 
@@ -302,8 +311,8 @@ impl Journal {
         Ok(())
     }
 
-    /// How far each change has come.
-    pub fn survey(&self) -> io::Result<Vec<Found>> {
+    /// Checks on disk how far each change has come.
+    pub(super) fn inspect_changes(&self) -> io::Result<Vec<ChangeState>> {
         let look = |change: &Change| {
             let path = change.path(&self.folder);
             let aside = Stamp::at(&change.aside(&self.folder, self.label.id))?;
@@ -313,16 +322,21 @@ impl Journal {
                 now if now == aside || change.old.is_some() && aside.is_none() => Occupant::Old,
                 Some(_) => Occupant::Foreign,
             };
-            Ok(Found { path, occupant, is_put: change.new.is_some(), has_aside: aside.is_some() })
+            Ok(ChangeState {
+                path,
+                occupant,
+                is_put: change.new.is_some(),
+                has_aside: aside.is_some(),
+            })
         };
-        self.plan.changes.iter().map(look).collect()
+        self.content.changes.iter().map(look).collect()
     }
 
     /// Takes the new files out, puts the old ones back, and deletes the journal. A file that
     /// someone else has written stays, and the old one of that name keeps its hidden name.
-    pub fn undo(&mut self) -> io::Result<()> {
-        let (folder, id, survey) = (&self.folder, self.label.id, self.survey()?);
-        let changes = self.plan.changes.iter().zip(&survey);
+    pub(super) fn undo(&mut self) -> io::Result<()> {
+        let (folder, id, states) = (&self.folder, self.label.id, self.inspect_changes()?);
+        let changes = self.content.changes.iter().zip(&states);
         for (change, now) in changes.clone().rev().filter(|(_, it)| it.occupant == Occupant::New) {
             let _ = self.renew();
             match change.staged_by.as_deref().and_then(WriterId::parse) {
@@ -347,9 +361,9 @@ impl Journal {
     }
 
     /// Deletes the old files and then the journal.
-    pub fn finish(&mut self) -> io::Result<()> {
+    pub(super) fn finish(&mut self) -> io::Result<()> {
         self.set_state(State::Committed)?;
-        for change in self.plan.changes.iter().filter(|change| change.old.is_some()) {
+        for change in self.content.changes.iter().filter(|change| change.old.is_some()) {
             let aside = change.aside(&self.folder, self.label.id);
             if Stamp::at(&aside)? == change.old {
                 remove_file(&aside)?;
@@ -358,7 +372,7 @@ impl Journal {
         self.delete()
     }
 
-    pub fn delete(&mut self) -> io::Result<()> {
+    pub(super) fn delete(&mut self) -> io::Result<()> {
         remove_file(&self.label.path(&self.folder))?;
         self.is_ours = false;
         let _ = fs::remove_dir(self.folder.join(FOLDER));
@@ -382,7 +396,8 @@ fn create_file(folder: &Path, path: &Path) -> io::Result<File> {
     let mut last = io::Error::from(ErrorKind::NotFound);
     for _ in 0..MAX_ATTEMPTS {
         match fs::create_dir(&journals) {
-            // Whoever may change the folder may also recover it.
+            // The folder of journals gets its parent's permissions, so that any user who may write
+            // there can also recover.
             Ok(()) => drop(Access::at(folder)?.map(|access| access.give(&journals))),
             Err(cause) if cause.kind() != ErrorKind::AlreadyExists => return Err(cause),
             Err(_) if found(journals.symlink_metadata())?.is_some_and(|it| !it.is_dir()) => {
@@ -392,7 +407,8 @@ fn create_file(folder: &Path, path: &Path) -> io::Result<File> {
         }
         match File::options().read(true).write(true).create_new(true).open(path) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => last = cause,
-            // A colleague's job was killed before it had opened the folder to others.
+            // Another user's job was killed before it had set the permissions of the folder of
+            // journals.
             Err(cause) if cause.kind() == ErrorKind::PermissionDenied => {
                 let _ = fs::remove_dir(&journals);
                 last = cause;

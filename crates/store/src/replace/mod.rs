@@ -1,14 +1,14 @@
-//! Replacing several local files as one.
+//! Replaces several local files atomically.
 //!
-//! The writer first stores a [`journal`] in each folder that it will change. It then moves
-//! the old files aside, moves the new ones in, and commits by renaming its first journal. Only then
-//! are the old files deleted. If it is killed, the next reader or writer finds the journal
-//! and [`recover`]s: before the commit it puts the old files back, and after it it tidies up.
+//! The writer first stores a [`journal`] in each folder that it will change. It then moves the old
+//! files aside, moves the new ones in, and commits by renaming its first journal. Only then are the
+//! old files deleted. If the writer is killed, the next reader or writer finds the journal and
+//! [`recover`]s: it restores the old files if the commit had not happened, and deletes them if it
+//! had.
 //!
-//! [`objects`] has the journal for object storage, where nothing can be renamed.
+//! `remote::replace` has the journal for object storage, where nothing can be renamed.
 
 mod journal;
-pub(crate) mod objects;
 mod recover;
 
 use std::collections::HashSet;
@@ -23,18 +23,19 @@ use std::time::Duration;
 use trainio_core::{Error, Result};
 
 pub(crate) use self::journal::FOLDER as JOURNAL_FOLDER;
-use self::journal::{Change, Journal, Plan, State};
+use self::journal::{Change, Journal, JournalContent, State};
 pub use self::recover::recover;
 pub(crate) use self::recover::{recover_file, recover_folder};
-use crate::held::Committing;
+use crate::held_locks::Committing;
 use crate::local::{Access, Stamp, destination, folder_of, found, rename_new, sync_folder};
-use crate::staged::not_a_file;
+use crate::staged::{Replaces, not_a_file, taken_over};
 use crate::{Location, Staged, WriterId};
 
 /// Changes to local files that take effect together or not at all, even if the process is killed.
 ///
-/// Name the file that readers open first last. Old files leave in the reverse order before any new
-/// one comes, so even another program never finds old and new files side by side.
+/// Add last the file that readers open first, such as an index. All old files are removed, in
+/// reverse order, before any new one appears, so even another program never sees a mix of old and
+/// new files.
 ///
 /// ```
 /// use trainio_store::{Location, Replacement};
@@ -61,21 +62,13 @@ struct Request {
     target: Location,
     new: Option<NewFile>,
     replaces: Replaces,
-    /// Whether the target also serves other files, and so must at no time be missing.
+    /// Whether other sets of files use the target too, so that it must never be missing.
     is_shared: bool,
 }
 
 enum NewFile {
     Finished(Location),
     Staged(Box<Staged>),
-}
-
-/// What a new file may take the place of.
-#[derive(Clone, Copy)]
-pub(crate) enum Replaces {
-    Anything,
-    /// Only the file that the writer has seen there, if any.
-    Only(Option<Stamp>),
 }
 
 /// A request, with its links followed.
@@ -92,8 +85,8 @@ impl Replacement {
         Self { folder: folder.clone(), requests: Vec::new() }
     }
 
-    /// Moves the finished `file` to `target`. A file that is there is replaced and hands on its
-    /// mode, and a link is followed. After a failure, `file` may be gone.
+    /// Moves the finished `file` to `target`, following links. An existing file is replaced, and
+    /// the new one inherits its permissions. After a failure, `file` may be gone.
     pub fn put(&mut self, file: &Location, target: &Location) {
         self.request(target, Some(NewFile::Finished(file.clone())), Replaces::Anything, false);
     }
@@ -192,9 +185,10 @@ impl Replacement {
             for folder in &folders {
                 let inside = steps.iter().filter(|step| folder_of(&step.path) == folder);
                 let names: HashSet<_> = inside.filter_map(|step| step.path.file_name()).collect();
-                recover::settle(folder, &|name| names.contains(name))?;
+                recover::recover_matching(folder, &|name| names.contains(name))?;
             }
-            // A file with a new name is no more open than those whose place it takes.
+            // A file with a new name inherits the permissions of a removed file, so that the data
+            // does not become more widely readable.
             let removed = steps.iter().rev().filter(|step| step.source.is_none());
             let usual = removed.filter_map(|step| Access::at(&step.path).ok()?).next();
             let changes = steps.iter().map(|step| step.prepare(usual.as_ref()));
@@ -203,11 +197,12 @@ impl Replacement {
             let committing = Committing::begin();
             let (id, mut journals) = (WriterId::unique(), Vec::new());
             let outcome =
-                announce(id, &folders, steps, &changes, &mut journals).and_then(|is_alone| {
+                store_journals(id, &folders, steps, &changes, &mut journals).and_then(|is_alone| {
                     is_alone.then(|| swap(id, steps, &changes, &mut journals)).transpose()
                 });
             if let Ok(Some(())) = outcome {
-                // The new files stand. Whatever cannot be tidied now is left to the next command.
+                // The replacement is committed. Whatever cannot be cleaned up now is left to the
+                // next command.
                 let _ = journals.iter_mut().rev().try_for_each(Journal::finish);
                 return Ok(());
             }
@@ -221,14 +216,15 @@ impl Replacement {
                 });
             }
             drop((journals, committing));
-            // Both writers may have stepped back.
+            // Both conflicting writers may have backed off, so each retries after a random delay.
             thread::sleep(Duration::from_millis(RandomState::new().hash_one(0) % 50));
         }
     }
 }
 
-/// Stores the journals. False if another writer is at the same files, or has just changed them.
-fn announce(
+/// Stores the journals. Returns false if another writer is replacing the same files, or has just
+/// changed them.
+fn store_journals(
     id: WriterId,
     folders: &[PathBuf],
     steps: &[Step<'_>],
@@ -238,14 +234,14 @@ fn announce(
     for (number, folder) in folders.iter().enumerate() {
         let inside = steps.iter().zip(changes).filter(|(step, _)| folder_of(&step.path) == folder);
         let changes = inside.map(|(_, change)| change.clone()).collect();
-        let plan = match number {
-            0 => Plan::leading(folder, &folders[1..], changes),
-            _ => Plan::following(folder, &folders[0], changes),
+        let content = match number {
+            0 => JournalContent::leading(folder, &folders[1..], changes),
+            _ => JournalContent::following(folder, &folders[0], changes),
         };
-        journals.push(Journal::create(folder, id, plan)?);
+        journals.push(Journal::create(folder, id, content)?);
     }
     for journal in journals {
-        if journal.has_rival()? {
+        if journal.has_conflict()? {
             return Ok(false);
         }
     }
@@ -296,7 +292,8 @@ fn swap(
 }
 
 impl Request {
-    /// Brings the new file durably onto the disk of its target. Returns it if that took a copy.
+    /// Makes sure that the new file is synced and on the file system of its target. If it had to be
+    /// copied there, this returns the original, which is deleted after the commit.
     fn store(&mut self) -> Result<Option<Location>> {
         let failed = |cause| Error::io("write", &self.target, cause);
         let file = match &mut self.new {
@@ -324,7 +321,8 @@ impl Step<'_> {
         Error::io("publish", &self.request.target, cause)
     }
 
-    /// Checks that the target may be replaced, and gives the new file its mode, or else `usual`.
+    /// Checks that the target may be replaced. The new file gets the target's permissions, or
+    /// `usual` if the target does not exist.
     fn prepare(&self, usual: Option<&Access>) -> Result<Change> {
         let Request { target, new, replaces, .. } = self.request;
         let failed = |cause| self.failed(cause);
@@ -370,10 +368,4 @@ fn local(location: &Location) -> Result<&Path> {
 
 fn changed_meanwhile(target: &Location) -> Error {
     Error::exists(target, "another job wrote it while this one ran")
-}
-
-pub(crate) fn taken_over(target: &Location) -> Error {
-    let message = format!("cannot write `{target}`: another job has taken it over");
-    Error::new(trainio_core::ErrorKind::Io, message)
-        .with_hint("this job was silent for too long; let the other one end, or run again")
 }

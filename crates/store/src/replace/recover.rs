@@ -8,14 +8,14 @@ use std::{fs, thread};
 
 use trainio_core::{Error, Result, interrupt};
 
-use super::journal::{FOLDER, Found, Journal, Label, Occupant, State};
-use crate::held::is_given_up;
+use super::journal::{ChangeState, FOLDER, Journal, Label, Occupant, State};
+use crate::held_locks::is_presumed_dead;
 use crate::local::{MAX_LINKS, folder_of, found, is_mine, is_sticky};
-use crate::writer::{LEASE, Watch};
-use crate::{Location, WriterId, turn};
+use crate::writer::{LEASE, MtimeWatch};
+use crate::{Location, WriterId, write_lock};
 
-/// A replacement takes a moment, so one that stands still for this long has been suspended.
-const MAX_STANDSTILL: Duration = Duration::from_secs(60);
+/// A replacement is quick, so one that makes no progress for this long has been suspended.
+const MAX_STALL: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(5);
 
 /// Finishes or undoes a killed replacement of this file, of the files with this prefix, or of
@@ -26,7 +26,7 @@ const POLL: Duration = Duration::from_millis(5);
 pub fn recover(location: &Location) -> Result<()> {
     let Some(path) = location.local_path() else { return Ok(()) };
     let start = path.file_name().unwrap_or_default().as_encoded_bytes();
-    settle(folder_of(path), &|name| name.as_encoded_bytes().starts_with(start))?;
+    recover_matching(folder_of(path), &|name| name.as_encoded_bytes().starts_with(start))?;
     recover_file(path)?;
     recover_folder(path)
 }
@@ -35,7 +35,7 @@ pub fn recover(location: &Location) -> Result<()> {
 pub(crate) fn recover_file(path: &Path) -> Result<()> {
     let mut path = path.to_owned();
     for _ in 0..MAX_LINKS {
-        settle(folder_of(&path), &|name| Some(name) == path.file_name())?;
+        recover_matching(folder_of(&path), &|name| Some(name) == path.file_name())?;
         match path.read_link() {
             Ok(next) => path = folder_of(&path).join(next),
             Err(_) => break,
@@ -45,23 +45,24 @@ pub(crate) fn recover_file(path: &Path) -> Result<()> {
 }
 
 pub(crate) fn recover_folder(folder: &Path) -> Result<()> {
-    settle(folder, &|_| true)
+    recover_matching(folder, &|_| true)
 }
 
-/// Returns once no earlier replacement in `folder` is half done with a file that `is_wanted`.
+/// Returns once no unfinished replacement in `folder` involves a file that `is_wanted` accepts.
 /// Other replacements are recovered too if that takes no waiting, and their failures are ignored.
-pub(super) fn settle(folder: &Path, is_wanted: &dyn Fn(&OsStr) -> bool) -> Result<()> {
+pub(super) fn recover_matching(folder: &Path, is_wanted: &dyn Fn(&OsStr) -> bool) -> Result<()> {
     let failed = |cause| Error::io("look in", folder.display(), cause);
     let journals = folder.join(FOLDER);
     match found(journals.symlink_metadata()) {
         Ok(Some(status)) if status.is_dir() => {}
         Ok(_) => return Ok(()),
-        // The caller is about to meet the same failure, and has the better name for it.
+        // The caller's own access will fail in the same way, with a better error message.
         Err(_) if folder.join(".").metadata().is_err() => return Ok(()),
         Err(cause) => return Err(failed(cause)),
     }
     let labels = match Label::list(folder) {
-        // It is closed only until its maker has set its mode, and holds nothing so long.
+        // The folder of journals is unreadable only until its creator has set its mode, and is
+        // empty until then.
         Err(cause) if cause.kind() == ErrorKind::PermissionDenied => {
             if fs::remove_dir(&journals).is_ok() {
                 return Ok(());
@@ -75,11 +76,11 @@ pub(super) fn settle(folder: &Path, is_wanted: &dyn Fn(&OsStr) -> bool) -> Resul
     if labels.is_empty() {
         let _ = fs::remove_dir(&journals);
     }
-    labels.into_iter().try_for_each(|label| settle_one(folder, label, is_wanted))
+    labels.into_iter().try_for_each(|label| recover_journal(folder, label, is_wanted))
 }
 
-fn settle_one(folder: &Path, label: Label, is_wanted: &dyn Fn(&OsStr) -> bool) -> Result<()> {
-    let mut watch = Watch::default();
+fn recover_journal(folder: &Path, label: Label, is_wanted: &dyn Fn(&OsStr) -> bool) -> Result<()> {
+    let mut watch = MtimeWatch::default();
     let mut next = match Journal::open(folder, label) {
         Err(_) if label.state == State::Committed => return Ok(()),
         other => other?,
@@ -92,21 +93,23 @@ fn settle_one(folder: &Path, label: Label, is_wanted: &dyn Fn(&OsStr) -> bool) -
         let is_needed =
             journal.label.state != State::Committed && journal.names().any(|it| is_wanted(&it));
         let modified = journal.status.modified().map_err(|cause| unfinished(folder, cause))?;
-        let standstill = watch.standstill(modified);
+        let unchanged_for = watch.unchanged_for(modified);
         let is_dead = journal.label.owner.is_none_or(|owner| match owner.is_running() {
             Some(is_running) => !is_running,
-            None => !journal.is_locked() && is_given_up(&owner, modified, standstill > LEASE),
+            None => {
+                !journal.is_locked() && is_presumed_dead(&owner, modified, unchanged_for > LEASE)
+            }
         });
         if is_dead {
             match resolve(&mut journal) {
                 Ok(true) => return Ok(()),
-                Ok(false) if standstill > MAX_STANDSTILL && is_needed => {
+                Ok(false) if unchanged_for > MAX_STALL && is_needed => {
                     return Err(stalled(folder));
                 }
                 Ok(false) => {}
                 Err(error) => return if is_needed { Err(error) } else { Ok(()) },
             }
-        } else if standstill > MAX_STANDSTILL && is_needed {
+        } else if unchanged_for > MAX_STALL && is_needed {
             return Err(stalled(folder));
         }
         if !is_needed {
@@ -140,19 +143,20 @@ fn resolve(journal: &mut Journal) -> Result<bool> {
         Some(leader) if journal.label.state == State::Pending => find(&leader, id)?,
         _ => None,
     };
-    // A leader that has committed stays until its followers know, so none means no commit.
+    // A committed leader is deleted only after its followers are marked as committed, so a missing
+    // leader means that there was no commit.
     let decider = leader.as_ref().unwrap_or(journal);
     let state = match decider.label.state {
         State::Committed => State::Committed,
         State::Pending | State::Aborted => State::Aborted,
     };
-    let survey = journal.survey().map_err(|cause| unfinished(&folder, cause))?;
-    let has_begun = survey.iter().any(|it| it.has_aside || it.occupant == Occupant::New);
-    let foreign = survey.iter().find(|it| it.occupant == Occupant::Foreign && it.is_put);
+    let states = journal.inspect_changes().map_err(|cause| unfinished(&folder, cause))?;
+    let has_begun = states.iter().any(|it| it.has_aside || it.occupant == Occupant::New);
+    let foreign = states.iter().find(|it| it.occupant == Occupant::Foreign && it.is_put);
     let is_superseded = state == State::Aborted && has_begun && foreign.is_some();
-    let is_filled = |it: &Found| matches!(it.occupant, Occupant::New | Occupant::Foreign);
+    let is_filled = |it: &ChangeState| matches!(it.occupant, Occupant::New | Occupant::Foreign);
     if let Some(foreign) = foreign.filter(|_| is_superseded)
-        && !survey.iter().all(|it| !it.is_put || is_filled(it))
+        && !states.iter().all(|it| !it.is_put || is_filled(it))
     {
         return Err(in_the_way(&folder, &foreign.path));
     }
@@ -168,31 +172,34 @@ fn resolve(journal: &mut Journal) -> Result<bool> {
         Err(cause) => return Err(unfinished(&folder, cause)),
     }
 
-    let relatives: Vec<_> = journal.followers().into_iter().chain(journal.leader()).collect();
+    let other_folders: Vec<_> = journal.followers().into_iter().chain(journal.leader()).collect();
     if state == State::Committed {
-        let mut all_know = true;
+        let mut are_all_marked = true;
         for follower in journal.followers() {
-            let told = |mut it: Journal| it.label.state == state || take(&mut it, state).is_ok();
-            all_know &= find(&follower, id).is_ok_and(|it| it.is_none_or(told));
+            let is_marked =
+                |mut it: Journal| it.label.state == state || take(&mut it, state).is_ok();
+            are_all_marked &= find(&follower, id).is_ok_and(|it| it.is_none_or(is_marked));
         }
-        let _ = all_know.then(|| journal.finish());
+        let _ = are_all_marked.then(|| journal.finish());
     } else {
         let undone = if is_superseded { journal.delete() } else { journal.undo() };
         undone.map_err(|cause| unfinished(&folder, cause))?;
     }
     drop(leader);
-    turn::sweep(&folder);
-    // Each of those would be recovered when it is next looked at. This only tidies up sooner.
-    for relative in relatives {
-        if let Ok(Some(other)) = find(&relative, id) {
-            let _ = settle_one(&relative, other.label, &|_| false);
+    write_lock::sweep(&folder);
+    // The journals in the other folders would be recovered on their next access anyway. This only
+    // cleans up sooner.
+    for other_folder in other_folders {
+        if let Ok(Some(other)) = find(&other_folder, id) {
+            let _ = recover_journal(&other_folder, other.label, &|_| false);
         }
     }
     Ok(true)
 }
 
 fn take(journal: &mut Journal, state: State) -> io::Result<()> {
-    // In a folder such as /tmp, another user's journal has no say over our files.
+    // In a sticky folder such as /tmp, another user's journal is not trusted to move this user's
+    // files.
     if !is_mine(&journal.status) && is_sticky(&journal.folder.metadata()?) {
         return Err(io::Error::new(ErrorKind::PermissionDenied, "the job was another user's"));
     }

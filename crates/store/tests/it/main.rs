@@ -138,9 +138,9 @@ fn a_later_version_or_another_format_is_refused() {
 
 #[test]
 fn a_hub_name_cannot_leave_the_cache() {
-    assert!(hub::Model::parse("hf://org/name@refs/pr/1").is_some());
+    assert!(hub::Repository::parse("hf://org/name@refs/pr/1").is_some());
     for name in ["../name", "org/name@../x", "/name", "a/b/c", "org/", ""] {
-        assert_eq!(hub::Model::parse(name), None, "{name}");
+        assert_eq!(hub::Repository::parse(name), None, "{name}");
     }
 }
 

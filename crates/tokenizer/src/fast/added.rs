@@ -9,20 +9,21 @@ use tokenizers::AddedToken;
 
 use crate::definition::{Added, Definition};
 
-pub enum Part {
+pub(crate) enum Part {
     Text(Range<usize>),
     Token { id: u32, end: usize },
 }
 
-pub struct AddedTokens {
+pub(crate) struct AddedTokens {
     automaton: Option<AhoCorasick>,
     tokens: Vec<(u32, AddedToken)>,
     skips_special: bool,
 }
 
 impl AddedTokens {
-    /// Those that are found in normalized text, or else those that are found before that.
-    pub fn new(definition: &Definition, normalized: bool) -> Option<Self> {
+    /// With `normalized`, the tokens that are matched in normalized text. Otherwise, those that are
+    /// matched in the raw text. `None` if a pattern is empty or two tokens have the same one.
+    pub(crate) fn new(definition: &Definition, normalized: bool) -> Option<Self> {
         let is_wanted = |(_, added): &(&u32, &Added)| added.token.normalized == normalized;
         let added = || definition.added.iter().filter(is_wanted);
         let patterns = || added().map(|(_, added)| added.pattern.as_str());
@@ -41,7 +42,7 @@ impl AddedTokens {
 
     /// Visits the tokens, and the text between them that is not empty. A token for whose range
     /// `is_plain` holds is left in the text.
-    pub fn split(
+    pub(crate) fn split(
         &self,
         text: &str,
         is_plain: impl Fn(Range<usize>) -> bool,

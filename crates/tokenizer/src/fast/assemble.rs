@@ -7,40 +7,42 @@ use tokenizers::pre_tokenizers::split::{Split as Expression, SplitPattern};
 use tokenizers::{NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior};
 use trainio_core::{Error, Result};
 
-use super::Engine;
 use super::added::AddedTokens;
+use super::models::{ByteBpe, CharBpe, Unigram, WordModel, WordPiece};
 use super::rewrite::{self, ByCharacter, ByGrapheme, MarkSpaces, MarkWords, Replace, Step, Steps};
-use super::spell::{ByteBpe, CharBpe, Spell, Unigram, WordPiece};
-use super::split::{Bert, Gpt2, Marks, Modern, Split, Whole};
+use super::split::{self, Bert, DeepSeek, Gpt2, Marks, Split, Whole};
+use super::stages::Stages;
+use super::{Engine, Splitter};
 use crate::definition::{Definition, Model, SPACE_MARK, SentencePiece};
 use crate::patterns;
 
-/// All that follows the normalizer.
-struct Back {
+/// The stages after the normalizer.
+struct LaterStages {
     name: &'static str,
     preparation: [Steps; 2],
-    split: Box<dyn Split>,
-    spell: Box<dyn Spell>,
+    splitter: Splitter,
+    word_model: Box<dyn WordModel>,
 }
 
 impl Engine {
     /// `None` if any stage is one that only the reference has.
-    pub fn new(definition: &Arc<Definition>) -> Option<Self> {
+    pub(crate) fn new(definition: &Arc<Definition>) -> Option<Self> {
         let normalizers: Vec<_> = definition.normalizer.iter().flat_map(normalizers).collect();
         let stages: Vec<_> = definition.pre_tokenizer.iter().flat_map(pre_tokenizers).collect();
         let normalizer = normalizers.iter().map(|it| step(it)).collect::<Option<_>>()?;
         if !definition.vocabulary.has_unique_ids() {
             return None;
         }
-        let back = match (&definition.model, stages.as_slice()) {
+        let later = match (&definition.model, stages.as_slice()) {
             (Model::Bpe(model), _) if !model.prefix.is_empty() || !model.suffix.is_empty() => None,
-            (Model::Bpe(model), [before @ .., PreTokenizerWrapper::ByteLevel(bytes)]) => {
-                let space = || bytes.add_prefix_space.then(|| prefix(" ")).into_iter().collect();
-                Some(Back {
+            (Model::Bpe(model), _) if stages.iter().any(|it| is_byte_level(it)) => {
+                let (preparation, splitter) = byte_level(&stages, definition)?;
+                let word_model = Box::new(ByteBpe::new(definition, model)?);
+                Some(LaterStages {
                     name: "trainio byte-level BPE",
-                    preparation: [space(), space()],
-                    split: byte_level(before, bytes.use_regex, bytes.add_prefix_space)?,
-                    spell: Box::new(ByteBpe::new(definition, model)?),
+                    preparation,
+                    splitter,
+                    word_model,
                 })
             }
             (
@@ -48,11 +50,11 @@ impl Engine {
                 [PreTokenizerWrapper::BertPreTokenizer(_)],
             ) => {
                 let unknown = definition.unknown_id()?;
-                Some(Back {
+                Some(LaterStages {
                     name: "trainio WordPiece",
                     preparation: Default::default(),
-                    split: Box::new(Bert::new()),
-                    spell: Box::new(WordPiece::new(
+                    splitter: Splitter::Rule(Box::new(Bert::new())),
+                    word_model: Box::new(WordPiece::new(
                         &definition.vocabulary,
                         unknown,
                         prefix,
@@ -65,25 +67,35 @@ impl Engine {
                 with_marks(definition, preparation, cuts)
             }
         };
-        Self::join(definition, normalizer, back?)
+        Self::join(definition, normalizer, later?)
     }
 
     /// The engine for a SentencePiece model, which the reference cannot run.
-    pub fn of_sentencepiece(
+    pub(crate) fn of_sentencepiece(
         definition: &Arc<Definition>,
         settings: &SentencePiece,
     ) -> Result<Self> {
         let normalizer = Box::new(rewrite::SentencePiece::new(definition, settings)?);
-        let back = with_marks(definition, Default::default(), false);
-        back.and_then(|back| Self::join(definition, vec![normalizer], back))
+        let later = with_marks(definition, Default::default(), false);
+        later
+            .and_then(|later| Self::join(definition, vec![normalizer], later))
             .ok_or_else(|| Error::unsupported("this kind of SentencePiece model is not supported"))
     }
 
-    fn join(definition: &Definition, normalizer: Steps, back: Back) -> Option<Self> {
-        let Back { name, preparation, split, spell } = back;
+    fn join(definition: &Definition, normalizer: Steps, later: LaterStages) -> Option<Self> {
+        let LaterStages { name, preparation, splitter, word_model } = later;
         let raw_tokens = AddedTokens::new(definition, false)?;
         let normalized_tokens = AddedTokens::new(definition, true)?;
-        Some(Self { name, raw_tokens, normalizer, normalized_tokens, preparation, split, spell })
+        Some(Self {
+            name,
+            raw_tokens,
+            normalizer,
+            normalized_tokens,
+            preparation,
+            splitter,
+            word_model,
+            cache: Default::default(),
+        })
     }
 }
 
@@ -131,7 +143,7 @@ fn step(normalizer: &NormalizerWrapper) -> Option<Box<dyn Step>> {
     })
 }
 
-/// The reference keeps the pattern of a `Replace` private, but will write it out.
+/// The reference keeps the pattern of a `Replace` private, so it is read from the serialized form.
 fn pattern_of(replace: &NormalizerWrapper) -> Option<SplitPattern> {
     serde_json::from_value(serde_json::to_value(replace).ok()?["pattern"].take()).ok()
 }
@@ -145,25 +157,58 @@ fn prefix(prefix: &str) -> Box<dyn Step> {
     Box::new(rewrite::Prepend { prefix: prefix.to_owned(), even_if_present: false })
 }
 
-/// How a pipeline cuts that ends with `ByteLevel`, given the stages before that.
-fn byte_level(
-    before: &[&PreTokenizerWrapper],
-    cuts: bool,
-    adds_space: bool,
-) -> Option<Box<dyn Split>> {
-    use PreTokenizerWrapper as P;
-    Some(match (before, cuts, adds_space) {
-        ([], true, _) => Box::new(Gpt2::new(false)),
-        ([P::Digits(digits)], true, false) if digits.individual_digits => Box::new(Gpt2::new(true)),
-        ([P::Split(split)], false, false) => match expression(split)? {
-            patterns::GPT2 => Box::new(Gpt2::new(false)),
-            other => Box::new(Modern::of(other)?),
-        },
-        _ => return None,
-    })
+fn is_byte_level(stage: &PreTokenizerWrapper) -> bool {
+    matches!(stage, PreTokenizerWrapper::ByteLevel(_))
 }
 
-/// The expression of a stage whose words are its matches, if those cover all text, as ours do.
+/// For a pipeline with a `ByteLevel` stage, the edits that it makes to a text, and how it then
+/// splits the text into words.
+fn byte_level(
+    stages: &[&PreTokenizerWrapper],
+    definition: &Definition,
+) -> Option<([Steps; 2], Splitter)> {
+    use PreTokenizerWrapper as P;
+    let by_reference = || {
+        // `Metaspace` would insert `▁` among the characters that stand for bytes, or would need to
+        // know where the whole text began.
+        let writes_only_bytes = !stages.iter().any(|it| matches!(it, P::Metaspace(_)));
+        let pre_tokenizer = definition.pre_tokenizer.clone().filter(|_| writes_only_bytes)?;
+        Some((Default::default(), Splitter::Reference(pre_tokenizer)))
+    };
+    let [before @ .., P::ByteLevel(bytes)] = stages else { return by_reference() };
+    // After other stages, the prefix space is added to each piece that they produce.
+    if bytes.add_prefix_space && !before.is_empty() {
+        return by_reference();
+    }
+    let rule: Option<Box<dyn Split>> = match (before, bytes.use_regex) {
+        ([], true) => Some(Box::new(Gpt2::new(false))),
+        ([], false) => Some(Box::new(Whole)),
+        ([P::Digits(digits)], true) if digits.individual_digits => Some(Box::new(Gpt2::new(true))),
+        ([P::Split(split)], false) => expression(split).and_then(split::of_expression),
+        (_, false) if is_deepseek(before) => Some(Box::new(DeepSeek::new())),
+        _ => None,
+    };
+    let Some(splitter) =
+        rule.map(Splitter::Rule).or_else(|| Stages::new(stages).map(Splitter::Stages))
+    else {
+        return by_reference();
+    };
+    let space = || bytes.add_prefix_space.then(|| prefix(" ")).into_iter().collect();
+    Some(([space(), space()], splitter))
+}
+
+fn is_deepseek(stages: &[&PreTokenizerWrapper]) -> bool {
+    let expressions = stages.iter().map(|stage| match stage {
+        PreTokenizerWrapper::Split(split) if split.behavior == SplitDelimiterBehavior::Isolated => {
+            expression(split).map(patterns::with_escapes)
+        }
+        _ => None,
+    });
+    expressions.eq(patterns::DEEPSEEK.map(|it| Some(it.to_owned())))
+}
+
+/// The regular expression of a `Split` stage that yields its matches as words. That holds only if
+/// the matches cover the whole text, as those of our known patterns do.
 fn expression(split: &Expression) -> Option<&str> {
     use SplitDelimiterBehavior::{Isolated, Removed};
     match (&split.pattern, split.behavior, split.invert) {
@@ -174,7 +219,7 @@ fn expression(split: &Expression) -> Option<&str> {
     }
 }
 
-/// How a pipeline turns spaces into marks, and whether it then cuts before each.
+/// The steps with which a pipeline replaces spaces by `▁`, and whether it splits before each `▁`.
 fn marking(
     stages: &[&PreTokenizerWrapper],
     normalizers: &[&NormalizerWrapper],
@@ -182,7 +227,7 @@ fn marking(
     use PreTokenizerWrapper as P;
     let (before, metaspace) = match stages {
         [] => return Some(Default::default()),
-        // Gemma cuts at spaces when none is left.
+        // Gemma splits at spaces after its normalizer has replaced them all, which has no effect.
         [P::Split(split)] if split.pattern == " ".into() && !split.invert => {
             return normalizers.last().is_some_and(|it| marks_spaces(it)).then(Default::default);
         }
@@ -196,7 +241,7 @@ fn marking(
     let preparation = match (before, metaspace.prepend_scheme) {
         ([], PrependScheme::Always) => [prefixed(), prefixed()],
         ([], PrependScheme::Never) => [plain(), plain()],
-        // After a normalizer, what comes first depends on the reference's own offsets.
+        // After a normalizer, which piece counts as the first depends on the reference's offsets.
         ([], PrependScheme::First) if normalizers.is_empty() => [prefixed(), plain()],
         ([P::WhitespaceSplit(_)], PrependScheme::Always) if metaspace.split => {
             [(); 2].map(|()| -> Steps { vec![Box::new(MarkWords)] })
@@ -206,16 +251,21 @@ fn marking(
     Some((preparation, metaspace.split))
 }
 
-/// A model whose text has space marks. Without `cuts`, the model is meant to see whole texts.
-fn with_marks(definition: &Arc<Definition>, preparation: [Steps; 2], cuts: bool) -> Option<Back> {
+/// The stages for a model whose text has `▁` for spaces. If `cuts` is false, the pipeline gives the
+/// model whole texts, so we may split them only where that cannot change the tokens.
+fn with_marks(
+    definition: &Arc<Definition>,
+    preparation: [Steps; 2],
+    cuts: bool,
+) -> Option<LaterStages> {
     let mut joins = cuts.then_some([false; 256]);
-    let (name, spell): (_, Box<dyn Spell>) = match &definition.model {
-        // Cutting would change how the scores are rounded, and so who wins a tie.
+    let (name, word_model): (_, Box<dyn WordModel>) = match &definition.model {
+        // Splitting would change how the sums of scores are rounded, and so which path wins a tie.
         Model::Unigram(model) => ("trainio Unigram", Box::new(Unigram::new(definition, model)?)),
         Model::Bpe(model) => {
-            let spell = CharBpe::new(definition, model)?;
-            joins = joins.or_else(|| spell.joins_mark(definition, model));
-            ("trainio SentencePiece BPE", Box::new(spell))
+            let word_model = CharBpe::new(definition, model)?;
+            joins = joins.or_else(|| word_model.joins_mark(definition, model));
+            ("trainio SentencePiece BPE", Box::new(word_model))
         }
         _ => return None,
     };
@@ -223,5 +273,5 @@ fn with_marks(definition: &Arc<Definition>, preparation: [Steps; 2], cuts: bool)
         Some(joins) => Box::new(Marks { joins }),
         None => Box::new(Whole),
     };
-    Some(Back { name, preparation, split, spell })
+    Some(LaterStages { name, preparation, splitter: Splitter::Rule(split), word_model })
 }

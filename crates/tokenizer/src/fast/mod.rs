@@ -1,53 +1,71 @@
 //! Our own engine. It has the reference's stages: find added tokens, normalize, find the added
-//! tokens that are normalized, cut into words, and spell each word, here through a cache.
+//! tokens that are normalized, split into words, and run the model on each word, here through a
+//! cache.
 
 mod added;
 mod assemble;
+mod automaton;
+mod block;
 mod cache;
+mod classes;
+mod models;
+mod pages;
+mod reference_words;
 mod rewrite;
-mod spell;
 mod split;
+mod stages;
 mod words;
 
 use std::ops::Range;
 
-pub use added::{AddedTokens, Part};
+pub(crate) use added::{AddedTokens, Part};
+use cache::Cache;
+use models::{Token, WordModel};
+use reference_words::ReferenceWords;
 use rewrite::{Rewriter, Step, Steps};
-use spell::{Spell, Token};
 use split::Split;
+use stages::Stages;
+use tokenizers::PreTokenizerWrapper;
+use trainio_core::Result;
 use words::Words;
 
 use crate::Losses;
 use crate::plain::overlaps;
 
-/// What threads share.
-pub struct Engine {
+/// The parts of the engine that all threads share.
+pub(crate) struct Engine {
     pub name: &'static str,
     raw_tokens: AddedTokens,
     normalizer: Steps,
     normalized_tokens: AddedTokens,
-    /// What the pre-tokenizer changes before it cuts: at the start of a text, and after a token.
+    /// The pre-tokenizer's edits before it splits, such as a prefix space. The first list applies
+    /// at the start of a text, and the second after an added token.
     preparation: [Steps; 2],
-    split: Box<dyn Split>,
-    spell: Box<dyn Spell>,
+    splitter: Splitter,
+    word_model: Box<dyn WordModel>,
+    cache: Cache,
 }
 
-/// What each thread has for itself.
-pub struct Workspace {
+/// The ways to split text into words, from the fastest to the slowest.
+enum Splitter {
+    /// A rule that was written for this pipeline.
+    Rule(Box<dyn Split>),
+    Stages(Stages),
+    /// The reference's own pre-tokenizer, which has a `ByteLevel` stage.
+    Reference(PreTokenizerWrapper),
+}
+
+/// The buffers that each thread has for itself.
+#[derive(Default)]
+pub(crate) struct Workspace {
     normalized: Rewriter,
     prepared: Rewriter,
-    words: Box<Words>,
-}
-
-impl Default for Workspace {
-    fn default() -> Self {
-        Self { normalized: Rewriter::default(), prepared: Rewriter::default(), words: Words::new() }
-    }
+    words: Option<words::Workspace>,
 }
 
 impl Engine {
     /// Calls `on_added` for each added token that it finds in `text`.
-    pub fn encode(
+    pub(crate) fn encode(
         &self,
         workspace: &mut Workspace,
         text: &str,
@@ -55,8 +73,10 @@ impl Engine {
         ids: &mut Vec<u32>,
         ends: Option<&mut Vec<u32>>,
         mut on_added: impl FnMut(u32),
-    ) -> Losses {
+    ) -> Result<Losses> {
         let Workspace { normalized, prepared, words } = workspace;
+        let words = words.get_or_insert_with(|| words::Workspace::new(&self.cache));
+        let mut outcome = Ok(());
         let mut out = Output { ids, ends, losses: Losses::default() };
         self.raw_tokens.split(
             text,
@@ -77,17 +97,55 @@ impl Engine {
                             let steps =
                                 &self.preparation[usize::from(!is_first || inner.start > 0)];
                             out.rewritten(prepared, steps, text, inner, |text, out| {
-                                words.encode(&*self.split, &*self.spell, text, out);
+                                if outcome.is_ok() {
+                                    outcome = self.encode_words(words, text, out);
+                                }
                             });
                         },
                     );
                 });
             },
         );
-        out.losses
+        outcome.map(|()| out.losses)
     }
 
-    /// Where the text of `ranges` is once `text[part]` has been normalized.
+    /// Appends the tokens of `text`, with ends that count from its start.
+    #[inline]
+    fn encode_words(
+        &self,
+        space: &mut words::Workspace,
+        text: &str,
+        out: &mut Output,
+    ) -> Result<()> {
+        let (cache, word_model, first) =
+            (&self.cache, &*self.word_model, out.ends.as_ref().map(|it| it.len()));
+        let mut words = Words {
+            space,
+            cache,
+            word_model,
+            char_pairs: word_model.char_pairs(),
+            text: text.as_bytes(),
+            out,
+        };
+        match &self.splitter {
+            Splitter::Rule(split) => words.push_all(&**split, text),
+            Splitter::Stages(stages) => stages.for_each_word(text, &mut |word| words.push(word)),
+            Splitter::Reference(pre_tokenizer) => {
+                let reference_words = ReferenceWords::new(pre_tokenizer, text, first.is_some())?;
+                let mut words = Words { char_pairs: None, text: &reference_words.bytes, ..words };
+                reference_words.words().for_each(|word| words.push(word));
+                words.finish();
+                if let Some((ends, first)) = out.ends.as_mut().zip(first) {
+                    reference_words.restore(text, &mut ends[first..]);
+                }
+                return Ok(());
+            }
+        }
+        words.finish();
+        Ok(())
+    }
+
+    /// Maps `ranges` of `text` to the corresponding ranges of `text[part]` after normalization.
     #[cold]
     fn normalized_ranges(
         &self,
@@ -105,8 +163,8 @@ impl Engine {
     }
 
     /// The ids of `text` if there were no added tokens.
-    pub fn encode_plain(&self, text: &str) -> Vec<u32> {
-        let Workspace { normalized, prepared, words } = &mut Workspace::default();
+    pub(crate) fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+        let Workspace { normalized, prepared, .. } = &mut Workspace::default();
         let text = prepared.run(
             &self.preparation[0],
             normalized.run(&self.normalizer, text, false),
@@ -114,8 +172,8 @@ impl Engine {
         );
         let mut ids = Vec::new();
         let mut out = Output { ids: &mut ids, ends: None, losses: Losses::default() };
-        words.encode(&*self.split, &*self.spell, text, &mut out);
-        ids
+        self.encode_words(&mut words::Workspace::new(&self.cache), text, &mut out)?;
+        Ok(ids)
     }
 }
 
@@ -136,7 +194,7 @@ impl Output<'_> {
         self.losses += losses;
     }
 
-    /// Appends a part that is a token, and hands back one that is text.
+    /// If `part` is an added token, appends it. If it is text, returns its range.
     fn take_token(&mut self, part: Part, on_added: &mut impl FnMut(u32)) -> Option<Range<usize>> {
         match part {
             Part::Text(range) => return Some(range),
@@ -148,7 +206,8 @@ impl Output<'_> {
         None
     }
 
-    /// Encodes `text[range]` as `steps` leave it, with ends that count from the start of `text`.
+    /// Applies `steps` to `text[range]` and encodes the result. The tokens' ends are mapped back to
+    /// offsets in `text`.
     fn rewritten(
         &mut self,
         rewriter: &mut Rewriter,

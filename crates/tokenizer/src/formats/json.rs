@@ -54,8 +54,9 @@ struct ModelFields<'a> {
     ignore_merges: Option<bool>,
 }
 
-/// `has_exact_scores` is for a file that copies a tokenizer from memory; see [`Score`].
-pub fn read(text: &str, has_exact_scores: bool) -> Result<Definition> {
+/// `has_exact_scores` is for a file that was dumped from a tokenizer in memory, whose scores must
+/// be read without the reference's rounding error; see [`Score`].
+pub(crate) fn read(text: &str, has_exact_scores: bool) -> Result<Definition> {
     let file: File = serde_json::from_str(text)
         .map_err(|cause| damaged(format!("it is not a whole `tokenizer.json`: {cause}")))?;
     if let Some(version) = file.version.filter(|version| version != "1.0") {
@@ -123,15 +124,15 @@ fn model(fields: ModelFields, has_exact_scores: bool) -> Result<Definition> {
     Ok(Definition::new(vocabulary, model))
 }
 
-/// The halves of a line of `merges.txt`; `None` for its heading.
-pub fn halves(line: &str) -> Option<(&str, &str)> {
+/// The two tokens on a line of `merges.txt`, or `None` for its `#version` header.
+pub(crate) fn halves(line: &str) -> Option<(&str, &str)> {
     let space = line.bytes().position(|byte| byte == b' ');
     let halves = space.map_or((line, ""), |at| (&line[..at], &line[at + 1..]));
     (!line.starts_with("#version")).then_some(halves)
 }
 
 /// Looks up merges that are listed by rank. The right half loses its first `prefix_len` bytes.
-pub fn merges<'a>(
+pub(crate) fn merges<'a>(
     pairs: impl Iterator<Item = (&'a str, &'a str)>,
     vocabulary: &Vocabulary,
     prefix_len: usize,
@@ -187,7 +188,7 @@ struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
 /// A map from tokens to ids, or a list of tokens with scores.
 #[derive(Default)]
-pub struct Tokens {
+pub(crate) struct Tokens {
     pub tokens: VocabularyBuilder,
     scores: Vec<Score>,
 }

@@ -1,10 +1,11 @@
 //! Each kind of vocabulary file, read into a [`Definition`].
 
-pub mod json;
-pub mod plain;
+pub(crate) mod json;
+pub(crate) mod plain;
 mod score;
-pub mod sentencepiece;
-pub mod tiktoken;
+pub(crate) mod sentencepiece;
+pub(crate) mod tekken;
+pub(crate) mod tiktoken;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -20,8 +21,9 @@ use crate::vocabulary::Vocabulary;
 const SAVE_IT: &str =
     "load it with transformers' `AutoTokenizer`, and call `save_pretrained` to write one";
 
-/// Reads the best vocabulary among `files`. Its kind may tell `config` the tokenizer's family.
-pub fn read(files: &Files, config: &mut Config) -> Result<Definition> {
+/// Reads the best vocabulary among `files`. Some formats also set the tokenizer's family in
+/// `config`.
+pub(crate) fn read(files: &Files, config: &mut Config) -> Result<Definition> {
     if files.has(files::TOKENIZER_JSON) {
         json::read(files.text(files::TOKENIZER_JSON)?, config.flag("exact_scores") == Some(true))
     } else if files.has(files::VOCAB_JSON) {
@@ -30,6 +32,8 @@ pub fn read(files: &Files, config: &mut Config) -> Result<Definition> {
     } else if files.has(files::VOCAB_TXT) {
         settle_family(config, &[Family::Bert])?;
         plain::wordpiece(files.text(files::VOCAB_TXT)?, config.flag("do_lower_case"), config)
+    } else if files.has(files::TEKKEN) {
+        tekken::read(files.text(files::TEKKEN)?, config)
     } else if sentencepiece::is_model(files.bytes(files::MODEL)?) {
         if let Some(class) = &config.class {
             return Err(needs_class(class).with_hint(format!(
@@ -38,11 +42,12 @@ pub fn read(files: &Files, config: &mut Config) -> Result<Definition> {
         }
         sentencepiece::read(files.bytes(files::MODEL)?, config)
     } else {
-        tiktoken::read(files.text(files::MODEL)?, &Default::default())
+        tiktoken::read(files.text(files::MODEL)?, &config.tiktoken_options()?)
     }
 }
 
-/// These files hold no pipeline, so only the class says how text is split.
+/// Sets or checks the family for `vocab.json` and `vocab.txt`. These files hold no pipeline, so
+/// only the tokenizer's class says how text is split.
 fn settle_family(config: &mut Config, known: &[Family]) -> Result<()> {
     match &config.class {
         None => config.family = Some(known[0]),
@@ -54,12 +59,13 @@ fn settle_family(config: &mut Config, known: &[Family]) -> Result<()> {
 
 fn needs_class(class: &str) -> Error {
     Error::unsupported(format!(
-        "there is no `tokenizer.json`, and only the code of `{class}` knows how to use the other files"
+        "there is no `tokenizer.json`, and only the code of `{class}` knows how to use the \
+         other files"
     ))
 }
 
-/// What surrounds a text, for files that do not say so themselves.
-pub fn wrapping_by_class(config: &Config, specials: &SpecialTokens) -> (Vec<u32>, Vec<u32>) {
+/// The ids to add before and after a text, for formats that have no post-processor.
+pub(crate) fn wrapping_by_class(config: &Config, specials: &SpecialTokens) -> (Vec<u32>, Vec<u32>) {
     let (before, after) = match config.family {
         Some(Family::Bert | Family::Roberta) => (&specials.cls, &specials.sep),
         _ => {
@@ -92,14 +98,21 @@ fn split_bytes_by(pattern: &str, definition: &mut Definition) -> Result<()> {
     Ok(())
 }
 
-/// The merges of a vocabulary that lists none: any two tokens that spell a third, at the third's
-/// rank. Tokens without a rank take no part.
+/// Derives the merges of a vocabulary that lists none. Any two tokens whose concatenation is a
+/// third token merge, at the rank of that third token. Tokens without a rank are never merged.
 fn merges_by_rank(vocabulary: &Vocabulary, rank_of: impl Fn(u32) -> Option<u32>) -> Vec<Merge> {
     let id = |token: &str| vocabulary.id(token).filter(|&id| rank_of(id).is_some());
-    let mut merges = Vec::new();
+    const LONG_BYTES: usize = 256;
+    let lengths = vocabulary.iter().map(|(token, _)| token.len()).filter(|&it| it >= LONG_BYTES);
+    let (lengths, mut merges) = (std::collections::HashSet::<_>::from_iter(lengths), Vec::new());
     for (token, merged) in vocabulary.iter() {
         let Some(rank) = rank_of(merged) else { continue };
-        merges.extend(token.char_indices().skip(1).filter_map(|(at, _)| {
+        // A lookup takes as long as its key, so a very long token is not cut where no token fits.
+        let fits = |&(at, _): &(usize, char)| {
+            token.len() < LONG_BYTES
+                || [at, token.len() - at].iter().all(|it| lengths.contains(it) || *it < LONG_BYTES)
+        };
+        merges.extend(token.char_indices().skip(1).filter(fits).filter_map(|(at, _)| {
             Some(Merge { left: id(&token[..at])?, right: id(&token[at..])?, merged, rank })
         }));
     }

@@ -15,7 +15,11 @@ use crate::special::Family;
 use crate::vocabulary::VocabularyBuilder;
 
 /// BERT's pipeline. If nothing says whether to lower the case, the vocabulary's own case decides.
-pub fn wordpiece(text: &str, lowercase: Option<bool>, config: &Config) -> Result<Definition> {
+pub(crate) fn wordpiece(
+    text: &str,
+    lowercase: Option<bool>,
+    config: &Config,
+) -> Result<Definition> {
     let mut tokens = VocabularyBuilder::default();
     text.lines().zip(0..).for_each(|(line, id)| tokens.push(line.trim_end(), id));
     let vocabulary = tokens.finish()?;
@@ -35,8 +39,8 @@ pub fn wordpiece(text: &str, lowercase: Option<bool>, config: &Config) -> Result
     Ok(definition)
 }
 
-/// GPT-2's pipeline, or that of the relative that `config` names.
-pub fn bpe(vocabulary: &str, merges: &str, config: &Config) -> Result<Definition> {
+/// GPT-2's pipeline, or that of the related family that `config` names.
+pub(crate) fn bpe(vocabulary: &str, merges: &str, config: &Config) -> Result<Definition> {
     let tokens: json::Tokens = serde_json::from_str(vocabulary)
         .map_err(|cause| damaged(format!("it is not a JSON map from tokens to ids: {cause}")))?;
     let vocabulary = tokens.tokens.finish()?;
@@ -49,7 +53,8 @@ pub fn bpe(vocabulary: &str, merges: &str, config: &Config) -> Result<Definition
     let num_unreachable = (vocabulary.num_distinct() as usize).saturating_sub(256 + merges.len());
     if num_unreachable > 1024.min(8 + merges.len()) {
         return Err(damaged(format!(
-            "its merges are cut off or of another vocabulary: none makes {num_unreachable} of its tokens"
+            "its merges are cut off or of another vocabulary: none makes \
+             {num_unreachable} of its tokens"
         )));
     }
     let mut definition = Definition::new(vocabulary, Model::Bpe(Bpe { merges, ..Bpe::default() }));

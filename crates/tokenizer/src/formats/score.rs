@@ -1,11 +1,12 @@
 //! Unigram scores in JSON. The reference reads them with an error in the last bit, and that bit
-//! decides between two spellings with the same tokens in another order, as of a row of dashes.
+//! decides between two segmentations with the same tokens in another order, as happens with a row
+//! of dashes.
 
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-pub struct Score {
+pub(super) struct Score {
     pub exact: f64,
     pub as_reference: f64,
 }

@@ -1,4 +1,5 @@
-//! SentencePiece's `.model`, a Protocol Buffers message. We follow that library, not a conversion.
+//! SentencePiece's `.model`, a Protocol Buffers message. The ids are those of the `sentencepiece`
+//! library, not those of a conversion to `tokenizer.json`.
 
 use prost::Message;
 use serde_json::json;
@@ -59,12 +60,12 @@ struct Normalizer {
     escape_whitespaces: Option<bool>,
 }
 
-/// Whether a file starts with a piece. No text file starts so.
-pub fn is_model(bytes: &[u8]) -> bool {
+/// Whether a file starts with a Protocol Buffers field that holds a piece. No text file does.
+pub(crate) fn is_model(bytes: &[u8]) -> bool {
     matches!(bytes, [b'\n', _, b'\n', ..])
 }
 
-pub fn read(bytes: &[u8], config: &mut Config) -> Result<Definition> {
+pub(crate) fn read(bytes: &[u8], config: &mut Config) -> Result<Definition> {
     let not_whole =
         |cause: &str| damaged(format!("it is not a whole SentencePiece model: {cause}"));
     let file = File::decode(bytes).map_err(|cause| not_whole(&cause.to_string()))?;
@@ -102,7 +103,8 @@ pub fn read(bytes: &[u8], config: &mut Config) -> Result<Definition> {
         _ => return Err(unsupported("of words or characters")),
     };
     let mut definition = Definition::new(vocabulary, model);
-    // The library never finds control pieces in text. In BPE it finds the user's first.
+    // The library never matches control pieces in text. With BPE, it matches user-defined pieces
+    // before it merges.
     definition.splits_special_tokens = true;
     let is_bpe = matches!(definition.model, Model::Bpe(_));
     for (piece, &kind) in file.pieces.iter().zip(&kinds) {
@@ -111,7 +113,7 @@ pub fn read(bytes: &[u8], config: &mut Config) -> Result<Definition> {
             definition.add(AddedToken::from(&piece.text, is_special))?;
         }
     }
-    config.default_to("unk_token", &file.pieces[unknown].text);
+    config.default_to("unk_token", file.pieces[unknown].text.as_str());
     let roles = [trainer.bos_piece(), trainer.eos_piece(), trainer.pad_piece()];
     for (role, piece) in ["bos_token", "eos_token", "pad_token"].into_iter().zip(roles) {
         if definition.id(piece).is_some_and(|id| kinds[id as usize] == PieceKind::Control) {

@@ -16,7 +16,7 @@ use crate::vocabulary::{MAX_TOKENS, VocabularyBuilder};
 const MEGATRON_SPECIALS: [&str; 7] = ["<unk>", "<s>", "</s>", "<mask>", "<pad>", "<cls>", "<sep>"];
 const END: &str = "<|endoftext|>";
 
-/// What a tiktoken file does not say about itself. The names follow Megatron's flags.
+/// The settings that a tiktoken file does not contain. The names follow Megatron's flags.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct TiktokenOptions {
@@ -31,7 +31,7 @@ pub struct TiktokenOptions {
     pub special_tokens: Option<Vec<String>>,
 }
 
-/// A published file, known by its number of ranks.
+/// A published file, recognised by its number of ranks.
 struct Known {
     pattern: &'static str,
     /// Special tokens by their distance from the last rank.
@@ -71,7 +71,7 @@ fn known(num_ranks: usize) -> Option<Known> {
     Some(Known { pattern, specials, num_specials })
 }
 
-pub fn read(text: &str, options: &TiktokenOptions) -> Result<Definition> {
+pub(crate) fn read(text: &str, options: &TiktokenOptions) -> Result<Definition> {
     let is_json = text.trim_start().starts_with('[');
     let mut ranks = if is_json { json_ranks(text)? } else { line_ranks(text)? };
     let known = known(ranks.len()).filter(|_| !is_json);
@@ -160,20 +160,22 @@ fn json_ranks(text: &str) -> Result<Vec<String>> {
     }
     let entries: Vec<Entry> = serde_json::from_str(text)
         .map_err(|cause| damaged(format!("it is not a list of tiktoken ranks: {cause}")))?;
-    spell(entries.iter().map(|entry| Some((entry.token_bytes.as_str(), entry.rank))))
+    byte_level_tokens(entries.iter().map(|entry| Some((entry.token_bytes.as_str(), entry.rank))))
 }
 
 fn line_ranks(text: &str) -> Result<Vec<String>> {
     let lines = text.lines().filter(|line| !line.is_empty());
-    spell(
+    byte_level_tokens(
         lines
             .map(|line| line.split_once(' ').and_then(|(it, rank)| Some((it, rank.parse().ok()?)))),
     )
 }
 
 /// Each token in the byte-level alphabet, by rank.
-fn spell<'a>(entries: impl Iterator<Item = Option<(&'a str, usize)>>) -> Result<Vec<String>> {
-    let spell = |(index, entry): (usize, Option<(&str, usize)>)| {
+fn byte_level_tokens<'a>(
+    entries: impl Iterator<Item = Option<(&'a str, usize)>>,
+) -> Result<Vec<String>> {
+    let convert = |(index, entry): (usize, Option<(&str, usize)>)| {
         let bytes = entry.filter(|it| it.1 == index).and_then(|it| STANDARD.decode(it.0).ok());
         let bytes = bytes.ok_or_else(|| {
             damaged(format!(
@@ -182,7 +184,7 @@ fn spell<'a>(entries: impl Iterator<Item = Option<(&'a str, usize)>>) -> Result<
         })?;
         Ok(bytes.into_iter().map(char_of_byte).collect())
     };
-    let ranks: Vec<String> = entries.enumerate().map(spell).collect::<Result<_>>()?;
+    let ranks: Vec<String> = entries.enumerate().map(convert).collect::<Result<_>>()?;
     match ranks.len() {
         ..256 => Err(damaged("it is no known kind of tokenizer: it has too few tokens")),
         _ => Ok(ranks),

@@ -6,17 +6,18 @@ use trainio_core::{Error, Result};
 use trainio_pickle::{Node as Pickled, Pickle, Value, Writer};
 
 use crate::blob::Blob;
+use crate::failed_download::refuse_failed_download;
 use crate::formats::pickled::{self, Budget, malformed, sizes};
 use crate::formats::torch::pickle_plain;
 use crate::{Dtype, Node, Region};
 
 const CLASSES: &str = "torch.distributed.checkpoint.metadata";
-/// The version of the attribute that we add, and that other readers ignore.
+/// The version of the `trainio` attribute that we add to the index. Other readers ignore it.
 const OUR_VERSION: i64 = 1;
 
-/// Where one zip is.
+/// Where the `torch.save` zip of one chunk or value is in the data files.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Place {
+pub(crate) struct StorageRange {
     pub file: String,
     pub offset: u64,
     pub length: u64,
@@ -25,8 +26,8 @@ pub(crate) struct Place {
 
 #[derive(Clone, Debug)]
 pub(crate) enum Entry {
-    Value(Place),
-    Tensor { dtype: Dtype, shape: Vec<u64>, chunks: Vec<(Region, Place)> },
+    Value(StorageRange),
+    Tensor { dtype: Dtype, shape: Vec<u64>, chunks: Vec<(Region, StorageRange)> },
 }
 
 #[derive(Clone, Debug, Default)]
@@ -34,13 +35,14 @@ pub(crate) struct Index {
     pub entries: Vec<(String, Entry)>,
     /// For each key, the strings and list indexes that lead to it in the nested state.
     pub paths: BTreeMap<String, Vec<Node>>,
-    /// Ours: trees with keys for leaves. Paths lose integer keys, empty dicts and module versions.
+    /// trainio's addition: the state's nested structure, with each leaf replaced by its flat key.
+    /// `paths` alone would lose integer keys, empty dicts and module versions.
     pub skeletons: Vec<Node>,
 }
 
 impl Index {
-    pub fn read(blob: &Blob) -> Result<Self> {
-        crate::formats::refuse_stand_in(blob)?;
+    pub(crate) fn read(blob: &Blob) -> Result<Self> {
+        refuse_failed_download(blob)?;
         let parsed = Pickle::load(&blob.read_all()?);
         let parsed = parsed.and_then(|it| Self::parse(&it, blob.num_stored()));
         parsed.map_err(|error| error.at(format!("`{}`", blob.name)))
@@ -56,7 +58,8 @@ impl Index {
             Value::Int(number @ 0..) => Ok(number as u64),
             _ => Err(malformed(name)),
         };
-        // Objects can be shared, so a small index could otherwise list without end.
+        // A pickle can refer to one object many times, so a small index could describe an enormous
+        // list of entries. The allowance bounds that by the size of the file.
         let mut allowance = (16 << 20) + 64 * num_bytes;
         let mut spend = |amount: usize| {
             allowance =
@@ -69,7 +72,7 @@ impl Index {
             let offsets = field(key, "offset").filter(|&offsets| offsets != Value::None);
             let transforms = field(place, "transform_descriptors").and_then(|it| pickle.items(it));
             let transforms = transforms.unwrap_or_default().iter().take(2);
-            let place = Place {
+            let place = StorageRange {
                 file: text(need(place, "relative_path")?)?.into(),
                 offset: number(place, "offset")?,
                 length: number(place, "length")?,
@@ -100,7 +103,8 @@ impl Index {
                 spend(name.len())?;
                 let offsets = sizes(pickle, need(chunk, "offsets")?)?;
                 let region = Region { offsets, sizes: sizes(pickle, need(chunk, "sizes")?)? };
-                // An empty chunk may have the offsets of another, and then has no place of its own.
+                // An empty chunk may share its offsets with another chunk, and then has no storage
+                // entry.
                 if region.volume() > 0 || listed.len() == 1 {
                     chunks.push((region.clone(), place(Some(region.offsets))?));
                 }
@@ -134,7 +138,7 @@ impl Index {
     }
 
     /// Joins the indexes that several ranks wrote.
-    pub fn merge(parts: impl IntoIterator<Item = Self>) -> Result<Self> {
+    pub(crate) fn merge(parts: impl IntoIterator<Item = Self>) -> Result<Self> {
         let (mut whole, mut positions, mut seen) =
             (Self::default(), HashMap::new(), HashSet::new());
         let mut top_keys = HashSet::new();
@@ -147,7 +151,7 @@ impl Index {
                 whole.skeletons.push(skeleton);
             }
             for (name, mut entry) in part.entries {
-                // Ranks that do not coordinate each write their own copy of what they share.
+                // Ranks that save without coordinating each write a copy of replicated chunks.
                 if let Entry::Tensor { chunks, .. } = &mut entry {
                     chunks.retain(|(region, _)| seen.insert((name.clone(), region.clone())));
                 }
@@ -166,7 +170,7 @@ impl Index {
         Ok(whole)
     }
 
-    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+    pub(crate) fn to_bytes(&self) -> Result<Vec<u8>> {
         let mut writer = Writer::default();
         let out = writer.protocol(2);
         begin(out, CLASSES, "Metadata").str("state_dict_metadata").dict().mark();
@@ -194,14 +198,16 @@ impl Index {
     }
 }
 
-/// An entry of an object's state. Objects can share one, so a long state is not searched.
+/// Looks up an attribute in an object's state. A state with very many entries is not searched,
+/// because many objects could share it and each would repeat the search.
 fn attribute(pickle: &Pickle, state: Value, name: &str) -> Option<Value> {
     const MAX_ATTRIBUTES: usize = 64;
     pickle.entries(state).filter(|entries| entries.len() <= MAX_ATTRIBUTES)?;
     pickle.get(state, name)
 }
 
-/// The properties are a tuple that starts with the type, or in old files a dict.
+/// Reads the dtype from `TensorProperties`, whose state is a tuple that starts with the dtype, or a
+/// dict in old files.
 fn dtype(pickle: &Pickle, properties: Value) -> Result<Dtype> {
     let state = pickle.object(properties).and_then(|it| it.2.state).unwrap_or(Value::None);
     let dtype = pickle
@@ -234,7 +240,7 @@ fn describe(out: &mut Writer, entry: &Entry) {
         return;
     };
     begin(out, CLASSES, "TensorStorageMetadata").str("properties");
-    // Later versions of torch add strides, and accept these five as well.
+    // Later versions of torch add strides as a sixth field, but still accept these five.
     out.instance(CLASSES, "TensorProperties").mark().global("torch", dtype.name());
     out.global("torch.serialization", "_get_layout").mark().str("torch.strided").end_tuple().call();
     out.bool(false).global(CLASSES, "_MEM_FORMAT_ENCODING").mark().int(0).end_tuple().call();
@@ -247,7 +253,7 @@ fn describe(out: &mut Writer, entry: &Entry) {
     end(out.end_items());
 }
 
-fn locate(out: &mut Writer, name: &str, chunk: Option<(&Region, i64)>, place: &Place) {
+fn locate(out: &mut Writer, name: &str, chunk: Option<(&Region, i64)>, place: &StorageRange) {
     begin(out, CLASSES, "MetadataIndex").str("fqn").str(name).str("index");
     end(match chunk {
         Some((region, index)) => size(out.int(index).str("offset"), &region.offsets),

@@ -1,5 +1,5 @@
-//! PyTorch's distributed checkpoints: data files that are runs of `torch.save` zips, one for each
-//! chunk or value, and a pickled index.
+//! PyTorch's distributed checkpoints (DCP): a pickled index, and data files of concatenated
+//! `torch.save` zips, one zip for each chunk or value.
 
 mod index;
 mod read;

@@ -7,20 +7,22 @@ use std::sync::OnceLock;
 use trainio_core::{Error, Result};
 
 use super::INDEX;
-use super::index::{Entry, Index, Place};
+use super::index::{Entry, Index, StorageRange};
 use crate::blob::{Blob, Codec};
+use crate::damage::damaged;
 use crate::folder::Folder;
 use crate::formats::pickled::Budget;
 use crate::formats::{Signature, not_read, torch};
-use crate::one_save::of_one_save;
+use crate::one_save::retry_if_replaced;
 use crate::tensor::Elements;
 use crate::tree::name_clash;
-use crate::{Checkpoint, Dict, Dtype, Format, Node, Region, Tensor, damaged, expansion_limit};
+use crate::{Checkpoint, Dict, Dtype, Format, Node, Region, Tensor, expansion_limit};
 
-/// How often the data files' bytes may be listed as chunks of tensors that are not tied.
+/// The chunks of untied tensors may add up to at most this many times the size of the data files.
 const MAX_USES: u64 = 64;
 
-/// The one index, or else each rank's. Empty if the folder is no distributed checkpoint.
+/// The index files: `.metadata`, or else one per rank. Empty if the folder is not a distributed
+/// checkpoint.
 pub(crate) fn index_names(folder: &Folder) -> Result<Vec<String>> {
     if folder.try_has_file(INDEX)? {
         return Ok(vec![INDEX.into()]);
@@ -38,7 +40,7 @@ pub(crate) fn unfinished(folder: &Folder) -> Error {
 }
 
 pub(crate) fn read(folder: &Folder, index_names: &[String]) -> Result<Checkpoint> {
-    Ok(of_one_save(|| read_some(folder, index_names, &mut |_| true))?.0)
+    Ok(retry_if_replaced(|| read_some(folder, index_names, &mut |_| true))?.0)
 }
 
 pub(crate) fn read_some(
@@ -59,10 +61,11 @@ pub(crate) fn read_some(
         }
     }
     let mut budget = Budget::new(files.values().map(Blob::num_stored).sum());
-    // Each use of a place parses it anew, so an index could otherwise repeat one without end.
+    // Stored bytes are parsed again for each entry that points at them. The allowance stops an
+    // index from causing unbounded work by pointing at the same bytes repeatedly.
     let allowance =
         Cell::new(files.values().map(|it| u128::from(it.len) * u128::from(MAX_USES)).sum::<u128>());
-    let stored = |name: &str, place: &Place, num_uses: u64| {
+    let stored = |name: &str, place: &StorageRange, num_uses: u64| {
         let blob = files[&place.file].slice(place.offset, place.length)?;
         let left = allowance.get().checked_sub(u128::from(blob.len) * u128::from(num_uses));
         allowance
@@ -75,19 +78,20 @@ pub(crate) fn read_some(
         Ok(Stored { blob: blob.clone().named(&format!("{}[{name}]", blob.name)), is_compressed })
     };
 
-    // Entries that point at the same bytes are ties.
+    // Entries that point at the same bytes are tied tensors.
     let mut tensors: HashMap<_, Tensor> = HashMap::new();
     let mut leaves = Vec::new();
     for (name, entry) in &index.entries {
         let leaf = match entry {
-            // A value stays in memory, and no writer shares one.
+            // Values stay in memory, and no real writer points two at the same bytes. So each is
+            // charged `MAX_USES` times, which leaves no allowance for repeats.
             Entry::Value(place) => {
                 let blob = stored(name, place, MAX_USES)?.expand(u64::MAX)?;
                 budget.spend_on_expanding(&blob).map_err(here)?;
                 read_saved(&blob, &mut budget)?
             }
             Entry::Tensor { dtype, shape, chunks } => {
-                let chunk = |(region, place): &(Region, Place)| {
+                let chunk = |(region, place): &(Region, StorageRange)| {
                     let (dtype, shape) = (*dtype, region.sizes.clone());
                     let chunk = Chunk {
                         stored: stored(name, place, 1)?,
@@ -121,7 +125,7 @@ pub(crate) fn read_some(
 }
 
 impl Entry {
-    fn places(&self) -> Vec<&Place> {
+    fn places(&self) -> Vec<&StorageRange> {
         match self {
             Self::Value(place) => vec![place],
             Self::Tensor { chunks, .. } => chunks.iter().map(|(_, place)| place).collect(),
@@ -135,7 +139,7 @@ struct Stored {
 }
 
 impl Stored {
-    /// The bytes, of which there should be at most `limit`.
+    /// The bytes, decompressed if necessary. Decompressing fails beyond `limit` bytes.
     fn expand(&self, limit: u64) -> Result<Blob> {
         match self.is_compressed {
             true => self.blob.expand(Codec::Zstd, expansion_limit(self.blob.len).min(limit)),
@@ -163,7 +167,8 @@ struct Chunk {
 impl Chunk {
     fn tensor(&self) -> Result<Tensor> {
         let Self { stored, dtype, shape, opened } = self;
-        // The index has paid for the elements. All else in the zip must be paid for by its size.
+        // The elements were charged to the budget when the index was read. Anything else in the zip
+        // is limited in proportion to the zip's stored size.
         let limit = Region::whole(shape).volume() * dtype.size();
         let limit = limit.saturating_add(stored.blob.len.saturating_mul(1 << 11));
         let budget = &mut Budget::new(stored.blob.num_stored());
@@ -188,7 +193,7 @@ impl Elements for Chunk {
     }
 }
 
-/// Puts the flat entries back where they were in the saved state.
+/// Rebuilds the nested state dict from the flat entries.
 fn nest(index: &Index, leaves: Vec<(&str, Node)>) -> Result<Node> {
     let order: Vec<&str> = leaves.iter().map(|(name, _)| *name).collect();
     let mut leaves: HashMap<_, _> = leaves.into_iter().collect();
@@ -222,7 +227,7 @@ fn fill(mut skeleton: Node, leaves: &mut HashMap<&str, Node>) -> Result<Node> {
     Ok(skeleton)
 }
 
-/// Groups leaves by the part of their paths at `depth`. Whole numbers from zero make a list.
+/// Groups leaves by the component of their paths at `depth`. Keys 0, 1, 2 and so on become a list.
 fn group(leaves: Vec<(Vec<Node>, Node)>, depth: usize) -> Result<Vec<(Node, Node)>> {
     let (mut groups, mut positions) = (Vec::<Vec<(Vec<Node>, Node)>>::new(), HashMap::new());
     for leaf in leaves {

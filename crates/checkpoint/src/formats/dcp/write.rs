@@ -1,32 +1,32 @@
-//! One rank's data file, under the keys that torch itself would give.
+//! Writes one rank's data file, with the same flat keys that torch would use.
 
 use std::collections::HashMap;
 
 use serde::Deserialize;
 use trainio_core::{Progress, Result};
 
-use super::index::{Entry, Index, Place};
-use crate::formats::torch::{self, Changes};
+use super::index::{Entry, Index, StorageRange};
+use crate::formats::torch::{self, Simplified};
 use crate::output::Sink;
 use crate::tree::{join, name_clash};
 use crate::{Dict, Node, Region};
 
-/// The largest chunk of a tensor that one process writes whole. Torch reads each chunk at once.
+/// Larger tensors are split into chunks of at most this size, because torch reads a chunk at once.
 const MAX_CHUNK_BYTES: u64 = 1 << 30;
 
-/// Where a rank's tensor lies within the whole one.
+/// Where a rank's shard lies within the full tensor.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Share {
-    /// The shape of the whole.
+    /// The shape of the full tensor.
     pub shape: Vec<u64>,
-    /// The first index on each axis.
+    /// The shard's first index on each axis.
     pub offsets: Vec<u64>,
 }
 
-/// A state as torch flattens it.
+/// A state dict, flattened as torch flattens it.
 pub(crate) struct Flat<'a> {
     pub leaves: Vec<(String, &'a Node)>,
-    /// Has the paths and the skeleton, and no entries yet.
+    /// The index so far, which has the paths and the skeleton but no entries yet.
     pub index: Index,
 }
 
@@ -50,7 +50,7 @@ impl<'a> Flat<'a> {
         path.push(step);
         let skeleton = match node {
             Node::Dict(dict) => self.dict(dict, path)?,
-            Node::List(items) if is_taken_apart(items) => {
+            Node::List(items) if should_flatten(items) => {
                 let items =
                     items.iter().zip(0..).map(|(it, at)| self.child(Node::Int(at), it, path));
                 Node::List(items.collect::<Result<_>>()?)
@@ -69,32 +69,33 @@ impl<'a> Flat<'a> {
     }
 }
 
-fn is_taken_apart(items: &[Node]) -> bool {
+fn should_flatten(items: &[Node]) -> bool {
     items.iter().any(|item| match item {
-        Node::List(items) => is_taken_apart(items),
+        Node::List(items) => should_flatten(items),
         _ => matches!(item, Node::Dict(_) | Node::Tensor(_)),
     })
 }
 
-/// Writes the leaves into the data file called `file`, and gives their index. Ties are written once.
+/// Writes the leaves into the data file called `file`, and returns their index. Tied tensors are
+/// written once.
 pub(crate) fn write(
     Flat { leaves, mut index }: Flat<'_>,
     shares: &HashMap<String, Share>,
     (file, out): (&str, &mut dyn Sink),
-    changes: &mut Changes,
+    changes: &mut Simplified,
     progress: &dyn Progress,
 ) -> Result<Index> {
-    let mut append = |node: &Node, name: &str| -> Result<Place> {
+    let mut append = |node: &Node, name: &str| -> Result<StorageRange> {
         let offset = out.num_bytes();
         torch::write(node, name, changes, out, progress)?;
-        Ok(Place {
+        Ok(StorageRange {
             file: file.into(),
             offset,
             length: out.num_bytes() - offset,
             transforms: vec![],
         })
     };
-    let mut written: HashMap<usize, Vec<(Region, Place)>> = HashMap::new();
+    let mut written: HashMap<usize, Vec<(Region, StorageRange)>> = HashMap::new();
     for (name, leaf) in leaves {
         let Node::Tensor(tensor) = leaf else {
             index.entries.push((name.clone(), Entry::Value(append(leaf, &name)?)));
@@ -105,7 +106,8 @@ pub(crate) fn write(
         if chunks.is_empty() {
             let mut regions: Vec<_> =
                 tensor.region().blocks(MAX_CHUNK_BYTES / dtype.size()).collect();
-            // Torch wants a chunk for an empty tensor, but an empty share would hide another's.
+            // Torch needs one chunk even for an empty tensor. An empty shard gets none, because it
+            // could have the same offsets as another rank's shard and hide it.
             if regions.is_empty() && share.is_none() {
                 regions.push(tensor.region());
             }

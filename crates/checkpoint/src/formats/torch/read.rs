@@ -1,4 +1,4 @@
-//! Both of torch's containers, read without touching a storage.
+//! Reads torch's zip and legacy formats, without reading any tensor data.
 
 use std::collections::HashMap;
 
@@ -8,14 +8,15 @@ use zip::read::{ArchiveOffset, Config};
 use zip::result::ZipError;
 use zip::{CompressionMethod, ZipArchive};
 
+use crate::Node;
 use crate::blob::Blob;
+use crate::damage::damaged;
 use crate::formats::not_read;
 use crate::formats::pickled::{self, Budget, StorageId};
-use crate::{Node, damaged};
 
 pub(crate) fn read_zip(blob: &Blob, budget: &mut Budget) -> Result<Node> {
     let members = members(blob)?;
-    // Members may overlap, so that one stored run stands for any number of them.
+    // Zip members may overlap, so the same stored bytes could expand any number of times.
     let expanded = members.values().try_for_each(|member| budget.spend_on_expanding(member));
     expanded.map_err(|error| error.at(format!("`{}`", blob.name)))?;
     if members.contains_key("constants.pkl") {
@@ -48,7 +49,8 @@ fn members(blob: &Blob) -> Result<HashMap<String, Blob>> {
         ZipError::Io(cause) => cause.downcast().unwrap_or_else(|it| damaged(&blob.name, it)),
         _ => damaged(&blob.name, cause),
     };
-    // The library would search a cut-off file from end to start, and could find a zip in a tensor.
+    // On a truncated file, the zip crate would search the whole file backwards for the directory,
+    // and could find a zip inside a tensor's data.
     let tail_start = blob.len.saturating_sub(1 << 16);
     let has_end = |start: u64| -> Result<bool> {
         let tail = blob.slice(start, blob.len - start)?.read_all()?;
@@ -90,8 +92,9 @@ pub(crate) fn has_legacy_magic(head: &[u8]) -> bool {
     forms.iter().any(|magic| head.windows(magic.len()).any(|it| it == *magic))
 }
 
-/// Five pickles (a magic number, a version, the machine, the content, the storages' keys), and
-/// then each storage after its number of elements.
+/// Reads the legacy format. It starts with five pickles: a magic number, a version, system
+/// information, the content and the storage keys. Each storage follows, prefixed with its number of
+/// elements.
 pub(crate) fn read_legacy(blob: &Blob, budget: &mut Budget) -> Result<Node> {
     let read = |budget| {
         let mut ops = OpReader::new(blob.reader(), blob.len);

@@ -14,7 +14,7 @@ use crate::tensor::dense_strides;
 use crate::tree::{join, unreadable};
 use crate::{Dtype, Node, Tensor};
 
-/// The classes that torch is willing to call.
+/// The classes that `torch.load` allows with `weights_only=True`.
 const ALLOWED: [&str; 6] = [
     "builtins.bytearray",
     "builtins.complex",
@@ -25,13 +25,13 @@ const ALLOWED: [&str; 6] = [
 ];
 
 /// The names of objects that were written as their plain content, each with its class.
-pub(crate) type Changes = Vec<(String, String)>;
+pub(crate) type Simplified = Vec<(String, String)>;
 
 /// Writes `root`, which is called `name`. Tied tensors share a storage.
 pub(crate) fn write(
     root: &Node,
     name: &str,
-    changes: &mut Changes,
+    changes: &mut Simplified,
     out: &mut dyn Sink,
     progress: &dyn Progress,
 ) -> Result<()> {
@@ -42,7 +42,8 @@ pub(crate) fn write(
     write_zip(writer.stop(), storages, out, progress)
 }
 
-/// [`write`] for Megatron, which expects its `args` as an object and allows that one class.
+/// Like [`write`], but keeps `argparse.Namespace` objects. Megatron expects its `args` to be one,
+/// and allows that class when it loads.
 pub(crate) fn write_with_namespaces(
     root: &Node,
     out: &mut dyn Sink,
@@ -62,8 +63,9 @@ fn write_zip(
     out: &mut dyn Sink,
     progress: &dyn Progress,
 ) -> Result<()> {
-    // Dropped after a failure, it would try to finish and print to the terminal.
-    let mut zip = ManuallyDrop::new(ZipWriter::new_stream(Adapter(out)));
+    // If the writer were dropped after an error, it would try to finish the zip and print to the
+    // terminal.
+    let mut zip = ManuallyDrop::new(ZipWriter::new_stream(SinkWriter(out)));
     let failed = |cause: io::Error| Error::io("write", "a zip member", cause);
     let small = [("data.pkl", writer.as_bytes()), ("byteorder", b"little"), ("version", b"3\n")];
     let small = small.map(|(name, bytes)| {
@@ -76,20 +78,21 @@ fn write_zip(
             .compression_method(CompressionMethod::STORE)
             .with_alignment(64)
             .large_file(tensor.num_bytes() >= u32::MAX.into());
-        zip.start_file(format!("archive/{name}"), options).map_err(|it| failed(unwrapped(it)))?;
+        zip.start_file(format!("archive/{name}"), options)
+            .map_err(|it| failed(into_io_error(it)))?;
         let progress = if name.starts_with("data/") { progress } else { &trainio_core::Silent };
         tensor.stream(progress, |block| zip.write_all(block).map_err(failed))?;
     }
-    ManuallyDrop::into_inner(zip).finish().map(drop).map_err(|it| failed(unwrapped(it)))
+    ManuallyDrop::into_inner(zip).finish().map(drop).map_err(|it| failed(into_io_error(it)))
 }
 
-fn unwrapped(error: zip::result::ZipError) -> io::Error {
+fn into_io_error(error: zip::result::ZipError) -> io::Error {
     if let zip::result::ZipError::Io(cause) = error { cause } else { error.into() }
 }
 
-struct Adapter<'a>(&'a mut dyn Sink);
+struct SinkWriter<'a>(&'a mut dyn Sink);
 
-impl Write for Adapter<'_> {
+impl Write for SinkWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.append(bytes)?;
         Ok(bytes.len())
@@ -107,14 +110,14 @@ pub(crate) fn pickle_plain(writer: &mut Writer, node: &Node) -> Result<()> {
 
 struct Pickler<'a> {
     out: &'a mut Writer,
-    changes: &'a mut Changes,
+    changes: &'a mut Simplified,
     storages: Vec<Tensor>,
     keys: HashMap<usize, usize>,
     keeps_namespaces: bool,
 }
 
 impl<'a> Pickler<'a> {
-    fn new(out: &'a mut Writer, changes: &'a mut Changes) -> Self {
+    fn new(out: &'a mut Writer, changes: &'a mut Simplified) -> Self {
         Self { out, changes, storages: Vec::new(), keys: HashMap::new(), keeps_namespaces: false }
     }
 

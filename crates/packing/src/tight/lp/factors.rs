@@ -1,7 +1,7 @@
-//! Solving with a sparse square matrix whose columns are replaced one at a time.
+//! The LU factorisation of a sparse square matrix whose columns are replaced one at a time.
 //!
-//! A pattern has few lengths, so an LU factorisation stays nearly as sparse as the basis, and a
-//! solve costs a few operations per row where a dense inverse would cost the rows squared.
+//! A pattern has few lengths, so the factors stay nearly as sparse as the basis. A solve then costs
+//! a few operations per row, where a dense inverse would be quadratic in the number of rows.
 
 use std::ops::Range;
 
@@ -10,7 +10,8 @@ pub(super) type Entry = (u32, f64);
 
 /// Smaller values are rounding noise.
 const NEGLIGIBLE: f64 = 1e-11;
-/// A pivot must be this large beside the largest in its column, which bounds the growth of error.
+/// A pivot must be at least this fraction of the largest entry in its column, which bounds the
+/// growth of rounding error.
 const PIVOT_THRESHOLD: f64 = 0.1;
 
 /// One pivot, with the other entries of its row (in U) or column (in a replacement).
@@ -28,34 +29,37 @@ pub(super) struct Factors {
     upper: Vec<Step>,
     replacements: Vec<Step>,
     entries: Vec<Entry>,
-    /// What is not yet eliminated, and the rows in each of its columns. Kept for their capacity.
+    /// The submatrix that is not yet eliminated, by row, and the row indices in each of its
+    /// columns. They are fields so that their allocations are reused.
     rows: Vec<Vec<Entry>>,
     columns: Vec<Vec<u32>>,
 }
 
 impl Factors {
-    /// Starts afresh from these columns. Gives the work done, or `None` if they are singular.
-    pub fn factorise<'a>(
+    /// Factorises the matrix with these columns. Returns the work done, or `None` if it is
+    /// singular.
+    pub(super) fn factorise<'a>(
         &mut self,
         columns: impl ExactSizeIterator<Item = &'a [Entry]>,
     ) -> Option<usize> {
         let size = columns.len();
         self.load(columns);
-        // Columns by their number of entries. One is filed again whenever that number changes.
+        // Columns are bucketed by their number of entries. When that number changes, the column is
+        // pushed to its new bucket, and the stale entry is skipped later.
         let mut by_count: [Vec<u32>; 16] = Default::default();
-        let shelf = |rows: &Vec<u32>| rows.len().min(15);
+        let bucket = |rows: &Vec<u32>| rows.len().min(15);
         for (column, rows) in self.columns.iter().enumerate() {
-            by_count[shelf(rows)].push(column as u32);
+            by_count[bucket(rows)].push(column as u32);
         }
         let mut work = 0;
         while self.upper.len() < size {
-            let mut shelves = by_count.iter_mut().enumerate().skip(1);
-            let (count, column) = shelves.find_map(|(count, filed)| Some((count, filed.pop()?)))?;
-            if shelf(&self.columns[column as usize]) == count {
+            let mut buckets = by_count.iter_mut().enumerate().skip(1);
+            let (count, column) = buckets.find_map(|(count, filed)| Some((count, filed.pop()?)))?;
+            if bucket(&self.columns[column as usize]) == count {
                 let start = self.entries.len();
                 work += self.eliminate(column)?;
                 for &(changed, _) in &self.entries[start..] {
-                    by_count[shelf(&self.columns[changed as usize])].push(changed);
+                    by_count[bucket(&self.columns[changed as usize])].push(changed);
                 }
             }
         }
@@ -79,7 +83,7 @@ impl Factors {
         }
     }
 
-    /// Pivots on the shortest row that is safe in `column`, and clears the column from the others.
+    /// Eliminates `column`. The pivot is in the sparsest row that passes [`PIVOT_THRESHOLD`].
     fn eliminate(&mut self, column: u32) -> Option<usize> {
         let Self { rows, columns, entries, eliminations, .. } = self;
         let first = eliminations.len();
@@ -119,7 +123,7 @@ impl Factors {
     }
 
     /// Replaces `column` by the one for which [`Self::solve`] gave `solved`.
-    pub fn replace(&mut self, column: usize, solved: &[f64]) {
+    pub(super) fn replace(&mut self, column: usize, solved: &[f64]) {
         let start = self.entries.len();
         self.entries.resize(start + solved.len(), (0, 0.0));
         let mut end = start;
@@ -133,26 +137,27 @@ impl Factors {
     }
 
     /// The most work that one solve takes.
-    pub fn work_per_solve(&self) -> usize {
+    pub(super) fn work_per_solve(&self) -> usize {
         self.eliminations.len() + self.entries.len() + 4 * self.upper.len()
     }
 
-    /// Finds the mix of the columns that gives `target`, which is used up.
-    pub fn solve(&self, target: &mut [f64], mix: &mut [f64]) {
+    /// Solves `matrix * solution = target`. `target` is overwritten.
+    pub(super) fn solve(&self, target: &mut [f64], solution: &mut [f64]) {
         for &(row, source, multiple) in &self.eliminations {
             target[row as usize] -= multiple * target[source as usize];
         }
         for step in self.upper.iter().rev() {
-            mix[step.column] = (target[step.row] - dot(self.others(step), mix)) * step.inverse;
+            solution[step.column] =
+                (target[step.row] - dot(self.others(step), solution)) * step.inverse;
         }
         for step in &self.replacements {
-            mix[step.column] *= step.inverse;
-            subtract(self.others(step), mix[step.column], mix);
+            solution[step.column] *= step.inverse;
+            subtract(self.others(step), solution[step.column], solution);
         }
     }
 
-    /// Finds the rows' prices at which each column is worth its entry in `costs`, which is used up.
-    pub fn solve_transposed(&self, costs: &mut [f64], prices: &mut [f64]) {
+    /// Solves `transpose(matrix) * prices = costs`. `costs` is overwritten.
+    pub(super) fn solve_transposed(&self, costs: &mut [f64], prices: &mut [f64]) {
         for step in self.replacements.iter().rev() {
             costs[step.column] =
                 (costs[step.column] - dot(self.others(step), costs)) * step.inverse;

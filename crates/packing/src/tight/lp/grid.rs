@@ -1,4 +1,5 @@
-//! The lengths as the linear program sees them: in cells, of which a pack has a few thousand at most.
+//! Quantises lengths for the linear program. The unit is a *cell*, and a pack has at most a few
+//! thousand cells.
 //!
 //! Normally a cell is one token. Where that would make the program too large, lengths are rounded
 //! up to make patterns and down to prove bounds, so both stay valid.
@@ -8,7 +9,8 @@ use crate::tight::stock::Stock;
 const MAX_CELLS: u32 = 8192;
 const MAX_ROWS: usize = 1024;
 
-/// The samples whose lengths round up to one number of cells.
+/// One row (constraint) of the linear program: the samples whose lengths round up to the same
+/// number of cells.
 pub(super) struct Row {
     pub cells: usize,
     pub demand: u32,
@@ -21,12 +23,12 @@ pub(super) struct Row {
 pub(super) struct Grid {
     /// The cells in a pack.
     pub capacity: usize,
-    /// Shortest first.
+    /// The rows, in ascending order of length.
     pub rows: Vec<Row>,
 }
 
 impl Grid {
-    pub fn new(stock: &Stock, pack_size: u32) -> Self {
+    pub(super) fn new(stock: &Stock, pack_size: u32) -> Self {
         let mut cell_size = pack_size.div_ceil(MAX_CELLS);
         loop {
             let grid = Self::with_capacity(stock, pack_size, pack_size / cell_size);

@@ -1,4 +1,5 @@
-//! Packs and a bound from a linear program, for when few samples fit in a pack and greed fails.
+//! Packs and a lower bound from a linear program. This helps when few samples fit in a pack, where
+//! greedy algorithms do badly.
 
 mod factors;
 mod grid;
@@ -17,7 +18,7 @@ use super::stock::Stock;
 /// An amount this close below a whole number counts as that number.
 const ROUNDING: f64 = 1e-3;
 
-/// A solved linear program for what a stock held.
+/// The solved linear programming relaxation of packing a stock.
 pub(super) struct Relaxation {
     grid: Grid,
     solution: simplex::Solution,
@@ -26,7 +27,7 @@ pub(super) struct Relaxation {
 
 impl Relaxation {
     /// Solves it as far as `max_work` allows. A unit of work is about one multiplication.
-    pub fn solve(
+    pub(super) fn solve(
         stock: &Stock,
         pack_size: u32,
         max_work: usize,
@@ -37,18 +38,19 @@ impl Relaxation {
         Ok(Self { grid, solution, pack_size })
     }
 
-    /// A proven number of packs that the stock needed.
-    pub fn bound(&self) -> u64 {
+    /// A proven lower bound on the number of packs that the stock needs.
+    pub(super) fn bound(&self) -> u64 {
         self.solution.proven_bound
     }
 
-    pub fn work(&self) -> usize {
+    pub(super) fn work(&self) -> usize {
         self.solution.work
     }
 
-    /// Moves the whole packs of the solution from `stock` to `layout`, and a few that are nearly
-    /// whole: always at least one pack. The rest is a smaller problem of the same kind.
-    pub fn round(self, stock: &mut Stock, layout: &mut Layout) {
+    /// Rounds the solution, and moves the resulting packs from `stock` to `layout`. Each pattern's
+    /// amount is rounded down, or up if its fraction is large and its samples are still needed. At
+    /// least one pack is always moved. The remaining stock is a smaller problem of the same kind.
+    pub(super) fn round(self, stock: &mut Stock, layout: &mut Layout) {
         let mut demands: Vec<f64> = self.grid.rows.iter().map(|row| row.demand.into()).collect();
         let num_before = layout.num_packs();
         let mut fractions = Vec::new();
@@ -70,8 +72,9 @@ impl Relaxation {
         }
     }
 
-    /// Makes up to `num_packs` packs of one pattern. Each place takes the longest sample that leaves
-    /// room for the places after it, which can only make what is left easier to pack.
+    /// Makes up to `num_packs` packs of one pattern. Each position in the pattern gets the longest
+    /// sample that leaves room for the later positions, which can only make the remaining samples
+    /// easier to pack.
     fn take(&self, pattern: &[Entry], mut num_packs: u32, stock: &mut Stock, layout: &mut Layout) {
         let mut places: Vec<u32> = Vec::new();
         for &(row, count) in pattern {

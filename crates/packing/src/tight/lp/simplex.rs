@@ -1,8 +1,9 @@
 //! Gilmore and Gomory's linear program: how often to use each pattern, if fractions were allowed.
 //!
-//! The revised simplex method solves it, with patterns made on demand by a knapsack. Every basis on
-//! the way covers all samples, so running out of work only makes the answer less good. Only the
-//! basic operations of IEEE arithmetic are used, in a fixed order, so all platforms agree.
+//! The revised simplex method solves it by column generation: a knapsack makes patterns on demand.
+//! Every intermediate basis covers all samples, so if the work budget runs out, the answer is still
+//! feasible. Only the basic operations of IEEE arithmetic are used, in a fixed order, so all
+//! platforms give the same result.
 
 use trainio_core::{Progress, Result};
 use trainio_shuffle::StableRandom;
@@ -15,7 +16,7 @@ const PIVOTS_PER_FACTORISATION: usize = 32;
 const PIVOTS_PER_KNAPSACK: usize = 16;
 /// A smaller gain or pivot could be rounding error.
 const TOLERANCE: f64 = 1e-7;
-/// Solving stops this many packs from the optimum.
+/// Solving stops once the objective is within this many packs of the optimum.
 const CLOSE_ENOUGH: f64 = 0.02;
 
 pub(super) struct Solution {
@@ -25,8 +26,9 @@ pub(super) struct Solution {
     pub work: usize,
 }
 
-/// A pattern, which costs one pack, or a free *handover* of a place in one row to the row below.
-/// Handovers keep prices in order of length, which saves most of the pivots.
+/// A column is either a pattern, which costs one pack, or a *dual cut*, which costs nothing and
+/// gives a position meant for one row to a sample of the next shorter row. Dual cuts keep the
+/// prices ordered by length, which saves most of the pivots.
 struct Column {
     entries: Vec<Entry>,
     cost: f64,
@@ -69,7 +71,7 @@ struct Simplex {
     basis: Vec<Column>,
     /// How often each column of the basis is used.
     amounts: Vec<f64>,
-    /// What one more sample of each row would cost.
+    /// The dual prices: what one more sample of each row would cost.
     prices: Vec<f64>,
     factors: Factors,
     scratch: Vec<f64>,
@@ -79,7 +81,7 @@ struct Simplex {
 
 impl Simplex {
     fn new(grid: &Grid) -> Self {
-        // Slightly uneven demands leave no ties, among which the method could circle.
+        // Perturbing the demands avoids degenerate ties, on which the simplex method could cycle.
         let mut random = StableRandom::new(0);
         let mut jitter = || (1000 + random.below(1000)) as f64 * 1e-9;
         let demands: Vec<f64> =
@@ -94,7 +96,8 @@ impl Simplex {
         self.basis.iter().zip(&self.amounts).map(|(column, amount)| column.cost * amount).sum()
     }
 
-    /// Computes everything afresh from the basis, which sheds the error that pivots have added.
+    /// Factorises the basis again and recomputes the amounts and prices, which removes the rounding
+    /// error that pivots have accumulated.
     fn refresh(&mut self) -> Option<()> {
         let work = self.factors.factorise(self.basis.iter().map(|column| &column.entries[..]))?;
         self.work += 8 * work + 50 * self.basis.len();
@@ -111,7 +114,8 @@ impl Simplex {
         self.factors.solve_transposed(&mut self.scratch, &mut self.prices);
     }
 
-    /// Uses `entering` more and more, until a column of the basis falls to 0 and makes way for it.
+    /// Brings `entering` into the basis. The ratio test picks the column that leaves: the first
+    /// whose amount falls to 0 as that of `entering` grows.
     fn pivot(&mut self, entering: Column) -> Option<()> {
         self.work += 2 * self.factors.work_per_solve() + 8 * self.basis.len();
         self.scratch.fill(0.0);
@@ -121,7 +125,7 @@ impl Simplex {
         self.factors.solve(&mut self.scratch, &mut self.direction);
         let (mut leaving, mut step) = (None, f64::MAX);
         for (place, (&amount, &rate)) in self.amounts.iter().zip(&self.direction).enumerate() {
-            // The allowance makes a large pivot win a near tie.
+            // The added 1e-9 breaks near ties in favour of the larger pivot, which is more stable.
             let allowed = amount.max(0.0) + 1e-9;
             if allowed < step * rate && rate > TOLERANCE {
                 (leaving, step) = (Some(place), allowed / rate);
@@ -140,7 +144,8 @@ impl Simplex {
     }
 }
 
-/// First-fit decreasing in fractions. Each pattern uses up one row, so the basis is triangular.
+/// The initial basis, from first-fit decreasing with fractional amounts. Each pattern exhausts the
+/// demand of one row, so the basis is triangular.
 fn greedy_basis(grid: &Grid, mut demands: Vec<f64>) -> (Vec<Column>, Vec<f64>) {
     let mut open: Vec<usize> = (0..demands.len()).collect();
     let (mut basis, mut amounts) = (Vec::new(), Vec::new());
@@ -195,7 +200,8 @@ impl Candidates {
         }
     }
 
-    /// The pattern or handover that gains most at these prices, if any gains.
+    /// The pattern or dual cut with the most negative reduced cost at these prices, if there is
+    /// one.
     fn best(&self, prices: &[f64]) -> Option<Column> {
         let (mut best_gain, mut pattern, mut start) = (TOLERANCE, None, 0);
         for &end in &self.ends {
@@ -205,14 +211,14 @@ impl Candidates {
             }
             start = end;
         }
-        let (mut handover, mut price_below) = (None, 0.0);
+        let (mut dual_cut, mut price_below) = (None, 0.0);
         for (row, &price) in (0u32..).zip(prices) {
             if price_below - price > best_gain {
-                (best_gain, handover) = (price_below - price, Some(row));
+                (best_gain, dual_cut) = (price_below - price, Some(row));
             }
             price_below = price;
         }
-        if let Some(row) = handover {
+        if let Some(row) = dual_cut {
             let below = row.checked_sub(1).map(|below| (below, 1.0));
             return Some(Column {
                 entries: below.into_iter().chain([(row, -1.0)]).collect(),

@@ -1,15 +1,14 @@
-//! Which servers AWS's settings name, for S3 and for the services that give out keys.
+//! Finds the endpoints that AWS's settings name, for S3 and for the services that issue
+//! credentials.
 
 use reqwest::Url;
 use trainio_core::{Error, Result};
 
 use super::profiles::Profiles;
-use super::{
-    ADDRESSING_STYLE, DEFAULT_REGION, ENDPOINT, METADATA_ENDPOINT, REGION, USE_ACCELERATE,
-    USE_DUALSTACK, USE_FIPS,
+use super::{DEFAULT_REGION, ENDPOINT, METADATA_ENDPOINT, REGION};
+use crate::remote::values::{
+    ADDRESSING_STYLE, FROM_PROFILE, USE_ACCELERATE, USE_DUALSTACK, USE_FIPS, Values, is_on, is_true,
 };
-use crate::remote::options::{FROM_PROFILE, Values};
-use crate::remote::settings::{is_on, is_true};
 
 const STS_ENDPOINT: &str = "aws_endpoint_url_sts";
 const IPV6_METADATA_ENDPOINT: &str = "http://[fd00:ec2::254]";
@@ -23,8 +22,8 @@ const DOMAINS: [(&str, &str); 6] = [
     ("eu-isoe-", "cloud.adc-e.uk"),
 ];
 
-/// Adds the profile's settings for S3 to `values`. Returns the variables that lead aws-config to
-/// the other services.
+/// Adds the profile's settings for S3 to `values`. Returns the variables from which aws-config
+/// finds the other services, such as STS and SSO.
 pub(super) fn add_servers(
     values: &mut Values,
     options: &Values,
@@ -91,8 +90,8 @@ pub(super) fn add_servers(
     Ok(services.into_iter().filter_map(|(name, it)| Some((name.into(), it?.into()))).collect())
 }
 
-/// The endpoint to give object_store, and whether it names the bucket. `None` leaves the choice to
-/// object_store, which knows only the plain endpoints of AWS's main partition.
+/// The endpoint to give object_store, and whether its host name includes the bucket. `None` leaves
+/// the choice to object_store, which knows only the plain endpoints of AWS's main partition.
 pub(in crate::remote) fn bucket_endpoint(values: &Values, bucket: &str) -> Option<(String, bool)> {
     let style = values.get(ADDRESSING_STYLE).map_or("auto", String::as_str);
     // With this option of object_store, an endpoint names the bucket already.
@@ -120,7 +119,7 @@ pub(in crate::remote) fn bucket_endpoint(values: &Values, bucket: &str) -> Optio
         }
     };
     let url = Url::parse(&endpoint).ok()?;
-    // A dot would not match the server's certificate.
+    // A bucket name with a dot would not match the server's TLS certificate.
     let is_allowed = |it: char| {
         it.is_ascii_lowercase()
             || it.is_ascii_digit()

@@ -1,4 +1,4 @@
-//! Getting keys once: from a service through aws-config, or from a command.
+//! Fetches AWS keys once, from a service through aws-config or from a command.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -25,26 +25,26 @@ use reqwest::{Client, Proxy, Url};
 use serde::Deserialize;
 use trainio_core::display::excerpt;
 
-use super::{Identity, Keys, Plan, Source};
+use super::{CredentialChain, Identity, KeySource, Keys};
 use crate::http::causes;
 use crate::remote::failure::{Attempt, Failure, error_code};
-use crate::remote::process::lock;
+use crate::remote::task::lock;
 
-pub(super) async fn fetch(plan: Plan) -> Attempt<Keys> {
-    let Some(Identity { source, roles }) = &plan.identity else {
+pub(super) async fn fetch(chain: CredentialChain) -> Attempt<Keys> {
+    let Some(Identity { source, roles }) = &chain.identity else {
         return Err(refused("the keys that were sent to this process have expired"));
     };
     let http =
-        Http { proxy: plan.proxy.clone(), timeout: plan.timeout, last_failure: Arc::default() };
-    let config = configure(&plan, source, http.clone()).await;
+        Http { proxy: chain.proxy.clone(), timeout: chain.timeout, last_failure: Arc::default() };
+    let config = configure(&chain, source, http.clone()).await;
     let mut keys = match source {
-        Source::Keys(keys) => keys.clone(),
-        Source::Process(command) => {
+        KeySource::Keys(keys) => keys.clone(),
+        KeySource::Process(command) => {
             let command = command.clone();
             let ran = tokio::task::spawn_blocking(move || run(&command)).await;
             ran.map_err(|cause| refused(cause.to_string()))??
         }
-        Source::Sso(_) | Source::Service(_) => {
+        KeySource::Sso(_) | KeySource::Service(_) => {
             let provider = config.credentials_provider();
             http.ask(&provider.ok_or_else(|| refused("aws-config has no provider"))?).await?
         }
@@ -67,13 +67,13 @@ pub(super) async fn fetch(plan: Plan) -> Attempt<Keys> {
     keys.checked()
 }
 
-/// aws-config sees one source and nothing else, so it cannot fall back on another.
-async fn configure(plan: &Plan, source: &Source, http: Http) -> SdkConfig {
-    let mut variables: HashMap<_, _> = plan.variables.clone().into_iter().collect();
-    if let Source::Service(own) = source {
+/// Configures aws-config with only `source`, so that it cannot fall back on another.
+async fn configure(chain: &CredentialChain, source: &KeySource, http: Http) -> SdkConfig {
+    let mut variables: HashMap<_, _> = chain.variables.clone().into_iter().collect();
+    if let KeySource::Service(own) = source {
         variables.extend(own.clone());
     }
-    let profile = if let Source::Sso(text) = source { text.as_str() } else { "" };
+    let profile = if let KeySource::Sso(text) = source { text.as_str() } else { "" };
     let connector = SharedHttpConnector::new(http);
     aws_config::defaults(BehaviorVersion::latest())
         .env(variables.into())
@@ -95,7 +95,7 @@ fn seconds_at(time: SystemTime) -> u64 {
 }
 
 impl Keys {
-    /// object_store panics on a value that cannot go in a header.
+    /// Rejects keys that cannot go in an HTTP header, on which object_store would panic.
     pub(super) fn checked(mut self) -> Attempt<Self> {
         self.token.take_if(|token| token.is_empty());
         let is_wrong = |part: &String| part.is_empty() || part.contains(char::is_control);
@@ -127,7 +127,7 @@ fn run(command: &str) -> Attempt<Keys> {
         let said = excerpt(said.trim().lines().last().unwrap_or_default());
         return Err(refused(format!("`credential_process` failed with {}: {said}", output.status)));
     }
-    // What it printed is never quoted.
+    // Errors never quote the command's output, which holds secrets.
     let printed =
         serde_json::from_slice(&output.stdout).ok().filter(|it: &Printed| it.version == 1);
     let printed = printed.ok_or_else(|| {
@@ -151,7 +151,8 @@ fn run(command: &str) -> Attempt<Keys> {
 struct Http {
     proxy: Option<String>,
     timeout: Duration,
-    /// aws-config's errors do not say whether another try could help, and quote whole answers.
+    /// The failure of the latest request. It is reported in place of aws-config's errors, which do
+    /// not say whether a retry could help, and quote whole responses.
     last_failure: Arc<Mutex<Option<Failure>>>,
 }
 
@@ -215,7 +216,8 @@ impl HttpConnector for Http {
     }
 }
 
-/// A proxy would answer with its own machine's keys, and would see the container's token.
+/// Whether `url` is local, and so must bypass any proxy. A proxy would answer with its own
+/// machine's keys, and would see the container's token.
 fn is_on_this_machine(url: &Url) -> bool {
     match url.host_str().unwrap_or_default().trim_matches(['[', ']']).parse() {
         Ok(IpAddr::V4(address)) => address.is_loopback() || address.is_link_local(),

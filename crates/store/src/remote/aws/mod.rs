@@ -1,8 +1,8 @@
 //! What AWS's variables and profiles say about the server and the identity.
 //!
-//! aws-config parses the files and talks to SSO, STS and the container and instance services.
-//! The choice among them is made here, in the AWS CLI's order, because aws-config's own chain ends at
-//! the metadata service and moves on to the next identity when one is not complete.
+//! aws-config parses the files and talks to SSO, STS and the container and instance services. The
+//! choice among them is made here, in the AWS CLI's order, because aws-config's own chain ends at
+//! the metadata service, and moves on to the next identity when one is incomplete.
 
 mod endpoint;
 mod fetch;
@@ -16,24 +16,17 @@ use trainio_core::{Error, Result};
 
 pub(super) use endpoint::bucket_endpoint;
 use profiles::Profiles;
-pub(super) use renewal::Renewing;
+pub(super) use renewal::RenewingKeys;
 
-use super::address::{Address, Scheme};
-use super::options::{FROM_PROFILE, INSTANCE_ROLE, IS_COMPLETE, PROFILE, Values};
-use super::process::{Process, wait};
-use super::settings::{self, Settings, is_credential, is_on, names_identity};
-use crate::{Fingerprint, Location};
+use super::credentials::{is_credential, names_identity, refusal};
+use super::values::{
+    CONTAINER_TOKEN, EXTERNAL_ID, FROM_PROFILE, INSTANCE_ROLE, IS_COMPLETE, LOAN, PROFILE, Values,
+    is_on,
+};
+use crate::Fingerprint;
 
 pub(super) const ENDPOINT: &str = "aws_endpoint";
 pub(super) const REGION: &str = "aws_region";
-pub(super) const ADDRESSING_STYLE: &str = "aws_addressing_style";
-pub(super) const USE_FIPS: &str = "aws_use_fips_endpoint";
-pub(super) const USE_DUALSTACK: &str = "aws_use_dualstack_endpoint";
-pub(super) const USE_ACCELERATE: &str = "aws_use_accelerate_endpoint";
-pub(super) const EXTERNAL_ID: &str = "aws_external_id";
-pub(super) const CONTAINER_TOKEN: &str = "aws_container_authorization_token";
-/// Holds a [`Loan`].
-pub(super) const LOAN: &str = "aws_lent_keys";
 pub(super) const DEFAULT_REGION: &str = "us-east-1";
 
 const KEY_ID: &str = "aws_access_key_id";
@@ -50,7 +43,7 @@ const CONTAINER: [&str; 4] = [
     CONTAINER_TOKEN,
 ];
 
-/// What signs a request.
+/// The credentials that sign a request.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Keys {
     id: String,
@@ -60,9 +53,9 @@ pub(super) struct Keys {
     expiry: Option<u64>,
 }
 
-/// Where the first keys come from.
+/// Where the keys come from, before any role is assumed.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize)]
-enum Source {
+enum KeySource {
     Keys(Keys),
     /// The command of `credential_process`.
     Process(String),
@@ -83,16 +76,16 @@ struct Role {
 /// A source of keys, and the roles that are then assumed in turn.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize)]
 struct Identity {
-    source: Source,
+    source: KeySource,
     roles: Vec<Role>,
 }
 
 /// How to get keys that expire, and to renew them.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub(super) struct Plan {
+pub(super) struct CredentialChain {
     /// `None` in a worker that cannot renew the keys that it was lent.
     identity: Option<Identity>,
-    lent: Option<Keys>,
+    pub lent: Option<Keys>,
     /// All that aws-config sees of the environment.
     variables: Values,
     proxy: Option<String>,
@@ -101,28 +94,22 @@ pub(super) struct Plan {
 
 /// Keys that a driver fetched for its workers.
 #[derive(Serialize, Deserialize)]
-struct Loan {
+pub(super) struct Loan {
     keys: Keys,
-    /// With these a worker renews the keys, if they lead it to the same identity.
-    options: Values,
+    /// The driver's options. A worker uses them to renew the keys, if they resolve to the same
+    /// identity there.
+    pub options: Values,
     identity: String,
 }
 
-/// Completes `values`, which are `options` laid over the variables. Fixed keys end up in `values`,
-/// and any others in the plan.
+/// Completes `values`, which are the variables overridden by `options`. Static keys are put in
+/// `values`. For keys that expire, this returns the chain that fetches them.
 pub(super) fn resolve(
     values: &mut Values,
     options: &Values,
     variables: &Values,
     timeout: Duration,
-) -> Result<Option<Plan>> {
-    if let Some(loan) = values.get(LOAN) {
-        if values.contains_key(ROLE_ARN) {
-            return Err(Error::usage("`role_arn` is set on a path whose keys were lent to it")
-                .with_hint("set the role first, and then call `portable()`"));
-        }
-        return Plan::of_loan(loan, variables, timeout).map(Some);
-    }
+) -> Result<Option<CredentialChain>> {
     let in_variables = ["AWS_PROFILE", "AWS_DEFAULT_PROFILE"].map(|name| variables.get(name));
     let name = values.remove(PROFILE).or(in_variables.into_iter().flatten().next().cloned());
     let is_identified =
@@ -167,25 +154,31 @@ pub(super) fn resolve(
     };
     let Some(mut identity) = identity else { return Ok(None) };
     identity.roles.extend(role);
-    if let (Source::Keys(keys), []) = (&identity.source, &identity.roles[..]) {
+    if let (KeySource::Keys(keys), []) = (&identity.source, &identity.roles[..]) {
         values.retain(|name, _| !is_credential(name));
         values.extend([(KEY_ID.into(), keys.id.clone()), (SECRET_KEY.into(), keys.secret.clone())]);
         values.extend(keys.token.clone().map(|token| (SESSION_TOKEN.to_owned(), token)));
         return Ok(None);
     }
     let proxy = values.get("proxy_url").cloned();
-    Ok(Some(Plan { identity: Some(identity), lent: None, variables: services, proxy, timeout }))
+    Ok(Some(CredentialChain {
+        identity: Some(identity),
+        lent: None,
+        variables: services,
+        proxy,
+        timeout,
+    }))
 }
 
 fn has_keys(values: &Values) -> bool {
     values.contains_key(KEY_ID) || values.contains_key(SECRET_KEY)
 }
 
-/// The source that options and variables name. The instance's own keys are left to object_store,
-/// unless they only serve to assume a role.
-fn source_in(values: &Values, has_role: bool) -> Result<Option<Source>> {
+/// The source of keys that options and variables name. Instance credentials are left to
+/// object_store, unless they only serve to assume a role.
+fn source_in(values: &Values, has_role: bool) -> Result<Option<KeySource>> {
     if let Some(keys) = keys_in(|name| values.get(name).map(String::as_str))? {
-        return Ok(Some(Source::Keys(keys)));
+        return Ok(Some(KeySource::Keys(keys)));
     }
     if values.contains_key(TOKEN_FILE) {
         if !values.contains_key(ROLE_ARN) {
@@ -207,30 +200,30 @@ fn keys_in<'a>(get: impl Fn(&str) -> Option<&'a str>) -> Result<Option<Keys>> {
         (id, _) => {
             let (given, lacking) =
                 if id.is_some() { (KEY_ID, SECRET_KEY) } else { (SECRET_KEY, KEY_ID) };
-            Err(settings::refusal(format!("the credentials have `{given}` but no `{lacking}`")))
+            Err(refusal(format!("the credentials have `{given}` but no `{lacking}`")))
         }
     }
 }
 
-fn container_in(values: &Values) -> Option<Source> {
+fn container_in(values: &Values) -> Option<KeySource> {
     CONTAINER[..2]
         .iter()
         .any(|name| values.contains_key(*name))
         .then(|| service(values, &CONTAINER))
 }
 
-fn instance_in(values: &Values) -> Source {
+fn instance_in(values: &Values) -> KeySource {
     let mut variables = Values::from([("AWS_EC2_METADATA_DISABLED".into(), "false".into())]);
     let endpoint = values.get(METADATA_ENDPOINT).cloned();
     variables.extend(endpoint.map(|url| ("AWS_EC2_METADATA_SERVICE_ENDPOINT".to_owned(), url)));
-    Source::Service(variables)
+    KeySource::Service(variables)
 }
 
 /// The options of these names, as the variables that aws-config reads.
-fn service(values: &Values, names: &[&str]) -> Source {
+fn service(values: &Values, names: &[&str]) -> KeySource {
     let named =
         names.iter().filter_map(|name| Some((name.to_uppercase(), values.get(*name)?.clone())));
-    Source::Service(named.collect())
+    KeySource::Service(named.collect())
 }
 
 impl Identity {
@@ -239,33 +232,41 @@ impl Identity {
     }
 }
 
-impl Plan {
-    fn of_loan(loan: &str, variables: &Values, timeout: Duration) -> Result<Self> {
-        let Loan { keys, mut options, identity } = serde_json::from_str(loan)
+impl Loan {
+    /// The loan that `values` hold, if any.
+    pub(super) fn in_values(values: &Values) -> Result<Option<Self>> {
+        let Some(loan) = values.get(LOAN) else { return Ok(None) };
+        if values.contains_key(ROLE_ARN) {
+            return Err(Error::usage("`role_arn` is set on a path whose keys were lent to it")
+                .with_hint("set the role first, and then call `portable()`"));
+        }
+        let mut loan: Self = serde_json::from_str(loan)
             .map_err(|_| Error::usage("the keys that were sent to this process are damaged"))?;
-        options.remove(LOAN);
-        let own = Settings::resolve(&Address::new(Scheme::S3, String::new(), options), variables);
-        let own = own.ok().and_then(|settings| settings.plan);
-        let is_same =
-            |it: &Self| it.identity.as_ref().is_some_and(|it| it.fingerprint() == identity);
-        Ok(Self { lent: Some(keys), timeout, ..own.filter(is_same).unwrap_or_default() })
+        loan.options.remove(LOAN);
+        Ok(Some(loan))
+    }
+
+    /// A chain that starts with the lent keys. `own` is what the loan's options resolve to in this
+    /// process. It renews the keys only if it has the same identity as the lender's chain.
+    pub(super) fn into_chain(
+        self,
+        own: Option<CredentialChain>,
+        timeout: Duration,
+    ) -> CredentialChain {
+        let Self { keys, identity, .. } = self;
+        let own =
+            own.filter(|it| it.identity.as_ref().is_some_and(|it| it.fingerprint() == identity));
+        CredentialChain { lent: Some(keys), timeout, ..own.unwrap_or_default() }
     }
 }
 
-/// Puts the current keys in place of the way to get them, which a worker may not have.
-pub(super) fn lend(settings: &Settings, values: &mut Values, bucket: &Location) -> Result<()> {
-    let Some(plan) = settings.plan.as_ref().filter(|plan| plan.lent.is_none()) else {
-        return Ok(());
-    };
-    let renewing = Renewing::of(Process::current()?, plan);
-    let keys = wait(async {
-        let keys = super::client::retrying(settings, settings.retries, None, || renewing.keys());
-        keys.await.map_err(|failure| failure.explain("reach", bucket, settings))
-    })?;
-    let mut options = values.clone();
-    options.retain(|name, _| name != IS_COMPLETE && name != FROM_PROFILE);
-    let identity = plan.identity.as_ref().map(Identity::fingerprint).unwrap_or_default();
-    values.retain(|name, _| !is_credential(name));
-    values.insert(LOAN.into(), serde_json::json!(Loan { keys, options, identity }).to_string());
-    Ok(())
+impl CredentialChain {
+    /// Replaces the credentials in `values` by a [`Loan`] of `keys`, which came from this chain.
+    pub(super) fn lend(&self, keys: Keys, values: &mut Values) {
+        let mut options = values.clone();
+        options.retain(|name, _| name != IS_COMPLETE && name != FROM_PROFILE);
+        let identity = self.identity.as_ref().map(Identity::fingerprint).unwrap_or_default();
+        values.retain(|name, _| !is_credential(name));
+        values.insert(LOAN.into(), serde_json::json!(Loan { keys, options, identity }).to_string());
+    }
 }

@@ -13,13 +13,14 @@ use trainio_core::display::excerpt;
 use trainio_core::{Error, Result};
 
 use super::{
-    Identity, KEY_ID, ROLE_ARN, Role, SESSION_NAME, Source, TOKEN_FILE, container_in, instance_in,
-    keys_in, service,
+    Identity, KEY_ID, KeySource, ROLE_ARN, Role, SESSION_NAME, TOKEN_FILE, container_in,
+    instance_in, keys_in, service,
 };
 use crate::http::innermost;
-use crate::remote::address::Scheme;
-use crate::remote::options::Values;
-use crate::remote::settings::{from_variables, is_on, refusal};
+use crate::remote::credentials::refusal;
+use crate::remote::scheme::Scheme;
+use crate::remote::values::{Values, is_on};
+use crate::remote::variables::from_variables;
 
 thread_local! {
     /// The files are read for each request, but parsed only when they have changed.
@@ -42,8 +43,9 @@ pub(super) struct Profiles {
 }
 
 impl Profiles {
-    /// Only the default profile may be missing.
-    pub fn read(name: Option<&str>, variables: &Values) -> Result<Self> {
+    /// Reads the config and credentials files. It fails if `name` is given and there is no such
+    /// profile.
+    pub(super) fn read(name: Option<&str>, variables: &Values) -> Result<Self> {
         let paths = [("AWS_CONFIG_FILE", "config"), ("AWS_SHARED_CREDENTIALS_FILE", "credentials")]
             .map(|(variable, file)| {
                 let path = variables.get(variable).cloned().unwrap_or(format!("~/.aws/{file}"));
@@ -80,19 +82,20 @@ impl Profiles {
     }
 
     /// A setting of the profile in use.
-    pub fn get(&self, name: &str) -> Option<&str> {
+    pub(super) fn get(&self, name: &str) -> Option<&str> {
         field(self.files.merged.get_profile(&self.name)?, name)
     }
 
     /// One of the indented settings under its `s3 =`.
-    pub fn of_s3(&self, name: &str) -> Option<&str> {
+    pub(super) fn of_s3(&self, name: &str) -> Option<&str> {
         let mut pairs = self.get("s3")?.lines().filter_map(|line| line.split_once('='));
         pairs.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())
     }
 
-    /// The endpoint of a service in its `[services]` section, or else the one for all services.
-    /// Between them comes the one under `s3 =`, which the CLI's endpoint plugin reads.
-    pub fn endpoint(&self, service: &str) -> Option<&str> {
+    /// The endpoint of a service. The first of these is used: the one in the `[services]` section,
+    /// the one under `s3 =` (which the CLI's endpoint plugin reads), and the profile's
+    /// `endpoint_url`.
+    pub(super) fn endpoint(&self, service: &str) -> Option<&str> {
         let own = self.get("services").and_then(|section| {
             let key = PropertiesKey::builder().section_key("services").section_name(section);
             let key = key.property_name(service).sub_property_name("endpoint_url").build().ok()?;
@@ -117,17 +120,17 @@ impl Profiles {
         ))
     }
 
-    pub fn assumes_role(&self) -> bool {
+    pub(super) fn assumes_role(&self) -> bool {
         self.get("role_arn").is_some() && self.get("web_identity_token_file").is_none()
     }
 
     /// `None` if the profile in use has no credentials.
-    pub fn identity(&self, values: &Values, variables: &Values) -> Result<Option<Identity>> {
+    pub(super) fn identity(&self, values: &Values, variables: &Values) -> Result<Option<Identity>> {
         let Ok(mut profile) = self.named(&self.name) else { return Ok(None) };
         let (mut roles, mut seen) = (Vec::new(), Vec::new());
         let source = loop {
             let (name, get) = (profile.name(), |key| field(profile, key));
-            // The keys of a source profile come before its own role.
+            // A source profile's static keys take precedence over its own role.
             let has_source_keys = !seen.is_empty() && get(KEY_ID).is_some();
             let arn = get("role_arn").filter(|_| get("web_identity_token_file").is_none());
             let Some(arn) = arn.filter(|_| !has_source_keys) else {
@@ -154,7 +157,7 @@ impl Profiles {
         Ok(source.map(|source| Identity { source, roles }))
     }
 
-    fn source_of(&self, profile: &Profile) -> Result<Option<Source>> {
+    fn source_of(&self, profile: &Profile) -> Result<Option<KeySource>> {
         let (name, get) = (profile.name(), |key| field(profile, key));
         let keys_of = |profile: &Profile| {
             let keys = keys_in(|key| field(profile, key));
@@ -174,18 +177,18 @@ impl Profiles {
             if get("login_session").is_some() {
                 return Err(unsupported(name, "login_session"));
             } else if let Some(command) = get("credential_process") {
-                return Ok(Some(Source::Process(command.to_owned())));
+                return Ok(Some(KeySource::Process(command.to_owned())));
             }
         }
         match keys_of(profile)? {
             None if get("sso_session").or(get("sso_start_url")).is_some() => {
                 self.sso_of(profile).map(Some)
             }
-            keys => Ok(keys.map(Source::Keys)),
+            keys => Ok(keys.map(KeySource::Keys)),
         }
     }
 
-    fn sso_of(&self, profile: &Profile) -> Result<Source> {
+    fn sso_of(&self, profile: &Profile) -> Result<KeySource> {
         let name = profile.name();
         let session_name = field(profile, "sso_session");
         let session = session_name.map(|title| {
@@ -204,7 +207,7 @@ impl Profiles {
         };
         let mut text = format!("[default]\n{}{}", line("sso_account_id")?, line("sso_role_name")?);
         text.extend(session_name.map(|it| format!("sso_session = {it}\n[sso-session {it}]\n")));
-        Ok(Source::Sso(text + &line("sso_region")? + &line("sso_start_url")?))
+        Ok(KeySource::Sso(text + &line("sso_region")? + &line("sso_start_url")?))
     }
 }
 
@@ -228,12 +231,17 @@ fn role_of(profile: &Profile, arn: &str) -> Result<Role> {
 }
 
 /// What `credential_source = kind` stands for.
-fn named_source(profile: &str, kind: &str, values: &Values, variables: &Values) -> Result<Source> {
+fn named_source(
+    profile: &str,
+    kind: &str,
+    values: &Values,
+    variables: &Values,
+) -> Result<KeySource> {
     let set = from_variables(Scheme::S3, variables)?;
     let (source, lack) = match &*kind.to_ascii_lowercase() {
         "environment" => {
             let keys = keys_in(|name| set.get(name).map(String::as_str))?;
-            (keys.map(Source::Keys), "AWS_ACCESS_KEY_ID is not set")
+            (keys.map(KeySource::Keys), "AWS_ACCESS_KEY_ID is not set")
         }
         "ecscontainer" => (container_in(&set), "AWS_CONTAINER_CREDENTIALS_FULL_URI is not set"),
         "ec2instancemetadata" => {
@@ -263,7 +271,7 @@ fn read_file(path: &str) -> Result<String> {
     match fs::read(path) {
         Ok(bytes) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
         Err(cause) if matches!(cause.kind(), NotFound | NotADirectory) => Ok(String::new()),
-        // A container's user often has another user's home, which it cannot look into.
+        // In a container, `HOME` is often another user's folder, which cannot be searched.
         Err(cause) if cause.kind() == PermissionDenied && fs::metadata(path).is_err() => {
             Ok(String::new())
         }
@@ -278,7 +286,7 @@ fn parse(files: &[(EnvConfigFileKind, &str)], path: &str) -> Result<ProfileSet> 
     };
     let files = files.iter().fold(EnvConfigFiles::builder(), add).build();
     let (no_files, no_variables) = (Fs::from_slice(&[]), Env::from_slice(&[]));
-    // It has nothing to wait for, since the files have been read.
+    // The future is ready at once, because the files have been read already.
     match aws_config::profile::load(&no_files, &no_variables, &files, None).now_or_never() {
         Some(Ok(profiles)) => Ok(profiles),
         failed => {
@@ -289,11 +297,12 @@ fn parse(files: &[(EnvConfigFileKind, &str)], path: &str) -> Result<ProfileSet> 
     }
 }
 
-/// The AWS CLI allows indented comments and settings, which aws-config takes for continued values.
-/// Only a line that is deeper than the setting before it continues that setting.
+/// Removes the indents that the AWS CLI allows on comments and settings, which aws-config would
+/// read as continued values. A line continues a setting only if it is indented further than that
+/// setting.
 fn without_indents(text: &str) -> String {
     let (mut plain, mut depth) = (String::new(), None);
-    for line in text.trim_start_matches('\u{feff}').lines() {
+    for line in text.trim_start_matches(trainio_core::text::BOM).lines() {
         let content = line.trim_start();
         let indent = line.len() - content.len();
         if content.is_empty() || content.starts_with(['#', ';']) {

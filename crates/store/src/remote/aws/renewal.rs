@@ -7,24 +7,25 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use async_trait::async_trait;
 use object_store::CredentialProvider;
 use object_store::aws::AwsCredential;
+use tokio::runtime::Runtime;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use super::fetch::fetch;
-use super::{Keys, Plan};
+use super::{CredentialChain, Keys};
 use crate::remote::failure::{Attempt, Failure};
-use crate::remote::process::{Process, Task, lock};
+use crate::remote::task::Task;
 
 /// Keys are renewed this long before they expire, or half way through a shorter life.
 const MARGIN: Duration = Duration::from_secs(300);
 /// While the old keys still work, a failed renewal is repeated no more often than this.
 const PAUSE: Duration = Duration::from_secs(10);
-const MAX_PLANS: usize = 256;
 
-/// All buckets of one process share it. A forked child makes its own.
-pub(in crate::remote) struct Renewing {
-    process: &'static Process,
-    plan: Plan,
+/// The current keys of one credential chain. All buckets of a process share them, and a forked
+/// child fetches its own.
+pub(in crate::remote) struct RenewingKeys {
+    runtime: &'static Runtime,
+    chain: CredentialChain,
     state: Mutex<State>,
 }
 
@@ -37,29 +38,23 @@ struct State {
     pending: Option<Task<Attempt<Keys>>>,
 }
 
-impl Renewing {
-    pub fn of(process: &'static Process, plan: &Plan) -> Arc<Self> {
-        let mut all = lock(&process.aws_keys);
-        if all.len() == MAX_PLANS {
-            all.clear();
-        }
-        let new = || {
-            let mut state = State::default();
-            plan.lent.iter().flat_map(|it| it.clone().checked()).for_each(|it| state.hold(it));
-            Arc::new(Self { process, plan: plan.clone(), state: state.into() })
-        };
-        all.entry(plan.clone()).or_insert_with(new).clone()
+impl RenewingKeys {
+    pub(crate) fn new(runtime: &'static Runtime, chain: &CredentialChain) -> Self {
+        let mut state = State::default();
+        chain.lent.iter().flat_map(|it| it.clone().checked()).for_each(|it| state.hold(it));
+        Self { runtime, chain: chain.clone(), state: state.into() }
     }
 
-    pub(super) async fn keys(&self) -> Attempt<Keys> {
+    pub(crate) async fn keys(&self) -> Attempt<Keys> {
         let mut state = self.state.lock().await;
         if let Some(keys) = state.keys.as_ref().filter(|_| now() < state.due) {
             return Ok(keys.clone());
         }
-        let start = || self.process.spawn(fetch(self.plan.clone()));
-        // It gives up before the request does, so that the error names the right server.
+        let start = || Task::spawn(self.runtime, fetch(self.chain.clone()));
+        // This timeout is shorter than the request's, so that the error blames the source of the
+        // keys and not the store.
         let fetched =
-            timeout(self.plan.timeout.mul_f64(0.8), state.pending.get_or_insert_with(start)).await;
+            timeout(self.chain.timeout.mul_f64(0.8), state.pending.get_or_insert_with(start)).await;
         state.pending.take_if(|_| fetched.is_ok());
         match fetched.unwrap_or(Err(Failure::Stalled)) {
             Ok(keys) => {
@@ -93,7 +88,7 @@ fn expiry(keys: &Keys) -> Duration {
 }
 
 #[async_trait]
-impl CredentialProvider for Renewing {
+impl CredentialProvider for RenewingKeys {
     type Credential = AwsCredential;
 
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
@@ -102,7 +97,7 @@ impl CredentialProvider for Renewing {
     }
 }
 
-impl fmt::Debug for Renewing {
+impl fmt::Debug for RenewingKeys {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Renewing").finish_non_exhaustive()
     }

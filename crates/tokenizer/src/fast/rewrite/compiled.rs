@@ -1,4 +1,5 @@
-//! SentencePiece's compiled rules, as the reference applies them and as that library does.
+//! SentencePiece's precompiled normalization rules. The reference and the `sentencepiece` library
+//! apply them differently, and both ways are here.
 
 use tokenizers::normalizers::Precompiled;
 use trainio_core::Result;
@@ -8,16 +9,17 @@ use super::{Edits, Step};
 use crate::char_table::CharTable;
 use crate::charsmap::Charsmap;
 use crate::definition::{self, Definition, PieceKind, SPACE_MARK};
-use crate::fast::spell::Trie;
+use crate::fast::models::Trie;
 
-/// The reference's way: one rule for a short grapheme, or else one for each of its characters.
-pub struct ByGrapheme {
+/// Applies the rules as the reference does: one rule for a whole short grapheme, or else one for
+/// each of its characters.
+pub(crate) struct ByGrapheme {
     rules: Precompiled,
     by_char: CharTable<Option<Box<str>>>,
 }
 
 impl ByGrapheme {
-    pub fn new(rules: &Precompiled) -> Self {
+    pub(crate) fn new(rules: &Precompiled) -> Self {
         let own = rules.clone();
         let by_char = CharTable::new(move |c| own.transform(&c.to_string()).map(Box::from));
         Self { rules: rules.clone(), by_char }
@@ -41,7 +43,7 @@ impl ByGrapheme {
 impl Step for ByGrapheme {
     fn run(&self, text: &str, edits: &mut Edits) {
         let (bytes, ascii) = (text.as_bytes(), self.by_char.ascii());
-        // Between two ASCII characters a grapheme ends, CRLF apart.
+        // There is a grapheme boundary between any two ASCII characters, except within CRLF.
         let ends_at = |at: usize| {
             let next = bytes.get(at).copied().unwrap_or(0);
             (bytes[at - 1] | next).is_ascii() && (bytes[at - 1], next) != (b'\r', b'\n')
@@ -64,10 +66,11 @@ impl Step for ByGrapheme {
     }
 }
 
-/// The library's way: the longest rule first, with its own handling of spaces.
-pub struct SentencePiece {
+/// Applies the rules as the `sentencepiece` library does: the longest match first, with its own
+/// handling of spaces.
+pub(crate) struct SentencePiece {
     rules: Option<Charsmap>,
-    /// The user's pieces, which no rule touches.
+    /// The user-defined pieces, which are never normalized.
     protected: Trie,
     /// Bytes that are neither a space nor the start of such a piece.
     is_ordinary: [bool; 256],
@@ -76,7 +79,10 @@ pub struct SentencePiece {
 }
 
 impl SentencePiece {
-    pub fn new(definition: &Definition, settings: &definition::SentencePiece) -> Result<Self> {
+    pub(crate) fn new(
+        definition: &Definition,
+        settings: &definition::SentencePiece,
+    ) -> Result<Self> {
         let mut is_ordinary = std::array::from_fn(|byte| byte != usize::from(b' '));
         let is_protected = |&(_, id): &(&str, u32)| definition.kind(id) == PieceKind::UserDefined;
         let protected = definition.vocabulary.iter().filter(is_protected);
@@ -91,7 +97,8 @@ impl SentencePiece {
         })
     }
 
-    /// How much of `text` one rule takes, and what that becomes. `None` for a character that stays.
+    /// The length of the prefix of `text` that one rule matches, and its replacement. `None` if the
+    /// first character is unchanged.
     #[inline]
     fn next<'a>(&'a self, text: &'a str) -> Option<(usize, &'a str)> {
         let rule = || self.rules.as_ref()?.longest(text);

@@ -6,7 +6,7 @@ use super::{Edits, Step};
 use crate::definition::SPACE_MARK;
 
 /// Puts a prefix before a text.
-pub struct Prepend {
+pub(crate) struct Prepend {
     pub prefix: String,
     pub even_if_present: bool,
 }
@@ -19,7 +19,7 @@ impl Step for Prepend {
     }
 }
 
-pub struct Replace {
+pub(crate) struct Replace {
     old: Finder<'static>,
     new: String,
     /// Whether the spaces that follow a match belong to it.
@@ -27,12 +27,12 @@ pub struct Replace {
 }
 
 impl Replace {
-    pub fn new(old: &str, new: &str) -> Self {
+    pub(crate) fn new(old: &str, new: &str) -> Self {
         Self { old: Finder::new(old).into_owned(), new: new.to_owned(), takes_spaces: false }
     }
 
     /// Replaces each run of two or more spaces.
-    pub fn runs_of_spaces(new: &str) -> Self {
+    pub(crate) fn runs_of_spaces(new: &str) -> Self {
         Self { takes_spaces: true, ..Self::new("  ", new) }
     }
 }
@@ -48,8 +48,8 @@ impl Step for Replace {
     }
 }
 
-/// Turns each space into a space mark.
-pub struct MarkSpaces;
+/// Turns each space into `▁`.
+pub(crate) struct MarkSpaces;
 
 impl Step for MarkSpaces {
     fn run(&self, _: &str, edits: &mut Edits) {
@@ -58,7 +58,7 @@ impl Step for MarkSpaces {
 }
 
 /// Removes whitespace from the ends of a text.
-pub struct Strip {
+pub(crate) struct Strip {
     pub left: bool,
     pub right: bool,
 }
@@ -73,8 +73,9 @@ impl Step for Strip {
     }
 }
 
-/// Removes all whitespace, and starts each word with a space mark: `WhitespaceSplit`, `Metaspace`.
-pub struct MarkWords;
+/// Removes all whitespace and starts each word with `▁`, as `WhitespaceSplit` followed by
+/// `Metaspace` does.
+pub(crate) struct MarkWords;
 
 impl Step for MarkWords {
     fn run(&self, text: &str, edits: &mut Edits) {

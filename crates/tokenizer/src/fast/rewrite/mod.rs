@@ -1,4 +1,5 @@
-//! Normalizers, and other steps that change text, with the way back to offsets in the original.
+//! Normalizers, and other steps that change text, with a mapping back to offsets in the original
+//! text.
 
 mod compiled;
 mod literal;
@@ -6,16 +7,16 @@ mod unicode;
 
 use std::ops::Range;
 
-pub use compiled::{ByGrapheme, SentencePiece};
-pub use literal::{MarkSpaces, MarkWords, Prepend, Replace, Strip};
-pub use unicode::ByCharacter;
+pub(super) use compiled::{ByGrapheme, SentencePiece};
+pub(super) use literal::{MarkSpaces, MarkWords, Prepend, Replace, Strip};
+pub(super) use unicode::ByCharacter;
 
 use crate::definition::SPACE_MARK;
 
-pub type Steps = Vec<Box<dyn Step>>;
+pub(super) type Steps = Vec<Box<dyn Step>>;
 
 /// One change to a text.
-pub trait Step: Send + Sync {
+pub(super) trait Step: Send + Sync {
     /// Reports its replacements, from left to right.
     fn run(&self, text: &str, edits: &mut Edits);
 }
@@ -24,38 +25,40 @@ pub trait Step: Send + Sync {
 #[derive(Default)]
 struct Version {
     text: String,
-    /// For each byte, where its source ends in the text of the step before. Kept only on demand.
+    /// For each byte, where its source ends in the text of the step before. Filled only if the
+    /// caller wants offsets.
     origins: Vec<u32>,
 }
 
 /// Builds a step's output. A text that no step changes is never copied.
-pub struct Edits<'a> {
+pub(super) struct Edits<'a> {
     source: &'a str,
     target: &'a mut Version,
-    /// How much of the source is dealt with, once there is an edit.
+    /// How many bytes of the source have been consumed. `None` until the first edit.
     done: Option<usize>,
     keeps_origins: bool,
 }
 
 impl Edits<'_> {
     #[inline]
-    pub fn replace(&mut self, range: Range<usize>, new: &str) {
+    pub(super) fn replace(&mut self, range: Range<usize>, new: &str) {
         self.put(range.clone(), new, range.end);
     }
 
     /// As in the reference, new text belongs to the character that it is put before.
     #[inline]
-    pub fn insert(&mut self, at: usize, new: &str) {
+    pub(super) fn insert(&mut self, at: usize, new: &str) {
         self.put(at..at, new, self.source.ceil_char_boundary(at + 1));
     }
 
-    /// Replaces every space with a mark, as a step's only edit.
+    /// Replaces every space with `▁`. This must be the step's only edit.
     fn mark_spaces(&mut self) {
         if self.keeps_origins {
             let spaces = memchr::memchr_iter(b' ', self.source.as_bytes());
             return spaces.for_each(|at| self.replace(at..at + 1, SPACE_MARK));
         }
-        // Spaces are too many to copy the text between them piece by piece.
+        // Spaces are so frequent that a table lookup for each byte beats copying the text between
+        // them.
         static FORMS: [[u8; 4]; 256] = {
             let (mut forms, mut byte) = ([[0; 4]; 256], 0);
             while byte < 256 {
@@ -81,7 +84,7 @@ impl Edits<'_> {
         self.done = Some(self.source.len());
     }
 
-    /// Removes each `suffix` from the end of the result, as a step's last edit.
+    /// Removes every trailing `suffix` from the result. This must be the step's last edit.
     fn trim_end(&mut self, suffix: &str) {
         self.replace(self.source.len()..self.source.len(), "");
         let text = &mut self.target.text;
@@ -104,14 +107,14 @@ impl Edits<'_> {
 
 /// One thread's buffers for running steps.
 #[derive(Default)]
-pub struct Rewriter {
+pub(super) struct Rewriter {
     versions: Vec<Version>,
     num_used: usize,
 }
 
 impl Rewriter {
     #[inline]
-    pub fn run<'a>(
+    pub(super) fn run<'a>(
         &'a mut self,
         steps: &[Box<dyn Step>],
         text: &'a str,
@@ -134,27 +137,34 @@ impl Rewriter {
         self.versions[..self.num_used].last().map_or(text, |it| &it.text)
     }
 
-    /// Turns ends in the last result into ends in its `text`, which starts at `offset`.
-    pub fn restore(&self, text: &str, offset: usize, ends: &mut [u32]) {
+    /// Maps token ends in the output of the last [`Self::run`] back to offsets in its input `text`,
+    /// and adds `offset` to them.
+    pub(super) fn restore(&self, text: &str, offset: usize, ends: &mut [u32]) {
         let versions = &self.versions[..self.num_used];
         let origin = |end: u32, version: &Version| match end {
             0 => 0,
             _ => version.origins[end as usize - 1],
         };
         if !versions.is_empty() {
-            // Of the tokens that come from one character, only the last reaches its end. A token
-            // that covers no text is not one of them.
-            let (mut limit, mut next) = (u32::MAX, (u32::MAX, 0));
-            for end in ends.iter_mut().rev() {
-                if *end != next.0 {
-                    let whole = versions.iter().rev().fold(*end, origin);
-                    let character = text.floor_char_boundary((whole as usize).saturating_sub(1));
-                    next = (*end, limit.min(whole));
-                    limit = next.1.saturating_sub(1).max(character as u32).min(next.1);
-                }
-                *end = next.1;
-            }
+            restore_ends(text, ends, |end| versions.iter().rev().fold(end, origin));
         }
         ends.iter_mut().for_each(|end| *end = end.wrapping_add(offset as u32));
+    }
+}
+
+/// Maps token ends in a rewritten text back to offsets in the original `text`. For an end, `origin`
+/// returns the end of the original character that the token's last byte came from.
+pub(super) fn restore_ends(text: &str, ends: &mut [u32], origin: impl Fn(u32) -> u32) {
+    // Of the tokens that come from one character, only the last reaches its end. A token that
+    // covers no text is not one of them.
+    let (mut limit, mut next) = (u32::MAX, (u32::MAX, 0));
+    for end in ends.iter_mut().rev() {
+        if *end != next.0 {
+            let whole = origin(*end);
+            let character = text.floor_char_boundary((whole as usize).saturating_sub(1));
+            next = (*end, limit.min(whole));
+            limit = next.1.saturating_sub(1).max(character as u32).min(next.1);
+        }
+        *end = next.1;
     }
 }

@@ -2,7 +2,9 @@
 //! forms, lower case, and BERT's. The reference does the work, once for each character.
 
 use std::iter::once;
+use std::sync::Arc;
 
+use fearless_simd::{Level, dispatch};
 use tokenizers::NormalizerWrapper;
 use tokenizers::normalizer::Range;
 use unicode_normalization_alignments::char::{canonical_combining_class, decompose_compatible};
@@ -11,32 +13,45 @@ use unicode_normalization_alignments::{IsNormalized, is_nfc_quick};
 use super::{Edits, Step};
 use crate::char_table::CharTable;
 use crate::definition::normalize;
+use crate::fast::classes::{Class, Classes};
+
+/// The class of a character that is not replaced and does not combine with the one before it.
+const STAYS: Class = 1;
+const MAY_CHANGE: Class = 2;
 
 struct Facts {
     /// What the character becomes on its own, if not itself.
     replacement: Option<Box<str>>,
-    /// Whether the result can depend on the characters before it. Never so for ASCII that stays.
+    /// Whether the result can depend on the characters before it. This is never true for an ASCII
+    /// character that is unchanged.
     is_attached: bool,
 }
 
-pub struct ByCharacter {
+pub(crate) struct ByCharacter {
     normalizer: NormalizerWrapper,
-    facts: CharTable<Facts>,
+    facts: Arc<CharTable<Facts>>,
+    classes: Classes,
     keeps_ascii: bool,
 }
 
 impl ByCharacter {
-    pub fn new(normalizer: &NormalizerWrapper) -> Self {
+    pub(crate) fn new(normalizer: &NormalizerWrapper) -> Self {
         let own = normalizer.clone();
         let facts = CharTable::new(move |c| {
             let text = c.to_string();
             let result = normalize(&own, &text).ok().filter(|result| result.get() != text);
             let replacement: Option<Box<str>> = result.map(|result| result.get().into());
-            // Marks on both sides of a deleted character can change places.
+            // Combining marks on both sides of a deleted character can be reordered.
             Facts { is_attached: combines(c) || replacement.as_deref() == Some(""), replacement }
         });
         let keeps_ascii = facts.ascii().iter().all(|facts| facts.replacement.is_none());
-        Self { normalizer: normalizer.clone(), facts, keeps_ascii }
+        let facts = Arc::new(facts);
+        let shared = facts.clone();
+        let classes = Classes::new(move |c| match shared.get(c) {
+            Facts { replacement: None, is_attached: false } => STAYS,
+            _ => MAY_CHANGE,
+        });
+        Self { normalizer: normalizer.clone(), facts, classes, keeps_ascii }
     }
 
     /// Normalizes a character together with those attached to it.
@@ -63,40 +78,33 @@ impl ByCharacter {
 
 impl Step for ByCharacter {
     fn run(&self, text: &str, edits: &mut Edits) {
-        let (bytes, ascii) = (text.as_bytes(), self.facts.ascii());
-        let stays =
-            |&&byte: &&u8| ascii.get(byte as usize).is_some_and(|it| it.replacement.is_none());
         let mut at = 0;
-        while at < text.len() {
-            let mut num_plain = 0;
-            if self.keeps_ascii {
-                let blocks = bytes[at..].as_chunks::<32>().0.iter();
-                num_plain = 32 * blocks.take_while(|block| block.is_ascii()).count();
-            }
-            num_plain += bytes[at + num_plain..].iter().take_while(stays).count();
-            // Marks may follow the last of them.
-            at += num_plain.saturating_sub(1);
-            let mut chars = text[at..].chars().peekable();
-            while let Some(first) = chars.next() {
-                let mut end = at + first.len_utf8();
-                while let Some(c) = chars.next_if(|&c| self.facts.get(c).is_attached) {
-                    end += c.len_utf8();
-                }
-                if end > at + first.len_utf8() {
-                    self.rewrite_cluster(&text[at..end], at, edits);
-                } else if let Some(replacement) = &self.facts.get(first).replacement {
-                    edits.replace(at..end, replacement);
-                }
-                at = end;
-                if chars.peek().is_some_and(char::is_ascii) {
-                    break;
-                }
+        loop {
+            let change = match self.keeps_ascii {
+                true => dispatch!(Level::new(), simd => {
+                    self.classes.skip_with_ascii(simd, text, at, STAYS)
+                }),
+                false => self.classes.skip(text, at, STAYS),
+            };
+            let Some(c) = text[change..].chars().next() else { return };
+            let start = match self.facts.get(c).is_attached && change > at {
+                true => text.floor_char_boundary(change - 1),
+                false => change,
+            };
+            let next = change + c.len_utf8();
+            let attached = text[next..].chars().take_while(|&c| self.facts.get(c).is_attached);
+            at = next + attached.map(char::len_utf8).sum::<usize>();
+            if at - start > c.len_utf8() {
+                self.rewrite_cluster(&text[start..at], start, edits);
+            } else if let Some(replacement) = &self.facts.get(c).replacement {
+                edits.replace(start..at, replacement);
             }
         }
     }
 }
 
-/// Whether `c`, once decomposed, starts with something that is reordered or composed backwards.
+/// Whether `c`, once decomposed, starts with something that is reordered or composed with the
+/// character before it.
 fn combines(c: char) -> bool {
     let mut first = None;
     decompose_compatible(c, |part| first = first.or(Some(part)));

@@ -1,37 +1,91 @@
-//! The patterns that descend from OpenAI's cl100k: Llama 3, Qwen, o200k and Tekken.
+//! The patterns that descend from OpenAI's cl100k: Llama 3, Qwen, o200k, Tekken and Kimi.
 
-use super::block::{Block, bit, positions, run_starts};
-use super::classes::{CASELESS, Classes, LETTER, LOWER, MARK, NUMBER, SPACE, SYMBOL, UPPER};
-use super::{Rule, settled, whitespace_end};
+use std::sync::LazyLock;
+
+use fearless_simd::Simd;
+use tokenizers::utils::SysRegex;
+
+use super::categories::{
+    self, APART, CASELESS, LETTER, LOWER, MARK, NUMBER, OTHER, SPACE, SYMBOL, UPPER, category,
+};
+use super::{Rule, Whitespace, certain_prefix, is_line_end, lines_end};
+use crate::fast::block::{
+    Block, WINDOW, bit, every_third, positions, run_starts, spread_down, spread_up,
+};
+use crate::fast::classes::{Class, Classes};
 use crate::patterns;
 
-pub struct Modern {
-    classes: Classes,
-    /// Whether `'s` and its like are words. If words are cut by case, they end the word before.
+/// The features in which the patterns differ.
+#[derive(Clone, Copy)]
+struct Traits {
+    /// Whether contractions such as `'s` are matched. With `cuts_by_case` they are a suffix of the
+    /// word before, and otherwise words of their own.
     has_contractions: bool,
-    /// Whether a capital after a small letter starts a word. Such patterns also add slashes to the
-    /// line ends that follow symbols.
+    /// Whether an uppercase letter after a lowercase one starts a word.
     cuts_by_case: bool,
     /// Whether numbers are cut into threes, rather than single digits.
     groups_digits: bool,
+    /// Whether slashes count among the line ends that follow symbols.
+    has_slash_tails: bool,
+    /// Whether combining marks are letters and never symbols.
+    has_marks_as_letters: bool,
+    /// Whether a run of Han characters is a word of its own.
+    sets_han_apart: bool,
+}
+
+impl Traits {
+    fn of(expression: &str) -> Option<Self> {
+        let qwen = Self {
+            has_contractions: true,
+            cuts_by_case: false,
+            groups_digits: false,
+            has_slash_tails: false,
+            has_marks_as_letters: false,
+            sets_han_apart: false,
+        };
+        let o200k = Self { cuts_by_case: true, groups_digits: true, has_slash_tails: true, ..qwen };
+        Some(match expression {
+            patterns::QWEN => qwen,
+            patterns::QWEN35 => Self { has_marks_as_letters: true, ..qwen },
+            patterns::LLAMA3 => Self { groups_digits: true, ..qwen },
+            patterns::MEGATRON_V1 => Self { has_contractions: false, ..qwen },
+            patterns::O200K => o200k,
+            patterns::TEKKEN => Self { has_contractions: false, groups_digits: false, ..o200k },
+            patterns::KIMI => Self { has_slash_tails: false, sets_han_apart: true, ..o200k },
+            _ => return None,
+        })
+    }
+
+    fn class(self, c: char) -> Class {
+        static HAN: LazyLock<SysRegex> = LazyLock::new(|| categories::compile(r"\p{Han}"));
+        let is_han = self.sets_han_apart && categories::matches(&HAN, c);
+        match category(c) {
+            // A few Han characters are also numbers or symbols, and can continue a run of those.
+            NUMBER if is_han => APART | NUMBER,
+            MARK | OTHER if is_han => APART | OTHER,
+            _ if is_han => APART,
+            class if self.cuts_by_case => class,
+            MARK if !self.has_marks_as_letters => OTHER,
+            UPPER | LOWER | MARK => CASELESS,
+            class => class,
+        }
+    }
+}
+
+pub(crate) struct Modern {
+    classes: Classes,
+    traits: Traits,
 }
 
 impl Modern {
-    pub fn of(expression: &str) -> Option<Self> {
-        let (has_contractions, cuts_by_case, groups_digits) = match expression {
-            patterns::LLAMA3 => (true, false, true),
-            patterns::QWEN => (true, false, false),
-            patterns::MEGATRON_V1 => (false, false, false),
-            patterns::O200K => (true, true, true),
-            patterns::TEKKEN => (false, true, false),
-            _ => return None,
-        };
-        Some(Self { classes: Classes::new(false), has_contractions, cuts_by_case, groups_digits })
+    pub(crate) fn of(expression: &str) -> Option<Self> {
+        let traits = Traits::of(expression)?;
+        Some(Self { classes: Classes::new(move |c| traits.class(c)), traits })
     }
 
     #[inline]
     fn contraction(&self, text: &[u8]) -> Option<usize> {
-        match text.strip_prefix(b"'").filter(|_| self.has_contractions)? {
+        match text.strip_prefix(b"'").filter(|_| self.traits.has_contractions)? {
             [b's' | b't' | b'm' | b'd' | b'S' | b'T' | b'M' | b'D', ..] => Some(2),
             [b'r' | b'v' | b'R' | b'V', b'e' | b'E', ..] | [b'l' | b'L', b'l' | b'L', ..] => {
                 Some(3)
@@ -47,7 +101,7 @@ impl Modern {
     fn letters_end(&self, text: &str, start: usize, second: usize) -> Option<usize> {
         let run =
             |from, class| Some(self.classes.skip(text, from, class)).filter(|&end| end > from);
-        if !self.cuts_by_case {
+        if !self.traits.cuts_by_case {
             let contraction = self.contraction(&text.as_bytes()[start..]);
             return contraction.map(|len| start + len).or_else(|| run(second, LETTER));
         }
@@ -58,7 +112,8 @@ impl Modern {
         Some(end + self.contraction(&text.as_bytes()[end..]).unwrap_or(0))
     }
 
-    /// The end of any capitals and at least one small letter. What has no case counts as either.
+    /// The end of a match of any uppercase letters followed by at least one lowercase letter. A
+    /// caseless letter or a mark counts as either.
     #[inline]
     fn small_letters_end(&self, text: &str, mut at: usize) -> Option<usize> {
         let mut end = None;
@@ -76,13 +131,16 @@ impl Modern {
 }
 
 impl Rule for Modern {
-    #[inline]
+    #[inline(never)]
     fn word_end(&self, text: &str, start: usize) -> usize {
-        let (bytes, classes) = (text.as_bytes(), &self.classes);
+        let (bytes, Self { classes, traits }) = (text.as_bytes(), self);
         let (class, next) = classes.at(text, start);
+        if class & APART != 0 {
+            return classes.skip(text, next, APART);
+        }
         if class == NUMBER {
             let one_more = |at| match classes.at(text, at) {
-                (NUMBER, next) if self.groups_digits => next,
+                (class, next) if class & NUMBER != 0 && traits.groups_digits => next,
                 _ => at,
             };
             return one_more(one_more(next));
@@ -94,73 +152,68 @@ impl Rule for Modern {
         let first = start + usize::from(bytes[start] == b' ');
         let end = classes.skip(text, first, SYMBOL);
         if end > first {
-            let is_tail = |&&byte: &&u8| is_line_end(byte) || (byte == b'/' && self.cuts_by_case);
+            let is_tail =
+                |&&byte: &&u8| is_line_end(byte) || byte == b'/' && traits.has_slash_tails;
             return end + bytes[end..].iter().take_while(is_tail).count();
         }
         let end = classes.skip(text, start, SPACE);
-        match bytes[start..end].iter().rposition(|&byte| is_line_end(byte)) {
-            Some(last) => start + last + 1,
-            None => whitespace_end(text, start, end, end < text.len()),
-        }
+        lines_end(text, start, end, end < text.len())
     }
 
     #[inline(always)]
-    fn starts(&self, block: Block, rest: &[u8]) -> u64 {
-        let (small, capitals) = (block.between(b'a', b'z'), block.between(b'A', b'Z'));
-        let (letters, digits) = (small | capitals, block.between(b'0', b'9'));
-        let (whitespace, line_ends) = (block.whitespace(), block.equal(b'\n') | block.equal(b'\r'));
-        let (symbols, blanks) = (!(letters | digits | whitespace), whitespace & !line_ends);
+    fn starts<S: Simd>(&self, block: Block<S>, window: &[u8; WINDOW]) -> u64 {
+        let Traits { cuts_by_case, groups_digits, has_slash_tails, .. } = self.traits;
+        let (mut small, mut capitals) = (block.between(b'a', b'z'), block.between(b'A', b'Z'));
+        let non_ascii = block.non_ascii();
+        let (mut caseless, mut apart, mut unknown, mut continuations) = (0, 0, non_ascii, 0);
+        if let Some(classes) = self.classes.of_block(block, window) {
+            (caseless, continuations) = (classes.of(CASELESS), block.continuations());
+            if cuts_by_case {
+                small |= classes.of(LOWER);
+                capitals |= classes.of(UPPER);
+                apart = classes.of(APART);
+                // A combining mark is certain to count as a letter only if it follows a letter.
+                let marks = classes.of(MARK);
+                caseless |= spread_up(marks & (small | capitals | caseless) << 1, marks);
+            }
+            unknown &= !(small | capitals | caseless | apart | classes.of(OTHER));
+        }
+        let (letters, digits) = (small | capitals | caseless, block.between(b'0', b'9'));
+        let whitespace = Whitespace::of(block);
+        let symbols = !(letters | apart | digits | whitespace.all);
 
         let symbol_starts = run_starts(symbols) & !(block.equal(b' ') << 1);
-        let mut starts = symbol_starts | run_starts(letters) & !((symbol_starts | blanks) << 1);
-        starts |= if self.groups_digits { every_third(digits) } else { digits };
-        // Adding a run's first bit clears the run.
-        let tails = line_ends & !line_ends.wrapping_add(line_ends & symbols << 1);
-        let last_blanks = blanks & !(whitespace >> 1);
-        starts |= run_starts(whitespace & !tails) | last_blanks;
-        starts |= spread_down(last_blanks, blanks) & line_ends << 1;
-
-        let mut unknown = block.non_ascii();
-        if self.cuts_by_case {
-            starts |= capitals & small << 1;
+        // The carry runs through a symbol's bytes, to the character after it.
+        let prefixed = continuations.wrapping_add(symbol_starts << 1) | whitespace.blanks << 1;
+        let tails = whitespace.tails(symbols);
+        let mut starts = symbol_starts | run_starts(letters) & !prefixed | run_starts(apart);
+        starts |= if groups_digits { every_third(digits) } else { digits };
+        starts |= whitespace.starts(tails, 0);
+        if has_slash_tails {
             unknown |= block.equal(b'/') & tails << 1;
         }
-        let suffixes = if self.cuts_by_case { letters << 1 } else { u64::MAX };
+        if cuts_by_case {
+            starts |= capitals & spread_up(small, small | caseless) << 1;
+            if capitals & caseless << 1 != 0 {
+                // Capitals that no other letter follows are cut from the caseless ones before them.
+                let last_capitals = capitals & !(letters | unknown) >> 1;
+                starts |= spread_down(last_capitals, capitals) & caseless << 1;
+            }
+        }
+
+        let suffixes = if cuts_by_case { letters << 1 } else { u64::MAX };
         let mut last_end = usize::MAX;
         for at in positions(starts & suffixes & block.equal(b'\'')) {
-            let Some(len) = self.contraction(&rest[at..]) else { continue };
-            if !self.cuts_by_case {
+            let Some(len) = self.contraction(&window[at..]) else { continue };
+            if !cuts_by_case {
                 starts |= bit(at + len);
             } else if at != last_end {
                 last_end = at + len;
                 starts = starts & !(bit(at) | bit(at + 2)) | bit(last_end);
+                // The masks above took the contraction's letters for part of the next word.
+                unknown |= non_ascii & bit(last_end);
             }
         }
-        starts & settled(whitespace, unknown)
+        starts & certain_prefix(whitespace.all, unknown)
     }
-}
-
-fn is_line_end(byte: u8) -> bool {
-    matches!(byte, b'\r' | b'\n')
-}
-
-/// The first bit of each run, the fourth, and so on.
-#[inline(always)]
-fn every_third(runs: u64) -> u64 {
-    let (mut all, mut latest) = (0, run_starts(runs));
-    while latest != 0 {
-        all |= latest;
-        latest = latest << 3 & runs & runs << 1 & runs << 2;
-    }
-    all
-}
-
-/// `seeds`, and the bits of `runs` that lead up to one without a gap.
-#[inline(always)]
-fn spread_down(mut seeds: u64, mut runs: u64) -> u64 {
-    for distance in [1, 2, 4, 8, 16, 32] {
-        seeds |= runs & seeds >> distance;
-        runs &= runs >> distance;
-    }
-    seeds
 }

@@ -1,19 +1,21 @@
 //! The rules of tokenizers that are not byte-level.
 
+use fearless_simd::{Level, Simd};
 use tokenizers::pre_tokenizers::bert::BertPreTokenizer;
 use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
 
-use super::block::{Block, bit, positions, run_starts};
-use super::classes::{CASELESS, Classes, OTHER, SPACE};
-use super::{Cuts, Rule, Split, settled, whitespace_end};
+use super::categories::{CASELESS, OTHER, SPACE};
+use super::{Cuts, Rule, Split, certain_prefix, whitespace_end};
 use crate::definition::SPACE_MARK;
+use crate::fast::block::{Block, WINDOW, bit, positions, run_starts};
+use crate::fast::classes::Classes;
 
 /// BERT's words and punctuation marks. A word may start with a space, or be nothing but spaces.
-pub struct Bert(Classes);
+pub(crate) struct Bert(Classes);
 
 impl Bert {
-    pub fn new() -> Self {
-        Self(Classes::by(|c| {
+    pub(crate) fn new() -> Self {
+        Self(Classes::new(|c| {
             let mut words = PreTokenizedString::from(format!("a{c}a"));
             let _ = BertPreTokenizer.pre_tokenize(&mut words);
             match words.get_splits(OffsetReferential::Normalized, OffsetType::Byte).len() {
@@ -36,27 +38,26 @@ impl Rule for Bert {
     }
 
     #[inline(always)]
-    fn starts(&self, block: Block, _: &[u8]) -> u64 {
-        let punctuation = block.between(b'!', b'/')
-            | block.between(b':', b'@')
-            | block.between(b'[', b'`')
-            | block.between(b'{', b'~');
+    fn starts<S: Simd>(&self, block: Block<S>, window: &[u8; WINDOW]) -> u64 {
+        let (mut punctuation, mut unknown) = (block.punctuation(), block.non_ascii());
+        if let Some(classes) = self.0.of_block(block, window) {
+            punctuation |= classes.of(OTHER);
+            unknown &= !(punctuation | classes.of(CASELESS));
+        }
         let whitespace = block.whitespace();
-        let words =
-            (run_starts(!(punctuation | whitespace)) | punctuation) & !(block.equal(b' ') << 1);
+        let words = run_starts(!(punctuation | whitespace)) | punctuation & !block.continuations();
+        let words = words & !(block.equal(b' ') << 1);
         let spaces = run_starts(whitespace) | whitespace & !(whitespace >> 1);
-        (words | spaces) & settled(whitespace, block.non_ascii())
+        (words | spaces) & certain_prefix(whitespace, unknown)
     }
 }
 
-/// Cuts before each space mark, unless it follows one of the bytes in `joins`.
-pub struct Marks {
+/// Cuts before each `▁`, unless it follows one of the bytes in `joins`.
+pub(crate) struct Marks {
     pub joins: [bool; 256],
 }
 
 impl Rule for Marks {
-    const NEEDS_ASCII: bool = false;
-
     fn word_end(&self, text: &str, start: usize) -> usize {
         let (bytes, mark) = (text.as_bytes(), SPACE_MARK.as_bytes());
         let is_cut =
@@ -66,19 +67,19 @@ impl Rule for Marks {
     }
 
     #[inline(always)]
-    fn starts(&self, block: Block, _: &[u8]) -> u64 {
+    fn starts<S: Simd>(&self, block: Block<S>, window: &[u8; WINDOW]) -> u64 {
         let mark = SPACE_MARK.as_bytes();
         let marks = block.equal(mark[0]) & block.equal(mark[1]) >> 1 & block.equal(mark[2]) >> 2;
-        let joined = |at: usize| bit(at) * u64::from(self.joins[block.0[at - 1] as usize]);
+        let joined = |at: usize| bit(at) * u64::from(self.joins[window[at - 1] as usize]);
         positions(marks & !1).fold(marks, |marks, at| marks ^ joined(at))
     }
 }
 
-/// No cuts.
-pub struct Whole;
+/// Treats the whole text as one word.
+pub(crate) struct Whole;
 
 impl Split for Whole {
-    fn split(&self, text: &str, _: usize, cuts: &mut Cuts) -> usize {
+    fn split(&self, _: Level, text: &str, _: usize, cuts: &mut Cuts) -> usize {
         cuts[0] = text.len();
         1
     }

@@ -1,0 +1,194 @@
+//! One thread's work: encode a batch of rows, and keep the samples that can be trained on.
+
+use trainio_core::display::{counted, grouped};
+use trainio_core::{Column, Result, Sample};
+use trainio_rows::{BatchPosition, OnBadRow, RawRow, RowBatch};
+use trainio_samples::{CUT_TARGETS, CUT_TOKENS, RowEncoder, SPLIT_KEY, Texts};
+use trainio_store::Fingerprint;
+use trainio_tokenizer::Encoder;
+
+use super::Overflow;
+use super::counts::Tally;
+use super::settings::Settings;
+use super::spill::SpillBlock;
+use crate::account::ledger::Entry;
+use crate::account::{Reject, RejectKind};
+use crate::leaks::Searcher;
+
+/// The most input that room is reserved for before it is encoded.
+const MAX_RESERVED_BYTES: usize = 4 << 20;
+
+/// The samples that a batch of rows gave, and the account of its rows.
+pub(crate) struct Filtered {
+    pub(super) block: SpillBlock,
+    pub(super) position: BatchPosition,
+    pub(super) tally: Tally,
+}
+
+pub(super) struct Filter<'a> {
+    settings: &'a Settings,
+    eos_id: Option<u32>,
+    block: SpillBlock,
+    tally: Tally,
+    /// The present row, and the first reason why some of it is lost.
+    entry: Entry,
+    reject: Option<Reject>,
+}
+
+impl<'a> Filter<'a> {
+    pub(super) fn new(settings: &'a Settings, eos_id: Option<u32>, batch: &RowBatch) -> Self {
+        // Room for a token in every three bytes spares most batches a copy as they grow.
+        let num_bytes = (batch.num_input_bytes() as usize).min(MAX_RESERVED_BYTES);
+        Self {
+            settings,
+            eos_id,
+            block: SpillBlock::with_capacity(num_bytes / 3),
+            tally: Tally::default(),
+            entry: Entry::default(),
+            reject: None,
+        }
+    }
+
+    pub(super) fn run<'b>(
+        mut self,
+        (task, on_bad_row): (&dyn RowEncoder, OnBadRow),
+        encoder: &mut Encoder,
+        mut searcher: Option<Searcher<'_>>,
+        batch: &'b RowBatch,
+        rows: impl Iterator<Item = RawRow<'b>>,
+    ) -> Result<Filtered> {
+        let (mut samples, mut lines) = (Vec::new(), batch.line_counter());
+        let mut longest: Option<(usize, RawRow)> = None;
+        for row in rows {
+            self.entry = Entry { line: lines.line_of(&row), ..Entry::default() };
+            let counts = &mut self.tally.counts;
+            searcher.iter_mut().for_each(Searcher::start_row);
+            let mut add_text = searcher.as_mut().map(|it| |text: &str| it.add(text));
+            let texts = add_text.as_mut().map(|each| each as Texts);
+            if let Err(error) = task.encode(&row, encoder, &mut samples, &mut counts.samples, texts)
+            {
+                self.block.rows.push(self.entry, Some(Reject::bad_row(&error)));
+                counts.skipped.handle(on_bad_row, &row, error)?;
+                continue;
+            }
+            counts.num_rows += 1;
+            if let Some(item) = searcher.as_mut().and_then(Searcher::find) {
+                counts.findings.num_contaminated += 1;
+                self.block.rows.push(self.entry, Some(Reject::contaminated(item)));
+                continue;
+            }
+            counts.num_extra_samples += samples.len().saturating_sub(1) as u64;
+            for sample in &mut samples {
+                if longest.is_none_or(|(length, _)| sample.ids.len() > length) {
+                    longest = Some((sample.ids.len(), row));
+                }
+                self.add(sample);
+            }
+            self.entry.hash = (self.entry.num_samples > 0).then(|| hash_of(&samples));
+            self.block.rows.push(self.entry, self.reject.take());
+        }
+        let Self { settings, block, mut tally, .. } = self;
+        if settings.packing.overflow == Overflow::Error && tally.counts.num_too_long > 0 {
+            tally.longest_place = longest.map(|(_, row)| row.place().to_string());
+        }
+        Ok(Filtered { block, position: lines.finish(), tally })
+    }
+
+    /// Applies the overflow policy to one sample, and keeps what can be trained on.
+    fn add(&mut self, sample: &mut Sample) {
+        let (packing, limit) = (&self.settings.packing, self.settings.longest_sample() as usize);
+        let is_valid = match (packing.valid_fraction, sample.take(SPLIT_KEY)) {
+            (Some(fraction), Some(Column::Bytes(key))) => position_in_unit_range(&key) < fraction,
+            _ => false,
+        };
+        self.entry.is_valid = is_valid;
+        let [num_cut_tokens, num_cut_targets] =
+            [CUT_TOKENS, CUT_TARGETS].map(|name| match sample.take(name) {
+                Some(Column::Count(count)) => count,
+                _ => 0,
+            });
+        let (length, num_targets) = (sample.ids.len(), count_targets(&sample.trained));
+        let (counts, kept) = (&mut self.tally.counts, &mut self.tally.kept[usize::from(is_valid)]);
+        counts.num_truncated += u64::from(num_cut_tokens > 0);
+        counts.longest_sample = counts.longest_sample.max(length as u64 + num_cut_tokens);
+        counts.num_lost_tokens += num_cut_tokens;
+        counts.num_lost_trained_tokens += num_cut_targets;
+
+        let mut lose = |kind, reason: &dyn Fn() -> String| {
+            self.reject.get_or_insert_with(|| Reject::new(kind, reason()));
+        };
+        let untrained = || "untrained: a sample has no token to train on".to_owned();
+        if num_cut_tokens > 0 {
+            let cut = || format!("too long: truncated by {}", counted(num_cut_tokens, "token"));
+            lose(RejectKind::TooLong, &cut);
+        }
+
+        let mut end = length;
+        if length > limit {
+            counts.num_too_long += 1;
+            let (count, done);
+            (count, end, done) = match packing.overflow {
+                Overflow::Error => return,
+                Overflow::Truncate => (&mut counts.num_truncated, limit, "truncated"),
+                Overflow::Drop => (&mut counts.num_dropped, 0, "dropped"),
+                Overflow::Split => (&mut counts.num_split, length, "split"),
+            };
+            *count += 1;
+            lose(RejectKind::TooLong, &|| {
+                let (tokens, limit) = (counted(length as u64, "token"), grouped(limit as u64));
+                format!("too long: a sample of {tokens} was {done}, since the limit is {limit}")
+            });
+        } else if length == 0 {
+            lose(RejectKind::Untrained, &untrained);
+            counts.num_untrained += 1;
+            counts.num_dropped += 1;
+        }
+
+        let before = *kept;
+        for tokens in (0..end).step_by(limit).map(|start| start..end.min(start + limit)) {
+            let (ids, trained) = (&sample.ids[tokens.clone()], &sample.trained[tokens.clone()]);
+            let num_targets =
+                if ids.len() == length { num_targets } else { count_targets(trained) };
+            if num_targets == 0 {
+                counts.num_untrained += 1;
+                if packing.compat.is_none() {
+                    lose(RejectKind::Untrained, &untrained);
+                    counts.num_dropped += 1;
+                    continue;
+                }
+            }
+            if let Some(eos_id) = self.eos_id.filter(|_| !counts.trains_eos) {
+                let targets = ids[1..].iter().zip(&trained[1..]);
+                counts.trains_eos =
+                    targets.fold(false, |any, (&id, &is)| any | (is & (id == eos_id)));
+            }
+            kept.num_samples += 1;
+            kept.num_tokens += ids.len() as u64;
+            kept.num_trained_tokens += num_targets;
+            self.entry.num_samples += 1;
+            self.block.push(sample, tokens, num_targets, |length| self.settings.cost(length));
+        }
+        counts.num_lost_tokens += length as u64 - (kept.num_tokens - before.num_tokens);
+        counts.num_lost_trained_tokens +=
+            num_targets - (kept.num_trained_tokens - before.num_trained_tokens);
+    }
+}
+
+/// The hash of the tokens and the masks of a row's samples, before any is cut.
+fn hash_of(samples: &[Sample]) -> Fingerprint {
+    let parts = samples
+        .iter()
+        .flat_map(|it| [bytemuck::cast_slice(&it.ids), bytemuck::cast_slice(&it.trained)]);
+    parts.fold(Fingerprint(0), Fingerprint::followed_by)
+}
+
+/// Nothing comes before a sample's first token, so it is never a target.
+fn count_targets(trained: &[bool]) -> u64 {
+    trained.iter().skip(1).map(|&is_trained| u64::from(is_trained)).sum()
+}
+
+/// A number in `[0, 1)` that depends on the key alone, so that rows with one key stay together.
+fn position_in_unit_range(key: &[u8]) -> f64 {
+    (Fingerprint::of(key).0 >> (128 - f64::MANTISSA_DIGITS)) as f64
+        / (1u64 << f64::MANTISSA_DIGITS) as f64
+}

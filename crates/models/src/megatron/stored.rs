@@ -1,0 +1,218 @@
+//! A saved model's tensors, looked up by [`Slot`] regardless of how Megatron named and sharded
+//! them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use serde_json::json;
+use trainio_checkpoint::{Node, Tensor, same_elements};
+use trainio_core::{Error, Progress, Result, Silent};
+use trainio_store::{Fingerprint, Hasher};
+
+use super::namespace::saved_args;
+use super::torch_dist::SlotAddress;
+use crate::hugging_face::left_over;
+use crate::parts::Slot;
+use crate::report::Remarks;
+use crate::spec::{Object, Spec};
+
+const WRAPPERS: [&str; 2] = ["module.", "model."];
+
+#[derive(Default)]
+pub(crate) struct Stored {
+    /// Each key's tensor, or its shards in the order of tensor-parallel ranks.
+    shards: BTreeMap<String, Vec<Tensor>>,
+    taken: BTreeSet<String>,
+    /// The command-line arguments that Megatron-LM saved.
+    pub args: Option<Object>,
+    pub step: Option<i64>,
+    pub is_legacy: bool,
+}
+
+impl Stored {
+    pub(super) fn with_common(common: &Node) -> Self {
+        Self { args: saved_args(common), ..Self::default() }
+    }
+
+    pub(super) fn add(&mut self, key: &str, shards: Vec<Tensor>) -> Result<()> {
+        match self.shards.insert(strip_wrappers(key).into(), shards) {
+            None => Ok(()),
+            Some(_) => Err(Error::bad_input(format!("`{key}` is there under two spellings"))),
+        }
+    }
+
+    /// Whether any key has `text` in it.
+    pub(crate) fn mentions(&self, text: &str) -> bool {
+        self.shards.keys().any(|key| key.contains(text))
+    }
+
+    /// The number of rows of a matrix that is not stacked by layer. If `is_sharded`, the rows of
+    /// all shards are added up.
+    pub(crate) fn num_rows(&self, key: &str, is_sharded: bool) -> Option<u64> {
+        let shards = self.shards.get(key)?.iter().take(if is_sharded { usize::MAX } else { 1 });
+        shards.map(|shard| shard.shape().first().copied()).sum()
+    }
+
+    /// Whether these rows of a row-sharded matrix are all zeros.
+    pub(crate) fn are_rows_zero(&self, key: &str, rows: Range<u64>) -> Result<bool> {
+        let whole = Tensor::concat(0, self.shards.get(key).into_iter().flatten().cloned())?;
+        let part = whole.narrow(0, rows.start, rows.end - rows.start)?;
+        same_elements(&part, &Tensor::zeros(part.dtype(), part.shape())?, &Silent)
+    }
+
+    /// Finds a slot's tensor, joins its shards and marks it as taken. `leaf` is the end of the key
+    /// after the slot's stem, such as `weight`. Returns the key and the tensor.
+    pub(crate) fn take(
+        &mut self,
+        slot: &Slot,
+        spec: &Spec,
+        leaf: &str,
+    ) -> Result<Option<(String, Tensor)>> {
+        let mut found: Option<(String, Tensor)> = None;
+        let mut tried = BTreeSet::new();
+        for (layers, experts) in [(true, true), (false, true), (false, false)] {
+            let place = SlotAddress::of(slot, spec, layers, experts);
+            for stem in slot.stems(spec) {
+                let key = format!("{}{stem}{leaf}", place.prefix);
+                if !tried.insert(key.clone()) {
+                    continue;
+                }
+                let tensor = self.take_key(&key, &place, slot, spec);
+                let Some(tensor) = tensor.map_err(|it| it.at(format!("`{key}`")))? else {
+                    continue;
+                };
+                match &found {
+                    Some((first, same)) if !same_elements(same, &tensor, &Silent)? => {
+                        return Err(Error::bad_input(format!(
+                            "`{first}` and `{key}` are one tensor, yet differ"
+                        )));
+                    }
+                    Some(_) => {}
+                    None => found = Some((key, tensor)),
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    fn take_key(
+        &mut self,
+        key: &str,
+        place: &SlotAddress,
+        slot: &Slot,
+        spec: &Spec,
+    ) -> Result<Option<Tensor>> {
+        // Some checkpoints store the gate and up projections under separate keys.
+        let halves = ["_w", "_v"].map(|half| format!("{key}{half}"));
+        let keys = match self.shards.contains_key(key) {
+            true => vec![key.to_owned()],
+            false if halves.iter().all(|half| self.shards.contains_key(half)) => halves.into(),
+            false => return Ok(None),
+        };
+        let is_gated = keys.len() == 1 && slot.is_gated(spec);
+        let mut parts = Vec::new();
+        for key in keys {
+            let shards = self.shards[&key].iter().map(|shard| unstack(shard, place));
+            parts.push(join_shards(shards.collect::<Result<_>>()?, slot, is_gated)?);
+            self.taken.insert(key);
+        }
+        Tensor::concat(0, parts).map(Some)
+    }
+
+    /// Drops the last pipeline stage's copy of a tied embedding. Fails if the copy differs from the
+    /// embedding.
+    pub(crate) fn drop_tied_head(&mut self) -> Result<()> {
+        let Some(head) = self.shards.remove("output_layer.weight") else { return Ok(()) };
+        let embedding = self.shards.get("embedding.word_embeddings.weight");
+        let mut is_same = embedding.is_some_and(|it| it.len() == head.len());
+        for (a, b) in embedding.into_iter().flatten().zip(&head) {
+            is_same = is_same && same_elements(a, b, &Silent)?;
+        }
+        is_same.then_some(()).ok_or_else(|| {
+            Error::bad_input(
+                "the config ties `output_layer.weight` to the embedding, but the two differ",
+            )
+            .with_hint("check that the config is this model's own")
+        })
+    }
+
+    /// Fails if a tensor was never taken.
+    pub(crate) fn check_all_taken(&self) -> Result<()> {
+        let mut rest = self.shards.keys().filter(|key| !self.taken.contains(*key)).peekable();
+        if rest.peek().is_some() { Err(left_over(rest)) } else { Ok(()) }
+    }
+
+    /// A hash of the content. Where torch has stored checksums, they are used instead of reading
+    /// the tensors.
+    pub(crate) fn fingerprint(&self, progress: &dyn Progress) -> Result<Fingerprint> {
+        let mut hasher = Hasher::new();
+        for (key, shards) in &self.shards {
+            for shard in shards {
+                let content = match shard.stored_checksums()? {
+                    Some(checksums) => json!(checksums),
+                    None => json!(shard.fingerprint(progress)?),
+                };
+                hasher.update(json!([key, shard.to_string(), content]).to_string().as_bytes());
+            }
+        }
+        Ok(hasher.finish())
+    }
+}
+
+pub(super) fn strip_wrappers(mut key: &str) -> &str {
+    while let Some(rest) = WRAPPERS.iter().find_map(|wrapper| key.strip_prefix(wrapper)) {
+        key = rest;
+    }
+    key
+}
+
+/// Whether Transformer Engine's `_extra_state` holds any data, which happens only with FP8.
+pub(super) fn has_content(state: &Node) -> bool {
+    match state {
+        Node::None => false,
+        Node::Tensor(tensor) => tensor.num_bytes() > 0,
+        Node::List(items) => items.iter().any(has_content),
+        _ => true,
+    }
+}
+
+pub(super) fn note_training_state(remarks: &mut Remarks, training: Vec<String>, fp8: Vec<String>) {
+    remarks.leave_out("optimizer and other training state", training);
+    remarks.leave_out("Transformer Engine's FP8 training state", fp8);
+}
+
+fn unstack(tensor: &Tensor, place: &SlotAddress) -> Result<Tensor> {
+    place.axes.iter().try_fold(tensor.clone(), |tensor, &(index, count)| {
+        match tensor.shape().first() {
+            Some(&found) if found == count => tensor.at(index),
+            _ => Err(Error::bad_input(format!(
+                "the config disagrees with the weights: it stacks {count} layers or experts in \
+                 {tensor}"
+            ))
+            .with_hint("check that the config is this model's own")),
+        }
+    })
+}
+
+fn join_shards(mut shards: Vec<Tensor>, slot: &Slot, is_gated: bool) -> Result<Tensor> {
+    let Some(axis) = slot.parallel_axis().filter(|_| shards.len() > 1) else {
+        for copy in &shards[1..] {
+            if !same_elements(&shards[0], copy, &Silent)? {
+                return Err(Error::bad_input("tensor-parallel ranks hold different copies of it")
+                    .with_hint("check that all `mp_rank_*` folders are of one save"));
+            }
+        }
+        return Ok(shards.swap_remove(0));
+    };
+    if !is_gated {
+        return Tensor::concat(axis, shards);
+    }
+    // Each rank has its own gate rows, then its own up rows.
+    let half = |which: u64| {
+        shards.iter().map(move |shard| {
+            let rows = shard.shape().first().map_or(0, |rows| rows / 2);
+            shard.narrow(0, which * rows, rows)
+        })
+    };
+    Tensor::concat(0, half(0).chain(half(1)).collect::<Result<Vec<_>>>()?)
+}

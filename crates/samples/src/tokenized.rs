@@ -1,0 +1,98 @@
+//! Rows that hold token ids already.
+
+use serde_json::Value;
+use trainio_core::{Error, Result, Sample};
+
+use crate::columns::{Columns, wrong_type};
+use crate::encoder::split_by_tokens;
+use crate::row_flags;
+
+const IGNORED_LABEL: i64 = -100;
+const MASK_COLUMNS: [&str; 3] = ["loss_mask", "assistant_masks", "completion_mask"];
+
+/// Reads `input_ids`. A token is trained unless `labels`, a mask or `answer_start_idx` says no.
+/// Returns the number of padding tokens that `attention_mask` removed.
+pub(crate) fn read(columns: &Columns, vocab_size: u32, sample: &mut Sample) -> Result<u64> {
+    if let Some(name) = columns.first_of(&["seq_lengths", "seq_start_id"]) {
+        return Err(Error::bad_input(format!("the rows have `{name}`, so they are packs already"))
+            .with_hint("pack the samples that they were made from"));
+    }
+    for value in columns.list("input_ids")?.iter() {
+        let Some(id) = value.as_u64() else {
+            return Err(wrong_type("input_ids", "token ids", value));
+        };
+        if id >= u64::from(vocab_size) {
+            return Err(Error::bad_row(format!(
+                "token id {id} is outside the vocabulary of {vocab_size}"
+            ))
+            .with_hint("give the tokenizer that made these ids"));
+        }
+        sample.ids.push(id as u32);
+    }
+    sample.trained.resize(sample.ids.len(), true);
+
+    apply_labels(columns, sample)?;
+    for name in MASK_COLUMNS {
+        let mask = read_mask(columns, name, sample.ids.len())?.unwrap_or_default();
+        sample.trained.iter_mut().zip(mask).for_each(|(is_trained, is_set)| *is_trained &= is_set);
+    }
+    for list in row_flags::flag_lists(columns)? {
+        check_length(list.name, list.trains.len(), sample.ids.len())?;
+        sample.trained.iter_mut().zip(list.trains).for_each(|(is_trained, it)| *is_trained &= it);
+    }
+    if let Some(value) = columns.get("answer_start_idx") {
+        let start =
+            value.as_u64().ok_or_else(|| wrong_type("answer_start_idx", "an index", value))?;
+        sample.trained.iter_mut().take(start as usize).for_each(|is_trained| *is_trained = false);
+    }
+
+    let Some(is_real) = read_mask(columns, "attention_mask", sample.ids.len())? else {
+        return Ok(0);
+    };
+    let tokens = sample.ids.iter().zip(&sample.trained).zip(&is_real);
+    (sample.ids, sample.trained) = tokens
+        .filter(|(_, is_real)| **is_real)
+        .map(|((id, is_trained), _)| (*id, *is_trained))
+        .unzip();
+    Ok((is_real.len() - sample.ids.len()) as u64)
+}
+
+/// Uses the prompt, the tokens before the first trained one, as the split key. A prompt of at most
+/// one token is only a BOS, so such a row uses all its tokens.
+pub(crate) fn set_split_key(sample: &mut Sample) {
+    let first_trained = sample.trained.iter().position(|&is_trained| is_trained);
+    split_by_tokens(sample, first_trained.filter(|&at| at > 1).unwrap_or(sample.ids.len()));
+}
+
+fn apply_labels(columns: &Columns, sample: &mut Sample) -> Result<()> {
+    let Some(labels) = columns.optional_list("labels")? else { return Ok(()) };
+    check_length("labels", labels.len(), sample.ids.len())?;
+    for (index, (label, id)) in labels.iter().zip(&sample.ids).enumerate() {
+        sample.trained[index] = label != IGNORED_LABEL;
+        if label != IGNORED_LABEL && label != id {
+            return Err(Error::bad_row(format!(
+                "label {index} is {label}, but token {index} is {id}"
+            ))
+            .with_hint("labels must not be shifted: each is its own token's id, or -100"));
+        }
+    }
+    Ok(())
+}
+
+fn read_mask(columns: &Columns, name: &str, num_tokens: usize) -> Result<Option<Vec<bool>>> {
+    let Some(values) = columns.optional_list(name)? else { return Ok(None) };
+    check_length(name, values.len(), num_tokens)?;
+    let flag = |value: &Value| match (value.as_bool(), value.as_f64()) {
+        (Some(is_set), _) => Ok(is_set),
+        (_, Some(number @ (0.0 | 1.0))) => Ok(number == 1.0),
+        _ => Err(wrong_type(name, "zeros and ones", value)),
+    };
+    values.iter().map(flag).collect::<Result<_>>().map(Some)
+}
+
+fn check_length(name: &str, found: usize, num_tokens: usize) -> Result<()> {
+    if found == num_tokens {
+        return Ok(());
+    }
+    Err(Error::bad_row(format!("`{name}` has {found} entries, but `input_ids` has {num_tokens}")))
+}

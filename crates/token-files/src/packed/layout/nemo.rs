@@ -1,0 +1,6 @@
+//! NeMo: a `.npy` of dicts with `input_ids`, `loss_mask` and `seq_start_id`.
+
+use super::{BatchStyle, Definition};
+
+pub(super) const DEFINITION: Definition =
+    Definition { style: BatchStyle::Nemo, is_default: true, columns: None };

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 /// One or more sequences of tokens, typed columns, and where they came from.
 ///
-/// A chat is a sample of one sequence. A pack has one sequence for each chat in it, and a GPT
-/// window has one for each document that it touches.
+/// A chat is a sample of one sequence, and a preference pair is a sample of two. A pack has the
+/// sequences of all samples in it, and a GPT window has one for each document that it touches.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Sample {
     /// The tokens of all sequences, end to end.
@@ -31,6 +31,8 @@ pub enum Column {
     Flag(bool),
     Count(u64),
     Bytes(Vec<u8>),
+    Flags(Vec<bool>),
+    Floats(Vec<f32>),
 }
 
 /// The row that a sample was made from.
@@ -45,6 +47,8 @@ pub struct Origin {
 }
 
 const IS_PADDING: &str = "is_padding";
+const MARGINS: &str = "margins";
+const DESIRABLE: &str = "desirable";
 
 impl Sample {
     /// Empties the sample and keeps its memory.
@@ -84,6 +88,43 @@ impl Sample {
             (own, Column::Count(count)) if own == name => Some(*count),
             _ => None,
         })
+    }
+
+    /// Adds the margins of preference pairs. A pair is a chosen sequence, then a rejected one.
+    pub fn add_margins(&mut self, more: &[f32]) {
+        match self.columns.iter_mut().find(|(name, _)| name == MARGINS) {
+            Some((_, Column::Floats(margins))) => margins.extend(more),
+            _ => self.set(MARGINS, Column::Floats(more.into())),
+        }
+    }
+
+    /// The margin of each pair, if the sequences are preference pairs.
+    pub fn margins(&self) -> Option<&[f32]> {
+        self.columns.iter().find_map(|column| match column {
+            (name, Column::Floats(margins)) if name == MARGINS => Some(&margins[..]),
+            _ => None,
+        })
+    }
+
+    /// Adds the labels of sequences that end in a good or a bad reply.
+    pub fn add_desirable(&mut self, more: &[bool]) {
+        match self.columns.iter_mut().find(|(name, _)| name == DESIRABLE) {
+            Some((_, Column::Flags(labels))) => labels.extend(more),
+            _ => self.set(DESIRABLE, Column::Flags(more.into())),
+        }
+    }
+
+    /// Whether the reply of each sequence is a good one, if the replies are labelled.
+    pub fn desirable(&self) -> Option<&[bool]> {
+        self.columns.iter().find_map(|column| match column {
+            (name, Column::Flags(labels)) if name == DESIRABLE => Some(&labels[..]),
+            _ => None,
+        })
+    }
+
+    /// The number of preference pairs. Each is two of the sequences.
+    pub fn num_pairs(&self) -> usize {
+        self.margins().map_or(0, <[f32]>::len)
     }
 
     /// Turns this into a padding sample, which fills a batch and has no loss.

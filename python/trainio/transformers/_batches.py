@@ -98,10 +98,7 @@ def as_rows(dataset: PackedDataset, numbers: Sequence[int]) -> Batch:
     return batch | {"attention_mask": mask.long()}
 
 
-def targets_of(batch: Batch, dataset: Served) -> torch.Tensor:
+def targets_of(batch: Batch, is_masked: bool) -> torch.Tensor:
     """The token that each position is trained to predict, or -100."""
-    if "shift_labels" in batch:
-        targets: torch.Tensor = batch["shift_labels"]
-    else:
-        targets = batch["labels"] if is_masked(dataset) else batch["labels"][:, 1:]
-    return targets
+    labels: torch.Tensor = batch["labels"]
+    return labels if is_masked else labels[:, 1:]

@@ -31,7 +31,10 @@ def last_complete(folder: str) -> str | None:
 
 def read_position(checkpoint: str, is_expected: bool) -> tuple[int, dict[str, Any]] | None:
     """The step and feed state of a checkpoint, which has them exactly if `is_expected`."""
-    state = json.loads(Path(checkpoint, _FILE).read_bytes())
+    file = Path(checkpoint, _FILE)
+    if not file.is_file():
+        return None  # The stock trainer says what is wrong.
+    state = json.loads(file.read_bytes())
     saved = (state.get("stateful_callbacks") or {}).get(KEY)
     if saved is None and not is_expected:
         return None

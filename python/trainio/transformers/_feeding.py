@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -16,7 +16,7 @@ from trainio.transformers import _checkpoints, _settings
 from trainio.transformers._batches import IGNORED, Batch, Served, in_hf_style, is_ours, targets_of
 from trainio.transformers._feeds import Feed, TrainingFeed, has_own_order
 from trainio.transformers._fit import Limits, check_objective, check_tokenizer
-from trainio.transformers._probe import check_keeps_apart, taken_by
+from trainio.transformers._probe import check_keeps_apart, remedy_if_packed, taken_by
 from trainio.transformers._tally import Tally
 from trainio.transformers._versions import check_methods
 
@@ -70,8 +70,9 @@ class LoaderFeeding(transformers.Trainer):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.tally = Tally()
         self._resumed: tuple[int, dict[str, Any]] | None = None
-        self._step_served: int | None = None
-        self._checked: list[tuple[Served, bool]] = []
+        self._positions: dict[int, tuple[int, int]] = {}
+        self._in_hf_style: dict[Served, Served] = {}
+        self._checked: set[tuple[Served, bool]] = set()
         given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         datasets = list(datasets_in(given))
         if ours := list(filter(is_ours, datasets)):
@@ -82,6 +83,8 @@ class LoaderFeeding(transformers.Trainer):  # type: ignore[misc]
         self._construct(given)
         if ours:
             self._check_setup()
+        if self.compute_metrics and any(map(is_ours, datasets_in(given, ["eval_dataset"]))):
+            _settings.check_predictions(self.args, self.task)
 
     def check_settings(self, given: dict[str, Any]) -> None:
         """Refuses arguments of `__init__` before anything is built, if a dataset is ours."""
@@ -111,7 +114,7 @@ class LoaderFeeding(transformers.Trainer):  # type: ignore[misc]
         """How much of `count_in_step` is in one micro batch."""
         if self.task == "sft":
             assert self.feed is not None
-            return int((targets_of(batch, self.feed.dataset) != IGNORED).sum())
+            return int((targets_of(batch, self.feed.is_masked) != IGNORED).sum())
         return len(batch["chosen_seq" if self.task == "preference" else "sample_seq"])
 
     def share_of_step(self, total: torch.Tensor, count: Any) -> torch.Tensor:
@@ -138,25 +141,33 @@ class LoaderFeeding(transformers.Trainer):  # type: ignore[misc]
 
     # Training
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train(
+        self,
+        resume_from_checkpoint: Any = None,
+        trial: Any = None,
+        ignore_keys_for_eval: list[str] | None = None,
+    ) -> Any:
         """Trains as the stock class does. A resumed run goes on from the next sample."""
         checkpoint, is_fed = resume_from_checkpoint, is_ours(self.train_dataset)
-        if checkpoint is True and is_fed:
-            checkpoint = _checkpoints.last_complete(self.args.output_dir) or True
+        folder = checkpoint
+        if checkpoint is True:
+            folder = _checkpoints.last_complete(self.args.output_dir)
+            checkpoint = folder if folder and is_fed else True
         self._checked.clear()
         self.tally = Tally()
         try:
-            if checkpoint and checkpoint is not True and not self.args.ignore_data_skip:
-                self._resumed = _checkpoints.read_position(checkpoint, is_expected=is_fed)
+            if folder and not self.args.ignore_data_skip:
+                self._resumed = _checkpoints.read_position(folder, is_expected=is_fed)
             if self._resumed:
                 self._check_resumes(checkpoint)
-            return super().train(checkpoint, *args, **kwargs)
+            return super().train(checkpoint, trial, ignore_keys_for_eval)
         finally:
             self.feed = self._resumed = None
 
     def get_train_dataloader(self) -> Any:
         """A feed for one of trainio's datasets, and otherwise the stock data loader."""
         if not is_ours(self.train_dataset):
+            self.feed = None
             return super().get_train_dataloader()
         args, dataset = self.args, self._served(self.train_dataset)
         _settings.check_order(args, has_own_order(dataset))
@@ -172,27 +183,27 @@ class LoaderFeeding(transformers.Trainer):  # type: ignore[misc]
         )
         if self._resumed:
             feed.restore(self._resumed[1])
-        self.feed, self._step_served = self._connected(feed), None
+        self.feed = self._connected(feed)
         return feed
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """A feed is at its position already, so it skips nothing."""
-        if isinstance(dataloader, Feed):
+        if self.feed is not None:
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """The stock lengths of the run, with what is left counted from the saved position."""
         values = super().set_initial_training_values(args, dataloader)
-        if not self._resumed:
+        if not self._resumed or not isinstance(feed := self.feed, TrainingFeed):
             return values
         _, per_epoch, *others, max_steps = values
-        global_step, done = self._resumed[0], dataloader.num_steps_done
+        global_step, done = self._resumed[0], feed.num_steps_done
         if args.max_steps < 0:
-            max_steps += global_step - (dataloader.epoch * per_epoch + done)
+            max_steps += global_step - (feed.epoch * per_epoch + done)
         num_left = max_steps - global_step
         num_more = math.ceil((done + num_left) / per_epoch) if num_left > 0 else 0
-        return dataloader.epoch + num_more, per_epoch, *others, max_steps
+        return feed.epoch + num_more, per_epoch, *others, max_steps
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
         position = super()._init_training_state(*args, **kwargs)
@@ -201,6 +212,7 @@ class LoaderFeeding(transformers.Trainer):  # type: ignore[misc]
             return position
         if not self._resumed:
             self.feed.set_epoch(position[0])
+        self._positions = {self.state.global_step: (self.feed.epoch, self.feed.offset)}
         return self.feed.epoch, self.feed.num_steps_done * self.feed.num_micro_batches
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
@@ -208,13 +220,14 @@ class LoaderFeeding(transformers.Trainer):  # type: ignore[misc]
             return super()._get_num_items_in_batch(batch_samples, device)
         if not isinstance(self.feed, TrainingFeed):
             return None
-        self._step_served = self.state.global_step
+        # `enable_jit_checkpoint` may save when a step's batches were taken but not yet learned.
+        ends = enumerate(self.feed.step_ends, self.state.global_step)
+        self._positions = {step: (self.feed.epoch, offset) for step, offset in ends}
         return torch.tensor(max(self.count_in_step(self.feed.step.counts), 1), device=device)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if isinstance(self.feed, TrainingFeed):
-            # `enable_jit_checkpoint` may save a step whose batches were taken but not yet learned.
-            state = self.feed.state(is_step_done=self._step_served != self.state.global_step)
+            state = self.feed.state(*self._positions[self.state.global_step])
             saved = {"version": _checkpoints.VERSION} | state
             self.state.stateful_callbacks[_checkpoints.KEY] = saved
         super()._save_checkpoint(model, trial)
@@ -307,7 +320,9 @@ class LoaderFeeding(transformers.Trainer):  # type: ignore[misc]
         return cls.__mro__[cls.__mro__.index(LoaderFeeding) + 1]
 
     def _served(self, dataset: Served) -> Served:
-        return in_hf_style(dataset, self.task, type(self).__name__)
+        if dataset not in self._in_hf_style:
+            self._in_hf_style[dataset] = in_hf_style(dataset, self.task, type(self).__name__)
+        return self._in_hf_style[dataset]
 
     def _place(self) -> tuple[int, int]:
         # Tensor-parallel peers have adjacent ranks, as Accelerate's data loaders assume too.
@@ -332,8 +347,9 @@ class LoaderFeeding(transformers.Trainer):  # type: ignore[misc]
 
         def finish(batch: Batch) -> Batch:
             limits.check_batch(batch)
-            # With a cache, a model ignores the boundaries in `position_ids`.
-            batch["use_cache"] = False
+            if "seq_idx" in batch:
+                # With a cache, a model ignores the boundaries in `position_ids`.
+                batch["use_cache"] = False
             if self.task != "sft":
                 return batch
             kept = {key: batch[key] for key in batch.keys() & _FOR_THE_LOSS}
@@ -344,7 +360,7 @@ class LoaderFeeding(transformers.Trainer):  # type: ignore[misc]
 
     def _check_models(self, feed: Feed) -> None:
         dataset = feed.dataset
-        if any(it is dataset and in_rows == feed.in_rows for it, in_rows in self._checked):
+        if (dataset, feed.in_rows) in self._checked:
             return
         check_tokenizer(self.processing_class, dataset)
         if self.task == "sft":
@@ -352,16 +368,18 @@ class LoaderFeeding(transformers.Trainer):  # type: ignore[misc]
         for model in self.models_to_check():
             limits = Limits(model)
             limits.check_dataset(dataset)
-            if isinstance(dataset, PackedDataset) and not feed.in_rows:
-                check_keeps_apart(model, limits.vocab_size or 2, self.args.device)
-        self._checked.append((dataset, feed.in_rows))
+            if not feed.in_rows and (remedy := remedy_if_packed(dataset)):
+                check_keeps_apart(model, limits.vocab_size or 2, self.args.device, remedy)
+        self._checked.add((dataset, feed.in_rows))
 
 
 _FOR_THE_LOSS = {"labels", "source_ids"}
 
 
-def datasets_in(given: Mapping[str, Any]) -> Iterator[Any]:
+def datasets_in(
+    given: Mapping[str, Any], names: Iterable[str] = ("train_dataset", "eval_dataset")
+) -> Iterator[Any]:
     """The training and evaluation datasets among the arguments of a trainer."""
-    for value in (given.get("train_dataset"), given.get("eval_dataset")):
+    for value in map(given.get, names):
         if value is not None:
             yield from value.values() if isinstance(value, dict) else [value]

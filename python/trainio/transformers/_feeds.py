@@ -7,7 +7,6 @@ dataset, the seed and the global batch size.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +16,7 @@ import torch
 from trainio._loader import Loader
 from trainio._packed import PackedDataset
 from trainio.errors import UsageError
-from trainio.transformers._batches import Batch, Served, as_rows, is_unpacked
+from trainio.transformers._batches import Batch, Served, as_rows, is_masked, is_unpacked
 
 if TYPE_CHECKING:
     from trainio._loader import StepCounts
@@ -41,6 +40,7 @@ class Feed:
         last_samples: The sample numbers in that micro batch, without padding.
         in_rows: Whether the model must get each sequence in a row of its own, with an attention
             mask. Batches of the task `sft` come that way; those of other tasks stay one row.
+        is_masked: Whether the labels are BERT's, which are not shifted.
         begin: Called before the first batch of each loop, when the model is ready to run.
         finish: Applied to each batch.
     """
@@ -52,7 +52,7 @@ class Feed:
 
     def __init__(self, dataset: Served, micro_batch_size: int, dp_rank: int, dp_size: int) -> None:
         self.dataset = dataset
-        self.in_rows = is_unpacked(dataset)
+        self.in_rows, self.is_masked = is_unpacked(dataset), is_masked(dataset)
         self.micro_batch_size, self.dp_rank, self.dp_size = micro_batch_size, dp_rank, dp_size
 
     def __len__(self) -> int:
@@ -85,6 +85,7 @@ class TrainingFeed(Feed):
 
     Attributes:
         epoch, offset: Where the next loop starts: the epoch, and the samples of it already trained.
+        step_ends: The samples of the epoch before and after the step that was served last.
     """
 
     def __init__(
@@ -112,8 +113,8 @@ class TrainingFeed(Feed):
         )
         self._epoch_stride = len(dataset) if is_endless else 0
         self.epoch = self.offset = 0
+        self.step_ends = (0, 0)
         self._is_off_grid = False
-        self._step_ends = (0, 0)
         if not self.num_steps():
             raise UsageError(
                 f"`dataloader_drop_last` would drop all {len(dataset):,} samples, "
@@ -154,10 +155,10 @@ class TrainingFeed(Feed):
             batches = self._served(loader, num_full * self.num_micro_batches)
             for number, batch in enumerate(batches):
                 start = offset + number // self.num_micro_batches * size
-                self._step_ends = start, start + size
+                self.step_ends = start, start + size
                 yield batch
         if rest and not self._drop_last:
-            self._step_ends = len(self.dataset) - rest, len(self.dataset)
+            self.step_ends = len(self.dataset) - rest, len(self.dataset)
             yield from self._short_step(first + len(self.dataset) - rest, rest)
 
     def _short_step(self, start: int, size: int) -> Iterator[Batch]:
@@ -172,14 +173,13 @@ class TrainingFeed(Feed):
             yield self._finished(self.dataset.batch(numbers or padding), numbers)
 
     def _undivided(self, size: int = 1) -> Loader:
-        make = partial(Loader, self.dataset, micro_batch_size=size, dp_rank=0, dp_size=1)
-        return make(num_workers=0, **self._order)
+        return Loader(self.dataset, micro_batch_size=size, dp_size=1, num_workers=0, **self._order)
 
-    def state(self, is_step_done: bool) -> dict[str, Any]:
-        """The position after the step that was served last, or before it."""
+    def state(self, epoch: int, offset: int) -> dict[str, Any]:
+        """The position after `offset` samples of `epoch`, as plain JSON values."""
         loader = self._undivided()
-        loader.seek(self.epoch * self._epoch_stride + self._step_ends[is_step_done])
-        return {"epoch": self.epoch, "loader": loader.state_dict()}
+        loader.seek(epoch * self._epoch_stride + offset)
+        return {"epoch": epoch, "loader": loader.state_dict()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Goes to a saved position. One in other data is refused."""
@@ -190,7 +190,6 @@ class TrainingFeed(Feed):
         if not self.num_steps(self.offset):
             self.set_epoch(self.epoch + 1)
         self._is_off_grid = self.offset % self.global_batch_size != 0
-        self._step_ends = self.offset, self.offset
 
 
 def has_own_order(dataset: Served) -> bool:

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
+from trainio._packed import PackedDataset
 from trainio.errors import UnsupportedError
-from trainio.transformers._batches import Batch
+from trainio.transformers._batches import Batch, Served
 
 _LENGTH = 4
 _NUM_TRIALS = 4
-_REMEDY = "pack with `--unpacked`, which gives each sample a row of its own"
 
 
 def core_of(model: Any) -> Any:
@@ -36,9 +36,16 @@ def taken_by(model: Any, batch: Batch) -> Batch:
     return {key: value for key, value in batch.items() if key in parameters}
 
 
-def check_keeps_apart(
-    model: Any, vocab_size: int, device: torch.device, remedy: str = _REMEDY
-) -> None:
+def remedy_if_packed(dataset: Served) -> str | None:
+    """If the dataset's batches join samples in one row, how to get batches that do not."""
+    if isinstance(dataset, PackedDataset):
+        return "pack with `--unpacked`, which gives each sample a row of its own"
+    if dataset._native.is_flattened:
+        return "build the dataset without the options that keep its documents apart"
+    return None
+
+
+def check_keeps_apart(model: Any, vocab_size: int, device: torch.device, remedy: str) -> None:
     """Refuses a model whose packed samples see each other. Every rank runs the same passes."""
     generator = torch.Generator().manual_seed(0)
     sample, *others = torch.randint(vocab_size, (_NUM_TRIALS + 2, _LENGTH), generator=generator)

@@ -12,7 +12,8 @@ from trainio.transformers._batches import IGNORED, Batch, targets_of
 from trainio.transformers._feeding import LoaderFeeding
 from trainio.transformers._tally import Tally
 
-_NUM_ROWS_AT_ONCE = 1024
+_NUM_POSITIONS_AT_ONCE = 1024
+_PAIR_LOSS = "next_sentence_loss"
 
 
 class Trainer(LoaderFeeding, transformers.Trainer):  # type: ignore[misc]
@@ -35,34 +36,50 @@ class Trainer(LoaderFeeding, transformers.Trainer):  # type: ignore[misc]
         if self.feed is None:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         inputs, dataset = dict(inputs), self.feed.dataset
-        sources, targets = inputs.pop("source_ids", None), targets_of(inputs, dataset)
-        count = self.count_in_batch(inputs)
+        sources, targets = inputs.pop("source_ids", None), targets_of(inputs, self.feed.is_masked)
+        weight: Any = self.count_in_batch(inputs)
+        is_empty, width = not weight, inputs["input_ids"].shape[1]
         if self.compute_loss_func is not None:
             labels = inputs.pop("labels")
+            outputs, weight = model(**inputs), num_items_in_batch or torch.tensor(max(weight, 1))
+            loss = self.compute_loss_func(outputs, labels, num_items_in_batch=weight)
+        elif self.label_smoother is not None:
+            del inputs["labels"]
             outputs = model(**inputs)
-            divisor = num_items_in_batch
-            if divisor is None:
-                divisor = torch.tensor(max(count, 1), device=labels.device)
-            mean = self.compute_loss_func(outputs, labels, num_items_in_batch=divisor)
-            weight = divisor if count else 0
+            loss = self.label_smoother((_logits(outputs, width, targets),), targets)
         else:
-            mean, outputs = self._mean_loss(model, inputs, targets)
-            weight = count
+            # Many models take `num_items_in_batch` and ignore it, so none is given the count.
+            loss, outputs = super().compute_loss(model, inputs, return_outputs=True)
         if sources is not None and isinstance(dataset, PackedDataset):
-            losses = _token_losses(outputs, targets)
+            losses = _token_losses(_logits(outputs, width, targets), targets)
             tally_sources(self.tally, dataset, losses, sources, targets)
-        # The mean of no tokens is NaN, though its gradient is 0.
-        loss = mean if count else mean.nan_to_num() * 0
+
+        # BERT's second loss is a mean over samples, so it needs a divisor of its own.
+        pair_logits = getattr(outputs, "seq_relationship_logits", None)
+        pairs, pair_total = inputs.get("next_sentence_label"), None
+        if pair_logits is not None and pairs is not None and self.compute_loss_func is None:
+            pair_total = cross_entropy(pair_logits.float(), pairs, reduction="sum")
+            num_pairs = (pairs != IGNORED).sum()
+            self.tally.add(_PAIR_LOSS, pair_total, num_pairs)
+            if self.label_smoother is None:
+                loss = loss - pair_total / num_pairs.clamp(min=1)
+
+        if is_empty:
+            # The mean of no tokens is NaN, though its gradient is 0.
+            loss = loss.nan_to_num() * 0
         if num_items_in_batch is not None:
             loss = self.share_of_step(loss * weight, num_items_in_batch)
+            if pair_total is not None:
+                loss = loss + self.share_of_step(pair_total, self.feed.step.counts.num_samples)
         return (loss, outputs) if return_outputs else loss
 
-    def _mean_loss(self, model: Any, inputs: Batch, targets: torch.Tensor) -> tuple[Any, Any]:
-        """Many models take `num_items_in_batch` and ignore it, so none is given the count."""
-        if self.label_smoother is None:
-            return super().compute_loss(model, inputs, return_outputs=True)  # type: ignore[no-any-return]
-        outputs = model(**{key: it for key, it in inputs.items() if "label" not in key})
-        return self.label_smoother((_logits(outputs, targets),), targets), outputs
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """The stock loop, with exact means. BERT's two losses are added up at the end."""
+        output = super().evaluation_loop(*args, **kwargs)
+        for key, value in output.metrics.items():
+            if key.endswith(_PAIR_LOSS):
+                output.metrics[key.replace(_PAIR_LOSS, "loss")] += value
+        return output
 
 
 def tally_sources(
@@ -81,8 +98,8 @@ def tally_sources(
         tally.add(f"loss/{name}", total, count)
 
 
-def _logits(outputs: Any, targets: torch.Tensor) -> torch.Tensor:
-    """The logits that predict `targets`. Virtual tokens of prompt tuning come before them."""
+def _logits(outputs: Any, width: int, targets: torch.Tensor) -> torch.Tensor:
+    """The logits that predict `targets`. Prompt tuning puts its own before the `width` inputs."""
     if isinstance(outputs, dict):
         logits = outputs.get("logits", outputs.get("prediction_logits"))
     else:
@@ -92,12 +109,12 @@ def _logits(outputs: Any, targets: torch.Tensor) -> torch.Tensor:
             "the loss by source needs the logits, which this model does not return",
             hint="turn `use_liger_kernel` or `return_sources` off, or use `trainio.trl.SFTTrainer`",
         )
-    return logits[:, : targets.shape[1]]  # type: ignore[no-any-return]
+    aligned: torch.Tensor = logits[:, -width:][:, : targets.shape[1]]
+    return aligned
 
 
 @torch.no_grad()
-def _token_losses(outputs: Any, targets: torch.Tensor) -> torch.Tensor:
-    logits = _logits(outputs, targets)
-    parts = (it.split(_NUM_ROWS_AT_ONCE, 1) for it in (logits, targets.to(logits.device)))
+def _token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    parts = (it.split(_NUM_POSITIONS_AT_ONCE, 1) for it in (logits, targets.to(logits.device)))
     pairs = zip(*parts, strict=True)
     return torch.cat([cross_entropy(a.float().mT, b, reduction="none") for a, b in pairs], 1)

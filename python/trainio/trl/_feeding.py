@@ -24,12 +24,17 @@ class TrlFeeding(LoaderFeeding):
     Nothing is ever cut, so a `max_length` that would cut a sample is refused.
     """
 
-    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def evaluate(
+        self,
+        eval_dataset: Any = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
         """Evaluates as the stock class does. One of trainio's datasets needs no preparation."""
         given = eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
         if any(map(is_ours, given)):
-            return transformers.Trainer.evaluate(self, eval_dataset, *args, **kwargs)
-        return super().evaluate(eval_dataset, *args, **kwargs)
+            return transformers.Trainer.evaluate(self, eval_dataset, ignore_keys, metric_key_prefix)
+        return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         if is_stand_in(dataset):

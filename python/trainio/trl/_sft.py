@@ -33,7 +33,7 @@ class SFTTrainer(TrlFeeding, trl.SFTTrainer):  # type: ignore[misc]
         """Refuses the options that would prepare the data again."""
         super().check_settings(given)
         args, is_fed = given.get("args"), is_ours(given.get("train_dataset"))
-        is_eval_fed = any(map(is_ours, datasets_in({"eval_dataset": given.get("eval_dataset")})))
+        is_eval_fed = any(map(is_ours, datasets_in(given, ["eval_dataset"])))
 
         def option(name: str) -> Any:
             return getattr(args, name, None)
@@ -50,7 +50,7 @@ class SFTTrainer(TrlFeeding, trl.SFTTrainer):  # type: ignore[misc]
         )
         if not is_fed:
             return
-        masks = "leave it unset, and choose what is trained with `pack --train-on`"
+        masks = "leave it unset; the packs say which tokens are trained"
         options = [
             ("packing", option("packing"), packed_already),
             ("formatting_func", given.get("formatting_func"), "format the rows before `pack`"),
@@ -99,7 +99,7 @@ class SFTTrainer(TrlFeeding, trl.SFTTrainer):  # type: ignore[misc]
             num_tokens += self.feed.step.counts.num_tokens
         self._total_train_tokens = metrics["num_tokens"][-1] = num_tokens
         if sources is not None and isinstance(dataset, PackedDataset):
-            targets = targets_of(inputs, dataset)
+            targets = targets_of(inputs, is_masked=False)
             losses = -fused.log_probs[:, -targets.shape[1] :]
             tally_sources(self.tally, dataset, losses, sources, targets)
 

@@ -21,6 +21,7 @@ class PackReport(Report):
     cached: bool
     shard: str | None
     num_resumed_rows: int
+    task: str
     shape: str
     num_samples: int
     num_packs: int
@@ -30,6 +31,8 @@ class PackReport(Report):
     num_truncated: int
     num_dropped: int
     num_skipped_rows: int
+    num_equal_pairs: int
+    num_repeated_prompts: int
     num_duplicates: int
     num_contaminated: int
     sources: list[dict[str, Any]]
@@ -44,6 +47,7 @@ def pack(
     output: StrPath | None = None,
     *,
     tokenizer: TokenizerLike,
+    task: Literal["sft", "preference", "feedback", "prompts"] = "sft",
     pack_size: int | None = None,
     unpacked: bool = False,
     mix: StrPath | None = None,

@@ -97,6 +97,11 @@ class PackedDataset:
         return self._native.style
 
     @property
+    def task(self) -> str:
+        """What the packs hold: "sft", "preference" (pairs) or "feedback" (labelled replies)."""
+        return self._native.task
+
+    @property
     def pack_size(self) -> int | None:
         """The most positions that a pack may take, or None for "hf" batches without a limit."""
         return self._native.pack_size

@@ -13,7 +13,8 @@ use crate::input::Form;
 use crate::options::reserved_variable;
 use crate::profile::Profile;
 use crate::renderer::{Renderer, render_error};
-use crate::samples::{Output, Rules, Sampler};
+use crate::rules::{Output, Rules};
+use crate::samples::Sampler;
 use crate::sources;
 use crate::tokens::Tokens;
 use crate::unmatched::UnmatchedSpecials;
@@ -86,7 +87,10 @@ impl ChatEncoder {
         trained: &mut Vec<bool>,
         sample_ends: &mut Vec<usize>,
     ) -> Result<ChatCounts> {
-        self.encode_turns(chat, self.options.turns, Output { encoder, ids, trained, sample_ends })
+        let out = Output { encoder, ids, trained, sample_ends };
+        self.encode_with(chat, self.options.turns, out, |rules, chat, out| {
+            Sampler::run(rules, chat, out)
+        })
     }
 
     /// Appends the whole chat as one sample, whatever [`ChatOptions::turns`] says.
@@ -98,10 +102,31 @@ impl ChatEncoder {
         trained: &mut Vec<bool>,
     ) -> Result<ChatCounts> {
         let out = Output { encoder, ids, trained, sample_ends: &mut Vec::new() };
-        self.encode_turns(chat, Turns::Together, out)
+        self.encode_with(chat, Turns::Together, out, |rules, chat, out| {
+            Sampler::run(rules, chat, out)
+        })
     }
 
-    fn encode_turns(&self, chat: &Chat, turns: Turns, mut out: Output) -> Result<ChatCounts> {
+    /// Appends the ids of the chat and of the generation prompt, which a model would go on from.
+    pub fn encode_prompt(
+        &self,
+        chat: &Chat,
+        encoder: &mut Encoder,
+        ids: &mut Vec<u32>,
+    ) -> Result<ChatCounts> {
+        let out = Output { encoder, ids, trained: &mut Vec::new(), sample_ends: &mut Vec::new() };
+        self.encode_with(chat, Turns::Together, out, |rules, chat, out| {
+            rules.encode_prompt(chat, out)
+        })
+    }
+
+    fn encode_with(
+        &self,
+        chat: &Chat,
+        turns: Turns,
+        mut out: Output,
+        encode: impl FnOnce(Rules, &Conversation, &mut Output) -> Result<ChatCounts>,
+    ) -> Result<ChatCounts> {
         let lengths = (out.ids.len(), out.trained.len(), out.sample_ends.len());
         let Self { tokenizer, options, .. } = self;
         let counts = self.with_template(chat, |renderer, profile, chat| {
@@ -109,7 +134,7 @@ impl ChatEncoder {
                 let rendered = renderer.render_best(chat, chat.messages.len(), profile.quirks);
                 unmatched.check(&rendered.map_err(render_error)?.text, tokenizer)?;
             }
-            Sampler::run(Rules { renderer, profile, tokenizer, options, turns }, chat, &mut out)
+            encode(Rules { renderer, profile, tokenizer, options, turns }, chat, &mut out)
         });
         if counts.is_err() {
             out.ids.truncate(lengths.0);

@@ -28,6 +28,7 @@ mod renderer;
 mod reply;
 mod report;
 mod rerenders;
+mod rules;
 mod samples;
 mod sources;
 mod special;

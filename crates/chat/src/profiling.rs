@@ -20,7 +20,8 @@ use crate::prompt::{
 };
 use crate::renderer::{Quirks, Rendered, Renderer, render_error};
 use crate::reply::{Replies, Reply};
-use crate::samples::{Output, Rules, Sampler};
+use crate::rules::{Output, Rules};
+use crate::samples::Sampler;
 use crate::stops::Stops;
 use crate::tokens::Tokens;
 use crate::trials::{Requirements, Trials, call, reply_with_reasoning, result, text_message};

@@ -11,38 +11,19 @@ use std::ops::Range;
 
 use trainio_core::{Error, Result};
 use trainio_jinja::origin::Part;
-use trainio_tokenizer::{Encoder, Tokenizer};
 
 use crate::blank::is_blank;
 use crate::conversation::{Conversation, Role, message_label};
 use crate::mask::Mask;
 use crate::omissions::Omissions;
-use crate::profile::Profile;
 use crate::prompt::mentions_thinking;
-use crate::renderer::{Rendered, Renderer, render_error};
+use crate::renderer::{Rendered, render_error};
 use crate::reply::{Replies, Reply, uncertain};
 use crate::rerenders::Rerenders;
+use crate::rules::{Output, Rules};
 use crate::special;
 use crate::tokens::Tokens;
-use crate::{ChatCounts, ChatOptions, SpecialTokensInText, TrainOn, Turns};
-
-/// Where samples are appended.
-pub(crate) struct Output<'o> {
-    pub encoder: &'o mut Encoder,
-    pub ids: &'o mut Vec<u32>,
-    pub trained: &'o mut Vec<bool>,
-    pub sample_ends: &'o mut Vec<usize>,
-}
-
-/// A template, and the rules by which it is applied.
-#[derive(Clone, Copy)]
-pub(crate) struct Rules<'r> {
-    pub renderer: &'r Renderer,
-    pub profile: &'r Profile,
-    pub tokenizer: &'r Tokenizer,
-    pub options: &'r ChatOptions,
-    pub turns: Turns,
-}
+use crate::{ChatCounts, TrainOn, Turns};
 
 pub(crate) struct Sampler<'s> {
     rules: Rules<'s>,
@@ -111,7 +92,7 @@ impl<'s> Sampler<'s> {
             omitted: &whole.omitted,
             rerenders,
         };
-        sampler.check_omissions(&whole)?;
+        rules.check_omissions(chat, &whole, &mut sampler.counts)?;
         let num_samples = out.sample_ends.len();
         let mut next = sampler.add_sample(&whole, out)?;
         while let Some(rendered) = next {
@@ -122,22 +103,11 @@ impl<'s> Sampler<'s> {
         Ok(sampler.counts)
     }
 
-    fn check_omissions(&mut self, rendered: &Rendered) -> Result<()> {
-        let Rules { renderer, profile, options, .. } = self.rules;
-        if rendered.omitted.counts.num_omissions() > 0 {
-            if !options.accept_omissions {
-                return Err(renderer.omission_error(self.chat, rendered, profile.quirks));
-            }
-            self.counts.merge_omissions(rendered.omitted.counts);
-        }
-        Ok(())
-    }
-
     /// Appends `rendered` with the pending replies that belong in it. Returns the next render.
     fn add_sample(&mut self, rendered: &Rendered, out: &mut Output) -> Result<Option<Rendered>> {
         let Rules { profile, tokenizer, options, .. } = self.rules;
         let (first_id, first_flag) = (out.ids.len(), out.trained.len());
-        let (ends, written) = self.tokenize(rendered, out)?;
+        let (ends, written) = self.rules.tokenize(rendered, out)?;
         out.trained.resize(first_flag + ends.len(), false);
         let text = &rendered.text;
         let tokens = Tokens { text, ids: &out.ids[first_id..], ends: &ends, tokenizer };
@@ -176,35 +146,6 @@ impl<'s> Sampler<'s> {
         }
         out.sample_ends.push(out.ids.len());
         Ok(next)
-    }
-
-    /// Appends the ids. Returns where each ends, and the special tokens that were kept in text.
-    fn tokenize(
-        &self,
-        rendered: &Rendered,
-        out: &mut Output,
-    ) -> Result<(Vec<u32>, Vec<special::TokenInText>)> {
-        let Rules { profile, tokenizer, options, .. } = self.rules;
-        let (text, first_id) = (&rendered.text, out.ids.len());
-        let mut ends = Vec::with_capacity(text.as_str().len() / 2);
-        out.encoder.encode_with_ends(text.as_str(), out.ids, &mut ends)?;
-        let tokens = Tokens { text, ids: &out.ids[first_id..], ends: &ends, tokenizer };
-        let mut written = special::tokens_in_text(&tokens, &profile.turn_tokens);
-        match options.special_tokens_in_text {
-            SpecialTokensInText::Error => {
-                if let Some(found) = written.iter().find(|it| it.is_turn_token) {
-                    return Err(found.error(text.as_str()));
-                }
-            }
-            SpecialTokensInText::Text if !written.is_empty() => {
-                let plain: Vec<_> = written.drain(..).map(|it| it.bytes).collect();
-                out.ids.truncate(first_id);
-                ends.clear();
-                out.encoder.encode_with_plain_ranges(text.as_str(), &plain, out.ids, &mut ends)?;
-            }
-            SpecialTokensInText::Keep | SpecialTokensInText::Text => {}
-        }
-        Ok((ends, written))
     }
 
     /// Trains pending replies until one needs another render, and returns that render.
@@ -260,7 +201,7 @@ impl<'s> Sampler<'s> {
             Err(_) if kind.is_some() => return Ok(None),
             Err(fault) => return Err(render_error(fault).at(message_label(last))),
         };
-        self.check_omissions(&alone)?;
+        self.rules.check_omissions(self.chat, &alone, &mut self.counts)?;
         let is_prefix = reply.is_some_and(|reply| {
             // What a template prints after the stop token, such as a closing EOS, does not count.
             let end = profile.stops.end_of(&draft.mask.tokens, reply, reply.head.start);

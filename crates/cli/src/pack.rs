@@ -1,10 +1,10 @@
 //! `trainio pack`.
 
 use trainio_core::display::{counted, grouped, percent};
-use trainio_core::{Progress, Result};
+use trainio_core::{Progress, Result, Task};
 use trainio_jobs::cluster::pack_on;
-use trainio_jobs::pack::{FileTotals, Layout, PackOptions, PackReport, pack};
-use trainio_report::{Outcome, Summary, sources_table};
+use trainio_jobs::pack::{FileTotals, PackOptions, PackReport, pack};
+use trainio_report::{Outcome, Summary, describe_labels, sources_table};
 
 use crate::ray::{Ray, RayFlag, run_on};
 
@@ -20,6 +20,10 @@ Examples:
   # Mix several sources, without duplicates or test questions
   trainio pack --mix mix.toml --dedup --decontaminate test.jsonl --rejects rejects.jsonl \\
       --tokenizer Qwen/Qwen3-8B --pack-size 4096 -o train.parquet
+
+  # Pack preference pairs for DPO or a reward model
+  trainio pack pairs.jsonl --task preference --tokenizer Qwen/Qwen3-8B --pack-size 8192 \\
+      -o pairs.parquet
 
   # Teach a base model to chat, with the template of its chat model
   trainio pack chats.jsonl --tokenizer Qwen/Qwen3-8B-Base --chat-template Qwen/Qwen3-8B \\
@@ -57,8 +61,8 @@ pub(crate) fn summarise(report: &PackReport) -> Summary {
     summary.field("read", trainio_rows::short_list(&report.files));
     summary.field("rows", format!("{}, {}", grouped(counts.num_rows), report.shape));
     summary.field("tokenizer", format!("{} ({})", report.tokenizer, report.engine));
-    let pack_size = &(*format != Layout::Unpacked).then_some(*pack_size);
-    describe_file(&mut summary, &totals.train, *pack_size);
+    let pack_size = &(!report.unpacked).then_some(*pack_size);
+    describe_file(&mut summary, report.task, &totals.train, *pack_size);
     let (num_truncated, num_split) = (grouped(counts.num_truncated), grouped(counts.num_split));
     let (num_dropped, num_skipped) =
         (grouped(counts.num_dropped), grouped(counts.skipped.num_rows));
@@ -74,7 +78,7 @@ pub(crate) fn summarise(report: &PackReport) -> Summary {
     }
     if let (Some(output), Some(valid)) = (&report.valid_output, &totals.valid) {
         summary.paragraph(format!("{verb} {output} (validation)"));
-        describe_file(&mut summary, valid, *pack_size);
+        describe_file(&mut summary, report.task, valid, *pack_size);
     }
     if totals.sources.len() > 1 || totals.sources.iter().any(|source| source.epochs != 1.0) {
         summary.paragraph(sources_table(&totals.sources));
@@ -91,19 +95,19 @@ pub(crate) fn summarise(report: &PackReport) -> Summary {
     summary
 }
 
-fn describe_file(summary: &mut Summary, file: &FileTotals, pack_size: Option<u32>) {
+fn describe_file(summary: &mut Summary, task: Task, file: &FileTotals, pack_size: Option<u32>) {
     let FileTotals { num_samples, num_packs, lower_bound, num_tokens, num_trained_tokens, .. } =
         *file;
     let trained = percent(num_trained_tokens, num_tokens);
-    summary.field("samples", grouped(num_samples));
-    summary.field(
-        "tokens",
-        format!(
-            "{}, of which {} trained ({trained})",
-            grouped(num_tokens),
-            grouped(num_trained_tokens)
-        ),
-    );
+    summary.field(&format!("{}s", task.noun()), grouped(num_samples));
+    let (tokens, targets) = (grouped(num_tokens), grouped(num_trained_tokens));
+    match task {
+        Task::Prompts => summary.field("tokens", tokens),
+        _ => summary.field("tokens", format!("{tokens}, of which {targets} trained ({trained})")),
+    };
+    if task == Task::Feedback && num_packs > 0 {
+        summary.field("labels", describe_labels(file.num_desirable, num_samples));
+    }
     // A shard has no packs yet.
     let Some(pack_size) = pack_size.filter(|_| num_packs > 0) else { return };
     let bound = match num_packs == lower_bound {

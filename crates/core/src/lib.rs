@@ -10,6 +10,7 @@ mod panics;
 pub mod parallel;
 mod progress;
 mod sample;
+mod task;
 pub mod text;
 
 pub use changes::changes;
@@ -17,6 +18,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use panics::{catch_panic, is_panic_caught};
 pub use progress::{Progress, Silent, Unit};
 pub use sample::{Column, Origin, Sample};
+pub use task::{PROMPT, PROMPT_IDS, Task};
 
 /// The version of trainio, recorded in the files that it writes.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

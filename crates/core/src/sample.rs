@@ -31,6 +31,7 @@ pub enum Column {
     Flag(bool),
     Count(u64),
     Bytes(Vec<u8>),
+    Text(String),
     Flags(Vec<bool>),
     Floats(Vec<f32>),
 }
@@ -49,6 +50,7 @@ pub struct Origin {
 const IS_PADDING: &str = "is_padding";
 const MARGINS: &str = "margins";
 const DESIRABLE: &str = "desirable";
+const ROW: &str = "row";
 
 impl Sample {
     /// Empties the sample and keeps its memory.
@@ -120,6 +122,26 @@ impl Sample {
             (name, Column::Flags(labels)) if name == DESIRABLE => Some(&labels[..]),
             _ => None,
         })
+    }
+
+    /// Makes the sample carry a row, as JSON text, that is written out with its tokens.
+    pub fn set_row(&mut self, json: String) {
+        self.set(ROW, Column::Text(json));
+    }
+
+    /// The row that the sample carries.
+    pub fn row(&self) -> Option<&str> {
+        self.columns.iter().find_map(|column| match column {
+            (name, Column::Text(json)) if name == ROW => Some(json.as_str()),
+            _ => None,
+        })
+    }
+
+    /// Appends the margins, labels or row of `later`, whose sequences follow in the same pack.
+    pub fn append_columns(&mut self, later: &mut Self) {
+        later.margins().into_iter().for_each(|margins| self.add_margins(margins));
+        later.desirable().into_iter().for_each(|labels| self.add_desirable(labels));
+        later.take(ROW).into_iter().for_each(|row| self.set(ROW, row));
     }
 
     /// The number of preference pairs. Each is two of the sequences.

@@ -60,6 +60,11 @@ impl PackedDataset {
     }
 
     #[getter]
+    fn task(&self) -> String {
+        self.0.task().to_string()
+    }
+
+    #[getter]
     fn pack_size(&self) -> Option<u32> {
         self.0.pack_size()
     }

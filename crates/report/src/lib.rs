@@ -26,4 +26,4 @@ pub use decoder::{Decoder, tokenizer_mismatch};
 pub use outcome::{Outcome, Summary};
 pub use output::{PageOptions, Report};
 pub use subjects::Subject;
-pub use text::{ShowOptions, show, sources_table};
+pub use text::{ShowOptions, describe_labels, show, sources_table};

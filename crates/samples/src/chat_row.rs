@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde_json::Value;
 use trainio_core::display::{excerpt, shell_quoted};
-use trainio_core::{Error, Result};
+use trainio_core::{Error, Result, Task};
 
 use crate::column_names::ColumnNames;
 use crate::column_names::columns_option;
@@ -17,14 +17,39 @@ pub(crate) struct ChatRow<'a, 'r> {
     pub columns: &'r Columns<'a>,
     pub names: &'r ColumnNames,
     pub rules: Rules<'r>,
+    pub task: Task,
 }
 
-impl<'a> ChatRow<'a, '_> {
+/// The messages before a reply that is in another column, or that is yet to be generated.
+pub(crate) struct Prompt {
+    pub messages: Vec<Value>,
+    pub shape: Shape,
+}
+
+impl<'a, 'r> ChatRow<'a, 'r> {
     pub(crate) fn read(&self, shape: Shape) -> Result<Conversation<'a>> {
-        let Self { columns, names, rules } = *self;
-        let mut entries = self.entries(shape)?;
+        let mut chat = self.complete(self.entries(shape)?, shape)?;
+        // A label judges what follows the last prompt. Earlier replies are only its context.
+        if self.task == Task::Feedback && shape.has_message_list() && self.names.assistant.is_none()
+        {
+            let last_reply = chat.messages.iter().rposition(is_reply).unwrap_or(0);
+            chat.switch_off_replies(completion::prompt_end(&chat.messages[..last_reply]));
+        }
+        Ok(chat)
+    }
+
+    /// The chat of `entries`, with the history, system prompt, tools and flags of the row.
+    pub(crate) fn complete(
+        &self,
+        mut entries: Cow<'a, [Value]>,
+        shape: Shape,
+    ) -> Result<Conversation<'a>> {
+        let Self { columns, names, rules, task } = *self;
         let (history_name, mut history) =
             context::history(columns, rules, &entries, shape)?.unwrap_or_default();
+        if task != Task::Sft {
+            history.iter_mut().filter(|it| is_reply(it)).for_each(|it| rules.switch_off(it));
+        }
         let num_entries = history.len() + entries.len();
         let mut flag_lists = row_flags::flag_lists(columns)?;
         for list in flag_lists.extract_if(.., |list| list.trains.len() == num_entries) {
@@ -42,7 +67,10 @@ impl<'a> ChatRow<'a, '_> {
         let mut chat =
             Conversation { messages, tools: None, template_kwargs: None, bare_prompt: None };
         if !history.is_empty() || columns.unused().next().is_some() {
-            context::add(&mut chat, history, columns, names, shape)?;
+            context::add(&mut chat, history, columns, names, (shape, task))?;
+        }
+        if task == Task::Prompts {
+            return Ok(chat);
         }
 
         // RL data ends the chat with a prompt, and can keep the last reply in a separate column.
@@ -68,18 +96,7 @@ impl<'a> ChatRow<'a, '_> {
         let reply = |usual| or_first(&names.assistant, usual);
         let entries = match shape {
             Shape::Alpaca => {
-                let instruction = Some(columns.text("instruction")?).filter(|it| !it.is_empty());
-                let context = names.context.as_deref().unwrap_or("context");
-                let parts = [
-                    instruction,
-                    columns.optional_text("input")?,
-                    context::text(columns, context)?,
-                ];
-                let prompt = parts.into_iter().flatten().collect::<Vec<_>>().join("\n");
-                self.append_completion(
-                    vec![message("user", &prompt)],
-                    &reply(ALPACA_OUTPUT_COLUMNS),
-                )?
+                self.append_completion(self.read_instruction()?, &reply(ALPACA_OUTPUT_COLUMNS))?
             }
             Shape::QuestionAnswer => {
                 let reply = reply(shape::answer_columns(columns));
@@ -112,8 +129,45 @@ impl<'a> ChatRow<'a, '_> {
         Ok(entries.into())
     }
 
+    /// The column that holds the prompt of a row with no reply of its own, and the row's shape.
+    /// Without `takes_chat`, a column such as `messages` counts only if the user has named it.
+    pub(crate) fn prompt_column(&self, takes_chat: bool) -> Option<(&'r str, Shape)> {
+        let Self { columns, names, .. } = *self;
+        let as_chat = |name| (name, Shape::Messages);
+        let as_question = |name| (name, Shape::QuestionAnswer);
+        let listed = columns.find("prompt").is_some_and(shape::holds_messages).then_some("prompt");
+        let chat = columns.first_filled(shape::CHAT_COLUMNS).filter(|_| takes_chat);
+        let instruction = columns.first_filled(&["instruction"]).map(|name| (name, Shape::Alpaca));
+        let question =
+            || shape::fullest_question(columns, "").or(columns.best_of(QUESTION_COLUMNS));
+        (names.user.as_deref().map(as_question))
+            .or(names.messages.as_deref().or(listed).or(chat).map(as_chat))
+            .or(instruction)
+            .or_else(|| question().or(columns.first_filled(&["input"])).map(as_question))
+    }
+
+    /// Reads the prompt that [`Self::prompt_column`] has found.
+    pub(crate) fn read_prompt(&self, name: &str, shape: Shape) -> Result<Prompt> {
+        let messages = match shape {
+            Shape::Alpaca => self.read_instruction()?,
+            Shape::Messages => expand_pairs(self.columns.list(name)?).into_owned(),
+            _ => self.read_messages(name, "user")?,
+        };
+        let shape = if shape == Shape::Messages { Shape::of_messages(&messages) } else { shape };
+        Ok(Prompt { messages, shape })
+    }
+
+    /// Alpaca's `instruction` and `input`, as one user message.
+    fn read_instruction(&self) -> Result<Vec<Value>> {
+        let Self { columns, names, .. } = *self;
+        let instruction = Some(columns.text("instruction")?).filter(|it| !it.is_empty());
+        let context = context::text(columns, names.context.as_deref().unwrap_or("context"));
+        let parts = [instruction, columns.optional_text("input")?, context?];
+        Ok(vec![message("user", &parts.into_iter().flatten().collect::<Vec<_>>().join("\n"))])
+    }
+
     /// Reads a column that holds text for `role`, one message, or a list of messages.
-    fn read_messages(&self, name: &str, role: &str) -> Result<Vec<Value>> {
+    pub(crate) fn read_messages(&self, name: &str, role: &str) -> Result<Vec<Value>> {
         match self.columns.require(name)? {
             value if shape::holds_messages(value) => {
                 Ok(expand_pairs(self.columns.list(name)?).into_owned())

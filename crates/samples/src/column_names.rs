@@ -26,6 +26,9 @@ pub(crate) struct ColumnNames {
     pub system: Option<String>,
     pub context: Option<String>,
     pub reasoning: Option<String>,
+    pub chosen: Option<String>,
+    pub rejected: Option<String>,
+    pub label: Option<String>,
 }
 
 impl ColumnNames {
@@ -39,11 +42,14 @@ impl ColumnNames {
                 "system" => &mut names.system,
                 "context" => &mut names.context,
                 "reasoning" => &mut names.reasoning,
+                "chosen" => &mut names.chosen,
+                "rejected" => &mut names.rejected,
+                "label" => &mut names.label,
                 _ => {
                     let message = format!("`--columns` has the unknown part `{}`", excerpt(part));
                     return Err(Error::usage(message).with_hint(
-                        "the parts are user, assistant, system, context, reasoning and messages; \
-                         the part comes first, as in `user=problem`",
+                        "the parts are user, assistant, system, context, reasoning, messages, \
+                         chosen, rejected and label; the part comes first, as in `user=problem`",
                     ));
                 }
             };
@@ -61,7 +67,18 @@ impl ColumnNames {
         if names.messages.is_some() && names.user.is_some() {
             return Err(Error::usage("`--columns` takes `messages` or `user`, but not both"));
         }
+        if names.chosen.is_some() && names.chosen == names.rejected {
+            return Err(Error::usage(
+                "`--columns` names one column as both `chosen` and `rejected`",
+            ));
+        }
         Ok(names)
+    }
+
+    /// Whether a part is named that only a chat has, so that no row is read as plain text.
+    pub(crate) fn makes_chat(&self) -> bool {
+        [&self.messages, &self.user, &self.assistant].into_iter().any(Option::is_some)
+            || self.optional().next().is_some()
     }
 
     /// The named columns that a row may lack.

@@ -21,6 +21,7 @@ impl ParsedRow {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Columns<'a> {
     pub row: &'a Row,
     inexact: &'a [String],
@@ -115,6 +116,11 @@ impl<'a> Columns<'a> {
 
     pub(crate) fn names(&self) -> String {
         names(self.row.keys())
+    }
+
+    /// Marks every column as used, because all of them are written out.
+    pub(crate) fn use_all(&self) {
+        self.row.keys().for_each(|name| _ = self.get(name));
     }
 
     pub(crate) fn is_used(&self, value: &Value) -> bool {

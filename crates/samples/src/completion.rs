@@ -27,6 +27,11 @@ pub(crate) fn join(
     Ok(prompt)
 }
 
+/// Whether `completion` has its own copy of the prompt, which [`join`] leaves out.
+pub(crate) fn repeats_prompt(prompt: &[Value], completion: &[Value]) -> bool {
+    repeated_prompt_end(prompt, completion).is_some()
+}
+
 /// The number of messages up to and including the last user message.
 pub(crate) fn prompt_end(messages: &[Value]) -> usize {
     messages.iter().rposition(|it| role_name(it) == "user").map_or(0, |last| last + 1)
@@ -67,7 +72,7 @@ fn without_system(messages: &[Value]) -> &[Value] {
     &messages[messages.iter().take_while(|it| is_system(it)).count()..]
 }
 
-fn is_same(a: &Value, b: &Value) -> bool {
+pub(crate) fn is_same(a: &Value, b: &Value) -> bool {
     let content = |message| first_field(message, &["content", "value", "parts"]).map(|it| it.1);
     role_name(a) == role_name(b)
         && match (content(a), content(b)) {

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use serde_json::{Map, Value, json};
-use trainio_core::{Error, Result};
+use trainio_core::{Error, Result, Task};
 
 use crate::column_names::ColumnNames;
 use crate::column_names::ignore_option;
@@ -63,7 +63,7 @@ pub(crate) fn add<'a>(
     history: Vec<Value>,
     columns: &Columns<'a>,
     names: &ColumnNames,
-    shape: Shape,
+    (shape, task): (Shape, Task),
 ) -> Result<()> {
     // A column that the user names is added even if it looks like a copy.
     let find = |named: &Option<String>, is_usual: &dyn Fn(&str, &Value) -> bool| {
@@ -75,10 +75,13 @@ pub(crate) fn add<'a>(
     };
     let is_prompt = |message: &Value| !is_reply(message);
 
-    if let Some(name) = find(&names.reasoning, &|name, value| {
-        reasoning::kind(name, value, columns) == Kind::Certain
-            && !is_in_chat(value, chat, is_reply, copies::repeats)
-    }) && let Some(reply) = only_reply_without_reasoning(&chat.messages)
+    // One column of reasoning cannot belong to both sides of a pair.
+    if matches!(task, Task::Sft | Task::Feedback)
+        && let Some(name) = find(&names.reasoning, &|name, value| {
+            reasoning::kind(name, value, columns) == Kind::Certain
+                && !is_in_chat(value, chat, is_reply, copies::repeats)
+        })
+        && let Some(reply) = only_reply_without_reasoning(&chat.messages)
     {
         chat.messages.to_mut()[reply]["reasoning_content"] = text(columns, name)?.into();
     }

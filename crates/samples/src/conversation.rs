@@ -7,7 +7,7 @@ use trainio_chat::{Chat, TrainOn};
 use trainio_core::Result;
 
 use crate::columns::field;
-use crate::messages::{self, REASONING_KEYS, Rules, role_name, text_of};
+use crate::messages::{self, REASONING_KEYS, Rules, is_reply, role_name, text_of};
 use crate::tools;
 
 /// A chat in the form that a chat template takes. Parts already in that form are borrowed.
@@ -45,6 +45,13 @@ impl<'a> Conversation<'a> {
             messages: &self.messages,
             tools: self.tools.as_deref(),
             template_kwargs: self.template_kwargs.as_deref(),
+        }
+    }
+
+    /// Leaves the replies among the first `end` messages untrained.
+    pub(crate) fn switch_off_replies(&mut self, end: usize) {
+        for at in (0..end).filter(|&at| is_reply(&self.messages[at])).collect::<Vec<_>>() {
+            self.messages.to_mut()[at]["weight"] = 0.into();
         }
     }
 

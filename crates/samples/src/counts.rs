@@ -9,8 +9,8 @@ use trainio_core::display::{counted, grouped, names};
 
 use trainio_tokenizer::Losses;
 
-use crate::Shape;
 use crate::columns::Columns;
+use crate::{PairCounts, PromptCounts, Shape};
 
 /// Rows may have any number of distinct keys, so only the alphabetically first are kept.
 const MAX_UNUSED_NAMES: usize = 100;
@@ -40,6 +40,12 @@ pub struct SampleCounts {
     pub num_chats: u64,
     /// What chat templates left out.
     pub chats: ChatCounts,
+    /// What was found in preference pairs.
+    #[serde(flatten)]
+    pub pairs: PairCounts,
+    /// What was found in prompts for RL.
+    #[serde(flatten)]
+    pub prompts: PromptCounts,
     /// Characters that the tokenizer has no token for and leaves out.
     pub num_dropped_chars: u64,
     /// Tokens that stand for text that the tokenizer does not know.
@@ -58,6 +64,20 @@ impl SampleCounts {
         columns.unused().for_each(|(name, _)| add_name(&mut self.unused_columns, name));
         self.num_inexact_rows += u64::from(columns.is_any_used_inexact());
         self.add_losses(losses);
+    }
+
+    /// These counts without the warnings about what a reply teaches, since the model is taught to
+    /// avoid this one.
+    pub(crate) fn of_bad_reply(mut self) -> Self {
+        (self.chats.num_empty_replies, self.chats.num_empty_think_blocks) = (0, 0);
+        self
+    }
+
+    /// These counts of a rejected side, without what the chosen side has counted for the row.
+    pub(crate) fn of_second_side(mut self) -> Self {
+        (self.num_chats, self.num_rows_without_chat_template) = (0, 0);
+        (self.num_empty_prompts, self.chats.num_empty_prompts) = (0, 0);
+        self.of_bad_reply()
     }
 
     pub(crate) fn add_losses(&mut self, losses: Losses) {
@@ -81,6 +101,7 @@ impl SampleCounts {
     /// One sentence for each thing that the user should know.
     pub fn notes(&self) -> Vec<String> {
         let mut notes = self.chats.notes();
+        notes.extend(self.pairs.notes().chain(self.prompts.notes()));
         let unused =
             [("columns", &self.unused_columns), ("message keys", &self.unused_message_keys)];
         let unused = unused.iter().filter(|(_, found)| !found.is_empty());
@@ -146,6 +167,8 @@ impl AddAssign for SampleCounts {
         self.num_inexact_rows += other.num_inexact_rows;
         self.num_chats += other.num_chats;
         self.chats += other.chats;
+        self.pairs += other.pairs;
+        self.prompts += other.prompts;
         self.num_dropped_chars += other.num_dropped_chars;
         self.num_unknown_tokens += other.num_unknown_tokens;
         self.num_removed_padding_tokens += other.num_removed_padding_tokens;

@@ -41,6 +41,13 @@ pub(crate) fn start_row(samples: &mut Vec<Sample>) -> &mut Sample {
     &mut samples[0]
 }
 
+/// Leaves two empty samples in `samples`, one for each side of a pair.
+pub(crate) fn start_pair(samples: &mut Vec<Sample>) -> &mut [Sample; 2] {
+    samples.resize_with(2, Sample::default);
+    samples.iter_mut().for_each(Sample::clear);
+    samples.first_chunk_mut().expect("there are two samples")
+}
+
 /// Splits the one sample in `samples` into a sample per sequence, because a chat's replies can go
 /// in different packs. A sample with no sequence ends counts as one sequence.
 pub(crate) fn separate_replies(samples: &mut Vec<Sample>) {

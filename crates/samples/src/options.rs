@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 use trainio_chat::{ChatOptions, read_template};
-use trainio_core::Result;
+use trainio_core::{Result, Task};
 use trainio_store::Location;
 
 use crate::{Shape, parse_tools};
@@ -15,6 +15,11 @@ use crate::{Shape, parse_tools};
 #[serde(default)]
 #[command(next_help_heading = "Chats")]
 pub struct SampleOptions {
+    /// What the data is for. preference: pairs for DPO and reward models. feedback: labelled replies
+    /// for KTO. prompts: prompts for RL, with their other columns
+    #[arg(long, default_value_t, help_heading = None::<&str>)]
+    pub task: Task,
+
     /// Read every row in this layout [default: found from each row's columns]
     #[arg(long, help_heading = "Rows")]
     pub shape: Option<Shape>,
@@ -41,7 +46,7 @@ pub struct SampleOptions {
     pub label_key: Option<String>,
 
     /// Make a chat from these columns, as in user=problem,assistant=solution. The other parts are
-    /// messages, system, context and reasoning
+    /// messages, system, context, reasoning, chosen, rejected and label
     #[arg(long, value_name = "PART=COLUMN", help_heading = "Rows")]
     #[arg(value_delimiter = ',', value_parser = part_and_column)]
     #[serde(serialize_with = "as_map", deserialize_with = "from_map")]

@@ -9,7 +9,7 @@ use trainio_core::Error;
 use trainio_core::display::names;
 
 use crate::column_names::ignore_option;
-use crate::columns::{Columns, snake_case};
+use crate::columns::{Columns, has_word, is_one_of, snake_case};
 use crate::flags::{as_bool, as_number};
 
 /// Whether a column holds one side of a comparison, as `chosen`, `rejected_response` or
@@ -80,8 +80,8 @@ pub(crate) fn is_quality_label(name: &str, value: &Value) -> bool {
 pub(crate) fn preference_pairs(columns: &[&str]) -> Error {
     Error::bad_input(format!("the rows are preference data: they have {}", names(columns)))
         .with_hint(format!(
-            "to train on the better replies, name their column, as in `--columns \
-             assistant=chosen`; if the other columns hold the text to train on, pass {}",
+            "pack the pairs for DPO with `--task preference`; to train on the better replies \
+             alone, name their column, as in `--columns assistant=chosen`; if the other columns hold the text to train on, pass {}",
             ignore_option(columns)
         ))
 }
@@ -92,9 +92,24 @@ pub(crate) fn labelled_replies(columns: &[&str]) -> Error {
         names(columns)
     ))
     .with_hint(format!(
-        "keep only the rows with good replies, then pass {}",
+        "pack them for KTO with `--task feedback`; or keep only the rows with good replies, then \
+         pass {}",
         ignore_option(columns)
     ))
+}
+
+/// Whether a column of a pair may say which side is the better one.
+pub(crate) fn is_verdict(name: &str, value: &Value) -> bool {
+    const VERDICTS: &[&str] = &["better_response_id", "overall_preference", "choice"];
+    is_quality_label(name, value) || has_word(name, &["winner"]) || is_one_of(name, VERDICTS)
+}
+
+pub(crate) fn judged_sides(columns: &[&str]) -> Error {
+    Error::bad_input(format!("{} may say that the rejected side is the better one", names(columns)))
+        .with_hint(format!(
+            "put the better reply of each row in the chosen column, then pass {}",
+            ignore_option(columns)
+        ))
 }
 
 pub(crate) fn media(columns: &[&str]) -> Error {
@@ -109,6 +124,6 @@ pub(crate) fn no_reply(columns: &Columns) -> Error {
     let message = format!("the row is a prompt with no reply; its columns are {}", columns.names());
     Error::bad_row(message).with_hint(
         "if a column holds the reply to train on, name it, as in `--columns assistant=answer`; \
-         otherwise leave out such rows with `--on-bad-row skip`",
+         for RL, use `--task prompts`; otherwise leave out such rows with `--on-bad-row skip`",
     )
 }

@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::sync::OnceLock;
 
 use serde_json::Value;
-use trainio_chat::{ChatEncoder, TrainOn};
-use trainio_core::{Error, Result, Sample};
+use trainio_chat::{Chat, ChatCounts, ChatEncoder, TrainOn};
+use trainio_core::{Error, Result, Sample, Task};
 use trainio_rows::RawRow;
 use trainio_tokenizer::{Encoder, Tokenizer};
 
@@ -36,10 +36,10 @@ const NEEDED_MESSAGE_KEYS: &[&str] = &[
 
 /// Turns rows into samples. Threads share it, and each passes its own [`Encoder`].
 pub struct SftEncoder {
-    tokenizer: Tokenizer,
-    options: SampleOptions,
+    pub(crate) tokenizer: Tokenizer,
+    pub(crate) options: SampleOptions,
     shape: Option<Shape>,
-    column_names: ColumnNames,
+    pub(crate) column_names: ColumnNames,
     prompt_template: PromptTemplate,
     gives_split_keys: bool,
     /// Built on first use, since only chats need a template and a base model has none.
@@ -67,7 +67,7 @@ impl SftEncoder {
             &options.columns.iter().cloned().collect(),
             &options.ignore_columns,
         )?;
-        if let Some(shape) = shape.filter(|_| !options.columns.is_empty()) {
+        if let Some(shape) = shape.filter(|_| column_names.makes_chat()) {
             let fits = match shape {
                 Shape::QuestionAnswer => column_names.messages.is_none(),
                 Shape::Messages | Shape::Sharegpt => column_names.user.is_none(),
@@ -109,7 +109,7 @@ impl SftEncoder {
         Self { gives_split_keys, ..self }
     }
 
-    fn has_chat_template(&self) -> bool {
+    pub(crate) fn has_chat_template(&self) -> bool {
         self.options.chat_template.is_some() || !self.tokenizer.chat_templates().is_empty()
     }
 
@@ -132,18 +132,44 @@ impl SftEncoder {
             Content::Ids => tokenized::read(columns, self.tokenizer.vocab_size(), sample)?,
             _ => 0,
         };
-        self.check(shape, columns, &content)?;
+        self.check(self.options.task, shape, columns, &content)?;
         let is_trained = row_flags::is_row_trained(columns, shape)?;
-        if self.gives_split_keys {
-            match (&self.options.valid_key, &content) {
-                (Some(name), _) => set_split_key(sample, &columns.split_key(name)?),
-                (None, Content::Chat(chat)) => set_split_key(sample, &chat.split_key()),
-                (None, Content::Text(text)) => set_split_key(sample, &text.split_key()),
-                (None, Content::Ids) => tokenized::set_split_key(sample),
-            }
+        self.set_split_key(columns, &content, sample)?;
+        self.encode_content(&content, encoder, sample, counts)?;
+        counts.num_removed_padding_tokens += num_padding_tokens;
+        // A chat's encoder trains everything itself, except the messages of weight 0.
+        if !is_trained || self.trains_all() && !matches!(content, Content::Chat(_)) {
+            sample.trained.fill(is_trained);
         }
+        self.count_row(shape, columns, encoder, counts);
+        Ok(())
+    }
 
-        match &content {
+    pub(crate) fn set_split_key(
+        &self,
+        columns: &Columns,
+        content: &Content,
+        sample: &mut Sample,
+    ) -> Result<()> {
+        match (&self.options.valid_key, content) {
+            _ if !self.gives_split_keys => {}
+            (Some(name), _) => set_split_key(sample, &columns.split_key(name)?),
+            (None, Content::Chat(chat)) => set_split_key(sample, &chat.split_key()),
+            (None, Content::Text(text)) => set_split_key(sample, &text.split_key()),
+            (None, Content::Ids) => tokenized::set_split_key(sample),
+        }
+        Ok(())
+    }
+
+    /// Tokenizes a chat or a text into the empty `sample`. Ids are in it already.
+    pub(crate) fn encode_content(
+        &self,
+        content: &Content,
+        encoder: &mut Encoder,
+        sample: &mut Sample,
+        counts: &mut SampleCounts,
+    ) -> Result<()> {
+        match content {
             Content::Chat(chat) => self.encode_chat(chat, encoder, sample, counts)?,
             Content::Text(text) => {
                 let special_tokens = self.options.chat.special_tokens_in_text;
@@ -151,17 +177,44 @@ impl SftEncoder {
                 let has_own_template = !self.tokenizer.chat_templates().is_empty();
                 counts.num_rows_without_chat_template += u64::from(has_own_template);
             }
-            Content::Ids => counts.num_removed_padding_tokens += num_padding_tokens,
+            Content::Ids => {}
         }
-        // A chat's encoder trains everything itself, except the messages of weight 0.
-        if !is_trained || self.trains_all() && !matches!(content, Content::Chat(_)) {
-            sample.trained.fill(is_trained);
-        }
+        Ok(())
+    }
+
+    pub(crate) fn count_row(
+        &self,
+        shape: Shape,
+        columns: &Columns,
+        encoder: &mut Encoder,
+        counts: &mut SampleCounts,
+    ) {
         for name in self.column_names.optional().filter(|name| columns.find(name).is_none()) {
             *counts.missing_columns.entry(name.to_owned()).or_default() += 1;
         }
         counts.add_row(shape, columns, encoder.take_losses());
+    }
+
+    /// Gives `texts` each text that the `samples` of a row were made from.
+    pub(crate) fn visit_texts(
+        &self,
+        columns: &Columns,
+        samples: &[Sample],
+        texts: Option<Texts<'_>>,
+    ) -> Result<()> {
+        let Some(each) = texts else { return Ok(()) };
+        columns.visit_used_texts(each);
+        let is_used = |name| columns.find(name).is_some_and(|ids| columns.is_used(ids));
+        if ["input_ids", "chosen_ids", "completion_ids"].into_iter().any(is_used) {
+            for sample in samples {
+                each(&self.tokenizer.decode(&sample.ids)?);
+            }
+        }
         Ok(())
+    }
+
+    pub(crate) fn rules(&self) -> Rules<'_> {
+        Rules { ignored: &self.options.ignore_columns, trains_all: self.trains_all() }
     }
 
     fn trains_all(&self) -> bool {
@@ -172,7 +225,7 @@ impl SftEncoder {
     fn root_cause(&self, error: Error, columns: &Columns, shape: Option<Shape>) -> Error {
         let are_columns_named =
             !self.options.columns.is_empty() || self.options.prompt_template.is_some();
-        match check_task(columns, shape) {
+        match check_task(self.options.task, columns, shape) {
             Err(task) if !are_columns_named => task,
             _ => error,
         }
@@ -190,9 +243,7 @@ impl SftEncoder {
         match shape {
             Shape::Tokenized => return Ok(Content::Ids),
             Shape::PromptCompletion
-                if self.options.columns.is_empty()
-                    && is_text("prompt")
-                    && is_text(completion()) =>
+                if !names.makes_chat() && is_text("prompt") && is_text(completion()) =>
             {
                 text.push_value(&columns.text("prompt")?);
                 text.start_label();
@@ -205,20 +256,25 @@ impl SftEncoder {
                     .with_hint(r#"pass `--dataset-kwargs '{"chat": true}'`"#));
             }
             _ => {
-                let rules =
-                    Rules { ignored: &self.options.ignore_columns, trains_all: self.trains_all() };
-                return ChatRow { columns, names, rules }.read(shape).map(Content::Chat);
+                let (rules, task) = (self.rules(), self.options.task);
+                return ChatRow { columns, names, rules, task }.read(shape).map(Content::Chat);
             }
         }
         Ok(Content::Text(text))
     }
 
     /// Refuses a row that would be trained without something that changes its meaning.
-    fn check(&self, shape: Shape, columns: &Columns, content: &Content) -> Result<()> {
-        check_task(columns, Some(shape))?;
+    pub(crate) fn check(
+        &self,
+        task: Task,
+        shape: Shape,
+        columns: &Columns,
+        content: &Content,
+    ) -> Result<()> {
+        check_task(task, columns, Some(shape))?;
         let ignored = &self.options.ignore_columns;
-        let unused = |is_chat| Unused { columns, names: &self.column_names, shape, is_chat };
-        if shape != Shape::Text
+        let unused = |is_chat| Unused { columns, names: &self.column_names, shape, is_chat, task };
+        if (shape != Shape::Text || task != Task::Sft)
             && let Some((name, _)) = columns.used_texts().find(|(_, it)| is_printed_chat(it))
         {
             return Err(printed_by_python(name));
@@ -255,6 +311,36 @@ impl SftEncoder {
         sample: &mut Sample,
         counts: &mut SampleCounts,
     ) -> Result<()> {
+        let Sample { ids, trained, ends, .. } = sample;
+        let mut is_printed_differently = false;
+        let found = self.with_chat(conversation, counts, |chats, chat| {
+            let apart = chats.encode(chat, encoder, ids, trained, ends)?;
+            is_printed_differently = self.options.task != Task::Sft && ends.len() > 1;
+            if !is_printed_differently {
+                return Ok(apart);
+            }
+            // A preference loss needs each side as one sequence.
+            ids.clear();
+            trained.clear();
+            let together = chats.encode_together(chat, encoder, ids, trained)?;
+            match together.num_hidden_earlier_reasoning > apart.num_hidden_earlier_reasoning {
+                true => Err(hidden_reasoning()),
+                false => Ok(together),
+            }
+        })?;
+        counts.chats += found;
+        counts.num_chats += 1;
+        counts.pairs.num_sides_printed_differently += u64::from(is_printed_differently);
+        Ok(())
+    }
+
+    /// Calls `encode` on the chat, unless the template would skip a key that it depends on.
+    pub(crate) fn with_chat(
+        &self,
+        conversation: &Conversation,
+        counts: &mut SampleCounts,
+        encode: impl FnOnce(&ChatEncoder, &Chat) -> Result<ChatCounts>,
+    ) -> Result<ChatCounts> {
         let chat_encoder = self.chat_encoder()?;
         let unread = conversation.other_keys().filter(|(key, _)| !chat_encoder.mentions(key));
         let unread: Vec<_> = unread.collect();
@@ -272,12 +358,15 @@ impl SftEncoder {
         let mut chat = conversation.as_chat();
         chat.tools =
             chat.tools.or(self.options.tools.as_ref().and_then(Value::as_array).map(Vec::as_slice));
-        let Sample { ids, trained, ends, .. } = sample;
-        counts.chats += chat_encoder.encode(&chat, encoder, ids, trained, ends)?;
-        counts.num_chats += 1;
+        let found = encode(chat_encoder, &chat)?;
         unread.iter().for_each(|(key, _)| counts.add_unused_message_key(key));
-        Ok(())
+        Ok(found)
     }
+}
+
+fn hidden_reasoning() -> Error {
+    Error::bad_row("the chat template hides the reasoning of a scored reply once the chat goes on")
+        .with_hint("pass `--turns together` to score that reply without it, as TRL does")
 }
 
 impl RowEncoder for SftEncoder {
@@ -286,14 +375,20 @@ impl RowEncoder for SftEncoder {
         let build = || {
             if !self.has_chat_template() {
                 let name = tokenizer.name();
+                let without = match options.task {
+                    Task::Sft | Task::Feedback => {
+                        "place the columns yourself, as in `--prompt-template 'Q: \
+                         {question}\\nA: {answer}'`"
+                    }
+                    Task::Preference | Task::Prompts => "give plain text in the column `prompt`",
+                };
                 return Err(Error::unsupported(format!(
                     "the rows are chats, but `{name}` has no chat template"
                 ))
-                .with_hint(
+                .with_hint(format!(
                     "give one with `--chat-template`, as a file, a tokenizer's folder or a Hub name; \
-                     or place the columns yourself, as in `--prompt-template 'Q: {question}\\nA: \
-                     {answer}'`",
-                ));
+                     or {without}"
+                )));
             }
             ChatEncoder::new(tokenizer, options.chat_template.as_deref(), &options.chat)
         };
@@ -311,18 +406,13 @@ impl RowEncoder for SftEncoder {
         let row = ParsedRow::new(row)?;
         let columns = Columns::new(&row, &self.options.ignore_columns);
         self.encode_columns(&columns, encoder, start_row(samples), counts)?;
-        if let Some(each) = texts {
-            columns.visit_used_texts(each);
-            if columns.find("input_ids").is_some_and(|ids| columns.is_used(ids)) {
-                each(&self.tokenizer.decode(&samples[0].ids)?);
-            }
-        }
+        self.visit_texts(&columns, samples, texts)?;
         separate_replies(samples);
         Ok(())
     }
 }
 
-enum Content<'a> {
+pub(crate) enum Content<'a> {
     Chat(Conversation<'a>),
     Text(PlainText),
     Ids,

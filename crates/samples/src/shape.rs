@@ -56,6 +56,11 @@ impl Shape {
             .or_else(|_| Self::detect_among(columns, names, has_template, &|_| true))
     }
 
+    /// The shape of a row with this list of messages.
+    pub(crate) fn of_messages(messages: &[Value]) -> Self {
+        if is_sharegpt(messages) { Self::Sharegpt } else { Self::Messages }
+    }
+
     /// Whether the row has its own message list, which was often built from its other columns.
     pub(crate) fn has_message_list(self) -> bool {
         matches!(self, Self::Messages | Self::Sharegpt | Self::Responses)
@@ -95,7 +100,7 @@ impl Shape {
         } else if let Some(name) = chat_column(columns, names)
             && (names.messages.is_some() || is_filled(CHAT_COLUMNS) || name == "contents")
         {
-            Ok(if is_sharegpt(&columns.list(name)?) { Self::Sharegpt } else { Self::Messages })
+            Ok(Self::of_messages(&columns.list(name)?))
         } else if is_alpaca() {
             Ok(Self::Alpaca)
         } else if is_named {

@@ -1,7 +1,7 @@
 //! Rows that hold token ids already.
 
 use serde_json::Value;
-use trainio_core::{Error, Result, Sample};
+use trainio_core::{Error, PROMPT_IDS, Result, Sample};
 
 use crate::columns::{Columns, wrong_type};
 use crate::encoder::split_by_tokens;
@@ -17,18 +17,7 @@ pub(crate) fn read(columns: &Columns, vocab_size: u32, sample: &mut Sample) -> R
         return Err(Error::bad_input(format!("the rows have `{name}`, so they are packs already"))
             .with_hint("pack the samples that they were made from"));
     }
-    for value in columns.list("input_ids")?.iter() {
-        let Some(id) = value.as_u64() else {
-            return Err(wrong_type("input_ids", "token ids", value));
-        };
-        if id >= u64::from(vocab_size) {
-            return Err(Error::bad_row(format!(
-                "token id {id} is outside the vocabulary of {vocab_size}"
-            ))
-            .with_hint("give the tokenizer that made these ids"));
-        }
-        sample.ids.push(id as u32);
-    }
+    append_ids("input_ids", &columns.list("input_ids")?, vocab_size, sample)?;
     sample.trained.resize(sample.ids.len(), true);
 
     apply_labels(columns, sample)?;
@@ -55,6 +44,35 @@ pub(crate) fn read(columns: &Columns, vocab_size: u32, sample: &mut Sample) -> R
         .map(|((id, is_trained), _)| (*id, *is_trained))
         .unzip();
     Ok((is_real.len() - sample.ids.len()) as u64)
+}
+
+/// Reads any `prompt_ids`, and then the ids of the column `name`, all of which are trained.
+pub(crate) fn read_completion(
+    columns: &Columns,
+    name: &str,
+    vocab_size: u32,
+    sample: &mut Sample,
+) -> Result<()> {
+    let prompt = columns.optional_list(PROMPT_IDS)?.unwrap_or_default();
+    append_ids(PROMPT_IDS, &prompt, vocab_size, sample)?;
+    sample.trained.resize(sample.ids.len(), false);
+    append_ids(name, &columns.list(name)?, vocab_size, sample)?;
+    sample.trained.resize(sample.ids.len(), true);
+    Ok(())
+}
+
+fn append_ids(name: &str, ids: &[Value], vocab_size: u32, sample: &mut Sample) -> Result<()> {
+    for value in ids {
+        let id = value.as_u64().ok_or_else(|| wrong_type(name, "token ids", value))?;
+        if id >= u64::from(vocab_size) {
+            return Err(Error::bad_row(format!(
+                "token id {id} is outside the vocabulary of {vocab_size}"
+            ))
+            .with_hint("give the tokenizer that made these ids"));
+        }
+        sample.ids.push(id as u32);
+    }
+    Ok(())
 }
 
 /// Uses the prompt, the tokens before the first trained one, as the split key. A prompt of at most

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use trainio_core::display::excerpt;
-use trainio_core::{Error, Result};
+use trainio_core::{Error, Result, Task};
 
 use crate::Shape;
 use crate::column_names::ColumnNames;
@@ -39,7 +39,7 @@ const DESCRIBING_WORDS: &[&str] =
 
 /// Refuses a row whose unused columns show that it is for another task. `shape` is `None` for a row
 /// of no known shape, which may be a document with its text missing.
-pub(crate) fn check_task(columns: &Columns, shape: Option<Shape>) -> Result<()> {
+pub(crate) fn check_task(task: Task, columns: &Columns, shape: Option<Shape>) -> Result<()> {
     if columns.unused().next().is_none() {
         return Ok(());
     }
@@ -47,15 +47,16 @@ pub(crate) fn check_task(columns: &Columns, shape: Option<Shape>) -> Result<()> 
         let found = columns.unused().filter(|(name, it)| is_wanted(name, it));
         found.map(|(name, _)| name).collect()
     };
-    let is_document = matches!(shape, Some(Shape::Text) | None);
+    let is_document = task == Task::Sft && matches!(shape, Some(Shape::Text) | None);
 
     // A user who names one side of a pair in `--columns` or a template has chosen what to train.
     let is_side_chosen = columns
         .row
         .iter()
         .any(|(name, value)| columns.is_used(value) && is_preference_side(name, value));
+    let has_one_reply = matches!(task, Task::Sft | Task::Feedback);
     let sides = find(&is_preference_side);
-    if !sides.is_empty() && !is_side_chosen {
+    if has_one_reply && !sides.is_empty() && !is_side_chosen {
         return Err(other_tasks::preference_pairs(&sides));
     }
     let labels = find(&|name, value| match shape {
@@ -63,8 +64,15 @@ pub(crate) fn check_task(columns: &Columns, shape: Option<Shape>) -> Result<()> 
         Some(Shape::Tokenized) => value.is_boolean() && is_quality_label(name, value),
         _ => is_quality_label(name, value),
     });
-    if !labels.is_empty() {
+    if task == Task::Sft && !labels.is_empty() {
         return Err(other_tasks::labelled_replies(&labels));
+    }
+    // Columns that are called `chosen` and `rejected` are in that order already.
+    if task == Task::Preference && !columns.find("rejected").is_some_and(|it| columns.is_used(it)) {
+        let verdicts = find(&other_tasks::is_verdict);
+        if !verdicts.is_empty() {
+            return Err(other_tasks::judged_sides(&verdicts));
+        }
     }
     // Beside an article, a column such as `image_url` is only metadata.
     let found =
@@ -77,6 +85,7 @@ pub(crate) struct Unused<'a, 'r> {
     pub names: &'r ColumnNames,
     pub shape: Shape,
     pub is_chat: bool,
+    pub task: Task,
 }
 
 impl Unused<'_, '_> {
@@ -94,6 +103,9 @@ impl Unused<'_, '_> {
                     format!("to use it, pass {}", columns_option(&format!("{part}={name}")))
                 }
                 (true, None) => "move it into the messages".to_owned(),
+                (false, _) if !matches!(self.task, Task::Sft | Task::Feedback) => {
+                    "make the row a chat, as in `--columns user=prompt`".to_owned()
+                }
                 (false, _) => "make the row a chat, as in `--columns \
                                user=prompt,assistant=completion`, or place the column with \
                                `--prompt-template`"
@@ -108,7 +120,7 @@ impl Unused<'_, '_> {
 
     /// What a column holds, and the part of `--columns` that would take it. None if it is harmless.
     fn meaning(&self, name: &str, value: &Value) -> Option<(&'static str, Option<&'static str>)> {
-        let Self { columns, names, shape, is_chat } = *self;
+        let Self { columns, names, shape, is_chat, task } = *self;
         let is = |names: &[&str]| is_one_of(name, names);
         let is_document = shape == Shape::Text;
         let is_pair = !is_document && !shape.has_message_list();
@@ -139,13 +151,17 @@ impl Unused<'_, '_> {
             _ if is_chat && is(&["choices", "options"]) => ("answers to choose from", None),
             _ if is(HISTORY_COLUMNS) => ("earlier turns", None),
             _ if is(&["function_call"]) && is_tool_choice(value) => return None,
-            _ if is(&["tool_calls", "function_call"]) => ("tool calls", None),
             _ if is(TOOL_COLUMNS) => ("tool definitions", None),
+            // The rest is about the reply, and a prompt keeps such columns for its reward.
+            _ if task == Task::Prompts => return None,
+            _ if is(&["tool_calls", "function_call"]) => ("tool calls", None),
             // A user who names the reasoning column has ruled out the other candidates.
             _ if names.reasoning.is_some() => return None,
             _ => match reasoning::kind(name, value, columns) {
                 Kind::Certain => ("reasoning", None),
-                Kind::Possible if !is_document => ("reasoning", Some("reasoning")),
+                Kind::Possible if !is_document => {
+                    ("reasoning", Some("reasoning").filter(|_| task != Task::Preference))
+                }
                 _ => return None,
             },
         })

@@ -90,12 +90,13 @@ pub mod rows {
 
 /// The options and the report of [`pack()`], and packed files.
 pub mod pack {
+    pub use trainio_core::Task;
     pub use trainio_jobs::pack::{
         Compat, Counts, FileTotals, MixOptions, OtherOutputs, Overflow, PackOptions, PackReport,
         PackingOptions, Source, SourceTotals, Totals, TrainerSettings,
     };
     pub use trainio_packing::{Algorithm, PackPlan, plan_packs};
-    pub use trainio_samples::{SampleCounts, SampleOptions, Shape};
+    pub use trainio_samples::{PairCounts, PromptCounts, SampleCounts, SampleOptions, Shape};
     pub use trainio_token_files::packed::{
         Checksum, IGNORED_LABEL, Layout, NemoMetadata, Pack, PackCounts, PackedFile, PackedRecord,
         RowOrigin, Verification,
@@ -129,9 +130,9 @@ pub mod text {
 pub mod data {
     pub use trainio_core::{Column, Origin, Sample};
     pub use trainio_datasets::{
-        Batch, BatchOptions, BatchStyle, Dataset, DocumentSpan, Field, Identity, Kind, LeftOut,
-        NemoRelease, Order, PackedDataset, PackedPaths, PretrainingDataset, PretrainingOptions,
-        Provenance, SourceSummary, SpecialIds, Stage, Traits,
+        Batch, BatchOptions, BatchStyle, Counts, Dataset, DocumentSpan, Field, Identity, Kind,
+        LeftOut, Measure, NemoRelease, Order, PackedDataset, PackedPaths, PretrainingDataset,
+        PretrainingOptions, PretrainingStyle, Provenance, SourceSummary, SpecialIds, Stage, Traits,
     };
     pub use trainio_loader::{
         Cursor, Data, Explanation, Loader, LoaderOptions, MicroBatch, Next, PackedOptions, Passage,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use trainio_core::{Error, Result, Sample};
+use trainio_core::{Error, Result, Sample, Task};
 use trainio_store::Location;
 use trainio_token_files::packed::{BatchStyle, NemoMetadata, Pack, PackedFile};
 
@@ -16,6 +16,7 @@ pub(super) type Fields = Vec<(&'static str, Field)>;
 /// [`BatchOptions`] with every default resolved.
 #[derive(Debug)]
 pub(super) struct Collator {
+    pub task: Task,
     pub style: BatchStyle,
     pub pack_size: Option<u32>,
     /// This is set whenever the options need it.
@@ -33,7 +34,7 @@ pub(super) struct Collator {
 /// The maxima over a dataset, which give all its batches one shape.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct FixedShape {
-    pub max_samples: u32,
+    pub max_sequences: u32,
     /// The longest sample, or the longest padding after a pack.
     pub max_length: u32,
 }
@@ -41,7 +42,9 @@ pub(super) struct FixedShape {
 impl Collator {
     pub(super) fn new(file: &PackedFile, options: &BatchOptions) -> Result<Self> {
         let style = options.style.unwrap_or(file.layout().style());
+        let task = file.layout().task();
         check_options(options, style)?;
+        check_task(options, style, task)?;
         let pad_to_max_length = options.pad_to_max_length || options.pad_cu_seqlens;
         // The options are pickled with the dataset, for a process with another working folder.
         let pack_metadata_file_path =
@@ -79,6 +82,7 @@ impl Collator {
             .transpose()?;
         let sample_pad_id = record.and_then(|record| record.pad_id).or(eos_id);
         let collator = Self {
+            task,
             style,
             pack_size,
             eos_id,
@@ -155,7 +159,7 @@ impl Collator {
     fn check(&self, pack: &Pack) -> Result<()> {
         let cost = pack.cost(self.style);
         self.check_cost(cost)?;
-        let costs = || pack.sample_lengths().map(|length| self.style.cost(length));
+        let costs = || pack.sequence_lengths().map(|length| self.style.cost(length));
         if let Some(multiple) = self.options.pad_seq_to_mult
             && let Some(cost) = costs().find(|cost| !cost.is_multiple_of(multiple))
         {
@@ -165,7 +169,7 @@ impl Collator {
             .with_hint(format!("pack with `--pad-multiple {multiple} --format {}`", self.style)));
         }
         if let (Some(fixed), Some(size)) = (self.fixed, self.pack_size)
-            && (pack.num_samples() > fixed.max_samples as usize
+            && (pack.num_sequences() > fixed.max_sequences as usize
                 || costs().chain([size - cost]).any(|length| length > fixed.max_length))
         {
             return Err(Error::bad_input("a pack does not fit the shapes in the metadata file")
@@ -182,8 +186,9 @@ impl FixedShape {
         style: BatchStyle,
         size: u32,
     ) -> Result<Self> {
+        let per_sample = file.layout().task().num_sequences() as u32;
         let shape = |max_samples: u32, longest_sample: u32, emptiest_pack: u32| Self {
-            max_samples,
+            max_sequences: max_samples.saturating_mul(per_sample),
             max_length: longest_sample.max(size.saturating_sub(emptiest_pack)),
         };
         let extra = u32::from(!style.is_shifted());
@@ -192,7 +197,7 @@ impl FixedShape {
             shape(entry.max_samples_per_bin, longest, entry.min_packed_seqlen)
         });
         let widest = listed.reduce(|a, b| Self {
-            max_samples: a.max_samples.max(b.max_samples),
+            max_sequences: a.max_sequences.max(b.max_sequences),
             max_length: a.max_length.max(b.max_length),
         });
         let recorded = file.record().map(|record| record.counts).map(|counts| {
@@ -220,6 +225,24 @@ fn check_options(options: &BatchOptions, style: BatchStyle) -> Result<()> {
         return Err(Error::usage("`compat` and `return_cu_seqlen` do not apply to the `hf` style"));
     }
     Ok(())
+}
+
+/// Refuses what would train on rejected replies, or on prompts.
+fn check_task(options: &BatchOptions, style: BatchStyle, task: Task) -> Result<()> {
+    let refuse = |option: &str| {
+        Err(Error::usage(format!("these packs are for `--task {task}`, which takes no {option}"))
+            .with_hint("leave that option out, and train with the trainers in `trainio.trl`"))
+    };
+    match task {
+        Task::Sft => Ok(()),
+        Task::Prompts => {
+            Err(Error::usage("the file holds prompts for RL, and no training batches")
+                .with_hint("open it with `datasets.load_dataset`, or give it to verl"))
+        }
+        _ if style != BatchStyle::Hf => refuse(&format!("`{style}` style")),
+        _ if !options.answer_only_loss => refuse("`answer_only_loss=False`"),
+        _ => Ok(()),
+    }
 }
 
 fn unknown(what: &str, remedy: &str) -> Error {

@@ -73,8 +73,8 @@ impl Collator {
             _ => self.num_real_inputs(pack, sample),
         };
         Row {
-            padded: offsets(pack.samples().map(|sample| sample.len() - 1).chain(tail)),
-            real: offsets(pack.samples().map(real_length).chain(tail.map(|_| 0))),
+            padded: offsets(pack.sequences().map(|sample| sample.len() - 1).chain(tail)),
+            real: offsets(pack.sequences().map(real_length).chain(tail.map(|_| 0))),
         }
     }
 
@@ -146,7 +146,7 @@ impl Collator {
     fn fix_shape(&self, rows: &mut [Row]) {
         let Some(fixed) = self.fixed else { return };
         // Besides the end of each sample, there are 0 and the end of the padding.
-        let count = fixed.max_samples as usize + 2;
+        let count = fixed.max_sequences as usize + 2;
         for row in rows {
             repeat_last(&mut row.padded, count);
             if !self.copies_nemo() {
@@ -192,7 +192,7 @@ fn grid(
 ) -> Field {
     let mut values = Vec::with_capacity(packs.len() * width);
     for (count, pack) in (1..).zip(packs) {
-        pack.samples().for_each(|sample| fill(pack, sample.start..sample.end - 1, &mut values));
+        pack.sequences().for_each(|sample| fill(pack, sample.start..sample.end - 1, &mut values));
         values.resize(count * width, padding);
     }
     Field::I64(values, vec![packs.len(), width])

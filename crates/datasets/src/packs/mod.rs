@@ -3,6 +3,7 @@
 mod blend;
 mod collate;
 mod hf;
+mod measure;
 mod megatron;
 mod options;
 mod sources;
@@ -12,7 +13,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use trainio_core::display::redacted;
-use trainio_core::{Error, Progress, Result, Sample};
+use trainio_core::{Error, Progress, Result, Sample, Task};
 use trainio_store::{Location, Prefetch};
 use trainio_token_files::packed::{BatchStyle, Pack, PackedFile};
 
@@ -114,6 +115,11 @@ impl PackedDataset {
         self.all.collator.style
     }
 
+    /// What the samples are for.
+    pub fn task(&self) -> Task {
+        self.file().layout().task()
+    }
+
     /// The most positions that a pack may take. Unpadded `hf` batches may have no limit.
     pub fn pack_size(&self) -> Option<u32> {
         self.all.collator.pack_size
@@ -138,23 +144,22 @@ impl PackedDataset {
     /// The keys of the lists that [`Self::item_of`] takes, in order.
     pub fn item_keys(&self) -> Vec<&'static str> {
         let sources = self.options().return_sources.then_some(sources::KEY);
-        self.style().item_keys().into_iter().chain(sources).collect()
+        self.file().layout().item_keys(self.style()).into_iter().chain(sources).collect()
     }
 
     /// One of the [items](Self::items) as lists of numbers, with their keys.
     pub fn to_lists(&self, item: Sample) -> Result<Vec<(&'static str, Vec<i64>)>> {
         let sources = self.options().return_sources.then(|| sources::of(&item)).transpose()?;
-        let mut lists = Pack::try_from(item)?.to_item(self.style());
+        let mut lists = Pack::try_from(item)?.to_item(self.file().layout(), self.style());
         lists.extend(sources.map(|numbers| (sources::KEY, numbers)));
         Ok(lists)
     }
 
     /// The item with these lists under its [keys](Self::item_keys).
     pub fn item_of(&self, lists: &[&[i64]]) -> Result<Sample> {
-        let (own, sources) = lists
-            .split_first_chunk()
-            .ok_or_else(|| Error::usage("an item has at least three lists"))?;
-        let mut item = Pack::from_item(self.style(), *own)?.into();
+        let num_own = lists.len().saturating_sub(self.options().return_sources.into());
+        let (own, sources) = lists.split_at(num_own);
+        let mut item = self.file().layout().pack_of_item(self.style(), own)?.into();
         sources.iter().for_each(|numbers| sources::set(&mut item, numbers.iter().copied()));
         Ok(item)
     }
@@ -205,6 +210,10 @@ impl Dataset for PackedDataset {
 
     fn collate(&self, samples: Vec<Sample>) -> Result<Batch> {
         self.all.collate(samples)
+    }
+
+    fn measure(&self, sample: Sample) -> Result<crate::Measure> {
+        self.all.measure(sample)
     }
 
     fn prefetch(&self, numbers: &[u64]) -> Prefetch {

@@ -56,14 +56,14 @@ impl Collator {
         sources: &[Vec<i64>],
         fields: &Fields,
     ) -> Field {
-        let Some((_, Field::I64(labels, shape))) = fields.iter().find(|(key, _)| *key == "labels")
-        else {
+        let is_labels = |key| matches!(key, "labels" | "completion_mask");
+        let Some((_, Field::I64(labels, shape))) = fields.iter().find(|it| is_labels(it.0)) else {
             return Field::None;
         };
         let has_rows = self.style.is_shifted() || self.options.pad_to_max_length;
         let mut ids = Vec::with_capacity(labels.len());
         for ((count, pack), sources) in (1..).zip(packs).zip(sources) {
-            for (length, &source) in pack.sample_lengths().zip(sources) {
+            for (length, &source) in pack.sequence_lengths().zip(sources) {
                 ids.extend(repeat_n(source, self.style.cost(length) as usize));
             }
             if has_rows {

@@ -103,6 +103,10 @@ impl Dataset for Packs {
         Ok(Batch { fields, needs_cache_off: self.collator.style == BatchStyle::Hf })
     }
 
+    fn measure(&self, sample: Sample) -> Result<crate::Measure> {
+        self.collator.measure(sample)
+    }
+
     fn prefetch(&self, numbers: &[u64]) -> Prefetch {
         self.prefetch_each(numbers).into_iter().collect()
     }
@@ -110,7 +114,7 @@ impl Dataset for Packs {
     fn provenance(&self, number: u64) -> Result<Provenance> {
         let pack = self.file.pack(number)?;
         let mut rows = self.file.origins(number)?.into_iter().flatten();
-        let spans = pack.samples().zip(0..).map(|(span, document)| DocumentSpan {
+        let spans = pack.sequences().zip(0..).map(|(span, document)| DocumentSpan {
             prefix: format!("pack {number}"),
             document,
             tokens: 0..span.len() as u64,

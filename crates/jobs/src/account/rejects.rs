@@ -13,6 +13,7 @@ pub(crate) enum RejectKind {
     BadRow,
     Contaminated,
     Duplicate,
+    EqualSides,
     TooLong,
     Untrained,
 }

@@ -1,7 +1,7 @@
 //! Results that are refused, once all rows have been counted.
 
 use trainio_core::display::{counted, excerpt, grouped};
-use trainio_core::{Error, Result};
+use trainio_core::{Error, Result, Task};
 
 use super::Overflow;
 use super::counts::Tally;
@@ -11,21 +11,34 @@ use super::settings::Settings;
 pub(super) fn check_lengths(settings: &Settings, tally: &Tally) -> Result<()> {
     let counts = &tally.counts;
     if settings.packing.overflow == Overflow::Error && counts.num_too_long > 0 {
-        let limit = if settings.packing.max_length.is_some() {
-            "`--max-length` and `--pack-size`"
-        } else {
-            "`--pack-size`"
+        let limit = match settings.packing.max_length {
+            Some(_) if settings.is_unpacked() => "`--max-length`",
+            Some(_) => "`--max-length` and `--pack-size`",
+            None => "`--pack-size`",
+        };
+        let (task, pack_size) = (settings.task(), grouped(settings.packing.pack_size.into()));
+        let most = grouped(settings.longest_sample().into());
+        let (most, policies) = match task {
+            Task::Sft => (format!("{most} tokens"), "`--overflow truncate`, drop or split"),
+            Task::Preference if most != pack_size => (
+                format!("{most} tokens on one side or {pack_size} on both together"),
+                "`--overflow drop` or truncate",
+            ),
+            Task::Preference => {
+                (format!("{most} tokens on both sides together"), "`--overflow drop` or truncate")
+            }
+            Task::Feedback => (format!("{most} tokens"), "`--overflow drop` or truncate"),
+            Task::Prompts => (format!("{most} tokens"), "`--overflow drop` to leave them out"),
         };
         return Err(Error::bad_input(format!(
-            "{} of {} {} longer than {} tokens; the longest has {} ({})",
+            "{} of {} {} longer than {most}; the longest has {} ({})",
             grouped(counts.num_too_long),
-            counted(counts.num_rows + counts.num_extra_samples, "sample"),
+            counted(counts.num_rows + counts.num_extra_samples, task.noun()),
             if counts.num_too_long == 1 { "is" } else { "are" },
-            grouped(settings.longest_sample().into()),
             grouped(counts.longest_sample),
             tally.longest_place.as_deref().unwrap_or("place unknown"),
         ))
-        .with_hint(format!("raise {limit}, or choose `--overflow truncate`, drop or split")));
+        .with_hint(format!("raise {limit}, or choose {policies}")));
     }
     Ok(())
 }

@@ -117,6 +117,14 @@ pub(super) struct Kept {
     pub num_trained_tokens: u64,
 }
 
+impl Kept {
+    pub(super) fn add(&mut self, num_tokens: u64, num_trained_tokens: u64) {
+        self.num_samples += 1;
+        self.num_tokens += num_tokens;
+        self.num_trained_tokens += num_trained_tokens;
+    }
+}
+
 /// What a report says about the chat template.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct ChatFacts {
@@ -201,8 +209,11 @@ pub struct SourceTotals {
 /// What one packed file holds.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct FileTotals {
-    /// Samples; each fragment of a split one counts.
+    /// Samples. A preference pair counts once, and each fragment of a split sample counts.
     pub num_samples: u64,
+    /// Labelled replies that are good ones.
+    #[serde(default)]
+    pub num_desirable: u64,
     /// Packs.
     pub num_packs: u64,
     /// A number of packs that no plan for these samples can go below.

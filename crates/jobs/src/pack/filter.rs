@@ -1,7 +1,7 @@
 //! One thread's work: encode a batch of rows, and keep the samples that can be trained on.
 
 use trainio_core::display::{counted, grouped};
-use trainio_core::{Column, Result, Sample};
+use trainio_core::{Column, Result, Sample, Task};
 use trainio_rows::{BatchPosition, OnBadRow, RawRow, RowBatch};
 use trainio_samples::{CUT_TARGETS, CUT_TOKENS, RowEncoder, SPLIT_KEY, Texts};
 use trainio_store::Fingerprint;
@@ -9,6 +9,7 @@ use trainio_tokenizer::Encoder;
 
 use super::Overflow;
 use super::counts::Tally;
+use super::pairs;
 use super::settings::Settings;
 use super::spill::SpillBlock;
 use crate::account::ledger::Entry;
@@ -77,6 +78,13 @@ impl<'a> Filter<'a> {
                 self.block.rows.push(self.entry, Some(Reject::contaminated(item)));
                 continue;
             }
+            if pairs::has_equal_sides(&samples) {
+                counts.samples.pairs.num_equal_pairs += 1;
+                counts.num_dropped += samples.len() as u64;
+                self.block.rows.push(self.entry, Some(equal_sides()));
+                continue;
+            }
+            let hash = hash_of(&samples);
             counts.num_extra_samples += samples.len().saturating_sub(1) as u64;
             for sample in &mut samples {
                 if longest.is_none_or(|(length, _)| sample.ids.len() > length) {
@@ -84,7 +92,7 @@ impl<'a> Filter<'a> {
                 }
                 self.add(sample);
             }
-            self.entry.hash = (self.entry.num_samples > 0).then(|| hash_of(&samples));
+            self.entry.hash = (self.entry.num_samples > 0).then_some(hash);
             self.block.rows.push(self.entry, self.reject.take());
         }
         let Self { settings, block, mut tally, .. } = self;
@@ -107,6 +115,10 @@ impl<'a> Filter<'a> {
                 Some(Column::Count(count)) => count,
                 _ => 0,
             });
+        if self.settings.task() == Task::Preference {
+            return self.add_pair(sample);
+        }
+        let needs_targets = self.settings.task() != Task::Prompts;
         let (length, num_targets) = (sample.ids.len(), count_targets(&sample.trained));
         let (counts, kept) = (&mut self.tally.counts, &mut self.tally.kept[usize::from(is_valid)]);
         counts.num_truncated += u64::from(num_cut_tokens > 0);
@@ -117,7 +129,6 @@ impl<'a> Filter<'a> {
         let mut lose = |kind, reason: &dyn Fn() -> String| {
             self.reject.get_or_insert_with(|| Reject::new(kind, reason()));
         };
-        let untrained = || "untrained: a sample has no token to train on".to_owned();
         if num_cut_tokens > 0 {
             let cut = || format!("too long: truncated by {}", counted(num_cut_tokens, "token"));
             lose(RejectKind::TooLong, &cut);
@@ -149,7 +160,7 @@ impl<'a> Filter<'a> {
             let (ids, trained) = (&sample.ids[tokens.clone()], &sample.trained[tokens.clone()]);
             let num_targets =
                 if ids.len() == length { num_targets } else { count_targets(trained) };
-            if num_targets == 0 {
+            if num_targets == 0 && needs_targets {
                 counts.num_untrained += 1;
                 if packing.compat.is_none() {
                     lose(RejectKind::Untrained, &untrained);
@@ -157,14 +168,8 @@ impl<'a> Filter<'a> {
                     continue;
                 }
             }
-            if let Some(eos_id) = self.eos_id.filter(|_| !counts.trains_eos) {
-                let targets = ids[1..].iter().zip(&trained[1..]);
-                counts.trains_eos =
-                    targets.fold(false, |any, (&id, &is)| any | (is & (id == eos_id)));
-            }
-            kept.num_samples += 1;
-            kept.num_tokens += ids.len() as u64;
-            kept.num_trained_tokens += num_targets;
+            counts.trains_eos = counts.trains_eos || trains(self.eos_id, ids, trained);
+            kept.add(ids.len() as u64, num_targets);
             self.entry.num_samples += 1;
             self.block.push(sample, tokens, num_targets, |length| self.settings.cost(length));
         }
@@ -172,18 +177,85 @@ impl<'a> Filter<'a> {
         counts.num_lost_trained_tokens +=
             num_targets - (kept.num_trained_tokens - before.num_trained_tokens);
     }
+
+    /// Like [`Self::add`], but both sides of the pair are kept or neither is.
+    fn add_pair(&mut self, pair: &mut Sample) {
+        let (settings, counts) = (self.settings, &mut self.tally.counts);
+        let (length, all_targets) = (pair.ids.len() as u64, pairs::count_targets(pair));
+        counts.longest_sample = counts.longest_sample.max(length);
+        let limit = pairs::side_limit(pair, settings.longest_sample(), settings.packing.pack_size);
+        let too_long = |done: &str| {
+            let tokens = counted(length, "token");
+            Some(Reject::new(
+                RejectKind::TooLong,
+                format!("too long: a pair of {tokens} was {done}"),
+            ))
+        };
+        counts.num_too_long += u64::from(limit.is_some());
+        let mut is_kept = true;
+        match (limit, settings.packing.overflow) {
+            (None, _) => {}
+            (Some(_), Overflow::Error) => return,
+            (Some(limit), Overflow::Truncate) => {
+                pairs::truncate(pair, limit);
+                counts.num_truncated += 1;
+                let sides = counted(limit as u64, "token");
+                self.reject = too_long(&format!("truncated to at most {sides} on each side"));
+            }
+            (Some(_), Overflow::Drop | Overflow::Split) => {
+                (is_kept, self.reject) = (false, too_long("dropped"));
+            }
+        }
+        let targets = pairs::count_targets(pair);
+        if is_kept && targets.contains(&0) {
+            counts.num_untrained += 1;
+            self.reject.get_or_insert_with(|| Reject::new(RejectKind::Untrained, untrained()));
+            is_kept = false;
+        } else if is_kept && pairs::has_equal_sides(std::slice::from_ref(pair)) {
+            counts.samples.pairs.num_equal_pairs += 1;
+            is_kept = false;
+        }
+        let [num_tokens, num_targets] =
+            if is_kept { [pair.ids.len() as u64, targets.iter().sum()] } else { [0, 0] };
+        counts.num_dropped += u64::from(!is_kept);
+        counts.num_lost_tokens += length - num_tokens;
+        counts.num_lost_trained_tokens += all_targets.iter().sum::<u64>() - num_targets;
+        if is_kept {
+            counts.trains_eos = counts.trains_eos || trains(self.eos_id, &pair.ids, &pair.trained);
+            let kept = &mut self.tally.kept[usize::from(self.entry.is_valid)];
+            kept.add(num_tokens, num_targets);
+            self.entry.num_samples += 1;
+            self.block.push(pair, 0..pair.ids.len(), num_targets, |length| length);
+        }
+    }
 }
 
-/// The hash of the tokens and the masks of a row's samples, before any is cut.
+fn untrained() -> String {
+    "untrained: a sample has no token to train on".to_owned()
+}
+
+fn equal_sides() -> Reject {
+    let reason = "equal sides: the chosen and the rejected side have the same tokens";
+    Reject::new(RejectKind::EqualSides, reason.to_owned())
+}
+
+/// Whether `id` is among the targets.
+fn trains(id: Option<u32>, ids: &[u32], trained: &[bool]) -> bool {
+    let targets = ids[1..].iter().zip(&trained[1..]);
+    id.is_some_and(|wanted| targets.fold(false, |any, (&id, &is)| any | (is & (id == wanted))))
+}
+
+/// The hash of the tokens, masks and labels of a row's samples, before any is cut.
 fn hash_of(samples: &[Sample]) -> Fingerprint {
-    let parts = samples
-        .iter()
-        .flat_map(|it| [bytemuck::cast_slice(&it.ids), bytemuck::cast_slice(&it.trained)]);
+    let parts = samples.iter().flat_map(|it| {
+        let label = it.desirable().map(bytemuck::cast_slice);
+        [bytemuck::cast_slice(&it.ids), bytemuck::cast_slice(&it.trained)].into_iter().chain(label)
+    });
     parts.fold(Fingerprint(0), Fingerprint::followed_by)
 }
 
 /// Nothing comes before a sample's first token, so it is never a target.
-fn count_targets(trained: &[bool]) -> u64 {
+pub(super) fn count_targets(trained: &[bool]) -> u64 {
     trained.iter().skip(1).map(|&is_trained| u64::from(is_trained)).sum()
 }
 

@@ -8,13 +8,12 @@ use trainio_core::{Error, ErrorKind, Progress, Result, Unit, changes, parallel};
 use trainio_rows::{Input, RawRow, RowBatch};
 use trainio_samples::RowEncoder;
 use trainio_store::{FileClaim, Location, Mark, Staged};
-use trainio_token_files::packed::Layout;
 use trainio_tokenizer::{Encoder, Tokenizer, TokenizerOptions};
 
 use super::checks::{check_lengths, check_whole};
 use super::counts::{ChatFacts, Tally};
 use super::filter::{Filter, Filtered};
-use super::outputs::{Outputs, layout_of};
+use super::outputs::{Outputs, layout_of, wanted_layout};
 use super::plan::JobPlan;
 use super::settings::Settings;
 use super::shard::{ShardFile, may_be_shard};
@@ -59,14 +58,7 @@ impl PackJob {
         check_output(&options.output)?;
         options.running.check()?;
         let (train, shard) = (options.output.clone(), options.running.shard);
-        let format = match (options.packing.unpacked, options.packing.format) {
-            (true, None | Some(Layout::Unpacked)) => Some(Layout::Unpacked),
-            (true, Some(other)) => {
-                return Err(Error::usage(format!("`--format {other}` holds packs"))
-                    .with_hint("leave out either it or `--unpacked`"));
-            }
-            (false, format) => format,
-        };
+        let format = wanted_layout(options.samples.task, &options.packing)?;
         // A shard may have any name, as long as the format is known.
         let layout = match format.filter(|_| shard.is_some()) {
             Some(layout) => layout,

@@ -13,8 +13,8 @@ use trainio_store::{Location, within_folder};
 
 use super::PackOptions;
 
-/// All sources go through one template, so these cannot differ between them.
-const SHARED_OPTIONS: [&str; 2] = ["chat_template", "date"];
+/// All sources are for one task and go through one template, so these cannot differ between them.
+const SHARED_OPTIONS: [&str; 3] = ["task", "chat_template", "date"];
 /// The options that choose among the parts of an input, and that some sources have no use for.
 const SELECTIONS: [&str; 3] = ["split", "subset", "sheet"];
 
@@ -189,6 +189,7 @@ impl Source {
         let mut samples = from_table::<SampleOptions>(samples)?.with_files_read()?;
         (samples.chat_template, samples.chat.date) =
             (template.clone(), job.samples.chat.date.clone());
+        samples.task = job.samples.task;
         let name = self.name.clone().unwrap_or_default();
         Ok(SourceSettings { name, amount: self.amount()?, reading, samples })
     }

@@ -14,6 +14,7 @@ mod merge;
 mod mix;
 mod options;
 mod outputs;
+mod pairs;
 mod plan;
 mod preview;
 mod report;

@@ -85,20 +85,21 @@ pub struct OtherOutputs {
 #[serde(default)]
 #[command(next_help_heading = "Packing")]
 pub struct PackingOptions {
-    /// The trainer that will read the output [default: nemo for .npy, hf for .parquet]
+    /// The trainer that will read the output [default: nemo for .npy, hf for .parquet. Every task
+    /// but sft has one format, of its own name]
     #[arg(long)]
     pub format: Option<Layout>,
 
     /// The length of a pack in tokens, such as 4096
     #[arg(long, value_name = "P", help_heading = None::<&str>)]
-    #[arg(required_unless_present = "unpacked", default_value_t, hide_default_value = true)]
+    #[arg(required_unless_present_any = ["unpacked", "task"], default_value_t, hide_default_value = true)]
     pub pack_size: u32,
 
     /// Write one row for each sample instead of packs, as Parquet
     #[arg(long)]
     pub unpacked: bool,
 
-    /// The most tokens in one sample [default: as many as fit in a pack]
+    /// The most tokens in one sample, or in one side of a pair [default: as many as fit in a pack]
     #[arg(long, value_name = "S")]
     pub max_length: Option<u32>,
 

@@ -2,13 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use trainio_core::{Error, ErrorKind, Result, Silent, changes};
+use trainio_core::{Error, ErrorKind, Result, Silent, Task, changes};
 use trainio_store::{Location, Staged, publish};
 use trainio_token_files::packed::{Layout, NemoMetadata, PackedRecord};
 
 use super::plan::JobPlan;
 use super::settings::Settings;
-use super::{OtherOutputs, Totals};
+use super::{OtherOutputs, PackingOptions, Totals};
 use crate::account::is_up_to_date;
 
 /// Where the results go.
@@ -101,6 +101,26 @@ impl Outputs {
         let only_nemo_keys = plan.settings.packing.compat.is_some();
         let stage = |path| NemoMetadata::stage_update(path, &entries, only_nemo_keys);
         self.metadata.as_ref().map(stage).transpose()
+    }
+}
+
+/// The layout that the options ask for, unless they leave it to the output's extension.
+pub(super) fn wanted_layout(task: Task, packing: &PackingOptions) -> Result<Option<Layout>> {
+    let own = Layout::of_task(task);
+    match packing.format {
+        // The batches of every other task are in the style of transformers.
+        None | Some(Layout::Hf) if own.is_some() => Ok(own),
+        Some(format) if format.task() != task => Err(Error::usage(format!(
+            "`--format {format}` is for `--task {}`, and this is `--task {task}`",
+            format.task()
+        ))
+        .with_hint("choose the task, and leave out `--format`")),
+        None if packing.unpacked => Ok(Some(Layout::Unpacked)),
+        Some(format) if packing.unpacked && own.is_none() && format != Layout::Unpacked => {
+            Err(Error::usage(format!("`--format {format}` holds packs"))
+                .with_hint("leave out either it or `--unpacked`"))
+        }
+        format => Ok(format),
     }
 }
 

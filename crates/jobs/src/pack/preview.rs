@@ -3,7 +3,7 @@
 use trainio_core::display::counted;
 use trainio_core::{Error, ErrorKind, Progress, Result, Sample};
 use trainio_rows::{Input, ReadOptions};
-use trainio_samples::{RowEncoder, SampleCounts, SampleOptions, SftEncoder};
+use trainio_samples::{SampleCounts, SampleOptions, encoder_for};
 use trainio_store::Location;
 use trainio_token_files::packed::{FileLine, RowOrigin};
 use trainio_tokenizer::Tokenizer;
@@ -27,7 +27,7 @@ pub fn preview(
     (reading, samples): (&ReadOptions, &SampleOptions),
     progress: &dyn Progress,
 ) -> Result<Preview> {
-    let task = SftEncoder::new(tokenizer, &samples.with_files_read()?)?;
+    let task = encoder_for(tokenizer, &samples.with_files_read()?, false)?;
     let paths = [path.to_owned()];
     let input = Input::open_for(&paths, reading, &Location::default(), progress)?;
     let mut num_before = 0;

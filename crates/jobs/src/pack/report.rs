@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 use trainio_chat::{ChatCounts, ChatInfo};
-use trainio_core::Result;
 use trainio_core::display::{counted, excerpt, grouped, names, percent};
+use trainio_core::{Result, Task};
 use trainio_packing::Algorithm;
 use trainio_samples::nemo::DatasetOptions;
 use trainio_store::Location;
@@ -39,8 +39,12 @@ pub struct PackReport {
     pub shard: Option<Shard>,
     /// Rows that an earlier, interrupted run had finished.
     pub num_resumed_rows: u64,
+    /// What the samples are for.
+    pub task: Task,
     /// The layout of the files.
     pub format: Layout,
+    /// Whether each row of the files is one sample.
+    pub unpacked: bool,
     /// The length of a pack in tokens.
     pub pack_size: u32,
     /// How samples were put in packs.
@@ -161,7 +165,9 @@ impl PackReport {
         let mut trainer = TrainerSettings::default();
         if shard.is_none() {
             trainer = trainer_settings(format, pack_size, settings.pad_multiple(), files);
-            if settings.packing.compat.is_none() {
+            if settings.task() == Task::Prompts {
+                trainer.add_template_settings(&settings.samples, plan.chat_template_name.is_some());
+            } else if settings.packing.compat.is_none() {
                 notes.extend(explain_stop(plan, counts, stop.flatten(), &mut trainer));
             }
         }
@@ -174,7 +180,9 @@ impl PackReport {
             cached: false,
             shard,
             num_resumed_rows: 0,
+            task: settings.task(),
             format,
+            unpacked: settings.is_unpacked(),
             pack_size,
             algorithm: settings.algorithm(),
             seed: settings.packing.seed,
@@ -193,14 +201,19 @@ impl PackReport {
 
 /// A note for each share, and for a total, that whole rows could not come close to.
 fn missed_shares(settings: &Settings, totals: &Totals) -> Vec<String> {
-    let total = totals.train.num_trained_tokens;
+    let is_prompts = settings.task() == Task::Prompts;
+    let (total, unit) = match is_prompts {
+        true => (totals.train.num_samples, "prompts"),
+        false => (totals.train.num_trained_tokens, "trained tokens"),
+    };
     let missed = settings.mix.iter().zip(&totals.sources).filter_map(|(asked, source)| {
         let Amount::Share(share) = asked.amount else { return None };
-        let is_off = (source.num_trained_tokens as f64 / total as f64 - share).abs() > TOLERANCE;
-        let (name, found) = (&source.name, percent(source.num_trained_tokens, total));
+        let amount = if is_prompts { source.num_samples } else { source.num_trained_tokens };
+        let is_off = (amount as f64 / total as f64 - share).abs() > TOLERANCE;
+        let (name, found) = (&source.name, percent(amount, total));
         is_off.then(|| {
             format!(
-                "`{name}` has {found} of the trained tokens and not {:.1}%, since the mix is too \
+                "`{name}` has {found} of the {unit} and not {:.1}%, since the mix is too \
                  small for its rows",
                 100.0 * share
             )

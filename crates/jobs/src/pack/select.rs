@@ -2,7 +2,7 @@
 //! of each source what the mix asks for.
 
 use trainio_core::display::grouped;
-use trainio_core::{Error, Progress, Result};
+use trainio_core::{Error, Progress, Result, Task};
 use trainio_store::{OpenFile, Staged};
 use trainio_token_files::packed::{FileLine, SHARD_MAGIC};
 
@@ -160,7 +160,11 @@ impl Selector<'_> {
     fn draw(&self) -> Result<Vec<Vec<u16>>> {
         let (settings, mut trained) = (&self.plan.settings, vec![Vec::new(); self.sources.len()]);
         self.for_each_kept_row(|source, _, is_valid, samples| {
-            let num_trained = samples.iter().map(|sample| u64::from(sample.num_trained)).sum();
+            // No token of a prompt is trained, so a share of prompts is a share of their number.
+            let num_trained = match settings.task() {
+                Task::Prompts => 1,
+                _ => samples.iter().map(|sample| u64::from(sample.num_trained)).sum(),
+            };
             trained[source].extend((!is_valid).then_some::<u64>(num_trained));
         })?;
         let mut supplies = Vec::new();

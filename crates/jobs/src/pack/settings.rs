@@ -7,17 +7,17 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use trainio_core::options::{Table, to_table};
-use trainio_core::{Error, Result};
+use trainio_core::{Error, Result, Task};
 use trainio_packing::Algorithm;
 use trainio_rows::ReadOptions;
 use trainio_samples::nemo::{DatasetOptions, NemoEncoder};
-use trainio_samples::{RowEncoder, SampleOptions, SftEncoder};
+use trainio_samples::{RowEncoder, SampleOptions, encoder_for};
 use trainio_token_files::packed::Layout;
 use trainio_tokenizer::Tokenizer;
 
 use super::draw::check_shares;
 use super::mix::{self, SourceSettings};
-use super::{Compat, PackOptions, PackingOptions};
+use super::{Compat, Overflow, PackOptions, PackingOptions};
 
 /// Far above any context length, and small enough for the 32-bit offsets of every format.
 const MAX_PACK_SIZE: u32 = 1 << 26;
@@ -41,8 +41,11 @@ impl Settings {
         let mut packing = options.packing.clone();
         packing.format = Some(layout);
         packing.pad_multiple.get_or_insert(1);
-        if layout == Layout::Unpacked && packing.pack_size == 0 {
-            packing.pack_size = packing.max_length.unwrap_or(MAX_PACK_SIZE).clamp(2, MAX_PACK_SIZE);
+        packing.unpacked |= layout.is_unpacked();
+        if packing.unpacked && packing.pack_size == 0 {
+            let longest = packing.max_length.unwrap_or(MAX_PACK_SIZE);
+            let num_sequences = layout.task().num_sequences() as u32;
+            packing.pack_size = longest.saturating_mul(num_sequences).clamp(2, MAX_PACK_SIZE);
         }
         packing.algorithm.get_or_insert(match packing.compat {
             Some(Compat::Nemo) => Algorithm::FirstFitShuffle,
@@ -66,8 +69,10 @@ impl Settings {
     pub(super) fn record(&self) -> Table {
         let mut record = to_table(&self.packing);
         record["dataset_kwargs"] = json!(self.dataset);
-        // The format says so too.
-        record.shift_remove("unpacked");
+        // The format of samples for SFT says so too.
+        if self.task() == Task::Sft {
+            record.shift_remove("unpacked");
+        }
         // Version 1 of the record lists the reading options in this shape.
         let mut reading = to_table(&self.reading);
         let mut take = |key| reading.shift_remove(key).unwrap_or_default();
@@ -139,7 +144,7 @@ impl Settings {
     ) -> Result<Arc<dyn RowEncoder>> {
         let is_split = self.packing.valid_fraction.is_some();
         Ok(match &self.dataset {
-            None => Arc::new(SftEncoder::new(tokenizer, samples)?.with_split_keys(is_split)),
+            None => encoder_for(tokenizer, samples, is_split)?,
             Some(dataset) => {
                 let (length, keep_defects) =
                     (self.nemo_max_length(), self.packing.compat.is_some());
@@ -151,6 +156,15 @@ impl Settings {
 
     pub(super) fn layout(&self) -> Layout {
         self.packing.format.unwrap_or(Layout::Hf)
+    }
+
+    pub(super) fn task(&self) -> Task {
+        self.samples.task
+    }
+
+    /// Whether each row of the output is one sample.
+    pub(super) fn is_unpacked(&self) -> bool {
+        self.packing.unpacked || self.layout().is_unpacked()
     }
 
     pub(super) fn algorithm(&self) -> Algorithm {
@@ -169,8 +183,9 @@ impl Settings {
             pack_size > 0,
             "`--pack-size` is needed for packs, and it must be at least 2".to_owned(),
         )?;
+        self.check_task()?;
         require(
-            self.layout() != Layout::Unpacked || pad_multiple == 1,
+            !self.is_unpacked() || pad_multiple == 1,
             "`--unpacked` leaves padding to the collator, so it takes no `--pad-multiple`"
                 .to_owned(),
         )?;
@@ -215,6 +230,29 @@ impl Settings {
         Ok(())
     }
 
+    /// Refuses the options that only SFT can honour.
+    fn check_task(&self) -> Result<()> {
+        let (task, overflow) = (self.task(), self.packing.overflow);
+        let (option, remedy) = match task {
+            Task::Sft => return Ok(()),
+            _ if self.dataset.is_some() => ("`--compat` or `--dataset-kwargs`", "leave it out"),
+            _ if self.pad_multiple() > 1 => ("`--pad-multiple`", "leave it out"),
+            Task::Prompts if self.trained_tokens.is_some() => {
+                ("`--trained-tokens`", "give `rows` for each source of a mix")
+            }
+            Task::Prompts if matches!(overflow, Overflow::Truncate | Overflow::Split) => (
+                "`--overflow truncate` or split",
+                "a prompt that is cut loses its question; use `--overflow drop`",
+            ),
+            _ if overflow == Overflow::Split => (
+                "`--overflow split`",
+                "a reply is judged as a whole; use `--overflow drop` or truncate",
+            ),
+            _ => return Ok(()),
+        };
+        Err(Error::usage(format!("`--task {task}` takes no {option}")).with_hint(remedy))
+    }
+
     /// NeMo and Bridge feed a sample without its last token, so that one takes no room.
     fn num_free_tokens(&self) -> u32 {
         u32::from(self.layout().style().is_shifted())
@@ -225,7 +263,7 @@ impl Settings {
         self.packing.max_length.unwrap_or(self.packing.pack_size)
     }
 
-    /// The most tokens that a sample may have.
+    /// The most tokens that a sample, or one side of a pair, may have.
     pub(super) fn longest_sample(&self) -> u32 {
         let fitting = self.packing.pack_size + self.num_free_tokens();
         // NeMo holds a chat's cost, not its length, to the limit.

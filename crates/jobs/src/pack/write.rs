@@ -1,5 +1,6 @@
 //! From the spilled samples to packs: plan them from the sizes alone, write them, and publish.
 
+use std::iter::repeat_n;
 use std::thread;
 
 use serde_json::json;
@@ -8,7 +9,7 @@ use trainio_packing::{PackPlan, plan_packs_of_copies};
 use trainio_shuffle::StableRandom;
 use trainio_store::{FileClaim, Fingerprint, OpenFile, Staged, hidden_sibling, publish_together};
 use trainio_token_files::packed::{
-    FileShape, Layout, NemoMetadata, OriginTable, Pack, PackedRecord, PackedWriter, SHARD_MAGIC,
+    FileShape, NemoMetadata, OriginTable, Pack, PackedRecord, PackedWriter, SHARD_MAGIC,
 };
 
 use super::counts::{Counts, Tally};
@@ -149,7 +150,7 @@ impl Packer<'_> {
         progress.begin("planning packs", None, Unit::Items);
         let (costs, copies) = (std::mem::take(&mut side.costs), std::mem::take(&mut side.copies));
         let (mut usual_length, seed) = (pack_size, settings.packing.seed);
-        let packs = if layout == Layout::Unpacked {
+        let packs = if settings.is_unpacked() {
             let rows = one_in_each(&copies, settings.draws().then_some(seed));
             pack_size = costs.iter().copied().max().unwrap_or(0);
             usual_length = (side.num_tokens / rows.num_packs().max(1) as u64) as u32;
@@ -182,16 +183,17 @@ impl Packer<'_> {
             num_tokens: side.num_tokens,
             num_trained_tokens: written.num_trained_tokens,
             num_padding_tokens,
-            fill: match layout {
-                Layout::Unpacked => 1.0,
-                _ => num_filled as f64 / (num_packs as f64 * f64::from(pack_size)),
+            num_desirable: written.num_desirable,
+            fill: match settings.is_unpacked() {
+                true => 1.0,
+                false => num_filled as f64 / (num_packs as f64 * f64::from(pack_size)),
             },
             nemo_metadata: NemoMetadata::new(written, pack_size),
         };
-        let mut origins = OriginTable::new(names.clone(), packs.indices.len());
-        packs
-            .packs()
-            .for_each(|pack| origins.push(pack.iter().map(|&it| side.origins[it as usize])));
+        let num_sequences = layout.task().num_sequences();
+        let mut origins = OriginTable::new(names.clone(), packs.indices.len() * num_sequences);
+        let of_sample = |&number: &u32| repeat_n(side.origins[number as usize], num_sequences);
+        packs.packs().for_each(|pack| origins.push(pack.iter().flat_map(of_sample)));
         Ok(((writer, origins), totals))
     }
 
@@ -214,6 +216,7 @@ impl Packer<'_> {
                 pack.trained.resize(end, false);
                 pack.ends.push(end);
             }
+            pack.append_columns(&mut sample);
         }
         pack.try_into()
     }
@@ -221,7 +224,7 @@ impl Packer<'_> {
 
 /// The plan with a row for each copy of each sample. They are in order, unless there is a `seed`.
 fn one_in_each(copies: &[u16], seed: Option<u64>) -> PackPlan {
-    let repeated = (0..).zip(copies).flat_map(|(at, &count)| std::iter::repeat_n(at, count.into()));
+    let repeated = (0..).zip(copies).flat_map(|(at, &count)| repeat_n(at, count.into()));
     let mut indices: Vec<u32> = repeated.collect();
     seed.into_iter().for_each(|seed| StableRandom::new(seed).shuffle(&mut indices));
     let num_rows = indices.len() as u32;

@@ -75,8 +75,10 @@ impl Losses {
             ("Dropped", "a duplicate of an earlier row", self.num_duplicates),
             ("Dropped", "a row with a test question", counts.findings.num_contaminated),
         ];
+        let equal = ("Dropped", "a pair with equal sides", counts.samples.pairs.num_equal_pairs);
         let num_filtered: u64 = filtered.iter().map(|row| row.2).sum();
-        let rows = rows.into_iter().chain(filtered.into_iter().filter(|row| row.2 > 0));
+        let rows =
+            rows.into_iter().chain(filtered.into_iter().chain([equal]).filter(|row| row.2 > 0));
         let num_rows = counted(counts.num_rows + counts.skipped.num_rows, "row");
         // A sample that loses every target to truncation is also dropped, so these counts overlap.
         let num_cut = counts.num_truncated + counts.num_split;
@@ -120,6 +122,6 @@ impl Losses {
     fn causes_of_drops(&self) -> [u64; 2] {
         let Counts { num_dropped, num_too_long, num_truncated, num_split, .. } = self.counts;
         let too_long = num_too_long.saturating_sub(num_truncated + num_split).min(num_dropped);
-        [too_long, num_dropped - too_long]
+        [too_long, (num_dropped - too_long).min(self.counts.num_untrained)]
     }
 }

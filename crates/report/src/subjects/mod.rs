@@ -10,14 +10,17 @@ mod tokens;
 use serde_json::Value;
 use trainio_checkpoint::looks_like_checkpoint;
 use trainio_core::display::names;
-use trainio_core::{Error, Progress, Result};
+use trainio_core::{Error, Progress, Result, Task};
 use trainio_store::{Location, expand_location};
 use trainio_token_files::indexed::find_prefixes;
+use trainio_token_files::packed::Pack;
 
 pub(crate) use self::losses::Losses;
 pub(crate) use self::run::phase_row;
 pub(crate) use self::sources::{SOURCE_COLUMNS, source_rows};
 use crate::page::Page;
+
+pub(crate) const SIDES: [&str; 2] = ["chosen", "rejected"];
 
 /// A kind of thing that can be inspected.
 #[derive(Clone, Debug)]
@@ -87,6 +90,17 @@ impl Subject {
             Self::Checkpoint(location) => checkpoint::page(location, progress),
         };
         page.map(Page::finished)
+    }
+}
+
+/// What a sequence of a pack is called, such as `sample 3` or `pair 1, rejected`.
+pub(crate) fn sequence_name(task: Task, pack: &Pack, sequence: usize) -> String {
+    let name = format!("{} {}", task.noun(), sequence / task.num_sequences());
+    match (task, pack.desirable().get(sequence)) {
+        (Task::Preference, _) => format!("{name}, {}", SIDES[sequence % 2]),
+        (_, Some(true)) => format!("{name}, desirable"),
+        (_, Some(false)) => format!("{name}, undesirable"),
+        (_, None) => name,
     }
 }
 

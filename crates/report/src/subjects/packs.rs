@@ -4,18 +4,19 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use trainio_core::display::{counted, grouped};
-use trainio_core::{Progress, Result, Unit};
+use trainio_core::{Progress, Result, Task, Unit};
 use trainio_token_files::Histogram;
-use trainio_token_files::packed::{Layout, Pack, PackCounts, PackedFile};
+use trainio_token_files::packed::{Pack, PackCounts, PackedFile};
 
 use super::losses::Losses;
+use super::sequence_name;
 use super::{SOURCE_COLUMNS, settings, source_rows};
-use crate::Decoder;
 use crate::page::chart::{Axis, Chart};
 use crate::page::numbers::{bytes, compact, share};
 use crate::page::sample::{NUM_SPACED, Sample};
 use crate::page::table::Table;
 use crate::page::{Block, Page};
+use crate::{Decoder, describe_labels};
 
 const SHARE_BINS: usize = 20;
 /// So many sources have samples of their own on the page, and each has so many.
@@ -32,7 +33,7 @@ const FILLS: [(&str, u64); 6] = [
     ("Under 50%", 0),
 ];
 
-/// The index of a pack, and the index of a sample within it.
+/// The index of a pack, and the index of a sequence within it.
 type SampleIndex = (u64, usize);
 
 /// Statistics from reading every pack.
@@ -43,6 +44,10 @@ struct PackStats {
     pack_costs: Histogram,
     trained_shares: [u64; SHARE_BINS],
     num_untrained_samples: u64,
+    /// The targets of all chosen sides and of all rejected ones, and the pairs in which the chosen
+    /// side has more.
+    trained_by_side: [u64; 2],
+    num_longer_chosen: u64,
     greatest_id: u32,
     /// For each of [`EXTREMES`], the highest score and the first sample that has it.
     extremes: [Option<(f64, SampleIndex)>; 3],
@@ -57,7 +62,7 @@ impl PackStats {
             stats.counts.add(&pack);
             stats.pack_costs.add(pack.cost(file.layout().style()).into());
             stats.greatest_id = pack.ids().iter().copied().fold(stats.greatest_id, u32::max);
-            for (sample, span) in pack.samples().enumerate() {
+            for (sample, span) in pack.sequences().enumerate() {
                 stats.sample_lengths.add(span.len() as u64);
                 let is_padding =
                     |&at: &usize| Some(pack.ids()[at]) == pad_id && !pack.trained()[at];
@@ -67,6 +72,13 @@ impl PackStats {
                     span.len() - num_padding,
                     num_trained(&pack, span),
                 );
+            }
+            let sides = pack.sequences().take(2 * pack.margins().len());
+            let targets = Vec::from_iter(sides.map(|span| num_trained(&pack, span) as u64));
+            for &[chosen, rejected] in targets.as_chunks().0 {
+                stats.trained_by_side[0] += chosen;
+                stats.trained_by_side[1] += rejected;
+                stats.num_longer_chosen += u64::from(chosen > rejected);
             }
             progress.advance(1)?;
         }
@@ -100,25 +112,46 @@ pub(super) fn page(path: &str, tokenizer: Option<&str>, progress: &dyn Progress)
 
     let mut page = Page::new(format!("Packed data, {} format", file.layout()), path);
     let most = grouped(counts.max_samples_per_pack.into());
-    page.figure("Samples", grouped(counts.num_samples), format!("up to {most} in a pack"));
+    let task = file.layout().task();
+    let (title, sequence) = match task {
+        Task::Sft | Task::Feedback => ("Samples", "sample"),
+        Task::Preference => ("Pairs", "side"),
+        Task::Prompts => ("Prompts", "prompt"),
+    };
+    page.figure(title, grouped(counts.num_samples), format!("up to {most} in a pack"));
+    if task == Task::Feedback {
+        let labels = describe_labels(counts.num_desirable, counts.num_samples);
+        page.figure("Desirable", share(counts.num_desirable, counts.num_samples), labels);
+    } else if task == Task::Preference {
+        let [chosen, rejected] =
+            stats.trained_by_side.map(|it| grouped(it / counts.num_samples.max(1)));
+        let means = format!("{chosen} scored tokens on average, and {rejected} if rejected");
+        page.figure("Chosen is longer", share(stats.num_longer_chosen, counts.num_samples), means);
+    }
     let num_tokens = counts.num_tokens.saturating_sub(losses.num_padding_tokens);
     page.figure("Tokens", compact(num_tokens), format!("{} stored", bytes(file.num_bytes())));
     let num_trained = counts.num_trained_tokens;
-    page.figure("Trained", share(num_trained, num_tokens), counted(num_trained, "token"));
+    let is_trained = task != Task::Prompts;
+    if is_trained {
+        page.figure("Trained", share(num_trained, num_tokens), counted(num_trained, "token"));
+    }
 
-    let section = page.section("Sample lengths").lengths(&stats.sample_lengths, "sample");
+    let section = page.section("Sample lengths").lengths(&stats.sample_lengths, sequence);
     if losses.num_padding_tokens > 0 {
         section.text("A length includes the sample's padding.");
     }
-    page.section("Trained share").chart(trained_shares(&stats));
-    if file.layout() != Layout::Unpacked {
+    if is_trained {
+        page.section("Trained share").chart(trained_shares(&stats));
+    }
+    if !file.layout().is_unpacked() && file.record().is_none_or(|it| it.options["unpacked"] != true)
+    {
         describe_fill(&mut page, &file, &stats, &losses);
     }
     losses.describe(&mut page);
 
     describe_sources(&mut page, &file, &losses, &decoder, progress)?;
     let samples = samples(&file, &stats, &decoder)?;
-    page.wide_section("Samples").add(Block::Samples { samples, has_mask: true });
+    page.wide_section("Samples").add(Block::Samples { samples, has_mask: is_trained });
     describe_origin(&mut page, &file);
 
     let vocab_size = file.record().map(|record| record.vocab_size).filter(|&size| size > 0);
@@ -127,7 +160,7 @@ pub(super) fn page(path: &str, tokenizer: Option<&str>, progress: &dyn Progress)
         let (id, size) = (stats.greatest_id, grouped(vocab_size.into()));
         page.faults.push(format!("The id {id} is outside the vocabulary of {size}."));
     }
-    if stats.num_untrained_samples > 0 {
+    if is_trained && stats.num_untrained_samples > 0 {
         let samples = counted(stats.num_untrained_samples, "sample");
         page.warnings.push(format!("Nothing is trained in {samples}."));
     }
@@ -188,24 +221,27 @@ fn describe_fill(page: &mut Page, file: &PackedFile, stats: &PackStats, losses: 
 
 /// Evenly spaced samples, followed by the extremes.
 fn samples(file: &PackedFile, stats: &PackStats, decoder: &Decoder) -> Result<Vec<Sample>> {
+    let num_sequences = file.layout().task().num_sequences();
     let mut chosen: Vec<(SampleIndex, Vec<&str>)> = Vec::new();
     for part in (0..NUM_SPACED).filter(|_| file.num_packs() > 0) {
         let position = part * file.num_packs();
         let number = position / NUM_SPACED;
         let sample = position % NUM_SPACED * file.pack(number)?.num_samples() as u64 / NUM_SPACED;
-        chosen.push(((number, sample as usize), Vec::new()));
+        chosen.push(((number, sample as usize * num_sequences), Vec::new()));
     }
     chosen.dedup();
-    for (title, &(_, index)) in EXTREMES.into_iter().zip(stats.extremes.iter().flatten()) {
+    let is_trained = stats.counts.num_trained_tokens > 0;
+    let titles = EXTREMES.into_iter().take(if is_trained { 3 } else { 2 });
+    for (title, &(_, (number, sequence))) in titles.zip(stats.extremes.iter().flatten()) {
+        let index = (number, sequence - sequence % num_sequences);
         match chosen.iter_mut().find(|(other, _)| *other == index) {
             Some((_, titles)) => titles.push(title),
             None => chosen.push((index, vec![title])),
         }
     }
-    chosen
-        .into_iter()
-        .map(|(index, titles)| describe_sample(file, index, &titles, decoder))
-        .collect()
+    let described =
+        chosen.iter().map(|(index, titles)| describe_sample(file, *index, titles, decoder));
+    Ok(described.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
 }
 
 /// The table by source, and the first samples of each.
@@ -233,7 +269,8 @@ fn describe_sources(
     let mut found: HashMap<_, Vec<SampleIndex>> =
         names.iter().map(|name| (name, Vec::new())).collect();
     for number in 0..file.num_packs() {
-        for (sample, origin) in file.origins(number)?.into_iter().flatten().enumerate() {
+        let origins = file.origins(number)?.into_iter().flatten().enumerate();
+        for (sample, origin) in origins.step_by(file.layout().task().num_sequences()) {
             if let Some(own) =
                 found.get_mut(&origin.source).filter(|own| own.len() < SAMPLES_PER_SOURCE)
             {
@@ -246,28 +283,40 @@ fn describe_sources(
         progress.advance(0)?;
     }
     let indices = names.iter().flat_map(|name| &found[name]);
-    let samples =
-        indices.map(|&index| describe_sample(file, index, &[], decoder)).collect::<Result<_>>()?;
+    let described = indices.map(|&index| describe_sample(file, index, &[], decoder));
+    let samples = described.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
     page.wide_section("Samples of each source").add(Block::Samples { samples, has_mask: true });
     Ok(())
 }
 
+/// The sample that starts at `index`: one sequence, or both sides of a pair.
 fn describe_sample(
     file: &PackedFile,
-    (number, sample): SampleIndex,
+    (number, first): SampleIndex,
+    titles: &[&str],
+    decoder: &Decoder,
+) -> Result<Vec<Sample>> {
+    let sequences = first..first + file.layout().task().num_sequences();
+    sequences.map(|sequence| describe_sequence(file, (number, sequence), titles, decoder)).collect()
+}
+
+fn describe_sequence(
+    file: &PackedFile,
+    (number, sequence): SampleIndex,
     titles: &[&str],
     decoder: &Decoder,
 ) -> Result<Sample> {
     let pack = file.pack(number)?;
-    let span = pack.samples().nth(sample).unwrap_or_default();
+    let span = pack.sequences().nth(sequence).unwrap_or_default();
     let (ids, trained) = (&pack.ids()[span.clone()], &pack.trained()[span.clone()]);
-    let mut title = format!("Pack {number}, sample {sample}");
+    let mut title =
+        format!("Pack {number}, {}", sequence_name(file.layout().task(), &pack, sequence));
     if !titles.is_empty() {
         title += &format!(": the {}", titles.join(", the "));
     }
     let (num_tokens, num_trained) = (ids.len() as u64, num_trained(&pack, span) as u64);
     let mut detail = format!("{}, {} trained", counted(num_tokens, "token"), grouped(num_trained));
-    if let Some(origin) = file.origins(number)?.unwrap_or_default().get(sample) {
+    if let Some(origin) = file.origins(number)?.unwrap_or_default().get(sequence) {
         detail += &format!(", from {origin}");
     }
     Sample::new(title, detail, num_tokens, decoder, |range| {

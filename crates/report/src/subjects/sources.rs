@@ -10,7 +10,11 @@ pub(crate) const SOURCE_COLUMNS: [&str; 11] = [
 ];
 
 pub(crate) fn source_rows(sources: &[SourceTotals]) -> impl Iterator<Item = [String; 11]> {
-    let total = sources.iter().fold(0, |sum, it| it.num_trained_tokens.saturating_add(sum));
+    // No token of a prompt is trained, so a share of prompts is a share of their number.
+    let is_trained = sources.iter().any(|source| source.num_trained_tokens > 0);
+    let amount =
+        move |it: &SourceTotals| if is_trained { it.num_trained_tokens } else { it.num_samples };
+    let total = sources.iter().fold(0, |sum, it| amount(it).saturating_add(sum));
     sources.iter().map(move |source| {
         [
             source.name.replace('\n', "\\n"),
@@ -23,7 +27,7 @@ pub(crate) fn source_rows(sources: &[SourceTotals]) -> impl Iterator<Item = [Str
             grouped(source.num_samples),
             grouped(source.num_tokens),
             grouped(source.num_trained_tokens),
-            percent(source.num_trained_tokens, total),
+            percent(amount(source), total),
         ]
     })
 }

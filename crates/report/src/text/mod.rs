@@ -9,7 +9,7 @@ mod tokens;
 use trainio_core::{Error, Progress, Result};
 use trainio_store::Location;
 
-pub use self::packs::sources_table;
+pub use self::packs::{describe_labels, sources_table};
 pub use self::show::{ShowOptions, show};
 use crate::{Outcome, Subject};
 

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use trainio_core::display::{counted, excerpt, grouped, percent, redacted};
-use trainio_core::{Error, Progress, Result};
+use trainio_core::{Error, Progress, Result, Task};
 use trainio_jobs::pack::SourceTotals;
 use trainio_store::Fingerprint;
 use trainio_token_files::packed::{Layout, PackCounts, PackedFile, PackedRecord, Verification};
@@ -15,6 +15,7 @@ use crate::{Outcome, Summary, tokenizer_mismatch};
 #[derive(Serialize)]
 struct Inspection<'a> {
     kind: &'static str,
+    task: Task,
     format: Layout,
     num_files: usize,
     num_bytes: u64,
@@ -30,6 +31,7 @@ pub(super) fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
     let (format, record, counts) = (file.layout(), file.record(), file.counts(progress)?);
     let report = Inspection {
         kind: "packed",
+        task: format.task(),
         format,
         num_files: file.files().len(),
         num_bytes: file.num_bytes(),
@@ -49,8 +51,13 @@ pub(super) fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
     let [least, greatest] = counts.pack_costs(format.style()).map(number);
     let (files, bytes) =
         (counted(report.num_files as u64, "file"), counted(report.num_bytes, "byte"));
-    text.field("samples", format!("{samples}, up to {most} in a pack"))
-        .field("tokens", format!("{tokens}, up to {longest} in a sample"))
+    let task = format.task();
+    let sequence = if task == Task::Preference { "side" } else { task.noun() };
+    text.field(&format!("{}s", task.noun()), format!("{samples}, up to {most} in a pack"));
+    if task == Task::Feedback {
+        text.field("labels", describe_labels(counts.num_desirable, counts.num_samples));
+    }
+    text.field("tokens", format!("{tokens}, up to {longest} in a {sequence}"))
         .field("trained", format!("{} ({share})", grouped(counts.num_trained_tokens)))
         .field("pack lengths", format!("{least} to {greatest}"))
         .field("stored", format!("{bytes} in {files}"))
@@ -83,6 +90,12 @@ pub(super) fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
     Outcome::new(&report, text)
 }
 
+/// How many labelled replies are good ones, and how many are not.
+pub fn describe_labels(num_desirable: u64, num_samples: u64) -> String {
+    let num_bad = num_samples.saturating_sub(num_desirable);
+    format!("{} desirable, {} undesirable", grouped(num_desirable), grouped(num_bad))
+}
+
 /// The rows, tokens and epochs of each source, as lines of text.
 pub fn sources_table(sources: &[SourceTotals]) -> String {
     let header = SOURCE_COLUMNS.map(str::to_lowercase);
@@ -96,9 +109,11 @@ pub(super) fn verify(
 ) -> Result<Outcome> {
     let tokenizer = tokenizer.map(Tokenizer::load).transpose()?;
     let (mut found, mut lacks_positions) = (Verification::default(), false);
+    let mut task = Task::Sft;
     match PackedFile::open_to_inspect(&[path], progress) {
         Ok(file) => {
             found = file.verify(tokenizer.as_ref().map(Tokenizer::vocab_size), progress)?;
+            task = file.layout().task();
             lacks_positions = file.layout() == Layout::Hf && !found.has_position_ids;
             if let Some(cause) =
                 tokenizer.and_then(|tokenizer| tokenizer_mismatch(&tokenizer, file.record()))
@@ -114,7 +129,7 @@ pub(super) fn verify(
     let mut text = Summary::new(format!("{}: {verdict}", redacted(path)));
     if is_success {
         let PackCounts { num_packs, num_samples, num_tokens, .. } = found.counts;
-        let read = [(num_packs, "pack"), (num_samples, "sample"), (num_tokens, "token")];
+        let read = [(num_packs, "pack"), (num_samples, task.noun()), (num_tokens, "token")];
         let ids = found.vocab_size.map(|size| format!("all below {}", grouped(size.into())));
         text.field("read", read.map(|(number, noun)| counted(number, noun)).join(", "))
             .field("checksum", if found.has_checksums { "matches" } else { "none is recorded" })

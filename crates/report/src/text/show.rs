@@ -5,16 +5,18 @@ use std::fmt::Write;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use trainio_core::display::{counted, grouped};
-use trainio_core::{Error, Progress, Result};
+use trainio_core::options::{Table, to_table};
+use trainio_core::{Error, Progress, Result, Task};
 use trainio_jobs::pack::{Preview, preview};
 use trainio_rows::{ReadOptions, is_named_as_rows};
 use trainio_samples::SampleOptions;
 use trainio_store::{Location, expand_location};
 use trainio_token_files::indexed::find_prefixes;
-use trainio_token_files::packed::{IGNORED_LABEL, PackedFile, RowOrigin};
+use trainio_token_files::packed::{Pack, PackedFile, RowOrigin};
 use trainio_tokenizer::Tokenizer;
 
 use super::{not_data, tokens};
+use crate::subjects::{SIDES, sequence_name};
 use crate::{Decoder, Outcome, Subject};
 
 /// Everything that `show` can be told.
@@ -95,27 +97,15 @@ pub fn show(path: &str, options: &ShowOptions, progress: &dyn Progress) -> Resul
 fn show_pack(path: &str, index: u64, tokenizer: Option<&str>) -> Result<Outcome> {
     let file = PackedFile::open_to_inspect(&[path], &trainio_core::Silent)?;
     let (pack, origins) = (file.pack(index)?, file.origins(index)?.unwrap_or_default());
-    let decoder = Decoder::for_packs(tokenizer, file.record())?;
-    let (num_samples, whole) = (counted(pack.num_samples() as u64, "sample"), size(pack.trained()));
-    let mut text =
-        format!("pack {index} of {}: {num_samples}, {whole}\n", grouped(file.num_packs()));
-    let samples = pack.samples().enumerate().map(|(number, span)| {
-        let tokens = (&pack.ids()[span.clone()], &pack.trained()[span]);
-        describe(number, tokens, origins.get(number), &decoder, &mut text)
-    });
-    let samples = samples.collect::<Result<Vec<_>>>()?;
+    let (task, decoder) = (file.layout().task(), Decoder::for_packs(tokenizer, file.record())?);
+    let (samples, whole) = (counted(pack.num_samples() as u64, task.noun()), size(pack.trained()));
+    let mut text = format!("pack {index} of {}: {samples}, {whole}\n", grouped(file.num_packs()));
+    let mut report = to_table(&json!({"index": index, "num_packs": file.num_packs()}));
+    report.extend(describe(task, Some(&pack), &origins, &decoder, &mut text)?);
     if let Some(note) = decoder.note() {
         let _ = writeln!(text, "\n{note}");
     }
-    let report = json!({
-        "index": index,
-        "num_packs": file.num_packs(),
-        "input_ids": pack.ids(),
-        "labels": pack.labels().collect::<Vec<_>>(),
-        "seq_lengths": pack.sample_lengths().collect::<Vec<_>>(),
-        "samples": samples,
-        "note": decoder.note(),
-    });
+    report.insert("note".into(), json!(decoder.note()));
     Outcome::new(&report, text)
 }
 
@@ -125,33 +115,27 @@ fn show_row(
     options: &ShowOptions,
     progress: &dyn Progress,
 ) -> Result<Outcome> {
-    let ShowOptions { index, samples, reading, .. } = options;
+    let ShowOptions { index, samples: SampleOptions { task, .. }, reading, .. } = options;
     let Preview { origin, mut samples, counts } =
-        preview((path, *index), &tokenizer, (reading, samples), progress)?;
-    // Nothing comes before a sample's first token, so no trainer can predict it.
-    samples
-        .iter_mut()
-        .flat_map(|sample| sample.trained.first_mut())
-        .for_each(|first| *first = false);
+        preview((path, *index), &tokenizer, (reading, &options.samples), progress)?;
+    samples.retain(|sample| !sample.ids.is_empty());
     let (shape, notes, decoder) =
         (counts.describe_shapes(), counts.notes(), Decoder::with(tokenizer, None));
-    let mut text = format!("row {index}: {shape}, {}\n", counted(samples.len() as u64, "sample"));
-    let described = samples.iter().enumerate().map(|(number, sample)| {
-        describe(number, (&sample.ids, &sample.trained), Some(&origin), &decoder, &mut text)
+    let mut text =
+        format!("row {index}: {shape}, {}\n", counted(samples.len() as u64, task.noun()));
+    let joined = samples.into_iter().reduce(|mut all, mut later| {
+        all.ends.extend(later.ends.iter().map(|end| all.ids.len() + end));
+        all.ids.append(&mut later.ids);
+        all.trained.append(&mut later.trained);
+        all.append_columns(&mut later);
+        all
     });
-    let described = described.collect::<Result<Vec<_>>>()?;
+    let pack = joined.map(Pack::try_from).transpose().map_err(|error| error.at(&origin))?;
+    let origins = vec![origin; pack.as_ref().map_or(0, Pack::num_sequences)];
+    let mut report = to_table(&json!({"index": index, "shape": shape}));
+    report.extend(describe(*task, pack.as_ref(), &origins, &decoder, &mut text)?);
     notes.iter().for_each(|note| text += &format!("\nnote: {note}\n"));
-    let tokens = || samples.iter().flat_map(|sample| sample.ids.iter().zip(&sample.trained));
-    let label = |(&id, &is_trained)| if is_trained { i64::from(id) } else { IGNORED_LABEL.into() };
-    let report = json!({
-        "index": index,
-        "shape": shape,
-        "input_ids": Vec::from_iter(tokens().map(|(id, _)| id)),
-        "labels": Vec::from_iter(tokens().map(label)),
-        "seq_lengths": Vec::from_iter(samples.iter().map(|sample| sample.ids.len())),
-        "samples": described,
-        "notes": notes,
-    });
+    report.insert("notes".into(), json!(notes));
     Outcome::new(&report, text)
 }
 
@@ -160,16 +144,58 @@ fn size(trained: &[bool]) -> String {
     format!("{}, {} trained", counted(trained.len() as u64, "token"), grouped(num_trained))
 }
 
-/// Adds a sample to `text`, and returns it as JSON.
+/// Adds the samples of a pack to `text`, and returns them as JSON. A row may give no sample.
 fn describe(
-    number: usize,
-    (ids, trained): (&[u32], &[bool]),
-    origin: Option<&RowOrigin>,
+    task: Task,
+    pack: Option<&Pack>,
+    origins: &[RowOrigin],
     decoder: &Decoder,
     text: &mut String,
-) -> Result<Value> {
-    let from = origin.map(|it| format!(", from {it}").replace('\n', "\\n")).unwrap_or_default();
-    let _ = writeln!(text, "\nsample {number}: {}{from}", size(trained));
+) -> Result<Table> {
+    let mut samples = Vec::new();
+    let sequences = pack.iter().flat_map(|&pack| pack.sequences().map(move |it| (pack, it)));
+    for (number, (pack, tokens)) in sequences.enumerate() {
+        let (ids, trained) = (&pack.ids()[tokens.clone()], &pack.trained()[tokens]);
+        let (origin, name) = (origins.get(number), sequence_name(task, pack, number));
+        let from = origin.map(|it| format!(", from {it}").replace('\n', "\\n")).unwrap_or_default();
+        let margin = pack.margins().get(number / 2);
+        let by = margin.filter(|&&it| it != 0.0 && number % 2 == 0);
+        let by = by.map(|margin| format!(" by {margin}")).unwrap_or_default();
+        let _ = writeln!(text, "\n{name}{by}: {}{from}", size(trained));
+        let mut spans = describe_spans(ids, trained, decoder, text)?;
+        if task == Task::Preference {
+            spans.iter_mut().for_each(|span| span["side"] = SIDES[number % 2].into());
+        }
+        if number % task.num_sequences() == 0 {
+            let (source, file, line) =
+                (origin.map(|it| &it.source), origin.map(|it| &it.file), origin.map(|it| it.line));
+            let mut sample = to_table(&json!({"source": source, "file": file, "line": line}));
+            sample.extend(margin.map(|margin| ("margin".into(), json!(margin))));
+            sample.extend(pack.desirable().get(number).map(|label| ("label".into(), json!(label))));
+            samples.push((sample, spans));
+        } else if let Some((_, chosen)) = samples.last_mut() {
+            chosen.extend(spans);
+        }
+    }
+    for (sample, spans) in &mut samples {
+        sample.insert("spans".into(), std::mem::take(spans).into());
+    }
+    Ok(to_table(&json!({
+        "task": task,
+        "input_ids": pack.map_or(&[][..], Pack::ids),
+        "labels": Vec::from_iter(pack.into_iter().flat_map(Pack::labels)),
+        "seq_lengths": Vec::from_iter(pack.into_iter().flat_map(Pack::sequence_lengths)),
+        "samples": Vec::from_iter(samples.into_iter().map(|(sample, _)| sample)),
+    })))
+}
+
+/// Adds the trained and the untrained runs of a sequence to `text`, and returns them as JSON.
+fn describe_spans(
+    ids: &[u32],
+    trained: &[bool],
+    decoder: &Decoder,
+    text: &mut String,
+) -> Result<Vec<Value>> {
     let (mut spans, mut start) = (Vec::new(), 0);
     for run in trained.chunk_by(PartialEq::eq) {
         let span = start..start + run.len();
@@ -184,7 +210,5 @@ fn describe(
         lines.iter().for_each(|line| *text += &format!("  {label} {line}\n"));
         spans.push(json!({"trained": run[0], "ids": ids, "text": decoded}));
     }
-    let (source, file, line) =
-        (origin.map(|it| &it.source), origin.map(|it| &it.file), origin.map(|it| it.line));
-    Ok(json!({"source": source, "file": file, "line": line, "spans": spans}))
+    Ok(spans)
 }

@@ -13,7 +13,7 @@ mod template;
 
 use serde_json::{Map, Value};
 use trainio_chat::{Chat, ChatEncoder};
-use trainio_core::{Column, Error, Result, Sample};
+use trainio_core::{Column, Error, Result, Sample, Task};
 use trainio_rows::{RawRow, Row};
 use trainio_tokenizer::{Encoder, Tokenizer};
 
@@ -148,7 +148,7 @@ impl NemoEncoder {
             return Ok(self.chat_details(row));
         };
         if !self.keep_defects {
-            unused::check_task(columns, Some(shape))?;
+            unused::check_task(Task::Sft, columns, Some(shape))?;
             if !row_flags::is_row_trained(columns, shape)? {
                 sample.trained.fill(false);
             }

@@ -188,7 +188,7 @@ impl PackedFile {
         self.pack_of_part(part_number, row)
     }
 
-    /// The row that each sample of pack `number` was made from, if the file records that.
+    /// The row that each sequence of pack `number` was made from, if the file records that.
     pub fn origins(&self, number: u64) -> Result<Option<Vec<RowOrigin>>> {
         let (part_number, row) = self.locate(number)?;
         let part = &self.0.parts[part_number];
@@ -210,14 +210,14 @@ impl PackedFile {
         names.filter(|name| seen.insert(name.clone())).collect()
     }
 
-    /// The source of each of the `num_samples` in pack `number`, as [`Self::source_names`] has it.
-    pub fn sources(&self, number: u64, num_samples: usize) -> Result<Vec<String>> {
+    /// The source of each sequence in pack `number`, as [`Self::source_names`] has it.
+    pub fn sources(&self, number: u64, num_sequences: usize) -> Result<Vec<String>> {
         let part = &self.0.parts[self.locate(number)?.0];
         Ok(match self.origins(number)? {
             Some(origins) => {
                 origins.iter().map(|origin| part.source_name(&origin.source)).collect()
             }
-            None => vec![part.absolute.to_string(); num_samples],
+            None => vec![part.absolute.to_string(); num_sequences],
         })
     }
 
@@ -378,6 +378,7 @@ impl Part {
 
     fn check_compatible(&self, other: &Self) -> Result<()> {
         let difference = match self.record.as_ref().zip(other.record.as_ref()) {
+            _ if self.layout().task() != other.layout().task() => "task",
             _ if self.layout() != other.layout() => "format",
             Some((a, b)) if a.tokenizer_fingerprint != b.tokenizer_fingerprint => "tokenizer",
             Some((a, b)) if (a.pad_id, a.pad_multiple) != (b.pad_id, b.pad_multiple) => "padding",

@@ -1,4 +1,5 @@
-//! Packed fine-tuning files: NeMo's `.npy`, Megatron-Bridge's Parquet and Hugging Face Parquet.
+//! Packed fine-tuning files: NeMo's `.npy`, Megatron-Bridge's Parquet and Hugging Face Parquet,
+//! and trainio's own for preference pairs, labelled replies and prompts.
 //!
 //! Every [`Layout`] stores the same thing, a [`Pack`]. A [`PackedWriter`] streams packs to a file,
 //! with a [`PackedRecord`] of how they were made. A [`PackedFile`] reads them by index, from files

@@ -4,9 +4,9 @@
 //! does not cover it, so the fingerprint of the packs does not depend on line numbers.
 //!
 //! ```text
-//! packs     two u64 for every pack: the samples before it, and the low half of its origins' hash
-//! total     u64: all samples
-//! origins   u64 for every sample: its file in the high 24 bits, and its line in the low 40
+//! packs     two u64 for every pack: the sequences before it, and the low half of its origins' hash
+//! total     u64: all sequences
+//! origins   u64 for every sequence: its file in the high 24 bits, and its line in the low 40
 //! ```
 
 use serde::{Deserialize, Serialize};
@@ -96,7 +96,7 @@ impl OriginTable {
         Self { names, packs: Vec::new(), origins: Vec::with_capacity(8 * num_samples) }
     }
 
-    /// Adds the origins of the next pack's samples.
+    /// Adds the origins of the next pack's sequences.
     pub fn push(&mut self, samples: impl Iterator<Item = FileLine>) {
         let start = self.origins.len();
         samples.for_each(|it| self.origins.extend(it.0.to_le_bytes()));

@@ -6,9 +6,9 @@
 use std::ops::Range;
 
 use trainio_core::display::counted;
-use trainio_core::{Error, Result, Sample};
+use trainio_core::{Error, Result, Sample, Task};
 
-use super::BatchStyle;
+use super::{BatchStyle, Layout};
 
 /// The label of a token that is not trained.
 pub const IGNORED_LABEL: i32 = -100;
@@ -17,8 +17,8 @@ const MAX_VALUE: u32 = i32::MAX as u32;
 
 /// Fine-tuning samples end to end, as the sequences of one [`Sample`].
 ///
-/// There is at least one and none is empty. The first token of each is untrained, because nothing
-/// in its own sample comes before it.
+/// A chat is one sequence, and a preference pair is two. There is at least one sequence and none is
+/// empty. The first token of each is untrained, because nothing in its own sequence comes before it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pack(Sample);
 
@@ -56,6 +56,15 @@ impl TryFrom<Sample> for Pack {
                 "it has {}, but its sample lengths add up to {total}",
                 tokens()
             ));
+        }
+        let sequences = || counted(ends.len() as u64, "sequence");
+        if let Some(margins) = sample.margins().filter(|it| 2 * it.len() != ends.len()) {
+            let margins = counted(margins.len() as u64, "margin");
+            return refuse(format!("it has {margins} and {}, but a pair has two", sequences()));
+        }
+        if let Some(labels) = sample.desirable().filter(|it| it.len() != ends.len()) {
+            let labels = counted(labels.len() as u64, "label");
+            return refuse(format!("it has {}, but {labels}", sequences()));
         }
         for &start in [0].iter().chain(&sample.ends[..sample.ends.len() - 1]) {
             sample.trained[start] = false;
@@ -111,18 +120,26 @@ impl Pack {
     }
 
     /// The lists that a dataset gives for this pack in `style`, with their keys.
-    pub fn to_item(&self, style: BatchStyle) -> Vec<(&'static str, Vec<i64>)> {
+    pub fn to_item(&self, layout: Layout, style: BatchStyle) -> Vec<(&'static str, Vec<i64>)> {
         fn widen(values: impl Iterator<Item = impl Into<i64>>) -> Vec<i64> {
             values.map(Into::into).collect()
         }
         let ids = widen(self.ids().iter().copied());
+        let scored = |ids, last| {
+            let (mask, lengths) = (self.trained().iter().copied(), self.sequence_lengths());
+            vec![ids, widen(mask), widen(lengths), last, widen(self.positions())]
+        };
         let lists = match style {
+            _ if layout.task() == Task::Preference => scored(ids, widen(self.margin_bits())),
+            _ if layout.task() == Task::Feedback => {
+                scored(ids, widen(self.desirable().iter().copied()))
+            }
             // Other collators than trainio's separate the samples only by their `position_ids`.
             BatchStyle::Hf => {
                 vec![
                     ids,
                     widen(self.labels()),
-                    widen(self.sample_lengths()),
+                    widen(self.sequence_lengths()),
                     widen(self.positions()),
                 ]
             }
@@ -131,7 +148,7 @@ impl Pack {
                 vec![ids, widen(self.shifted_mask()), widen(boundaries)]
             }
         };
-        style.item_keys().into_iter().chain(["position_ids"]).zip(lists).collect()
+        layout.item_keys(style).into_iter().chain(["position_ids"]).zip(lists).collect()
     }
 
     /// The tokens of all samples.
@@ -144,34 +161,59 @@ impl Pack {
         &self.0.trained
     }
 
-    /// Where each sample starts.
+    /// Where each sequence starts.
     pub fn starts(&self) -> impl Iterator<Item = u32> + '_ {
-        self.samples().map(|sample| sample.start as u32)
+        self.sequences().map(|sample| sample.start as u32)
     }
 
-    /// The number of samples.
+    /// The number of samples. A pair counts once.
     pub fn num_samples(&self) -> usize {
+        self.num_sequences() - self.0.num_pairs()
+    }
+
+    /// The number of sequences.
+    pub fn num_sequences(&self) -> usize {
         self.0.ends.len()
     }
 
-    /// The token range of each sample.
-    pub fn samples(&self) -> impl Iterator<Item = Range<usize>> + '_ {
+    /// The margin of each preference pair. It is empty for other tasks.
+    pub fn margins(&self) -> &[f32] {
+        self.0.margins().unwrap_or_default()
+    }
+
+    /// The margins as they are stored, since every column holds integers.
+    pub(super) fn margin_bits(&self) -> impl Iterator<Item = i32> + '_ {
+        self.margins().iter().map(|margin| margin.to_bits().cast_signed())
+    }
+
+    /// Whether each labelled reply is a good one. It is empty for other tasks.
+    pub fn desirable(&self) -> &[bool] {
+        self.0.desirable().unwrap_or_default()
+    }
+
+    /// The row of a prompt that is being written.
+    pub(super) fn row(&self) -> Option<&str> {
+        self.0.row()
+    }
+
+    /// The token range of each sequence.
+    pub fn sequences(&self) -> impl Iterator<Item = Range<usize>> + '_ {
         self.0.sequences()
     }
 
-    /// The number of tokens in each sample.
-    pub fn sample_lengths(&self) -> impl Iterator<Item = u32> + '_ {
-        self.samples().map(|sample| sample.len() as u32)
+    /// The number of tokens in each sequence.
+    pub fn sequence_lengths(&self) -> impl Iterator<Item = u32> + '_ {
+        self.sequences().map(|sample| sample.len() as u32)
     }
 
-    /// The position of each token within its sample.
+    /// The position of each token within its sequence.
     pub fn positions(&self) -> impl Iterator<Item = u32> + '_ {
-        self.sample_lengths().flat_map(|length| 0..length)
+        self.sequence_lengths().flat_map(|length| 0..length)
     }
 
     /// The number of positions that this pack takes in a batch of the given style.
     pub fn cost(&self, style: BatchStyle) -> u32 {
-        (self.0.ids.len() - if style.is_shifted() { self.num_samples() } else { 0 }) as u32
+        (self.0.ids.len() - if style.is_shifted() { self.num_sequences() } else { 0 }) as u32
     }
 
     /// NeMo's mask: whether the token after each one is a target.

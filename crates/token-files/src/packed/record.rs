@@ -154,13 +154,16 @@ impl Checksum {
 pub struct PackCounts {
     /// Packs.
     pub num_packs: u64,
-    /// Samples in all packs.
+    /// Samples in all packs. A preference pair counts once.
     pub num_samples: u64,
     /// Stored tokens, with any padding inside samples.
     pub num_tokens: u64,
     /// Tokens that are targets.
     pub num_trained_tokens: u64,
-    /// The tokens of the longest sample.
+    /// Labelled replies that are good ones.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub num_desirable: u64,
+    /// The tokens of the longest sample, or of the longest side of a pair.
     pub max_sample_tokens: u32,
     /// The most samples in one pack.
     pub max_samples_per_pack: u32,
@@ -168,6 +171,10 @@ pub struct PackCounts {
     pub pack_tokens: [u32; 2],
     /// Like `pack_tokens`, minus one token for each sample of the pack.
     pub shifted_pack_tokens: [u32; 2],
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 impl PackCounts {
@@ -178,7 +185,8 @@ impl PackCounts {
             num_samples: pack.num_samples() as u64,
             num_tokens: pack.ids().len() as u64,
             num_trained_tokens: pack.trained().iter().copied().map(u32::from).sum::<u32>().into(),
-            max_sample_tokens: pack.sample_lengths().max().unwrap_or(0),
+            num_desirable: pack.desirable().iter().copied().map(u64::from).sum(),
+            max_sample_tokens: pack.sequence_lengths().max().unwrap_or(0),
             max_samples_per_pack: pack.num_samples() as u32,
             pack_tokens: [pack.cost(BatchStyle::Hf); 2],
             shifted_pack_tokens: [pack.cost(BatchStyle::Nemo); 2],
@@ -197,6 +205,7 @@ impl PackCounts {
             self.num_tokens = self.num_tokens.saturating_add(other.num_tokens);
             self.num_trained_tokens =
                 self.num_trained_tokens.saturating_add(other.num_trained_tokens);
+            self.num_desirable = self.num_desirable.saturating_add(other.num_desirable);
             self.max_sample_tokens = self.max_sample_tokens.max(other.max_sample_tokens);
             self.max_samples_per_pack = self.max_samples_per_pack.max(other.max_samples_per_pack);
             self.pack_tokens = widen(self.pack_tokens, other.pack_tokens);

@@ -1,7 +1,9 @@
 //! Reading every pack, to count them or to find faults.
 
+use std::ops::Range;
+
 use serde::Serialize;
-use trainio_core::{Error, ErrorKind, Progress, Result, Unit};
+use trainio_core::{Error, ErrorKind, Progress, Result, Task, Unit};
 
 use super::file::Part;
 use super::{Pack, PackCounts, PackedFile};
@@ -61,7 +63,16 @@ impl Verification {
                 place()
             ));
         }
-        self.num_untrained_packs += u64::from(!pack.trained().contains(&true));
+        let is_trained = |tokens: Range<usize>| pack.trained()[tokens].contains(&true);
+        match part.layout().task() {
+            Task::Sft => self.num_untrained_packs += u64::from(!is_trained(0..pack.ids().len())),
+            Task::Preference | Task::Feedback => {
+                if let Some(number) = pack.sequences().position(|tokens| !is_trained(tokens)) {
+                    self.add_fault(format!("{}: sequence {number} has no scored token", place()));
+                }
+            }
+            Task::Prompts => {}
+        }
     }
 
     fn check_record(&mut self, part: &Part, counts: &PackCounts) {

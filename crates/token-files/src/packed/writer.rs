@@ -10,9 +10,9 @@ use trainio_core::{Error, Progress, Result};
 use trainio_store::Staged;
 
 use super::npy::NpyWriter;
-use super::parquet::ParquetWriter;
+use super::parquet::{ParquetWriter, PromptWriter};
 use super::runs::RunWriter;
-use super::{FileShape, OriginTable, Pack, PackCounts, PackedRecord};
+use super::{FileShape, Layout, OriginTable, Pack, PackCounts, PackedRecord};
 
 /// A file whose packs are all written, but whose metadata is not.
 pub struct PackedWriter {
@@ -36,6 +36,12 @@ impl PackedWriter {
         pack: impl Fn(usize) -> Result<Pack> + Sync,
     ) -> Result<Self> {
         let job = Job { shape, num_workers, progress, pack: &pack };
+        if shape.layout == Layout::Prompts {
+            let packs = (0..shape.num_packs).map(&pack);
+            let mut writer = PromptWriter::create(staged, packs, progress)?;
+            let counts = job.run(&mut writer)?;
+            return Ok(Self { file: File::Parquet(writer.into_written()?.into()), shape, counts });
+        }
         let mut file = File::create(staged, &shape)?;
         let counts = match &mut file {
             File::Npy(writer) => job.run(&mut **writer),

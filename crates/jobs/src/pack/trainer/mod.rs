@@ -2,12 +2,14 @@
 
 mod base_model;
 mod python;
+mod tasks;
 
 use std::path::Path;
 
 use glob::Pattern;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
+use trainio_core::Task;
 use trainio_store::Location;
 use trainio_token_files::packed::{BatchStyle, Layout};
 
@@ -54,8 +56,11 @@ pub(super) fn trainer_settings(
     let root = Location::from(Path::new(files.train)).parent().to_string();
     let mut settings = TrainerSettings::default();
     match layout.style() {
+        _ if layout == Layout::Prompts => settings.add_prompts(files),
+        _ if layout.task() != Task::Sft => settings.add_own_trainer(layout.task(), files),
         _ if layout == Layout::Unpacked => {
             settings.trainer = "trl".into();
+            settings.import("trl", "SFTConfig");
             settings.add_dataset(files);
             settings.comment("Left at its defaults, TRL cuts every sample to 1,024 tokens.");
             let config =
@@ -107,7 +112,6 @@ pub(super) fn trainer_settings(
 impl TrainerSettings {
     fn add_dataset(&mut self, files: TrainerFiles<'_>) {
         self.import("datasets", "load_dataset");
-        self.import("trl", "SFTConfig");
         // `datasets` takes every name as a glob, so `a[1].parquet` would mean `a1.parquet`.
         let mut data_files = json!({ "train": Pattern::escape(files.train) });
         if let Some(valid) = files.valid {
@@ -118,6 +122,7 @@ impl TrainerSettings {
     }
 
     fn add_trl(&mut self, pad_multiple: u32, files: TrainerFiles<'_>) {
+        self.import("trl", "SFTConfig");
         self.add_dataset(files);
         self.comment("Left at its defaults, TRL cuts every pack to 1,024 tokens.");
         self.comment("A batch becomes one row: without flash attention, keep it small.");

@@ -1,11 +1,12 @@
 //! Megatron-Bridge: Parquet with NeMo's three lists as columns.
 
-use trainio_core::Result;
+use trainio_core::{Result, Task};
 
 use super::{BatchStyle, Columns, Definition, NamedList, Pack, Page};
 use crate::packed::pack::{as_counts, as_flags};
 
 pub(super) const DEFINITION: Definition = Definition {
+    task: Task::Sft,
     style: BatchStyle::Bridge,
     is_default: false,
     columns: Some(Columns {

@@ -1,11 +1,12 @@
 //! transformers and TRL: Parquet with `input_ids`, `labels`, `seq_lengths` and `position_ids`.
 
-use trainio_core::{Error, Result};
+use trainio_core::{Error, Result, Task};
 
 use super::{BatchStyle, Columns, Definition, NamedList, Pack, Page};
 use crate::packed::pack::{as_counts, as_flags};
 
 pub(super) const DEFINITION: Definition = Definition {
+    task: Task::Sft,
     style: BatchStyle::Hf,
     is_default: true,
     columns: Some(Columns {
@@ -20,7 +21,7 @@ pub(super) const DEFINITION: Definition = Definition {
 fn write(pages: &mut [Page], pack: &Pack) {
     pages[0].push(pack.ids().iter().copied().map(u32::cast_signed));
     pages[1].push(pack.labels());
-    pages[2].push(pack.sample_lengths().map(u32::cast_signed));
+    pages[2].push(pack.sequence_lengths().map(u32::cast_signed));
     pages[3].push_positions(pack);
 }
 

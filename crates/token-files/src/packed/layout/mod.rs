@@ -1,7 +1,7 @@
 //! The ways to store packs. Each layout is one file in this folder and one line in `layouts!`.
 
 use serde::{Deserialize, Serialize};
-use trainio_core::Result;
+use trainio_core::{Error, Result, Task};
 
 use super::parquet::Page;
 use super::{BatchStyle, Pack};
@@ -36,11 +36,16 @@ layouts! {
     Bridge => bridge,
     Hf => hf,
     Unpacked => unpacked,
+    Preference => preference,
+    Feedback => feedback,
+    Prompts => prompts,
 }
 
 trainio_core::choice!(Layout);
 
 pub(super) struct Definition {
+    /// What its samples are for.
+    pub task: Task,
     /// The style that the packs are sized for, and read in by default.
     pub style: BatchStyle,
     /// Whether a file gets this layout from its extension alone.
@@ -66,6 +71,43 @@ pub(super) struct Columns {
 pub(super) type NamedList = (&'static str, Vec<i64>);
 
 impl Layout {
+    /// What the samples are for.
+    pub fn task(self) -> Task {
+        self.definition().task
+    }
+
+    /// The layout of a task that has only one.
+    pub fn of_task(task: Task) -> Option<Self> {
+        Self::ALL.iter().copied().find(|layout| layout.task() == task && task != Task::Sft)
+    }
+
+    /// Whether each row is always one sample.
+    pub fn is_unpacked(self) -> bool {
+        matches!(self, Self::Unpacked | Self::Prompts)
+    }
+
+    /// The keys of a dataset's item in `style`.
+    pub fn item_keys(self, style: BatchStyle) -> Vec<&'static str> {
+        let scored = |last| vec!["input_ids", "completion_mask", "seq_lengths", last];
+        match self.task() {
+            Task::Preference => scored("margin_bits"),
+            Task::Feedback => scored("desirable"),
+            Task::Sft | Task::Prompts => style.item_keys().into(),
+        }
+    }
+
+    /// The pack of an item, from the lists under its [keys](Self::item_keys).
+    pub fn pack_of_item(self, style: BatchStyle, lists: &[&[i64]]) -> Result<Pack> {
+        match (&self.definition().columns, lists) {
+            (_, &[ids, marks, offsets]) => Pack::from_item(style, [ids, marks, offsets]),
+            (Some(columns), [_, _, _, _]) if self.task() != Task::Sft => {
+                let keys = self.item_keys(style).into_iter();
+                (columns.read)(&Vec::from_iter(keys.zip(lists.iter().map(|list| list.to_vec()))))
+            }
+            _ => Err(Error::usage("an item lacks some of its lists")),
+        }
+    }
+
     /// The batch style of the trainer that reads this layout.
     pub fn style(self) -> BatchStyle {
         self.definition().style

@@ -1,12 +1,13 @@
 //! Axolotl and transformers' collators: Parquet with one sample in each row, as `input_ids`,
 //! `attention_mask` and `labels`.
 
-use trainio_core::{Error, Result};
+use trainio_core::{Error, Result, Task};
 
 use super::{BatchStyle, Columns, Definition, NamedList, Pack, Page};
 use crate::packed::pack::{as_counts, as_flags};
 
 pub(super) const DEFINITION: Definition = Definition {
+    task: Task::Sft,
     style: BatchStyle::Hf,
     is_default: false,
     columns: Some(Columns {

@@ -5,8 +5,10 @@
 //! Parquet's own checksum too, so every read is checked.
 
 mod column;
+mod inferred;
 mod page;
 mod page_table;
+mod prompts;
 mod read;
 mod write;
 
@@ -20,6 +22,7 @@ use trainio_store::{Fingerprint, OpenFile, Versioned};
 use super::PackedRecord;
 
 pub(super) use page::Page;
+pub(super) use prompts::PromptWriter;
 pub(super) use read::{Cursors, ParquetReader, Positions};
 pub(super) use write::ParquetWriter;
 
@@ -35,7 +38,7 @@ pub(super) fn read_record(source: &OpenFile) -> Result<Option<PackedRecord>> {
 }
 
 pub(super) fn has_packed_columns(source: &OpenFile) -> Result<bool> {
-    Ok(read::choose_columns(&Footer::read(source)?.metadata).is_ok())
+    Ok(read::choose_columns(&Footer::read(source)?).is_ok())
 }
 
 struct Footer {

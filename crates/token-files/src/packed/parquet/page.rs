@@ -62,7 +62,7 @@ impl Page {
 
     /// Adds the list of a pack's positions.
     pub(in crate::packed) fn push_positions(&mut self, pack: &Pack) {
-        self.values.extend(pack.sample_lengths().map(u32::cast_signed));
+        self.values.extend(pack.sequence_lengths().map(u32::cast_signed));
         self.end_list(pack.ids().len());
     }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use parquet::basic::Type;
 use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData};
 use trainio_core::display::names;
-use trainio_core::{Error, Result};
+use trainio_core::{Error, Result, Task};
 use trainio_store::{Fingerprint, OpenFile, Prefetch};
 
 use super::column::{HEADER_BYTES, ListColumn};
@@ -68,14 +68,15 @@ impl Cursors {
 impl ParquetReader {
     pub(crate) fn open(source: &OpenFile) -> Result<(Self, Option<PackedRecord>)> {
         let file = source.location();
-        let Footer { metadata, record } = Footer::read(source)?;
+        let footer = Footer::read(source)?;
         let (layout, definition, columns) =
-            choose_columns(&metadata).map_err(|error| error.at(format!("`{file}`")))?;
+            choose_columns(&footer).map_err(|error| error.at(format!("`{file}`")))?;
+        let Footer { metadata, record } = footer;
         let ends = metadata.row_groups().iter().scan(0u64, |end, group| {
             *end = end.saturating_add(group.num_rows() as u64);
             Some(*end)
         });
-        let has_tables = record.is_some() && !file.is_local();
+        let has_tables = record.is_some() && !file.is_local() && layout != Layout::Prompts;
         let num_tables = if has_tables { metadata.num_row_groups() * columns.len() } else { 0 };
         let page_tables = (0..num_tables).map(|_| PageTable::default()).collect();
         let reader =
@@ -240,14 +241,17 @@ fn bytes_of(chunk: &ColumnChunkMetaData) -> Option<Range<u64>> {
 /// A file's layout, and the name and number of each column to read.
 type ColumnSelection = (Layout, &'static Columns, Vec<(&'static str, usize)>);
 
-pub(super) fn choose_columns(metadata: &ParquetMetaData) -> Result<ColumnSelection> {
+pub(super) fn choose_columns(Footer { metadata, record }: &Footer) -> Result<ColumnSelection> {
     let schema = metadata.file_metadata().schema_descr();
     let found: Vec<&str> =
         schema.root_schema().get_fields().iter().map(|field| field.name()).collect();
-    let layouts =
-        Layout::ALL.iter().filter_map(|&it| Some((it, it.definition().columns.as_ref()?)));
+    // A file of prompts may have any columns, so only its record tells what it is.
+    let is_prompts = record.as_ref().is_some_and(|record| record.layout == Layout::Prompts);
+    let layouts = Layout::ALL.iter().filter(|&&it| (it == Layout::Prompts) == is_prompts);
+    let layouts = layouts.filter_map(|&it| Some((it, it.definition().columns.as_ref()?)));
     let fits = |(_, it): &(_, &Columns)| it.required.iter().all(|name| found.contains(name));
     let Some((layout, columns)) = layouts.clone().find(fits) else {
+        let layouts = layouts.filter(|(layout, _)| layout.task() == Task::Sft);
         let known = Vec::from_iter(layouts.map(|(_, it)| names(it.required))).join(", or ");
         let message = format!("not a packed file: its columns are {}", names(&found));
         return Err(Error::bad_input(message)

@@ -8,7 +8,7 @@ use parquet::basic::{Compression, Encoding};
 use parquet::column::writer::ColumnCloseResult;
 use parquet::errors::ParquetError;
 use parquet::file::metadata::{ColumnChunkMetaData, KeyValue};
-use parquet::file::properties::{WriterProperties, WriterVersion};
+use parquet::file::properties::{WriterProperties, WriterPropertiesBuilder, WriterVersion};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::parser::parse_message_type;
 use trainio_core::{Error, Result};
@@ -29,8 +29,8 @@ const PAGE_TOKENS: usize = 8 << 10;
 pub(super) const MAX_PAGES_PER_GROUP: usize = 32;
 
 pub(crate) struct ParquetWriter {
-    file: SerializedFileWriter<Sink>,
-    target: Location,
+    pub(super) file: SerializedFileWriter<Sink>,
+    pub(super) target: Location,
 }
 
 pub(crate) struct RowGroup {
@@ -40,9 +40,20 @@ pub(crate) struct RowGroup {
 }
 
 /// The output file. Its footer is buffered until the footer's checksum is filled in.
-struct Sink {
+pub(super) struct Sink {
     staged: Staged,
     footer: Option<Vec<u8>>,
+}
+
+impl Sink {
+    pub(super) fn new(staged: Staged) -> Self {
+        Self { staged, footer: None }
+    }
+}
+
+/// The footer must follow the row groups and the origins at once, so no index is written.
+pub(super) fn properties() -> WriterPropertiesBuilder {
+    WriterProperties::builder().set_created_by(CREATED_BY.into()).set_offset_index_disabled(true)
 }
 
 impl Write for Sink {
@@ -62,11 +73,8 @@ impl ParquetWriter {
     pub(crate) fn create(staged: Staged, columns: &Columns) -> Result<Self> {
         let target = staged.target().clone();
         let schema = parse_message_type(&schema_text(columns)).map_err(write_error(&target))?;
-        let properties = WriterProperties::builder()
-            .set_created_by(CREATED_BY.into())
-            .set_writer_version(WriterVersion::PARQUET_2_0)
-            .set_offset_index_disabled(true);
-        let sink = Sink { staged, footer: None };
+        let properties = properties().set_writer_version(WriterVersion::PARQUET_2_0);
+        let sink = Sink::new(staged);
         let file = SerializedFileWriter::new(sink, Arc::new(schema), Arc::new(properties.build()));
         Ok(Self { file: file.map_err(write_error(&target))?, target })
     }
@@ -175,7 +183,7 @@ fn schema_text(columns: &Columns) -> String {
     format!("message schema {{ {} }}", columns.collect::<String>())
 }
 
-fn write_error(target: &Location) -> impl Fn(ParquetError) -> Error {
+pub(super) fn write_error(target: &Location) -> impl Fn(ParquetError) -> Error {
     move |cause| {
         trainio_parquet::own_error(cause)
             .unwrap_or_else(|e| Error::io("write", target, io::Error::other(e)))

@@ -1,0 +1,101 @@
+//! The encoder for KTO: a reply with a label becomes one sample, and a preference pair two.
+
+use serde_json::Value;
+use trainio_chat::ChatEncoder;
+use trainio_core::{Error, Result, Sample, Task};
+use trainio_rows::RawRow;
+use trainio_tokenizer::Encoder;
+
+use crate::columns::{Columns, wrong_type};
+use crate::encoder::start_row;
+use crate::flags::as_bool;
+use crate::preference::{encode_sides, is_tokenized};
+use crate::sft::Content;
+use crate::sides::rejected_column;
+use crate::{RowEncoder, SampleCounts, SftEncoder, Shape, Texts, nested, tokenized};
+
+const LABEL_COLUMNS: &[&str] = &["label", "kto_tag", "kto_label", "desirable", "is_desirable"];
+/// The words for a bad reply and for a good one.
+const LABEL_WORDS: [[&str; 2]; 4] =
+    [["bad", "good"], ["no", "yes"], ["undesirable", "desirable"], ["rejected", "chosen"]];
+
+pub(crate) struct FeedbackEncoder(pub SftEncoder);
+
+impl RowEncoder for FeedbackEncoder {
+    fn chat_encoder(&self) -> Result<&ChatEncoder> {
+        self.0.chat_encoder()
+    }
+
+    fn encode(
+        &self,
+        row: &RawRow,
+        encoder: &mut Encoder,
+        samples: &mut Vec<Sample>,
+        counts: &mut SampleCounts,
+        texts: Option<Texts<'_>>,
+    ) -> Result<()> {
+        let SftEncoder { options, column_names: names, .. } = &self.0;
+        let row = nested::parse_pair(row, &options.ignore_columns)?;
+        let columns = Columns::new(&row, &options.ignore_columns);
+        let is_one_reply = names.label.is_some() || names.assistant.is_some();
+        let is_pair = names.rejected.is_some()
+            || !is_one_reply
+                && (is_tokenized(&self.0, &columns)
+                    || rejected_column(&columns, names)
+                        .is_some_and(|name| columns.find(name).is_some_and(|it| it != "")));
+        if is_pair {
+            *counts += encode_sides(&self.0, &columns, encoder, samples)?;
+            samples[0].add_desirable(&[true]);
+            samples[1].add_desirable(&[false]);
+        } else {
+            *counts += self.encode_labelled(&columns, encoder, start_row(samples))?;
+        }
+        self.0.visit_texts(&columns, samples, texts)
+    }
+}
+
+impl FeedbackEncoder {
+    fn encode_labelled(
+        &self,
+        columns: &Columns,
+        encoder: &mut Encoder,
+        sample: &mut Sample,
+    ) -> Result<SampleCounts> {
+        let (base, mut counts) = (&self.0, SampleCounts::default());
+        let is_desirable = self.read_label(columns)?;
+        if base.options.columns.is_empty() && columns.first_filled(&["completion_ids"]).is_some() {
+            let vocab_size = base.tokenizer.vocab_size();
+            tokenized::read_completion(columns, "completion_ids", vocab_size, sample)?;
+            base.check(Task::Feedback, Shape::Tokenized, columns, &Content::Ids)?;
+            base.set_split_key(columns, &Content::Ids, sample)?;
+            counts.add_row(Shape::Tokenized, columns, Default::default());
+        } else {
+            base.encode_columns(columns, encoder, sample, &mut counts)?;
+        }
+        sample.ends = vec![sample.ids.len()];
+        sample.add_desirable(&[is_desirable]);
+        Ok(if is_desirable { counts } else { counts.of_bad_reply() })
+    }
+
+    fn read_label(&self, columns: &Columns) -> Result<bool> {
+        let null = || LABEL_COLUMNS.iter().copied().find(|name| columns.find(name).is_some());
+        let named = self.0.column_names.label.as_deref();
+        let Some(name) = named.or_else(|| columns.best_of(LABEL_COLUMNS)).or_else(null) else {
+            let message = format!("it has no label; its columns are {}", columns.names());
+            return Err(Error::bad_row(message).with_hint(
+                "name the column that is true for a good reply, as in `--columns label=liked`",
+            ));
+        };
+        let value = columns.require(name)?;
+        as_bool(value).or_else(|| as_word(value)).ok_or_else(|| {
+            wrong_type(name, "true or false", value)
+                .with_hint("a good reply has true or 1, and a bad one has false or 0")
+        })
+    }
+}
+
+fn as_word(value: &Value) -> Option<bool> {
+    let text = value.as_str()?.trim();
+    let position = |words: &[&str; 2]| words.iter().position(|it| it.eq_ignore_ascii_case(text));
+    LABEL_WORDS.iter().find_map(position).map(|at| at == 1)
+}

@@ -29,6 +29,11 @@ class Dataset:
         self._native = opened
         self._length = len(opened)
 
+    @property
+    def style(self) -> str | None:
+        """`"hf"` if samples have the keys of transformers, and None if they have Megatron's."""
+        return self._native.style
+
     def __len__(self) -> int:
         return self._length
 
@@ -93,6 +98,7 @@ def build_datasets(
     seed: int = 1234,
     num_samples: int | Sequence[int | None] | None = None,
     order: Literal["stable", "megatron"] = "stable",
+    style: Literal["hf"] | None = None,
     stages: Sequence[Mapping[str, Any]] = (),
     full_validation: bool = False,
     cache_dir: StrPath | None = None,
@@ -115,6 +121,8 @@ def build_datasets(
         seed: The seed of all shuffles and masks.
         num_samples: The length of each split, or of the first alone. None is one epoch.
         order: `"stable"`, in which no sample depends on `num_samples`, or `"megatron"`.
+        style: `"hf"` gives the arguments of a transformers model in place of megatron-core's keys.
+            The samples and their order stay the same.
         stages: Later training blends, each as `{"start": sample_number, "paths": ...}`.
         full_validation: Validation and test read every source once, whatever the weights.
         cache_dir: Where indexes are kept. The default is in trainio's cache folder.
@@ -136,6 +144,7 @@ def build_datasets(
         "seed": seed,
         "num_samples": sizes,
         "order": order,
+        "style": style,
         "stages": stages,
         "full_validation": full_validation,
         "cache_dir": cache_dir,

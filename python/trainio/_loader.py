@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -26,6 +27,23 @@ os.register_at_fork(
 _WORLD_SIZE_VARIABLES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
 
 
+@dataclass(frozen=True, slots=True)
+class StepCounts:
+    """What one optimiser step holds, on all ranks together. Padding is not counted.
+
+    Attributes:
+        num_trained_tokens: The terms of the loss, after any shift of the labels.
+        num_tokens: The tokens that the model reads.
+        num_samples: The chats, pairs or labelled replies in its packs, or its windows or rows.
+        num_pairs: The preference pairs among those.
+    """
+
+    num_trained_tokens: int
+    num_tokens: int
+    num_samples: int
+    num_pairs: int
+
+
 class Loader:
     """Serves a dataset of `build_datasets`, or a `PackedDataset`, in micro batches.
 
@@ -44,6 +62,8 @@ class Loader:
         rampup_batch_size: The first global batch size, its increment, and the samples to ramp over.
         step_batch_size_schedule: `TOKENS:GLOBAL_BATCH_SIZE` pairs, such as `"0:768 250B:1536"`.
         sampler: How a step is divided among the ranks; Megatron's `dataloader_type`.
+        balance: Deals each step's packs to the ranks by their attention cost. The steps and the
+            state stay the same. Every rank must be given the same value.
         evaluation: Whether every loop gives each sample once, filling the last step with padding
             samples, which have no loss. The default is true for validation and test splits, and
             for a validation file that `pack` wrote.
@@ -65,6 +85,7 @@ class Loader:
         rampup_batch_size: Sequence[int] | None = None,
         step_batch_size_schedule: str | None = None,
         sampler: Literal["single", "cyclic", "batch"] = "single",
+        balance: bool = False,
         evaluation: bool | None = None,
         shuffle: bool | None = None,
         seed: int | None = None,
@@ -88,6 +109,7 @@ class Loader:
             "rampup_batch_size": rampup_batch_size,
             "step_batch_size_schedule": step_batch_size_schedule,
             "sampler": sampler,
+            "balance": balance,
             "evaluation": evaluation,
             "shuffle": shuffle,
             "seed": seed,
@@ -140,6 +162,20 @@ class Loader:
     def last_samples(self) -> list[int | None]:
         """The number of each sample in the last micro batch. `None` is padding."""
         return self._loader.samples
+
+    @property
+    def step_counts(self) -> StepCounts:
+        """The counts of the whole step, on all ranks, that the last micro batch belongs to.
+
+        Before any batch, and after `seek` or `load_state_dict`, they are those of the next step.
+        No other rank takes part. From the first use on, the coming steps are counted ahead.
+        """
+        return StepCounts(*self._loader.step_counts())
+
+    @property
+    def step_samples(self) -> list[int]:
+        """The numbers of the samples in that step, in the order of the stream, without padding."""
+        return self._loader.step_samples()
 
     def steps(self) -> Iterator[list[dict[str, Any]]]:
         """Loops by optimiser step: each item is this rank's micro batches of one global batch."""

@@ -52,7 +52,9 @@ pub(crate) fn assemble(
         Member::new(dataset.path.clone(), (entry.corpus.fingerprint(), entry.repetition), dataset)
     };
     Ok(Blend {
-        has_source_numbers: sources.len() > 1 || recipe.stages[0].1.is_blend(),
+        // A transformers model has no such argument.
+        has_source_numbers: recipe.style.is_none()
+            && (sources.len() > 1 || recipe.stages[0].1.is_blend()),
         is_remote: sources.iter().any(|source| source.corpus.is_remote()),
         sources: sources.into_iter().zip(&assembler.entries).map(member).collect(),
         order,

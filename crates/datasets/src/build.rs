@@ -59,6 +59,7 @@ pub fn build_datasets(
             order: options.order,
             seed: options.seed,
             objective: objective.clone(),
+            style: options.style,
             vocabulary: vocabulary.clone(),
             vocab_size: tokenizers.vocab_size(),
             tokenizer: tokenizers.spec.clone(),

@@ -7,7 +7,7 @@ use trainio_core::{Progress, Result, Sample};
 use trainio_store::Prefetch;
 
 use crate::identity::{Identity, check_same};
-use crate::{Batch, Provenance, SourceSummary};
+use crate::{Batch, Counts, Measure, Provenance, SourceSummary};
 
 /// Reads samples by number, and collates them into batches.
 ///
@@ -25,6 +25,11 @@ pub trait Dataset: Send + Sync {
 
     /// Joins samples into the arrays that a trainer expects.
     fn collate(&self, samples: Vec<Sample>) -> Result<Batch>;
+
+    /// What a batch will hold of this sample, and what it costs a model.
+    fn measure(&self, sample: Sample) -> Result<Measure> {
+        Ok(Measure::of(&sample))
+    }
 
     /// Starts to fetch these samples if they are remote. It does not wait, and it leaves any error
     /// for [`Dataset::read`] to report.
@@ -81,6 +86,10 @@ pub struct Traits {
     pub padding_number: u64,
     /// Whether a padding sample is trained on. That is a defect of NeMo, kept only on request.
     pub trains_padding: bool,
+    /// The counts of every sample, if they are known without reading it.
+    pub fixed_counts: Option<Counts>,
+    /// Whether all samples cost a model the same, so that there is nothing to balance.
+    pub has_fixed_cost: bool,
 }
 
 impl Traits {

@@ -33,6 +33,16 @@ pub enum Order {
 
 choice!(Order);
 
+/// Whose keys and conventions samples have, if not megatron-core's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PretrainingStyle {
+    /// Those of transformers: a batch is the keyword arguments of a model.
+    Hf,
+}
+
+choice!(PretrainingStyle);
+
 /// A blend that replaces the previous one from a given training sample on.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -80,6 +90,8 @@ pub struct PretrainingOptions {
     pub num_samples: [Option<u64>; 3],
     /// The order of the samples.
     pub order: Order,
+    /// The keys of samples. It changes neither their tokens nor their order.
+    pub style: Option<PretrainingStyle>,
     /// Later blends of the training split, in ascending order of `start`.
     pub stages: Vec<Stage>,
     /// Validation and test read every source once, whatever the weights and `num_samples` say.
@@ -139,6 +151,7 @@ impl Default for PretrainingOptions {
             seed: 1234,
             num_samples: [None; 3],
             order: Order::default(),
+            style: None,
             stages: Vec::new(),
             full_validation: false,
             cache_dir: None,

@@ -12,7 +12,7 @@ use trainio_tokenizer::Tokenizer;
 use crate::assemble::assemble;
 use crate::recipe::{Recipe, open_corpora};
 use crate::vocabulary::TokenizerSpec;
-use crate::{Blend, Dataset, Identity, LeftOut, TokenSplit};
+use crate::{Blend, Dataset, Identity, LeftOut, PretrainingStyle, TokenSplit};
 
 /// One split of a blend of token files. Clones, threads and forked processes share its memory maps.
 pub type PretrainingDataset = Blend<TokenSplit>;
@@ -38,6 +38,17 @@ impl PretrainingDataset {
         &self.sources[0].dataset.recipe
     }
 
+    /// The style of samples, if it is not megatron-core's.
+    pub fn style(&self) -> Option<PretrainingStyle> {
+        self.recipe().style
+    }
+
+    /// Whether the documents of a batch are sequences of their own in one row, as in a batch of
+    /// packs in the `hf` style.
+    pub fn is_flattened(&self) -> bool {
+        self.recipe().objective.is_flattened(self.style())
+    }
+
     /// Loads the tokenizer that was named, else the one recorded with the corpus, if there is one.
     pub fn tokenizer(&self) -> Option<Result<Tokenizer>> {
         self.recipe().tokenizer.as_ref().map(TokenizerSpec::load)
@@ -46,7 +57,7 @@ impl PretrainingDataset {
     /// A corpus that does not suit the options should fail at once, not in the first step.
     pub(crate) fn try_first_sample(&self) -> Result<()> {
         let Some(objective) = self.recipe().objective.for_trial() else { return Ok(()) };
-        objective.batch(&self.recipe().vocabulary, &self.read(&[0])?).map(drop)
+        objective.batch(&self.recipe().vocabulary, self.style(), &self.read(&[0])?).map(drop)
     }
 
     /// Warnings to show before training: options that have no effect, and any cause that leaves 1%

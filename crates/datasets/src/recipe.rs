@@ -11,12 +11,12 @@ use trainio_core::{Progress, Result, Unit};
 use trainio_store::Location;
 use trainio_token_files::indexed::TokenFile;
 
-use crate::Order;
 use crate::corpus::Corpus;
 use crate::objective::Objective;
 use crate::paths::Mix;
 use crate::split::{Share, Split};
 use crate::vocabulary::{TokenizerSpec, Vocabulary};
+use crate::{Order, PretrainingStyle};
 
 /// The shards of each source, by the name that the user gave it.
 pub(crate) type Shards = BTreeMap<String, Vec<Location>>;
@@ -32,6 +32,8 @@ pub(crate) struct Recipe {
     pub order: Order,
     pub seed: u64,
     pub objective: Objective,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub style: Option<PretrainingStyle>,
     pub vocabulary: Arc<Vocabulary>,
     pub vocab_size: Option<u32>,
     pub tokenizer: Option<TokenizerSpec>,

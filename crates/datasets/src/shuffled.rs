@@ -10,7 +10,7 @@ use trainio_shuffle::EpochOrder;
 use trainio_shuffle::keyed::Key;
 use trainio_store::Prefetch;
 
-use crate::{Batch, Dataset, Identity, Provenance, SourceSummary, Traits, stable};
+use crate::{Batch, Dataset, Identity, Measure, Provenance, SourceSummary, Traits, stable};
 
 /// Shuffled epochs of a dataset. Without a length, it passes the dataset through unchanged, and a
 /// loader makes the epochs.
@@ -90,6 +90,10 @@ impl<D: Dataset> Dataset for Shuffled<D> {
 
     fn collate(&self, samples: Vec<Sample>) -> Result<Batch> {
         self.inner.collate(samples)
+    }
+
+    fn measure(&self, sample: Sample) -> Result<Measure> {
+        self.inner.measure(sample)
     }
 
     fn prefetch(&self, numbers: &[u64]) -> Prefetch {

@@ -16,7 +16,7 @@ use crate::order::{Extent, Located, Samples, Shape, WindowShape};
 use crate::recipe::Recipe;
 use crate::split::Split;
 use crate::stable::Purpose;
-use crate::{Batch, Dataset, Identity, LeftOut, Order, Provenance, SourceSummary, Traits};
+use crate::{Batch, Dataset, Identity, LeftOut, Measure, Order, Provenance, SourceSummary, Traits};
 use crate::{megatron, stable};
 
 /// This many samples are located and prefetched before any is read, so their cache misses overlap.
@@ -114,6 +114,8 @@ impl Dataset for TokenSplit {
             is_for_evaluation: self.recipe.split != Split::Train,
             has_megatron_order: self.recipe.order == Order::Megatron,
             is_remote: self.corpus.is_remote(),
+            fixed_counts: self.recipe.objective.fixed_counts(self.recipe.split, self.recipe.style),
+            has_fixed_cost: self.recipe.objective.has_fixed_cost(self.recipe.style),
             ..Traits::default()
         }
     }
@@ -135,7 +137,11 @@ impl Dataset for TokenSplit {
     }
 
     fn collate(&self, samples: Vec<Sample>) -> Result<Batch> {
-        self.recipe.objective.batch(&self.recipe.vocabulary, &samples)
+        self.recipe.objective.batch(&self.recipe.vocabulary, self.recipe.style, &samples)
+    }
+
+    fn measure(&self, sample: Sample) -> Result<Measure> {
+        self.recipe.objective.measure(&self.recipe.vocabulary, self.recipe.style, sample)
     }
 
     fn prefetch(&self, numbers: &[u64]) -> Prefetch {

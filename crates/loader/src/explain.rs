@@ -9,7 +9,7 @@ use trainio_datasets::{Dataset, RowOrigin};
 use trainio_tokenizer::Tokenizer;
 
 use crate::run_file::training_split;
-use crate::{Cursor, Data, LoaderOptions, RunFile, Sampler, Splits};
+use crate::{Cursor, Data, LoaderOptions, RunFile, Sampler, Splits, balance};
 
 /// A whole step is held in memory, so these bound its size. Both exceed any published run's.
 const MAX_PASSAGES: u64 = 1 << 20;
@@ -117,11 +117,20 @@ fn trace(
     let global_batch_size = schedule.size_at(consumed);
     // Check early: each sample has a passage, and even assigning that many would take seconds.
     check_size(step, global_batch_size, 0)?;
+    let mut dealt = None;
+    if options.balance && balance::is_useful(dataset, &sampler) {
+        progress.begin("measuring samples", Some(global_batch_size), Unit::Items);
+        let on_read = |count| progress.advance(count as u64);
+        dealt = balance::read_and_deal(dataset, &mut sampler, consumed, on_read)?;
+    }
     progress.begin("reading samples", Some(global_batch_size), Unit::Items);
     let (mut samples, mut num_passages, mut num_tokens) = (Vec::new(), 0, 0);
     for micro_batch in 0..sampler.num_micro_batches(consumed) {
         for dp_rank in 0..sampler.dp_size() {
-            let numbers = sampler.samples(Cursor { consumed, micro_batch }, dp_rank);
+            let numbers = match &dealt {
+                Some(dealt) => dealt[dp_rank as usize][micro_batch as usize].clone(),
+                None => sampler.samples(Cursor { consumed, micro_batch }, dp_rank),
+            };
             for sample in numbers.into_iter().flatten() {
                 let found = sample_origin(dataset, sample)?;
                 num_passages += found.documents.len() as u64;

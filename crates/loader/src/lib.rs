@@ -20,6 +20,7 @@
 //! # Ok(()) }
 //! ```
 
+mod balance;
 mod explain;
 pub mod fork;
 mod loader;
@@ -31,6 +32,7 @@ mod run_file;
 mod sampler;
 mod schedule;
 mod state;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod timeline;

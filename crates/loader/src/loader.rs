@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use serde_json::Value;
 use trainio_core::{Error, Result};
-use trainio_datasets::{Batch, Dataset, check_same};
+use trainio_datasets::{Batch, Counts, Dataset, check_same};
 
 use crate::prefetch::Prefetcher;
 use crate::state::Saved;
+use crate::survey::{Step, Survey};
 use crate::window::Window;
-use crate::{Cursor, LoaderOptions, Sampler, Samples, State};
+use crate::{Cursor, LoaderOptions, Sampler, Samples, State, balance};
 
 const DEFAULT_NUM_WORKERS: usize = 2;
 const DEFAULT_PREFETCH: usize = 32;
@@ -42,7 +43,7 @@ pub enum Next {
 
 /// The batches in flight, from the loader's cursor up to `cursor`.
 struct Ahead {
-    prefetcher: Prefetcher,
+    prefetcher: Prefetcher<Batch>,
     cursor: Cursor,
     /// How many of these batches the prefetcher has been asked to build.
     num_batches: usize,
@@ -61,8 +62,15 @@ pub struct Loader {
     num_workers: usize,
     prefetch: usize,
     cursor: Cursor,
+    /// The [position](Sampler::position) at which the current pass ends.
     end_of_pass: u64,
+    /// Whether every pass is as long as the first, as [`Self::set_epoch`] arranges.
+    has_equal_passes: bool,
+    /// The samples before the step of the micro batch that was served last, since any move.
+    served_step: Option<u64>,
+    is_balanced: bool,
     ahead: Option<Ahead>,
+    survey: Option<Survey>,
 }
 
 impl Loader {
@@ -79,6 +87,7 @@ impl Loader {
         let num_workers = options.num_workers.unwrap_or(DEFAULT_NUM_WORKERS);
         let num_workers = num_workers.min(num_cores).min(prefetch);
         Ok(Self {
+            is_balanced: options.balance && balance::is_useful(&*dataset, &sampler),
             original: dataset.clone(),
             dataset,
             options: options.clone(),
@@ -88,7 +97,10 @@ impl Loader {
             prefetch: if num_workers == 0 { 1 } else { prefetch },
             cursor: Cursor::default(),
             end_of_pass: 0,
+            has_equal_passes: false,
+            served_step: None,
             ahead: None,
+            survey: None,
         })
     }
 
@@ -109,10 +121,50 @@ impl Loader {
 
     /// The number of micro batches in a pass that begins now.
     pub fn len_of_pass(&self) -> Result<u64> {
-        let Cursor { consumed, micro_batch } = self.start_of_pass();
-        self.sampler.check_position(consumed)?;
-        let num_samples = self.sampler.end_of_pass(consumed) - consumed;
-        Ok(num_samples / self.sampler.round_size() - micro_batch)
+        let start = self.start_of_pass();
+        self.sampler.check_position(start.consumed)?;
+        Ok((self.end_of_pass_from(start) - self.sampler.position(start))
+            / self.sampler.round_size())
+    }
+
+    fn end_of_pass_from(&self, start: Cursor) -> u64 {
+        if !self.has_equal_passes || self.sampler.end().is_some() {
+            return self.sampler.end_of_pass(start.consumed);
+        }
+        let position = self.sampler.position(start);
+        let end = (position + 1).next_multiple_of(self.sampler.end_of_pass(0));
+        position + (end - position).next_multiple_of(self.sampler.round_size())
+    }
+
+    /// Makes every pass as long as the first, and moves forward to the start of pass `epoch`.
+    ///
+    /// This is for a trainer that asks for the length once, and finds its place from a step
+    /// number. The stream of samples stays the same.
+    pub fn set_epoch(&mut self, epoch: u64) -> Result<()> {
+        self.has_equal_passes = true;
+        let start = self.sampler.end_of_pass(0).saturating_mul(epoch);
+        let num_samples = start.saturating_sub(self.sampler.position(self.cursor));
+        match num_samples.div_ceil(self.sampler.round_size()) {
+            count if count > 0 && !self.sampler.is_evaluation() => self.skip(count),
+            _ => Ok(()),
+        }
+    }
+
+    /// Goes past `count` micro batches without building them, at most to the end of the stream.
+    pub fn skip(&mut self, count: u64) -> Result<()> {
+        let Cursor { consumed, .. } = self.cursor;
+        let num_samples = count.saturating_mul(self.sampler.round_size());
+        let mut position = self.sampler.position(self.cursor).saturating_add(num_samples);
+        if self.sampler.end().is_some() {
+            position = position.min(self.sampler.end_of_pass(consumed));
+        } else {
+            self.sampler.check_position(consumed)?;
+            self.sampler.check_position(position)?;
+        }
+        let consumed = self.sampler.schedule().round_down(consumed, position);
+        let micro_batch = (position - consumed) / self.sampler.round_size();
+        self.move_to(Cursor { consumed, micro_batch });
+        Ok(())
     }
 
     /// Begins a pass, which lasts to the end of the stream or of the epoch.
@@ -144,7 +196,7 @@ impl Loader {
     /// timeout this does not wait, build or fetch, so it can stay pending until a call with a
     /// longer one. An error leaves the position unchanged, so the next call retries.
     pub fn next(&mut self, patience: Duration) -> Result<Next> {
-        if self.cursor.consumed >= self.end_of_pass {
+        if self.sampler.position(self.cursor) >= self.end_of_pass {
             return Ok(Next::End);
         }
         // `ahead` is put back only on success, so an error or a panic discards prefetched batches.
@@ -155,6 +207,14 @@ impl Loader {
             num_batches: 0,
             window: self.dataset.traits().is_remote.then(|| Window::new(FIRST_WINDOW)),
         });
+        // With nothing in flight, there is nothing to do but wait for the deal of this step.
+        if self.is_balanced
+            && ahead.cursor == self.cursor
+            && self.measured(self.cursor.consumed, patience, |_| ())?.is_none()
+        {
+            self.ahead = Some(ahead);
+            return Ok(Next::Pending);
+        }
         let mut max_batches = self.prefetch;
         if let Some(window) = &mut ahead.window {
             let is_unfilled = window.has_room() && self.sampler.has_step(ahead.cursor.consumed);
@@ -182,6 +242,10 @@ impl Loader {
         if let Some(window) = &mut ahead.window {
             window.pop();
         }
+        if let Some(survey) = &mut self.survey {
+            survey.forget_before(self.cursor.consumed);
+        }
+        self.served_step = Some(self.cursor.consumed);
         self.cursor = self.sampler.after(self.cursor);
         self.ahead = self.sampler.has_step(self.cursor.consumed).then_some(ahead);
         Ok(Next::Ready(ready))
@@ -203,13 +267,72 @@ impl Loader {
         }
     }
 
-    /// Returns the micro batch at `cursor` and advances it, or `None` at the end of the stream.
+    /// Returns the micro batch at `cursor` and advances it. That is `None` at the end of the
+    /// stream, and in a step that is still to be dealt.
     fn take_samples(&mut self, cursor: &mut Cursor) -> Option<Samples> {
-        self.sampler.has_step(cursor.consumed).then(|| {
-            let samples = self.sampler.samples(*cursor, self.dp_rank);
-            *cursor = self.sampler.after(*cursor);
-            samples
-        })
+        if !self.sampler.has_step(cursor.consumed) {
+            return None;
+        }
+        let mut samples = None;
+        if self.is_balanced {
+            let survey = self.survey.as_mut().filter(|it| it.reaches(cursor.consumed))?;
+            let step = survey.step(cursor.consumed, Duration::ZERO)?.as_ref().ok()?;
+            samples = step.dealt.as_ref().map(|dealt| dealt[cursor.micro_batch as usize].clone());
+        }
+        let samples = samples.unwrap_or_else(|| self.sampler.samples(*cursor, self.dp_rank));
+        *cursor = self.sampler.after(*cursor);
+        Some(samples)
+    }
+
+    /// A part of the step after `consumed` samples, if that is measured within `patience`.
+    fn measured<T>(
+        &mut self,
+        consumed: u64,
+        patience: Duration,
+        part: impl FnOnce(&Step) -> T,
+    ) -> Result<Option<T>> {
+        // The survey is put back only on success, so after an error the step is read again.
+        let running = self.survey.take().filter(|survey| survey.reaches(consumed));
+        let mut survey = running.unwrap_or_else(|| {
+            let (dataset, sampler) = (self.dataset.clone(), self.sampler.clone());
+            let dp_rank = self.is_balanced.then_some(self.dp_rank);
+            Survey::start(dataset, sampler, consumed, dp_rank, self.num_workers)
+        });
+        let step = survey.step(consumed, patience).map(|step| step.as_ref().map_err(Error::clone));
+        let found = step.transpose()?.map(part);
+        self.survey = Some(survey);
+        Ok(found)
+    }
+
+    /// The samples before the step of the micro batch that was served last. After a move, and
+    /// before any batch, that is the next step. It is `None` if there is no such step.
+    fn current_step(&self) -> Result<Option<u64>> {
+        if self.served_step.is_none() {
+            self.sampler.check_position(self.cursor.consumed)?;
+        }
+        let consumed = self.served_step.unwrap_or(self.cursor.consumed);
+        Ok(self.sampler.has_step(consumed).then_some(consumed))
+    }
+
+    /// The samples of all ranks in the step of the micro batch that was served last, or before any
+    /// in the next step. They are in the order of the stream, without padding.
+    pub fn step_samples(&mut self) -> Result<Vec<u64>> {
+        let samples = self.current_step()?.map(|consumed| self.sampler.step(consumed));
+        Ok(samples.into_iter().flatten().flatten().collect())
+    }
+
+    /// The counts of the [samples of the step](Self::step_samples), if they are ready within the
+    /// timeout `patience`. From the first call on, the coming steps are counted ahead.
+    pub fn step_counts(&mut self, patience: Duration) -> Result<Option<Counts>> {
+        let Some(consumed) = self.current_step()? else { return Ok(Some(Counts::default())) };
+        let Some(each) = self.dataset.traits().fixed_counts else {
+            return self.measured(consumed, patience, |step| step.counts);
+        };
+        let num_samples = match self.sampler.is_evaluation() {
+            true => self.step_samples()?.len() as u64,
+            false => self.sampler.schedule().size_at(consumed),
+        };
+        Ok(Some(each * num_samples))
     }
 
     /// Goes to the step that starts after `consumed` samples, and begins a pass there.
@@ -220,20 +343,22 @@ impl Loader {
         }
         self.sampler.check_position(consumed)?;
         self.move_to(Cursor { consumed, micro_batch: 0 });
+        self.served_step = None;
         Ok(())
     }
 
     fn move_to(&mut self, cursor: Cursor) {
         if cursor != self.cursor {
-            self.ahead = None;
+            self.stop_threads();
+            self.served_step = None;
         }
         self.cursor = cursor;
-        self.end_of_pass = self.sampler.end_of_pass(cursor.consumed);
+        self.end_of_pass = self.end_of_pass_from(cursor);
     }
 
     /// Stops the threads and frees what they have built. The next batch starts them again.
     pub fn stop_threads(&mut self) {
-        self.ahead = None;
+        (self.ahead, self.survey) = (None, None);
     }
 
     /// The position after the last global batch that was fully consumed.

@@ -38,6 +38,8 @@ pub struct LoaderOptions {
     pub dp_size: Option<u64>,
     /// How samples are divided among the ranks.
     pub sampler: SamplerKind,
+    /// Deals the samples of each step to the ranks by their cost. The steps stay the same.
+    pub balance: bool,
     /// Every pass gives every sample once. The default is true for validation and test splits,
     /// and for the validation file of a packing job.
     pub evaluation: Option<bool>,

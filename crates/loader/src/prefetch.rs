@@ -1,7 +1,8 @@
 //! Builds batches ahead on threads, and hands them out in the order in which they were asked for.
 //!
 //! A caller that would have to wait builds a batch itself, so no core idles and a loader without
-//! threads needs no other path. Threads are never joined: dropping the queue cannot block.
+//! threads needs no other path. Threads are never joined: dropping the queue cannot block. The
+//! measures of a step's samples are worked out ahead in the same way.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -17,33 +18,49 @@ use crate::{Samples, fork};
 /// Large batches, such as those with attention masks, are built less far ahead.
 const MAX_BYTES_AHEAD: usize = 256 << 20;
 
-pub(crate) struct Prefetcher {
-    shared: Arc<Shared>,
+/// What can be built ahead from the samples of a dataset.
+pub(crate) trait Product: Sized + Send + 'static {
+    fn build(dataset: &dyn Dataset, samples: &[Option<u64>]) -> Result<Self>;
+    fn num_bytes(&self) -> usize;
+}
+
+impl Product for Batch {
+    fn build(dataset: &dyn Dataset, samples: &[Option<u64>]) -> Result<Self> {
+        dataset.batch(samples)
+    }
+
+    fn num_bytes(&self) -> usize {
+        Batch::num_bytes(self)
+    }
+}
+
+pub(crate) struct Prefetcher<T> {
+    shared: Arc<Shared<T>>,
     process_id: u32,
     has_threads: bool,
 }
 
-struct Shared {
+struct Shared<T> {
     dataset: Arc<dyn Dataset>,
-    queue: Mutex<Queue>,
+    queue: Mutex<Queue<T>>,
     has_work: Condvar,
     has_batch: Condvar,
 }
 
-type Built = thread::Result<(Samples, Result<Batch>)>;
+type Built<T> = thread::Result<(Samples, Result<T>)>;
 
-struct Queue {
+struct Queue<T> {
     /// Requests that nobody has started. They follow those in `started`.
     waiting: VecDeque<Samples>,
     /// `None` while the batch is being built.
-    started: VecDeque<Option<Built>>,
+    started: VecDeque<Option<Built<T>>>,
     num_taken: u64,
     /// The size of the largest batch so far.
     batch_bytes: Option<usize>,
     is_closed: bool,
 }
 
-impl Queue {
+impl<T> Queue<T> {
     fn can_start(&self) -> bool {
         let max_started = self.batch_bytes.map_or(0, |bytes| MAX_BYTES_AHEAD / bytes.max(1));
         !self.waiting.is_empty() && self.started.len() < max_started.max(2)
@@ -57,15 +74,17 @@ impl Queue {
     }
 }
 
-impl Shared {
-    fn lock(&self) -> MutexGuard<'_, Queue> {
+impl<T> Shared<T> {
+    fn lock(&self) -> MutexGuard<'_, Queue<T>> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
 
+impl<T: Product> Shared<T> {
     /// Builds a batch, and returns whether it is the oldest, which the caller may be waiting for.
     fn build(&self, ticket: u64, samples: Samples) -> bool {
         // A panic goes to the caller that takes this batch, which would otherwise wait forever.
-        let batch = catch_unwind(AssertUnwindSafe(|| self.dataset.batch(&samples)));
+        let batch = catch_unwind(AssertUnwindSafe(|| T::build(&*self.dataset, &samples)));
         let mut queue = self.lock();
         if let Ok(Ok(batch)) = &batch {
             queue.batch_bytes = queue.batch_bytes.max(Some(batch.num_bytes()));
@@ -77,7 +96,7 @@ impl Shared {
 
     fn work(&self) {
         loop {
-            let is_idle = |queue: &mut Queue| !queue.is_closed && !queue.can_start();
+            let is_idle = |queue: &mut Queue<T>| !queue.is_closed && !queue.can_start();
             let queue = self.has_work.wait_while(self.lock(), is_idle);
             let mut queue = queue.unwrap_or_else(PoisonError::into_inner);
             let Some((ticket, samples)) = queue.start() else { return };
@@ -89,7 +108,7 @@ impl Shared {
     }
 }
 
-impl Prefetcher {
+impl<T: Product> Prefetcher<T> {
     pub(crate) fn start(dataset: Arc<dyn Dataset>, num_threads: usize) -> Self {
         let queue = Mutex::new(Queue {
             waiting: VecDeque::new(),
@@ -109,11 +128,6 @@ impl Prefetcher {
         Self { shared, process_id: process::id(), has_threads: num_threads > 0 }
     }
 
-    /// Whether this is a forked copy, which has no threads and must not be used.
-    pub(crate) fn is_inherited(&self) -> bool {
-        self.process_id != process::id()
-    }
-
     pub(crate) fn request(&self, batches: Vec<Samples>) {
         self.shared.lock().waiting.extend(batches);
         // Waking costs a system call even if nobody waits.
@@ -123,7 +137,7 @@ impl Prefetcher {
     }
 
     /// The oldest requested batch, or `None` if the timeout `patience` expires first.
-    pub(crate) fn take(&self, patience: Duration) -> Option<(Samples, Result<Batch>)> {
+    pub(crate) fn take(&self, patience: Duration) -> Option<(Samples, Result<T>)> {
         let mut began = None;
         let mut queue = self.shared.lock();
         loop {
@@ -152,7 +166,14 @@ impl Prefetcher {
     }
 }
 
-impl Drop for Prefetcher {
+impl<T> Prefetcher<T> {
+    /// Whether this is a forked copy, which has no threads and must not be used.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.process_id != process::id()
+    }
+}
+
+impl<T> Drop for Prefetcher<T> {
     fn drop(&mut self) {
         if self.is_inherited() {
             // The parent's threads may have been changing the queue, so it is never touched.

@@ -234,6 +234,11 @@ impl Sampler {
         }
     }
 
+    /// The samples that all ranks together have been served at `cursor`.
+    pub(crate) fn position(&self, Cursor { consumed, micro_batch }: Cursor) -> u64 {
+        consumed + micro_batch * self.round_size()
+    }
+
     /// The position after `cursor`.
     pub fn after(&self, Cursor { consumed, micro_batch }: Cursor) -> Cursor {
         let size = self.schedule.size_at(consumed);
@@ -248,7 +253,7 @@ impl Sampler {
     pub fn samples(&mut self, cursor: Cursor, dp_rank: u64) -> Samples {
         let Self { num_samples, micro_batch_size, dp_size, is_strided, .. } = *self;
         let epoch_size = self.epoch_size();
-        let round = cursor.consumed + cursor.micro_batch * self.round_size();
+        let round = self.position(cursor);
         let (first, stride) =
             if is_strided { (dp_rank, dp_size) } else { (dp_rank * micro_batch_size, 1) };
         let positions = (0..micro_batch_size).map(|row| round + first + row * stride);
@@ -271,6 +276,27 @@ impl Sampler {
                 rows.iter().map(|&row| Some(dp_rank * block_size + u64::from(row))).collect()
             }
         }
+    }
+
+    /// The samples of all ranks in the step after `consumed`, in the order of the stream.
+    pub fn step(&mut self, consumed: u64) -> Samples {
+        let takes_turns = match self.stream {
+            Stream::Cyclic { .. } => true,
+            Stream::Evaluation => false,
+            _ => self.is_strided,
+        };
+        let mut step = Vec::new();
+        for micro_batch in 0..self.num_micro_batches(consumed) {
+            let cursor = Cursor { consumed, micro_batch };
+            let round: Vec<_> = (0..self.dp_size).map(|rank| self.samples(cursor, rank)).collect();
+            if takes_turns {
+                let rows = 0..self.micro_batch_size as usize;
+                step.extend(rows.flat_map(|row| round.iter().map(move |samples| samples[row])));
+            } else {
+                step.extend(round.into_iter().flatten());
+            }
+        }
+        step
     }
 
     /// Micro batch `number` of an evaluation, counted over all ranks. The mean loss over padding

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use trainio_core::Silent;
@@ -64,6 +65,16 @@ impl Pretraining {
         batch_to_python(this.py(), batch.or_raise()?, None)
     }
 
+    #[getter]
+    fn style(&self) -> Option<String> {
+        self.0.style().map(|style| style.to_string())
+    }
+
+    #[getter]
+    fn is_flattened(&self) -> bool {
+        self.0.is_flattened()
+    }
+
     fn identity<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         to_python(py, &self.0.identity())
     }
@@ -106,9 +117,22 @@ fn reopen(py: Python<'_>, saved: &str) -> PyResult<Py<Pretraining>> {
     Pretraining::wrap(py, run_job(py, |progress| PretrainingDataset::reopen(saved, progress))?)
 }
 
+#[pyfunction]
+fn flatten<'py>(
+    ids: PyReadonlyArray1<'py, i64>,
+    labels: PyReadonlyArray1<'py, i64>,
+    positions: PyReadonlyArray1<'py, i64>,
+    wrap: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyDict>> {
+    let [ids, labels, positions] = [ids, labels, positions].map(|it| it.as_array().to_vec());
+    let batch = trainio_datasets::flatten(ids, labels, positions).or_raise()?;
+    batch_to_python(wrap.py(), batch, Some(wrap))
+}
+
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Dataset>()?;
     module.add_class::<Pretraining>()?;
     module.add_function(wrap_pyfunction!(build, module)?)?;
+    module.add_function(wrap_pyfunction!(flatten, module)?)?;
     module.add_function(wrap_pyfunction!(reopen, module)?)
 }

@@ -120,6 +120,21 @@ impl Loader {
         self.briefly(py, |it| it.last_samples.clone())
     }
 
+    fn step_samples(&self, py: Python<'_>) -> PyResult<Vec<u64>> {
+        self.detached(py, |it| it.loader.step_samples()).or_raise()
+    }
+
+    fn step_counts(&self, py: Python<'_>) -> PyResult<(u64, u64, u64, u64)> {
+        let mut counts = self.briefly(py, |it| it.loader.step_counts(Duration::ZERO));
+        loop {
+            if let Some(it) = counts.or_raise()? {
+                return Ok((it.num_trained_tokens, it.num_tokens, it.num_samples, it.num_pairs));
+            }
+            py.check_signals()?;
+            counts = self.detached(py, |it| it.loader.step_counts(PATIENCE));
+        }
+    }
+
     fn len_of_pass(&self, py: Python<'_>) -> PyResult<u64> {
         self.briefly(py, |it| it.loader.len_of_pass()).or_raise()
     }
@@ -148,6 +163,15 @@ impl Loader {
     fn seek(&self, py: Python<'_>, consumed: &Bound<'_, PyAny>) -> PyResult<()> {
         let consumed = from_python(consumed)?;
         self.briefly(py, |it| it.loader.seek(consumed)).or_raise()
+    }
+
+    fn skip(&self, py: Python<'_>, count: u64) -> PyResult<()> {
+        self.briefly(py, |it| it.loader.skip(count)).or_raise()
+    }
+
+    fn set_epoch(&self, py: Python<'_>, epoch: &Bound<'_, PyAny>) -> PyResult<()> {
+        let epoch = from_python(epoch)?;
+        self.briefly(py, |it| it.loader.set_epoch(epoch)).or_raise()
     }
 
     fn stop_threads(&self, py: Python<'_>) {

@@ -10,7 +10,9 @@ use trainio_core::display::{counted, grouped};
 use trainio_core::{Error, ErrorKind, Progress, Result, Sample};
 use trainio_store::{Fingerprint, Prefetch};
 
-use crate::{Batch, Dataset, Field, Identity, Provenance, SourceSummary, Traits, megatron, stable};
+use crate::{
+    Batch, Dataset, Field, Identity, Measure, Provenance, SourceSummary, Traits, megatron, stable,
+};
 
 /// A blend of datasets that have the same settings. Clones share the sources.
 pub struct Blend<D> {
@@ -136,6 +138,10 @@ impl<D: Dataset + 'static> Dataset for Blend<D> {
         let mut batch = self.sources[0].dataset.collate(samples)?;
         batch.fields.extend(sources);
         Ok(batch)
+    }
+
+    fn measure(&self, sample: Sample) -> Result<Measure> {
+        self.sources[0].dataset.measure(sample)
     }
 
     fn prefetch(&self, numbers: &[u64]) -> Prefetch {

@@ -6,7 +6,8 @@ use trainio_core::{Result, Sample};
 use super::draws::Disguise;
 use super::masking::{Masker, Masking};
 use super::{
-    Draws, extend_padded, extend_widened, megatron_pad, open_row, replace_with_zero, room_for,
+    Draws, NO_LOSS, extend_padded, extend_widened, megatron_pad, open_row, replace_with_zero,
+    room_for,
 };
 use crate::order::RowShape;
 use crate::vocabulary::Vocabulary;
@@ -27,7 +28,13 @@ impl Bert {
         self.masking.row_shape(self.seq_length - 3, 1 + u32::from(self.classification_head))
     }
 
-    pub(crate) fn batch(&self, vocabulary: &Vocabulary, samples: &[Sample]) -> Result<Batch> {
+    pub(crate) fn batch(
+        &self,
+        vocabulary: &Vocabulary,
+        is_hf: bool,
+        samples: &[Sample],
+    ) -> Result<Batch> {
+        let no_loss = if is_hf { NO_LOSS } else { -1 };
         let (count, length) = (samples.len(), self.seq_length as usize);
         let shape = [count, length];
         let (mut tokens, mut types, mut labels) =
@@ -44,7 +51,7 @@ impl Bert {
             let (mut segments, is_swapped) =
                 self.split(&sample.ids, &sample.ends, vocabulary, &mut draws);
             let is_padding = sample.is_padding();
-            is_random.push(if is_padding { -1 } else { is_swapped.into() });
+            is_random.push(if is_padding { no_loss } else { is_swapped.into() });
             truncated.push((sample.ids.len() > target as usize).into());
             trim(&mut segments, target as usize, &mut draws);
 
@@ -59,7 +66,7 @@ impl Bert {
             }
             types.resize(start + ids.len(), 1);
 
-            labels.resize(start + length, -1);
+            labels.resize(start + length, no_loss);
             loss_mask.resize(start + length, 0);
             let mut predict = |position: usize, id: i64| {
                 if !is_padding {
@@ -81,7 +88,7 @@ impl Bert {
             });
             masker.permute(&mut ids, draws, predict);
 
-            if is_megatron {
+            if is_megatron && !is_hf {
                 // Megatron fills both masks with the pad id itself, which is right only for 0.
                 let pad = megatron_pad(self.pad);
                 extend_padded(&mut tokens, &ids, length, pad);
@@ -99,6 +106,17 @@ impl Bert {
         }
 
         let mut batch = Batch::default();
+        if is_hf {
+            batch.push("input_ids", Field::I64(tokens, shape.into()));
+            batch.push("token_type_ids", Field::I64(types, shape.into()));
+            batch.push("attention_mask", Field::I64(padding_mask, shape.into()));
+            batch.push("labels", Field::I64(labels, shape.into()));
+            if self.classification_head {
+                // In transformers too, 0 says that the second segment follows the first.
+                batch.push("next_sentence_label", Field::I64(is_random, [count].into()));
+            }
+            return Ok(batch);
+        }
         batch.push("text", Field::I64(tokens, shape.into()));
         batch.push("types", Field::I64(types, shape.into()));
         batch.push("labels", Field::I64(labels, shape.into()));

@@ -95,7 +95,11 @@ impl Objective {
         notes: &mut Vec<String>,
     ) -> Result<(Self, Vocabulary)> {
         if options.kind == Kind::Gpt {
-            return Ok((Self::Gpt(gpt(options, tokenizers, notes)?), Vocabulary::default()));
+            let gpt = gpt(options, tokenizers, notes)?;
+            if options.style.is_some() {
+                gpt.check_hf()?;
+            }
+            return Ok((Self::Gpt(gpt), Vocabulary::default()));
         }
         let tokenizer = tokenizers.require(&format!("masking for `{}`", options.kind))?;
         let ids = special_ids(options, Some(&tokenizer));
@@ -108,7 +112,7 @@ impl Objective {
         let pad = if options.order == Order::Megatron { unambiguous_pad(&ids) } else { ids.pad };
         if options.kind == Kind::Bert {
             need("cls", ids.cls).and(need("sep", ids.sep))?;
-            if options.order == Order::Megatron && pad != Some(0) {
+            if options.order == Order::Megatron && pad != Some(0) && options.style.is_none() {
                 notes.push(
                     "the pad id is not 0, so in Megatron's order `padding_mask` and `types` are \
                      wrong on padding, as they are in Megatron"

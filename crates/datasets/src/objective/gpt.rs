@@ -4,9 +4,10 @@ use serde::{Deserialize, Serialize};
 use trainio_core::{Result, Sample};
 
 use super::{extend_widened, replace_with_zero, room_for};
+use crate::measure::cost_of;
 use crate::order::WindowShape;
 use crate::split::Split;
-use crate::{Batch, Field};
+use crate::{Batch, Counts, Field, Measure};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Gpt {
@@ -31,6 +32,51 @@ impl Gpt {
             overlap: self.add_extra_token_to_sequence.into(),
             keeps_partial: split == Split::Validation
                 && !self.drop_last_partial_validation_sequence,
+        }
+    }
+
+    /// Whether attention stays within each document.
+    pub(crate) fn separates_documents(&self) -> bool {
+        self.inter_document_masking || (self.reset_attention_mask && self.create_attention_mask)
+    }
+
+    /// Whether predicting `target` after `input` has a loss.
+    pub(super) fn is_trained(&self, input: u32, target: u32) -> bool {
+        !(self.eod_mask_loss && Some(input) == self.eod) && Some(target) != self.pad
+    }
+
+    /// Where attention starts afresh in the inputs of a window, in ascending order.
+    pub(super) fn document_starts(&self, sample: &Sample) -> Vec<usize> {
+        let (length, mut starts) = (self.seq_length as usize, Vec::new());
+        if self.inter_document_masking {
+            find_stored_ends(sample, length, &mut starts);
+        } else if self.separates_documents() {
+            let inputs = (1..length).zip(&sample.ids);
+            starts.extend(inputs.filter(|&(_, &id)| Some(id) == self.eod).map(|(end, _)| end));
+        }
+        starts
+    }
+
+    /// The tokens of a window that the model reads, out of the `num_stored` that it holds.
+    fn num_inputs(&self, num_stored: usize, is_hf: bool) -> usize {
+        if is_hf { num_stored } else { num_stored.min(self.seq_length as usize) }
+    }
+
+    /// The counts of every window, if all are full and no token takes a loss away.
+    pub(crate) fn fixed_counts(&self, split: Split, is_hf: bool) -> Option<Counts> {
+        let WindowShape { seq_length, overlap, keeps_partial } = self.shape(split);
+        let num_stored = (seq_length + overlap) as usize;
+        (!keeps_partial && !self.eod_mask_loss && self.pad.is_none())
+            .then(|| Counts::of_one(num_stored - 1, self.num_inputs(num_stored, is_hf)))
+    }
+
+    pub(crate) fn measure(&self, sample: &Sample, is_hf: bool) -> Measure {
+        let pairs = sample.ids.iter().zip(sample.ids.iter().skip(1));
+        let num_trained = pairs.filter(|&(&input, &target)| self.is_trained(input, target)).count();
+        let starts = self.document_starts(sample);
+        Measure {
+            counts: Counts::of_one(num_trained, self.num_inputs(sample.ids.len(), is_hf)),
+            cost: cost_of(segments(&starts, self.seq_length as usize).map(|it| it.len())),
         }
     }
 
@@ -110,7 +156,10 @@ impl Gpt {
 }
 
 /// `0..length`, cut at each of `ends`.
-fn segments(ends: &[usize], length: usize) -> impl Iterator<Item = std::ops::Range<usize>> {
+pub(super) fn segments(
+    ends: &[usize],
+    length: usize,
+) -> impl Iterator<Item = std::ops::Range<usize>> {
     let mut start = 0;
     ends.iter().copied().chain([length]).map(move |end| std::mem::replace(&mut start, end)..end)
 }

@@ -4,19 +4,22 @@ mod bert;
 mod configure;
 mod draws;
 mod gpt;
+mod gpt_hf;
 mod masking;
 mod t5;
 
 use serde::{Deserialize, Serialize};
 use trainio_core::{Error, Result, Sample};
 use trainio_shuffle::{NumpyRandom, StableRandom};
+use trainio_token_files::packed::IGNORED_LABEL;
 
 pub(crate) use self::configure::check_options;
 use self::draws::Draws;
-use crate::Batch;
+pub use self::gpt_hf::flatten;
 use crate::order::Shape;
 use crate::split::Split;
 use crate::vocabulary::Vocabulary;
+use crate::{Batch, Counts, Field, Measure, PretrainingStyle};
 
 /// An objective with every option and id resolved. Every field affects the samples, so all are part
 /// of a dataset's identity, under their user-facing names.
@@ -34,6 +37,11 @@ pub(crate) const TARGET_LENGTH: &str = "target_length";
 pub(crate) const MASK_SEED: &str = "mask_seed";
 /// The column with the seed of NumPy's generator, which only Megatron's order has.
 pub(crate) const NUMPY_SEED: &str = "numpy_seed";
+
+/// The label that has no loss in transformers.
+const NO_LOSS: i64 = IGNORED_LABEL as i64;
+
+type Style = Option<PretrainingStyle>;
 
 /// Appends `ids` in the type that batches hold.
 #[inline]
@@ -90,12 +98,53 @@ impl Objective {
         }
     }
 
-    pub(crate) fn batch(&self, vocabulary: &Vocabulary, samples: &[Sample]) -> Result<Batch> {
+    pub(crate) fn batch(
+        &self,
+        vocabulary: &Vocabulary,
+        style: Style,
+        samples: &[Sample],
+    ) -> Result<Batch> {
+        let is_hf = style.is_some();
         match self {
+            Self::Gpt(gpt) if is_hf => gpt.hf_batch(samples),
             Self::Gpt(gpt) => gpt.batch(samples),
-            Self::Bert(bert) => bert.batch(vocabulary, samples),
-            Self::T5(t5) => t5.batch(vocabulary, samples),
+            Self::Bert(bert) => bert.batch(vocabulary, is_hf, samples),
+            Self::T5(t5) => t5.batch(vocabulary, is_hf, samples),
         }
+    }
+
+    /// Whether a batch is one row, in which each document is a sequence of its own.
+    pub(crate) fn is_flattened(&self, style: Style) -> bool {
+        matches!(self, Self::Gpt(gpt) if style.is_some() && gpt.separates_documents())
+    }
+
+    /// Samples are padded to one length, so they differ only if attention skips between documents.
+    pub(crate) fn has_fixed_cost(&self, style: Style) -> bool {
+        !(self.is_flattened(style) || matches!(self, Self::Gpt(gpt) if gpt.inter_document_masking))
+    }
+
+    pub(crate) fn fixed_counts(&self, split: Split, style: Style) -> Option<Counts> {
+        let Self::Gpt(gpt) = self else { return None };
+        gpt.fixed_counts(split, style.is_some())
+    }
+
+    pub(crate) fn measure(
+        &self,
+        vocabulary: &Vocabulary,
+        style: Style,
+        sample: Sample,
+    ) -> Result<Measure> {
+        if let Self::Gpt(gpt) = self {
+            return Ok(gpt.measure(&sample, style.is_some()));
+        }
+        // Only masking the row tells how many tokens it masks. Both styles mask the same ones.
+        let batch = self.batch(vocabulary, Some(PretrainingStyle::Hf), &[sample])?;
+        let count = |key, left_out| match batch.get(key) {
+            Some(Field::I64(values, _)) => values.iter().filter(|&&it| it != left_out).count(),
+            _ => 0,
+        };
+        let num_tokens = count("attention_mask", 0) + count("decoder_attention_mask", 0);
+        Ok(Measure { counts: Counts::of_one(count("labels", NO_LOSS), num_tokens), cost: 0 })
     }
 }
 

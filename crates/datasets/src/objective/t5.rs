@@ -5,7 +5,9 @@ use trainio_core::{Error, Result, Sample};
 
 use super::draws::SpanLengths;
 use super::masking::{Masker, Masking};
-use super::{extend_padded, extend_widened, megatron_pad, open_row, replace_with_zero, room_for};
+use super::{
+    NO_LOSS, extend_padded, extend_widened, megatron_pad, open_row, replace_with_zero, room_for,
+};
 use crate::order::RowShape;
 use crate::vocabulary::Vocabulary;
 use crate::{Batch, Field};
@@ -81,7 +83,12 @@ impl T5 {
         Ok(())
     }
 
-    pub(crate) fn batch(&self, vocabulary: &Vocabulary, samples: &[Sample]) -> Result<Batch> {
+    pub(crate) fn batch(
+        &self,
+        vocabulary: &Vocabulary,
+        is_hf: bool,
+        samples: &[Sample],
+    ) -> Result<Batch> {
         let count = samples.len();
         let mut encoder = Side::new(count, self.seq_length)?;
         let mut decoder = Side::new(count, self.seq_length_decoder)?;
@@ -136,12 +143,13 @@ impl T5 {
             shown.extend_from_slice(&text[num_passed..]);
             self.check_fits("a sample masks", num_masked, spans.len())?;
 
-            encoder.push(&shown, self.pad, is_megatron);
-            decoder.push(&hidden, self.pad, is_megatron);
+            let pads_as_megatron = is_megatron && !is_hf;
+            encoder.push(&shown, self.pad, pads_as_megatron);
+            decoder.push(&hidden, self.pad, pads_as_megatron);
             hidden.push(self.eos.into());
             let targets = if sample.is_padding() { &[] } else { &hidden[1..] };
-            extend_padded(&mut labels, targets, decoder.length, -1);
-            if is_megatron {
+            extend_padded(&mut labels, targets, decoder.length, if is_hf { NO_LOSS } else { -1 });
+            if pads_as_megatron {
                 replace_with_zero(&mut labels[start..], megatron_pad(self.pad));
             }
             loss_mask.resize(start + targets.len(), 1);
@@ -149,6 +157,14 @@ impl T5 {
         }
 
         let mut batch = Batch::default();
+        if is_hf {
+            batch.push("input_ids", Field::I64(encoder.tokens, shape.into()));
+            batch.push("attention_mask", Field::I64(encoder.mask, shape.into()));
+            batch.push("decoder_input_ids", Field::I64(decoder.tokens, decoder_shape.into()));
+            batch.push("decoder_attention_mask", Field::I64(decoder.mask, decoder_shape.into()));
+            batch.push("labels", Field::I64(labels, decoder_shape.into()));
+            return Ok(batch);
+        }
         batch.push("text_enc", Field::I64(encoder.tokens, shape.into()));
         batch.push("text_dec", Field::I64(decoder.tokens, decoder_shape.into()));
         batch.push("labels", Field::I64(labels, decoder_shape.into()));

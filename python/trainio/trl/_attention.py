@@ -1,0 +1,67 @@
+"""Attention on a packed row that skips the blocks between its sequences.
+
+Under `sdpa`, transformers keeps sequences apart with a T x T mask, and a CPU works through all of
+it. Only the blocks on the diagonal count, so they are run one by one, each with its part of the
+model's own mask. That leaves sliding windows and chunks as they are. On a GPU each new shape may
+cost a kernel plan, so rows stay whole there.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+# Shorter sequences share a block, because a call costs more than their part of the mask.
+_MIN_BLOCK = 128
+
+
+def in_blocks(model: Any, lengths: Tensor) -> dict[str, Any]:
+    """The keywords that make `model` attend block by block, on a row of sequences this long."""
+    is_sdpa = model.config.get_text_config()._attn_implementation == "sdpa"
+    if not (is_sdpa and model.device.type == "cpu" and model.is_backend_compatible()):
+        return {}
+    blocks = [0]
+    for length in lengths.tolist():
+        if blocks[-1] >= _MIN_BLOCK:
+            blocks.append(0)
+        blocks[-1] += length
+    _register()
+    return {"trainio_blocks": tuple(blocks)}
+
+
+@cache
+def _register() -> None:
+    # It stays, since a checkpointed layer runs again in the backward pass. Calls that lack the
+    # keyword are passed on unchanged.
+    AttentionInterface.register("sdpa", partial(_attend, AttentionInterface()["sdpa"]))
+
+
+def _attend(
+    sdpa: Callable[..., tuple[Tensor, None]],
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *args: Any,
+    trainio_blocks: Sequence[int] = (),
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    width = sum(trainio_blocks)
+    if (
+        len(trainio_blocks) < 2
+        or attention_mask is None
+        or attention_mask.shape[-2:] != (width, width)
+        or kwargs.get("position_bias") is not None
+    ):
+        return sdpa(module, query, key, value, attention_mask, *args, **kwargs)
+    outputs, start = [], 0
+    parts = (torch.split(it, list(trainio_blocks), dim=2) for it in (query, key, value))
+    for length, *block in zip(trainio_blocks, *parts, strict=True):
+        mask = attention_mask[..., start : start + length, start : start + length]
+        outputs.append(sdpa(module, *block, mask, *args, **kwargs)[0])
+        start += length
+    return torch.cat(outputs, dim=1), None

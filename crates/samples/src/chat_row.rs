@@ -172,7 +172,7 @@ impl<'a, 'r> ChatRow<'a, 'r> {
             value if shape::holds_messages(value) => {
                 Ok(expand_pairs(self.columns.list(name)?).into_owned())
             }
-            one @ Value::Object(_) if !role_name(one).is_empty() => Ok(vec![one.clone()]),
+            value if let Some(one) = shape::as_message(value) => Ok(vec![one.into_owned()]),
             other @ (Value::Array(_) | Value::Object(_)) => {
                 Err(wrong_type(name, "text or a list of messages", other))
             }

@@ -14,7 +14,7 @@ use crate::encoder::start_row;
 use crate::messages::{is_reply, text_of};
 use crate::plain_text::PlainText;
 use crate::sft::Content;
-use crate::shape::holds_messages;
+use crate::shape::is_plain_text;
 use crate::{Conversation, RowEncoder, SampleCounts, SftEncoder, Shape, Texts, copies, nested};
 
 pub(crate) struct PromptEncoder(pub SftEncoder);
@@ -68,7 +68,7 @@ impl PromptEncoder {
             return Err(Error::bad_row(message)
                 .with_hint("name the column that holds it, as in `--columns user=title`"));
         };
-        let is_text = name == PROMPT && !columns.find(name).is_some_and(holds_messages);
+        let is_text = name == PROMPT && is_plain_text(columns.find(name));
         if is_text && !base.has_chat_template() && !names.makes_chat() {
             let mut text = PlainText::default();
             text.push_value(&columns.text(name)?);

@@ -16,7 +16,7 @@ use crate::encoder::{separate_replies, set_split_key, start_row};
 use crate::messages::{Rules, role_name, text_of};
 use crate::plain_text::PlainText;
 use crate::prompt_template::{DEFAULT_LABEL, DEFAULT_TEMPLATE, PromptTemplate};
-use crate::shape::{COMPLETION_COLUMNS, holds_messages};
+use crate::shape::{COMPLETION_COLUMNS, is_plain_text};
 use crate::unused::{Unused, check_task};
 use crate::{
     Conversation, RowEncoder, SampleCounts, SampleOptions, Shape, Texts, copies, media, row_flags,
@@ -234,11 +234,7 @@ impl SftEncoder {
     fn read<'a>(&self, shape: Shape, columns: &Columns<'a>) -> Result<Content<'a>> {
         let names = &self.column_names;
         let completion = || columns.best_of(COMPLETION_COLUMNS).unwrap_or(COMPLETION_COLUMNS[0]);
-        let is_text = |name| {
-            columns
-                .find(name)
-                .is_none_or(|it| !it.is_array() && !it.is_object() && !holds_messages(it))
-        };
+        let is_text = |name| is_plain_text(columns.find(name));
         let mut text = PlainText::default();
         match shape {
             Shape::Tokenized => return Ok(Content::Ids),

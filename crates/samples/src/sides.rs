@@ -12,7 +12,7 @@ use crate::columns::Columns;
 use crate::completion::{is_same, join, prompt_end, repeats_prompt};
 use crate::messages::{Rules, is_reply, is_system, role_name, text_of};
 use crate::plain_text::PlainText;
-use crate::shape::{COMPLETION_COLUMNS, chat_column, holds_messages};
+use crate::shape::{COMPLETION_COLUMNS, chat_column, is_plain_text};
 use crate::{Conversation, SampleCounts, Shape, copies};
 
 const CHOSEN_COLUMNS: &[&str] = &[
@@ -89,10 +89,7 @@ impl<'a> PairRow<'a, '_> {
     /// As in TRL, a `prompt` and two sides that are all strings get no chat template.
     fn is_plain_text(&self, sides: [&str; 2]) -> bool {
         let Self { columns, names, .. } = *self;
-        let is_text = |name: &str| {
-            let value = columns.find(name);
-            value.is_none_or(|it| !it.is_array() && !it.is_object() && !holds_messages(it))
-        };
+        let is_text = |name: &str| is_plain_text(columns.find(name));
         let prompt = self.chat_row(columns).prompt_column(true);
         !names.makes_chat()
             && sides.into_iter().all(is_text)
@@ -202,19 +199,26 @@ impl<'a> PairRow<'a, '_> {
         let columns = self.columns;
         let sides = [columns.text(names[0])?, columns.text(names[1])?];
         let given = columns.optional_text("prompt")?;
+        // One word may well start both replies by chance.
+        let is_distinct =
+            |start: &str| start.trim().contains(char::is_whitespace) || start.len() >= 24;
         let is_repeated = given.as_deref().is_some_and(|prompt| {
-            // One word may well start both replies by chance.
-            let is_distinct = prompt.trim().contains(char::is_whitespace) || prompt.len() >= 24;
-            is_distinct && sides.iter().all(|side| side.starts_with(prompt))
+            is_distinct(prompt) && sides.iter().all(|side| side.starts_with(prompt))
         });
         counts.pairs.num_repeated_prompts += u64::from(is_repeated);
         let (prompt, shape) = match given {
             Some(prompt) => (prompt, Shape::PromptCompletion),
             None => (Cow::Borrowed(shared_start(&sides[0], &sides[1])), Shape::Text),
         };
-        let has_other_text = || columns.unused().any(|(_, value)| value.is_string());
-        if prompt.trim().is_empty() && columns.find("prompt").is_none() && has_other_text() {
-            return Err(no_prompt(columns));
+        if shape == Shape::Text && !is_distinct(&prompt) {
+            match columns.find("prompt") {
+                Some(Value::Null) => return Err(Error::bad_row("`prompt` is null")),
+                Some(_) => counts.num_empty_prompts += u64::from(!prompt.trim().is_empty()),
+                None if columns.unused().any(|(_, it)| it.is_string()) => {
+                    return Err(no_prompt(columns));
+                }
+                None => {}
+            }
         }
         let num_skipped = if is_repeated || shape == Shape::Text { prompt.len() } else { 0 };
         let texts = sides.each_ref().map(|side| {

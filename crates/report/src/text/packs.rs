@@ -41,7 +41,7 @@ pub(super) fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
         record,
     };
 
-    let packs = counted(counts.num_packs, "pack");
+    let packs = counted(counts.num_packs, if format == Layout::Prompts { "row" } else { "pack" });
     let mut text = Summary::new(format!("{}: {packs} in the {format} format", redacted(path)));
     let number = |value: u32| grouped(value.into());
     let (samples, most) = (grouped(counts.num_samples), number(counts.max_samples_per_pack));

@@ -15,11 +15,13 @@ def pins(name):
 
 def test_each_floor_is_the_version_that_is_tested():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    groups = [project["dependencies"], *project["optional-dependencies"].values()]
-    floors = dict(requirement.split(">=") for group in groups for requirement in group)
-    tested = pins("test") | pins("floors")
-    for name, floor in floors.items():
-        assert Version(tested[name]) == Version(floor), name
+    for extra, group in {None: project["dependencies"], **project["optional-dependencies"]}.items():
+        tested = pins("test") | pins("floors")
+        if extra == "trl":
+            # The trainers need a later transformers than the other adapters.
+            tested["transformers"] = pins("test")["transformers"]
+        for name, floor in (requirement.split(">=") for requirement in group):
+            assert Version(tested[name]) == Version(floor), name
 
 
 @pytest.mark.full("install")

@@ -15,7 +15,7 @@ import numpy as np
 import trainio
 from trainio import backend, checkpoint, connectors
 
-for name in ("torch", "lightning", "ray", "pandas", "pyarrow", "transformers"):
+for name in ("torch", "lightning", "ray", "pandas", "pyarrow", "transformers", "trl"):
     assert importlib.util.find_spec(name) is None, f"{name} is installed"
 
 chats, tokenizer = Path(sys.argv[1], "chats.jsonl"), Path(sys.argv[1], "tokenizer")
@@ -40,6 +40,8 @@ assert local.get_available_resources().gpus == 0
 
 MODULES = {
     "trainio.lightning": "trainio[lightning]",
+    "trainio.transformers": "trainio[transformers]",
+    "trainio.trl": "trainio[trl]",
     "trainio.compat.megatts": "trainio[torch]",
     "trainio.compat.ludwig": "ludwig>=0.17",
 }

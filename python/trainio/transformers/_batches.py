@@ -1,6 +1,6 @@
 """Which datasets the trainers serve, and the form of their batches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
 import torch
@@ -54,13 +54,30 @@ def in_hf_style(dataset: Served, task: str, trainer: str) -> Served:
             "this dataset has Megatron's keys and labels, which transformers would misread",
             hint='build a GPT or BERT dataset with `style="hf"`',
         )
-    options = dataset._native.options
-    if options["compat"]:
+    if dataset._native.options["compat"]:
         raise UsageError(
             "`compat` reproduces NeMo's batches, which transformers cannot read",
             hint="open the `PackedDataset` without `compat`",
         )
-    return PackedDataset._of(packed.PackedDataset(dataset._native.paths, options | _HF_OPTIONS))
+    return _reopened(dataset, _HF_OPTIONS)
+
+
+def is_endless(dataset: Served) -> bool:
+    """Whether a `Loader` goes on after `len(dataset)` samples."""
+    return isinstance(dataset, PackedDataset) and not dataset._native.options["max_num_samples"]
+
+
+def indexable(dataset: Served) -> Served:
+    """A dataset that takes any sample number that a `Loader` over `dataset` may serve."""
+    if isinstance(dataset, PackedDataset) and dataset._native.is_blend and is_endless(dataset):
+        return _reopened(dataset, {"max_num_samples": 2**48})
+    return dataset
+
+
+def _reopened(dataset: PackedDataset, changes: Mapping[str, Any]) -> PackedDataset:
+    native = dataset._native
+    opened = PackedDataset._of(packed.PackedDataset(native.paths, native.options | dict(changes)))
+    return opened.resumed(native.identity(), 2**64 - 1)
 
 
 def is_masked(dataset: Served) -> bool:
@@ -73,9 +90,10 @@ def is_unpacked(dataset: Served) -> bool:
     if isinstance(dataset, Dataset):
         return False
     if record := dataset.record:
-        return bool(record["layout"] == "unpacked")
+        return bool(record["layout"] == "unpacked" or record["options"].get("unpacked"))
     # A wrong guess does no harm, since `as_rows` also takes packs apart.
-    return all(len(dataset[at]["seq_lengths"]) == 1 for at in range(min(len(dataset), 64)))
+    size = 2 if dataset.task == "preference" else 1
+    return all(len(dataset[at]["seq_lengths"]) == size for at in range(min(len(dataset), 64)))
 
 
 def as_rows(dataset: PackedDataset, numbers: Sequence[int]) -> Batch:

@@ -153,6 +153,8 @@ class LoaderFeeding(transformers.Trainer):  # type: ignore[misc]
         if checkpoint is True:
             folder = _checkpoints.last_complete(self.args.output_dir)
             checkpoint = folder if folder and is_fed else True
+        if is_fed:
+            self._undo_evaluation_setup()
         self._checked.clear()
         self.tally = Tally()
         try:
@@ -160,7 +162,9 @@ class LoaderFeeding(transformers.Trainer):  # type: ignore[misc]
                 self._resumed = _checkpoints.read_position(folder, is_expected=is_fed)
             if self._resumed:
                 self._check_resumes(checkpoint)
-            return super().train(checkpoint, trial, ignore_keys_for_eval)
+            output = super().train(checkpoint, trial, ignore_keys_for_eval)
+            self._record_position()  # For `save_state`.
+            return output
         finally:
             self.feed = self._resumed = None
 
@@ -226,11 +230,17 @@ class LoaderFeeding(transformers.Trainer):  # type: ignore[misc]
         return torch.tensor(max(self.count_in_step(self.feed.step.counts), 1), device=device)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self._record_position()
+        super()._save_checkpoint(model, trial)
+        if self.feed is not None:
+            # It must not be saved again at a later step.
+            self.state.stateful_callbacks.pop(_checkpoints.KEY, None)
+
+    def _record_position(self) -> None:
         if isinstance(self.feed, TrainingFeed):
             state = self.feed.state(*self._positions[self.state.global_step])
             saved = {"version": _checkpoints.VERSION} | state
             self.state.stateful_callbacks[_checkpoints.KEY] = saved
-        super()._save_checkpoint(model, trial)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Logs as the stock class does, with the tallied means beside the training loss."""
@@ -272,7 +282,8 @@ class LoaderFeeding(transformers.Trainer):  # type: ignore[misc]
                 self.gather_function: Callable[[Any], Any] = lambda losses: losses
                 if not (prediction_loss_only or self.args.prediction_loss_only):
                     _settings.check_predictions(self.args, self.task)
-                    self.feed.in_rows, self.gather_function = True, self._gather_rows
+                    self.feed.use_rows()
+                    self.gather_function = self._gather_rows
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
@@ -332,6 +343,18 @@ class LoaderFeeding(transformers.Trainer):  # type: ignore[misc]
         check_methods(self._stock_class(), self.stock_methods)
         _settings.check_parallelism(self.accelerator.parallelism_config)
         _settings.check_arguments(self.args, self.dp_size)
+
+    def _undo_evaluation_setup(self) -> None:
+        """Lets Accelerate wrap the model in DDP after an evaluation has marked it as prepared.
+
+        Otherwise each rank would train a model of its own, with no sign of it.
+        """
+        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        if self.dp_size == 1 or is_sharded or self.is_distributed_loading_by_transformers:
+            return
+        modules = self.model_wrapped.modules()  # type: ignore[has-type]
+        if not any(isinstance(it, torch.nn.parallel.DistributedDataParallel) for it in modules):
+            self.model_wrapped, self.model._is_accelerate_prepared = self.model, False
 
     def _check_resumes(self, checkpoint: str) -> None:
         """Refuses other data before the checkpoint's weights replace the model's."""

@@ -7,6 +7,7 @@ dataset, the seed and the global batch size.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +16,16 @@ import torch
 
 from trainio._loader import Loader
 from trainio._packed import PackedDataset
-from trainio.errors import UsageError
-from trainio.transformers._batches import Batch, Served, as_rows, is_masked, is_unpacked
+from trainio.errors import UnsupportedError, UsageError
+from trainio.transformers._batches import (
+    Batch,
+    Served,
+    as_rows,
+    indexable,
+    is_endless,
+    is_masked,
+    is_unpacked,
+)
 
 if TYPE_CHECKING:
     from trainio._loader import StepCounts
@@ -62,6 +71,20 @@ class Feed:
         self.begin()
         yield from self._served(self._loader(evaluation=True), len(self))
 
+    def use_rows(self) -> None:
+        """Gives each sample a row of its own, so that predictions can be told apart."""
+        if not isinstance(self.dataset, PackedDataset) and self.dataset._native.is_flattened:
+            raise UnsupportedError(
+                "`compute_metrics` and `predict` need a row for each sample, but a dataset that "
+                "keeps its documents apart joins its samples in one",
+                hint="use `evaluate` and its loss, or build this split without those options",
+            )
+        self.in_rows = True
+
+    @cached_property
+    def _reader(self) -> Served:
+        return indexable(self.dataset)
+
     def _loader(self, **options: Any) -> Loader:
         place: dict[str, Any] = {"dp_rank": self.dp_rank, "dp_size": self.dp_size}
         return Loader(self.dataset, micro_batch_size=self.micro_batch_size, **place, **options)
@@ -74,8 +97,12 @@ class Feed:
 
     def _finished(self, batch: Batch, numbers: list[int]) -> Batch:
         self.last_samples = numbers
-        if self.in_rows and isinstance(self.dataset, PackedDataset) and self.dataset.task == "sft":
-            batch = as_rows(self.dataset, numbers)
+        if (
+            self.in_rows
+            and isinstance(packs := self._reader, PackedDataset)
+            and packs.task == "sft"
+        ):
+            batch = as_rows(packs, numbers)
         arrays = {key: it for key, it in batch.items() if isinstance(it, np.ndarray)}
         return self.finish(batch | {key: torch.from_numpy(it) for key, it in arrays.items()})
 
@@ -108,10 +135,7 @@ class TrainingFeed(Feed):
         if not has_own_order(dataset):
             self._order |= {"shuffle": seed is not None, "seed": seed}
         # Other datasets end, so each of their epochs starts at sample 0.
-        is_endless = (
-            isinstance(dataset, PackedDataset) and not dataset._native.options["max_num_samples"]
-        )
-        self._epoch_stride = len(dataset) if is_endless else 0
+        self._epoch_stride = len(dataset) if is_endless(dataset) else 0
         self.epoch = self.offset = 0
         self.step_ends = (0, 0)
         self._is_off_grid = False
@@ -170,7 +194,7 @@ class TrainingFeed(Feed):
         padding: Any = [-1] if isinstance(self.dataset, PackedDataset) else [None]
         for number in range(self.dp_rank, num_batches, self.dp_size):
             numbers = list(self.step.samples[number::num_batches])
-            yield self._finished(self.dataset.batch(numbers or padding), numbers)
+            yield self._finished(self._reader.batch(numbers or padding), numbers)
 
     def _undivided(self, size: int = 1) -> Loader:
         return Loader(self.dataset, micro_batch_size=size, dp_size=1, num_workers=0, **self._order)

@@ -19,11 +19,10 @@ class Limits:
         if hasattr(config, "get_text_config"):
             config = config.get_text_config()  # type: ignore[union-attr]
         self.vocab_size: int | None = getattr(config, "vocab_size", None)
-        self.num_positions: int | None = getattr(config, "max_position_embeddings", None)
-        rope = getattr(config, "rope_parameters", None) or {}
-        if self.num_positions and rope.get("factor"):
-            trained = rope.get("original_max_position_embeddings") or self.num_positions
-            self.num_positions = max(self.num_positions, int(trained * rope["factor"]))
+        self.num_positions: int | None = None
+        # Rotary positions have no end, and training on longer samples is how they are extended.
+        if not getattr(config, "rope_parameters", None):
+            self.num_positions = getattr(config, "max_position_embeddings", None)
 
     def check_dataset(self, dataset: Served) -> None:
         """Refuses at once what the file's record shows that a later batch would fail on."""
@@ -53,8 +52,7 @@ class Limits:
             raise DataError(
                 f"a sample has {length:,} tokens, but the model's `max_position_embeddings` "
                 f"allows {self.num_positions:,}",
-                hint=f"pack with `--max-length {self.num_positions}` or use a shorter "
-                "`seq_length`; to extend a rotary model, raise that value in its config",
+                hint=f"pack with `--max-length {self.num_positions}`, or lower `seq_length`",
             )
 
 

@@ -1,0 +1,35 @@
+import gc
+
+import pytest
+
+import trainio
+from support.trainers import pack, random_samples
+
+
+@pytest.fixture(autouse=True)
+def no_collections(monkeypatch):
+    """Accelerate collects garbage before each run, which takes far longer than a tiny run."""
+    monkeypatch.setattr(gc, "collect", lambda *_: 0)
+
+
+@pytest.fixture(params=["Trainer", "SFTTrainer"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def samples():
+    return random_samples(30)
+
+
+@pytest.fixture(scope="session")
+def packs_file(samples, tmp_path_factory):
+    return pack(samples, tmp_path_factory.mktemp("packs") / "train.parquet")
+
+
+@pytest.fixture
+def packs(packs_file):
+    """Eleven packs, so that no batch size divides them."""
+    dataset = trainio.PackedDataset(packs_file)
+    assert len(dataset) == 11
+    return dataset

@@ -1,0 +1,71 @@
+"""Runs on two gloo ranks. Its arguments are the packs and a folder for the results."""
+
+import gc
+import os
+import pickle
+import signal
+import sys
+from pathlib import Path
+
+import trainio
+import trainio.transformers
+import trainio.trl
+from support.ranks import run_ranks
+from support.trainers import make, run, tiny, transformers
+from trainio.errors import UnsupportedError
+
+ADAM = {"optim": "adamw_torch", "learning_rate": 1e-3, "num_train_epochs": 3, "max_grad_norm": 1}
+SPLITS = [(1, 6), (3, 2), (6, 1)]
+
+
+def on_ranks(kind, path, folder, size, num_micro_batches, **options):
+    options |= {"per_device_train_batch_size": size, "ddp_backend": "gloo"}
+    packs = trainio.PackedDataset(path, return_sources=True)
+    model = options.pop("model", None) or tiny()
+    return make(
+        kind, model, packs, folder, gradient_accumulation_steps=num_micro_batches, **options
+    )
+
+
+def steps_and_evaluations(path, folder):
+    results = {}
+    for kind in (trainio.transformers.Trainer.__name__, trainio.trl.SFTTrainer.__name__):
+        for split in SPLITS:
+            options = {"max_steps": 1, "per_device_eval_batch_size": split[0]}
+            trainer = on_ranks(kind, path, folder, *split, **options)
+            # In the stock class, an evaluation before training turns DDP off.
+            metrics = trainer.evaluate(trainer.train_dataset)
+            labels = trainer.predict(trainer.train_dataset).label_ids
+            results[kind, split] = run(trainer), metrics, labels
+    for strategy in ("random", "batch_rebalance"):
+        options = {"max_steps": 1, "train_sampling_strategy": strategy}
+        results[strategy] = run(on_ranks("Trainer", path, folder, 1, 5, **options))
+    for name, options in {
+        "leaky": {"model": tiny("bloom")},
+        "local": {"average_tokens_across_devices": False},
+    }.items():
+        try:
+            on_ranks("Trainer", path, folder, 1, 1, **options).train()
+        except UnsupportedError as error:
+            results[name] = str(error)
+    return results
+
+
+def killed(path, folder):
+    class Kill(transformers.TrainerCallback):
+        def on_substep_end(self, args, state, control, **kwargs):
+            if state.global_step == 5:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    options = {"save_strategy": "steps", "save_steps": 2, "parts": {"callbacks": [Kill]}}
+    on_ranks("Trainer", path, folder, 1, 2, **ADAM | options).train()
+
+
+if __name__ == "__main__":
+    gc.collect = lambda *_: 0
+    path, folder = sys.argv[1], Path(sys.argv[2])
+    trainio.trl.SFTTrainer, tiny()
+    results = [
+        run_ranks(2, work, path, folder / work.__name__) for work in (steps_and_evaluations, killed)
+    ]
+    (folder / "results").write_bytes(pickle.dumps(results))

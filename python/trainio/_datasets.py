@@ -4,8 +4,10 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, SupportsIndex, TypeAlias
 
-from numpy.typing import NDArray
+import numpy as np
+from numpy.typing import ArrayLike
 
+from trainio._extras import require
 from trainio._native import datasets as native
 from trainio._native.storage import printable
 from trainio._pickling import reduced
@@ -15,6 +17,9 @@ from trainio.errors import OutOfRangeError, UsageError
 
 Blend: TypeAlias = StrPath | Sequence[StrPath | float | Sequence[StrPath]]
 """One source, a list of sources, or a flat list with a weight before each source."""
+
+# What an item has where a batch joins its windows into one row. The rest follows from these.
+_FLATTENED_KEYS = ("input_ids", "labels", "position_ids")
 
 
 class Dataset:
@@ -38,16 +43,39 @@ class Dataset:
         return self._length
 
     def __getitem__(self, index: SupportsIndex | None) -> dict[str, Any]:
-        return {key: array[0] for key, array in self.batch([index]).items()}
+        return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[SupportsIndex | None]) -> list[dict[str, Any]]:
         """Several samples from one call, as torch's `DataLoader` asks for them."""
+        if not len(indices):
+            return []
         batch = self.batch(indices)
+        if self._native.is_flattened:
+            batch = {key: batch[key].reshape(len(indices), -1) for key in _FLATTENED_KEYS}
         return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
 
-    def batch(self, indices: Iterable[SupportsIndex | None]) -> dict[str, NDArray[Any]]:
+    def batch(self, indices: Iterable[SupportsIndex | None]) -> dict[str, Any]:
         """The samples at `indices`, as arrays with a leading batch axis."""
         return self._native.batch([None if at is None else self._number(at) for at in indices])
+
+    def collate(self, items: Iterable[Mapping[str, ArrayLike]]) -> dict[str, Any]:
+        """Joins items into the batch that `batch` gives for them, with torch tensors for arrays."""
+        torch = require("torch", needed_by="`collate`", install="trainio[torch]")
+        rows = list(items)
+        if not rows:
+            raise UsageError("a batch needs at least one sample")
+        batch: dict[str, Any] = {key: np.stack([row[key] for row in rows]) for key in rows[0]}
+        if self._native.is_flattened:
+            if missing := [key for key in _FLATTENED_KEYS if key not in batch]:
+                raise UsageError(
+                    f"an item has no `{missing[0]}`",
+                    hint="with a transformers `Trainer`, set `remove_unused_columns=False`",
+                )
+            lists = (np.ascontiguousarray(batch[key], np.int64).ravel() for key in _FLATTENED_KEYS)
+            return native.flatten(*lists, torch.from_numpy)
+        return {key: torch.from_numpy(array) for key, array in batch.items()}
+
+    collate_fn = collate
 
     def origin(self, index: SupportsIndex) -> Report:
         """The source, epoch, documents and stored ids of a sample."""

@@ -3,14 +3,23 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any, Literal
 
 from trainio._extras import require
 from trainio._native import loader as native
 from trainio._native.datasets import Dataset as NativeDataset
+from trainio._wrapping import (
+    SharedPosition,
+    Turns,
+    WorkerLoop,
+    accelerate_place,
+    refuse_prepared_caller,
+    worker_info,
+)
 from trainio.errors import UsageError
 
 if TYPE_CHECKING:
@@ -51,14 +60,16 @@ class Loader:
     packs. Over a validation or test split, or a validation file that `pack` wrote, every loop
     starts over and gives each sample once.
 
+    It is also a torch `IterableDataset` of batches, for a `DataLoader` with `batch_size=None`.
+
     Args:
         dataset: What to serve.
         micro_batch_size: The samples in each batch.
         global_batch_size: The samples in one optimiser step, on all ranks together. The default
             is one micro batch on each rank.
         dp_rank: The rank in the data-parallel group.
-        dp_size: The size of that group. Both default to Megatron's group if it is set up, and to
-            0 and 1 in a single process.
+        dp_size: The size of that group. Both default to Megatron's group if it is set up, to
+            Accelerate's processes under plain data parallelism, and to 0 and 1 in a single process.
         rampup_batch_size: The first global batch size, its increment, and the samples to ramp over.
         step_batch_size_schedule: `TOKENS:GLOBAL_BATCH_SIZE` pairs, such as `"0:768 250B:1536"`.
         sampler: How a step is divided among the ranks; Megatron's `dataloader_type`.
@@ -73,6 +84,9 @@ class Loader:
         num_workers: The threads that build batches ahead.
         prefetch: The most micro batches that are built ahead.
     """
+
+    # Accelerate's `skip_first_batches` passes this on to a `DataLoader` that has no workers.
+    prefetch_factor = None
 
     def __init__(
         self,
@@ -100,6 +114,7 @@ class Loader:
             )
         self.dataset = self._given_dataset = dataset
         self.micro_batch_size = micro_batch_size
+        self.sampler = sampler
         self.dp_rank, self.dp_size = _data_parallel_place(dp_rank, dp_size)
         self._options: dict[str, Any] = {
             "micro_batch_size": micro_batch_size,
@@ -121,9 +136,38 @@ class Loader:
         self._torch = None
         if tensors or getattr(dataset, "_return_tensors", None) == "pt":
             self._torch = require("torch", needed_by="`tensors=True`", install="trainio[torch]")
+        # Whether the caller has chosen the position, which a trainer's counting must not change.
+        self._is_placed = False
+        self._has_epochs_set = False
+        self._is_made_in_worker = worker_info() is not None
+        self._has_looped_in_worker = False
+        self._shared: SharedPosition | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # `isinstance` reads this first, as when a `DataLoader` is made. So a loader becomes an
+        # `IterableDataset` in time, whether torch was imported before it or after.
+        data = sys.modules.get("torch.utils.data")
+        if hasattr(data, "IterableDataset") and getattr(self, "_shared", True) is None:
+            data.IterableDataset.register(Loader)  # type: ignore[union-attr]
+            self._shared = SharedPosition()
+        return type(self)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        self._loader.begin_pass()
+        refuse_prepared_caller()
+        worker = None if self._is_made_in_worker else worker_info()
+        if worker is not None and worker.dataset is self:
+            # One worker serves every batch, with the loader's threads, so there is one position.
+            return self._in_worker() if worker.id == 0 else iter(())
+        if worker is not None and worker.num_workers > 1:
+            raise UsageError(
+                f"each of {worker.num_workers} `DataLoader` workers would serve the same batches",
+                hint="set the `DataLoader`'s `num_workers` to 0; a `Loader` has its own threads",
+            )
+        return self._loop()
+
+    def _loop(self) -> Iterator[dict[str, Any]]:
+        self._current.begin_pass()
         if not len(self):
             warnings.warn(
                 f"the loader has served all {self.consumed_samples:,} samples that fill a step; "
@@ -131,8 +175,36 @@ class Loader:
                 stacklevel=2,
             )
         # Unlike a generator, this iterator still works after an error or Ctrl-C.
-        wrap = self._torch.from_numpy if self._torch else None
-        return iter(partial(self._loader.next, wrap), None)
+        return iter(partial(self._loader.next, self._wrap), None)
+
+    def _in_worker(self) -> Iterator[dict[str, Any]]:
+        shared = self._shared
+        if shared is None or self._loader.is_evaluation:
+            return self._loop()
+        if shared.is_with_worker or self._has_looped_in_worker:
+            if (cursor := shared.cursor) is None:
+                raise UsageError(
+                    "the last loop was left early, and its position was in a `DataLoader` worker",
+                    hint="load a state, or set the `DataLoader`'s `num_workers` to 0",
+                )
+            self._loader.seek(cursor[0])
+            self._loader.skip(cursor[1])
+        self._has_looped_in_worker = True
+        return WorkerLoop(self._loop(), self._loader, shared)
+
+    @property
+    def _current(self) -> native.Loader:
+        """The native loader, for whatever depends on its position."""
+        if self._shared is not None and self._shared.is_with_worker and worker_info() is None:
+            raise UsageError(
+                "this loader's position is with its copy in a `DataLoader` worker",
+                hint="set the `DataLoader`'s `num_workers` to 0; a `Loader` has its own threads",
+            )
+        return self._loader
+
+    @property
+    def _wrap(self) -> Callable[[Any], Any] | None:
+        return self._torch.from_numpy if self._torch else None
 
     def __len__(self) -> int:
         """The number of micro batches in a loop that starts now. It is the same on every rank."""
@@ -141,12 +213,12 @@ class Loader:
     @property
     def consumed_samples(self) -> int:
         """The samples in the global batches that were fully consumed."""
-        return self._loader.cursor[0]
+        return self._current.cursor[0]
 
     @property
     def at_step_boundary(self) -> bool:
         """Whether the last micro batch ended a global batch, so that the optimiser should step."""
-        return self._loader.cursor[1] == 0
+        return self._current.cursor[1] == 0
 
     @property
     def global_batch_size(self) -> int:
@@ -161,7 +233,7 @@ class Loader:
     @property
     def last_samples(self) -> list[int | None]:
         """The number of each sample in the last micro batch. `None` is padding."""
-        return self._loader.samples
+        return self._current.samples
 
     @property
     def step_counts(self) -> StepCounts:
@@ -170,17 +242,17 @@ class Loader:
         Before any batch, and after `seek` or `load_state_dict`, they are those of the next step.
         No other rank takes part. From the first use on, the coming steps are counted ahead.
         """
-        return StepCounts(*self._loader.step_counts())
+        return StepCounts(*self._current.step_counts())
 
     @property
     def step_samples(self) -> list[int]:
         """The numbers of the samples in that step, in the order of the stream, without padding."""
-        return self._loader.step_samples()
+        return self._current.step_samples()
 
     def steps(self) -> Iterator[list[dict[str, Any]]]:
         """Loops by optimiser step: each item is this rank's micro batches of one global batch."""
         if not self.at_step_boundary and not self._loader.is_evaluation:
-            self.seek(self.consumed_samples)
+            self._loader.seek(self.consumed_samples)
         step = []
         for batch in self:
             step.append(batch)
@@ -190,14 +262,23 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position as plain JSON values. It is the same on every rank."""
-        return self._loader.state()
+        return self._current.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resumes from a saved position, even one saved with other ranks and batch sizes.
 
         A state of another stream of samples is refused, with the field that differs.
         """
+        worker = None if self._is_made_in_worker else worker_info()
+        stream = self._loader.state()["fingerprint"] if worker else None
         self._loader.restore(state)
+        if worker and self._loader.state()["fingerprint"] != stream:
+            raise UsageError(
+                "the state brings stages or settings that this loader lacks, and a `DataLoader` "
+                "worker would keep them for one loop only",
+                hint="give the dataset all its stages, or set `num_workers` to 0",
+            )
+        self._note_move()
         self._schedule = self._loader.schedule
         # The state may bring stages that the given dataset does not list.
         resumed = getattr(self._given_dataset, "resumed", None)
@@ -207,6 +288,42 @@ class Loader:
     def seek(self, consumed_samples: int) -> None:
         """Goes to the step that starts after `consumed_samples`, to skip or repeat samples."""
         self._loader.seek(consumed_samples)
+        self._note_move()
+
+    def _note_move(self) -> None:
+        cursor, worker = self._loader.cursor, worker_info()
+        self._is_placed = cursor != (0, 0)
+        is_served = worker is None or (worker.dataset is self and worker.id == 0)
+        if self._shared is not None and is_served and not self._loader.is_evaluation:
+            self._shared.set(cursor, is_with_worker=worker is not None)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Goes forward to that epoch, for a trainer that counts epochs and saves no state.
+
+        Such a trainer takes the length once, so from now on every loop is as long as the first.
+        The samples and their order stay the same. After `load_state_dict` or `seek`, the loader
+        stays where it is. A loop of your own does not need this.
+        """
+        refuse_prepared_caller()
+        before = self._loader.cursor
+        self._loader.set_epoch(0 if self._is_placed else epoch)
+        self._has_epochs_set = True
+        shared, cursor = self._shared, self._loader.cursor
+        if shared is not None and cursor != before and (shared.cursor or before) < cursor:
+            shared.set(cursor, is_with_worker=shared.is_with_worker)
+
+    @property
+    def batch_sampler(self) -> Turns:
+        """What Accelerate's `skip_first_batches` takes the batches from, with `collate_fn`."""
+        return Turns(self)
+
+    def collate_fn(self, items: Sequence[Any]) -> dict[str, Any] | None:
+        """Serves the next batch for a turn of `batch_sampler`, which has no items."""
+        if len(items):
+            raise UsageError(
+                "a `Loader` makes its own batches", hint="join items with `dataset.collate_fn`"
+            )
+        return self._current.next(self._wrap)
 
     def close(self) -> None:
         """Stops the threads and frees what they have built. The next batch starts them again."""
@@ -214,15 +331,27 @@ class Loader:
 
     def __reduce__(self) -> tuple[Any, ...]:
         make = partial(type(self), tensors=self._torch is not None, **self._options)
-        return make, (self.dataset,), self.state_dict()
+        # Only a process that is being spawned, such as a `DataLoader` worker, can share memory.
+        is_spawning = get_spawning_popen() is not None
+        state = (self._loader if is_spawning else self._current).state()
+        if is_spawning:
+            state["shared"] = self._shared
+        if self._has_epochs_set:
+            state["has_epochs_set"] = True
+        return make, (self.dataset,), state
 
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        shared = state.pop("shared", None)
+        has_epochs_set = state.pop("has_epochs_set", False)
         self.load_state_dict(state)
+        if has_epochs_set:
+            self.set_epoch(0)
+        self._shared = shared
 
     def __repr__(self) -> str:
         return (
             f"<Loader: rank {self.dp_rank} of {self.dp_size}, "
-            f"at sample {self.consumed_samples:,} of {self.dataset!r}>"
+            f"at sample {self._loader.cursor[0]:,} of {self.dataset!r}>"
         )
 
 
@@ -244,6 +373,8 @@ def _data_parallel_place(dp_rank: int | None, dp_size: int | None) -> tuple[int,
     if place := megatron_place():
         return place
     if (world_size := _world_size()) > 1:
+        if place := accelerate_place():
+            return place
         raise UsageError(
             f"`dp_rank` and `dp_size` are required: this is one of {world_size} processes, and "
             "Megatron's groups are not set up",

@@ -6,7 +6,9 @@ _BEFORE_HINT = "\n\nhint: "
 class TrainioError(Exception):
     """Any failure. The text gives the cause, then a hint where there is a remedy."""
 
-    def __init__(self, *args: object, hint: str | None = None) -> None:
+    def __init__(self, *args: object, hint: str | None = None, message: str | None = None) -> None:
+        # torch raises a worker's exception again with this keyword, if its class has a `message`.
+        args = args if message is None else (message,)
         super().__init__(*(args if hint is None else (f"{args[0]}{_BEFORE_HINT}{hint}",)))
 
     @property

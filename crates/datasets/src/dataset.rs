@@ -57,13 +57,31 @@ pub trait Dataset: Send + Sync {
 
     /// The batch of these samples. `None` stands for a padding sample, which has no loss.
     fn batch(&self, numbers: &[Option<u64>]) -> Result<Batch> {
-        let traits = self.traits();
-        let mut samples = self.read(&traits.with_padding(numbers))?;
-        for (sample, _) in samples.iter_mut().zip(numbers).filter(|(_, it)| it.is_none()) {
-            traits.make_padding(sample);
-        }
-        self.collate(samples)
+        self.collate(read_padded(self, numbers)?)
     }
+
+    /// The measure of each of these samples. `None` stands for a padding sample, which counts only
+    /// where a reproduced defect gives it a loss.
+    fn measures(&self, numbers: &[Option<u64>]) -> Result<Vec<Measure>> {
+        let measure = |(sample, number): (Sample, &Option<u64>)| {
+            let mut measure = self.measure(sample)?;
+            if number.is_none() {
+                let Counts { num_trained_tokens, .. } = measure.counts;
+                measure.counts = Counts { num_trained_tokens, ..Counts::default() };
+            }
+            Ok(measure)
+        };
+        read_padded(self, numbers)?.into_iter().zip(numbers).map(measure).collect()
+    }
+}
+
+fn read_padded(dataset: &(impl Dataset + ?Sized), numbers: &[Option<u64>]) -> Result<Vec<Sample>> {
+    let traits = dataset.traits();
+    let mut samples = dataset.read(&traits.with_padding(numbers))?;
+    for (sample, _) in samples.iter_mut().zip(numbers).filter(|(_, it)| it.is_none()) {
+        traits.make_padding(sample);
+    }
+    Ok(samples)
 }
 
 /// How a dataset is to be served.

@@ -9,7 +9,6 @@ use std::cmp::Reverse;
 use trainio_core::Result;
 use trainio_datasets::{Dataset, Measure};
 
-use crate::prefetch::Product;
 use crate::{Sampler, Samples};
 
 /// How many of the cheapest hands the most costly one may swap with.
@@ -59,7 +58,7 @@ pub(crate) fn read_and_deal(
 ) -> Result<Option<Vec<Vec<Samples>>>> {
     let (samples, mut measures) = (sampler.step(consumed), Vec::new());
     for chunk in samples.chunks(crate::survey::chunk_size(dataset)) {
-        measures.extend(Vec::<Measure>::build(dataset, chunk)?);
+        measures.extend(dataset.measures(chunk)?);
         on_read(chunk.len())?;
     }
     Ok(deal_step(sampler, &samples, &measures))
@@ -123,8 +122,8 @@ mod tests {
 
     #[test]
     fn a_swap_mends_what_the_rounds_leave() {
-        // Round by round, the hands would come to 10 + 3 + 1 and 4 + 4 + 2.
-        assert_eq!(costs_of(&[10, 4, 4, 3, 2, 1], 2), [13, 11]);
+        // Round by round, the hands would come to 12 + 4 + 1 and 5 + 5 + 2.
+        assert_eq!(costs_of(&[12, 5, 5, 4, 2, 1], 2), [15, 14]);
     }
 
     proptest! {

@@ -13,9 +13,8 @@ use trainio_datasets::{Counts, Dataset, Measure};
 use crate::prefetch::{Prefetcher, Product};
 use crate::{Sampler, Samples, balance};
 
-/// At least this many steps, and this many chunks, are measured ahead.
-const MIN_STEPS_AHEAD: usize = 4;
-const MIN_CHUNKS_AHEAD: usize = 16;
+/// At least this many steps, and two chunks for each thread, are measured ahead.
+const MIN_STEPS_AHEAD: usize = 3;
 /// The samples of a chunk are fetched together, and threads that read remote chunks mostly wait.
 const NUM_REMOTE_THREADS: usize = 8;
 
@@ -25,25 +24,9 @@ pub(crate) fn chunk_size(dataset: &dyn Dataset) -> usize {
     (MAX_TOKENS / dataset.traits().seq_length.unwrap_or(1 << 15).max(1)).clamp(1, 128) as usize
 }
 
-/// One for each sample. A padding sample counts for nothing.
 impl Product for Vec<Measure> {
     fn build(dataset: &dyn Dataset, samples: &[Option<u64>]) -> Result<Self> {
-        let traits = dataset.traits();
-        let has_loss = |sample: &Option<u64>| sample.is_some() || traits.trains_padding;
-        let to_read: Samples = samples.iter().copied().filter(has_loss).collect();
-        let mut read = dataset.read(&traits.with_padding(&to_read))?.into_iter();
-        let measure = |sample: &Option<u64>| {
-            let Some(found) = has_loss(sample).then(|| read.next()).flatten() else {
-                return Ok(Measure::default());
-            };
-            let mut measure = dataset.measure(found)?;
-            if sample.is_none() {
-                let Counts { num_trained_tokens, .. } = measure.counts;
-                measure.counts = Counts { num_trained_tokens, ..Counts::default() };
-            }
-            Ok(measure)
-        };
-        samples.iter().map(measure).collect()
+        dataset.measures(samples)
     }
 
     fn num_bytes(&self) -> usize {
@@ -72,6 +55,7 @@ pub(crate) struct Survey {
     /// A copy, because a cyclic sampler keeps the shuffle of only one epoch.
     sampler: Sampler,
     chunk_size: usize,
+    num_threads: usize,
     /// The rank to deal for, if steps are balanced.
     dp_rank: Option<u64>,
     measured: VecDeque<(u64, Result<Step>)>,
@@ -93,6 +77,7 @@ impl Survey {
         Self {
             chunk_size: chunk_size(&*dataset),
             prefetcher: Prefetcher::start(dataset, num_threads),
+            num_threads,
             sampler,
             dp_rank,
             measured: VecDeque::new(),
@@ -128,7 +113,7 @@ impl Survey {
     fn request_more(&mut self) {
         let mut num_chunks: usize = self.requested.iter().map(|step| step.num_chunks_left).sum();
         let mut chunks = Vec::new();
-        while (self.requested.len() < MIN_STEPS_AHEAD || num_chunks < MIN_CHUNKS_AHEAD)
+        while (self.requested.len() < MIN_STEPS_AHEAD || num_chunks < 2 * self.num_threads)
             && self.sampler.has_step(self.end)
         {
             let (consumed, samples) = (self.end, self.sampler.step(self.end));

@@ -73,6 +73,7 @@ impl Gpt {
     pub(crate) fn measure(&self, sample: &Sample, is_hf: bool) -> Measure {
         let pairs = sample.ids.iter().zip(sample.ids.iter().skip(1));
         let num_trained = pairs.filter(|&(&input, &target)| self.is_trained(input, target)).count();
+        let num_trained = if sample.is_padding() { 0 } else { num_trained };
         let starts = self.document_starts(sample);
         Measure {
             counts: Counts::of_one(num_trained, self.num_inputs(sample.ids.len(), is_hf)),

@@ -24,7 +24,7 @@ pub(super) struct Collator {
     /// Whether samples end in padding.
     pub is_padded: bool,
     /// The token that padded samples at packing time, which may differ from the one for batches.
-    sample_pad_id: Option<u32>,
+    pub sample_pad_id: Option<u32>,
     width_multiple: u32,
     pub fixed: Option<FixedShape>,
     pub sources: SourceNumbers,

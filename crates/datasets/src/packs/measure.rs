@@ -21,9 +21,15 @@ impl Collator {
             }
             false => pack.trained()[sample].iter().map(|&it| u64::from(it)).sum(),
         };
-        // Where labels are not shifted, the last token of a sample is an input too.
-        let extra = usize::from(!self.style.is_shifted());
-        let num_real = |sample| (self.num_real_inputs(&pack, sample) + extra) as u64;
+        let num_real = |sample: Range<usize>| {
+            // The inputs end with the last real token if padding follows it, or else before it.
+            let num_inputs = self.num_real_inputs(&pack, sample.clone());
+            let next = sample.start + num_inputs;
+            let is_padding = self.is_padded
+                && Some(pack.ids()[next]) == self.sample_pad_id
+                && !pack.trained()[next];
+            u64::from(self.style.cost((num_inputs + usize::from(!is_padding)).max(1) as u32))
+        };
         let counts = Counts {
             num_trained_tokens: pack.sequences().map(num_trained).sum(),
             num_tokens: pack.sequences().map(num_real).sum(),

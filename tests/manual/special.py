@@ -52,7 +52,13 @@ SCALED_DOWN = {
     "docs/lightning.md": {
         "max_steps=100_000, devices=4, val_check_interval=2000": "max_steps=2, accelerator='cpu'"
     },
-    "docs/trainers.md": {'("tuned",': '("tuned", use_cpu=True, bf16=False, max_steps=1,'},
+    "docs/preference-trainers.md": {
+        '("tuned",': '("tuned", use_cpu=True, bf16=False, max_steps=1,'
+    },
+    "docs/trainers.md": {
+        f'("{folder}",': f'("{folder}", use_cpu=True, bf16=False, max_steps=1,'
+        for folder in ("tuned", "tuned-lora", "tuned-unpacked", "stock")
+    },
 }
 
 

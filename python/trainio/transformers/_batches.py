@@ -105,7 +105,7 @@ def as_rows(dataset: PackedDataset, numbers: Sequence[int]) -> Batch:
     lengths = torch.cat([item["seq_lengths"] for item in items])
 
     def rows(key: str, padding: int) -> torch.Tensor:
-        samples = torch.cat([item[key] for item in items]).split(lengths.tolist())
+        samples = torch.split(torch.cat([item[key] for item in items]), lengths.tolist())
         return pad_sequence(list(samples), batch_first=True, padding_value=padding)
 
     batch = {"input_ids": rows("input_ids", 0), "labels": rows("labels", IGNORED)}

@@ -61,7 +61,7 @@ class LoaderFeeding(transformers.Trainer):  # type: ignore[misc]
         stock = cls.__bases__[-1]
         if "__init__" not in vars(cls) and not issubclass(stock, LoaderFeeding):
 
-            @functools.wraps(stock.__init__)  # type: ignore[misc]
+            @functools.wraps(stock.__init__)
             def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
                 super(cls, self).__init__(*args, **kwargs)
 
@@ -274,7 +274,7 @@ class LoaderFeeding(transformers.Trainer):  # type: ignore[misc]
         metric_key_prefix: str = "eval",
     ) -> Any:
         """The stock loop. Over a feed, the loss is an exact mean and predictions are by sample."""
-        outer = self.feed, self.tally, self.gather_function  # type: ignore[has-type]
+        outer = self.feed, self.tally, self.gather_function
         self.feed = dataloader if isinstance(dataloader, Feed) else None
         self.tally = Tally()
         try:

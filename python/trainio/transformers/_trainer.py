@@ -115,6 +115,8 @@ def _logits(outputs: Any, width: int, targets: torch.Tensor) -> torch.Tensor:
 
 @torch.no_grad()
 def _token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    parts = (it.split(_NUM_POSITIONS_AT_ONCE, 1) for it in (logits, targets.to(logits.device)))
+    parts = (
+        torch.split(it.to(logits.device), _NUM_POSITIONS_AT_ONCE, 1) for it in (logits, targets)
+    )
     pairs = zip(*parts, strict=True)
     return torch.cat([cross_entropy(a.float().mT, b, reduction="none") for a, b in pairs], 1)

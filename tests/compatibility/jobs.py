@@ -13,6 +13,7 @@ from trainio.connectors import Connector
 
 FIXTURES = Path(__file__).with_name("fixtures")
 PACKED = {"nemo": "nemo.npy", "bridge": "bridge.parquet", "hf": "hf.parquet"}
+TASKS = ("preference", "feedback", "prompts")
 TOKENS = "tokens/whole_text_document"
 SENTENCES = "tokens/whole_text_sentence"
 TOKENIZE = ["tokenize", "texts.jsonl", "--tokenizer", "tokenizer", "--append-eod"]
@@ -27,6 +28,15 @@ def texts():
 def pack(layout, tokenizer):
     output = f"packed/{PACKED[layout]}"
     return trainio.pack("chats.jsonl", output, tokenizer=tokenizer, pack_size=256, format=layout)
+
+
+def pack_task(task, folder):
+    pairs = [
+        {"question": f"{n}+{n}?", "chosen": f"{2 * n}", "rejected": "No.", "margin": n / 2}
+        for n in range(9)
+    ]
+    options = {"tokenizer": "tokenizer", "pack_size": 256, "task": task}
+    return trainio.pack(pairs, f"{folder}/{task}.parquet", **options)
 
 
 def dataset(kind, order, **more):

@@ -92,6 +92,15 @@ def test_packed_files(release, layout):
     assert sorted(found) == sorted(np.where(it.mask, it.ids, -100).tolist() for it in chats)
 
 
+@pytest.mark.parametrize("task", jobs.TASKS)
+@pytest.mark.parametrize("release", RELEASES[1:], indirect=True)
+def test_pairs_labelled_replies_and_prompts(release, task):
+    stored, fresh = f"tasks/{task}.parquet", jobs.pack_task(task, "fresh")
+    assert trainio.verify(stored).ok
+    for index in range(fresh.num_packs):
+        assert trainio.show(stored, index=index) == trainio.show(fresh.output, index=index)
+
+
 @opens("trainio.shards", "trainio.pack-shard")
 def test_the_shards_of_a_failed_cluster_job(release):
     report = jobs.pack_on_cluster(finishes=True)

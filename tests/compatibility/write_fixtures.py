@@ -58,6 +58,8 @@ def write_token_files():
 
 
 def write_packed_files():
+    for task in jobs.TASKS:
+        jobs.pack_task(task, "tasks")
     for layout in jobs.PACKED:
         jobs.pack(layout, HUB_NAME)
     for shard in range(2):

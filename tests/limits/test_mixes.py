@@ -1,4 +1,4 @@
-"""The limits on how far a mix may repeat its rows."""
+"""The limits on what `pack` writes: the copies of a row, and the columns of prompts."""
 
 from limits.capped import Cap, put, refuses, report, tries
 
@@ -22,3 +22,14 @@ def test_the_copies_of_a_row():
 @tries("Samples in a packed file, copies included")
 def test_the_samples_of_a_file():
     Cap(cpu_seconds=60).refuses(repeated(2**19, 2**13), "4,294,967,296 samples")
+
+
+@tries("Different columns in a file of prompts")
+def test_the_columns_of_prompts():
+    def prompts(num_others):
+        put("a.jsonl", "".join(f'{{"prompt": "a", "c{it}": 1}}\n' for it in range(num_others)))
+        options = ["--tokenizer", EXAMPLE_TOKENIZER, "--workers", 1, "--overwrite"]
+        return ["pack", "a.jsonl", "--task", "prompts", *options, "-o", "a.parquet"]
+
+    assert report(prompts(999))["num_samples"] == 999
+    refuses(prompts(1000), "1,000 different columns")

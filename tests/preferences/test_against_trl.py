@@ -42,7 +42,7 @@ def rows(kind):
         earlier = [it for _ in range(draw.randrange(3)) for it in (user(text()), reply(text()))]
         prompt = [system(text())] * draw.randrange(2) + earlier + [user(text())]
         sides = {"chosen": "good " + text(), "rejected": draw.choice(["goo", "bad "]) + text()}
-        start = text().rstrip() + draw.choice(["", " ", ":\n"])
+        start = text().rstrip() + draw.choice([":", " ", ":\n"])
         return {
             "chats": {"prompt": prompt} | {key: [reply(it)] for key, it in sides.items()},
             "whole chats": {key: [*prompt, reply(it)] for key, it in sides.items()},

@@ -206,6 +206,7 @@ def test_whole_chats_with_different_prompts_are_counted(pairs):
         ({"context": [ASK], "completions": ranked(0, 1, 2)}, {}, "ranks 3 completions"),
         ({"context": [ASK], "completions": ranked(0, "x")}, {}, "`rank` must be a number"),
         (layouts()["trl"] | {"margin": "wide"}, {}, "`margin` must be a number"),
+        (layouts()["trl"] | {"margin": float("inf")}, {}, "`margin` must be a number"),
         (layouts()["trl"] | {"margin": 1e300}, {}, "`margin` must be a number"),
         (layouts()["trl"] | {"images": ["a.png"]}, {}, "images"),
         (layouts()["trl"] | {"thinking": "A long thought."}, {}, "holds reasoning"),

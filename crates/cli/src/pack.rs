@@ -22,8 +22,8 @@ Examples:
       --tokenizer Qwen/Qwen3-8B --pack-size 4096 -o train.parquet
 
   # Pack preference pairs for DPO or a reward model
-  trainio pack pairs.jsonl --task preference --tokenizer Qwen/Qwen3-8B --pack-size 8192 \\
-      -o pairs.parquet
+  trainio pack pairs.jsonl --task preference --tokenizer Qwen/Qwen3-8B \\
+      --pack-size 8192 -o pairs.parquet
 
   # Teach a base model to chat, with the template of its chat model
   trainio pack chats.jsonl --tokenizer Qwen/Qwen3-8B-Base --chat-template Qwen/Qwen3-8B \\

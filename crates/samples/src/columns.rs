@@ -149,6 +149,11 @@ impl<'a> Columns<'a> {
         firsts.for_each(|at| visit_strings(used[at], each));
     }
 
+    /// Whether reading replaced a value in this column, such as NaN.
+    pub(crate) fn is_inexact(&self, name: &str) -> bool {
+        is_among(name, self.inexact) && !is_among(name, self.ignored)
+    }
+
     pub(crate) fn is_any_used_inexact(&self) -> bool {
         self.inexact.iter().filter_map(|name| self.row.get(name)).any(|value| self.is_used(value))
     }

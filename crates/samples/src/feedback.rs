@@ -6,7 +6,7 @@ use trainio_core::{Error, Result, Sample, Task};
 use trainio_rows::RawRow;
 use trainio_tokenizer::Encoder;
 
-use crate::columns::{Columns, wrong_type};
+use crate::columns::{Columns, is_blank, wrong_type};
 use crate::encoder::start_row;
 use crate::flags::as_bool;
 use crate::preference::{encode_sides, is_tokenized};
@@ -34,16 +34,10 @@ impl RowEncoder for FeedbackEncoder {
         counts: &mut SampleCounts,
         texts: Option<Texts<'_>>,
     ) -> Result<()> {
-        let SftEncoder { options, column_names: names, .. } = &self.0;
-        let row = nested::parse_pair(row, &options.ignore_columns)?;
-        let columns = Columns::new(&row, &options.ignore_columns);
-        let is_one_reply = names.label.is_some() || names.assistant.is_some();
-        let is_pair = names.rejected.is_some()
-            || !is_one_reply
-                && (is_tokenized(&self.0, &columns)
-                    || rejected_column(&columns, names)
-                        .is_some_and(|name| columns.find(name).is_some_and(|it| it != "")));
-        if is_pair {
+        let ignored = &self.0.options.ignore_columns;
+        let row = nested::parse_pair(row, ignored)?;
+        let columns = Columns::new(&row, ignored);
+        if self.is_pair(&columns) {
             *counts += encode_sides(&self.0, &columns, encoder, samples)?;
             samples[0].add_desirable(&[true]);
             samples[1].add_desirable(&[false]);
@@ -55,6 +49,19 @@ impl RowEncoder for FeedbackEncoder {
 }
 
 impl FeedbackEncoder {
+    fn is_pair(&self, columns: &Columns) -> bool {
+        let names = &self.0.column_names;
+        if names.label.is_some() || names.assistant.is_some() {
+            return names.rejected.is_some();
+        }
+        // In a table that mixes layouts, a labelled reply has an empty cell for the rejected side.
+        let is_side = |name| {
+            columns.find(name).is_some_and(|side| !is_blank(side))
+                || columns.first_filled(LABEL_COLUMNS).is_none()
+        };
+        is_tokenized(&self.0, columns) || rejected_column(columns, names).is_some_and(is_side)
+    }
+
     fn encode_labelled(
         &self,
         columns: &Columns,

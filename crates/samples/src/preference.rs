@@ -1,7 +1,7 @@
 //! The encoder for DPO and reward models: a row becomes one sample of two sequences.
 
 use trainio_chat::ChatEncoder;
-use trainio_core::{Result, Sample, Task};
+use trainio_core::{Error, Result, Sample, Task};
 use trainio_rows::RawRow;
 use trainio_tokenizer::Encoder;
 
@@ -46,6 +46,9 @@ impl RowEncoder for PreferenceEncoder {
 }
 
 fn read_margin(columns: &Columns) -> Result<f32> {
+    if columns.is_inexact("margin") {
+        return Err(Error::bad_row("`margin` must be a number, and not NaN or infinite"));
+    }
     let Some(value) = columns.get("margin").filter(|it| !is_empty(it)) else { return Ok(0.0) };
     let margin = as_number(value).map(|it| it as f32).filter(|it| it.is_finite());
     margin.ok_or_else(|| wrong_type("margin", "a number", value))

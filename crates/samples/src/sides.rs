@@ -8,9 +8,9 @@ use trainio_core::{Error, Result, Task};
 
 use crate::chat_row::{ChatRow, Prompt};
 use crate::column_names::{ColumnNames, columns_option, ignore_option};
-use crate::columns::Columns;
+use crate::columns::{Columns, as_list, is_blank};
 use crate::completion::{is_same, join, prompt_end, repeats_prompt};
-use crate::messages::{Rules, is_reply, is_system, role_name, text_of};
+use crate::messages::{Rules, expand_pairs, is_reply, is_system, role_name, text_of};
 use crate::plain_text::PlainText;
 use crate::shape::{COMPLETION_COLUMNS, chat_column, is_plain_text};
 use crate::{Conversation, SampleCounts, Shape, copies};
@@ -61,15 +61,26 @@ impl<'a> PairRow<'a, '_> {
             |usual: &[&'static str]| usual.iter().copied().find(|it| columns.find(it).is_some());
         let rejected = rejected_column(columns, names).or_else(|| null(REJECTED_COLUMNS));
         let rejected = rejected.ok_or_else(|| no_sides(columns))?;
-        let chosen = names.chosen.as_deref().or_else(|| columns.best_of(CHOSEN_COLUMNS));
         // In ms-swift's layouts, the row is one for SFT, and its reply is the chosen side.
         let is_reply_chosen = rejected.starts_with("rejected_") || names.rejected.is_some();
-        let chat = chat_column(columns, names).filter(|_| is_reply_chosen && chosen.is_none());
+        let is_written = |name: &&str| columns.find(name).is_some_and(|it| !is_blank(it));
+        let chosen = names.chosen.as_deref().or(columns.best_of(CHOSEN_COLUMNS).filter(is_written));
+        let ends_in_reply = |name: &&str| {
+            let messages = columns.find(name).and_then(|it| as_list(name, it).ok());
+            messages.is_some_and(|it| expand_pairs(it).last().is_some_and(is_reply))
+        };
+        // An empty cell under `chosen` is an empty reply, unless the row has its reply elsewhere.
+        let chat = chat_column(columns, names).filter(|name| {
+            is_reply_chosen
+                && chosen.is_none()
+                && (columns.first_of(CHOSEN_COLUMNS).is_none() || ends_in_reply(name))
+        });
         let (prompt, sides) = match chat {
             Some(chat) => self.split_chat(chat, rejected)?,
             None => {
                 let reply = || columns.best_of(COMPLETION_COLUMNS).filter(|_| is_reply_chosen);
-                let chosen = chosen.or_else(reply).or_else(|| null(CHOSEN_COLUMNS));
+                let empty = || columns.first_of(CHOSEN_COLUMNS).or_else(|| null(CHOSEN_COLUMNS));
+                let chosen = chosen.or_else(reply).or_else(empty);
                 let sides = [chosen.ok_or_else(|| no_sides(columns))?, rejected];
                 if self.is_plain_text(sides) {
                     return self.read_texts(sides, counts);

@@ -71,6 +71,9 @@ pub(super) fn trainer_settings(
         }
         BatchStyle::Hf => {
             settings.trainer = "trl".into();
+            settings
+                .comment("The trainers in trainio.transformers and trainio.trl need no settings:");
+            settings.comment("give them a PackedDataset. The stock trainers need the following.");
             settings.add_trl(pad_multiple, files);
             settings.add_transformers_trainer(files);
         }

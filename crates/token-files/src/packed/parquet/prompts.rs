@@ -10,6 +10,7 @@ use parquet::basic::Compression;
 use parquet::errors::ParquetError;
 use parquet::file::properties::EnabledStatistics;
 use serde_json::Value;
+use trainio_core::display::grouped;
 use trainio_core::{Error, PROMPT, PROMPT_IDS, Progress, Result};
 use trainio_store::{Location, Staged};
 
@@ -45,7 +46,8 @@ impl PromptWriter {
                 type_of(&mut columns, name).add(value, name == PROMPT);
                 if columns.len() > MAX_COLUMNS {
                     return Err(Error::bad_input(format!(
-                        "the rows have more than {MAX_COLUMNS} different columns"
+                        "the rows have more than {} different columns",
+                        grouped(MAX_COLUMNS as u64)
                     ))
                     .with_hint("move the keys that vary into one object, such as `extra_info`"));
                 }

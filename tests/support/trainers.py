@@ -13,6 +13,9 @@ transformers = oracle("transformers")
 VOCAB_SIZE = 1536
 QUIET = {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True}
 PLAIN = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "logging_steps": 1}
+ADAM = {"optim": "adamw_torch", "learning_rate": 1e-3, "num_train_epochs": 3, "max_grad_norm": 1}
+# Micro batch sizes and accumulations with which two ranks take twelve packs in a step.
+SPLITS = [(1, 6), (3, 2), (6, 1)]
 _HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 32}
 _OPTIONS = {
     "bloom": {},

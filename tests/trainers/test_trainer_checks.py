@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -101,7 +102,10 @@ def test_another_tokenizer_is_refused_but_not_an_extended_one(kind, samples, tmp
     vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
     (folder / "tokenizer.json").write_text(json.dumps(definition))
     packs = trainio.PackedDataset(pack(samples, tmp_path / "a.parquet", tokenizer=folder))
-    assert_refused(make(kind, tiny(), packs, tmp_path), DataError, "is 'b', not 'a'")
+    more = pack(samples[:3], tmp_path / "b.parquet", tokenizer=folder, pack_size=64)
+    paths = [tmp_path / "a.parquet", more]
+    for it in (packs, *map(trainio.PackedDataset, [paths, [1, paths[0], 1, more]])):
+        assert_refused(make(kind, tiny(), it, tmp_path), DataError, "is 'b', not 'a'")
 
     extended = transformers.AutoTokenizer.from_pretrained(folder)
     extended.add_special_tokens({"pad_token": "<new>", "eos_token": "<end>"})
@@ -163,6 +167,13 @@ def test_context_and_sequence_parallelism(kind, packs, tmp_path, name):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(trainer.accelerator.state, "parallelism_config", config)
         assert_refused(trainer, UnsupportedError, name)
+
+
+def test_pipeline_parallelism(packs, tmp_path):
+    model = tiny()
+    model.config.distributed_config = SimpleNamespace(pp_size=2)
+    with pytest.raises(UnsupportedError, match="pp_size"):
+        make("Trainer", model, packs, tmp_path)
 
 
 def test_data_parallel_in_one_process(packs, tmp_path):

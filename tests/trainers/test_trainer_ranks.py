@@ -5,10 +5,11 @@ import signal
 from pathlib import Path
 
 import pytest
-from trainers.trainer_ranks import ADAM, SPLITS
 
 from support.ranks import run_script
 from support.trainers import (
+    ADAM,
+    SPLITS,
     assert_same_step,
     make,
     mean_loss,
@@ -49,6 +50,13 @@ def test_an_evaluation_has_each_sample_once(kind, ranks, packs, samples):
             _, metrics, labels = results[kind, split]
             assert metrics["eval_loss"] == pytest.approx(mean_loss(tiny(), samples), abs=1e-5)
             assert [row[row >= 0].tolist() for row in labels] == trained
+
+
+def test_a_fully_sharded_model(kind, ranks, packs, tmp_path):
+    options = {"per_device_train_batch_size": 12, "max_steps": 2}
+    alone = run(make(kind, tiny(), packs, tmp_path, **options)).logs
+    for found, expected in zip(ranks[1][kind, "sharded"], alone, strict=True):
+        assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-4)
 
 
 def test_balancing_moves_packs_but_leaves_the_step(ranks):

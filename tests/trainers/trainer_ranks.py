@@ -7,15 +7,14 @@ import signal
 import sys
 from pathlib import Path
 
-import trainio
-import trainio.transformers
-import trainio.trl
-from support.ranks import run_ranks
-from support.trainers import make, run, tiny, transformers
-from trainio.errors import UnsupportedError
+from transformers.distributed import DistributedConfig
 
-ADAM = {"optim": "adamw_torch", "learning_rate": 1e-3, "num_train_epochs": 3, "max_grad_norm": 1}
-SPLITS = [(1, 6), (3, 2), (6, 1)]
+import trainio
+from support.ranks import run_ranks
+from support.trainers import ADAM, SPLITS, make, run, tiny, transformers
+from trainio.errors import UnsupportedError
+from trainio.transformers import Trainer
+from trainio.trl import SFTTrainer
 
 
 def on_ranks(kind, path, folder, size, num_micro_batches, **options):
@@ -29,7 +28,7 @@ def on_ranks(kind, path, folder, size, num_micro_batches, **options):
 
 def steps_and_evaluations(path, folder):
     results = {}
-    for kind in (trainio.transformers.Trainer.__name__, trainio.trl.SFTTrainer.__name__):
+    for kind in (Trainer.__name__, SFTTrainer.__name__):
         for split in SPLITS:
             options = {"max_steps": 1, "per_device_eval_batch_size": split[0]}
             trainer = on_ranks(kind, path, folder, *split, **options)
@@ -37,6 +36,15 @@ def steps_and_evaluations(path, folder):
             metrics = trainer.evaluate(trainer.train_dataset)
             labels = trainer.predict(trainer.train_dataset).label_ids
             results[kind, split] = run(trainer), metrics, labels
+        sharding = DistributedConfig(fsdp_size=2)
+        saved = folder.parent / "model"
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            saved, distributed_config=sharding
+        )
+        options = {"model": model, "max_steps": 2, "max_grad_norm": 100}
+        trainer = on_ranks(kind, path, folder, 1, 6, **options)
+        trainer.train()
+        results[kind, "sharded"] = trainer.state.log_history[:2]
     for strategy in ("random", "batch_rebalance"):
         options = {"max_steps": 1, "train_sampling_strategy": strategy}
         results[strategy] = run(on_ranks("Trainer", path, folder, 1, 5, **options))
@@ -64,7 +72,7 @@ def killed(path, folder):
 if __name__ == "__main__":
     gc.collect = lambda *_: 0
     path, folder = sys.argv[1], Path(sys.argv[2])
-    trainio.trl.SFTTrainer, tiny()
+    tiny().save_pretrained(folder / "model")
     results = [
         run_ranks(2, work, path, folder / work.__name__) for work in (steps_and_evaluations, killed)
     ]

@@ -342,7 +342,7 @@ class LoaderFeeding(transformers.Trainer):  # type: ignore[misc]
     def _check_setup(self) -> None:
         check_methods(self._stock_class(), self.stock_methods)
         _settings.check_parallelism(self.accelerator.parallelism_config)
-        _settings.check_arguments(self.args, self.dp_size)
+        _settings.check_arguments(self.args, self.model, self.dp_size)
 
     def _undo_evaluation_setup(self) -> None:
         """Lets Accelerate wrap the model in DDP after an evaluation has marked it as prepared.

@@ -29,10 +29,16 @@ def check_parallelism(config: Any) -> None:
     )
 
 
-def check_arguments(args: Any, dp_size: int) -> None:
-    """Refuses the `TrainingArguments` that would change the batches or their loss."""
+def check_arguments(args: Any, model: Any, dp_size: int) -> None:
+    """Refuses the settings that would change the batches or their loss."""
+    sharding = getattr(getattr(model, "config", None), "distributed_config", None)
     refuse(
         [
+            (
+                (getattr(sharding, "pp_size", None) or 1) > 1,
+                "with `pp_size` above 1, `Trainer` would give each stage other batches",
+                "set it to 1; data, tensor and fully sharded parallelism work",
+            ),
             (
                 args.n_gpu > 1,
                 f"`DataParallel` over {args.n_gpu} GPUs would split batches in mid-sample",

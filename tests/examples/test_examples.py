@@ -35,6 +35,15 @@ def test_finetuning_with_lora(tmp_path):
     assert "Where is the spare key? Under the red lamp.\n" in output
 
 
+def test_sft_and_then_dpo(tmp_path):
+    oracle("trl"), oracle("peft"), hub_folder(SMOLLM2, weights=True)
+    output = run_example("sft_then_dpo", tmp_path)
+    [accuracy], [margin] = numbers("accuracy #,", output), numbers("margin #", output)
+    assert accuracy > 0.9 and margin > 0.1
+    [before], [after] = numbers("answers: #", output), numbers("-> # of", output)
+    assert after >= before + 8
+
+
 def test_pretraining_bert_across_a_kill(tmp_path):
     oracle("lightning"), hub_folder("google-bert/bert-base-uncased")
     output = run_example("pretrain_bert", tmp_path, offline=True)

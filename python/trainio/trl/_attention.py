@@ -53,6 +53,7 @@ def _attend(
     width = sum(trainio_blocks)
     if (
         len(trainio_blocks) < 2
+        or args
         or attention_mask is None
         or attention_mask.shape[-2:] != (width, width)
         or kwargs.get("position_bias") is not None
@@ -62,6 +63,10 @@ def _attend(
     parts = (torch.split(it, list(trainio_blocks), dim=2) for it in (query, key, value))
     for length, *block in zip(trainio_blocks, *parts, strict=True):
         mask = attention_mask[..., start : start + length, start : start + length]
-        outputs.append(sdpa(module, *block, mask, *args, **kwargs)[0])
+        # Without a mask, the kernel also skips the upper half of the block.
+        if mask.dtype == torch.bool and torch.equal(mask, torch.ones_like(mask).tril()):
+            outputs.append(sdpa(module, *block, None, **kwargs | {"is_causal": True})[0])
+        else:
+            outputs.append(sdpa(module, *block, mask, **kwargs)[0])
         start += length
     return torch.cat(outputs, dim=1), None

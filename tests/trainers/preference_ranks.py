@@ -1,0 +1,48 @@
+"""Runs the preference trainers on gloo ranks. It takes their number, and the packs' folder."""
+
+import pickle
+import sys
+from pathlib import Path
+
+import trainio
+import trainio.trl
+from support.preferences import Case, tiny_model, torch, train
+from support.ranks import run_ranks
+
+GLOBAL_BATCH_SIZE = 6
+SPLITS = ["micro batches", "one batch"]
+CASES = {
+    "dpo": Case("DPO", {"loss_type": ["sigmoid", "sft"], "activation_checkpointing": True}),
+    "dpo, sorted": Case("DPO", {"loss_type": "aot"}),
+    "dpo, lora": Case("DPO", reference="adapter"),
+    "kto": Case("KTO"),
+    "reward": Case("Reward", {"center_rewards_coefficient": 0.3}),
+}
+
+
+def evaluate_and_train(folder):
+    results, share = {}, GLOBAL_BATCH_SIZE // torch.distributed.get_world_size()
+    for name, case in CASES.items():
+        dataset = trainio.PackedDataset(folder / f"{case.kind}.parquet")
+        for split, size in zip(SPLITS, (1, share), strict=True):
+            trainer = case.ours(
+                dataset,
+                folder,
+                ddp_backend="gloo",
+                per_device_train_batch_size=size,
+                per_device_eval_batch_size=size,
+                gradient_accumulation_steps=share // size,
+                train_sampling_strategy="batch_rebalance" if size == 1 else "random",
+            )
+            metrics = trainer.evaluate(dataset)
+            results[name, split] = train(trainer), metrics
+    return results
+
+
+if __name__ == "__main__":
+    num_ranks, folder = int(sys.argv[1]), Path(sys.argv[2])
+    # Imported once, before the ranks fork.
+    trainio.trl.DPOTrainer, trainio.trl.KTOTrainer, trainio.trl.RewardTrainer, tiny_model("DPO")
+    results = run_ranks(num_ranks, evaluate_and_train, folder)
+    assert all(isinstance(it, dict) for it in results), results
+    (folder / "results").write_bytes(pickle.dumps(results))

@@ -41,5 +41,8 @@ def test_steps_and_evaluations_equal_trls(name, ranks, tmp_path):
             run, metrics = of_rank[name, split]
             assert_same_run(run, steps)
             assert_same_metrics(metrics, evaluation)
+        if case.reference == "model":
+            for got, expected in zip(of_rank[name, "sharded"], steps.logs, strict=True):
+                assert_same_metrics({it: got[it] for it in expected}, expected)
     if case.kind == "KTO":
         assert min(it["kl"] for it in steps.logs) > 0.1

@@ -2,12 +2,15 @@
 
 import pytest
 
+import trainio
 from support.preferences import (
     Case,
     assert_same_metrics,
+    assert_same_run,
     compare,
     pack,
     stock_evaluation,
+    stock_run,
     token_rows,
     train,
 )
@@ -58,6 +61,17 @@ def test_evaluation_is_that_of_one_batch(tmp_path):
     metrics = case.ours(dataset, tmp_path, per_device_eval_batch_size=3).evaluate(dataset)
     assert_same_metrics(metrics, stock_evaluation(case, dataset, rows, tmp_path))
     assert metrics["eval_kl"] > 0.1
+
+
+def test_a_blend_beyond_its_first_epoch(tmp_path):
+    case, rows = Case("KTO"), token_rows("KTO", 8)
+    paths = [1, tmp_path / "a.parquet", 2, tmp_path / "b.parquet"]
+    pack("KTO", rows[:6], paths[1]), pack("KTO", rows[6:], paths[3])
+    blend = trainio.PackedDataset(paths)
+    run = train(case.ours(blend, tmp_path, num_train_epochs=2))
+    assert max(run.packs[-1]) >= len(blend)
+    longer = trainio.PackedDataset(paths, max_num_samples=2 * len(blend))
+    assert_same_run(run, stock_run(case, run, longer, rows, tmp_path))
 
 
 def test_rows_sorted_by_label_are_shuffled(tmp_path):

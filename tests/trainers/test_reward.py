@@ -7,6 +7,7 @@ from support.preferences import (
     assert_same_metrics,
     compare,
     pack,
+    peft,
     stock_evaluation,
     tiny_model,
     token_rows,
@@ -59,6 +60,13 @@ def test_an_encoder_is_refused_on_packs_and_trains_on_unpacked_pairs(tmp_path):
     with pytest.raises(UnsupportedError, match="--unpacked"):
         compare(case, tmp_path)
     compare(case, tmp_path, packing={"unpacked": True})
+
+
+def test_prompt_tuning_is_refused(tmp_path):
+    dataset = pack("Reward", token_rows("Reward"), tmp_path / "pairs.parquet", unpacked=True)
+    given = {"peft_config": peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=3)}
+    with pytest.raises(UnsupportedError, match="prompt tuning"):
+        Case("Reward").ours(dataset, tmp_path, given=given).train()
 
 
 def test_a_model_that_pools_otherwise_is_refused(tmp_path):

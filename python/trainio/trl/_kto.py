@@ -131,7 +131,7 @@ class KTOTrainer(PolicyFeeding, trl.KTOTrainer):  # type: ignore[misc]
                 yield Sequences([], [])
                 continue
             own, before = (
-                Sequences.of(feed.dataset.batch(list(numbers)), device)
+                Sequences.of(feed._reader.batch(list(numbers)), device)
                 for numbers in (samples[start : start + size], [samples[start - 1]])
             )
             yield _mismatched(own, before, self.args.max_length)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 from safetensors.torch import load_model, save_model
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import pad_sequence
 from trl.trainer.utils import FusedCausalLMOutput, use_adapter
 
@@ -126,7 +127,9 @@ class PolicyFeeding(PreferenceFeeding):
 
     @property
     def _is_sharded(self) -> bool:
-        return bool(self.is_fsdp_enabled or self.is_deepspeed_enabled or self.get_tp_size() > 1)
+        weights = self.ref_model.parameters() if self.ref_model is not None else ()
+        is_split = any(isinstance(it, DTensor) for it in weights)
+        return bool(is_split or self.is_fsdp_enabled or self.is_deepspeed_enabled)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         has_moved = self.args.sync_ref_model or self._has_resumed_reference
@@ -163,6 +166,6 @@ class PolicyFeeding(PreferenceFeeding):
                 )
             ]
         )
-        if file.exists():
+        if file.exists() and self.ref_model is not None:
             load_model(core_of(self.ref_model), file)
             self._has_resumed_reference = True

@@ -103,6 +103,16 @@ class RewardTrainer(PreferenceFeeding, trl.RewardTrainer):  # type: ignore[misc]
         return _pool(model, batch, everywhere).mT
 
     def _check_models(self, feed: Feed) -> None:
+        adapter = getattr(self.model, "active_peft_config", None)
+        refuse(
+            [
+                (
+                    getattr(adapter, "num_virtual_tokens", None),
+                    "with prompt tuning, a model scores the end of a row, which may be padding",
+                    "use LoRA",
+                )
+            ]
+        )
         super()._check_models(feed)
         if feed.in_rows:
             return

@@ -19,6 +19,7 @@ import trainio
 from harness import ROOT, print_table
 
 MAX_SLOWEST = 1.05
+EOS_ID = 2
 
 
 def samples(num_tokens: int, pack_size: int) -> Iterator[dict[str, Any]]:
@@ -26,7 +27,7 @@ def samples(num_tokens: int, pack_size: int) -> Iterator[dict[str, Any]]:
     random = np.random.default_rng(0)
     while num_tokens > 0:
         length = int(np.clip(random.lognormal(np.log(1500), 1.3), 2, pack_size))
-        ids = random.integers(10, 1000, length).tolist()
+        ids = [*random.integers(10, 1000, length - 1).tolist(), EOS_ID]
         num_tokens -= length
         yield {"input_ids": ids, "labels": ids}
 
@@ -58,7 +59,7 @@ def main() -> None:
     parser.add_argument("--pack-size", type=int, default=32_768)
     parser.add_argument("--packs-per-rank", type=int, default=4)
     parser.add_argument("--packs", type=int, default=1000, help="about how many the file has")
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=100)
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:

@@ -71,8 +71,10 @@ class Dataset:
                     f"an item has no `{missing[0]}`",
                     hint="with a transformers `Trainer`, set `remove_unused_columns=False`",
                 )
-            lists = (np.ascontiguousarray(batch[key], np.int64).ravel() for key in _FLATTENED_KEYS)
-            return native.flatten(*lists, torch.from_numpy)
+            ids, labels, positions = (
+                batch[key].astype(np.int64).ravel() for key in _FLATTENED_KEYS
+            )
+            return native.flatten(ids, labels, positions, torch.from_numpy)
         return {key: torch.from_numpy(array) for key, array in batch.items()}
 
     collate_fn = collate

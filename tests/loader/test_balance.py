@@ -10,7 +10,7 @@ from support import cli_report, corpora
 from support.runs import gpt, group, mixed_packs, through_json
 from support.web import WebServer
 
-SIZES = {"micro_batch_size": 1, "global_batch_size": 16}
+SIZES = {"micro_batch_size": 1, "global_batch_size": 16, "prefetch": 2}
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def test_ranks_wait_less_for_the_same_steps(path, micro_batch_size):
 def test_batches_are_those_of_last_samples_with_any_threads(path):
     dataset, runs = trainio.PackedDataset(path, style="hf"), []
     for options in [{"num_workers": 0}, {"prefetch": 1}, {"prefetch": 100}]:
-        loader = trainio.Loader(dataset, dp_rank=1, dp_size=4, balance=True, **SIZES, **options)
+        loader = trainio.Loader(dataset, dp_rank=1, dp_size=4, balance=True, **SIZES | options)
         runs.append([])
         for batch in loader:
             assert np.array_equal(batch["labels"], dataset.batch(loader.last_samples)["labels"])

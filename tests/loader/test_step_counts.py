@@ -170,7 +170,7 @@ def test_before_a_batch_and_after_a_move_the_next_step_is_meant(folder):
     dataset = gpt(folder / "text", 400, eod_mask_loss=True, special_tokens={"eod": corpora.EOS})
     sizes = {"micro_batch_size": 5, "global_batch_size": 10}
     steps = check_steps(group(dataset, 1, **sizes))
-    assert len(set(counts for counts, _ in steps)) > 1
+    assert len({counts for counts, _ in steps}) > 1
 
     def current():
         return loader.step_counts, tuple(loader.step_samples)

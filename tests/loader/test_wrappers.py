@@ -105,6 +105,17 @@ def test_what_workers_cannot_get_right_is_refused(packs):
         list(DataLoader(chained, None, num_workers=2))
 
 
+def test_a_worker_refuses_a_state_that_brings_a_stage(web, books):
+    staged = gpt(web, 24, stages=[{"start": 4, "paths": [web, books]}])
+    first = stateful(trainio.Loader(staged, micro_batch_size=2), num_workers=1)
+    list(islice(first, 3))
+    later = gpt(web, 24, stages=[{"start": 6, "paths": [web, books]}])
+    second = stateful(trainio.Loader(later, micro_batch_size=2), num_workers=1)
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(trainio.UsageError, match="brings stages"):
+        next(iter(second))
+
+
 def test_a_loader_that_a_worker_makes_is_that_workers_own(packs):
     class Divided(torch.utils.data.IterableDataset):
         def __iter__(self):

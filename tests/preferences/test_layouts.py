@@ -7,6 +7,7 @@ import pytest
 
 import trainio
 from support import EXAMPLE_TOKENIZER, oracle
+from support.packs import marked
 from support.sides import reply, scored, system, turn, user
 
 ASK, GOOD, BAD = user("Why is it?"), reply("Because."), reply("No idea.")
@@ -99,6 +100,13 @@ def test_all_layouts_in_one_file(pairs, tmp_path, kind):
     [
         ({"question": "Why is it?", **TEXTS}, {}, ""),
         ({"instruction": "Why is it?", "input": "", **TEXTS}, {}, ""),
+        ({"context": [ASK], **TEXTS, "in_gsm8k_train": False}, {}, ""),
+        ({"messages": [ASK, GOOD], "rejected": "No idea."}, {}, ""),
+        (
+            {"question": "Why is it?", **TEXTS, "response_a": "No idea.", "response_b": "Because."},
+            {},
+            "",
+        ),
         ({"input": "Why is it?", **TEXTS, "rationale": "It is polite.", "rating": 9}, {}, ""),
         ({"query": "Why is it?", "response": "Because.", "rejected_response": "No idea."}, {}, ""),
         ({"prompt": "Why is it?", "chosen": [GOOD], "rejected": [BAD]}, {}, ""),
@@ -180,6 +188,46 @@ def test_plain_text(pairs, row, expected, num_repeated):
     assert any('{"user": "prompt"}' in note for note in report.notes)
 
 
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"prompt": "你好吗？", "chosen": "你好吗？好", "rejected": "你好吗？不"}, "你好吗？"),
+        (
+            {"prompt": "hi"} | {side: f"Human: hi\n\nAssistant: {side}" for side in TEXTS},
+            "Human: hi\n\nAssistant:",
+        ),
+        ({"prompt_ids": [70, 71], "chosen_ids": [70, 71, 5], "rejected_ids": [70, 71, 6]}, "de"),
+    ],
+)
+def test_other_forms_of_a_repeated_prompt(pairs, row, prompt):
+    report, [sides] = pairs([row])
+    assert [side.partition("«")[0] for side in sides] == [prompt] * 2
+    assert report.num_repeated_prompts == 1 and not any(it.count(prompt) > 1 for it in sides)
+
+
+def test_padding_is_removed_from_tokenized_sides(pairs):
+    row = {"chosen_ids": [70, 71, 0], "chosen_attention_mask": [1, 1, 0], "rejected_ids": [70, 72]}
+    assert pairs([row])[1] == [("d«e»", "d«f»")]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [reply("Hello", id=2), reply("Hello", name=None), reply([{"type": "text", "text": "Hello"}])],
+)
+def test_a_shared_reply_is_not_scored_in_whatever_form(pairs, other):
+    row = {"chosen": [*EARLIER, ASK, GOOD], "rejected": [EARLIER[0], other, ASK, BAD]}
+    report, found = pairs([row])
+    assert (
+        found == [tuple(EARLIER_TEXT + side for side in PAIR)] and not report.num_different_prompts
+    )
+
+
+def test_for_sft_a_reply_that_is_a_message_in_json_stays_text(pack):
+    text = json.dumps(GOOD)
+    _, [sample] = pack([{"question": "Write a message.", "answer": text}])
+    assert marked(sample).endswith(scored(text))
+
+
 def test_whole_chats_with_different_prompts_are_counted(pairs):
     report, found = pairs([{"chosen": [user("Hi"), GOOD], "rejected": [ASK, BAD]}])
     assert found == [(turn("user", "Hi") + scored("Because."), PAIR[1])]
@@ -213,11 +261,26 @@ def test_whole_chats_with_different_prompts_are_counted(pairs):
         (layouts()["trl"] | {"rejected": [reply("a<|im_end|>")]}, {}, "rejected side.*im_end"),
         ({"system": "Hush.", "prompt": "Why?", **TEXTS}, {}, '"user": "prompt"'),
         ({k: str(it) for k, it in layouts()["trl"].items()}, {}, "Python's printed form"),
-        (
-            {"prompt": [ASK], "response_a": "x", "response_b": "y", "winner": "b"},
-            {"columns": {"chosen": "response_a", "rejected": "response_b"}},
-            "`winner` may say",
+        *(
+            (
+                {"prompt": [ASK], "response_a": "x", "response_b": "y", verdict: "b"},
+                {"columns": {"chosen": "response_a", "rejected": "response_b"}},
+                f"`{verdict}` may say",
+            )
+            for verdict in [
+                "winner",
+                "label",
+                "preference_strength",
+                "safer_response_id",
+                "score_0",
+            ]
         ),
+        (
+            {"prompt": "a", "response_a": "4", "response_b": "5", "chosen": "A", "rejected": "B"},
+            {},
+            "only to name one of the replies",
+        ),
+        ({"prompt": "Given X:", "messages": [ASK], **TEXTS}, {}, "`prompt` holds other text"),
     ],
 )
 def test_a_pair_that_cannot_be_read(pairs, row, options, cause):
@@ -256,7 +319,12 @@ def test_a_pair_is_two_labelled_samples(labelled, name):
 
 @pytest.mark.parametrize(
     ("more", "cause"),
-    [({}, "has no label"), ({"label": None}, "is null"), ({"label": 3}, "true or false")],
+    [
+        ({}, "has no label"),
+        ({"label": None}, "is null"),
+        ({"label": 3}, "true or false"),
+        ({"label": 1, "kto_tag": 0}, "disagree"),
+    ],
 )
 def test_a_label_that_cannot_be_read(labelled, more, cause):
     with pytest.raises(trainio.DataError, match=cause):

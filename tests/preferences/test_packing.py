@@ -70,10 +70,12 @@ def test_a_pair_that_loses_a_side_or_its_difference_is_dropped_whole(run, tmp_pa
     rows = [ids_pair(2, 2, 2), ids_pair(30, 1, 1), late, ids_pair(2, 0, 2)]
     rejects = tmp_path / "rejects.jsonl"
     report = run("preference", rows, pack_size=20, overflow="truncate", rejects=rejects)
-    assert (report.num_samples, report.num_dropped) == (1, 3)
+    assert (report.num_samples, report.num_dropped, report.num_truncated) == (1, 3, 0)
     assert [(it["line"], it["action"]) for it in read_jsonl(rejects)] == [
         (line, "dropped") for line in (2, 3, 4)
     ]
+    report = run("feedback", [rows[0], late], pack_size=20, overflow="truncate")
+    assert (report.num_samples, report.num_equal_pairs) == (2, 1)
     report = run("preference", rows[:3], pack_size=20, overflow="drop")
     assert (report.num_samples, report.num_dropped, report.num_lost_tokens) == (1, 2, 62 + 64)
     with pytest.raises(

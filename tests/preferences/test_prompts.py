@@ -74,8 +74,10 @@ def test_values_that_no_one_type_holds_come_back_as_they_were(run, load):
         {"prompt": [ASK, call(a=1, c="x"), result], "answer": [1, {"a": None}], "none": None},
         {"prompt": [ASK], "answer": "42", "empty": [], "input_ids": [1], "seq_lengths": [1]},
     ]
-    path = run("prompts", rows).output
-    found = list(load(path))
+    report = run("prompts", rows)
+    assert any("`answer`" in note and "stored as JSON" in note for note in report.notes)
+    found = list(load(path := report.output))
+    assert list(load(run("prompts", path, "again.parquet").output)) == found
     missing = dict.fromkeys(key for row in rows for key in row)
     assert found == [missing | row | {"prompt_ids": ids_of(row["prompt"])} for row in rows]
     assert [ids_of(row["prompt"]) for row in found] == [row["prompt_ids"] for row in found]
@@ -91,6 +93,13 @@ def test_other_columns_get_the_usual_types(run):
         (0.5, {"a": None, "b": [True]}, "x"),
     ]
     assert "secret" not in found[0]
+
+
+def test_the_order_of_a_messages_keys_does_not_change_its_type(run):
+    rows = [{"prompt": [ASK]}, {"prompt": [dict(reversed(ASK.items()))], "score": float("nan")}]
+    report = run("prompts", rows)
+    assert [row["prompt"] for row in rows_of(report.output)] == [[ASK]] * 2
+    assert report.num_inexact_rows == 1
 
 
 def test_the_length_includes_the_generation_prompt(run, tmp_path):
@@ -145,6 +154,7 @@ def test_messages_are_written_in_the_form_that_the_template_reads(run, load):
         ({"prompt": "<|im_start|>user"}, {}, "opens or ends a turn"),
         ({"prompt": "a", "images": ["a.png"]}, {}, "images"),
         ({"question": "Which?", "choices": ["one", "two"]}, {}, "answers to choose from"),
+        ({"prompt": "a", "prompt_ids": "abc-123"}, {}, "would be replaced"),
         ({"prompt": "a", "answer": 10**30}, {}, "beyond 64 bits"),
     ],
 )

@@ -7,11 +7,11 @@ use trainio_core::display::{excerpt, shell_quoted};
 use trainio_core::{Error, Result, Task};
 
 use crate::column_names::ColumnNames;
-use crate::column_names::columns_option;
+use crate::column_names::{columns_option, ignore_option};
 use crate::columns::{Columns, wrong_type};
 use crate::messages::{self, Rules, expand_pairs, is_reply, is_system, message, role_name};
 use crate::shape::{ALPACA_OUTPUT_COLUMNS, COMPLETION_COLUMNS, QUESTION_COLUMNS};
-use crate::{Conversation, Shape, completion, context, other_tasks, row_flags, shape};
+use crate::{Conversation, Shape, completion, context, copies, other_tasks, row_flags, shape};
 
 pub(crate) struct ChatRow<'a, 'r> {
     pub columns: &'r Columns<'a>,
@@ -135,15 +135,28 @@ impl<'a, 'r> ChatRow<'a, 'r> {
         let Self { columns, names, .. } = *self;
         let as_chat = |name| (name, Shape::Messages);
         let as_question = |name| (name, Shape::QuestionAnswer);
-        let listed = columns.find("prompt").is_some_and(shape::holds_messages).then_some("prompt");
+        let lists = |name| columns.find(name).is_some_and(shape::holds_messages).then_some(name);
         let chat = columns.first_filled(shape::CHAT_COLUMNS).filter(|_| takes_chat);
         let instruction = columns.first_filled(&["instruction"]).map(|name| (name, Shape::Alpaca));
         let question =
             || shape::fullest_question(columns, "").or(columns.best_of(QUESTION_COLUMNS));
         (names.user.as_deref().map(as_question))
-            .or(names.messages.as_deref().or(listed).or(chat).map(as_chat))
+            .or(names.messages.as_deref().or(lists("prompt")).or(chat).map(as_chat))
             .or(instruction)
             .or_else(|| question().or(columns.first_filled(&["input"])).map(as_question))
+            .or_else(|| lists("context").map(as_chat))
+    }
+
+    /// Refuses a `prompt` that was passed over for another column, unless `chat` has its text.
+    pub(crate) fn check_prompt_is_in(&self, chat: &Conversation) -> Result<()> {
+        let unused = self.columns.find("prompt").filter(|it| !self.columns.is_used(it));
+        if unused.is_none_or(|it| copies::is_in_chat(it, chat, |_| true, copies::mentions)) {
+            return Ok(());
+        }
+        Err(Error::bad_input(
+            "the prompt is read from another column, and `prompt` holds other text",
+        )
+        .with_hint(format!("rename that column, or pass {}", ignore_option(&["prompt"]))))
     }
 
     /// Reads the prompt that [`Self::prompt_column`] has found.
@@ -172,7 +185,12 @@ impl<'a, 'r> ChatRow<'a, 'r> {
             value if shape::holds_messages(value) => {
                 Ok(expand_pairs(self.columns.list(name)?).into_owned())
             }
-            value if let Some(one) = shape::as_message(value) => Ok(vec![one.into_owned()]),
+            one @ Value::Object(_) if !role_name(one).is_empty() => Ok(vec![one.clone()]),
+            text if self.task == Task::Preference
+                && let Some(one) = shape::message_in_text(text) =>
+            {
+                Ok(vec![one])
+            }
             other @ (Value::Array(_) | Value::Object(_)) => {
                 Err(wrong_type(name, "text or a list of messages", other))
             }

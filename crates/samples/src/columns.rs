@@ -120,7 +120,8 @@ impl<'a> Columns<'a> {
 
     /// Marks every column as used, because all of them are written out.
     pub(crate) fn use_all(&self) {
-        self.row.keys().for_each(|name| _ = self.get(name));
+        let kept = self.row.iter().filter(|(name, _)| !is_among(name, self.ignored));
+        self.used.borrow_mut().extend(kept.map(|(_, value)| value));
     }
 
     pub(crate) fn is_used(&self, value: &Value) -> bool {

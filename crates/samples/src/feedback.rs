@@ -11,7 +11,7 @@ use crate::encoder::start_row;
 use crate::flags::as_bool;
 use crate::preference::{encode_sides, is_tokenized};
 use crate::sft::Content;
-use crate::sides::rejected_column;
+use crate::side_columns::rejected_column;
 use crate::{RowEncoder, SampleCounts, SftEncoder, Shape, Texts, nested, tokenized};
 
 const LABEL_COLUMNS: &[&str] = &["label", "kto_tag", "kto_label", "desirable", "is_desirable"];
@@ -56,7 +56,7 @@ impl FeedbackEncoder {
         }
         // In a table that mixes layouts, a labelled reply has an empty cell for the rejected side.
         let is_side = |name| {
-            columns.find(name).is_some_and(|side| !is_blank(side))
+            columns.find(name).is_some_and(|side| !is_blank(side) && !side.is_boolean())
                 || columns.first_filled(LABEL_COLUMNS).is_none()
         };
         is_tokenized(&self.0, columns) || rejected_column(columns, names).is_some_and(is_side)
@@ -72,7 +72,14 @@ impl FeedbackEncoder {
         let is_desirable = self.read_label(columns)?;
         if base.options.columns.is_empty() && columns.first_filled(&["completion_ids"]).is_some() {
             let vocab_size = base.tokenizer.vocab_size();
-            tokenized::read_completion(columns, "completion_ids", vocab_size, sample)?;
+            let samples = std::array::from_mut(sample);
+            tokenized::read_completions(
+                columns,
+                ["completion_ids"],
+                vocab_size,
+                samples,
+                &mut counts,
+            )?;
             base.check(Task::Feedback, Shape::Tokenized, columns, &Content::Ids)?;
             base.set_split_key(columns, &Content::Ids, sample)?;
             counts.add_row(Shape::Tokenized, columns, Default::default());
@@ -94,14 +101,23 @@ impl FeedbackEncoder {
             ));
         };
         let value = columns.require(name)?;
-        as_bool(value).or_else(|| as_word(value)).ok_or_else(|| {
+        let label = as_label(value).ok_or_else(|| {
             wrong_type(name, "true or false", value)
                 .with_hint("a good reply has true or 1, and a bad one has false or 0")
-        })
+        })?;
+        let disagrees = |other: &&&str| columns.find(other).and_then(as_label) == Some(!label);
+        match LABEL_COLUMNS.iter().find(disagrees).filter(|_| named.is_none()) {
+            Some(other) => Err(Error::bad_row(format!("`{name}` and `{other}` disagree"))
+                .with_hint(format!("name the right one, as in `--columns label={other}`"))),
+            None => Ok(label),
+        }
     }
 }
 
-fn as_word(value: &Value) -> Option<bool> {
+fn as_label(value: &Value) -> Option<bool> {
+    if let Some(label) = as_bool(value) {
+        return Some(label);
+    }
     let text = value.as_str()?.trim();
     let position = |words: &[&str; 2]| words.iter().position(|it| it.eq_ignore_ascii_case(text));
     LABEL_WORDS.iter().find_map(position).map(|at| at == 1)

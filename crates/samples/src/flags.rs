@@ -106,8 +106,10 @@ pub(crate) fn looks_like_flag(key: &str, value: &Value) -> bool {
     // `skip` and `skip_turn` are about training, but `skip_prompt_formatting` is not.
     let is_about_training = words().any(is_training_word)
         || words().any(is_skip_word) && (is_only_about_training() || words().any(is_turn_word));
-    // Names such as `used_in_training` and `special_tokens_mask` only describe the data.
-    if !is_about_training || has_word(&key, &["used", "seen", "special"]) {
+    // Names such as `used_in_training`, `in_gsm8k_train` and `special_tokens_mask` only
+    // describe the data.
+    let names_a_split = key.starts_with("in_") && key.ends_with("_train");
+    if !is_about_training || names_a_split || has_word(&key, &["used", "seen", "special"]) {
         return false;
     }
     let is_setting = |text: &str| {

@@ -35,6 +35,7 @@ mod reasoning;
 mod row_flags;
 mod sft;
 mod shape;
+mod side_columns;
 mod sides;
 mod task;
 mod task_counts;

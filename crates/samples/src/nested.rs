@@ -28,8 +28,7 @@ pub(crate) fn parse_request(raw: &RawRow, ignored: &[String]) -> Result<ParsedRo
     Ok(parsed)
 }
 
-/// Like [`parse_request`]. NeMo-RL's `context` and ranked `completions` also become `prompt`,
-/// `chosen` and `rejected`.
+/// Like [`parse_request`]. NeMo-RL's ranked `completions` also become `chosen` and `rejected`.
 pub(crate) fn parse_pair(raw: &RawRow, ignored: &[String]) -> Result<ParsedRow> {
     const NAME: &str = "completions";
     let mut parsed = parse_request(raw, ignored)?;
@@ -57,10 +56,6 @@ pub(crate) fn parse_pair(raw: &RawRow, ignored: &[String]) -> Result<ParsedRow> 
     row.shift_remove(NAME);
     for (name, side) in ["chosen", "rejected"].into_iter().zip(sides) {
         add(row, name.into(), side, NAME)?;
-    }
-    if row.get("context").is_some_and(holds_messages) && !is_among("context", ignored) {
-        let context = row.shift_remove("context").unwrap_or_default();
-        add(row, "prompt".into(), context, "context")?;
     }
     Ok(parsed)
 }

@@ -9,7 +9,7 @@ use trainio_core::Error;
 use trainio_core::display::names;
 
 use crate::column_names::ignore_option;
-use crate::columns::{Columns, has_word, is_one_of, snake_case};
+use crate::columns::{Columns, snake_case};
 use crate::flags::{as_bool, as_number};
 
 /// Whether a column holds one side of a comparison, as `chosen`, `rejected_response` or
@@ -96,20 +96,6 @@ pub(crate) fn labelled_replies(columns: &[&str]) -> Error {
          pass {}",
         ignore_option(columns)
     ))
-}
-
-/// Whether a column of a pair may say which side is the better one.
-pub(crate) fn is_verdict(name: &str, value: &Value) -> bool {
-    const VERDICTS: &[&str] = &["better_response_id", "overall_preference", "choice"];
-    is_quality_label(name, value) || has_word(name, &["winner"]) || is_one_of(name, VERDICTS)
-}
-
-pub(crate) fn judged_sides(columns: &[&str]) -> Error {
-    Error::bad_input(format!("{} may say that the rejected side is the better one", names(columns)))
-        .with_hint(format!(
-            "put the better reply of each row in the chosen column, then pass {}",
-            ignore_option(columns)
-        ))
 }
 
 pub(crate) fn media(columns: &[&str]) -> Error {

@@ -69,11 +69,10 @@ pub(crate) fn encode_sides(
     encoder.take_losses();
     let (pair, mut counts) = (start_pair(samples), SampleCounts::default());
     let (contents, shape) = if is_tokenized(base, columns) {
-        for (sample, name) in pair.iter_mut().zip(ID_COLUMNS) {
-            tokenized::read_completion(columns, name, base.tokenizer.vocab_size(), sample)?;
-        }
+        let vocab_size = base.tokenizer.vocab_size();
+        tokenized::read_completions(columns, ID_COLUMNS, vocab_size, pair, &mut counts)?;
         if columns.first_filled(&["prompt_ids"]).is_none() {
-            score_from(usize::MAX, pair);
+            score_from(pair[0].ids.len(), pair);
         }
         ([Content::Ids, Content::Ids], Shape::Tokenized)
     } else {
@@ -109,7 +108,7 @@ pub(crate) fn encode_sides(
     Ok(counts)
 }
 
-/// Scores both sides from the same token on: `start`, or else the first in which they differ.
+/// Scores both sides from the same token on: `start`, or an earlier one in which they differ.
 fn score_from(start: usize, pair: &mut [Sample; 2]) {
     let shared = pair[0].ids.iter().zip(&pair[1].ids).take(start).take_while(|(a, b)| a == b);
     let start = shared.count();

@@ -15,7 +15,7 @@ use crate::messages::{is_reply, text_of};
 use crate::plain_text::PlainText;
 use crate::sft::Content;
 use crate::shape::is_plain_text;
-use crate::{Conversation, RowEncoder, SampleCounts, SftEncoder, Shape, Texts, copies, nested};
+use crate::{Conversation, RowEncoder, SampleCounts, SftEncoder, Shape, Texts, nested};
 
 pub(crate) struct PromptEncoder(pub SftEncoder);
 
@@ -65,8 +65,10 @@ impl PromptEncoder {
         let row = ChatRow { columns, names, rules: base.rules(), task: Task::Prompts };
         let Some((name, shape)) = row.prompt_column(true) else {
             let message = format!("it has no prompt; its columns are {}", columns.names());
-            return Err(Error::bad_row(message)
-                .with_hint("name the column that holds it, as in `--columns user=title`"));
+            return Err(Error::bad_row(message).with_hint(
+                "name its column, as in `--columns user=title`, or a whole chat, as in `--columns \
+                 messages=chosen`",
+            ));
         };
         let is_text = name == PROMPT && is_plain_text(columns.find(name));
         if is_text && !base.has_chat_template() && !names.makes_chat() {
@@ -88,15 +90,7 @@ impl PromptEncoder {
         messages.truncate(end);
         let chat = row.complete(messages.into(), shape)?;
         // The messages are written under this name, so what it holds must not be lost.
-        if let Some(other) = columns.find(PROMPT).filter(|it| !columns.is_used(it))
-            && !copies::is_in_chat(other, &chat, |_| true, copies::mentions)
-        {
-            return Err(Error::bad_input(format!(
-                "the prompt is read from `{}`, and `prompt` holds other text",
-                excerpt(name)
-            ))
-            .with_hint(format!("rename that column, or pass {}", ignore_option(&[PROMPT]))));
-        }
+        row.check_prompt_is_in(&chat)?;
         Ok((Content::Chat(chat), shape))
     }
 
@@ -111,6 +105,11 @@ impl PromptEncoder {
         for fields in chat.messages.to_mut().iter_mut().filter_map(Value::as_object_mut) {
             let is_flag = |key: &str| matches!(key, "weight" | "untrained_ranges");
             fields.retain(|key, value| !is_flag(key) && (key == "content" || !value.is_null()));
+            // With their keys in one order, the messages of all rows can have one type.
+            fields.sort_keys();
+            if let Some(role) = fields.shift_remove("role") {
+                fields.shift_insert(0, "role".into(), role);
+            }
         }
         let mut encode = |chat: &Conversation| {
             ids.clear();
@@ -167,8 +166,13 @@ fn simplify(message: &mut Value) {
 fn carried_row(prompt: Value, parsed: &ParsedRow, ignored: &[String]) -> Result<String> {
     let mut row = Row::from_iter([(PROMPT.to_owned(), prompt)]);
     for (name, value) in &parsed.row {
-        if name == PROMPT || name == PROMPT_IDS || is_among(name, ignored) {
+        if name == PROMPT || is_among(name, ignored) || name == PROMPT_IDS && is_ids(value) {
             continue;
+        } else if name == PROMPT_IDS {
+            return Err(Error::bad_input(
+                "`prompt_ids` holds no token ids, and would be replaced by them",
+            )
+            .with_hint(format!("rename that column, or pass {}", ignore_option(&[name]))));
         } else if parsed.inexact.contains(name) && has_huge_number(value) {
             return Err(Error::bad_row(format!(
                 "`{}` has an integer beyond 64 bits, which would be rounded",
@@ -179,6 +183,10 @@ fn carried_row(prompt: Value, parsed: &ParsedRow, ignored: &[String]) -> Result<
         row.insert(name.clone(), value.clone());
     }
     Ok(Value::Object(row).to_string())
+}
+
+fn is_ids(value: &Value) -> bool {
+    value.as_array().map_or(value.is_null(), |items| items.iter().all(Value::is_u64))
 }
 
 fn has_huge_number(value: &Value) -> bool {

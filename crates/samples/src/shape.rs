@@ -1,14 +1,12 @@
 //! The kinds of row, and how their columns tell them apart.
 
-use std::borrow::Cow;
-
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use trainio_core::{Error, Result};
 
 use crate::column_names::ColumnNames;
 use crate::columns::{Columns, first_field, is_blank, is_one_of};
-use crate::messages::{is_sharegpt, role_name};
+use crate::messages::{is_reply, is_sharegpt, role_name};
 use crate::other_tasks;
 
 pub(crate) const CHAT_COLUMNS: &[&str] = &["messages", "conversations", "conversation"];
@@ -203,27 +201,24 @@ pub(crate) fn holds_messages(value: &Value) -> bool {
     }
 }
 
-/// The message that a value is, or is the JSON text of.
-pub(crate) fn as_message(value: &Value) -> Option<Cow<'_, Value>> {
-    match value {
-        Value::Object(_) => (!role_name(value).is_empty()).then_some(Cow::Borrowed(value)),
-        Value::String(text) if text.starts_with('{') => {
-            let message: Value = trainio_chat::parse_json(text).ok()?;
-            // A reply can be JSON too, so here it must have a usual role and something to say.
-            let has_role = first_field(&message, &["role", "from"]).is_some()
-                && matches!(role_name(&message), "user" | "assistant");
-            let has_content = first_field(&message, &["content", "value", "tool_calls"]).is_some();
-            (has_role && has_content).then_some(Cow::Owned(message))
-        }
-        _ => None,
-    }
+/// The message that a value is the JSON text of, as LLaMA-Factory's sides are in a CSV file.
+pub(crate) fn message_in_text(value: &Value) -> Option<Value> {
+    let text = value.as_str().filter(|text| text.starts_with('{'))?;
+    let message: Value = trainio_chat::parse_json(text).ok()?;
+    // A reply can be JSON too, so here it must have the role of a reply and something to say.
+    let has_role = first_field(&message, &["role", "from"]).is_some() && is_reply(&message);
+    let has_content = first_field(&message, &["content", "value", "tool_calls"]).is_some();
+    (has_role && has_content).then_some(message)
 }
 
-/// Whether a value is plain text, as opposed to messages in any form. A missing one counts as text.
+/// Whether a value is plain text, as opposed to a list of messages. A missing one counts as text.
 pub(crate) fn is_plain_text(value: Option<&Value>) -> bool {
-    value.is_none_or(|it| {
-        !it.is_array() && !it.is_object() && !holds_messages(it) && as_message(it).is_none()
-    })
+    value.is_none_or(|it| !it.is_array() && !it.is_object() && !holds_messages(it))
+}
+
+/// Like [`is_plain_text`], for the side of a pair, which may also be one message as JSON text.
+pub(crate) fn is_plain_side(value: Option<&Value>) -> bool {
+    is_plain_text(value) && value.and_then(message_in_text).is_none()
 }
 
 /// Whether an unused column holds a reply, or the right answer that a reward is computed from.

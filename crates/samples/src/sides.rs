@@ -8,44 +8,18 @@ use trainio_core::{Error, Result, Task};
 
 use crate::chat_row::{ChatRow, Prompt};
 use crate::column_names::{ColumnNames, columns_option, ignore_option};
-use crate::columns::{Columns, as_list, is_blank};
+use crate::columns::{Columns, field, first_field, is_empty};
 use crate::completion::{is_same, join, prompt_end, repeats_prompt};
-use crate::messages::{Rules, expand_pairs, is_reply, is_system, role_name, text_of};
+use crate::messages::{REASONING_KEYS, Rules, is_reply, is_system, role_name, text_of};
 use crate::plain_text::PlainText;
-use crate::shape::{COMPLETION_COLUMNS, chat_column, is_plain_text};
+use crate::shape::is_plain_side;
+use crate::side_columns::{self, Chosen};
 use crate::{Conversation, SampleCounts, Shape, copies};
-
-const CHOSEN_COLUMNS: &[&str] = &[
-    "chosen",
-    "preferred_output",
-    "chosen_response",
-    "chosen_messages",
-    "chosen_completion",
-    "chosen_conversation",
-    "response_chosen",
-    "preferred",
-];
-const REJECTED_COLUMNS: &[&str] = &[
-    "rejected",
-    "non_preferred_output",
-    "rejected_response",
-    "rejected_messages",
-    "rejected_completion",
-    "rejected_conversation",
-    "response_rejected",
-    "dispreferred",
-    "reject",
-];
 
 /// Each side with its prompt. Only what follows the prompt is scored.
 pub(crate) enum Sides<'a> {
     Chats([Conversation<'a>; 2]),
     Texts([PlainText; 2]),
-}
-
-/// The column of the rejected side, which every layout of pairs has.
-pub(crate) fn rejected_column<'n>(columns: &Columns, names: &'n ColumnNames) -> Option<&'n str> {
-    names.rejected.as_deref().or_else(|| columns.best_of(REJECTED_COLUMNS))
 }
 
 pub(crate) struct PairRow<'a, 'r> {
@@ -56,37 +30,14 @@ pub(crate) struct PairRow<'a, 'r> {
 
 impl<'a> PairRow<'a, '_> {
     pub(crate) fn read(&self, counts: &mut SampleCounts) -> Result<(Sides<'a>, Shape)> {
-        let Self { columns, names, .. } = *self;
-        let null =
-            |usual: &[&'static str]| usual.iter().copied().find(|it| columns.find(it).is_some());
-        let rejected = rejected_column(columns, names).or_else(|| null(REJECTED_COLUMNS));
-        let rejected = rejected.ok_or_else(|| no_sides(columns))?;
-        // In ms-swift's layouts, the row is one for SFT, and its reply is the chosen side.
-        let is_reply_chosen = rejected.starts_with("rejected_") || names.rejected.is_some();
-        let is_written = |name: &&str| columns.find(name).is_some_and(|it| !is_blank(it));
-        let chosen = names.chosen.as_deref().or(columns.best_of(CHOSEN_COLUMNS).filter(is_written));
-        let ends_in_reply = |name: &&str| {
-            let messages = columns.find(name).and_then(|it| as_list(name, it).ok());
-            messages.is_some_and(|it| expand_pairs(it).last().is_some_and(is_reply))
-        };
-        // An empty cell under `chosen` is an empty reply, unless the row has its reply elsewhere.
-        let chat = chat_column(columns, names).filter(|name| {
-            is_reply_chosen
-                && chosen.is_none()
-                && (columns.first_of(CHOSEN_COLUMNS).is_none() || ends_in_reply(name))
-        });
-        let (prompt, sides) = match chat {
-            Some(chat) => self.split_chat(chat, rejected)?,
-            None => {
-                let reply = || columns.best_of(COMPLETION_COLUMNS).filter(|_| is_reply_chosen);
-                let empty = || columns.first_of(CHOSEN_COLUMNS).or_else(|| null(CHOSEN_COLUMNS));
-                let chosen = chosen.or_else(reply).or_else(empty);
-                let sides = [chosen.ok_or_else(|| no_sides(columns))?, rejected];
-                if self.is_plain_text(sides) {
-                    return self.read_texts(sides, counts);
-                }
-                let read = |name| self.chat_row(columns).read_messages(name, "assistant");
-                let sides = [read(sides[0])?, read(sides[1])?];
+        let (prompt, sides) = match side_columns::find(self.columns, self.names)? {
+            (Chosen::EndOfChat(chat), rejected) => self.split_chat(chat, rejected)?,
+            (Chosen::Column(chosen), rejected) if self.is_plain_text([chosen, rejected]) => {
+                return self.read_texts([chosen, rejected], counts);
+            }
+            (Chosen::Column(chosen), rejected) => {
+                let read = |name| self.chat_row(self.columns).read_messages(name, "assistant");
+                let sides = [read(chosen)?, read(rejected)?];
                 (self.read_prompt(&sides, counts)?, sides)
             }
         };
@@ -100,7 +51,7 @@ impl<'a> PairRow<'a, '_> {
     /// As in TRL, a `prompt` and two sides that are all strings get no chat template.
     fn is_plain_text(&self, sides: [&str; 2]) -> bool {
         let Self { columns, names, .. } = *self;
-        let is_text = |name: &str| is_plain_text(columns.find(name));
+        let is_text = |name: &str| is_plain_side(columns.find(name));
         let prompt = self.chat_row(columns).prompt_column(true);
         !names.makes_chat()
             && sides.into_iter().all(is_text)
@@ -196,6 +147,7 @@ impl<'a> PairRow<'a, '_> {
         let [chosen, rejected] = sides;
         let mut chats =
             [complete(chosen, self.columns, "chosen")?, complete(rejected, &unused, "rejected")?];
+        self.chat_row(self.columns).check_prompt_is_in(&chats[0])?;
         if is_whole {
             score_from_fork(&mut chats, counts);
         }
@@ -210,16 +162,21 @@ impl<'a> PairRow<'a, '_> {
         let columns = self.columns;
         let sides = [columns.text(names[0])?, columns.text(names[1])?];
         let given = columns.optional_text("prompt")?;
-        // One word may well start both replies by chance.
-        let is_distinct =
-            |start: &str| start.trim().contains(char::is_whitespace) || start.len() >= 24;
+        let shared = shared_start(&sides[0], &sides[1]);
         let is_repeated = given.as_deref().is_some_and(|prompt| {
+            let is_transcript = shared.trim_start().starts_with("Human:");
             is_distinct(prompt) && sides.iter().all(|side| side.starts_with(prompt))
+                || is_transcript && shared.contains(prompt.trim())
         });
         counts.pairs.num_repeated_prompts += u64::from(is_repeated);
         let (prompt, shape) = match given {
-            Some(prompt) => (prompt, Shape::PromptCompletion),
-            None => (Cow::Borrowed(shared_start(&sides[0], &sides[1])), Shape::Text),
+            Some(prompt)
+                if !is_repeated
+                    || sides[0].starts_with(&*prompt) && sides[1].starts_with(&*prompt) =>
+            {
+                (prompt, Shape::PromptCompletion)
+            }
+            _ => (Cow::Borrowed(shared), Shape::Text),
         };
         if shape == Shape::Text && !is_distinct(&prompt) {
             match columns.find("prompt") {
@@ -251,10 +208,10 @@ fn is_whole_chat(side: &[Value]) -> bool {
 /// Switches off the replies that two whole chats share before they first differ.
 fn score_from_fork(chats: &mut [Conversation; 2], counts: &mut SampleCounts) {
     let [a, b] = chats.each_ref().map(|chat| &*chat.messages);
-    if a == b {
+    let fork = a.iter().zip(b).take_while(|(a, b)| says_the_same(a, b)).count();
+    if fork == a.len().max(b.len()) {
         return;
     }
-    let fork = a.iter().zip(b).take_while(|(a, b)| a == b).count();
     let is_prompt = |side: &[Value]| side.get(fork).is_some_and(|next| !is_reply(next));
     counts.pairs.num_different_prompts += u64::from(is_prompt(a) || is_prompt(b));
     for chat in chats {
@@ -262,20 +219,32 @@ fn score_from_fork(chats: &mut [Conversation; 2], counts: &mut SampleCounts) {
     }
 }
 
+/// Whether a text is more than one bare word, with which two replies may well start by chance.
+fn is_distinct(start: &str) -> bool {
+    start.len() >= 24
+        || start.len() > 3 && start.trim().contains(|it: char| !it.is_ascii_alphanumeric())
+}
+
+/// Whether two messages differ at most in their form, or in keys such as `id`.
+fn says_the_same(a: &Value, b: &Value) -> bool {
+    let reasoning = |it| first_field(it, REASONING_KEYS).map(|it| it.1).filter(|it| !is_empty(it));
+    let calls = |it: &'_ Value| {
+        let calls = it["tool_calls"].as_array().into_iter().flatten();
+        let functions = calls.map(|call| field(call, "function").unwrap_or(call));
+        Vec::from_iter(functions.map(|it| [it["name"].clone(), it["arguments"].clone()]))
+    };
+    // A tool's result may be data, which has no text.
+    let is_same_data = a["content"] == b["content"] || role_name(a) != "tool";
+    (role_name(a), text_of(a), reasoning(a), calls(a))
+        == (role_name(b), text_of(b), reasoning(b), calls(b))
+        && is_same_data
+}
+
 /// The text before two sides differ. A space before the difference goes with the replies.
 fn shared_start<'t>(chosen: &'t str, rejected: &str) -> &'t str {
     let pairs = chosen.chars().zip(rejected.chars()).take_while(|(a, b)| a == b);
     let shared = &chosen[..pairs.map(|(it, _)| it.len_utf8()).sum()];
     shared.strip_suffix(' ').unwrap_or(shared)
-}
-
-fn no_sides(columns: &Columns) -> Error {
-    let message =
-        format!("it has no chosen and rejected side; its columns are {}", columns.names());
-    Error::bad_row(message).with_hint(format!(
-        "name them, as in {}; for replies that have a label, use `--task feedback`",
-        columns_option("chosen=better,rejected=worse")
-    ))
 }
 
 fn no_prompt(columns: &Columns) -> Error {

@@ -29,7 +29,7 @@ pub fn encoder_for(
 }
 
 fn check_options(options: &SampleOptions) -> Result<()> {
-    use Task::{Feedback, Preference, Prompts, Sft};
+    use Task::{Feedback, Preference, Sft};
     let SampleOptions { task, chat, .. } = options;
     let names = |part: &str| options.columns.iter().any(|(own, _)| own == part);
     let only_for: [(bool, &str, &[Task]); 12] = [
@@ -54,12 +54,6 @@ fn check_options(options: &SampleOptions) -> Result<()> {
     let mut refused = only_for.iter().filter(|(is_set, _, tasks)| *is_set && !tasks.contains(task));
     let Some((_, option, tasks)) = refused.next() else { return Ok(()) };
     let others = Vec::from_iter(tasks.iter().map(|task| format!("`--task {task}`"))).join(" or ");
-    let remedy = match task {
-        Preference => "; a pair's parts are user or messages, system, context, chosen and rejected",
-        Prompts => "; a prompt's parts are user or messages, system and context",
-        Sft | Feedback => "",
-    };
-    let remedy = if option.contains("--columns") { remedy } else { "" };
     Err(Error::usage(format!("{option} does not go with `--task {task}`"))
-        .with_hint(format!("it is for {others}{remedy}")))
+        .with_hint(format!("it is for {others}")))
 }

@@ -64,7 +64,8 @@ impl PairCounts {
                 self.num_plain_texts,
                 "pair",
                 "packed {} as plain text, without the tokenizer's chat template; to train a chat \
-                 model, name the prompt, as in `--columns user=prompt`",
+                 model, give the sides as messages, or name a column of prompts, as in `--columns \
+                 user=prompt`",
             ),
         ])
     }

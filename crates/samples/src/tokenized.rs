@@ -5,7 +5,7 @@ use trainio_core::{Error, PROMPT_IDS, Result, Sample};
 
 use crate::columns::{Columns, wrong_type};
 use crate::encoder::split_by_tokens;
-use crate::row_flags;
+use crate::{SampleCounts, row_flags};
 
 const IGNORED_LABEL: i64 = -100;
 const MASK_COLUMNS: [&str; 3] = ["loss_mask", "assistant_masks", "completion_mask"];
@@ -46,18 +46,35 @@ pub(crate) fn read(columns: &Columns, vocab_size: u32, sample: &mut Sample) -> R
     Ok((is_real.len() - sample.ids.len()) as u64)
 }
 
-/// Reads any `prompt_ids`, and then the ids of the column `name`, all of which are trained.
-pub(crate) fn read_completion(
+/// Fills each sample with any `prompt_ids`, and then the trained ids of its column in `names`.
+pub(crate) fn read_completions<const N: usize>(
     columns: &Columns,
-    name: &str,
+    names: [&str; N],
     vocab_size: u32,
-    sample: &mut Sample,
+    samples: &mut [Sample; N],
+    counts: &mut SampleCounts,
 ) -> Result<()> {
-    let prompt = columns.optional_list(PROMPT_IDS)?.unwrap_or_default();
-    append_ids(PROMPT_IDS, &prompt, vocab_size, sample)?;
-    sample.trained.resize(sample.ids.len(), false);
-    append_ids(name, &columns.list(name)?, vocab_size, sample)?;
-    sample.trained.resize(sample.ids.len(), true);
+    let mut read = |name: &str| -> Result<Vec<u32>> {
+        let mut all = Sample::default();
+        append_ids(name, &columns.list(name)?, vocab_size, &mut all)?;
+        let mask = format!("{}attention_mask", name.trim_end_matches("ids"));
+        let is_real = read_mask(columns, &mask, all.ids.len())?.unwrap_or_default();
+        counts.num_removed_padding_tokens += is_real.iter().filter(|it| !**it).count() as u64;
+        let mut is_real = is_real.into_iter();
+        all.ids.retain(|_| is_real.next().unwrap_or(true));
+        Ok(all.ids)
+    };
+    let prompt =
+        columns.first_filled(&[PROMPT_IDS]).map(&mut read).transpose()?.unwrap_or_default();
+    let completions = names.into_iter().map(read).collect::<Result<Vec<_>>>()?;
+    // One id may be only a BOS, and a single reply that echoes its prompt may be a bad example.
+    let is_repeated =
+        N > 1 && prompt.len() > 1 && completions.iter().all(|ids| ids.starts_with(&prompt));
+    counts.pairs.num_repeated_prompts += u64::from(is_repeated);
+    for (sample, ids) in samples.iter_mut().zip(completions) {
+        sample.extend(&prompt, false);
+        sample.extend(&ids[if is_repeated { prompt.len() } else { 0 }..], true);
+    }
     Ok(())
 }
 

@@ -67,13 +67,6 @@ pub(crate) fn check_task(task: Task, columns: &Columns, shape: Option<Shape>) ->
     if task == Task::Sft && !labels.is_empty() {
         return Err(other_tasks::labelled_replies(&labels));
     }
-    // Columns that are called `chosen` and `rejected` are in that order already.
-    if task == Task::Preference && !columns.find("rejected").is_some_and(|it| columns.is_used(it)) {
-        let verdicts = find(&other_tasks::is_verdict);
-        if !verdicts.is_empty() {
-            return Err(other_tasks::judged_sides(&verdicts));
-        }
-    }
     // Beside an article, a column such as `image_url` is only metadata.
     let found =
         find(&|name, value| holds_media(name, value) && !(is_document && name.contains('_')));

@@ -44,7 +44,7 @@ impl Collator {
         let style = options.style.unwrap_or(file.layout().style());
         let task = file.layout().task();
         check_options(options, style)?;
-        check_task(options, style, task)?;
+        check_served(options, style, task)?;
         let pad_to_max_length = options.pad_to_max_length || options.pad_cu_seqlens;
         // The options are pickled with the dataset, for a process with another working folder.
         let pack_metadata_file_path =
@@ -228,7 +228,7 @@ fn check_options(options: &BatchOptions, style: BatchStyle) -> Result<()> {
 }
 
 /// Refuses what would train on rejected replies, or on prompts.
-fn check_task(options: &BatchOptions, style: BatchStyle, task: Task) -> Result<()> {
+fn check_served(options: &BatchOptions, style: BatchStyle, task: Task) -> Result<()> {
     let refuse = |option: &str| {
         Err(Error::usage(format!("these packs are for `--task {task}`, which takes no {option}"))
             .with_hint("leave that option out, and train with the trainers in `trainio.trl`"))

@@ -20,6 +20,9 @@ pub(super) fn check_lengths(settings: &Settings, tally: &Tally) -> Result<()> {
         let most = grouped(settings.longest_sample().into());
         let (most, policies) = match task {
             Task::Sft => (format!("{most} tokens"), "`--overflow truncate`, drop or split"),
+            Task::Preference if settings.is_unpacked() && settings.packing.max_length.is_some() => {
+                (format!("{most} tokens on one side"), "`--overflow drop` or truncate")
+            }
             Task::Preference if most != pack_size => (
                 format!("{most} tokens on one side or {pack_size} on both together"),
                 "`--overflow drop` or truncate",

@@ -226,6 +226,9 @@ pub struct FileTotals {
     pub num_padding_tokens: u64,
     /// The share of all positions that hold a real token, from 0 to 1.
     pub fill: f64,
+    /// The columns of a file of prompts that have Arrow's JSON type in them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub json_columns: Vec<String>,
     /// This file's entry in NeMo's metadata.
     pub nemo_metadata: NemoMetadata,
 }

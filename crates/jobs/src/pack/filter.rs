@@ -3,7 +3,7 @@
 use trainio_core::display::{counted, grouped};
 use trainio_core::{Column, Result, Sample, Task};
 use trainio_rows::{BatchPosition, OnBadRow, RawRow, RowBatch};
-use trainio_samples::{CUT_TARGETS, CUT_TOKENS, RowEncoder, SPLIT_KEY, Texts};
+use trainio_samples::{CUT_TARGETS, CUT_TOKENS, RowEncoder, SPLIT_KEY, SampleOptions, Texts};
 use trainio_store::Fingerprint;
 use trainio_tokenizer::Encoder;
 
@@ -78,7 +78,12 @@ impl<'a> Filter<'a> {
                 self.block.rows.push(self.entry, Some(Reject::contaminated(item)));
                 continue;
             }
-            if pairs::has_equal_sides(&samples) {
+            // For KTO the sides are cut one by one, so they are compared here as they will be.
+            let Settings { packing, samples: SampleOptions { task, .. }, .. } = self.settings;
+            let is_cut = *task == Task::Feedback && packing.overflow == Overflow::Truncate;
+            let compared =
+                if is_cut { self.settings.longest_sample() as usize } else { usize::MAX };
+            if pairs::has_equal_sides(&samples, compared) {
                 counts.samples.pairs.num_equal_pairs += 1;
                 counts.num_dropped += samples.len() as u64;
                 self.block.rows.push(self.entry, Some(equal_sides()));
@@ -184,37 +189,36 @@ impl<'a> Filter<'a> {
         let (length, all_targets) = (pair.ids.len() as u64, pairs::count_targets(pair));
         counts.longest_sample = counts.longest_sample.max(length);
         let limit = pairs::side_limit(pair, settings.longest_sample(), settings.packing.pack_size);
-        let too_long = |done: &str| {
-            let tokens = counted(length, "token");
-            Some(Reject::new(
-                RejectKind::TooLong,
-                format!("too long: a pair of {tokens} was {done}"),
-            ))
-        };
         counts.num_too_long += u64::from(limit.is_some());
-        let mut is_kept = true;
-        match (limit, settings.packing.overflow) {
-            (None, _) => {}
+        let too_long = |done: String| {
+            let reason = format!("too long: a pair of {} was {done}", counted(length, "token"));
+            Reject::new(RejectKind::TooLong, reason)
+        };
+        let is_kept;
+        (is_kept, self.reject) = match (limit, settings.packing.overflow) {
+            _ if all_targets.contains(&0) && limit.is_none() => {
+                counts.num_untrained += 1;
+                (false, Some(Reject::new(RejectKind::Untrained, untrained())))
+            }
+            (None, _) => (true, None),
             (Some(_), Overflow::Error) => return,
+            (Some(_), Overflow::Drop | Overflow::Split) => {
+                (false, Some(too_long("dropped".into())))
+            }
             (Some(limit), Overflow::Truncate) => {
                 pairs::truncate(pair, limit);
-                counts.num_truncated += 1;
-                let sides = counted(limit as u64, "token");
-                self.reject = too_long(&format!("truncated to at most {sides} on each side"));
+                let is_of_use = !pairs::count_targets(pair).contains(&0)
+                    && !pairs::has_equal_sides(std::slice::from_ref(pair), limit);
+                counts.num_truncated += u64::from(is_of_use);
+                let most = counted(limit as u64, "token");
+                let done = match is_of_use {
+                    true => format!("truncated to at most {most} on each side"),
+                    false => format!("dropped, since its first {most} hold no replies that differ"),
+                };
+                (is_of_use, Some(too_long(done)))
             }
-            (Some(_), Overflow::Drop | Overflow::Split) => {
-                (is_kept, self.reject) = (false, too_long("dropped"));
-            }
-        }
+        };
         let targets = pairs::count_targets(pair);
-        if is_kept && targets.contains(&0) {
-            counts.num_untrained += 1;
-            self.reject.get_or_insert_with(|| Reject::new(RejectKind::Untrained, untrained()));
-            is_kept = false;
-        } else if is_kept && pairs::has_equal_sides(std::slice::from_ref(pair)) {
-            counts.samples.pairs.num_equal_pairs += 1;
-            is_kept = false;
-        }
         let [num_tokens, num_targets] =
             if is_kept { [pair.ids.len() as u64, targets.iter().sum()] } else { [0, 0] };
         counts.num_dropped += u64::from(!is_kept);

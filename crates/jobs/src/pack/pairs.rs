@@ -4,14 +4,15 @@ use trainio_core::Sample;
 
 use super::filter;
 
-/// Whether a row's samples are the sides of a pair, and those have the same tokens. For KTO, each
-/// side is a labelled sample of its own.
-pub(super) fn has_equal_sides(samples: &[Sample]) -> bool {
-    match samples {
-        [pair] if pair.num_pairs() == 1 => pair.ids[..pair.ends[0]] == pair.ids[pair.ends[0]..],
-        [chosen, rejected] if chosen.desirable().is_some() => chosen.ids == rejected.ids,
-        _ => false,
-    }
+/// Whether a row's samples are the sides of a pair, and those agree in their first `limit` tokens.
+/// For KTO, each side is a labelled sample of its own.
+pub(super) fn has_equal_sides(samples: &[Sample], limit: usize) -> bool {
+    let (chosen, rejected) = match samples {
+        [pair] if pair.num_pairs() == 1 => pair.ids.split_at(pair.ends[0]),
+        [chosen, rejected] if chosen.desirable().is_some() => (&chosen.ids[..], &rejected.ids[..]),
+        _ => return false,
+    };
+    chosen.iter().take(limit).eq(rejected.iter().take(limit))
 }
 
 /// The targets of the chosen side, and those of the rejected side.

@@ -1,5 +1,7 @@
 //! What `pack` tells its caller.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 use trainio_chat::{ChatCounts, ChatInfo};
 use trainio_core::display::{counted, excerpt, grouped, names, percent};
@@ -131,6 +133,15 @@ impl PackReport {
         let (chat_template, stop) = chat.map(|chat| (chat.info, chat.stop)).unzip();
         let mut notes = [counts.notes(settings.dedup), plan.input_notes.clone()].concat();
         notes.extend(missed_shares(settings, &totals));
+        let files = [&totals.train].into_iter().chain(&totals.valid);
+        let json_columns = BTreeSet::from_iter(files.flat_map(|file| &file.json_columns));
+        if !json_columns.is_empty() {
+            notes.push(format!(
+                "the values in {} have no common type, so they are stored as JSON; `datasets` 5 \
+                 decodes them, and other readers give their JSON text",
+                names(json_columns)
+            ));
+        }
         notes.extend(chat_template.iter().flat_map(|info| info.warnings.clone()));
         let switch = chat_template.as_ref().and_then(|info| info.keeps_reasoning_with.as_ref());
         let ChatCounts { num_separated_chats, num_hidden_earlier_reasoning, .. } =

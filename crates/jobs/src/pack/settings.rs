@@ -183,7 +183,7 @@ impl Settings {
             pack_size > 0,
             "`--pack-size` is needed for packs, and it must be at least 2".to_owned(),
         )?;
-        self.check_task()?;
+        self.check_sft_options()?;
         require(
             !self.is_unpacked() || pad_multiple == 1,
             "`--unpacked` leaves padding to the collator, so it takes no `--pad-multiple`"
@@ -231,7 +231,7 @@ impl Settings {
     }
 
     /// Refuses the options that only SFT can honour.
-    fn check_task(&self) -> Result<()> {
+    fn check_sft_options(&self) -> Result<()> {
         let (task, overflow) = (self.task(), self.packing.overflow);
         let (option, remedy) = match task {
             Task::Sft => return Ok(()),

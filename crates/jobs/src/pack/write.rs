@@ -188,6 +188,7 @@ impl Packer<'_> {
                 true => 1.0,
                 false => num_filled as f64 / (num_packs as f64 * f64::from(pack_size)),
             },
+            json_columns: writer.json_columns().to_vec(),
             nemo_metadata: NemoMetadata::new(written, pack_size),
         };
         let num_sequences = layout.task().num_sequences();

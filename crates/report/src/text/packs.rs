@@ -53,15 +53,18 @@ pub(super) fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
         (counted(report.num_files as u64, "file"), counted(report.num_bytes, "byte"));
     let task = format.task();
     let sequence = if task == Task::Preference { "side" } else { task.noun() };
-    text.field(&format!("{}s", task.noun()), format!("{samples}, up to {most} in a pack"));
+    let has_packs = format != Layout::Prompts;
+    let in_packs = if has_packs { format!(", up to {most} in a pack") } else { String::new() };
+    text.field(&format!("{}s", task.noun()), format!("{samples}{in_packs}"));
     if task == Task::Feedback {
         text.field("labels", describe_labels(counts.num_desirable, counts.num_samples));
     }
-    text.field("tokens", format!("{tokens}, up to {longest} in a {sequence}"))
-        .field("trained", format!("{} ({share})", grouped(counts.num_trained_tokens)))
-        .field("pack lengths", format!("{least} to {greatest}"))
-        .field("stored", format!("{bytes} in {files}"))
-        .field("fingerprint", report.fingerprint);
+    text.field("tokens", format!("{tokens}, up to {longest} in a {sequence}"));
+    if has_packs {
+        text.field("trained", format!("{} ({share})", grouped(counts.num_trained_tokens)))
+            .field("pack lengths", format!("{least} to {greatest}"));
+    }
+    text.field("stored", format!("{bytes} in {files}")).field("fingerprint", report.fingerprint);
     let Some(record) = record else {
         text.paragraph("No record says how these packs were made.");
         return Outcome::new(&report, text);
@@ -71,8 +74,10 @@ pub(super) fn inspect(path: &str, progress: &dyn Progress) -> Result<Outcome> {
         counts.num_packs.saturating_mul(record.pack_size.into()),
     );
     let vocabulary = counted(record.vocab_size.into(), "id");
-    text.field("pack size", format!("{} ({filled} filled)", number(record.pack_size)))
-        .field("tokenizer", format!("{} ({vocabulary})", record.tokenizer_name));
+    if has_packs {
+        text.field("pack size", format!("{} ({filled} filled)", number(record.pack_size)));
+    }
+    text.field("tokenizer", format!("{} ({vocabulary})", record.tokenizer_name));
     if record.pad_multiple > 1 {
         text.field("padded to", format!("multiples of {}", record.pad_multiple));
         text.field("padding", format!("{} of the tokens, in neither share", grouped(num_padding)));

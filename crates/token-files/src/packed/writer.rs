@@ -19,6 +19,7 @@ pub struct PackedWriter {
     file: File,
     shape: FileShape,
     counts: PackCounts,
+    json_columns: Vec<String>,
 }
 
 enum File {
@@ -39,20 +40,30 @@ impl PackedWriter {
         if shape.layout == Layout::Prompts {
             let packs = (0..shape.num_packs).map(&pack);
             let mut writer = PromptWriter::create(staged, packs, progress)?;
-            let counts = job.run(&mut writer)?;
-            return Ok(Self { file: File::Parquet(writer.into_written()?.into()), shape, counts });
+            let (counts, json_columns) = (job.run(&mut writer)?, writer.json_columns());
+            return Ok(Self {
+                file: File::Parquet(writer.into_written()?.into()),
+                shape,
+                counts,
+                json_columns,
+            });
         }
         let mut file = File::create(staged, &shape)?;
         let counts = match &mut file {
             File::Npy(writer) => job.run(&mut **writer),
             File::Parquet(writer) => job.run(&mut **writer),
         }?;
-        Ok(Self { file, shape, counts })
+        Ok(Self { file, shape, counts, json_columns: Vec::new() })
     }
 
     /// Totals and extremes of the packs.
     pub fn counts(&self) -> &PackCounts {
         &self.counts
+    }
+
+    /// The columns of a file of prompts that hold values as JSON, for lack of a common type.
+    pub fn json_columns(&self) -> &[String] {
+        &self.json_columns
     }
 
     /// Ends the file and stores `record` and `origins` with it. Returns the files to publish, the

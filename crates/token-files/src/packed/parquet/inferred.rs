@@ -86,6 +86,17 @@ impl Inferred {
         matches!(self, Self::Json) || matches!(self, Self::Struct(fields) if fields.is_empty())
     }
 
+    /// For each column that Parquet stores for this type, in order, whether it holds JSON.
+    pub(super) fn json_leaves(&self) -> Vec<bool> {
+        match self {
+            Self::List(item) => item.json_leaves(),
+            Self::Struct(fields) if !self.is_json() => {
+                fields.iter().flat_map(|(_, kind)| kind.json_leaves()).collect()
+            }
+            _ => vec![self.is_json()],
+        }
+    }
+
     pub(super) fn field(&self, name: &str) -> Field {
         let field = |kind| Field::new(name, kind, true);
         match self {

@@ -5,10 +5,12 @@ use std::sync::Arc;
 use arrow_array::types::Int32Type;
 use arrow_array::{ArrayRef, ListArray, RecordBatch};
 use arrow_schema::{DataType, Field, Schema, SchemaRef};
-use parquet::arrow::ArrowWriter;
-use parquet::basic::Compression;
+use parquet::arrow::arrow_writer::ArrowWriterOptions;
+use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
+use parquet::basic::{Compression, LogicalType, Type as PhysicalType};
 use parquet::errors::ParquetError;
 use parquet::file::properties::EnabledStatistics;
+use parquet::schema::types::{SchemaDescriptor, Type, TypePtr};
 use serde_json::Value;
 use trainio_core::display::grouped;
 use trainio_core::{Error, PROMPT, PROMPT_IDS, Progress, Result};
@@ -60,9 +62,20 @@ impl PromptWriter {
         let properties = properties()
             .set_compression(Compression::SNAPPY)
             .set_statistics_enabled(EnabledStatistics::None);
-        let file =
-            ArrowWriter::try_new(Sink::new(staged), schema.clone(), Some(properties.build()));
-        Ok(Self { file: file.map_err(write_error(&target))?, columns, schema, target })
+        let open = || {
+            let stored = ArrowSchemaConverter::new().convert(&schema)?.root_schema_ptr();
+            let mut is_json = columns.iter().flat_map(|(_, kind)| kind.json_leaves());
+            let options = ArrowWriterOptions::new()
+                .with_properties(properties.build())
+                .with_parquet_schema(SchemaDescriptor::new(mark_json(&stored, &mut is_json)?));
+            ArrowWriter::try_new_with_options(Sink::new(staged), schema.clone(), options)
+        };
+        Ok(Self { file: open().map_err(write_error(&target))?, columns, schema, target })
+    }
+
+    pub(crate) fn json_columns(&self) -> Vec<String> {
+        let found = self.columns.iter().filter(|(_, kind)| kind.json_leaves().contains(&true));
+        found.map(|(name, _)| name.clone()).collect()
     }
 
     /// The file with all rows written, which only lacks its footer.
@@ -94,6 +107,25 @@ impl RunWriter for PromptWriter {
     fn append(&mut self, rows: Self::Run) -> Result<()> {
         self.append_rows(&rows).map_err(write_error(&self.target))
     }
+}
+
+/// `kind` with Parquet's own JSON annotation on the leaves for which `is_json` gives true. Readers
+/// that pass over Arrow's schema go by that.
+fn mark_json(
+    kind: &TypePtr,
+    is_json: &mut dyn Iterator<Item = bool>,
+) -> Result<TypePtr, ParquetError> {
+    let mut kind = Type::clone(kind);
+    if let Type::GroupType { fields, .. } = &mut kind {
+        for field in fields {
+            *field = mark_json(field, is_json)?;
+        }
+    } else if is_json.next() == Some(true) {
+        kind = Type::primitive_type_builder(kind.name(), PhysicalType::BYTE_ARRAY)
+            .with_logical_type(Some(LogicalType::Json))
+            .build()?;
+    }
+    Ok(kind.into())
 }
 
 fn row_of(pack: &Pack) -> Result<Value> {

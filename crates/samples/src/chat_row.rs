@@ -139,12 +139,13 @@ impl<'a, 'r> ChatRow<'a, 'r> {
         let chat = columns.first_filled(shape::CHAT_COLUMNS).filter(|_| takes_chat);
         let instruction = columns.first_filled(&["instruction"]).map(|name| (name, Shape::Alpaca));
         let question =
-            || shape::fullest_question(columns, "").or(columns.best_of(QUESTION_COLUMNS));
+            || shape::fullest_question(columns, "").or(columns.first_filled(QUESTION_COLUMNS));
         (names.user.as_deref().map(as_question))
             .or(names.messages.as_deref().or(lists("prompt")).or(chat).map(as_chat))
             .or(instruction)
             .or_else(|| question().or(columns.first_filled(&["input"])).map(as_question))
             .or_else(|| lists("context").map(as_chat))
+            .or_else(|| columns.best_of(QUESTION_COLUMNS).map(as_question))
     }
 
     /// Refuses a `prompt` that was passed over for another column, unless `chat` has its text.

@@ -133,21 +133,33 @@ impl Loader {
         }
         let position = self.sampler.position(start);
         let end = (position + 1).next_multiple_of(self.sampler.end_of_pass(0));
-        position + (end - position).next_multiple_of(self.sampler.round_size())
+        self.sampler.schedule().round_up(start.consumed, end)
+    }
+
+    /// The number of micro batches in the first pass of the run.
+    pub fn len_of_first_pass(&self) -> u64 {
+        self.sampler.end_of_pass(0) / self.sampler.round_size()
+    }
+
+    /// Whether the current pass has no micro batch left.
+    pub fn is_pass_over(&self) -> bool {
+        self.sampler.position(self.cursor) >= self.end_of_pass
     }
 
     /// Makes every pass as long as the first, and moves forward to the start of pass `epoch`.
     ///
     /// This is for a trainer that asks for the length once, and finds its place from a step
-    /// number. The stream of samples stays the same.
+    /// number. The stream of samples stays the same. No pass ends inside a step, so lengths can
+    /// differ by a step once the global batch size has changed.
     pub fn set_epoch(&mut self, epoch: u64) -> Result<()> {
         self.has_equal_passes = true;
         let start = self.sampler.end_of_pass(0).saturating_mul(epoch);
-        let num_samples = start.saturating_sub(self.sampler.position(self.cursor));
-        match num_samples.div_ceil(self.sampler.round_size()) {
-            count if count > 0 && !self.sampler.is_evaluation() => self.skip(count),
-            _ => Ok(()),
+        let position = self.sampler.position(self.cursor);
+        if start <= position || self.sampler.is_evaluation() {
+            return Ok(());
         }
+        let start = self.sampler.schedule().round_up(self.cursor.consumed, start);
+        self.skip((start - position).div_ceil(self.sampler.round_size()))
     }
 
     /// Goes past `count` micro batches without building them, at most to the end of the stream.
@@ -196,7 +208,7 @@ impl Loader {
     /// timeout this does not wait, build or fetch, so it can stay pending until a call with a
     /// longer one. An error leaves the position unchanged, so the next call retries.
     pub fn next(&mut self, patience: Duration) -> Result<Next> {
-        if self.sampler.position(self.cursor) >= self.end_of_pass {
+        if self.is_pass_over() {
             return Ok(Next::End);
         }
         // `ahead` is put back only on success, so an error or a panic discards prefetched batches.

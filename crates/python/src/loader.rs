@@ -139,6 +139,15 @@ impl Loader {
         self.briefly(py, |it| it.loader.len_of_pass()).or_raise()
     }
 
+    fn len_of_first_pass(&self, py: Python<'_>) -> u64 {
+        self.briefly(py, |it| it.loader.len_of_first_pass())
+    }
+
+    #[getter]
+    fn is_pass_over(&self, py: Python<'_>) -> bool {
+        self.briefly(py, |it| it.loader.is_pass_over())
+    }
+
     fn begin_pass(&self, py: Python<'_>) -> PyResult<()> {
         self.briefly(py, |it| it.loader.begin_pass()).or_raise()
     }

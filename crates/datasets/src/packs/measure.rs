@@ -13,8 +13,7 @@ impl Collator {
     pub(super) fn measure(&self, sample: Sample) -> Result<Measure> {
         let stored = Measure::of(&sample).counts;
         let pack = Pack::try_from(sample)?;
-        let masks_by_value = !self.options.answer_only_loss && self.options.compat.is_some();
-        let num_trained = |sample: Range<usize>| match masks_by_value {
+        let num_trained = |sample: Range<usize>| match self.masks_by_value() {
             true => {
                 let inputs = &pack.ids()[sample.start..sample.end - 1];
                 inputs.iter().filter(|&&id| Some(id) != self.eos_id).count() as u64

@@ -18,6 +18,11 @@ struct Row {
 }
 
 impl Collator {
+    /// Whether every input but an EOS has a loss, whatever the stored mask says.
+    pub(super) fn masks_by_value(&self) -> bool {
+        !self.options.answer_only_loss && self.options.compat.is_some()
+    }
+
     pub(super) fn megatron_batch(&self, packs: &[Pack]) -> Result<Fields> {
         let costs: Vec<u32> = packs.iter().map(|pack| pack.cost(self.style)).collect();
         let limit = self.pack_size.unwrap_or(u32::MAX) as usize;
@@ -29,9 +34,8 @@ impl Collator {
             values.extend(pack.ids()[positions].iter().copied().map(i64::from));
         };
         let after = |positions: Range<usize>| positions.start + 1..positions.end + 1;
-        let masks_by_value = !self.options.answer_only_loss && self.options.compat.is_some();
         let mask = |pack: &Pack, inputs: Range<usize>, values: &mut Vec<i64>| {
-            if masks_by_value {
+            if self.masks_by_value() {
                 values.extend(
                     pack.ids()[inputs].iter().map(|&id| i64::from(Some(id) != self.eos_id)),
                 );

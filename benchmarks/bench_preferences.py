@@ -33,7 +33,6 @@ MAX_CHARS = 6000
 TRL_BATCH_SIZES = (1, 4, 8)
 # A step is timed on this many of SmolLM2's 30 layers, with a vocabulary cut in about that ratio.
 NUM_LAYERS, VOCAB_SIZE = 1, 1536
-NUM_STEPS = 2
 
 
 def pairs(corpus: Path) -> Iterator[dict[str, Any]]:
@@ -143,7 +142,7 @@ def pairs_of_a_step(packs: str) -> list[dict[str, list[int]]]:
 
 
 def time_step(path: str, batch_size: int | None) -> dict[str, float]:
-    """Times steps that each train on a whole file: TRL's at `batch_size`, or else trainio's."""
+    """Times a step on all pairs of a file: TRL's at `batch_size`, or else trainio's."""
     import trl
     from datasets import Dataset
     from transformers import TrainerCallback
@@ -176,12 +175,12 @@ def time_step(path: str, batch_size: int | None) -> dict[str, float]:
             folder,
             per_device_train_batch_size=batch_size,
             gradient_accumulation_steps=math.ceil(len(data) / batch_size),
-            max_steps=NUM_STEPS,
+            max_steps=1,
             save_strategy="no",
         )
         trainer.add_callback(Clock())
         trainer.train()
-    return {"seconds": min(times)}
+    return {"seconds": times[0]}
 
 
 def main() -> None:
@@ -244,9 +243,9 @@ def main() -> None:
         steps = {name: in_child(time_step, str(step), size) for name, size in sizes.items()}
         print_table(
             "A step of DPO",
-            f"The same {len(step_rows)} pairs in each step, with a reference model, activation"
+            f"The same {len(step_rows)} pairs in one step, with a reference model, activation"
             f" checkpointing, float32 and `sdpa`, on {NUM_CORES} cores. The model is SmolLM2-135M"
-            f" cut to {NUM_LAYERS} layer and {VOCAB_SIZE:,} ids. The best of {NUM_STEPS} steps.",
+            f" cut to {NUM_LAYERS} layer and {VOCAB_SIZE:,} ids.",
             ["Trainer", "Seconds", "Peak MB"],
             [[name, f"{it.timed_seconds:.2f}", f"{it.peak_mb:.0f}"] for name, it in steps.items()],
         )

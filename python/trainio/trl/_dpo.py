@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 import trl
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from trainio.transformers._batches import Batch
 from trainio.trl._policies import PolicyFeeding, Scores
@@ -115,7 +116,8 @@ class DPOTrainer(PolicyFeeding, trl.DPOTrainer):  # type: ignore[misc]
             references = [self._reference_scores(Sequences.of(it, device)) for it in whole.batches]
         ranks = whole.gather((Scores.joined(policies, cpu), Scores.joined(references, cpu)))
         policy, reference = (Scores.joined(it, device) for it in zip(*ranks, strict=True))
-        with torch.enable_grad():
+        # The hooks of `activation_offloading` expect one backward pass, that of the model.
+        with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda it: it):
             policy.log_probs.requires_grad_()
             loss, _ = self._pair_loss(policy, reference, aux_loss_enabled=False)
             [slopes] = torch.autograd.grad(loss * (len(policy.counts) // 2), policy.log_probs)

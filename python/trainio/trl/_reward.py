@@ -65,7 +65,7 @@ class RewardTrainer(PreferenceFeeding, trl.RewardTrainer):  # type: ignore[misc]
         # The number of tokens is counted elsewhere.
         inputs = {"margin": batch["margin"].to(rewards.device), "attention_mask": torch.zeros(0)}
         loss, metrics = self._stock_loss(outputs, inputs)
-        extremes = self._extremes[self._mode]
+        extremes = {} if part.whole.feed is None else self._extremes[self._mode]
         for name, pick in _EXTREMES.items():
             value = metrics.pop(name)
             extremes[name] = pick(value, extremes.get(name, value))

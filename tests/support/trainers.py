@@ -66,7 +66,7 @@ def samples_in(dataset):
     ]
 
 
-def make(kind, model, dataset, folder, *, is_stock=False, parts=(), **arguments):
+def make(kind, model, dataset, folder, *, is_stock=False, cls=None, parts=(), **arguments):
     """A `Trainer` or an `SFTTrainer`, with plain SGD unless `arguments` say otherwise."""
     package = "transformers" if kind == "Trainer" else "trl"
     configure = transformers.TrainingArguments if kind == "Trainer" else oracle("trl").SFTConfig
@@ -78,7 +78,7 @@ def make(kind, model, dataset, folder, *, is_stock=False, parts=(), **arguments)
         dataset = oracle("datasets").Dataset.from_list(dataset)
         if kind == "Trainer":
             parts["data_collator"] = transformers.DataCollatorForSeq2Seq(tokenizer())
-    trainer = getattr(oracle(package if is_stock else f"trainio.{package}"), kind)
+    trainer = cls or getattr(oracle(package if is_stock else f"trainio.{package}"), kind)
     return trainer(model, args=configure(str(folder), **arguments), train_dataset=dataset, **parts)
 
 
@@ -95,7 +95,10 @@ def run(trainer, resume=None):
 
     def training_step(model, inputs, *args):
         ids = inputs["input_ids"]
-        firsts = ids[inputs["position_ids"] == 0] if "position_ids" in inputs else ids[:, 0]
+        firsts = ids[:, 0]
+        if "attention_mask" not in inputs:
+            # Rows are padded with the id 0, and some models take several planes of positions.
+            firsts = ids[(inputs["position_ids"].reshape(-1, *ids.shape)[0] == 0) & (ids != 0)]
         if (inputs["labels"] != -100).any():
             seen.steps[-1] += firsts.tolist()
         return type(trainer).training_step(trainer, model, inputs, *args)

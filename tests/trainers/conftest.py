@@ -12,6 +12,12 @@ def no_collections(monkeypatch):
     monkeypatch.setattr(gc, "collect", lambda *_: 0)
 
 
+@pytest.fixture
+def in_rows(monkeypatch):
+    """Tiny micro batches are divided into rows, as those of a real size are."""
+    monkeypatch.setattr("trainio.transformers._rows._MAX_JOINED", 0)
+
+
 @pytest.fixture(params=["Trainer", "SFTTrainer"])
 def kind(request):
     return request.param

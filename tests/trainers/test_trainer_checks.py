@@ -240,3 +240,34 @@ def test_a_changed_private_method_is_named(kind, packs, samples, tmp_path, monke
 def test_the_tested_versions_are_those_that_are_named():
     for package, version in oracle("trainio.transformers._versions").TESTED.items():
         assert oracle(package).__version__.startswith(f"{version}.")
+
+
+@pytest.mark.parametrize(
+    "name", ["_train_batch_size", "gather_function", "_metrics", "_total_train_tokens"]
+)
+def test_a_missing_private_attribute_is_named(packs, tmp_path, name):
+    trainer = make("SFTTrainer", tiny(), packs, tmp_path)
+    delattr(trainer, name)
+    with pytest.raises(UnsupportedError, match=f"{name}`, which is missing"):
+        trainer.evaluate(packs)
+
+
+def test_a_collator_that_does_more_than_pad_another_evaluation_set(kind, packs, samples, tmp_path):
+    other = oracle("datasets").Dataset.from_list(samples)
+    with pytest.raises(UnsupportedError, match=r"(?s)`data_collator`.*only pads"):
+        make(kind, tiny(), packs, tmp_path, parts={"data_collator": len, "eval_dataset": other})
+
+
+def test_what_is_assigned_later_is_checked_too(packs, samples, tmp_path):
+    trainer = make("SFTTrainer", tiny(), samples, tmp_path, packing=True)
+    trainer.train_dataset = packs
+    assert_refused(trainer, UnsupportedError, "`packing`")
+    trainer = make("Trainer", tiny(), packs, tmp_path)
+    trainer.data_collator = len
+    assert_refused(trainer, UnsupportedError, "`data_collator`")
+
+
+def test_packs_that_shuffle_themselves_have_no_stored_order(packs_file, tmp_path):
+    packs = trainio.PackedDataset(packs_file, max_num_samples=20)
+    trainer = make("Trainer", tiny(), packs, tmp_path, train_sampling_strategy="sequential")
+    assert_refused(trainer, UnsupportedError, "cannot give the stored order")

@@ -46,7 +46,7 @@ def test_any_split_of_a_step(kind, packs, samples, tmp_path, size, num_micro_bat
         ("a.parquet", {"unpacked": True}, {}),
     ],
 )
-def test_any_layout_and_style(samples, tmp_path, name, packing, reading):
+def test_any_layout_and_style(samples, tmp_path, name, packing, reading, in_rows):
     dataset = trainio.PackedDataset(pack(samples, tmp_path / name, **packing), **reading)
     split = WHOLE | {"gradient_accumulation_steps": 15}
     assert_equals_stock("Trainer", tiny, dataset, samples, tmp_path, split)
@@ -86,7 +86,7 @@ def test_lora(kind, packs, samples, tmp_path):
     assert_equals_stock(kind, build, packs, samples, tmp_path)
 
 
-def test_experts_and_their_balancing_loss(kind, packs, samples, tmp_path):
+def test_experts_and_their_balancing_loss(kind, packs, samples, tmp_path, in_rows):
     def build():
         return tiny("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
 
@@ -110,7 +110,9 @@ def test_prompt_tuning_needs_unpacked_samples(kind, packs, samples, tmp_path):
 def test_mixed_precision_and_a_model_made_for_each_run(packs, samples, tmp_path):
     parts = {"model_init": lambda: tiny()}
     ours = run(make("Trainer", None, packs, tmp_path, parts=parts, bf16=True, **WHOLE))
-    assert ours.logs[0]["loss"] == pytest.approx(mean_loss(tiny(), samples), abs=0.05)
+    exact = stock_step("Trainer", tiny(), samples, tmp_path).gradients[0]
+    assert ours.logs[0]["loss"] == pytest.approx(mean_loss(tiny(), samples), abs=0.005)
+    assert 1e-4 < (ours.gradients[0] - exact).norm() / exact.norm() < 0.05
 
 
 def test_a_model_that_takes_no_loss_keywords(kind, packs, samples, tmp_path):
@@ -192,7 +194,7 @@ def test_bert_samples(corpus, tmp_path, auto):
     torch.testing.assert_close(ours.gradients[0], expected, atol=1e-5, rtol=1e-4)
 
 
-def test_the_loss_of_each_source(kind, samples, tmp_path):
+def test_the_loss_of_each_source(kind, samples, tmp_path, in_rows):
     parts = {"maths": samples[:20], "chat": samples[20:]}
     sources = [trainio.Source(rows, name=name) for name, rows in parts.items()]
     for name, options in {"a": {"pack_size": 33}, "b": {"unpacked": True}}.items():

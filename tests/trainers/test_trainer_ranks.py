@@ -68,6 +68,7 @@ def test_every_rank_refuses(ranks):
     for results in ranks:
         assert "--unpacked" in results["leaky"]
         assert "average_tokens_across_devices" in results["local"]
+        assert "wrapping the model in DDP" in results["unwrapped"]
 
 
 def test_a_killed_run_resumes_on_one_rank(folder, packs, tmp_path):

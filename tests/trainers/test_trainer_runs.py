@@ -219,3 +219,32 @@ def test_a_state_saved_after_training_has_the_last_position(train, packs, tmp_pa
     trainer.save_model()
     trainer.save_state()
     assert train(packs, "run", max_steps=5).steps == train(packs, max_steps=5).steps[3:]
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 4), (4, 1)])
+def test_another_global_batch_size_keeps_the_learning_rate_on_its_curve(
+    train, packs, before, after
+):
+    def rates(*args, size):
+        logs = train(packs, *args, num_train_epochs=2, **SAVING | sizes(size, 1)).logs
+        return [it["learning_rate"] for it in logs]
+
+    done, left = -(-11 // before), -(-11 // after)
+    rates(size=before)
+    expected = pytest.approx([0.05 * (1 - step / left) for step in range(left)])
+    assert rates(f"run/checkpoint-{done}", "b", size=after)[done:] == expected
+    assert rates(f"b/checkpoint-{done + 1}", "c", size=after)[done:] == expected
+
+
+def test_starting_the_data_anew_needs_steps_to_take(train, packs):
+    train(packs, max_steps=3, **SAVING)
+    with pytest.raises(UsageError, match=r"(?s)nothing would be trained.*`max_steps`"):
+        train(packs, True, num_train_epochs=1, ignore_data_skip=True, **sizes(4, 1))
+
+
+def test_a_position_that_a_stock_trainer_carried_along_is_not_used(train, packs, samples):
+    train(packs, max_steps=1, **SAVING)
+    train(samples, True, is_stock=True, max_steps=2, **SAVING)
+    with pytest.raises(DataError, match="has no loader state"):
+        train(packs, True, max_steps=4)
+    assert len(train(samples, True, max_steps=3).steps) == 1

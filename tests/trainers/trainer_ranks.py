@@ -56,6 +56,14 @@ def steps_and_evaluations(path, folder):
             on_ranks("Trainer", path, folder, 1, 1, **options).train()
         except UnsupportedError as error:
             results[name] = str(error)
+    # As if Accelerate had renamed its mark of a prepared model.
+    trainer = on_ranks("Trainer", path, folder, 1, 6)
+    trainer.evaluate(trainer.train_dataset)
+    trainer._undo_evaluation_setup = lambda: None
+    try:
+        trainer.train()
+    except UnsupportedError as error:
+        results["unwrapped"] = str(error)
     return results
 
 

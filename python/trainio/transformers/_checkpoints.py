@@ -14,7 +14,10 @@ from trainio.errors import DataError
 
 KEY = "trainio"
 VERSION = 1
-START_AFRESH = "to keep the weights and optimiser and start the data anew, set `ignore_data_skip`"
+START_AFRESH = (
+    "to keep the weights and optimiser and start the data anew, set `ignore_data_skip`, and a "
+    "`max_steps` that includes the steps already taken"
+)
 
 _FILE = "trainer_state.json"
 
@@ -36,6 +39,8 @@ def read_position(checkpoint: str, is_expected: bool) -> tuple[int, dict[str, An
         return None  # The stock trainer says what is wrong.
     state = json.loads(file.read_bytes())
     saved = (state.get("stateful_callbacks") or {}).get(KEY)
+    if saved and saved["version"] <= VERSION and saved["global_step"] != state["global_step"]:
+        saved = None  # A stock trainer has trained on, and has carried it along.
     if saved is None and not is_expected:
         return None
     if saved is None:

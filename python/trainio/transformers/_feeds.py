@@ -146,9 +146,9 @@ class TrainingFeed(Feed):
                 hint="turn it off, or lower the batch size",
             )
 
-    def num_steps(self, offset: int = 0) -> int:
-        """The steps in an epoch after `offset` samples."""
-        num_full, rest = divmod(len(self.dataset) - offset, self.global_batch_size)
+    def num_steps(self, offset: int = 0, batch_size: int | None = None) -> int:
+        """The steps in an epoch after `offset` samples, at this or another global batch size."""
+        num_full, rest = divmod(len(self.dataset) - offset, batch_size or self.global_batch_size)
         return num_full + bool(rest and not self._drop_last)
 
     @property

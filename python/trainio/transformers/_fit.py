@@ -4,25 +4,36 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import torch
+
 from trainio._packed import PackedDataset
 from trainio._tokenizer import Tokenizer
-from trainio.errors import DataError, TrainioError, UsageError
+from trainio.errors import DataError, TrainioError, UnsupportedError, UsageError
 from trainio.transformers._batches import Batch, Served, is_masked
-from trainio.transformers._probe import core_of
+from trainio.transformers._probe import core_of, text_config_of
+
+# Settings that apply to a token's index in its row, whatever `position_ids` say.
+_ROW_LIMITS = {
+    "gpt_neo": "max_position_embeddings",
+    "mpt": "max_seq_len",
+    "llama4_text": "floor_scale",
+}
 
 
 class Limits:
     """The ids and positions that a model can take. A limit that it does not state is None."""
 
     def __init__(self, model: Any) -> None:
-        config = getattr(core_of(model), "config", None)
-        if hasattr(config, "get_text_config"):
-            config = config.get_text_config()  # type: ignore[union-attr]
+        config = text_config_of(model)
         self.vocab_size: int | None = getattr(config, "vocab_size", None)
         self.num_positions: int | None = None
         # Rotary positions have no end, and training on longer samples is how they are extended.
         if not getattr(config, "rope_parameters", None):
             self.num_positions = getattr(config, "max_position_embeddings", None)
+        self._row_limit = _ROW_LIMITS.get(getattr(config, "model_type", ""), "")
+        if not getattr(config, "attn_temperature_tuning", True):
+            self._row_limit = ""
+        self.max_width: int | None = getattr(config, self._row_limit, None)
 
     def check_dataset(self, dataset: Served) -> None:
         """Refuses at once what the file's record shows that a later batch would fail on."""
@@ -47,6 +58,25 @@ class Limits:
             )
         self._check_length(longest_sample(batch))
 
+    def check_width(self, batch: Batch) -> None:
+        """Refuses rows, as the model gets them, in which it would misplace or fail on a token."""
+        width = batch["input_ids"].shape[1]
+        if not self.max_width or width <= self.max_width:
+            return
+        if self._row_limit == "floor_scale":
+            # Only samples that do not begin their row get another attention temperature.
+            index = torch.arange(width)
+            is_moved = batch.get("position_ids", index) != index
+            is_scored = batch["labels"] >= 0 if "labels" in batch else batch["completion_mask"] > 0
+            if not (is_moved & is_scored)[:, self.max_width :].any():
+                return
+        raise UnsupportedError(
+            f"a row has {width:,} tokens, but this model goes by the index in the row, and its "
+            f"`{self._row_limit}` is {self.max_width:,}",
+            hint="lower the batch size or the pack size, or pack with `--unpacked`; a GPT "
+            "dataset's rows have `seq_length` + 1 tokens",
+        )
+
     def _check_length(self, length: int) -> None:
         if self.num_positions and length > self.num_positions:
             raise DataError(
@@ -62,6 +92,25 @@ def longest_sample(batch: Batch) -> int:
         return int(batch["input_ids"].shape[1])
     is_scored = batch["labels"] >= 0 if "labels" in batch else batch["completion_mask"]
     return int((batch["position_ids"] * is_scored).max()) + 1
+
+
+def row_adapter_of(model: Any) -> str | None:
+    """The name of a PEFT adapter that takes each row for one sample, if the model has one."""
+    for config in getattr(model, "peft_config", {}).values():
+        if config.is_prompt_learning:
+            return str(config.peft_type.value)
+        if getattr(config, "alora_invocation_tokens", None):
+            return "alora_invocation_tokens"
+    return None
+
+
+def check_adapter(model: Any, remedy: str) -> None:
+    """Refuses an adapter that cannot be trained on packs."""
+    if name := row_adapter_of(model):
+        raise UnsupportedError(
+            f"an adapter with `{name}` acts once on each row, and not on each packed sample",
+            hint=remedy,
+        )
 
 
 def check_objective(model: Any, dataset: Served) -> None:

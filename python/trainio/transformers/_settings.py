@@ -1,9 +1,15 @@
 """The training arguments that cannot be honoured with trainio's datasets."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
+import transformers
+
+from trainio._packed import PackedDataset
 from trainio.errors import UnsupportedError
+from trainio.transformers._arguments import datasets_in
+from trainio.transformers._batches import Served, is_ours
+from trainio.transformers._feeds import has_own_order
 
 Refusal: TypeAlias = tuple[object, str, str]
 """Whether a setting is in force, what is wrong with it, and the remedy."""
@@ -23,7 +29,7 @@ def check_parallelism(config: Any) -> None:
             getattr(config, name, 1) > 1,
             f"`{name}` above 1 cuts each batch along its tokens and drops the boundaries between "
             "samples, so they would see each other",
-            f"set `{name}` to 1; data, tensor and fully sharded parallelism work",
+            f"set `{name}` to 1, and use DDP or FSDP",
         )
         for name in ("cp_size", "sp_size")
     )
@@ -37,7 +43,7 @@ def check_arguments(args: Any, model: Any, dp_size: int) -> None:
             (
                 (getattr(sharding, "pp_size", None) or 1) > 1,
                 "with `pp_size` above 1, `Trainer` would give each stage other batches",
-                "set it to 1; data, tensor and fully sharded parallelism work",
+                "set it to 1, and use DDP or FSDP",
             ),
             (
                 args.n_gpu > 1,
@@ -58,9 +64,47 @@ def check_arguments(args: Any, model: Any, dp_size: int) -> None:
     )
 
 
-def check_order(args: Any, has_own_order: bool) -> None:
+def check_collator(given: Mapping[str, Any]) -> None:
+    """Refuses a collator that is meant for one of trainio's datasets."""
+    collator = given.get("data_collator")
+    if collator is None or getattr(collator, "__func__", None) is PackedDataset.collate:
+        return
+    message = "a `data_collator` cannot be honoured, since a `Loader` makes the batches"
+    # An evaluation set of another kind needs one. If that only pads, training loses nothing.
+    only_pads = collator is transformers.default_data_collator or type(collator) in (
+        transformers.DefaultDataCollator,
+        transformers.DataCollatorWithPadding,
+        transformers.DataCollatorForSeq2Seq,
+    )
+    refuse(
+        [
+            (
+                all(map(is_ours, datasets_in(given))),
+                message,
+                "leave it out; pad with the dataset's options",
+            ),
+            (
+                is_ours(given.get("train_dataset")) and not only_pads,
+                message,
+                "pack the evaluation set too, or give a collator that only pads it, such as "
+                "`DataCollatorForSeq2Seq`",
+            ),
+        ]
+    )
+
+
+def check_noise(args: Any, remedy_if_packed: str | None) -> None:
+    """Refuses NEFTune on rows that hold several samples."""
+    message = "`neftune_noise_alpha` would scale its noise by the row's length, not the sample's"
+    is_wrong = remedy_if_packed and args.neftune_noise_alpha
+    refuse([(is_wrong, message, f"leave it out, or {remedy_if_packed}")])
+
+
+def check_order(args: Any, dataset: Served) -> None:
     """Refuses the arguments that ask for an order which a `Loader` does not give."""
-    strategy = args.train_sampling_strategy
+    strategy, is_shuffled = args.train_sampling_strategy, has_own_order(dataset)
+    # KTO's arguments have it as their default, which cannot be told from a choice.
+    wants_stored_order = strategy == "sequential" != type(args).train_sampling_strategy
     refuse(
         [
             (
@@ -69,7 +113,13 @@ def check_order(args: Any, has_own_order: bool) -> None:
                 'use "random", "sequential" or "batch_rebalance"',
             ),
             (
-                has_own_order and args.data_seed is not None,
+                is_shuffled and wants_stored_order and isinstance(dataset, PackedDataset),
+                '`train_sampling_strategy="sequential"` cannot give the stored order, since a '
+                "blend and packs with `max_num_samples` shuffle themselves",
+                "leave it out, or open the files without weights and `max_num_samples`",
+            ),
+            (
+                is_shuffled and args.data_seed is not None,
                 "`data_seed` would do nothing, since this dataset shuffles itself",
                 "give it as `seed` to `build_datasets` or `PackedDataset`",
             ),

@@ -10,6 +10,9 @@ from trainio._packed import PackedDataset
 from trainio.errors import UnsupportedError
 from trainio.transformers._batches import IGNORED, Batch, targets_of
 from trainio.transformers._feeding import LoaderFeeding
+from trainio.transformers._feeds import Feed
+from trainio.transformers._fit import Limits, row_adapter_of
+from trainio.transformers._probe import core_of, scores_first_label, text_config_of
 from trainio.transformers._tally import Tally
 
 _NUM_POSITIONS_AT_ONCE = 1024
@@ -48,6 +51,10 @@ class Trainer(LoaderFeeding, transformers.Trainer):  # type: ignore[misc]
             outputs = model(**inputs)
             loss = self.label_smoother((_logits(outputs, width, targets),), targets)
         else:
+            config = text_config_of(model)
+            if not self.model.training and getattr(config, "output_router_logits", False):
+                # The balancing loss would make `eval_loss` depend on the batch size.
+                inputs["output_router_logits"] = False
             # Many models take `num_items_in_batch` and ignore it, so none is given the count.
             loss, outputs = super().compute_loss(model, inputs, return_outputs=True)
         if sources is not None and isinstance(dataset, PackedDataset):
@@ -80,6 +87,23 @@ class Trainer(LoaderFeeding, transformers.Trainer):  # type: ignore[misc]
             if key.endswith(_PAIR_LOSS):
                 output.metrics[key.replace(_PAIR_LOSS, "loss")] += value
         return output
+
+    def _check_objective(self, feed: Feed) -> None:
+        super()._check_objective(feed)
+        if feed.is_masked or self.compute_loss_func or self.label_smoother:
+            return
+        model = self.model
+        if row_adapter_of(model):
+            # Its virtual tokens predict the first label, and sharded weights need its wrapper.
+            if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+                return
+            model = core_of(model)
+        if scores_first_label(model, Limits(model).vocab_size or 2, self.args.device):
+            raise UnsupportedError(
+                f"the loss of `{type(core_of(model)).__name__}` does not shift the labels, so it "
+                "would learn to copy its input",
+                hint="use `trainio.trl.SFTTrainer`, or give a `compute_loss_func` that shifts them",
+            )
 
 
 def tally_sources(

@@ -1,6 +1,7 @@
 """Gets trainio's datasets past the preparation that TRL's trainers give every dataset."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import datasets
 import transformers
@@ -23,6 +24,28 @@ class TrlFeeding(LoaderFeeding):
     subclass that overrides another method which is given one can tell by `is_stand_in`.
     Nothing is ever cut, so a `max_length` that would cut a sample is refused.
     """
+
+    stock_attributes: ClassVar[Sequence[str]] = (
+        *LoaderFeeding.stock_attributes,
+        "_metrics",
+        "_total_train_tokens",
+    )
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        """The stock loop. Over a feed, the metrics that TRL keeps get the set's prefix too."""
+        options = description, prediction_loss_only, ignore_keys, metric_key_prefix
+        output = super().evaluation_loop(dataloader, *options)
+        while isinstance(dataloader, Feed) and self._metrics["eval"]:
+            name, values = self._metrics["eval"].popitem()
+            output.metrics[f"{metric_key_prefix}_{name}"] = sum(values) / len(values)
+        return output
 
     def evaluate(
         self,

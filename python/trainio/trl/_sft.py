@@ -1,6 +1,6 @@
 """TRL's `SFTTrainer` for packs and for GPT datasets."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import trl
@@ -28,6 +28,10 @@ class SFTTrainer(TrlFeeding, trl.SFTTrainer):  # type: ignore[misc]
         **TrlFeeding.stock_methods,
         "_prepare_dataset": "dataset processing_class args packing formatting_func dataset_name",
     }
+    stock_attributes: ClassVar[Sequence[str]] = (
+        *TrlFeeding.stock_attributes,
+        "router_aux_loss_coef",
+    )
 
     def check_settings(self, given: dict[str, Any]) -> None:
         """Refuses the options that would prepare the data again."""
@@ -61,13 +65,12 @@ class SFTTrainer(TrlFeeding, trl.SFTTrainer):  # type: ignore[misc]
                 option("chat_template_path"),
                 "pack with `--chat-template`, and set `tokenizer.chat_template` to save it",
             ),
-            (
-                "shuffle_dataset",
-                option("shuffle_dataset") and option("train_sampling_strategy") == "sequential",
-                'shuffle with `train_sampling_strategy="random"`',
-            ),
         ]
         refuse((is_set, f"`{name}` {_WHEN_PACKED}", hint) for name, is_set, hint in options)
+        is_in_order = option("train_sampling_strategy") == "sequential"
+        message = "`shuffle_dataset` cannot be honoured, since sequential sampling reads the file"
+        remedy = 'shuffle with `train_sampling_strategy="random"`'
+        refuse([(option("shuffle_dataset") and is_in_order, f"{message} in stored order", remedy)])
 
     def compute_loss(
         self,
@@ -85,8 +88,16 @@ class SFTTrainer(TrlFeeding, trl.SFTTrainer):  # type: ignore[misc]
         seen: list[Any] = []
         hook = model.register_forward_hook(lambda *call: seen.append(call[2]))
         num_tokens = self._total_train_tokens  # type: ignore[has-type]
-        with hook:
-            result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        # Given no count, TRL returns a mean, so its balancing loss is weighed by tokens too.
+        divisor = num_items_in_batch if self.compute_loss_func else None
+        coefficient = self.router_aux_loss_coef  # type: ignore[has-type]
+        try:
+            # That loss would make `eval_loss` depend on the batch size.
+            self.router_aux_loss_coef = coefficient if self.model.training else 0.0
+            result = super().compute_loss(model, inputs, return_outputs, divisor)
+        finally:
+            self.router_aux_loss_coef = coefficient
+            hook.remove()
         loss, outputs = result if return_outputs else (result, None)
 
         fused = next(it for it in seen if hasattr(it, "log_probs"))
@@ -94,6 +105,8 @@ class SFTTrainer(TrlFeeding, trl.SFTTrainer):  # type: ignore[misc]
         for name, values in (("entropy", fused.entropy), ("mean_token_accuracy", fused.is_top1)):
             del metrics[name]
             self.tally.add(name, values.sum(), count)
+        if metrics.pop("aux_loss", None):
+            self.tally.add("aux_loss", fused.aux_loss * count, count)
         # TRL would count padding too.
         if self.model.training and self.accelerator.sync_gradients:
             num_tokens += self.feed.step.counts.num_tokens
@@ -105,6 +118,8 @@ class SFTTrainer(TrlFeeding, trl.SFTTrainer):  # type: ignore[misc]
 
         if not count:
             loss = loss.nan_to_num() * 0
-        if num_items_in_batch is not None:
+        if divisor is not None:
             loss = loss * self.stock_divisor
+        elif num_items_in_batch is not None:
+            loss = self.share_of_step(loss * count, num_items_in_batch)
         return (loss, outputs) if return_outputs else loss

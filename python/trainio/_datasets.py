@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, SupportsIndex, TypeAlias
+from typing import Any, Literal, NoReturn, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,6 +20,25 @@ Blend: TypeAlias = StrPath | Sequence[StrPath | float | Sequence[StrPath]]
 
 # What an item has where a batch joins its windows into one row. The rest follows from these.
 _FLATTENED_KEYS = ("input_ids", "labels", "position_ids")
+
+
+class NeedsDatasetCollateFn:
+    """The `attention_mask` of an item whose documents are kept apart. Other collators fail on it.
+
+    They would stack rows or add a mask of ones, and models then ignore where positions restart.
+    """
+
+    def __len__(self) -> NoReturn:
+        raise UsageError(
+            "this collator would let the documents of a window attend to each other",
+            hint="use the dataset's `collate_fn`, as `data_collator` in a `Trainer`",
+        )
+
+    def __getitem__(self, index: object) -> NoReturn:
+        self.__len__()
+
+    def __array__(self, *args: object, **options: object) -> NoReturn:
+        self.__len__()
 
 
 class Dataset:
@@ -52,6 +71,7 @@ class Dataset:
         batch = self.batch(indices)
         if self._native.is_flattened:
             batch = {key: batch[key].reshape(len(indices), -1) for key in _FLATTENED_KEYS}
+            batch["attention_mask"] = [NeedsDatasetCollateFn()] * len(indices)
         return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
 
     def batch(self, indices: Iterable[SupportsIndex | None]) -> dict[str, Any]:
@@ -64,7 +84,8 @@ class Dataset:
         rows = list(items)
         if not rows:
             raise UsageError("a batch needs at least one sample")
-        batch: dict[str, Any] = {key: np.stack([row[key] for row in rows]) for key in rows[0]}
+        keys = [key for key in rows[0] if key in _FLATTENED_KEYS or not self._native.is_flattened]
+        batch: dict[str, Any] = {key: np.stack([row[key] for row in rows]) for key in keys}
         if self._native.is_flattened:
             if missing := [key for key in _FLATTENED_KEYS if key not in batch]:
                 raise UsageError(

@@ -1,24 +1,26 @@
 """Micro batches for one data-parallel rank, resumable on any number of ranks."""
 
+import operator
 import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any, Literal
 
 from trainio._extras import require
 from trainio._native import loader as native
 from trainio._native.datasets import Dataset as NativeDataset
 from trainio._wrapping import (
-    SharedPosition,
+    Loop,
     Turns,
-    WorkerLoop,
     accelerate_place,
+    is_called_by_trainer,
     refuse_prepared_caller,
-    worker_info,
+    refuse_skipping_caller,
+    refuse_worker,
+    trainer_epoch,
 )
 from trainio.errors import UsageError
 
@@ -60,7 +62,8 @@ class Loader:
     packs. Over a validation or test split, or a validation file that `pack` wrote, every loop
     starts over and gives each sample once.
 
-    It is also a torch `IterableDataset` of batches, for a `DataLoader` with `batch_size=None`.
+    It is also a torch `IterableDataset` of batches, for a `DataLoader` with `batch_size=None` and
+    no workers.
 
     Args:
         dataset: What to serve.
@@ -139,68 +142,34 @@ class Loader:
         # Whether the caller has chosen the position, which a trainer's counting must not change.
         self._is_placed = False
         self._has_epochs_set = False
-        self._is_made_in_worker = worker_info() is not None
-        self._has_looped_in_worker = False
-        self._shared: SharedPosition | None = None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         # `isinstance` reads this first, as when a `DataLoader` is made. So a loader becomes an
         # `IterableDataset` in time, whether torch was imported before it or after.
-        data = sys.modules.get("torch.utils.data")
-        if hasattr(data, "IterableDataset") and getattr(self, "_shared", True) is None:
-            data.IterableDataset.register(Loader)  # type: ignore[union-attr]
-            self._shared = SharedPosition()
+        if iterable := getattr(sys.modules.get("torch.utils.data"), "IterableDataset", None):
+            iterable.register(Loader)
         return type(self)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        refuse_prepared_caller()
-        worker = None if self._is_made_in_worker else worker_info()
-        if worker is not None and worker.dataset is self:
-            # One worker serves every batch, with the loader's threads, so there is one position.
-            return self._in_worker() if worker.id == 0 else iter(())
-        if worker is not None and worker.num_workers > 1:
-            raise UsageError(
-                f"each of {worker.num_workers} `DataLoader` workers would serve the same batches",
-                hint="set the `DataLoader`'s `num_workers` to 0; a `Loader` has its own threads",
-            )
-        return self._loop()
-
-    def _loop(self) -> Iterator[dict[str, Any]]:
-        self._current.begin_pass()
-        if not len(self):
+        refuse_worker(self)
+        self._refuse_prepared_caller()
+        if self._is_placed:
+            refuse_skipping_caller()
+        # A `DataLoader` between a `Trainer` and its loader does not pass the epoch on.
+        if (epoch := trainer_epoch()) is not None:
+            self.set_epoch(epoch)
+        self._loader.begin_pass()
+        if self._loader.is_pass_over:
             warnings.warn(
                 f"the loader has served all {self.consumed_samples:,} samples that fill a step; "
                 "build the dataset with a larger `num_samples` to go on",
                 stacklevel=2,
             )
-        # Unlike a generator, this iterator still works after an error or Ctrl-C.
-        return iter(partial(self._loader.next, self._wrap), None)
+        return Loop(self._loader, self._wrap)
 
-    def _in_worker(self) -> Iterator[dict[str, Any]]:
-        shared = self._shared
-        if shared is None or self._loader.is_evaluation:
-            return self._loop()
-        if shared.is_with_worker or self._has_looped_in_worker:
-            if (cursor := shared.cursor) is None:
-                raise UsageError(
-                    "the last loop was left early, and its position was in a `DataLoader` worker",
-                    hint="load a state, or set the `DataLoader`'s `num_workers` to 0",
-                )
-            self._loader.seek(cursor[0])
-            self._loader.skip(cursor[1])
-        self._has_looped_in_worker = True
-        return WorkerLoop(self._loop(), self._loader, shared)
-
-    @property
-    def _current(self) -> native.Loader:
-        """The native loader, for whatever depends on its position."""
-        if self._shared is not None and self._shared.is_with_worker and worker_info() is None:
-            raise UsageError(
-                "this loader's position is with its copy in a `DataLoader` worker",
-                hint="set the `DataLoader`'s `num_workers` to 0; a `Loader` has its own threads",
-            )
-        return self._loader
+    def _refuse_prepared_caller(self) -> None:
+        refuse_prepared_caller(is_sharded=self.dp_size > 1 and _world_size() > 1)
 
     @property
     def _wrap(self) -> Callable[[Any], Any] | None:
@@ -208,17 +177,20 @@ class Loader:
 
     def __len__(self) -> int:
         """The number of micro batches in a loop that starts now. It is the same on every rank."""
+        # A stock `Trainer` takes this for the length of every epoch, wherever the loader stands.
+        if is_called_by_trainer():
+            return self._loader.len_of_first_pass()
         return self._loader.len_of_pass()
 
     @property
     def consumed_samples(self) -> int:
         """The samples in the global batches that were fully consumed."""
-        return self._current.cursor[0]
+        return self._loader.cursor[0]
 
     @property
     def at_step_boundary(self) -> bool:
         """Whether the last micro batch ended a global batch, so that the optimiser should step."""
-        return self._current.cursor[1] == 0
+        return self._loader.cursor[1] == 0
 
     @property
     def global_batch_size(self) -> int:
@@ -233,7 +205,7 @@ class Loader:
     @property
     def last_samples(self) -> list[int | None]:
         """The number of each sample in the last micro batch. `None` is padding."""
-        return self._current.samples
+        return self._loader.samples
 
     @property
     def step_counts(self) -> StepCounts:
@@ -242,12 +214,12 @@ class Loader:
         Before any batch, and after `seek` or `load_state_dict`, they are those of the next step.
         No other rank takes part. From the first use on, the coming steps are counted ahead.
         """
-        return StepCounts(*self._current.step_counts())
+        return StepCounts(*self._loader.step_counts())
 
     @property
     def step_samples(self) -> list[int]:
         """The numbers of the samples in that step, in the order of the stream, without padding."""
-        return self._current.step_samples()
+        return self._loader.step_samples()
 
     def steps(self) -> Iterator[list[dict[str, Any]]]:
         """Loops by optimiser step: each item is this rank's micro batches of one global batch."""
@@ -262,23 +234,15 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position as plain JSON values. It is the same on every rank."""
-        return self._current.state()
+        return self._loader.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resumes from a saved position, even one saved with other ranks and batch sizes.
 
         A state of another stream of samples is refused, with the field that differs.
         """
-        worker = None if self._is_made_in_worker else worker_info()
-        stream = self._loader.state()["fingerprint"] if worker else None
         self._loader.restore(state)
-        if worker and self._loader.state()["fingerprint"] != stream:
-            raise UsageError(
-                "the state brings stages or settings that this loader lacks, and a `DataLoader` "
-                "worker would keep them for one loop only",
-                hint="give the dataset all its stages, or set `num_workers` to 0",
-            )
-        self._note_move()
+        self._is_placed = self.consumed_samples > 0
         self._schedule = self._loader.schedule
         # The state may bring stages that the given dataset does not list.
         resumed = getattr(self._given_dataset, "resumed", None)
@@ -288,14 +252,7 @@ class Loader:
     def seek(self, consumed_samples: int) -> None:
         """Goes to the step that starts after `consumed_samples`, to skip or repeat samples."""
         self._loader.seek(consumed_samples)
-        self._note_move()
-
-    def _note_move(self) -> None:
-        cursor, worker = self._loader.cursor, worker_info()
-        self._is_placed = cursor != (0, 0)
-        is_served = worker is None or (worker.dataset is self and worker.id == 0)
-        if self._shared is not None and is_served and not self._loader.is_evaluation:
-            self._shared.set(cursor, is_with_worker=worker is not None)
+        self._is_placed = self.consumed_samples > 0
 
     def set_epoch(self, epoch: int) -> None:
         """Goes forward to that epoch, for a trainer that counts epochs and saves no state.
@@ -304,18 +261,33 @@ class Loader:
         The samples and their order stay the same. After `load_state_dict` or `seek`, the loader
         stays where it is. A loop of your own does not need this.
         """
-        refuse_prepared_caller()
-        before = self._loader.cursor
+        if not hasattr(epoch, "__index__") or not 0 <= operator.index(epoch) < 2**64:
+            raise UsageError(f"`epoch` is {epoch!r}, but must be a whole number from 0 on")
+        self._refuse_prepared_caller()
+        if is_called_by_trainer() and not self._loader.is_evaluation:
+            self._prepare_for_trainer(epoch)
         self._loader.set_epoch(0 if self._is_placed else epoch)
         self._has_epochs_set = True
-        shared, cursor = self._shared, self._loader.cursor
-        if shared is not None and cursor != before and (shared.cursor or before) < cursor:
-            shared.set(cursor, is_with_worker=shared.is_with_worker)
+
+    def _prepare_for_trainer(self, epoch: int) -> None:
+        """A stock `Trainer` counts steps of one size from sample 0, also on a used loader."""
+        if self._options["rampup_batch_size"] or self._options["step_batch_size_schedule"]:
+            raise UsageError(
+                "a `Trainer` takes steps of one size, and this loader has a batch size schedule",
+                hint="leave the schedule out, or loop over `loader.steps()` yourself",
+            )
+        epoch_size = self._loader.len_of_first_pass() * self.micro_batch_size * self.dp_size
+        if not self._is_placed and self._loader.cursor > (epoch * epoch_size, 0):
+            self._loader.seek(0)
 
     @property
-    def batch_sampler(self) -> Turns:
+    def batch_sampler(self) -> Any:
         """What Accelerate's `skip_first_batches` takes the batches from, with `collate_fn`."""
-        return Turns(self)
+        return vars(self).get("batch_sampler", Turns(self))
+
+    @batch_sampler.setter
+    def batch_sampler(self, value: Any) -> None:
+        vars(self)["batch_sampler"] = value
 
     def collate_fn(self, items: Sequence[Any]) -> dict[str, Any] | None:
         """Serves the next batch for a turn of `batch_sampler`, which has no items."""
@@ -323,7 +295,7 @@ class Loader:
             raise UsageError(
                 "a `Loader` makes its own batches", hint="join items with `dataset.collate_fn`"
             )
-        return self._current.next(self._wrap)
+        return self._loader.next(self._wrap)
 
     def close(self) -> None:
         """Stops the threads and frees what they have built. The next batch starts them again."""
@@ -331,22 +303,17 @@ class Loader:
 
     def __reduce__(self) -> tuple[Any, ...]:
         make = partial(type(self), tensors=self._torch is not None, **self._options)
-        # Only a process that is being spawned, such as a `DataLoader` worker, can share memory.
-        is_spawning = get_spawning_popen() is not None
-        state = (self._loader if is_spawning else self._current).state()
-        if is_spawning:
-            state["shared"] = self._shared
-        if self._has_epochs_set:
-            state["has_epochs_set"] = True
-        return make, (self.dataset,), state
+        marks = {"is_placed": self._is_placed, "has_epochs_set": self._has_epochs_set}
+        return make, (self.dataset,), self.state_dict() | marks
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        shared = state.pop("shared", None)
-        has_epochs_set = state.pop("has_epochs_set", False)
+        is_placed, has_epochs_set = state.pop("is_placed", None), state.pop("has_epochs_set", False)
         self.load_state_dict(state)
+        if is_placed is not None:
+            self._is_placed = is_placed
         if has_epochs_set:
-            self.set_epoch(0)
-        self._shared = shared
+            self._loader.set_epoch(0)
+            self._has_epochs_set = True
 
     def __repr__(self) -> str:
         return (
@@ -373,7 +340,7 @@ def _data_parallel_place(dp_rank: int | None, dp_size: int | None) -> tuple[int,
     if place := megatron_place():
         return place
     if (world_size := _world_size()) > 1:
-        if place := accelerate_place():
+        if place := accelerate_place(world_size):
             return place
         raise UsageError(
             f"`dp_rank` and `dp_size` are required: this is one of {world_size} processes, and "

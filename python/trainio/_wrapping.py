@@ -1,26 +1,50 @@
 """What a `Loader` needs inside torch's and Accelerate's data loaders. It imports neither."""
 
 import sys
-from collections.abc import Iterator
-from multiprocessing.sharedctypes import RawArray
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import FrameType
 from typing import Any
 
 from trainio._native import loader as native
 from trainio.errors import UsageError
 
+# The modules that only pass calls on between a training loop and a loader.
+_RELAYS = (
+    "trainio._loader",
+    "trainio._wrapping",
+    "torch.utils.data.",
+    "torchdata.",
+    "accelerate.data_loader",
+)
+_PREPARED = ("DataLoaderShard", "DataLoaderDispatcher", "IterableDatasetShard")
 
-def worker_info() -> Any:
-    """What torch knows about this process, if it is a worker of a `DataLoader`."""
+
+def refuse_worker(loader: object) -> None:
+    """Refuses a `DataLoader` worker's copy of a loader, unless code of the user's iterates it.
+
+    A worker reads ahead, and nothing tells it or the loader how many of its batches were used.
+    """
     data = sys.modules.get("torch.utils.data")
-    return None if data is None else data.get_worker_info()
+    if data is None or (worker := data.get_worker_info()) is None:
+        return
+    is_chain = type(worker.dataset) is data.ChainDataset
+    if any(it is loader for it in (worker.dataset.datasets if is_chain else [worker.dataset])):
+        raise UsageError(
+            "a `Loader` cannot run in a `DataLoader` worker, where its position would be lost",
+            hint="give the `DataLoader` `num_workers=0`; a `Loader` has threads of its own",
+        )
 
 
-def accelerate_place() -> tuple[int, int] | None:
+def accelerate_place(world_size: int) -> tuple[int, int] | None:
     """The rank and size under an `Accelerator`, if each of its processes has data of its own."""
     module = sys.modules.get("accelerate.state")
     if module is None or not module.is_initialized():
         return None
     state = module.AcceleratorState()
+    # Accelerate does not know every launcher: each task of `srun` takes itself for the only one.
+    if state.num_processes != world_size:
+        return None
     parallelism = getattr(state, "parallelism_config", None)
     # These two may split a model among processes by settings of their own.
     if state.distributed_type in ("DEEPSPEED", "MEGATRON_LM"):
@@ -34,71 +58,91 @@ def sharded_twice() -> UsageError:
     return UsageError(
         "Accelerate would deal this loader's batches to the ranks again, and read ahead of its "
         "position: a `Loader` already serves one rank",
-        hint="give `accelerator.prepare` the `Loader` itself or nothing, not a `DataLoader` of it",
+        hint="give `accelerator.prepare` the `Loader` itself or nothing, not a `DataLoader` of it; "
+        "for a `Trainer`, give the loader's dataset to `trainio.transformers.Trainer`",
     )
 
 
-def refuse_prepared_caller() -> None:
-    """Refuses a call of a loader's method from a data loader that Accelerate has prepared.
+def skipped_twice() -> UsageError:
+    return UsageError(
+        "the loader is at its saved position, so skipping batches would lose them",
+        hint="leave out `skip_first_batches`; in a `Trainer`, set `ignore_data_skip`",
+    )
 
-    Nothing else tells an iterable that it is being sharded.
+
+def _callers() -> Iterator[tuple[str, FrameType]]:
+    """The module and frame of each call in progress, the latest first.
+
+    Nothing else tells an iterable that Accelerate shards it, or which epoch a `Trainer` is in.
     """
-    if sys._getframe(2).f_globals.get("__name__") == "accelerate.data_loader":
-        raise sharded_twice()
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame.f_globals.get("__name__") or "", frame
+        frame = frame.f_back
 
 
-class SharedPosition:
-    """The position of a loader, in memory that it shares with its copy in a `DataLoader` worker.
+def refuse_prepared_caller(is_sharded: bool) -> None:
+    """Refuses a call from a data loader that Accelerate has prepared.
 
-    Each loop starts a worker from the main process's loader, which has not moved. This tells the
-    worker where the last loop ended, and tells the main process that its own position is stale.
+    A dataset of the user's may stand between the two, unless the loader already `is_sharded`.
+    """
+    for module, frame in _callers():
+        if module == "accelerate.data_loader":
+            if type(frame.f_locals.get("self")).__name__ in _PREPARED:
+                raise sharded_twice()
+        elif not is_sharded and not module.startswith(_RELAYS):
+            return
+
+
+def refuse_skipping_caller() -> None:
+    """Refuses a call from what `skip_first_batches` makes of a `DataLoader` of a loader."""
+    for module, frame in _callers():
+        if module == "accelerate.data_loader":
+            if getattr(frame.f_locals.get("self"), "skip_batches", 0):
+                raise skipped_twice()
+        elif not module.startswith(_RELAYS):
+            return
+
+
+def is_called_by_trainer() -> bool:
+    """Whether a stock `Trainer` is the caller, itself or through a `DataLoader`."""
+    modules = (module for module, _ in _callers() if not module.startswith(_RELAYS))
+    return next(modules, None) == "transformers.trainer"
+
+
+def trainer_epoch() -> int | None:
+    """The epoch of the stock `Trainer` that is the caller, if it is fetching batches to train."""
+    for module, frame in _callers() if is_called_by_trainer() else ():
+        if module == "transformers.trainer":
+            if frame.f_code.co_name == "evaluation_loop":
+                break
+            if isinstance(epoch := frame.f_locals.get("epoch"), int):
+                return epoch
+    return None
+
+
+class Loop(Iterator[dict[str, Any]]):
+    """One loop over a loader. Unlike a generator, it still works after an error or Ctrl-C.
+
+    A `StatefulDataLoader` saves its state. If that happens at the last batch, the resumed loop is
+    empty, as it is for any dataset, and does not run on into the next epoch.
     """
 
-    _UNKNOWN = -1
-
-    def __init__(self) -> None:
-        self._cells = RawArray("q", 3)
-
-    @property
-    def is_with_worker(self) -> bool:
-        return bool(self._cells[0])
-
-    @property
-    def cursor(self) -> tuple[int, int] | None:
-        """Where the next loop starts. It is None during a loop, and after one was left early."""
-        _, consumed, micro_batch = self._cells
-        return None if consumed == self._UNKNOWN else (consumed, micro_batch)
-
-    def set(self, cursor: tuple[int, int] | None, *, is_with_worker: bool) -> None:
-        self._cells[:] = [is_with_worker, *(cursor or (self._UNKNOWN, 0))]
-
-
-class WorkerLoop(Iterator[dict[str, Any]]):
-    """One loop in a `DataLoader` worker, which shares where it ends.
-
-    To resume after a finished loop, a `StatefulDataLoader` starts workers and discards them. This
-    iterator's state keeps those from beginning the next loop.
-    """
-
-    def __init__(
-        self, batches: Iterator[dict[str, Any]], loader: native.Loader, shared: SharedPosition
-    ) -> None:
-        self._batches, self._loader, self._shared = batches, loader, shared
-        self._num_left = loader.len_of_pass()
+    def __init__(self, loader: native.Loader, wrap: Callable[[Any], Any] | None) -> None:
+        self._loader = loader
+        self._batches: Iterator[dict[str, Any]] | None = iter(partial(loader.next, wrap), None)
 
     def __next__(self) -> dict[str, Any]:
-        if not self._num_left:
+        if self._batches is None:
             raise StopIteration
-        batch = next(self._batches)
-        self._num_left -= 1
-        self._shared.set(None if self._num_left else self._loader.cursor, is_with_worker=True)
-        return batch
+        return next(self._batches)
 
     def state_dict(self) -> dict[str, bool]:
-        return {"is_done": not self._num_left}
+        return {"is_over": self._batches is None or self._loader.is_pass_over}
 
     def load_state_dict(self, state: dict[str, bool]) -> None:
-        self._num_left = 0 if state["is_done"] else self._num_left
+        if state["is_over"]:
+            self._batches = None
 
 
 class Turns:
@@ -121,7 +165,7 @@ class Turns:
     def __iter__(self) -> Iterator[list[int]]:
         self._loader.begin_pass()
         has_served = False
-        for _ in range(len(self)):
+        for _ in range(self._loader.len_of_pass()):
             before = self._loader.cursor
             yield []
             if self._loader.cursor != before:
@@ -129,9 +173,6 @@ class Turns:
             elif has_served:
                 raise sharded_twice()
             elif self._owner._is_placed:
-                raise UsageError(
-                    "the loader is at its saved position, so skipping batches would lose them",
-                    hint="leave out `skip_first_batches`; in a `Trainer`, set `ignore_data_skip`",
-                )
+                raise skipped_twice()
             else:
                 self._loader.skip(1)

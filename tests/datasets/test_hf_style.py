@@ -9,6 +9,7 @@ import pytest
 import trainio
 from support import corpora, oracle
 from support.trainers import PLAIN, QUIET, tiny
+from support.trainers import tokenizer as padding_tokenizer
 
 torch, transformers = oracle("torch"), oracle("transformers")
 cross_entropy = torch.nn.functional.cross_entropy
@@ -104,8 +105,22 @@ def test_a_stock_trainer_learns_every_target(texts, tokenizer, tmp_path, options
     torch.optim.SGD(expected.parameters(), PLAIN["learning_rate"]).step()
     sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "max_steps": 1}
     args = transformers.TrainingArguments(tmp_path, save_strategy="no", **QUIET, **PLAIN, **sizes)
-    transformers.Trainer(model, args, train_dataset=hf).train()
+    parts = {"data_collator": hf.collate_fn} if options == APART else {}
+    parts |= {"processing_class": padding_tokenizer()}
+    transformers.Trainer(model, args, train_dataset=hf, **parts).train()
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("options", [APART, {"inter_document_masking": True}])
+def test_collators_that_would_join_documents_fail(texts, tokenizer, tmp_path, options):
+    _, hf = both_styles("gpt", texts[0], tokenizer, **options)
+    args = transformers.TrainingArguments(tmp_path, max_steps=1, save_strategy="no", **QUIET)
+    for parts in [{}, {"processing_class": padding_tokenizer()}]:
+        with pytest.raises(Exception) as caught:
+            transformers.Trainer(tiny(), args, train_dataset=hf, **parts).train()
+        assert "dataset's `collate_fn`" in f"{caught.value} {caught.value.__cause__}"
+    with pytest.raises(TypeError, match="NeedsDatasetCollateFn"):
+        next(iter(torch.utils.data.DataLoader(hf, batch_size=2)))
 
 
 @pytest.mark.parametrize("option", ["reset_position_ids", "reset_attention_mask"])

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import trainio
@@ -45,6 +45,12 @@ def train(num_steps, *, resume=False):
     return torch.nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
 
 
+class Around(IterableDataset):
+    def __iter__(self):
+        for batch in loader_of(micro_batch_size=1):
+            yield batch["input_ids"][0, :2]
+
+
 def work():
     for config in [{}, {"dispatch_batches": False}, {"use_stateful_dataloader": True}]:
         accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**config))
@@ -56,6 +62,10 @@ def work():
         ]:
             with pytest.raises(trainio.UsageError, match="already serves one rank"):
                 list(accelerator.prepare(wrapped))
+        # By default only rank 0 iterates, and the other would wait for it.
+        if not accelerator.process_index or "dispatch_batches" in config:
+            with pytest.raises(trainio.UsageError, match="already serves one rank"):
+                list(accelerator.prepare(DataLoader(Around())))
     train(1)
     return train(2, resume=True)
 

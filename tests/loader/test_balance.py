@@ -92,6 +92,20 @@ def test_a_run_resumes_with_and_without_it_also_within_a_step(path):
     assert (next(iter(broken[0])), broken[0].last_samples)[1] == steps[1][0][1]
 
 
+@pytest.mark.parametrize(("dp_size", "micro_batch_size"), [(1, 4), (2, 2), (8, 1)])
+def test_a_run_resumed_on_other_ranks_deals_as_an_unbroken_one(path, dp_size, micro_batch_size):
+    dataset = trainio.PackedDataset(path, style="hf")
+    sizes = SIZES | {"micro_batch_size": micro_batch_size, "balance": True}
+    before = group(dataset, 4, balance=True, **SIZES)
+    unbroken, resumed = group(dataset, dp_size, **sizes), group(dataset, dp_size, **sizes)
+    assert members(deal(before)) == members(deal(unbroken))
+    for loader in resumed:
+        loader.load_state_dict(through_json(before[3].state_dict()))
+    for _ in range(len(dataset) // 16 + 1):
+        dealt = deal(resumed)
+        assert dealt == deal(unbroken) and members(dealt) == members(deal(before))
+
+
 def test_an_evaluation_keeps_a_real_pack_in_every_micro_batch(path):
     dataset, seen = trainio.PackedDataset(path, style="hf"), []
     assert len(dataset) % 16

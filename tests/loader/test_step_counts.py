@@ -269,3 +269,25 @@ def test_gradients_do_not_depend_on_ranks_or_micro_batches(tmp_path):
     for split in [gradient(1, 1), gradient(2, 3, sampler="batch"), gradient(3, 2, balance=True)]:
         torch.testing.assert_close(split, whole, atol=1e-5, rtol=1e-4)
     assert not torch.allclose(gradient(3, 1, by_counts=False), whole, atol=1e-3)
+
+
+@pytest.mark.parametrize("evaluation", [False, True])
+@pytest.mark.parametrize("task", ["preference", "feedback"])
+def test_each_steps_pairs_and_replies_are_those_in_its_packs(tmp_path, task, evaluation):
+    def row(at):
+        reply, other = [7] * (1 + at % 9), [8] * (1 + at % 4)
+        if task == "preference":
+            return {"prompt_ids": [200 + at], "chosen_ids": reply, "rejected_ids": other}
+        return {"prompt_ids": [200 + at], "completion_ids": reply, "label": at % 3 == 0}
+
+    path = tmp_path / "a.parquet"
+    rows = list(map(row, range(61)))
+    trainio.pack(rows, path, tokenizer=EXAMPLE_TOKENIZER, pack_size=32, task=task)
+    dataset = trainio.PackedDataset(path)
+    sizes = {"micro_batch_size": 2, "global_batch_size": 12, "evaluation": evaluation}
+    steps = check_steps(group(dataset, 2, **sizes))
+    for counts, samples in steps:
+        prompts = [{id for id in dataset[at]["input_ids"] if id >= 200} for at in samples]
+        assert counts.num_samples == sum(map(len, prompts))
+        assert counts.num_pairs == counts.num_samples * (task == "preference")
+    assert not evaluation or sum(counts.num_samples for counts, _ in steps) == 61

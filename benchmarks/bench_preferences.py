@@ -152,7 +152,7 @@ def time_step(path: str, batch_size: int | None) -> dict[str, float]:
     rows, times = json.loads(Path(path).read_text()), []
 
     class Clock(TrainerCallback):  # type: ignore[misc]
-        def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
             self.started = time.perf_counter()
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -245,7 +245,7 @@ def main() -> None:
             "A step of DPO",
             f"The same {len(step_rows)} pairs in one step, with a reference model, activation"
             f" checkpointing, float32 and `sdpa`, on {NUM_CORES} cores. The model is SmolLM2-135M"
-            f" cut to {NUM_LAYERS} layer and {VOCAB_SIZE:,} ids.",
+            f" cut to {NUM_LAYERS} layer and {VOCAB_SIZE:,} ids. Making batches is not timed.",
             ["Trainer", "Seconds", "Peak MB"],
             [[name, f"{it.timed_seconds:.2f}", f"{it.peak_mb:.0f}"] for name, it in steps.items()],
         )

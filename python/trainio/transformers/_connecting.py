@@ -60,7 +60,7 @@ class Connecting(transformers.Trainer):  # type: ignore[misc]
             and issubclass(stock, transformers.Trainer)
         ):
 
-            @functools.wraps(stock.__init__)
+            @functools.wraps(stock.__init__)  # type: ignore[misc]
             def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
                 super(cls, self).__init__(*args, **kwargs)
 

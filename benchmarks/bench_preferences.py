@@ -30,7 +30,7 @@ PACK_SIZE = 8192
 # The mean characters of a prompt and of a reply, and the spread of their logarithms.
 PROMPT_CHARS, REPLY_CHARS, SPREAD = 1350, 1030, 0.8
 MAX_CHARS = 6000
-TRL_BATCH_SIZES = (1, 4, 8)
+TRL_BATCH_SIZES, PACKS_IN_A_BATCH = (1, 4, 8), (1, 2, 8)
 # A step is timed on this many of SmolLM2's 30 layers, with a vocabulary cut in about that ratio.
 NUM_LAYERS, VOCAB_SIZE = 1, 1536
 
@@ -113,16 +113,26 @@ def prepare_with_trl(rows: str, num_proc: int | None) -> dict[str, Any]:
 
 
 def packed_shares(packs: str) -> list[float]:
-    """The share of real tokens in batches as they are served, and if each is padded to the full."""
-    import trainio
+    """The share of real tokens in the rows that a model under `sdpa` is given."""
+    import torch
 
-    num_real = num_positions = num_packs = 0
-    for batch in trainio.Loader(trainio.PackedDataset(packs), micro_batch_size=1):
-        lengths = batch["cu_seq_lens_q"][1:] - batch["cu_seq_lens_q"][:-1]
-        num_real += int(lengths[batch["chosen_seq"]].sum() + lengths[batch["rejected_seq"]].sum())
-        num_positions += batch["input_ids"].size
-        num_packs += 1
-    return [num_real / num_positions, num_real / (num_packs * PACK_SIZE)]
+    import trainio
+    from trainio.trl._layouts import narrow_rows
+    from trainio.trl._sequences import Sequences
+
+    shares = []
+    for size in PACKS_IN_A_BATCH:
+        num_real = num_positions = 0
+        dataset = trainio.PackedDataset(packs)
+        order = random.Random(0).sample(range(len(dataset)), len(dataset))
+        for first in range(0, len(order), size):
+            batch = dataset.batch(order[first : first + size])
+            lengths = Sequences.of(batch, torch.device("cpu")).lengths
+            rows = narrow_rows(lengths, None)
+            num_real += sum(lengths)
+            num_positions += len(rows) * max(sum(lengths[at] for at in row) for row in rows)
+        shares.append(num_real / num_positions)
+    return shares
 
 
 def pairs_of_a_step(packs: str) -> list[dict[str, list[int]]]:
@@ -141,8 +151,8 @@ def pairs_of_a_step(packs: str) -> list[dict[str, list[int]]]:
     return rows
 
 
-def time_step(path: str, batch_size: int | None) -> dict[str, float]:
-    """Times a step on all pairs of a file: TRL's at `batch_size`, or else trainio's."""
+def time_step(path: str, is_packed: bool, batch_size: int | None) -> dict[str, float]:
+    """Times a step on all pairs of a file. With no `batch_size`, it is one micro batch."""
     import trl
     from datasets import Dataset
     from transformers import TrainerCallback
@@ -162,25 +172,28 @@ def time_step(path: str, batch_size: int | None) -> dict[str, float]:
         def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
             return dataset
 
-    with tempfile.TemporaryDirectory() as folder:
-        kind: Any = Tokenized
-        data = Dataset.from_list(rows)
-        if batch_size is None:
-            output = f"{folder}/step.parquet"
-            trainio.pack(rows, output, tokenizer=MODEL, pack_size=PACK_SIZE, task="preference")
-            kind, data, batch_size = trainio.trl.DPOTrainer, trainio.PackedDataset(output), 1
-        trainer = make_trainer(
-            kind,
-            data,
-            folder,
-            per_device_train_batch_size=batch_size,
-            gradient_accumulation_steps=math.ceil(len(data) / batch_size),
-            max_steps=1,
-            save_strategy="no",
-        )
-        trainer.add_callback(Clock())
-        trainer.train()
-    return {"seconds": times[0]}
+    # A step on the start of each pair warms the process up, at a small part of the cost.
+    for step in ([{key: ids[:32] for key, ids in row.items()} for row in rows], rows):
+        with tempfile.TemporaryDirectory() as folder:
+            kind: Any = Tokenized
+            data = Dataset.from_list(step)
+            if is_packed:
+                output = f"{folder}/step.parquet"
+                trainio.pack(step, output, tokenizer=MODEL, pack_size=PACK_SIZE, task="preference")
+                kind, data = trainio.trl.DPOTrainer, trainio.PackedDataset(output)
+            size = batch_size or len(data)
+            trainer = make_trainer(
+                kind,
+                data,
+                folder,
+                per_device_train_batch_size=size,
+                gradient_accumulation_steps=math.ceil(len(data) / size),
+                max_steps=1,
+                save_strategy="no",
+            )
+            trainer.add_callback(Clock())
+            trainer.train()
+    return {"seconds": times[1]}
 
 
 def main() -> None:
@@ -225,27 +238,32 @@ def main() -> None:
             ],
         )
 
-        names = [f"TRL, {it} in a micro batch" for it in TRL_BATCH_SIZES]
+        names = [f"TRL, pairs in a micro batch: {it}" for it in TRL_BATCH_SIZES]
         shares = in_child(packed_shares, str(packs)).report + theirs.report["shares"]
-        labels = ["trainio", f"trainio, every pack padded to {PACK_SIZE:,}", *names]
+        labels = [f"trainio, packs in a micro batch: {it}" for it in PACKS_IN_A_BATCH] + names
         print_table(
             "Real tokens in a DPO batch",
-            "The same pairs, with nothing cut.",
+            "The same pairs, with nothing cut, in the rows that the model is given under `sdpa` or"
+            " `eager`. Under flash or flex attention, trainio gives it one row with no padding.",
             ["Batches", "Real tokens"],
             [[label, f"{it:.1%}"] for label, it in zip(labels, shares, strict=True)],
         )
 
         step = Path(folder, "step.json")
         step.write_text(json.dumps(step_rows := in_child(pairs_of_a_step, str(packs)).report))
-        sizes = {"trainio, 1 pack in a micro batch": None} | dict(
-            zip(names, TRL_BATCH_SIZES, strict=True)
-        )
-        steps = {name: in_child(time_step, str(step), size) for name, size in sizes.items()}
+        sizes = {
+            "trainio, packs in a micro batch: 1": (True, 1),
+            "trainio, packs in a micro batch: all": (True, None),
+            **{name: (False, it) for name, it in zip(names, TRL_BATCH_SIZES, strict=True)},
+        }
+        steps = {name: in_child(time_step, str(step), *size) for name, size in sizes.items()}
         print_table(
             "A step of DPO",
             f"The same {len(step_rows)} pairs in one step, with a reference model, activation"
             f" checkpointing, float32 and `sdpa`, on {NUM_CORES} cores. The model is SmolLM2-135M"
-            f" cut to {NUM_LAYERS} layer and {VOCAB_SIZE:,} ids. Making batches is not timed.",
+            f" cut to {NUM_LAYERS} layer and {VOCAB_SIZE:,} ids. A short step comes first, and"
+            " making batches is not timed. Only on a CPU does trainio skip the attention between"
+            " the sequences of a row; under `sdpa`, a GPU pays for the whole of each row.",
             ["Trainer", "Seconds", "Peak MB"],
             [[name, f"{it.timed_seconds:.2f}", f"{it.peak_mb:.0f}"] for name, it in steps.items()],
         )

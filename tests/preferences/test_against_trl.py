@@ -9,7 +9,6 @@ from support import SMOLLM2, hub_folder, oracle
 from support.mixes import sentence
 from support.sides import read_sides, reply, rows_of, sequences, system, user
 
-
 SIDES = ("chosen_ids", "rejected_ids")
 
 

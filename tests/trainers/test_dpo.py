@@ -80,11 +80,20 @@ def test_other_attention(family, config, tmp_path):
     compare(Case("DPO", family=family, config=config | dropout), tmp_path)
 
 
+def long_rows():
+    """Two sequences of 300 tokens, and eight of 140 or 160 that share rows as wide."""
+    return [
+        row | {it: (row[it] * 150)[:length] for it, length in zip(row, lengths, strict=False)}
+        for row, lengths in zip(
+            token_rows("DPO", 5), [(280, 20, 20), *[(130, 10, 30)] * 4], strict=True
+        )
+    ]
+
+
 @pytest.mark.parametrize("window", [None, 150])
 def test_long_sequences_in_blocks_of_their_own(window, tmp_path):
-    rows = [it | {"prompt_ids": (it["prompt_ids"] * 70)[:135]} for it in token_rows("DPO", 4)]
     case = Case("DPO", family="mistral", config={"sliding_window": window})
-    compare(case, tmp_path, rows, packing={"pack_size": 640})
+    compare(case, tmp_path, long_rows(), packing={"pack_size": 640})
 
 
 def test_attention_skips_the_blocks_between_sequences(tmp_path, monkeypatch):
@@ -95,9 +104,9 @@ def test_attention_skips_the_blocks_between_sequences(tmp_path, monkeypatch):
         return sdpa(query, *args, **kwargs)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
-    dataset = pack("DPO", token_rows("DPO"), tmp_path / "packs.parquet", pack_size=4096)
+    dataset = pack("DPO", long_rows(), tmp_path / "packs.parquet", pack_size=4096)
     Case("DPO", {"activation_checkpointing": True}).ours(dataset, tmp_path).train()
-    assert len(dataset[0]["input_ids"]) > 800 and 128 <= max(widths) < 200
+    assert {it for it in widths if it > 8} == {140, 160, 300}
 
 
 def test_the_load_balancing_loss_is_that_of_a_micro_batch_without_its_padding(tmp_path):

@@ -203,3 +203,52 @@ def test_a_reference_that_leaks_is_refused(tmp_path):
     trainer = Case("DPO").ours(dataset, tmp_path, given={"ref_model": tiny_model("DPO", "bloom")})
     with pytest.raises(UnsupportedError, match="BloomForCausalLM"):
         trainer.train()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "is_below"),
+    [
+        ("DPO", "_compute_loss", False),
+        ("KTO", "_compute_loss", True),
+        ("KTO", "_compute_kl_logps", False),
+        ("Reward", "_prepare_dataset", False),
+        ("Reward", "compute_loss", True),
+    ],
+)
+def test_an_override_that_would_not_get_the_packs_is_refused(kind, name, is_below, tmp_path):
+    ours, stock = (getattr(it, f"{kind}Trainer") for it in (trainio.trl, trl))
+    own = type("Own", (stock if is_below else ours,), {name: getattr(stock, name)})
+    cls = type("Both", (ours, own), {}) if is_below else own
+    case = Case(kind, config=ALL_IDS)
+    with pytest.raises(UnsupportedError, match=f"`Own` overrides `{name}`"):
+        case.trainer(cls, pack(kind, token_rows(kind, 4), tmp_path / "packs.parquet"), tmp_path)
+    case.trainer(cls, datasets.Dataset.from_list(raw_rows(kind, False, 2)), tmp_path).train()
+
+
+def test_a_subclass_may_wrap_compute_loss(tmp_path):
+    class Doubled(trainio.trl.DPOTrainer):
+        def compute_loss(self, *args, **kwargs):
+            return 2 * super().compute_loss(*args, **kwargs)
+
+    case, dataset = Case("DPO"), pack("DPO", token_rows("DPO", 2), tmp_path / "packs.parquet")
+    doubled, plain = (train(case.trainer(it, dataset, tmp_path)) for it in Doubled.__mro__[:2])
+    torch.testing.assert_close(doubled.gradients[0], 2 * plain.gradients[0])
+
+
+@pytest.mark.parametrize("kind", ["DPO", "KTO"])
+def test_resuming_without_the_moved_reference_is_refused(kind, tmp_path):
+    case = Case(kind, {"sync_ref_model": True, "ref_model_sync_steps": 2, "max_steps": 3})
+    dataset = pack(kind, token_rows(kind, 4), tmp_path / "packs.parquet")
+    case.ours(dataset, tmp_path, save_strategy="steps", save_steps=1).train()
+    for file in tmp_path.glob("*/reference.safetensors"):
+        file.unlink()
+    case.ours(dataset, tmp_path).train(str(tmp_path / "checkpoint-1"))
+    with pytest.raises(UnsupportedError, match=r"reference\.safetensors` is missing"):
+        case.ours(dataset, tmp_path).train(str(tmp_path / "checkpoint-2"))
+
+
+def test_options_are_checked_when_packs_first_come_to_evaluate(tmp_path):
+    case = Case("DPO", {"precompute_ref_log_probs": True}, config=ALL_IDS, reference="default")
+    trainer = case.ours(datasets.Dataset.from_list(raw_rows("DPO", False, 2)), tmp_path)
+    with pytest.raises(UnsupportedError, match="`precompute_ref_log_probs`"):
+        trainer.evaluate(pack("DPO", token_rows("DPO", 2), tmp_path / "packs.parquet"))

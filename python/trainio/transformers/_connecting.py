@@ -15,12 +15,12 @@ from trainio.transformers._fit import Limits, check_adapter, check_objective, ch
 from trainio.transformers._passes import BOUNDARIES, balancing_without_padding, requiring_boundaries
 from trainio.transformers._probe import (
     check_keeps_apart,
+    has_square_mask,
     positions_suffice,
     remedy_if_packed,
     taken_by,
-    text_config_of,
 )
-from trainio.transformers._rows import folded
+from trainio.transformers._rows import folded, real_tokens
 from trainio.transformers._tally import Tally
 from trainio.transformers._versions import check_attributes, check_methods
 
@@ -134,14 +134,15 @@ class Connecting(transformers.Trainer):  # type: ignore[misc]
         _settings.check_parallelism(self.accelerator.parallelism_config)
         _settings.check_arguments(self.args, self.model, self.dp_size)
 
-    def _check_replaced(self) -> None:
-        """Checks the settings again, since data or a collator may be assigned after `__init__`."""
+    def _check_replaced(self, dataset: Served) -> None:
+        """Checks the settings again, since `dataset` or a collator may come after `__init__`."""
         now = {"train_dataset": self.train_dataset, "eval_dataset": self.eval_dataset}
         if self.data_collator is not self._collator:
             now["data_collator"] = self.data_collator
         given = self._given | now
-        if any(map(is_ours, datasets_in(given))):
-            self.check_settings(given)
+        if not any(map(is_ours, datasets_in(given))):
+            given["eval_dataset"] = dataset
+        self.check_settings(given)
 
     @contextmanager
     def _running(self, model: Any, batch: Batch) -> Iterator[None]:
@@ -152,20 +153,16 @@ class Connecting(transformers.Trainer):  # type: ignore[misc]
             yield
             return
         keys = BOUNDARIES[:1] if self._positions_suffice else BOUNDARIES
+        is_real = functools.partial(real_tokens, dict(batch), feed.dataset)
         with (
             requiring_boundaries(model, dict(batch), keys),
-            balancing_without_padding(model, dict(batch), feed.dataset),
+            balancing_without_padding(model, is_real),
         ):
             yield
 
-    @property
-    def _has_square_mask(self) -> bool:
-        attention = getattr(text_config_of(self.model), "_attn_implementation", None)
-        return attention in (None, "sdpa", "eager")
-
     def _connected(self, feed: Feed) -> Feed:
         self._check_setup()
-        self._check_replaced()
+        self._check_replaced(feed.dataset)
         limits = Limits(self.model)
 
         def finish(batch: Batch) -> Batch:
@@ -173,11 +170,9 @@ class Connecting(transformers.Trainer):  # type: ignore[misc]
             if "seq_idx" in batch:
                 # With a cache, a model ignores the boundaries in `position_ids`.
                 batch["use_cache"] = False
-                if self._positions_suffice and self._has_square_mask:
+                if self._positions_suffice and has_square_mask(self.model):
                     batch = folded(batch, feed.micro_batch_size, limits.max_width)
             if self.task != "sft":
-                if not feed.in_rows:
-                    limits.check_width(batch)
                 return batch
             limits.check_width(batch)
             kept = {key: batch[key] for key in batch.keys() & _FOR_THE_LOSS}
@@ -204,6 +199,6 @@ class Connecting(transformers.Trainer):  # type: ignore[misc]
                 check_adapter(model, remedy)
                 check_keeps_apart(*trial, remedy)
                 if self.task == "sft" and model is self.model:
-                    num_rows = 2 if self._has_square_mask else 1
+                    num_rows = 2 if has_square_mask(model) else 1
                     self._positions_suffice = positions_suffice(*trial, num_rows)
         self._checked.add((dataset, feed.in_rows))

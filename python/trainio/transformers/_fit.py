@@ -34,6 +34,9 @@ class Limits:
         if not getattr(config, "attn_temperature_tuning", True):
             self._row_limit = ""
         self.max_width: int | None = getattr(config, self._row_limit, None)
+        # A sample that begins its row may go past `floor_scale`.
+        ends = self.num_positions, None if self._row_limit == "floor_scale" else self.max_width
+        self.max_length: int | None = min(filter(None, ends), default=None)
 
     def check_dataset(self, dataset: Served) -> None:
         """Refuses at once what the file's record shows that a later batch would fail on."""
@@ -67,8 +70,7 @@ class Limits:
             # Only samples that do not begin their row get another attention temperature.
             index = torch.arange(width)
             is_moved = batch.get("position_ids", index) != index
-            is_scored = batch["labels"] >= 0 if "labels" in batch else batch["completion_mask"] > 0
-            if not (is_moved & is_scored)[:, self.max_width :].any():
+            if not (is_moved & (batch["labels"] >= 0))[:, self.max_width :].any():
                 return
         raise UnsupportedError(
             f"a row has {width:,} tokens, but this model goes by the index in the row, and its "

@@ -1,17 +1,15 @@
 """Hooks on a model while it runs one packed batch, whichever `compute_loss` calls it."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
-from trainio._packed import PackedDataset
 from trainio.errors import UsageError
-from trainio.transformers._batches import Batch, Served
+from trainio.transformers._batches import Batch
 from trainio.transformers._probe import core_of, text_config_of
-from trainio.transformers._rows import real_tokens
 
 BOUNDARIES = ("position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k")
 
@@ -55,14 +53,12 @@ def requiring_boundaries(model: Any, batch: Batch, keys: Sequence[str]) -> Itera
 
 
 @contextmanager
-def balancing_without_padding(model: Any, batch: Batch, dataset: Served) -> Iterator[None]:
+def balancing_without_padding(model: Any, find_real: Callable[[], torch.Tensor]) -> Iterator[None]:
     """Takes padding out of the router logits, which no attention mask does for packs."""
 
     def strip(module: Any, args: Any, outputs: Any) -> None:
         logits = getattr(outputs, "router_logits", None)
-        record = dataset.record if isinstance(dataset, PackedDataset) else None
-        pad_id = record["pad_id"] if record and record["pad_multiple"] > 1 else None
-        if logits and (is_real := real_tokens(batch, pad_id)).any():
+        if logits and (is_real := find_real()).any():
             outputs["router_logits"] = tuple(
                 it.flatten(0, -2)[is_real.to(it.device)] if _is_by_token(it, is_real) else it
                 for it in logits

@@ -39,6 +39,11 @@ def text_config_of(model: Any) -> Any:
     return config.get_text_config() if hasattr(config, "get_text_config") else config
 
 
+def has_square_mask(model: Any) -> bool:
+    """Whether attention costs the square of a row, whatever sequences the row holds."""
+    return getattr(text_config_of(model), "_attn_implementation", None) in (None, "sdpa", "eager")
+
+
 def taken_by(model: Any, batch: Batch) -> Batch:
     """`batch` with the keys that the model has parameters for, and positions in its form."""
     core, ids = core_of(model), batch["input_ids"]

@@ -9,7 +9,8 @@ from bisect import bisect_left
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from trainio.transformers._batches import IGNORED, Batch
+from trainio._packed import PackedDataset
+from trainio.transformers._batches import IGNORED, Batch, Served
 
 # Up to here the mask is cheap, and one row needs no padding.
 _MAX_JOINED = 1024
@@ -45,11 +46,13 @@ def _fill(lengths: list[int], width: int) -> list[int]:
     return rows
 
 
-def real_tokens(batch: Batch, pad_id: int | None) -> torch.Tensor:
+def real_tokens(batch: Batch, dataset: Served) -> torch.Tensor:
     """For each token of a packed batch, whether it is not padding.
 
-    Padding is a sequence with nothing to train, or untrained `pad_id`s at the end of one.
+    Padding is a sequence with nothing to train, or untrained padding tokens at the end of one.
     """
+    record = dataset.record if isinstance(dataset, PackedDataset) else None
+    pad_id = record["pad_id"] if record and record["pad_multiple"] > 1 else None
     ids, is_trained = batch["input_ids"].flatten(), batch["labels"].flatten() != IGNORED
     numbers = (batch["position_ids"].flatten()[: len(ids)] == 0).cumsum(0)
     index = torch.arange(1, len(ids) + 1, device=ids.device)

@@ -11,6 +11,7 @@ from trainio._packed import PackedDataset
 from trainio._values import logger
 from trainio.transformers._batches import Batch
 from trainio.transformers._feeds import TrainingFeed
+from trainio.transformers._fit import Limits
 from trainio.transformers._settings import refuse
 from trainio.trl._policies import PolicyFeeding
 from trainio.trl._preferences import Metrics, Part, Whole
@@ -120,9 +121,11 @@ class KTOTrainer(PolicyFeeding, trl.KTOTrainer):  # type: ignore[misc]
     def _mismatched_in(self, whole: Whole) -> Iterator[Sequences]:
         """This rank's share of the mismatched samples, in as many batches as every other's."""
         feed, samples, device = whole.feed, whole.samples, self.args.device
+        ends = (Limits(it).max_length for it in self.models_to_check())
+        limits = self.args.max_length, min(filter(None, ends), default=None)
         if feed is None:
             [own] = (Sequences.of(it, device) for it in whole.batches)
-            yield _mismatched(own, own, self.args.max_length)
+            yield _mismatched(own, own, *limits)
             return
         size = feed.micro_batch_size
         for first in range(0, len(samples), size * feed.dp_size):
@@ -134,10 +137,12 @@ class KTOTrainer(PolicyFeeding, trl.KTOTrainer):  # type: ignore[misc]
                 Sequences.of(feed._reader.batch(list(numbers)), device)
                 for numbers in (samples[start : start + size], [samples[start - 1]])
             )
-            yield _mismatched(own, before, self.args.max_length)
+            yield _mismatched(own, before, *limits)
 
 
-def _mismatched(own: Sequences, before: Sequences, max_length: int | None) -> Sequences:
+def _mismatched(
+    own: Sequences, before: Sequences, max_length: int | None, model_limit: int | None
+) -> Sequences:
     """Each prompt with the reply before it. The first gets the last reply of `before`."""
     samples = list(zip(before.ids[-1:] + own.ids, before.masks[-1:] + own.masks, strict=True))
     forks = [int(mask.argmax()) for _, mask in samples]
@@ -145,6 +150,7 @@ def _mismatched(own: Sequences, before: Sequences, max_length: int | None) -> Se
     for at in range(1, len(samples)):
         # TRL cuts these too. Only its default limit can be shorter than a sample, and is ignored.
         limit = max_length if max_length and len(samples[at][0]) <= max_length else None
+        limit = min(filter(None, (limit, model_limit)), default=None)
         for joined, prompt, reply in zip(
             (mismatched.ids, mismatched.masks), samples[at], samples[at - 1], strict=True
         ):

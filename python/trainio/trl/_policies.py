@@ -1,7 +1,7 @@
 """What DPO and KTO share: the log-probabilities of a policy and of its reference."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from trl.trainer.utils import FusedCausalLMOutput, use_adapter
 
 from trainio.transformers._batches import IGNORED, Batch, is_ours
+from trainio.transformers._passes import balancing_without_padding
 from trainio.transformers._probe import core_of
 from trainio.transformers._settings import refuse
 from trainio.trl._preferences import Metrics, PreferenceFeeding
@@ -75,17 +76,20 @@ class PolicyFeeding(PreferenceFeeding):
         return [self.model] + [self.ref_model] * (self.ref_model is not None)
 
     def _scores(self, model: Any, sequences: Sequences, *, with_aux_loss: bool = False) -> Scores:
-        # The load-balancing loss of a joined row would count its padding.
-        batch = self._laid_out(model, sequences, may_pad=not with_aux_loss)
-        is_scored = batch.pop("completion_mask").bool()
+        batch, layout = self._laid_out(model, sequences)
+        is_scored = torch.cat(layout.sequences.masks).bool()
+        labels = batch["input_ids"].masked_fill(~layout.spread(is_scored), IGNORED)
+        balancing: AbstractContextManager[None] = nullcontext()
         if with_aux_loss:
             batch["output_router_logits"] = True
-        labels = batch["input_ids"].masked_fill(~is_scored, IGNORED)
-        outputs = model(**batch, labels=labels, fused_lm_head=True)
-        is_scored = is_scored[:, 1:].to(outputs.log_probs.device)
-        # Prompt tuning puts its virtual tokens first.
+            if "attention_mask" not in batch:
+                balancing = balancing_without_padding(model, layout.is_real.flatten)
+        with balancing:
+            outputs = model(**batch, labels=labels, fused_lm_head=True)
+        # A row's first token has no score, and prompt tuning puts its virtual tokens before it.
+        places, width = layout.places[is_scored].to(outputs.log_probs.device), labels.shape[1]
         values = {
-            name: it[:, -is_scored.shape[1] :][is_scored].to(self.args.device)
+            name: it[places // width, places % width - width].to(self.args.device)
             for name, it in outputs.items()
             if it.dim() == 2
         }
@@ -163,7 +167,13 @@ class PolicyFeeding(PreferenceFeeding):
                     self._is_sharded and (has_synced or file.exists()),
                     "a reference that `sync_ref_model` has moved cannot be resumed while sharded",
                     "start a new run from the checkpoint's weights",
-                )
+                ),
+                (
+                    has_synced and not file.exists(),
+                    f"`sync_ref_model` had moved the reference, but `{file}` is missing",
+                    "start a new run from the checkpoint's weights, or turn `sync_ref_model` off "
+                    "to go on with the first reference",
+                ),
             ]
         )
         if file.exists() and self.ref_model is not None:

@@ -13,20 +13,28 @@ from dataclasses import dataclass
 from itertools import count
 from types import SimpleNamespace
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
+import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 
+from trainio.transformers._arguments import is_stock
 from trainio.transformers._batches import Batch, is_ours
 from trainio.transformers._feeding import datasets_in
 from trainio.transformers._feeds import Feed
-from trainio.transformers._probe import core_of, taken_by
+from trainio.transformers._fit import Limits
+from trainio.transformers._probe import core_of, has_square_mask, positions_suffice, taken_by
 from trainio.transformers._settings import check_predictions, refuse
 from trainio.trl._attention import in_blocks
 from trainio.trl._feeding import TrlFeeding
+from trainio.trl._layouts import Layout, narrow_rows
 from trainio.trl._sequences import Sequences
 
 Metrics: TypeAlias = dict[str, float]
+
+# With packs, these methods of TRL are given stand-ins or are not called.
+_BYPASSED = ("_compute_loss", "_compute_kl_logps", "_prepare_dataset", "_get_train_sampler")
 
 
 @dataclass
@@ -71,6 +79,7 @@ class PreferenceFeeding(TrlFeeding):
     def check_settings(self, given: dict[str, Any]) -> None:
         """Refuses the options that packs cannot honour."""
         super().check_settings(given)
+        self._check_overrides()
         args = given.get("args")
         refuse(
             [
@@ -89,6 +98,21 @@ class PreferenceFeeding(TrlFeeding):
         evaluated = datasets_in({"eval_dataset": given.get("eval_dataset")})
         if given.get("compute_metrics") and any(map(is_ours, evaluated)):
             check_predictions(args, self.task)
+
+    def _check_overrides(self) -> None:
+        classes = type(self).__mro__
+        below = classes[classes.index(self._stock_class()) :]
+        refuse(
+            (
+                name in vars(owner),
+                f"`{owner.__name__}` overrides `{name}`, which would not be given the packs",
+                "give this class a `datasets.Dataset`, or override `compute_loss` in a subclass "
+                "of trainio's trainer and call `super()`",
+            )
+            for owner in classes
+            if not is_stock(owner) and owner.__module__.partition(".")[0] != "trainio"
+            for name in [*_BYPASSED, *["compute_loss"] * (owner in below)]
+        )
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """The micro batches of a step. Each of ours says which step it is part of."""
@@ -159,6 +183,7 @@ class PreferenceFeeding(TrlFeeding):
         return {}
 
     def _construct(self, given: dict[str, Any]) -> None:
+        self._folds: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
         args = given.get("args")
         is_fed = args is not None and is_ours(given.get("train_dataset"))
         settings = self._settings_for_stock(args) if is_fed else {}
@@ -180,18 +205,32 @@ class PreferenceFeeding(TrlFeeding):
     def _pad_id(self) -> int:
         return int(self.model.config.get_text_config().pad_token_id)
 
-    def _laid_out(self, model: Any, sequences: Sequences, *, may_pad: bool = True) -> Batch:
-        """The keywords that run `sequences` through `model`, and their `completion_mask`."""
-        multiple = self.args.pad_to_multiple_of or 1
+    def _check_models(self, feed: Feed) -> None:
+        super()._check_models(feed)
+        for model in self.models_to_check():
+            if not feed.in_rows and has_square_mask(model) and core_of(model) not in self._folds:
+                trial = model, Limits(model).vocab_size or 2, self.args.device
+                self._folds[core_of(model)] = positions_suffice(*trial, num_rows=2)
+
+    def _laid_out(self, model: Any, sequences: Sequences) -> tuple[Batch, Layout]:
+        """The keywords that run `sequences` through `model`, and where the tokens are in them."""
         sequences = sequences or Sequences.filler(self.args.device)
+        lengths, limits, core = sequences.lengths, Limits(model), core_of(model)
+        multiple, numbers = self.args.pad_to_multiple_of or 1, list(range(len(sequences)))
         # Without a feed, nothing has checked that the model keeps sequences apart.
-        if self.feed is None or self.feed.in_rows:
-            batch: Batch = sequences.padded(self._pad_id, multiple)
+        is_packed = self.feed is not None and not self.feed.in_rows
+        is_square, max_width = has_square_mask(model), limits.max_width
+        if is_packed and is_square and self._folds.get(core):
+            layout = Layout.of(sequences, narrow_rows(lengths, max_width), multiple, max_width)
+            batch = {"position_ids": layout.positions} | in_blocks(core, layout.lengths)
+        elif is_packed and not is_square and (not max_width or sum(lengths) <= max_width):
+            layout = Layout.of(sequences, [numbers], multiple, max_width)
+            batch = layout.boundaries()
         else:
-            batch = sequences.joined(self._pad_id, multiple if may_pad else 1)
-            batch |= in_blocks(core_of(model), batch["cu_seq_lens_q"].diff())
-        mask = batch.pop("completion_mask")
-        return taken_by(model, batch | {"use_cache": False}) | {"completion_mask": mask}
+            layout = Layout.of(sequences, [[at] for at in numbers], multiple, limits.max_length)
+            batch = {"attention_mask": layout.is_real.long()}
+        ids = layout.spread(torch.cat(sequences.ids), self._pad_id)
+        return taken_by(model, batch | {"input_ids": ids, "use_cache": False}), layout
 
     def _stock_loss(self, outputs: Any, inputs: Batch, **attributes: Any) -> tuple[Tensor, Metrics]:
         """TRL's loss and metrics for `inputs` alone, from a model that returned `outputs`.

@@ -80,27 +80,25 @@ class RewardTrainer(PreferenceFeeding, trl.RewardTrainer):  # type: ignore[misc]
 
     def _rewards(self, model: Any, sequences: Sequences) -> Tensor:
         """The reward of each sequence, as a column."""
-        batch = self._laid_out(model, sequences)
-        del batch["completion_mask"]
+        batch, layout = self._laid_out(model, sequences)
         if "attention_mask" in batch:
             rewards: Tensor = model(**batch).logits
             return rewards
 
         # A model takes the last token of a row that is not its padding token, which may be EOS.
-        sequences = sequences or Sequences.filler(self.args.device)
-        places = torch.arange(batch["input_ids"].shape[1], device=self.args.device)
-        is_token = batch["input_ids"][0] != self._pad_id
-        last_tokens = (places * is_token).cummax(0).values
-        lengths = torch.tensor(sequences.lengths, device=self.args.device)
+        places, ids = layout.places, layout.sequences.ids
+        index = torch.arange(len(places), device=places.device)
+        last_tokens = (index * (torch.cat(ids) != self._pad_id)).cummax(0).values
+        lengths = torch.tensor(layout.sequences.lengths, device=places.device)
         ends = lengths.cumsum(0)
-        pooled = torch.maximum(last_tokens[ends - 1], ends - lengths)
+        pooled = places[torch.maximum(last_tokens[ends - 1], ends - lengths)]
 
         # The head gives every position the rewards of all sequences. Whichever the model picks,
         # they leave as its own output, where DDP and FSDP expect the gradient to come in.
         def everywhere(scores: Tensor) -> Tensor:
-            return scores[:, pooled.to(scores.device)].mT.expand(1, len(places), -1)
+            return scores.flatten()[pooled.to(scores.device)].expand(*scores.shape[:2], -1)
 
-        return _pool(model, batch, everywhere).mT
+        return _pool(model, batch, everywhere)[:1].mT
 
     def _check_models(self, feed: Feed) -> None:
         adapter = getattr(self.model, "active_peft_config", None)
@@ -128,20 +126,20 @@ class RewardTrainer(PreferenceFeeding, trl.RewardTrainer):  # type: ignore[misc]
             raise _cannot_pool(self.model)
 
 
-def _pool(model: Any, row: Batch, change: Callable[[Tensor], Tensor]) -> Tensor:
-    """The model's logits for one row, after `change` to its head's score for each token."""
+def _pool(model: Any, rows: Batch, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """The model's logits for `rows`, after `change` to its head's score for each token."""
     core = core_of(model)
     head = getattr(core, "score", getattr(core, "classifier", None))
     if not isinstance(head, torch.nn.Module):
         raise _cannot_pool(model)
 
     def hook(head: Any, inputs: Any, scores: Tensor) -> Tensor:
-        if scores.shape != (*row["input_ids"].shape, 1):
+        if scores.shape != (*rows["input_ids"].shape, 1):
             raise _cannot_pool(model)
         return change(scores)
 
     with head.register_forward_hook(hook):
-        logits: Tensor = model(**taken_by(model, row)).logits
+        logits: Tensor = model(**taken_by(model, rows)).logits
     return logits
 
 

@@ -1,14 +1,11 @@
-"""The sequences of a packed batch, laid out for a model as one row or as padded rows."""
+"""The sequences of a packed batch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
-from torch.nn.utils.rnn import pad_sequence
 
 
 @dataclass(frozen=True)
@@ -42,34 +39,3 @@ class Sequences:
     @property
     def lengths(self) -> list[int]:
         return [len(it) for it in self.ids]
-
-    def padded(self, pad_id: int, multiple: int) -> dict[str, Tensor]:
-        """One row for each sequence, padded on the right as TRL's collators do."""
-        extra = -max(self.lengths) % multiple
-
-        def rows(values: list[Tensor], filler: int = 0) -> Tensor:
-            return pad(pad_sequence(values, True, filler), (0, extra), value=filler)
-
-        return {
-            "input_ids": rows(self.ids, pad_id),
-            "attention_mask": rows([torch.ones_like(it) for it in self.ids]),
-            "completion_mask": rows(self.masks),
-        }
-
-    def joined(self, pad_id: int, multiple: int) -> dict[str, Any]:
-        """All sequences in one row, with the keys that keep them apart. Padding is one more."""
-        extra = -sum(self.lengths) % multiple
-        lengths = self.lengths + [extra] * (extra > 0)
-        device = self.ids[0].device
-        offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
-        numbers = torch.repeat_interleave(offsets.diff(), output_size=sum(lengths))
-        return {
-            "input_ids": pad(torch.cat(self.ids), (0, extra), value=pad_id)[None],
-            "completion_mask": pad(torch.cat(self.masks), (0, extra))[None],
-            "position_ids": (torch.arange(sum(lengths), device=device) - offsets[numbers])[None],
-            "seq_idx": numbers[None],
-            "cu_seq_lens_q": offsets,
-            "cu_seq_lens_k": offsets,
-            "max_length_q": max(lengths),
-            "max_length_k": max(lengths),
-        }

@@ -30,12 +30,12 @@ def pack(layout, tokenizer):
     return trainio.pack("chats.jsonl", output, tokenizer=tokenizer, pack_size=256, format=layout)
 
 
-def pack_task(task, folder):
+def pack_task(task, folder, tokenizer="tokenizer"):
     pairs = [
         {"question": f"{n}+{n}?", "chosen": f"{2 * n}", "rejected": "No.", "margin": n / 2}
         for n in range(9)
     ]
-    options = {"tokenizer": "tokenizer", "pack_size": 256, "task": task}
+    options = {"tokenizer": tokenizer, "pack_size": 256, "task": task}
     return trainio.pack(pairs, f"{folder}/{task}.parquet", **options)
 
 
@@ -127,6 +127,26 @@ def fit(max_steps, checkpoint=None):
     )
     trainer.fit(Model(), datamodule=data, ckpt_path=checkpoint)
     return trainer, seen
+
+
+def train(max_steps, checkpoint=None):
+    """Runs our transformers `Trainer` to so many steps in all. Returns the ids it was given."""
+    transformers, seen = oracle("transformers"), []
+    packs = trainio.PackedDataset("packed/hf.parquet")
+
+    class Watched(import_module("trainio.transformers").Trainer):
+        def training_step(self, model, inputs, *args):
+            seen.append(ids_of(inputs))
+            return super().training_step(model, inputs, *args)
+
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(
+        vocab_size=packs.record.vocab_size, num_hidden_layers=1, tie_word_embeddings=True, **sizes
+    )
+    options = {"per_device_train_batch_size": 1, "save_only_model": True, "use_cpu": True}
+    args = transformers.TrainingArguments("trainer", max_steps=max_steps, **options)
+    Watched(transformers.LlamaForCausalLM(config), args, train_dataset=packs).train(checkpoint)
+    return seen
 
 
 class Shout(Connector):

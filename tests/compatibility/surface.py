@@ -23,6 +23,7 @@ from support import ROOT, cli, oracle
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")
 _INCIDENTAL = ("__repr__", "__dir__", "__reduce__", "__getstate__", "__setstate__")
+_INCIDENTAL += ("__init_subclass__",)
 
 
 def python_names(source=ROOT / "python"):

@@ -98,7 +98,10 @@ def test_pairs_labelled_replies_and_prompts(release, task):
     stored, fresh = f"tasks/{task}.parquet", jobs.pack_task(task, "fresh")
     assert trainio.verify(stored).ok
     for index in range(fresh.num_packs):
-        assert trainio.show(stored, index=index) == trainio.show(fresh.output, index=index)
+        shown = [
+            trainio.show(it, index=index, tokenizer="tokenizer") for it in (stored, fresh.output)
+        ]
+        assert shown[0] == shown[1]
 
 
 @opens("trainio.shards", "trainio.pack-shard")
@@ -174,6 +177,11 @@ def test_a_run_goes_on(release):
 
 def test_a_lightning_data_module_goes_on(release):
     assert jobs.fit(4, "lightning.ckpt")[1] == read_json("lightning_batches.json")[4:]
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], indirect=True)
+def test_a_transformers_trainer_goes_on(release):
+    assert jobs.train(5, "trainer/checkpoint-1") == read_json("trainer_batches.json")[1:]
 
 
 @opens("trainio.result", "results-v1")

@@ -59,7 +59,7 @@ def write_token_files():
 
 def write_packed_files():
     for task in jobs.TASKS:
-        jobs.pack_task(task, "tasks")
+        jobs.pack_task(task, "tasks", HUB_NAME)
     for layout in jobs.PACKED:
         jobs.pack(layout, HUB_NAME)
     for shard in range(2):
@@ -97,6 +97,11 @@ def write_states():
 
     jobs.fit(2)[0].save_checkpoint("lightning.ckpt")
     write_json("lightning_batches.json", jobs.fit(4)[1])
+
+    write_json("trainer_batches.json", jobs.train(5))
+    shutil.rmtree("trainer")
+    jobs.train(1)
+    Path("trainer/checkpoint-1/training_args.bin").unlink()
 
 
 def write_results():

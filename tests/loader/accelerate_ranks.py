@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import trainio
+from support.packs import mixed_packs
 from support.ranks import run_ranks
-from support.runs import mixed_packs
 from support.trainers import tiny
 
 FOLDER = Path(sys.argv[1])

@@ -7,7 +7,8 @@ import pytest
 
 import trainio
 from support import cli_report, corpora
-from support.runs import gpt, group, mixed_packs, through_json
+from support.packs import mixed_packs
+from support.runs import gpt, group, through_json
 from support.web import WebServer
 
 SIZES = {"micro_batch_size": 1, "global_batch_size": 16, "prefetch": 2}

@@ -10,7 +10,8 @@ import pytest
 
 import trainio
 from support import EXAMPLE_TOKENIZER, corpora, oracle
-from support.runs import gpt, group, mixed_packs
+from support.packs import mixed_packs
+from support.runs import gpt, group
 from support.web import WebServer
 
 

@@ -1,10 +1,12 @@
-"""Reads packed files with NumPy and pyarrow, so that tests of `pack` do not rely on our reader."""
+"""Small packed files, and readers that use NumPy and pyarrow, so that no test relies on ours."""
 
+import random
 from functools import cache
 from itertools import accumulate, groupby, pairwise
 
 import numpy as np
 
+import trainio
 from support import EXAMPLE_TOKENIZER, oracle
 
 
@@ -54,3 +56,15 @@ def chat(*texts):
     """A row of alternating user and assistant messages."""
     roles = ("user", "assistant")
     return {"messages": [{"role": roles[i % 2], "content": text} for i, text in enumerate(texts)]}
+
+
+def mixed_packs(path, num_samples, *, seed=0, median=12, pack_size=64, **options):
+    """Packs of samples with log-normal lengths and prompts of any length. Gives path and rows."""
+    draw, samples = random.Random(seed), []
+    for number in range(num_samples):
+        length = min(3 + int(median * draw.lognormvariate(0, 1.3)), pack_size)
+        ids, start = [100 + number, *draw.choices(range(100, 1500), k=length - 1)], draw.random()
+        start = 1 + int(start * (length - 1))
+        samples.append({"input_ids": ids, "labels": [-100] * start + ids[start:]})
+    trainio.pack(samples, path, tokenizer=EXAMPLE_TOKENIZER, pack_size=pack_size, **options)
+    return path, samples

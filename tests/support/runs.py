@@ -1,11 +1,9 @@
 """Small data in which every sample can be told from every other."""
 
 import json
-import random
 from pathlib import Path
 
 import trainio
-from support import EXAMPLE_TOKENIZER
 from support.corpora import numbered_documents, write_corpus
 
 SEQ_LENGTH = 8
@@ -31,18 +29,6 @@ def write_packs(path, num_packs):
     table = {"input_ids": ids, "labels": labels, "seq_lengths": [[3, 2]] * num_packs}
     pyarrow.parquet.write_table(pyarrow.table(table), path)
     return str(path)
-
-
-def mixed_packs(path, num_samples, *, seed=0, median=12, pack_size=64, **options):
-    """Packs of samples with log-normal lengths and prompts of any length. Gives path and rows."""
-    draw, samples = random.Random(seed), []
-    for number in range(num_samples):
-        length = min(3 + int(median * draw.lognormvariate(0, 1.3)), pack_size)
-        ids, start = [100 + number, *draw.choices(range(100, 1500), k=length - 1)], draw.random()
-        start = 1 + int(start * (length - 1))
-        samples.append({"input_ids": ids, "labels": [-100] * start + ids[start:]})
-    trainio.pack(samples, path, tokenizer=EXAMPLE_TOKENIZER, pack_size=pack_size, **options)
-    return path, samples
 
 
 def rows(batch):

@@ -5,13 +5,46 @@ use std::hash::{BuildHasher, RandomState};
 use trainio_core::{Error, Result};
 
 use super::region::{copy, is_contiguous};
+use super::region_index::RegionIndex;
 use super::{Elements, Region, Tensor, dense_strides};
 use crate::Dtype;
 use crate::blob::Blob;
 
-struct Chunks {
+pub(super) struct Chunks {
     width: u64,
-    chunks: Vec<(Region, Tensor)>,
+    places: Vec<Region>,
+    chunks: Vec<Tensor>,
+    index: RegionIndex,
+    is_computed: bool,
+    is_buffered: bool,
+}
+
+impl Chunks {
+    fn new(dtype: Dtype, chunks: Vec<(Region, Tensor)>) -> Self {
+        let (places, chunks): (Vec<_>, Vec<_>) = chunks.into_iter().unzip();
+        Self {
+            width: dtype.size(),
+            index: RegionIndex::new(&places),
+            is_computed: chunks.iter().any(|chunk| chunk.elements.is_computed()),
+            is_buffered: chunks.iter().all(|chunk| chunk.elements.is_buffered()),
+            places,
+            chunks,
+        }
+    }
+
+    /// The chunk that holds all of `region`, and where the region lies in it.
+    pub(super) fn holding(&self, region: &Region) -> Option<(&Tensor, Region)> {
+        let [only] = self.index.find(&self.places, region, 2)[..] else { return None };
+        Some((&self.chunks[only], region.within(&self.places[only])))
+    }
+
+    /// Each chunk that overlaps `region`, with its place and the part that the two share.
+    fn overlapping(&self, region: &Region) -> impl Iterator<Item = (&Tensor, &Region, Region)> {
+        self.index.find(&self.places, region, usize::MAX).into_iter().filter_map(|number| {
+            let place = &self.places[number];
+            Some((&self.chunks[number], place, place.intersection(region)?))
+        })
+    }
 }
 
 impl Tensor {
@@ -29,7 +62,7 @@ impl Tensor {
         chunks.retain(|(region, _)| region.volume() > 0);
         match &chunks[..] {
             [(_, only)] => Ok(only.clone()),
-            _ => Self::new(dtype, shape, Chunks { width: dtype.size(), chunks }),
+            _ => Self::new(dtype, shape, Chunks::new(dtype, chunks)),
         }
     }
 }
@@ -69,8 +102,7 @@ fn check_tiling<'a>(shape: &[u64], boxes: impl Iterator<Item = &'a Region>) -> R
 impl Elements for Chunks {
     fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
         let (strides, mut buffer) = (dense_strides(&region.sizes), Vec::new());
-        for (place, chunk) in &self.chunks {
-            let Some(shared) = place.intersection(region) else { continue };
+        for (chunk, place, shared) in self.overlapping(region) {
             let out = &mut out[(shared.within(region).start(&strides) * self.width) as usize..];
             let wanted = shared.within(place);
             if is_contiguous(&shared.sizes, &strides) {
@@ -85,10 +117,20 @@ impl Elements for Chunks {
     }
 
     fn blobs(&self, found: &mut Vec<Blob>) -> Result<()> {
-        self.chunks.iter().try_for_each(|(_, chunk)| chunk.elements.blobs(found))
+        self.chunks.iter().try_for_each(|chunk| chunk.elements.blobs(found))
+    }
+
+    fn blobs_within(&self, region: &Region, found: &mut Vec<Blob>) -> Result<()> {
+        self.overlapping(region).try_for_each(|(chunk, place, shared)| {
+            chunk.elements.blobs_within(&shared.within(place), found)
+        })
     }
 
     fn is_computed(&self) -> bool {
-        self.chunks.iter().any(|(_, chunk)| chunk.elements.is_computed())
+        self.is_computed
+    }
+
+    fn is_buffered(&self) -> bool {
+        self.is_buffered
     }
 }

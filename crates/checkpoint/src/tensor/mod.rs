@@ -4,8 +4,15 @@ mod ahead;
 mod arrange;
 mod chunks;
 mod region;
+mod region_index;
+mod select;
+#[cfg(test)]
+mod tests;
+mod transpose;
 mod view;
+mod window;
 
+use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -16,7 +23,6 @@ use trainio_store::{Fingerprint, Hasher};
 
 pub use self::region::Region;
 pub(crate) use self::region::dense_strides;
-use self::region::is_contiguous;
 use crate::blob::Blob;
 use crate::{BLOCK_BYTES, Dtype, numbers};
 
@@ -24,12 +30,17 @@ use crate::{BLOCK_BYTES, Dtype, numbers};
 const MAX_AXES: usize = 64;
 
 /// Where a tensor's elements come from.
-pub(crate) trait Elements: Send + Sync {
+pub(crate) trait Elements: Any + Send + Sync {
     /// Fills `out` with a region, in row-major order. The region is in bounds and not empty.
     fn read(&self, region: &Region, out: &mut [u8]) -> Result<()>;
 
     /// Checks that the elements can be located, and adds the blobs that store them to `found`.
     fn blobs(&self, found: &mut Vec<Blob>) -> Result<()>;
+
+    /// [`Elements::blobs`], which may leave out those that store no part of `region`.
+    fn blobs_within(&self, _region: &Region, found: &mut Vec<Blob>) -> Result<()> {
+        self.blobs(found)
+    }
 
     /// All elements, if they are in memory in row-major order.
     fn in_memory(&self) -> Option<&[u8]> {
@@ -43,6 +54,11 @@ pub(crate) trait Elements: Send + Sync {
 
     /// Whether reading takes enough arithmetic to be worth spreading over threads.
     fn is_computed(&self) -> bool {
+        false
+    }
+
+    /// Whether reads are served from a buffer, so that many short ones cost no more than a long one.
+    fn is_buffered(&self) -> bool {
         false
     }
 }
@@ -103,6 +119,11 @@ impl Tensor {
     /// An id that tied tensors share. It may be reused once they have all been dropped.
     pub fn identity(&self) -> usize {
         Arc::as_ptr(&self.elements).addr()
+    }
+
+    /// The elements, if they are a `T`.
+    fn kind<T: Elements>(&self) -> Option<&T> {
+        (&*self.elements as &dyn Any).downcast_ref()
     }
 
     /// Fails now if a read would fail, for any reason except a wrong checksum or a failing disk.
@@ -201,16 +222,6 @@ impl Tensor {
         Self::new(Dtype::F32, &self.shape, cast)
     }
 
-    /// A region of this tensor, as a lazy tensor.
-    pub fn slice(&self, region: &Region) -> Result<Self> {
-        if !region.fits(&self.shape) {
-            return Err(Error::usage(format!("{region:?} lies outside {self}")));
-        } else if region.sizes == *self.shape {
-            return Ok(self.clone());
-        }
-        Self::new(self.dtype, &region.sizes, Slice { source: self.clone(), place: region.clone() })
-    }
-
     /// Casts to another float dtype of 16 bits or more, with torch's rounding. Finite values that
     /// become infinite are counted in `num_overflows` as they are read.
     pub fn cast(&self, to: Dtype, num_overflows: &Arc<AtomicU64>) -> Result<Self> {
@@ -236,41 +247,6 @@ impl fmt::Debug for Tensor {
     }
 }
 
-struct Slice {
-    source: Tensor,
-    place: Region,
-}
-
-impl Elements for Slice {
-    fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
-        let offsets = region.offsets.iter().zip(&self.place.offsets).map(|(a, b)| a + b).collect();
-        self.source.read(&Region { offsets, sizes: region.sizes.clone() }, out)
-    }
-
-    fn blobs(&self, found: &mut Vec<Blob>) -> Result<()> {
-        self.source.elements.blobs(found)
-    }
-
-    fn in_memory(&self) -> Option<&[u8]> {
-        let (strides, width) = (dense_strides(&self.source.shape), self.source.dtype.size());
-        let bytes = self
-            .source
-            .elements
-            .in_memory()
-            .filter(|_| is_contiguous(&self.place.sizes, &strides))?;
-        let rest = bytes.get((self.place.start(&strides) * width) as usize..)?;
-        rest.get(..(self.place.volume() * width) as usize)
-    }
-
-    fn block_bytes(&self) -> u64 {
-        self.source.elements.block_bytes()
-    }
-
-    fn is_computed(&self) -> bool {
-        self.source.elements.is_computed()
-    }
-}
-
 struct Cast {
     source: Tensor,
     to: Dtype,
@@ -288,6 +264,14 @@ impl Elements for Cast {
 
     fn blobs(&self, found: &mut Vec<Blob>) -> Result<()> {
         self.source.elements.blobs(found)
+    }
+
+    fn blobs_within(&self, region: &Region, found: &mut Vec<Blob>) -> Result<()> {
+        self.source.elements.blobs_within(region, found)
+    }
+
+    fn is_buffered(&self) -> bool {
+        self.source.elements.is_buffered()
     }
 
     fn block_bytes(&self) -> u64 {

@@ -56,11 +56,17 @@ impl Region {
         self.offsets[axis].saturating_add(self.sizes[axis])
     }
 
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        (0..self.sizes.len()).all(|axis| {
+            self.offsets[axis].max(other.offsets[axis]) < self.end(axis).min(other.end(axis))
+        })
+    }
+
     pub(crate) fn intersection(&self, other: &Self) -> Option<Self> {
         let axes = 0..self.sizes.len();
         let start = |axis: usize| self.offsets[axis].max(other.offsets[axis]);
-        let size = |axis| self.end(axis).min(other.end(axis)).saturating_sub(start(axis));
-        axes.clone().all(|axis| size(axis) > 0).then(|| Self {
+        let size = |axis| self.end(axis).min(other.end(axis)) - start(axis);
+        self.overlaps(other).then(|| Self {
             offsets: axes.clone().map(start).collect(),
             sizes: axes.map(size).collect(),
         })

@@ -1,5 +1,6 @@
 //! Converts a checkpoint to another format, and reports what the new format could not hold.
 
+mod dequantized;
 mod job;
 mod merged;
 mod publish;
@@ -36,6 +37,9 @@ choice!(Target);
 pub struct ConvertOptions {
     /// The format. By default it follows the extension, and a folder gets safetensors.
     pub to: Option<Target>,
+    /// Turns the quantised weights of a Hugging Face model back into floats, and mends its config;
+    /// see [`Quantisation`](crate::Quantisation).
+    pub dequantize: bool,
     /// Keeps this subtree, and names its tensors relative to it.
     pub select: Option<String>,
     /// Removes this prefix, made of whole dotted components, from the names that have it.
@@ -67,13 +71,15 @@ pub struct ConvertReport {
     pub num_bytes: u64,
     /// The tensors written.
     pub num_tensors: usize,
-    /// How many of the written tensors changed dtype.
+    /// How many of the written tensors were dequantised.
+    pub num_dequantized: usize,
+    /// How many of the other tensors changed dtype.
     pub num_cast: usize,
     /// The tensors that the cast left in their own type, each with the reason.
     pub kept: Vec<(String, KeptBecause)>,
     /// Finite values that the cast made infinite.
     pub num_overflows: u64,
-    /// The values that the format cannot hold.
+    /// The values that the format cannot hold, and those that only a quantised model uses.
     pub left_out: Vec<String>,
     /// Tied tensors that were written as copies, each with the tensor that it was tied to.
     pub untied: Vec<(String, String)>,

@@ -59,6 +59,10 @@ impl Dtype {
     pub const U8: Self = Self(4);
     /// Two 4-bit floats in a byte.
     pub const F4_PAIR: Self = Self(5);
+    pub(crate) const I32: Self = Self(7);
+    pub(crate) const I8: Self = Self(9);
+    pub(crate) const E4M3: Self = Self(18);
+    pub(crate) const E8M0: Self = Self(22);
 
     /// Torch's name, such as `bfloat16`.
     pub fn name(self) -> &'static str {

@@ -25,6 +25,7 @@ mod checkpoint;
 mod contents;
 mod convert;
 mod damage;
+mod dequantize;
 mod diff;
 mod dtype;
 mod examine;
@@ -52,6 +53,7 @@ pub use convert::{
     ConvertOptions, ConvertReport, MergeReport, Target, convert, convert_merged, parse_size,
     save_torch,
 };
+pub use dequantize::{Dequantized, Quantisation};
 pub use diff::{Diff, DiffOptions, Difference, diff, same_elements};
 pub use dtype::Dtype;
 pub use examine::{Inspection, NonFinite, OtherFile, TensorInfo, Verification, inspect, verify};

@@ -157,6 +157,6 @@ fn decode_minifloat(bits: u8, exponent_bits: i32, fraction_bits: i32, bias: i32)
     if bits >> (exponent_bits + fraction_bits) == 0 { size } else { -size }
 }
 
-fn power_of_two(exponent: i32) -> f64 {
+pub(crate) fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((1023 + exponent) as u64) << 52)
 }

@@ -25,6 +25,10 @@ pub(crate) struct ConvertArgs {
     #[arg(long)]
     dtype: Option<String>,
 
+    /// Turn FP8, MXFP4 or compressed-tensors weights into floats of --dtype or the config's type, and mend the config
+    #[arg(long)]
+    dequantize: bool,
+
     /// Keep this subtree, and name its tensors relative to it
     #[arg(long, value_name = "PREFIX")]
     select: Option<String>,
@@ -86,6 +90,7 @@ pub(crate) fn convert(args: ConvertArgs, progress: &dyn Progress) -> Result<Outc
         output,
         to,
         dtype,
+        dequantize,
         select,
         strip_prefix,
         rename,
@@ -93,8 +98,16 @@ pub(crate) fn convert(args: ConvertArgs, progress: &dyn Progress) -> Result<Outc
         max_shard_size,
         overwrite,
     } = args;
-    let options =
-        ConvertOptions { to, select, strip_prefix, rename, dtype, max_shard_size, overwrite };
+    let options = ConvertOptions {
+        to,
+        dequantize,
+        select,
+        strip_prefix,
+        rename,
+        dtype,
+        max_shard_size,
+        overwrite,
+    };
     let (source, note) = trainio_models::locate_with_note(&source, progress)?;
     let Some(adapter) = merge_adapter else {
         let mut report = checkpoint::convert(&source, &output, &options, progress)?;
@@ -119,6 +132,9 @@ fn summarise(report: &ConvertReport) -> Summary {
     summary.field("output", &report.output);
     let files = counted(report.files.len() as u64, "file");
     summary.field("size", format!("{} in {files}", counted(report.num_bytes, "byte")));
+    if report.num_dequantized > 0 {
+        summary.field("dequantised", counted(report.num_dequantized as u64, "tensor"));
+    }
     if report.num_cast > 0 {
         summary.field("cast", counted(report.num_cast as u64, "tensor"));
     }

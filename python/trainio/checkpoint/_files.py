@@ -114,6 +114,7 @@ def convert(
     *,
     to: Literal["safetensors", "torch", "dcp"] | None = None,
     dtype: Any = None,
+    dequantize: bool = False,
     select: str | None = None,
     strip_prefix: str | None = None,
     rename: Mapping[str, str] | None = None,
@@ -124,12 +125,14 @@ def convert(
     """Write a checkpoint in another format, as `trainio convert` does, and log what did not fit.
 
     `dtype` leaves routers, quantisation scales and step counters alone, and `report.kept` lists
-    them. `merge_adapter` is a LoRA, rsLoRA or DoRA adapter of PEFT's. It and `source` may
+    them. `dequantize` turns FP8, MXFP4 and compressed-tensors weights into floats, and mends the
+    config. `merge_adapter` is a LoRA, rsLoRA or DoRA adapter of PEFT's. It and `source` may
     also be on the Hub, as `hf://org/name`.
     """
     options = {
         "to": to,
         "dtype": None if dtype is None else str(dtype),
+        "dequantize": dequantize,
         "select": select,
         "strip_prefix": strip_prefix,
         "rename": [f"{old}={new}" for old, new in (rename or {}).items()],

@@ -112,9 +112,16 @@ const UNKNOWN_MODEL: Row = (
 
 /// For each tensor, whether the model keeps it in float32 when it is loaded as `to`.
 pub(super) fn find(to: Dtype, config: &Value, tensors: &[(String, Tensor)]) -> Vec<bool> {
-    if to.size() >= Dtype::F32.size() {
-        return vec![false; tensors.len()];
-    }
+    let is_kept = runs_in_float32(to, config, tensors);
+    tensors.iter().map(|(name, _)| is_kept(name)).collect()
+}
+
+/// Returns a test for whether the model of `tensors`, loaded as `to`, keeps a name in float32.
+pub(crate) fn runs_in_float32(
+    to: Dtype,
+    config: &Value,
+    tensors: &[(String, Tensor)],
+) -> impl Fn(&str) -> bool + use<> {
     let types = model_types(config);
     let is_listed = |pattern: &str| match pattern.strip_suffix('*') {
         Some(start) => types.iter().any(|it| it.starts_with(start)),
@@ -133,7 +140,7 @@ pub(super) fn find(to: Dtype, config: &Value, tensors: &[(String, Tensor)]) -> V
     }
     let patterns = RegexSet::new(patterns.into_iter().filter(|it| !it.is_empty()));
     let patterns = patterns.expect("the table holds valid patterns");
-    tensors.iter().map(|(name, _)| patterns.is_match(name)).collect()
+    move |name| to.size() < Dtype::F32.size() && patterns.is_match(name)
 }
 
 /// The `model_type` of the config and of each nested config. Transformers combines the float32

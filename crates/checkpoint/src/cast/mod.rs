@@ -18,6 +18,7 @@ use serde_json::Value;
 use trainio_core::Result;
 use trainio_core::display::{counted, grouped};
 
+pub(crate) use self::float32::runs_in_float32;
 use crate::damage::is_damage;
 use crate::formats::hugging_face;
 use crate::tree::split_leaves;
@@ -170,6 +171,6 @@ fn configs(source: &Checkpoint) -> Result<Vec<Value>> {
 }
 
 /// The module that holds a tensor, and the tensor's own name.
-fn module_and_leaf(name: &str) -> (&str, &str) {
+pub(crate) fn module_and_leaf(name: &str) -> (&str, &str) {
     name.rsplit_once('.').unwrap_or(("", name))
 }

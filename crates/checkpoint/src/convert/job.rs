@@ -8,6 +8,7 @@ use trainio_core::display::{counted, excerpt, names};
 use trainio_core::{Error, Progress, Result};
 use trainio_store::Location;
 
+use super::dequantized::Dequantizing;
 use super::{ConvertOptions, ConvertReport, Target, parse_size};
 use crate::adapter::{self, Base, Peft};
 use crate::blob::Blob;
@@ -30,6 +31,9 @@ pub(super) struct Job<'a> {
     pub tensors: Vec<(String, Tensor)>,
     pub companions: Vec<(String, Blob)>,
     pub is_flattened: bool,
+    num_dequantized: usize,
+    /// The tensors that only the quantised model used.
+    unused: Vec<String>,
     num_cast: usize,
     kept: Vec<(String, KeptBecause)>,
     num_overflows: Arc<AtomicU64>,
@@ -57,8 +61,12 @@ impl<'a> Job<'a> {
         });
         let renames = stripped.chain(renamed).collect::<Result<Vec<_>>>()?;
         let source_name = format!("`{source}`");
-        let source = open(source)?;
+        let (mut source, num_overflows) = (open(source)?, Arc::<AtomicU64>::default());
         let in_source = |error: Error| error.at(&source_name);
+        let dequantizing = match options.dequantize {
+            true => Dequantizing::apply(&mut source, dtype, &num_overflows).map_err(in_source)?,
+            false => Dequantizing::default(),
+        };
         let mut root =
             source.root.select(options.select.as_deref().unwrap_or("")).map_err(in_source)?;
         let is_nested =
@@ -66,7 +74,7 @@ impl<'a> Job<'a> {
         for (old, new) in &renames {
             root = root.rename_prefix(old, new).map_err(in_source)?;
         }
-        let (mut notes, num_overflows) = (source.notes.clone(), Arc::<AtomicU64>::default());
+        let mut notes = [&source.notes[..], &dequantizing.notes].concat();
         let before = root.tensors().map_err(in_source)?;
         if before.is_empty() {
             return Err(in_source(Error::bad_input("there is no tensor to convert")));
@@ -80,14 +88,16 @@ impl<'a> Job<'a> {
             notes.push(format!("{} became tensors", counted(source.num_arrays, "NumPy array")));
         }
         let mut cast = dtype.map(|to| CastPlan::new(to, &source, &before)).transpose()?;
-        let (mut new_config, mut num_rows) = (None, None);
+        let num_dequantized = before.iter().filter(|it| dequantizing.has_made(&it.1)).count();
+        let (mut new_config, mut num_rows) = (dequantizing.config, None);
         if let Some(adapter) = adapter {
-            let (config, rule) =
-                (&hugging_face::config(&source)?, cast.as_ref().map(|it| &it.rule));
+            let config = &new_config.clone().map_or_else(|| hugging_face::config(&source), Ok)?;
+            let rule = cast.as_ref().map(|it| &it.rule);
             let base = Base { root: &root, config, cast: rule, num_overflows: &num_overflows };
             let place = format!("merging `{}` into {source_name}", adapter.folder);
             let merged = adapter::merge(adapter, &base).map_err(|it| it.at(place))?;
-            (root, new_config) = (merged.root, Some(merged.config).filter(|it| it != config));
+            root = merged.root;
+            new_config = Some(merged.config).filter(|it| it != config).or(new_config);
             num_rows = merged.num_rows;
             notes.extend(merged.notes);
             cast.iter_mut().for_each(|cast| cast.add_prefix(&merged.prefix));
@@ -130,6 +140,8 @@ impl<'a> Job<'a> {
             tensors,
             companions,
             is_flattened,
+            num_dequantized,
+            unused: dequantizing.left_out,
             num_cast,
             kept,
             num_overflows,
@@ -205,6 +217,7 @@ impl<'a> Job<'a> {
             notes
                 .push(format!("the cast made {} infinite", counted(num_overflows, "finite value")));
         }
+        left_out.extend(self.unused.iter().cloned());
         ConvertReport {
             output: self.output.clone(),
             from: self.source.format,
@@ -212,6 +225,7 @@ impl<'a> Job<'a> {
             num_bytes: files.iter().map(|(_, num_bytes)| num_bytes).sum(),
             files: files.into_iter().map(|(file, _)| file).collect(),
             num_tensors: self.tensors.len(),
+            num_dequantized: self.num_dequantized,
             num_cast: self.num_cast,
             kept: self.kept.clone(),
             num_overflows,

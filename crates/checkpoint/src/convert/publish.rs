@@ -13,6 +13,10 @@ pub(super) fn run(
     options: &ConvertOptions,
     progress: &dyn Progress,
 ) -> Result<ConvertReport> {
+    if options.dequantize && job.reads_any(&job.replaced_files()?) {
+        return Err(Error::usage(format!("cannot dequantise `{}` onto itself", job.output))
+            .with_hint("write to another name, since the quantised weights cannot be made again"));
+    }
     match job.is_folder {
         true => to_folder(&mut job, options.overwrite, progress),
         false => to_file(&job, options.overwrite, progress),

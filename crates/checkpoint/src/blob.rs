@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use bytes::Bytes;
 use trainio_core::{Error, Progress, Result};
@@ -33,7 +33,12 @@ enum Backing {
     Memory(Bytes),
     /// A zip member that is decompressed on first use, and its decompressed size.
     Deflated(Blob, u64, OnceLock<Result<Blob>>),
+    /// Another blob, with a copy of its two ends for as long as [`Blob::with_ends_read`] runs.
+    Prefetched(Blob, Weak<Ends>),
 }
+
+/// Copies of a blob's first and last bytes, each with its offset.
+type Ends = [(u64, Vec<u8>); 2];
 
 #[derive(Clone, Copy)]
 pub(crate) enum Codec {
@@ -78,6 +83,22 @@ impl Blob {
         let blob =
             Self::new(&self.name.clone(), len, Backing::Deflated(self, len, OnceLock::new()));
         Self { origin_len: archive.num_stored(), ..blob }
+    }
+
+    /// Runs `parse` with the first and last few kilobytes in memory. Opening a zip takes many short
+    /// reads there, and a checkpoint may have a hundred thousand zips. Blobs that `parse` cuts from
+    /// its argument do not keep that memory.
+    pub(crate) fn with_ends_read<T>(&self, parse: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        const END_BYTES: u64 = 4 << 10;
+        let head = self.head(if self.len <= 4 * END_BYTES { self.len } else { END_BYTES })?;
+        let mut tail = vec![0; END_BYTES.min(self.len - head.len() as u64) as usize];
+        let tail_start = self.len - tail.len() as u64;
+        if !tail.is_empty() {
+            self.read_into(tail_start, &mut tail)?;
+        }
+        let ends = Arc::new([(0, head), (tail_start, tail)]);
+        let backing = Backing::Prefetched(self.clone(), Arc::downgrade(&ends)).into();
+        parse(&Self { backing, start: 0, checksum: None, ..self.clone() })
     }
 
     pub(crate) fn named(self, name: &str) -> Self {
@@ -129,6 +150,16 @@ impl Blob {
             Backing::Deflated(stored, len, expanded) => {
                 let expanded = expanded.get_or_init(|| stored.expand(Codec::Deflate, *len));
                 expanded.clone()?.read_into(at, out)?;
+            }
+            Backing::Prefetched(whole, ends) => {
+                let ends = ends.upgrade();
+                let copied = ends.as_deref().into_iter().flatten().find_map(|(start, bytes)| {
+                    bytes.get(at.checked_sub(*start)? as usize..)?.get(..out.len())
+                });
+                match copied {
+                    Some(bytes) => out.copy_from_slice(bytes),
+                    None => whole.read_into(at, out)?,
+                }
             }
         }
         match &self.checksum {
@@ -232,10 +263,20 @@ impl Checksum {
     const MAX_RANGES: usize = 4096;
 
     /// Records a read. Returns false once all `len` bytes have been read and the CRC is wrong.
-    fn record(&self, mut start: u64, bytes: &[u8], len: u64) -> bool {
-        let (mut end, mut crc) = (start + bytes.len() as u64, crc32fast::Hasher::new());
-        crc.update(bytes);
-        let mut seen = self.seen();
+    fn record(&self, offset: u64, bytes: &[u8], len: u64) -> bool {
+        let read = offset..offset + bytes.len() as u64;
+        let mut fresh = Self::trim(&self.seen(), read.clone());
+        // The lock is not held while hashing, so another thread may record a range meanwhile.
+        let (mut seen, mut crc) = loop {
+            let mut crc = crc32fast::Hasher::new();
+            crc.update(&bytes[(fresh.start - offset) as usize..(fresh.end - offset) as usize]);
+            let seen = self.seen();
+            let hashed = std::mem::replace(&mut fresh, Self::trim(&seen, read.clone()));
+            if hashed == fresh {
+                break (seen, crc);
+            }
+        };
+        let Range { mut start, mut end } = fresh;
         let overlapping = |seen: &Seen, start, end| {
             seen.range(..end).next_back().filter(|(_, it)| it.0 > start).map(|(&at, it)| at..it.0)
         };
@@ -247,7 +288,7 @@ impl Checksum {
         {
             seen.remove(&at);
         }
-        if start < end && overlapping(&seen, start, end).is_none() {
+        if start < end {
             if let Some((later_end, later)) = seen.remove(&end) {
                 crc.combine(&later);
                 end = later_end;
@@ -265,6 +306,13 @@ impl Checksum {
             seen.insert(start, (end, crc));
         }
         self.verdict(&seen, len) != Some(false)
+    }
+
+    /// `read` without the parts at its ends that belong to ranges which reach outside it.
+    fn trim(seen: &Seen, read: Range<u64>) -> Range<u64> {
+        let across = |point: u64| seen.range(..point).next_back().filter(|(_, it)| it.0 > point);
+        let start = across(read.start).map_or(read.start, |(_, it)| it.0.min(read.end));
+        start..across(read.end).map_or(read.end, |(&at, _)| at.max(start))
     }
 
     fn seen(&self) -> MutexGuard<'_, Seen> {
@@ -313,5 +361,45 @@ impl Seek for Reader {
         };
         self.position = position.ok_or_else(|| io::Error::other("an offset is out of range"))?;
         Ok(self.position)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn counting(len: usize) -> Vec<u8> {
+        (0..len).map(|it| (it % 251) as u8).collect()
+    }
+
+    #[test]
+    fn reads_that_overlap_still_verify_the_checksum() {
+        let bytes = counting(100);
+        let right = crc32fast::hash(&bytes);
+        for reads in [[0..60, 10..20, 30..100], [40..100, 0..30, 20..50], [5..9, 7..100, 0..8]] {
+            for expected in [right, !right] {
+                let blob = Blob::memory(bytes.clone().into()).checked(expected);
+                let read = |it: Range<u64>| blob.read_into(it.start, &mut vec![0; it.count()]);
+                let outcomes = reads.clone().map(|it| read(it).is_ok());
+                assert_eq!(outcomes, [true, true, expected == right]);
+                assert_eq!(blob.awaits_check(), expected != right);
+            }
+        }
+    }
+
+    #[test]
+    fn a_blob_has_the_same_bytes_while_its_ends_are_read_and_afterwards() -> Result<()> {
+        for len in [40, 16 << 10, 50_000] {
+            let bytes = counting(len + 7);
+            let check = |blob: &Blob| {
+                [0..9, 3..len, len / 2..len / 2 + 9, len - 9..len].into_iter().try_for_each(|it| {
+                    let part = blob.slice(it.start as u64, it.len() as u64)?;
+                    part.read_all().map(|found| assert_eq!(found, bytes[7..][it]))
+                })
+            };
+            let blob = Blob::memory(bytes.clone().into()).slice(7, len as u64)?;
+            check(&blob.with_ends_read(|it| check(it).map(|()| it.clone()))?)?;
+        }
+        Ok(())
     }
 }

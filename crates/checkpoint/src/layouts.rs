@@ -19,7 +19,9 @@ use crate::{Checkpoint, Node, Tensor};
 /// the number of cores.
 const MAX_DATA_FILES: u64 = 64;
 const MIN_DATA_FILE_BYTES: u64 = 128 << 20;
+/// A few writers that only copy keep a disk busy. Writers that compute their tensors need more cores.
 const MAX_WRITERS: usize = 4;
+const MAX_COMPUTING_WRITERS: usize = 16;
 
 /// The content of a `torch_dist` folder that is to be written.
 pub struct TorchDist {
@@ -66,7 +68,10 @@ impl TorchDist {
             finish_file(file).map(|()| indexes)
         };
         let (mut output, mut indexes) = (NewFiles::new(progress), Vec::new());
-        let num_workers = parallel::num_workers(None)?.min(MAX_WRITERS);
+        let computed = self.chunks.iter().filter(|(.., tensor)| tensor.is_computed());
+        let is_computed = computed.map(|(.., tensor)| tensor.num_bytes()).sum::<u64>() > total / 2;
+        let max_writers = if is_computed { MAX_COMPUTING_WRITERS } else { MAX_WRITERS };
+        let num_workers = parallel::num_workers(None)?.min(max_writers).min(groups.len());
         let groups = groups.into_iter().enumerate().map(Ok);
         let keep = |more: Vec<Index>| {
             indexes.extend(more);

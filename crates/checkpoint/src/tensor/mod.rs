@@ -121,6 +121,11 @@ impl Tensor {
         Arc::as_ptr(&self.elements).addr()
     }
 
+    /// Whether reading takes enough arithmetic to be worth spreading over threads.
+    pub(crate) fn is_computed(&self) -> bool {
+        self.elements.is_computed()
+    }
+
     /// The elements, if they are a `T`.
     fn kind<T: Elements>(&self) -> Option<&T> {
         (&*self.elements as &dyn Any).downcast_ref()

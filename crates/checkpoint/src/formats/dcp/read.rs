@@ -149,12 +149,12 @@ impl Stored {
 }
 
 fn read_saved(blob: &Blob, budget: &mut Budget) -> Result<Node> {
-    match Signature::of(blob)? {
+    blob.with_ends_read(|blob| match Signature::of(blob)? {
         Some(Signature::Zip) => torch::read_zip(blob, budget),
         Some(Signature::Legacy) => torch::read_legacy(blob, budget),
         Some(Signature::Safetensors) => Err(not_read(&blob.name, "a chunk in safetensors form")),
         _ => Err(damaged(&blob.name, "it is not what `torch.save` writes")),
-    }
+    })
 }
 
 struct Chunk {

@@ -170,10 +170,10 @@ impl Blob {
         }
     }
 
-    /// The bytes themselves, if they are in memory.
+    /// The bytes themselves, if they are in memory and have no checksum left to verify.
     pub(crate) fn in_memory(&self) -> Option<&[u8]> {
         let Backing::Memory(bytes) = &*self.backing else { return None };
-        Some(&bytes[self.start as usize..][..self.len as usize])
+        (!self.awaits_check()).then(|| &bytes[self.start as usize..][..self.len as usize])
     }
 
     /// Up to `len` bytes from the start.
@@ -383,6 +383,7 @@ mod tests {
                 let outcomes = reads.clone().map(|it| read(it).is_ok());
                 assert_eq!(outcomes, [true, true, expected == right]);
                 assert_eq!(blob.awaits_check(), expected != right);
+                assert_eq!(blob.in_memory().is_some(), expected == right);
             }
         }
     }

@@ -258,6 +258,15 @@ struct Cast {
     num_overflows: Arc<AtomicU64>,
 }
 
+impl Cast {
+    /// The same cast of a part of the source. Casting after selecting means that elements which are
+    /// read and thrown away are not counted as overflows.
+    fn of(&self, part: Tensor) -> Result<Tensor> {
+        let (shape, num_overflows) = (part.shape.clone(), self.num_overflows.clone());
+        Tensor::new(self.to, &shape, Self { source: part, to: self.to, num_overflows })
+    }
+}
+
 impl Elements for Cast {
     fn read(&self, region: &Region, out: &mut [u8]) -> Result<()> {
         let mut input = Vec::new();

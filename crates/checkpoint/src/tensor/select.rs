@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use trainio_core::{Error, Result};
 
-use super::{Elements, Region, Tensor};
+use super::{Cast, Elements, Region, Tensor};
 use crate::BLOCK_BYTES;
 use crate::blob::Blob;
 
@@ -25,6 +25,8 @@ impl Tensor {
             return Err(Error::bad_input(format!("{self} has no row {row}")));
         } else if rows.is_sorted_by(|a, b| a + 1 == *b) {
             return self.narrow(0, rows.first().copied().unwrap_or(0), rows.len() as u64);
+        } else if let Some(cast) = self.kind::<Cast>() {
+            return cast.of(cast.source.select_rows(rows)?);
         }
         let shape = [&[rows.len() as u64], &self.shape[1..]].concat();
         Self::new(self.dtype, &shape, Selected { source: self.clone(), rows })

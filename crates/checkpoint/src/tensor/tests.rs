@@ -152,3 +152,14 @@ fn alternating_rows_of_a_transposed_expert_take_one_pass_in_either_direction() -
     }
     Ok(())
 }
+
+#[test]
+fn an_overflow_is_counted_once_when_rows_are_dealt_out_after_a_cast() -> Result<()> {
+    let num_overflows = Arc::default();
+    let source = Tensor::from_values(Dtype::F32, &[1, 4], &[1.0, 1e9, 1e9, 2.0])?;
+    let cast = source.cast(Dtype::F16, &num_overflows)?.at(0)?;
+    assert_eq!(cast.select_rows([0, 2].into())?.values()?, [1.0, f64::INFINITY]);
+    assert_eq!(cast.select_rows([1, 3].into())?.values()?, [f64::INFINITY, 2.0]);
+    assert_eq!(num_overflows.load(Ordering::Relaxed), 2);
+    Ok(())
+}

@@ -129,17 +129,20 @@ impl Transposed {
 /// Writes each column of `from`, whose rows have `len` elements, to a row of `to`, whose rows are
 /// `stride` elements apart.
 fn transpose<const N: usize>(from: &[u8], len: usize, to: &mut [u8], stride: usize) {
-    // Working on a few rows at a time keeps both sides in the cache.
-    const BAND_ROWS: usize = 32;
+    // Rows whose length is a power of two evict each other from the cache, so each square is
+    // copied to a buffer before its columns are read.
+    const SIDE: usize = 32;
     let (from, to) = (from.as_chunks::<N>().0, to.as_chunks_mut::<N>().0);
-    for (number, band) in from.chunks(BAND_ROWS * len).enumerate() {
-        let count = band.len() / len;
-        for column in 0..len {
-            let to = &mut to[column * stride + number * BAND_ROWS..][..count];
-            let mut row = 0;
-            while row < count {
-                to[row] = band[row * len + column];
-                row += 1;
+    let (num_rows, mut square) = (from.len() / len, [[[0; N]; SIDE]; SIDE]);
+    for left in (0..len).step_by(SIDE) {
+        for top in (0..num_rows).step_by(SIDE) {
+            let (width, height) = (SIDE.min(len - left), SIDE.min(num_rows - top));
+            for (line, row) in square[..height].iter_mut().zip(top..) {
+                line[..width].copy_from_slice(&from[row * len + left..][..width]);
+            }
+            for column in 0..width {
+                let to = &mut to[(left + column) * stride + top..][..height];
+                to.iter_mut().zip(&square).for_each(|(element, line)| *element = line[column]);
             }
         }
     }

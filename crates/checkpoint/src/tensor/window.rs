@@ -4,7 +4,7 @@ use trainio_core::{Error, Result};
 
 use super::chunks::Chunks;
 use super::region::is_contiguous;
-use super::{Elements, Region, Tensor, dense_strides};
+use super::{Cast, Elements, Region, Tensor, dense_strides};
 use crate::blob::Blob;
 
 struct Window {
@@ -54,9 +54,10 @@ impl Tensor {
                 Some(window) => Some((&window.source, window.in_source(&place))),
                 None => source.kind::<Chunks>().and_then(|chunks| chunks.holding(&place)),
             };
-            match inner {
-                Some(inner) => (source, place) = inner,
-                None => {
+            match (inner, source.kind::<Cast>()) {
+                (Some(inner), _) => (source, place) = inner,
+                (None, Some(cast)) => return cast.of(cast.source.window(&place, shape)?),
+                (None, None) => {
                     return Self::new(self.dtype, shape, Window { source: source.clone(), place });
                 }
             }

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -105,7 +106,7 @@ def compare(folder: Path, gigabytes: float, args: argparse.Namespace) -> list[li
         os.sync()
         runs[name].append(once())
     if scripts := runs.get("PEFT script"):
-        runs["PEFT, after its imports"] = [harness.Run(it.report, it.peak_mb, "") for it in scripts]
+        runs["PEFT, after its imports"] = [replace(it, seconds=it.report) for it in scripts]
     seconds = {name: harness.median_seconds(some) for name, some in runs.items()}
     ours = next(iter(seconds.values()))
     return [

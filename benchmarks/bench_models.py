@@ -1,7 +1,6 @@
 """Importing and exporting a model, beside `cp` and `sync` of the same folder."""
 
 import argparse
-import os
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -21,12 +20,7 @@ def measure(folder: Path, gigabytes: float, repeats: int) -> list[list[object]]:
     def fresh(read: Path, *command: object) -> harness.Run:
         for old in (output, cache):
             shutil.rmtree(old, ignore_errors=True)
-        os.sync()
-        # Every contender finds its source in the page cache, as far as that fits.
-        for file in filter(Path.is_file, read.rglob("*")):
-            with file.open("rb", buffering=0) as stream:
-                while stream.read(1 << 20):
-                    pass
+        harness.sync_and_cache(read)
         return harness.run(command, env={"TRAINIO_CACHE": str(cache)})
 
     fresh(source, TRAINIO, "import", source, "-o", imported)

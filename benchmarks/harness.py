@@ -30,6 +30,7 @@ class Run:
     seconds: float
     peak_mb: float
     stdout: str
+    cpu_seconds: float
 
     @property
     def report(self) -> Any:
@@ -71,7 +72,8 @@ def run(
         stderr.seek(0)
         if process.returncode != 0:
             sys.exit(f"{command} failed:\n{stderr.read()[-4000:]}")
-        return Run(seconds, usage.ru_maxrss * 1024 / 1e6, stdout.read())
+        peak_mb = usage.ru_maxrss * 1024 / 1e6
+        return Run(seconds, peak_mb, stdout.read(), usage.ru_utime + usage.ru_stime)
 
 
 def in_child(
@@ -89,6 +91,15 @@ def start(main: Callable[[], None]) -> None:
         print(json.dumps(getattr(sys.modules["__main__"], name)(*arguments)))
     else:
         main()
+
+
+def sync_and_cache(folder: Path) -> None:
+    """Finish earlier writes, and read `folder` into the page cache, as far as it fits."""
+    os.sync()
+    for file in filter(Path.is_file, folder.rglob("*")):
+        with file.open("rb", buffering=0) as stream:
+            while stream.read(1 << 20):
+                pass
 
 
 def download_tokenizers(*names: str) -> None:

@@ -108,7 +108,7 @@ impl<'a> Stored<'a> {
         if let Some(weight) = PARTS.iter().find_map(weight) {
             let cause = match self.0.get(weight.as_str()) {
                 Some((it, _)) if it.dtype().is_wide_float() => format!("is already {}", it.dtype()),
-                Some(_) => "has no use for it in this scheme".into(),
+                Some((it, _)) => format!("is {} and has no use for it in this scheme", it.dtype()),
                 None => "is missing".into(),
             };
             let weight = excerpt(&weight);

@@ -133,10 +133,10 @@ impl Group {
         Ok(Some(Self { name: name.into(), is_float, bits, is_symmetric, tile, has_global_scale }))
     }
 
-    /// The weight without its zero points. Fails if this group would not have stored these parts.
-    pub(super) fn weight(&self, parts: &Parts) -> Result<Weight> {
+    /// How the codes are stored. Fails if this group would have stored them in another type.
+    pub(super) fn codes(&self, parts: &Parts) -> Result<Codes> {
         let stored = parts.codes;
-        let codes = match (self.is_float, self.bits, parts.is_packed, stored.dtype()) {
+        Ok(match (self.is_float, self.bits, parts.is_packed, stored.dtype()) {
             (false, 4, true, Dtype::I32) => Codes::Offset4,
             (false, 8, true, Dtype::I32) => Codes::Offset8,
             (false, _, false, Dtype::I8) => Codes::Signed8,
@@ -152,7 +152,12 @@ impl Group {
                 ))
                 .with_hint("check that `config.json` and the weights are from the same save"));
             }
-        };
+        })
+    }
+
+    /// The weight without its zero points. Fails if this group would have stored other shapes.
+    pub(super) fn weight(&self, codes: Codes, parts: &Parts) -> Result<Weight> {
+        let stored = parts.codes;
         let shape = match codes {
             Codes::Offset4 | Codes::Offset8 => parts.recorded_shape(codes)?,
             _ => unpacked_shape(codes, stored),

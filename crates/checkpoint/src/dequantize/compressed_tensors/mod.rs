@@ -73,15 +73,15 @@ impl CompressedTensors {
     /// A checkpoint does not record its modules' classes, so several groups may be candidates. The
     /// shapes of the tensors then decide.
     fn read_by_its_group(&self, module: &str, parts: &Parts) -> Result<Weight> {
-        let mut first_error = None;
+        let (mut of_zero_points, mut of_shapes, mut of_types) = (None, None, None);
         for candidates in self.targets.candidates(module, self.groups.len()) {
-            let (mut found, mut has_shapes) = (Vec::new(), false);
+            let mut found = Vec::new();
             for group in candidates.into_iter().map(|it| &self.groups[it]) {
-                let weight = group.weight(parts).inspect(|_| has_shapes = true);
-                match weight.and_then(|it| group.add_zero_points(it, parts)) {
-                    Ok(weight) => found.push((&group.name, weight)),
-                    Err(error) => _ = first_error.get_or_insert(error),
-                }
+                let Some(codes) = or_note(group.codes(parts), &mut of_types) else { continue };
+                let weight = or_note(group.weight(codes, parts), &mut of_shapes);
+                let weight = weight.map(|it| group.add_zero_points(it, parts));
+                let weight = weight.and_then(|it| or_note(it, &mut of_zero_points));
+                found.extend(weight.map(|it| (&group.name, it)));
             }
             let layout = |it: &(_, Weight)| (it.1.codes, it.1.size, it.1.tile);
             if found.iter().any(|it| layout(it) != layout(&found[0])) {
@@ -92,10 +92,17 @@ impl CompressedTensors {
                     ));
             } else if let Some((_, weight)) = found.pop() {
                 return Ok(weight);
-            } else if has_shapes {
+            } else if of_zero_points.is_some() {
                 break;
             }
         }
-        Err(first_error.unwrap_or_else(|| invalid("no group quantises weights")))
+        // The group that came closest to fitting gives the most telling error.
+        let error = of_zero_points.or(of_shapes).or(of_types);
+        Err(error.unwrap_or_else(|| invalid("no group quantises weights")))
     }
+}
+
+/// The value. An error is kept in `first` instead, unless that already has one.
+fn or_note<T>(result: Result<T>, first: &mut Option<Error>) -> Option<T> {
+    result.map_err(|error| _ = first.get_or_insert(error)).ok()
 }

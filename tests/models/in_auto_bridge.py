@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest.mock import MagicMock
 
 from in_bridge import import_bridge
-from without_gpu import logits_of, patch_megatron_core, start_one_rank
+from without_gpu import logits_of, patch_megatron_core, start_rank
 
 BRIDGES = [
     "llama.llama",
@@ -114,7 +114,7 @@ if __name__ == "__main__":
     tokens, jobs = json.loads(file.read_text())
     patch_megatron_core()
     auto_bridge = import_auto_bridge()
-    start_one_rank(file.parent)
+    start_rank(file.parent)
     for job in jobs:
         print(job, flush=True)
         run(auto_bridge, job, tokens)

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-from without_gpu import logits_of, patch_megatron_core, start_one_rank
+from without_gpu import logits_of, patch_megatron_core, start_rank
 
 
 def import_bridge():
@@ -73,7 +73,7 @@ def save_again(provider, model, root):
 if __name__ == "__main__":
     patch_megatron_core()
     import_bridge()
-    start_one_rank(Path(sys.argv[2]).parent)
+    start_rank(Path(sys.argv[2]).parent)
     for name in sys.argv[2:]:
         print(name, flush=True)
         run(Path(name), json.loads(sys.argv[1]))

@@ -2,13 +2,14 @@
 
 Each job has a command line. Megatron-LM parses it, builds its config and its model, loads what the
 flags name, and saves with `save_checkpoint`. The logits go to `logits.pt` beside the saved steps.
+If the jobs ask for Transformer Engine's layers, they get stand-ins.
 """
 
 import json
 import sys
 from pathlib import Path
 
-from without_gpu import logits_of, patch_megatron_core, start_one_rank
+from without_gpu import logits_of, patch_megatron_core, start_rank
 
 # These choose kernels that a CPU has, and leave the model as it is.
 ON_CPU = """
@@ -57,6 +58,9 @@ def run(job, tokens):
     config = argument_utils.pretrain_cfg_container_from_args(args, model_config, data_cfg=data)
     global_vars.set_run_config(config)
     config.finalize()
+    # The flag for this would also ask for a GPU's settings. It selects the delta net in torch.
+    layers = config.model.transformer
+    layers.deterministic_mode = bool(layers.experimental_attention_variant)
     global_vars.initialize_runtime_services(args, training=True)
 
     model = build(config.model, is_bert)
@@ -75,7 +79,12 @@ if __name__ == "__main__":
     file = Path(sys.argv[1])
     tokens, jobs = json.loads(file.read_text())
     patch_megatron_core()
-    start_one_rank(file.parent)
+    if any("transformer_engine" in job["flags"] for job in jobs):
+        import stand_ins
+
+        stand_ins.stand_in_for_transformer_engine()
+        stand_ins.stand_in_for_recurrent_kernels()
+    start_rank(file.parent)
     for job in jobs:
         print(job, flush=True)
         run(job, tokens)

@@ -1,6 +1,7 @@
 """What megatron-core needs to run on a CPU, in the releases that NeMo and Bridge use too."""
 
 import contextlib
+import datetime
 import os
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
@@ -19,7 +20,8 @@ def patch_megatron_core():
             *args, **options | ({"device": "cpu"} if options.get("device") == "cuda" else {})
         )
 
-    torch.ones, torch.tensor = on_cpu(torch.ones), on_cpu(torch.tensor)
+    for name in ("arange", "empty", "ones", "tensor", "zeros"):
+        setattr(torch, name, on_cpu(getattr(torch, name)))
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     torch.cuda.synchronize, torch.cuda.current_device = lambda *_: None, lambda: "cpu"
     CudaRNGStatesTracker.fork = lambda *_, **__: contextlib.nullcontext()
@@ -38,8 +40,8 @@ def patch_megatron_core():
     fused_layer_norm.FusedLayerNormAffineFunction = Kernel
 
 
-def start_one_rank(folder):
-    """Starts the process groups of megatron-core 0.21 for one process."""
+def start_rank(folder, rank=0, size=1, **parallel_sizes):
+    """Starts the process groups of megatron-core 0.21."""
     import torch
     from megatron.core import parallel_state
     from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
@@ -50,9 +52,13 @@ def start_one_rank(folder):
     )
 
     torch.cuda.get_rng_state = torch.get_rng_state
-    store = torch.distributed.FileStore(str(folder / "store"), 1)
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    parallel_state.initialize_model_parallel()
+    torch.nn.Module.cuda = lambda module, *_, **__: module
+    store = torch.distributed.FileStore(str(folder / "store"), size)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # If one rank fails, the other stops waiting for it.
+    place = {"rank": rank, "world_size": size, "timeout": datetime.timedelta(minutes=1)}
+    torch.distributed.init_process_group("gloo", store=store, **place)
+    parallel_state.initialize_model_parallel(distributed_timeout_minutes=1, **parallel_sizes)
 
 
 def logits_of(model, tokens, is_bert):

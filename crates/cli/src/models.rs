@@ -2,7 +2,7 @@
 
 use trainio_core::display::{grouped, shell_quoted};
 use trainio_core::{Progress, Result};
-use trainio_models::{AdapterOutput, ExportOptions, Framework, ImportOptions, Report};
+use trainio_models::{AdapterOutput, ExportOptions, Framework, ImportOptions, Mtp, Report};
 use trainio_report::{Outcome, Summary};
 use trainio_store::Location;
 
@@ -17,7 +17,7 @@ pub(crate) struct ImportArgs {
     #[arg(short, long, value_name = "DST")]
     output: Option<Location>,
 
-    /// The framework
+    /// The framework. Most recent families import only for bridge, or for megatron too
     #[arg(long, default_value = "nemo")]
     to: Framework,
 
@@ -28,6 +28,10 @@ pub(crate) struct ImportArgs {
     /// A Hub name, folder or file to use in place of the model's own tokenizer
     #[arg(long)]
     tokenizer: Option<String>,
+
+    /// Whether to keep or drop a multi-token prediction head
+    #[arg(long, default_value = "keep", hide_possible_values = true, value_name = "keep|drop")]
+    mtp: Mtp,
 
     /// Convert again, and replace the earlier result. Other files in its folder stay
     #[arg(long)]
@@ -73,7 +77,11 @@ pub(crate) struct ExportArgs {
     #[arg(long, value_name = "SRC")]
     base: Option<Location>,
 
-    /// The most in one file of weights [default: 5GB]
+    /// Keep a multi-token prediction head, drop it, or copy that of the model that --config names
+    #[arg(long, default_value = "keep")]
+    mtp: Mtp,
+
+    /// The largest size of one file of weights [default: 5GB]
     #[arg(long, value_name = "SIZE")]
     max_shard_size: Option<String>,
 
@@ -84,7 +92,7 @@ pub(crate) struct ExportArgs {
 
 pub(crate) fn import(args: ImportArgs, progress: &dyn Progress) -> Result<Outcome> {
     let mut options = ImportOptions::default();
-    (options.to, options.dtype) = (args.to, args.dtype);
+    (options.to, options.dtype, options.mtp) = (args.to, args.dtype, args.mtp);
     (options.tokenizer, options.overwrite) = (args.tokenizer, args.overwrite);
     outcome(
         "imported",
@@ -96,7 +104,7 @@ pub(crate) fn export(args: ExportArgs, progress: &dyn Progress) -> Result<Outcom
     let mut options = ExportOptions::default();
     (options.step, options.dtype, options.config) = (args.step, args.dtype, args.config);
     (options.tokenizer, options.chat_template) = (args.tokenizer, args.chat_template);
-    (options.adapter, options.base) = (args.adapter, args.base);
+    (options.adapter, options.base, options.mtp) = (args.adapter, args.base, args.mtp);
     (options.max_shard_size, options.overwrite) = (args.max_shard_size, args.overwrite);
     outcome(
         "exported",

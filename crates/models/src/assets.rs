@@ -1,4 +1,5 @@
-//! A model's files other than its weights: tokenizer, chat template and generation config.
+//! A model's files other than its weights: tokenizer, chat template, generation config and
+//! processor.
 //!
 //! An import keeps them, and the original `config.json`, in the tokenizer's folder. NeMo copies
 //! that folder into each checkpoint. Bridge and Megatron-LM save only the tokenizer, and record the
@@ -10,11 +11,15 @@ use trainio_store::Location;
 use trainio_tokenizer::{Files, Tokenizer};
 
 use crate::files::{SmallFiles, first_folder, if_exists};
+use crate::hugging_face::spelling;
 use crate::report::Remarks;
-use crate::spec::{Object, given, object};
+use crate::settings::{Object, given, object};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
+/// The settings by which a model's images and videos are prepared.
+pub(crate) const PROCESSOR_FILES: [&str; 3] =
+    ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"];
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const TEMPLATE: &str = "chat_template.jinja";
 const TEMPLATE_FOLDER: &str = "additional_chat_templates/";
@@ -22,6 +27,24 @@ const TEMPLATE_FOLDER: &str = "additional_chat_templates/";
 /// because other programs, such as GGUF converters, read them.
 const SLOW_VOCABULARIES: [&str; 4] = ["tokenizer.model", "vocab.json", "merges.txt", "vocab.txt"];
 pub(crate) const TOKEN_IDS: [&str; 3] = ["bos_token_id", "eos_token_id", "pad_token_id"];
+
+/// The files that belong to the model, and stay when its tokenizer is replaced.
+fn model_files() -> impl Iterator<Item = &'static str> {
+    [CONFIG, GENERATION_CONFIG, spelling::RECORD].into_iter().chain(PROCESSOR_FILES)
+}
+
+/// Whether a file is a tokenizer's own code, as Kimi's has. It is copied, and never run.
+pub(crate) fn is_tokenizer_code(name: &str) -> bool {
+    name.starts_with("tokenization_") && name.ends_with(".py") && !name.contains(['/', '\\'])
+}
+
+/// The modules that a tokenizer's config names in `auto_map`, as the names of their files.
+fn tokenizer_code(files: &SmallFiles) -> Vec<String> {
+    let config = Value::from(files.object(TOKENIZER_CONFIG).unwrap_or_default());
+    let classes = config["auto_map"]["AutoTokenizer"].as_array().into_iter().flatten();
+    let modules = classes.filter_map(|class| class.as_str()?.split('.').next());
+    modules.map(|it| format!("{it}.py")).filter(|it| is_tokenizer_code(it)).collect()
+}
 
 #[derive(Clone, Default)]
 pub(crate) struct Assets {
@@ -40,7 +63,7 @@ impl Assets {
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
             _ => {}
         }
-        for name in [CONFIG, GENERATION_CONFIG] {
+        for name in model_files() {
             if let Some(file) = if_exists(folder.join(name))? {
                 assets.files.add(name, file.read()?);
             }
@@ -50,17 +73,19 @@ impl Assets {
 
     /// Replaces the tokenizer and its chat template by those of a Hub name, a folder or a file.
     pub(crate) fn use_tokenizer(&mut self, name: &str) -> Result<()> {
-        let mut contents = Files::read(name)?.contents;
-        contents.remove(CONFIG);
+        let mut files = SmallFiles(Files::read(name)?.contents);
+        files.0.remove(CONFIG);
         if let Some(folder) = first_folder(Location::parse(name))? {
-            for name in SLOW_VOCABULARIES {
-                if let Some(file) = if_exists(folder.join(name))? {
-                    contents.insert(name.into(), file.read()?);
+            for name in
+                SLOW_VOCABULARIES.map(String::from).into_iter().chain(tokenizer_code(&files))
+            {
+                if let Some(file) = if_exists(folder.join(&name))? {
+                    files.add(name, file.read()?);
                 }
             }
         }
-        self.files.0.retain(|name, _| [CONFIG, GENERATION_CONFIG].contains(&name.as_str()));
-        self.files.0.extend(contents);
+        self.files.0.retain(|name, _| model_files().any(|it| it == name));
+        self.files.0.extend(files.0);
         self.has_tokenizer = true;
         Ok(())
     }
@@ -92,7 +117,7 @@ impl Assets {
     /// Takes from `other` what is missing here.
     pub(crate) fn fill_from(&mut self, other: &Self) {
         for (name, content) in &other.files.0 {
-            if !self.has_tokenizer || [CONFIG, GENERATION_CONFIG].contains(&name.as_str()) {
+            if !self.has_tokenizer || model_files().any(|it| it == name) {
                 self.files.0.entry(name.clone()).or_insert_with(|| content.clone());
             }
         }

@@ -4,41 +4,70 @@ use serde_json::json;
 use trainio_checkpoint::{Dtype, Node, Tensor};
 use trainio_core::Result;
 
+use crate::Framework;
+use crate::family::Family;
 use crate::files::SmallFiles;
-use crate::megatron::run_config::RUN_CONFIG;
+use crate::megatron::run_config::{FAMILY_KEY, RUN_CONFIG, RunConfig};
 use crate::megatron::{LATEST_STATE, TRACKER, config, torch_dist};
 use crate::model::{FrameworkFiles, Model};
 use crate::report::main_dtype;
-use crate::spec::{Stack, object};
+use crate::rule::{Role, Rule, Weights};
+use crate::settings::{Object, object};
+use crate::spec::Spec;
 
 const FOLDER: &str = "iter_0000000";
 
-pub(crate) fn framework_files(model: &Model) -> Result<FrameworkFiles> {
-    let (spec, dtype) = (&model.spec, main_dtype(&model.weights));
+/// The `model` section of the run's config. Fails if Bridge cannot hold the model.
+pub(crate) fn describe(
+    family: &Family,
+    spec: &Spec,
+    dtype: Dtype,
+    hub_id: Option<&str>,
+) -> Result<Object> {
     config::check_core_model("Megatron-Bridge", spec)?;
-    let mut fields = config::write(spec, dtype, "megatron.core.activations.fast_gelu");
-    fields.extend(config::write_newer_fields(spec));
-    let provider = if spec.stack == Stack::Decoder {
-        fields.insert("hf_model_id".into(), model.hub_id.clone().into());
-        "megatron.bridge.models.gpt_provider.GPTModelProvider"
-    } else {
-        fields.retain(|key, _| !["seq_length", "rotary_base"].contains(&key.as_str()));
-        fields.extend(object(json!({
-            "max_position_embeddings": spec.seq_length,
-            "num_tokentypes": spec.num_tokentypes,
-            "add_binary_head": spec.bert_binary_head,
-        })));
-        "megatron.bridge.models.bert.bert_provider.BertModelProvider"
-    };
-    config::check_written("Megatron-Bridge", &fields, spec)?;
-    let mut described = object(json!({
-        "_target_": provider,
+    let conventions = Framework::Bridge.conventions(family);
+    let own = config::write(spec, conventions, dtype, "megatron.core.activations.fast_gelu")?;
+    let mut fields = object(json!({
         "should_pad_vocab": true,
-        "pipeline_dtype": fields["params_dtype"],
+        "pipeline_dtype": own["params_dtype"],
         "tensor_model_parallel_size": 1,
         "pipeline_model_parallel_size": 1,
     }));
-    described.extend(fields);
+    fields.extend(own);
+    config::write_newer_fields(spec, &mut fields)?;
+    fields.extend(object(match family.bridge.builder {
+        Some(_) => {
+            json!({"extra_checkpoint_metadata": {"hf_model_id": hub_id, FAMILY_KEY: family.name}})
+        }
+        None => json!({"hf_model_id": hub_id}),
+    }));
+    (family.bridge.write)(spec, &mut fields)?;
+    let described = family.bridge.describe(fields);
+    let written = RunConfig::new(&object(json!({"model": described})))?.model_config()?;
+    written.iter().try_for_each(|it| it.check_holds("Megatron-Bridge", spec))?;
+    Ok(described)
+}
+
+/// A tensor that holds a 1, under the name `buffer` in each layer of the language tower.
+fn unit_buffers(weights: &Weights, buffer: &str) -> Result<Weights> {
+    let one = Tensor::from_values(main_dtype(weights), &[1], &[1.0])?;
+    let root = weights.first().map(|(embedding, _)| embedding.place.root);
+    let rules = weights.iter().map(|(rule, _)| rule);
+    let mut layers: Vec<_> =
+        rules.filter(|it| Some(it.place.root) == root && it.place.levels.len() == 1).collect();
+    layers.dedup_by_key(|rule| &rule.place);
+    let in_layer = |beside: &Rule| Rule {
+        stems: vec![buffer.into()],
+        leaf: "",
+        role: Role::Other,
+        ..beside.clone()
+    };
+    Ok(layers.into_iter().map(|rule| (in_layer(rule), one.clone())).collect())
+}
+
+pub(crate) fn framework_files(model: &Model) -> Result<FrameworkFiles> {
+    let Model { family, spec, weights, .. } = model;
+    let described = describe(family, spec, main_dtype(weights), model.hub_id.as_deref())?;
     let mut run = json!({
         "model": described,
         "checkpoint": {
@@ -71,6 +100,10 @@ pub(crate) fn framework_files(model: &Model) -> Result<FrameworkFiles> {
         common: torch_dist::common_state([]),
         files,
         states,
+        constants: family
+            .bridge
+            .unit_buffer
+            .map_or(Ok(Vec::new()), |it| unit_buffers(weights, it))?,
     })
 }
 

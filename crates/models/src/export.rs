@@ -9,16 +9,23 @@ use trainio_core::{Error, Progress, Result, Unit, choice};
 use trainio_store::{Fingerprint, Location};
 use trainio_tokenizer::Tokenizer;
 
-use crate::assets::{Assets, CONFIG, GENERATION_CONFIG, TOKEN_IDS};
-use crate::family::{FAMILIES, Family};
+use crate::assets::{Assets, CONFIG, GENERATION_CONFIG, PROCESSOR_FILES, TOKEN_IDS};
+use crate::choose_family::choose_family;
+use crate::family::{Family, text_config};
 use crate::files::{SmallFiles, existing};
-use crate::identify::{GivenConfig, configs_in, identify, resolve_vocab_size};
+use crate::hugging_face::spelling::Spelling;
+use crate::hugging_face::write::name_weights;
+use crate::identify::{GivenConfig, configs_in, identify};
 use crate::megatron::stored::Stored;
 use crate::nemo::adapter::{self, Updates};
 use crate::report::{Content, Layout, Remarks, Report, main_dtype, parse_dtype};
+use crate::rule::Rule;
 use crate::saved::Saved;
-use crate::spec::{self, Object, Spec, Stack, setting};
-use crate::{CONVERTER_VERSION, gather, hugging_face};
+use crate::settings::{self, Object, setting};
+use crate::spec::{Spec, Stack};
+use crate::tower::{self, mtp};
+use crate::vocabulary::resolve_vocab_size;
+use crate::{CONVERTER_VERSION, Mtp, gather, hugging_face, mtp_head};
 
 const DEFAULT_SHARD_SIZE: &str = "5GB";
 
@@ -55,6 +62,9 @@ pub struct ExportOptions {
     pub adapter: AdapterOutput,
     /// An adapter's base checkpoint, if it is no longer where it was in training.
     pub base: Option<Location>,
+    /// Whether a multi-token prediction head is kept, dropped, or copied from the model that
+    /// `config` names.
+    pub mtp: Mtp,
     /// The maximum size of one weights file, such as `5GB`.
     pub max_shard_size: Option<String>,
     /// Replaces what is there.
@@ -72,7 +82,7 @@ pub fn export(
         parse_size(options.max_shard_size.as_deref().unwrap_or(DEFAULT_SHARD_SIZE))?;
     let cache = Cache::standard();
     let _in_use = cache.as_ref().ok().map(|cache| cache.hold(source, progress)).transpose()?;
-    let ExportPlan { tensors, stem, files, content, remarks, sources, settings } =
+    let ExportPlan { tensors, stem, files, content, remarks, sources, copied, settings } =
         ExportPlan::new(source, options, progress)?;
 
     let inputs = (sources.iter().map(|(folder, _)| folder).chain([source]))
@@ -87,6 +97,7 @@ pub fn export(
     let (name, config) = (source.absolute()?.file_name(), files.fingerprint());
     let key = |progress: &dyn Progress| {
         let weights = sources.iter().map(|(_, stored)| stored.fingerprint(progress));
+        let weights = weights.chain(copied.iter().map(|it| it.fingerprint(progress)));
         let weights = weights.collect::<Result<Vec<Fingerprint>>>()?;
         Ok(Key::new(format!("{name} exported"))
             .with("source", json!({"weights": weights, "config_and_tokenizer": config}))
@@ -114,6 +125,8 @@ pub(crate) struct ExportPlan {
     pub content: Content,
     remarks: Remarks,
     sources: Vec<(Location, Stored)>,
+    /// The tensors that come from another model than the checkpoint's.
+    copied: Vec<Tensor>,
     /// The settings that affect the tensors and appear in no file of the result. They are part of
     /// the cache key.
     settings: Value,
@@ -128,6 +141,10 @@ impl ExportPlan {
         let (dtype, mut remarks) = (parse_dtype(options.dtype.as_deref())?, Remarks::default());
         let given =
             options.config.as_deref().map(|it| GivenConfig::read(it, progress)).transpose()?;
+        if options.mtp == Mtp::Copy && given.as_ref().is_none_or(|it| it.source.is_none()) {
+            return Err(Error::usage("`--mtp copy` needs the model that has the head")
+                .with_hint("pass `--config` with that model's folder or Hub name"));
+        }
         let saved = Saved::open(source, options.step, &mut remarks)?;
         let base = open_base(&saved, options, &mut remarks)?;
         let assets = choose_assets(
@@ -138,8 +155,14 @@ impl ExportPlan {
             (&mut remarks, progress),
         )?;
         let place = format!("`{}`", saved.folder);
-        Self::with_sources((saved, base), given.as_ref(), assets, (options, dtype), remarks)
-            .map_err(|error| error.at(place))
+        Self::with_sources(
+            (saved, base),
+            given.as_ref(),
+            assets,
+            (options, dtype),
+            (remarks, progress),
+        )
+        .map_err(|error| error.at(place))
     }
 
     fn with_sources(
@@ -147,42 +170,73 @@ impl ExportPlan {
         given: Option<&GivenConfig>,
         assets: Assets,
         (options, dtype): (&ExportOptions, Option<Dtype>),
-        mut remarks: Remarks,
+        (mut remarks, progress): (Remarks, &dyn Progress),
     ) -> Result<Self> {
         let (original, tokenizer) = (assets.files.object(CONFIG), assets.tokenizer(&mut remarks));
+        let (recorded, original_spec) = original.as_ref().and_then(read_original).unzip();
+        let (original_spec, mut files) = (original_spec.flatten(), assets.files);
+        let spelling = Spelling::take_from(&mut files);
+        if options.mtp != Mtp::Keep {
+            let dropped = base.as_mut().unwrap_or(&mut saved).stored.remove_all(mtp::KEYS);
+            remarks.leave_out("the checkpoint's MTP head", dropped);
+        }
         let whole = &base.as_ref().unwrap_or(&saved).stored;
-        let (mut spec, conventions) = identify(&saved, whole, given, &mut remarks)?;
+        let configs = (given, original_spec.as_ref());
+        let (mut spec, conventions) = identify(&saved, whole, configs, &mut remarks)?;
         let num_tokens = tokenizer.as_ref().map(|it| count_tokens(it, &saved, &mut remarks));
         let num_rows = resolve_vocab_size(
             &mut spec,
             (&saved, whole),
-            (original.as_ref(), num_tokens),
+            (original.as_ref().map(text_config).as_ref(), num_tokens),
             &mut remarks,
         )?;
-        let hinted = original.as_ref().and_then(|it| it.get("model_type")?.as_str());
-        let hinted = hinted.or_else(|| saved.context.as_ref()?.family_name());
-        let preferred = FAMILIES.into_iter().find(|family| Some(family.name) == hinted);
+        // Only our import reorders these rows, and only its result holds the original config.
+        let imported = saved.own_assets()?.files.object(CONFIG);
+        if let Some((_, Some(imported))) = imported.as_ref().and_then(read_original) {
+            spec.latent_attention.rope_interleave = imported.latent_attention.rope_interleave;
+        }
+        let recorded = recorded.or(saved.recorded_family());
+        let family = choose_family(&spec, recorded, &saved.families(), &mut remarks)?;
 
+        let rules = tower::rules(family, &spec, conventions);
         let mut updates = match &base {
-            Some(_) => read_adapter(&mut saved, &spec)?,
+            Some(_) => read_adapter(&mut saved, (&spec, &rules))?,
             None => Updates::new(),
         };
         let whole = &mut base.as_mut().unwrap_or(&mut saved).stored;
-        let mut weights = gather::take_weights(whole, &mut spec, num_rows, &mut remarks)?;
-        let family = Family::for_spec(&spec, preferred)?;
+        let mut weights =
+            gather::take_weights(whole, (family, &mut spec, rules), num_rows, &mut remarks)?;
+        let mut copied = Vec::new();
+        if let Some(model) =
+            given.and_then(|it| it.source.as_ref()).filter(|_| options.mtp == Mtp::Copy)
+        {
+            let head = mtp_head::copy_from(model, (family, &mut spec), &mut remarks, progress);
+            let head = head.map_err(|error| error.at("`--mtp copy`"))?;
+            copied.extend(head.iter().map(|(_, tensor)| tensor.clone()));
+            weights.extend(head);
+        } else if (options.mtp, spec.mtp_num_layers) == (Mtp::Keep, 0)
+            && original_spec.is_some_and(|it| had_mtp_head(family, &it, &spelling))
+        {
+            remarks.note(
+                "the original model has an MTP head and the checkpoint has none; `--mtp copy` takes \
+                 it from the model that `--config` names",
+            );
+        }
         remarks.note_approximations(&spec);
-        let settings = json!({
+        let mut settings = json!({
             "dtype": dtype.map(Dtype::name),
             "conventions": conventions,
             "adapter_scale": updates.first().map(|(_, update)| update.scale),
             "step": saved.stored.step,
         });
+        if spelling.is_known() {
+            settings["spelling"] = json!(spelling);
+        }
 
-        let mut files = assets.files;
         let as_peft = options.adapter == AdapterOutput::Peft;
         let (tensors, stem, layout) = if as_peft {
-            gather::convert_updates(&mut updates, (&spec, conventions), dtype, &remarks)?;
-            let base_name = original.as_ref().and_then(|it| spec::given(it, "_name_or_path"));
+            gather::cast_updates(&mut updates, dtype, &remarks)?;
+            let base_name = original.as_ref().and_then(|it| settings::given(it, "_name_or_path"));
             let (tensors, config) = adapter::for_peft(&updates, (family, &spec), base_name)?;
             if base_name.is_none() {
                 remarks.note("the base has no Hub name; export it too, and give it to `PeftModel.from_pretrained`");
@@ -191,22 +245,13 @@ impl ExportPlan {
             files.add_json("adapter_config.json", config);
             (tensors, "adapter_model", Layout::Peft)
         } else {
-            let model = (family, &spec, conventions);
+            let model = (family, &spec);
             gather::convert_weights(&mut weights, &updates, model, dtype, &mut remarks)?;
             let token_ids = Assets::token_ids(tokenizer.as_ref());
-            let config = write_config((family, &spec), main_dtype(&weights), original, token_ids);
-            if spec.stack == Stack::Decoder && !files.0.contains_key(GENERATION_CONFIG) {
-                let ids = TOKEN_IDS
-                    .iter()
-                    .filter_map(|&key| Some((key.into(), spec::given(&config, key)?.clone())));
-                files.add_json(GENERATION_CONFIG, ids.collect::<Object>());
-                remarks.note(
-                    "the source has no generation config, so the new one has only token ids; \
-                     `--config` takes one from a model",
-                );
-            }
-            files.add_json(CONFIG, config);
-            (hugging_face::name_weights(&weights, (family, &spec))?, "model", Layout::HuggingFace)
+            let config =
+                hugging_face::config::write(model, main_dtype(&weights), original, token_ids);
+            add_configs(&mut files, config, &spec, &mut remarks);
+            (name_weights(&weights, model, &spelling)?, "model", Layout::HuggingFace)
         };
         let mut content = Content::new(family.name, (saved.layout, layout), &weights);
         (content.step, content.padded_vocab_size) = (saved.stored.step, num_rows);
@@ -216,7 +261,7 @@ impl ExportPlan {
         }
         let sources =
             [Some(saved), base].into_iter().flatten().map(|it| (it.folder, it.stored)).collect();
-        Ok(Self { tensors, stem, files, content, remarks, sources, settings })
+        Ok(Self { tensors, stem, files, content, remarks, sources, copied, settings })
     }
 }
 
@@ -240,14 +285,14 @@ fn open_base(
     Saved::open(&base, None, remarks).map(Some).map_err(|error| error.at("the adapter's base"))
 }
 
-fn read_adapter(saved: &mut Saved, spec: &Spec) -> Result<Updates> {
+fn read_adapter(saved: &mut Saved, model: (&Spec, &[Rule])) -> Result<Updates> {
     let context = saved.context.as_ref();
     let transform = context.and_then(|it| it.transform.as_ref()).ok_or_else(|| {
         Error::bad_input("it is an adapter, and no context gives its `dim` and `alpha`")
             .with_hint("keep NeMo's `context` folder beside `weights`")
     })?;
     let size = context.map(|it| setting(&it.config, "tensor_model_parallel_size")).transpose()?;
-    adapter::read(&mut saved.stored, spec, transform, size.flatten().unwrap_or(1))
+    adapter::read(&mut saved.stored, model, transform, size.flatten().unwrap_or(1))
 }
 
 /// Chooses the tokenizer and configs. In order of precedence, they come from the options, from
@@ -302,48 +347,37 @@ fn count_tokens(tokenizer: &Tokenizer, saved: &Saved, remarks: &mut Remarks) -> 
     u64::from(tokenizer.vocab_size()) + added.len() as u64
 }
 
-/// Returns `config` with the values from `original`, if both describe the same model. This keeps
-/// the original form of a setting that has several: GPT-2's `n_inner` may be null or four times the
-/// hidden size.
-fn with_original_values(original: &Object, config: &Object, family: &Family) -> Option<Object> {
-    let mut respelled = config.clone();
-    for (key, value) in respelled.iter_mut().filter(|(key, _)| family.covers_key(key)) {
-        if let Some(own) = original.get(key) {
-            *value = own.clone();
-        }
-    }
-    let spec = family.read_config(config).ok()?;
-    let is_same = |other: &Object| family.read_config(other).is_ok_and(|it| it == spec);
-    (is_same(original) && is_same(&respelled)).then_some(respelled)
+/// The family of a Hugging Face config, and its model, if both are known.
+fn read_original(config: &Object) -> Option<(&'static Family, Option<Spec>)> {
+    let family = Family::named(config.get("model_type")?.as_str()?)?;
+    Some((family, family.read_config(config).ok()))
 }
 
-/// Builds `config.json` from the family's keys, plus the keys of the original config that do not
-/// describe the architecture.
-fn write_config(
-    (family, spec): (&Family, &Spec),
-    dtype: Dtype,
-    original: Option<Object>,
-    token_ids: Object,
-) -> Object {
-    const OUTDATED: [&str; 4] =
-        ["transformers_version", "_name_or_path", "quantization_config", "auto_map"];
-    let mut config = family.write_config(spec);
-    if let Some(respelled) =
-        original.as_ref().and_then(|it| with_original_values(it, &config, family))
-    {
-        config = respelled;
+/// Whether the model from which training started has an MTP head. Its tensors' names say that
+/// better than its config, which may announce a head that the files lack.
+fn had_mtp_head(family: &Family, original: &Spec, spelling: &Spelling) -> bool {
+    (family.mtp)(original, 0).is_some_and(|first| match spelling.is_known() {
+        true => spelling.has(&format!("{}.weight", first.projection)),
+        false => original.mtp_num_layers > 0,
+    })
+}
+
+/// Adds `config.json`, and the other files of a whole model if the source has none.
+fn add_configs(files: &mut SmallFiles, config: Object, spec: &Spec, remarks: &mut Remarks) {
+    if spec.stack == Stack::Decoder && !files.0.contains_key(GENERATION_CONFIG) {
+        let text = text_config(&config);
+        let ids = TOKEN_IDS
+            .iter()
+            .filter_map(|&key| Some((key.into(), settings::given(&text, key)?.clone())));
+        files.add_json(GENERATION_CONFIG, ids.collect::<Object>());
+        remarks.note(
+            "the source has no generation config, so the new one has only token ids; \
+             `--config` takes one from a model",
+        );
     }
-    // transformers 4 reads only `torch_dtype`, so both keys are written.
-    config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.name().into())));
-    let is_kept =
-        |key: &str| !OUTDATED.contains(&key) && !FAMILIES.iter().any(|it| it.covers_key(key));
-    let is_token = |value: &Value| value.as_u64().is_none_or(|id| id < spec.vocab_size);
-    let token_ids =
-        token_ids.into_iter().map(|(key, id)| (key, if is_token(&id) { id } else { Value::Null }));
-    for (key, value) in
-        original.into_iter().flatten().filter(|(key, _)| is_kept(key)).chain(token_ids)
-    {
-        config.entry(key).or_insert(value);
+    if spec.vision.is_some() && !PROCESSOR_FILES.iter().any(|it| files.0.contains_key(*it)) {
+        remarks
+            .note("the source has no processor for its images; `--config` takes one from a model");
     }
-    config
+    files.add_json(CONFIG, config);
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 use trainio_core::{Error, Result};
 use trainio_store::{Fingerprint, Hasher, Location, Staged, publish};
 
-use crate::spec::Object;
+use crate::settings::Object;
 use crate::yaml;
 
 /// The size limit of a config. It is far above any real one, and far below a weights file that

@@ -1,119 +1,106 @@
-//! Collects a checkpoint's tensors, checks them against its config, and undoes Megatron's storage
-//! conventions.
+//! Collects a checkpoint's tensors, checks them against its config, and undoes their rules' steps.
 
 use trainio_checkpoint::{Dtype, Tensor};
 use trainio_core::Result;
+use trainio_core::display::counted;
 
 use crate::family::Family;
-use crate::fuse::to_rotary_halves;
-use crate::hugging_face::{missing, name_weights};
-use crate::megatron::config::Conventions;
 use crate::megatron::stored::Stored;
-use crate::megatron::torch_dist::SlotAddress;
 use crate::nemo::adapter::Updates;
-use crate::parts::{Part, Slot, Weights, head_bias, slots};
 use crate::report::{Remarks, main_dtype};
+use crate::rule::{Role, Rule, Steps, Weights, check_tensor};
 use crate::spec::{Spec, Stack};
+use crate::tower::{self, language};
 
-/// Takes the tensor of each slot, and trims the vocabulary padding from those with `num_rows`
+/// Takes the tensor of each rule, and trims the vocabulary padding from those with `num_rows`
 /// embedding rows. Fails if any tensor is left over.
 pub(crate) fn take_weights(
     stored: &mut Stored,
-    spec: &mut Spec,
+    (family, spec, rules): (&Family, &mut Spec, Vec<Rule>),
     num_rows: u64,
     remarks: &mut Remarks,
 ) -> Result<Weights> {
     if spec.share_embeddings_and_output_weights {
         stored.drop_tied_head()?;
     }
+    family.bridge.unit_buffer.into_iter().try_for_each(|name| stored.drop_unit_buffer(name))?;
     let mut weights = Vec::new();
-    for slot in slots(spec) {
-        let (key, tensor) = stored.take(&slot, spec, slot.kind())?.ok_or_else(|| {
-            let prefix = SlotAddress::of(&slot, spec, false, false).prefix;
-            missing(&format!("{prefix}{}{}", slot.stems(spec)[0], slot.kind()))
-        })?;
-        let mut shape = slot.shape.clone();
-        if slot.part.has_vocabulary_rows() {
+    for rule in rules {
+        let (key, tensor) = stored.take_whole(&rule)?;
+        let mut shape = rule.shape.clone();
+        if rule.role == Role::Vocabulary {
             shape[0] = num_rows;
         }
-        Slot::check(&key, &tensor, &shape)?;
-        let tensor = tensor.narrow(0, 0, slot.shape[0])?;
-        weights.push((slot, tensor));
+        check_tensor(&key, &tensor, &shape)?;
+        let tensor = tensor.narrow(0, 0, rule.shape[0])?;
+        weights.push((rule, tensor));
     }
-    let is_bert = spec.stack != Stack::Decoder;
-    if is_bert && !spec.add_lm_head {
-        let unused = stored.take(&head_bias(spec), spec, "bias")?;
-        remarks.leave_out("a bias that has no head", unused.into_iter().map(|it| it.0).collect());
+    let is_encoder = spec.stack != Stack::Decoder;
+    if is_encoder && !spec.add_lm_head {
+        for rule in tower::some_rules(family, spec, language::add_head_bias) {
+            let unused = stored.take(&rule, rule.leaf)?.map(|(key, _)| key);
+            remarks.leave_out("a bias that has no head", Vec::from_iter(unused));
+        }
     }
     stored.check_all_taken()?;
 
-    if is_bert && spec.num_tokentypes == 0 {
+    if is_encoder && spec.num_tokentypes == 0 {
         spec.num_tokentypes = 2;
         remarks.note("the model has no token types, which transformers needs, so they are zeros");
-        for slot in slots(spec).into_iter().filter(|slot| slot.part == Part::TokenTypes) {
-            let zeros = Tensor::zeros(main_dtype(&weights), &slot.shape)?;
-            weights.push((slot, zeros));
+        for rule in tower::some_rules(family, spec, language::add_token_types) {
+            let zeros = Tensor::zeros(main_dtype(&weights), &rule.shape)?;
+            weights.push((rule, zeros));
         }
     }
     Ok(weights)
 }
 
-/// Casts, merges the adapter, and undoes the conventions that transformers does not have.
+/// Merges the adapter, undoes each rule's steps, and casts.
 pub(crate) fn convert_weights(
     weights: &mut Weights,
     updates: &Updates,
-    (family, spec, conventions): (&Family, &Spec, Conventions),
+    (family, spec): (&Family, &Spec),
     dtype: Option<Dtype>,
     remarks: &mut Remarks,
 ) -> Result<()> {
-    let rule = match dtype {
-        Some(to) => {
-            let named = name_weights(weights, (family, spec))?;
-            Some(remarks.plan_cast(to, &family.write_config(spec), &named))
-        }
-        None => None,
-    };
-    // Both lists follow the order of the slots.
-    let mut updates = updates.iter().peekable();
-    for (slot, tensor) in weights {
-        // The modules that Megatron fuses into one tensor have one type.
-        let name = format!("{}.{}", family.modules(slot)[0], slot.kind());
-        let to = rule.as_ref().map_or(tensor.dtype(), |it| it.dtype_of(&name, tensor.dtype()));
+    let cast = dtype.map(|to| {
+        let by_name = weights.iter().flat_map(|(rule, tensor)| {
+            rule.source_shapes().into_iter().map(|(name, _)| (name.to_owned(), tensor.clone()))
+        });
+        remarks.plan_cast(to, &family.write_config(spec), &by_name.collect::<Vec<_>>())
+    });
+    // Both lists follow the order of the rules.
+    let (mut updates, mut steps) = (updates.iter().peekable(), Steps::default());
+    for (rule, tensor) in weights {
+        // The projections that Megatron joins in one tensor have one type.
+        let to = cast
+            .as_ref()
+            .map_or(tensor.dtype(), |it| it.dtype_of(&rule.sources[0].0, tensor.dtype()));
         let mut exact = tensor.clone();
-        if let Some((_, update)) = updates.next_if(|(own, _)| own == slot) {
+        if let Some((_, update)) = updates.next_if(|(own, _)| own == rule) {
             exact = update.merge_as(&exact, to, &remarks.num_overflows)?;
         }
-        if conventions.zero_centered_gamma && slot.part.is_norm() && !slot.is_bias {
-            let gains: Vec<f64> = exact.values()?.iter().map(|weight| 1.0 + weight).collect();
-            exact = Tensor::from_values(to, &slot.shape, &gains)?;
-            remarks.note(match to.size() {
-                2 => format!("added 1 to the zero-centred norm weights, rounding to {to}; `--dtype fp32` keeps more"),
-                _ => "added 1 to the zero-centred norm weights".into(),
-            });
-        }
-        if conventions.rotary_interleaved {
-            exact = to_rotary_halves(slot, spec, &exact)?;
-            remarks.note("reordered queries and keys from interleaved rotary pairs");
-        }
-        *tensor = remarks.cast(&exact, Some(to))?;
+        *tensor = remarks.cast(&steps.backward(&rule.steps, exact, to)?, Some(to))?;
+    }
+    if steps.num_rounded > 0 {
+        let remedy = if dtype == Some(Dtype::F32) { "" } else { "; `--dtype fp32` keeps the most" };
+        remarks.note(format!(
+            "the two sides differ by 1 in how they store some norms, and adding it rounded {}{remedy}",
+            counted(steps.num_rounded, "value")
+        ));
     }
     Ok(())
 }
 
-/// Like [`convert_weights`], for an adapter that is exported without merging.
-pub(crate) fn convert_updates(
+/// Casts an adapter that is exported without merging.
+pub(crate) fn cast_updates(
     updates: &mut Updates,
-    (spec, conventions): (&Spec, Conventions),
-    dtype: Option<Dtype>,
+    to: Option<Dtype>,
     remarks: &Remarks,
 ) -> Result<()> {
-    for (slot, update) in updates {
-        update.a = remarks.cast(&update.a, dtype)?;
-        for rows in std::iter::once(&mut update.b).chain(&mut update.magnitude) {
-            if conventions.rotary_interleaved {
-                *rows = to_rotary_halves(slot, spec, rows)?;
-            }
-            *rows = remarks.cast(rows, dtype)?;
+    for (_, update) in updates {
+        for tensor in [&mut update.a, &mut update.b].into_iter().chain(&mut update.magnitude) {
+            *tensor = remarks.cast(tensor, to)?;
         }
     }
     Ok(())

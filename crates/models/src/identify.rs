@@ -1,23 +1,28 @@
 //! Works out a checkpoint's architecture from its saved config, from `--config` and from its
 //! tensors.
 
-use serde_json::Value;
-use trainio_core::display::{grouped, names};
+use trainio_checkpoint::Dtype;
+use trainio_core::display::names;
 use trainio_core::{Error, ErrorKind, Progress, Result};
 use trainio_store::hub;
 
 use crate::assets::{Assets, CONFIG};
-use crate::family::Family;
+use crate::block::{self, experts};
+use crate::family::{FAMILIES, Family};
 use crate::files::{existing_path, read_object};
-use crate::megatron::config::{self, Conventions};
+use crate::hugging_face::spelling::Spelling;
+use crate::megatron::config::{self, Config};
 use crate::megatron::run_config::RunConfig;
 use crate::megatron::stored::Stored;
 use crate::model_source::ModelSource;
 use crate::report::Remarks;
+use crate::rule::{Conventions, Numbering};
 use crate::saved::Saved;
-use crate::spec::{Object, Positions, RopeScaling, Spec, Stack, given, setting};
+use crate::settings::setting;
+use crate::spec::{Spec, Stack};
+use crate::tower::mtp;
+use crate::vocabulary::would_cut_tokens;
 
-const EMBEDDING: &str = "embedding.word_embeddings.weight";
 /// The fields for which NeMo's config classes have their own defaults. `io.json` has such a field
 /// only if the user set it explicitly.
 const CLASS_DEFAULTS: [&str; 14] = [
@@ -40,17 +45,22 @@ const CLASS_DEFAULTS: [&str; 14] = [
 /// The config that the user passed with `--config`.
 pub(crate) struct GivenConfig {
     spec: Spec,
-    conventions: Option<Conventions>,
+    conventions: Conventions,
+    /// Whether it has megatron-core's fields, which state the conventions. Otherwise they are those
+    /// of an import.
+    is_megatron: bool,
     /// The `config.json` and the tokenizer, if `--config` names a Hugging Face model.
     pub assets: Assets,
+    /// That model, unless `--config` names a single file.
+    pub source: Option<ModelSource>,
 }
 
 impl GivenConfig {
     /// Reads a Hugging Face model's config, or a file with megatron-core's fields.
     pub(crate) fn read(name: &str, progress: &dyn Progress) -> Result<Self> {
         let local = existing_path(name)?;
-        let (config, mut assets) = match &local {
-            Some(file) if !file.try_is_folder()? => (read_object(file)?, Assets::default()),
+        let (config, source) = match &local {
+            Some(file) if !file.try_is_folder()? => (read_object(file)?, None),
             _ => {
                 let is_bare_name =
                     local.is_none() && !name.contains(':') && !name.ends_with(".json");
@@ -58,20 +68,29 @@ impl GivenConfig {
                     .filter(|_| is_bare_name)
                     .map(|_| format!("hf://{name}"));
                 let source = ModelSource::find(on_hub.as_deref().unwrap_or(name), progress)?;
-                (source.config(progress)?, Assets::in_folder(&source.fetch_assets(progress)?)?)
+                (source.config(progress)?, Some(source))
             }
         };
+        let folder = source.as_ref().map(|it| it.fetch_assets(progress)).transpose()?;
+        let mut assets = folder.as_ref().map_or(Ok(Assets::default()), Assets::in_folder)?;
         let in_option = |error: Error| error.at("`--config`");
         if config.contains_key("model_type") {
-            let spec =
-                Family::of(&config).and_then(|it| it.read_config(&config)).map_err(in_option)?;
+            let family = Family::of(&config).map_err(in_option)?;
+            let spec = family.read_config(&config).map_err(in_option)?;
             assets.files.add_json(CONFIG, config);
-            return Ok(Self { spec, conventions: None, assets });
+            let folder = folder.filter(|_| family.follows_original);
+            if let Some(spelling) = folder.as_ref().and_then(Spelling::in_folder) {
+                spelling.record(&mut assets.files);
+            }
+            let zero_centered_gamma = family.tensors.zero_centered_gamma;
+            let conventions = Conventions { zero_centered_gamma, ..Conventions::default() };
+            return Ok(Self { spec, conventions, is_megatron: false, assets, source });
         }
         let of_run = RunConfig::new(&config).and_then(|it| it.model_config()).map_err(in_option)?;
-        let section = of_run.or(setting(&config, "config")?);
-        let (spec, conventions) = config::read(&section.unwrap_or(config)).map_err(in_option)?;
-        Ok(Self { spec, conventions: Some(conventions), assets })
+        let section = setting(&config, "config")?.unwrap_or(config);
+        let (spec, conventions) =
+            of_run.unwrap_or(Config::plain(section)).read().map_err(in_option)?;
+        Ok(Self { spec, conventions, is_megatron: true, assets, source })
     }
 }
 
@@ -98,7 +117,9 @@ pub(crate) fn configs_in(
     }
     let has_sizes = |spec: &Spec| {
         saved.number("hidden_size") == Some(spec.hidden_size)
-            && saved.number("num_layers") == Some(spec.num_layers)
+            && [spec.num_layers, spec.blocks.len() as u64]
+                .map(Some)
+                .contains(&saved.number("num_layers"))
     };
     match GivenConfig::read(name, progress) {
         Ok(beside) if has_sizes(&beside.spec) => Ok(beside.assets),
@@ -110,24 +131,26 @@ pub(crate) fn configs_in(
 }
 
 /// Returns the architecture of the model in a checkpoint. Its `vocab_size` is 0 if no config gives
-/// a reliable one.
+/// a reliable one. `original` is the model from which training started, if that is known.
 pub(crate) fn identify(
     saved: &Saved,
     stored: &Stored,
-    given: Option<&GivenConfig>,
+    (given, original): (Option<&GivenConfig>, Option<&Spec>),
     remarks: &mut Remarks,
 ) -> Result<(Spec, Conventions)> {
     let (mut spec, conventions) = match (complete_config(saved, given)?, given) {
-        (Some(config), _) => config::read(&config)?,
+        (Some(config), _) => config.read()?,
         (None, Some(given)) => {
-            if given.conventions.is_none() {
+            if !given.is_megatron {
                 remarks.note(
                     "the checkpoint has no config of its own, so `--config` is trusted for what \
-                     shapes cannot show; rotary is taken as not interleaved, and norms as not \
-                     zero-centred",
+                     shapes cannot show; rotary is taken as not interleaved, and norms as stored \
+                     the way that transformers stores them",
                 );
             }
-            (given.spec.clone(), given.conventions.unwrap_or_default())
+            let is_hybrid = stored.mentions("decoder.final_norm.");
+            let numbering = if is_hybrid { Numbering::Blocks } else { Numbering::Layers };
+            (given.spec.clone(), Conventions { numbering, ..given.conventions })
         }
         (None, None) => {
             return Err(Error::bad_input(
@@ -138,10 +161,16 @@ pub(crate) fn identify(
             ));
         }
     };
-    infer_from_tensors(&mut spec, stored);
+    spec = infer_from_tensors(spec, stored)?;
+    check_legacy_format(&spec, stored)?;
+    approximate_post_norms(&mut spec, remarks)?;
+    // A run on short sequences computed the same with and without the scaling of queries.
+    let of_original = original.and_then(|it| it.attention.query_scaling);
+    let scaling = &mut spec.attention.query_scaling;
+    *scaling = scaling.or(of_original.filter(|it| spec.seq_length <= it.length));
     for key in ["moe_expert_capacity_factor", "moe_expert_rank_capacity_factor"] {
-        let capacity = saved.config.as_ref().and_then(|it| it.get(key));
-        if spec.num_moe_experts > 0 && capacity.is_some_and(|it| !it.is_null()) {
+        let capacity = saved.config.as_ref().and_then(|it| it.fields.get(key));
+        if spec.has(&experts::BLOCK) && capacity.is_some_and(|it| !it.is_null()) {
             remarks
                 .note(format!("`{key}` drops tokens at full experts, and transformers drops none"));
         }
@@ -155,9 +184,9 @@ pub(crate) fn identify(
     }
     let Some(given) = given else { return Ok((spec, conventions)) };
 
-    let mut expected = given.spec.clone();
-    infer_from_tensors(&mut expected, stored);
-    if given.conventions.is_none() {
+    let mut expected = infer_from_tensors(given.spec.clone(), stored)?;
+    approximate_post_norms(&mut expected, remarks)?;
+    if !given.is_megatron {
         expected.stack = given.spec.stack;
     }
     let conflicts = spec.differences(&Spec { vocab_size: spec.vocab_size, ..expected });
@@ -165,7 +194,9 @@ pub(crate) fn identify(
         .iter()
         .map(|(name, saved, given)| format!("`{name}` is {saved} there and {given} in `--config`"))
         .collect();
-    if given.conventions.is_some_and(|it| it != conventions) {
+    if given.is_megatron
+        && (Conventions { numbering: conventions.numbering, ..given.conventions }) != conventions
+    {
         conflicts.push("`rotary_interleaved` or `layernorm_zero_centered_gamma` differs".into());
     }
     let asked = given.spec.vocab_size;
@@ -188,9 +219,10 @@ pub(crate) fn identify(
 }
 
 /// The saved config. `--config` fills the gaps of an `io.json` that has no `model.yaml` beside it.
-fn complete_config(saved: &Saved, given: Option<&GivenConfig>) -> Result<Option<Object>> {
+fn complete_config(saved: &Saved, given: Option<&GivenConfig>) -> Result<Option<Config>> {
     let Some(own) = saved.config.clone() else { return Ok(None) };
-    let missing: Vec<_> = CLASS_DEFAULTS.iter().filter(|key| !own.contains_key(**key)).collect();
+    let missing: Vec<_> =
+        CLASS_DEFAULTS.iter().filter(|key| !own.fields.contains_key(**key)).collect();
     if missing.is_empty() || saved.context.as_ref().is_none_or(|context| context.has_defaults) {
         return Ok(Some(own));
     }
@@ -201,16 +233,16 @@ fn complete_config(saved: &Saved, given: Option<&GivenConfig>) -> Result<Option<
         ))
         .with_hint("pass `--config` with the model's Hugging Face config, folder or Hub name")
     })?;
-    let mut config = config::write(&given.spec, trainio_checkpoint::Dtype::F32, "openai_gelu");
-    config.extend(config::write_newer_fields(&given.spec));
-    config.extend(own);
-    Ok(Some(config))
+    let mut fields = config::write(&given.spec, Conventions::default(), Dtype::F32, "openai_gelu")?;
+    config::write_newer_fields(&given.spec, &mut fields)?;
+    fields.extend(own.fields);
+    Ok(Some(Config { fields, ..own }))
 }
 
-/// Sets the fields that only the tensors reveal: whether the model is a BERT, its output heads and
-/// its number of token types.
-fn infer_from_tensors(spec: &mut Spec, stored: &Stored) {
-    spec.stack = match (stored.mentions("encoder.layers."), stored.mentions("initial_layernorm.")) {
+/// Sets the fields that only the tensors reveal: whether the model is a BERT, its heads and its
+/// number of token types.
+fn infer_from_tensors(mut spec: Spec, stored: &Stored) -> Result<Spec> {
+    spec.stack = match (stored.has_any("encoder.layers."), stored.mentions("initial_layernorm.")) {
         (false, _) => Stack::Decoder,
         (true, false) => Stack::PreNormEncoder,
         (true, true) => Stack::PostNormEncoder,
@@ -220,101 +252,41 @@ fn infer_from_tensors(spec: &mut Spec, stored: &Stored) {
         ["pooler.", "lm_head.", "binary_head."].map(|head| is_bert && stored.mentions(head));
     spec.num_tokentypes =
         stored.num_rows("embedding.tokentype_embeddings.weight", false).unwrap_or(0);
+    let has_layer = |index: &u64| stored.has_any(&format!("{}{index}.", mtp::KEYS));
+    spec.mtp_num_layers = (0..).take_while(has_layer).count() as u64;
+    for (tower, _) in FAMILIES.iter().filter_map(|family| family.vision) {
+        tower.find_unused_module(&mut spec, |name| stored.mentions(name));
+    }
+    spec.normalized()
 }
 
-/// Megatron pads the vocabulary to a multiple of the product of these two.
-fn padding_factors(saved: &Saved) -> [u64; 2] {
-    ["make_vocab_size_divisible_by", "tensor_model_parallel_size"]
-        .map(|key| saved.number(key).unwrap_or(1))
+fn check_legacy_format(spec: &Spec, stored: &Stored) -> Result<()> {
+    let is_plain = block::all(&spec.blocks).all(|it| it.has_legacy_format)
+        && spec.has_pairs()
+        && spec.mtp_num_layers == 0;
+    if is_plain || !stored.is_legacy {
+        return Ok(());
+    }
+    Err(Error::unsupported(
+        "it is in Megatron's legacy format, which is read only for layers of attention and MLPs or \
+         experts, with no MTP head",
+    )
+    .with_hint("have Megatron save it with --ckpt-format torch_dist"))
 }
 
-/// Whether cutting the embedding to `size` rows would drop real tokens. That is so if the later
-/// rows are not all zeros, and Megatron's padding cannot explain their number.
-fn would_cut_tokens(size: u64, (saved, stored): (&Saved, &Stored)) -> Result<bool> {
-    const LARGEST_POWER: u32 = 13; // 128 rows for each of 64 ranks.
-    let num_rows = stored.num_rows(EMBEDDING, true).unwrap_or(0);
-    let [divisor, num_ranks] = padding_factors(saved);
-    let is_next_multiple =
-        |power: u32| size.checked_next_multiple_of(1_u64 << power) == Some(num_rows);
-    // Megatron's tokenizers may add a few tokens before padding, which can add a whole extra block
-    // of rows.
-    let is_padded = num_rows.saturating_sub(size) <= divisor.max(128).saturating_mul(num_ranks)
-        || (0..=LARGEST_POWER).any(is_next_multiple);
-    Ok(size < num_rows && !is_padded && !stored.are_rows_zero(EMBEDDING, size..num_rows)?)
-}
-
-/// Sets `spec.vocab_size` to the size without padding, and returns the number of stored rows.
-///
-/// Megatron's configs often have only the padded size, or none. `original` is the Hugging Face
-/// config that an import left beside the tokenizer. Its size is used if it is consistent with the
-/// checkpoint's padded size.
-pub(crate) fn resolve_vocab_size(
-    spec: &mut Spec,
-    (saved, stored): (&Saved, &Stored),
-    (original, num_tokens): (Option<&Object>, Option<u64>),
-    remarks: &mut Remarks,
-) -> Result<u64> {
-    let num_rows =
-        stored.num_rows(EMBEDDING, true).ok_or_else(|| crate::hugging_face::missing(EMBEDDING))?;
-    let stated = Some(spec.vocab_size).filter(|size| *size > 0);
-    let number = |key| original.and_then(|it| given(it, key)).and_then(Value::as_u64);
-    let [divisor, num_ranks] = padding_factors(saved);
-    let first = match (number("vocab_size").filter(|it| (1..=num_rows).contains(it)), stated) {
-        (Some(size), None) => (!would_cut_tokens(size, (saved, stored))?).then_some(size),
-        (Some(size), Some(stated)) => {
-            let by_import = Spec { vocab_size: size, ..spec.clone() }.padded_vocab_size();
-            let by_run = size.checked_next_multiple_of(divisor.saturating_mul(num_ranks));
-            (stated == size || stated == by_import || Some(stated) == by_run).then_some(size)
-        }
-        (None, _) => None,
-    };
-    if spec.position_embedding_type == Positions::Rope {
-        // Training on shorter sequences does not shorten what the model can take.
-        spec.seq_length = spec.seq_length.max(number("max_position_embeddings").unwrap_or(0));
+/// transformers has one epsilon for all norms. Bridge's own layer may have used another in the norms
+/// after each block, and no setting of Bridge changes that, so a small one is only noted.
+fn approximate_post_norms(spec: &mut Spec, remarks: &mut Remarks) -> Result<()> {
+    let usual = spec.layernorm_epsilon;
+    let Some(epsilon) = spec.post_norm_epsilon.filter(|it| *it != usual) else { return Ok(()) };
+    let difference = format!(
+        "Bridge's layer ran the norms after each block with an epsilon of {epsilon:e}, and \
+         transformers runs all with `rms_norm_eps`, which is {usual:e}"
+    );
+    if usual > epsilon {
+        return Err(Error::unsupported(difference));
     }
-    if let Some(RopeScaling::Llama3 { factor, original_max_position_embeddings: short, .. }) =
-        spec.rope_scaling
-        && spec.seq_length <= short
-        && original.is_none()
-    {
-        // transformers warns unless the maximum length exceeds the length before RoPE scaling.
-        spec.seq_length = (factor * short as f64) as u64;
-        remarks.note(format!("the length is {}, what RoPE is scaled to", grouped(spec.seq_length)));
-    }
-    let size = match (first.or(stated), num_tokens) {
-        (None, Some(size)) if size <= num_rows && !would_cut_tokens(size, (saved, stored))? => {
-            Some(size)
-        }
-        (of_config, _) => of_config,
-    };
-    spec.vocab_size = match size {
-        Some(size) if size > num_rows => {
-            return Err(Error::bad_input(format!(
-                "the config disagrees with the weights: it has {size} tokens, and `{EMBEDDING}` {num_rows} rows"
-            ))
-            .with_hint("check that the config is this model's own"));
-        }
-        Some(size) => size,
-        None => {
-            remarks.note(
-                "nothing says how many embedding rows are padding, so all are kept; `--config` with \
-                 the original model gives the true size",
-            );
-            num_rows
-        }
-    };
-    // Tokens that were added after the import may have been trained in what was padding.
-    let in_use = num_tokens.unwrap_or(0).min(num_rows);
-    if in_use > spec.vocab_size && !stored.are_rows_zero(EMBEDDING, spec.vocab_size..in_use)? {
-        spec.vocab_size = in_use;
-    }
-    if let Some(num_tokens) = num_tokens.filter(|it| *it > spec.vocab_size) {
-        let (tokens, rows) = (grouped(num_tokens), grouped(spec.vocab_size));
-        remarks.note(format!("the tokenizer has {tokens} tokens, and the model only {rows}"));
-    }
-    if num_rows > spec.vocab_size {
-        let (from, to) = (grouped(num_rows), grouped(spec.vocab_size));
-        remarks.note(format!("trimmed the vocabulary's padding, from {from} rows to {to}"));
-    }
-    Ok(num_rows)
+    remarks.note(format!("{difference}, so logits differ slightly"));
+    spec.post_norm_epsilon = Some(usual);
+    Ok(())
 }

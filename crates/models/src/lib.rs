@@ -1,9 +1,10 @@
 //! Converts models between Hugging Face and NeMo, Megatron-Bridge and Megatron, without
 //! instantiating them.
 //!
-//! A config from either side is read into one framework-neutral description of the model. That
-//! description says which tensors there must be, and a family's table gives them their Hugging Face
-//! names. Tensors are read lazily, so memory use does not grow with the size of the model.
+//! A config from either side is read into one framework-neutral description: towers of layers of
+//! blocks. Each block yields rules, which say which tensors there must be and how the two sides
+//! name and arrange them. Tensors are read lazily, so memory use does not grow with the size of the
+//! model.
 //!
 //! ```no_run
 //! use trainio_models::{ExportOptions, ImportOptions, export, import};
@@ -17,11 +18,13 @@
 //! ```
 
 mod assets;
+mod block;
 mod bridge;
+mod choose_family;
 mod export;
 mod family;
 mod files;
-mod fuse;
+mod framework;
 mod gather;
 mod hugging_face;
 mod identify;
@@ -29,16 +32,23 @@ mod import;
 mod megatron;
 mod model;
 mod model_source;
+mod mtp_head;
 mod nemo;
-mod parts;
+mod positions;
 mod report;
+mod rule;
 mod saved;
+mod settings;
 mod spec;
 mod steps;
+mod tower;
+mod vocabulary;
 mod yaml;
 
 pub use export::{AdapterOutput, ExportOptions, export};
-pub use import::{Framework, ImportOptions, import};
+pub use framework::Framework;
+pub use import::{ImportOptions, import};
+pub use mtp_head::Mtp;
 pub use report::{Content, Layout, Report};
 use trainio_core::{Progress, Result};
 use trainio_store::Location;
@@ -80,6 +90,6 @@ pub fn family_of(source: &str, progress: &dyn Progress) -> Result<String> {
                 .content
                 .family)
         }
-        model => Ok(spec::setting(&model.config(progress)?, "model_type")?.unwrap_or_default()),
+        model => Ok(settings::setting(&model.config(progress)?, "model_type")?.unwrap_or_default()),
     }
 }

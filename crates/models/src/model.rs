@@ -5,7 +5,7 @@ use trainio_checkpoint::Node;
 use crate::assets::Assets;
 use crate::family::Family;
 use crate::files::SmallFiles;
-use crate::parts::Weights;
+use crate::rule::Weights;
 use crate::spec::Spec;
 
 /// A model whose weights are in Megatron's layout, ready to be written for any framework.
@@ -29,4 +29,6 @@ pub(crate) struct FrameworkFiles {
     pub files: SmallFiles,
     /// Small files to write in torch's format, such as Bridge's train state.
     pub states: Vec<(String, Node)>,
+    /// Tensors that the framework's modules expect, and that are no part of the model.
+    pub constants: Weights,
 }

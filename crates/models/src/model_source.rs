@@ -5,10 +5,9 @@ use trainio_cache::Cache;
 use trainio_core::{Error, ErrorKind, Progress, Result};
 use trainio_store::{Location, hub};
 
-use crate::assets::{Assets, CONFIG};
-use crate::family::Family;
+use crate::assets::{Assets, CONFIG, is_tokenizer_code};
 use crate::files::read_object;
-use crate::spec::Object;
+use crate::settings::Object;
 
 const ADAPTER_CONFIG: &str = "adapter_config.json";
 
@@ -46,9 +45,6 @@ impl ModelSource {
     /// Identifies the content of every file that an import reads. A Hub model's weights are
     /// identified by the commit instead of a hash.
     pub(crate) fn identity(&self, progress: &dyn Progress) -> Result<Value> {
-        // A model that will be refused is not worth hashing.
-        let name = self.name()?;
-        Family::of(&self.config(progress)?).map_err(|it| it.at(format!("`{name}`")))?;
         // These files are hashed even for a Hub model, because an offline snapshot of a commit may
         // lack files that are downloaded later.
         let assets = Assets::in_folder(&self.fetch_assets(progress)?)?.files.fingerprint();
@@ -96,7 +92,7 @@ impl ModelSource {
 
     /// A folder with the config and the tokenizer.
     pub(crate) fn fetch_assets(&self, progress: &dyn Progress) -> Result<Location> {
-        self.fetch(hub::is_asset, progress)
+        self.fetch(|name| hub::is_asset(name) || is_tokenizer_code(name), progress)
     }
 
     /// A folder with the config, the tokenizer and the weights. Only one format of weights is
@@ -113,7 +109,11 @@ impl ModelSource {
         }
     }
 
-    fn fetch(&self, is_wanted: impl Fn(&str) -> bool, progress: &dyn Progress) -> Result<Location> {
+    pub(crate) fn fetch(
+        &self,
+        is_wanted: impl Fn(&str) -> bool,
+        progress: &dyn Progress,
+    ) -> Result<Location> {
         match self {
             Self::Folder(folder) => Ok(folder.clone()),
             Self::Hub(_, revision) => revision.download_if(is_wanted, progress),

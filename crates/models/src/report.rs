@@ -11,8 +11,11 @@ use trainio_core::display::{counted, names};
 use trainio_core::{Error, Result, choice};
 use trainio_store::Location;
 
-use crate::parts::Weights;
-use crate::spec::{Activation, Object, Spec};
+use crate::block::latent_attention;
+use crate::block::mlp::Activation;
+use crate::rule::Weights;
+use crate::settings::Object;
+use crate::spec::Spec;
 
 /// How a model's files are laid out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -125,7 +128,10 @@ impl Remarks {
 
     /// Adds a note if Megatron and transformers differ on this model by more than rounding.
     pub(crate) fn note_approximations(&mut self, spec: &Spec) {
-        if spec.add_lm_head && spec.activation != Activation::Gelu {
+        if let Some(difference) = latent_attention::epsilon_difference(spec) {
+            self.note(format!("{difference}, so logits differ slightly"));
+        }
+        if spec.add_lm_head && spec.mlp.activation != Activation::Gelu {
             self.note(format!(
                 "the prediction head runs the exact GELU in Megatron and {} in transformers, so \
                  its logits differ",

@@ -5,13 +5,15 @@ use trainio_core::{Error, ErrorKind, Result};
 use trainio_store::Location;
 
 use crate::assets::Assets;
+use crate::family::Family;
 use crate::files::{first_folder, if_exists, if_folder, read_object};
+use crate::megatron::config::{Config, fill_in};
 use crate::megatron::run_config::{RUN_CONFIG, RunConfig};
 use crate::megatron::stored::Stored;
 use crate::megatron::{args, reader};
 use crate::nemo::Context;
 use crate::report::{Layout, Remarks};
-use crate::spec::{Object, given};
+use crate::settings::given;
 use crate::steps::{find_step, is_hugging_face, is_unfinished};
 
 pub(crate) struct Saved {
@@ -22,7 +24,7 @@ pub(crate) struct Saved {
     pub layout: Layout,
     pub stored: Stored,
     /// The config saved in the checkpoint, with megatron-core's field names.
-    pub config: Option<Object>,
+    pub config: Option<Config>,
     pub context: Option<Context>,
     run: RunConfig,
 }
@@ -74,14 +76,30 @@ impl Saved {
         let of_args = || stored.args.as_ref().map(args::as_config).transpose();
         let megatron = if stored.is_legacy { Layout::MegatronLegacy } else { Layout::Megatron };
         let (layout, config) = match (&context, of_run) {
-            (Some(context), _) => (Layout::Nemo, Some(context.config.clone())),
+            (Some(context), _) => (Layout::Nemo, Some(Config::plain(context.config.clone()))),
             // Megatron-LM saves `args` as well, and builds its model from the run config.
-            (None, Some(config)) if run.is_from_megatron_lm() => (megatron, Some(config)),
+            (None, Some(mut config)) if run.is_from_megatron_lm() => {
+                // YaRN's settings are not fields of its config class, so only `args` has them.
+                if config.fields.get("position_embedding_type").is_some_and(|it| it == "yarn") {
+                    fill_in(&mut config.fields, &of_args()?.unwrap_or_default(), "yarn_");
+                }
+                (megatron, Some(config))
+            }
             (None, Some(config)) => (Layout::Bridge, Some(config)),
             _ if weights != *folder && !stored.is_legacy => (Layout::Nemo, None),
-            _ => (megatron, of_args()?),
+            _ => (megatron, of_args()?.map(Config::plain)),
         };
         Ok(Self { folder: folder.clone(), weights, layout, stored, config, context, run })
+    }
+
+    /// The family that an import recorded in the run's config.
+    pub(crate) fn recorded_family(&self) -> Option<&'static Family> {
+        Family::named(self.run.recorded_family()?)
+    }
+
+    /// The families of the class that the config names.
+    pub(crate) fn families(&self) -> Vec<&'static Family> {
+        self.context.as_ref().map_or_else(|| self.run.families(), Context::families)
     }
 
     /// The tokenizer and configs that are kept inside the checkpoint.
@@ -159,6 +177,6 @@ impl Saved {
 
     /// The value of an integer setting in the saved config.
     pub(crate) fn number(&self, key: &str) -> Option<u64> {
-        given(self.config.as_ref()?, key)?.as_u64()
+        given(&self.config.as_ref()?.fields, key)?.as_u64()
     }
 }

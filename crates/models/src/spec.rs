@@ -4,19 +4,29 @@
 //! compared with the spec, which detects any setting that the format cannot express.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Value;
 use trainio_core::display::excerpt;
 use trainio_core::{Error, Result};
 
-pub(crate) type Object = Map<String, Value>;
+use crate::block::attention::Attention;
+use crate::block::delta_net::DeltaNet;
+use crate::block::experts::Experts;
+use crate::block::latent_attention::LatentAttention;
+use crate::block::mamba::Mamba;
+use crate::block::mlp::Mlp;
+use crate::block::{self, BLOCKS, Block, attention, experts, mlp};
+use crate::positions::{Positions, Scheme};
+use crate::rule::Numbering;
+use crate::settings::{Object, fields_of, is_same};
 
-/// The fields that affect only training, and not the model's output at inference.
-const TRAINING_ONLY: [&str; 5] = [
+/// The fields that do not affect the model's output at inference.
+const WITHOUT_EFFECT: [&str; 6] = [
     "hidden_dropout",
     "attention_dropout",
     "init_method_std",
     "moe_aux_loss_coeff",
     "moe_input_jitter_eps",
+    "rope_interleave",
 ];
 const MAX_SIZE: u64 = 1 << 31;
 const MAX_LAYERS_TIMES_EXPERTS: u64 = 1 << 18;
@@ -29,21 +39,6 @@ pub(crate) enum Stack {
     PostNormEncoder,
 }
 
-/// The activation function, serialised under transformers' names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Activation {
-    #[serde(alias = "swish")]
-    Silu,
-    #[serde(alias = "gelu_python")]
-    Gelu,
-    /// The tanh approximation of GELU.
-    #[serde(alias = "gelu_pytorch_tanh", alias = "gelu_fast")]
-    GeluNew,
-    Relu,
-    Relu2,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Normalization {
     LayerNorm,
@@ -51,65 +46,52 @@ pub(crate) enum Normalization {
     RmsNorm,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Positions {
-    LearnedAbsolute,
-    Rope,
-}
-
-/// RoPE scaling, serialised in the form of transformers' `rope_scaling`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "rope_type", rename_all = "snake_case")]
-pub(crate) enum RopeScaling {
-    Linear {
-        factor: f64,
-    },
-    Llama3 {
-        factor: f64,
-        low_freq_factor: f64,
-        high_freq_factor: f64,
-        original_max_position_embeddings: u64,
-    },
-}
-
-/// A model's architecture. Fields have Megatron's names and defaults where those exist. A size of 0
-/// means that the config did not give it.
+/// A model's architecture: a language tower, with a vision tower and an MTP head if it has them.
+///
+/// Fields have Megatron's names and defaults where those exist, and each block's fields count as
+/// the spec's own. A size of 0 means that the config did not give it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Spec {
     pub stack: Stack,
+    /// The number of pairs of a mixer and an MLP, or of blocks if they do not come in pairs.
     pub num_layers: u64,
+    /// The [symbol](Block::symbol) of each block, such as `*-*E` for two layers of attention, the
+    /// first with a dense MLP and the second with experts.
+    pub blocks: String,
     pub hidden_size: u64,
-    pub ffn_hidden_size: u64,
     pub num_attention_heads: u64,
-    pub num_query_groups: u64,
-    pub kv_channels: u64,
     /// The size of the vocabulary, without padding.
     pub vocab_size: u64,
     pub seq_length: u64,
     pub normalization: Normalization,
     pub layernorm_epsilon: f64,
-    pub activation: Activation,
-    pub gated_linear_unit: bool,
+    /// The epsilon of a second norm on the output of each block, if there is one.
+    pub post_norm_epsilon: Option<f64>,
     pub add_bias_linear: bool,
-    /// Bias on QKV only. It is false when `add_bias_linear` gives every linear layer a bias.
-    pub add_qkv_bias: bool,
-    pub qk_layernorm: bool,
+    /// Whether embeddings are multiplied by the square root of the hidden size.
+    pub scales_embeddings: bool,
     pub share_embeddings_and_output_weights: bool,
-    pub position_embedding_type: Positions,
-    pub rotary_base: f64,
-    pub rope_scaling: Option<RopeScaling>,
-    /// The number of tokens that each token attends to, itself included.
-    pub sliding_window: Option<u64>,
-    /// Which layers use the sliding window. `None` means all of them.
-    pub window_layers: Option<Vec<bool>>,
-    pub num_moe_experts: u64,
-    pub moe_ffn_hidden_size: u64,
-    pub moe_router_topk: u64,
-    pub moe_router_pre_softmax: bool,
-    /// Which layers have experts. `None` means all of them.
-    pub moe_layers: Option<Vec<bool>>,
+    #[serde(flatten)]
+    pub positions: Positions,
+    #[serde(flatten)]
+    pub attention: Attention,
+    #[serde(flatten)]
+    pub latent_attention: LatentAttention,
+    #[serde(flatten)]
+    pub delta_net: DeltaNet,
+    #[serde(flatten)]
+    pub mamba: Mamba,
+    #[serde(flatten)]
+    pub mlp: Mlp,
+    #[serde(flatten)]
+    pub experts: Experts,
+    /// The number of further tokens that the multi-token prediction (MTP) head predicts.
+    pub mtp_num_layers: u64,
+    /// The blocks of each layer of the MTP head.
+    pub mtp_blocks: String,
+    /// The vision tower's settings, as [`crate::tower::vision::Tower::read`] gives them.
+    pub vision: Option<Object>,
     pub num_tokentypes: u64,
     pub add_pooler: bool,
     pub add_lm_head: bool,
@@ -117,8 +99,6 @@ pub(crate) struct Spec {
     pub hidden_dropout: f64,
     pub attention_dropout: f64,
     pub init_method_std: f64,
-    pub moe_aux_loss_coeff: f64,
-    pub moe_input_jitter_eps: f64,
 }
 
 impl Default for Spec {
@@ -126,31 +106,27 @@ impl Default for Spec {
         Self {
             stack: Stack::Decoder,
             num_layers: 0,
+            blocks: String::new(),
             hidden_size: 0,
-            ffn_hidden_size: 0,
             num_attention_heads: 0,
-            num_query_groups: 0,
-            kv_channels: 0,
             vocab_size: 0,
             seq_length: 0,
             normalization: Normalization::LayerNorm,
             layernorm_epsilon: 1e-5,
-            activation: Activation::Gelu,
-            gated_linear_unit: false,
+            post_norm_epsilon: None,
             add_bias_linear: true,
-            add_qkv_bias: false,
-            qk_layernorm: false,
+            scales_embeddings: false,
             share_embeddings_and_output_weights: true,
-            position_embedding_type: Positions::LearnedAbsolute,
-            rotary_base: 10_000.0,
-            rope_scaling: None,
-            sliding_window: None,
-            window_layers: None,
-            num_moe_experts: 0,
-            moe_ffn_hidden_size: 0,
-            moe_router_topk: 2,
-            moe_router_pre_softmax: false,
-            moe_layers: None,
+            positions: Positions::default(),
+            attention: Attention::default(),
+            latent_attention: LatentAttention::default(),
+            delta_net: DeltaNet::default(),
+            mamba: Mamba::default(),
+            mlp: Mlp::default(),
+            experts: Experts::default(),
+            mtp_num_layers: 0,
+            mtp_blocks: String::new(),
+            vision: None,
             num_tokentypes: 0,
             add_pooler: false,
             add_lm_head: false,
@@ -158,38 +134,17 @@ impl Default for Spec {
             hidden_dropout: 0.1,
             attention_dropout: 0.1,
             init_method_std: 0.02,
-            moe_aux_loss_coeff: 0.0,
-            moe_input_jitter_eps: 0.0,
         }
     }
 }
 
 impl Spec {
-    /// Builds a spec from `(key, field, value)` triples. `key` is the field's name in the user's
-    /// file, and is used in error messages. A null value counts as missing.
-    pub(crate) fn from_fields<'a>(
-        fields: impl IntoIterator<Item = (&'a str, &'a str, &'a Value)>,
-    ) -> Result<Self> {
-        let mut all = Object::new();
-        for (key, field, value) in fields.into_iter().filter(|(.., value)| !value.is_null()) {
-            let one = Object::from_iter([(field.to_owned(), value.clone())]);
-            if let Err(cause) = Self::deserialize(Value::from(one)) {
-                let value = excerpt(&value.to_string());
-                return Err(Error::unsupported(format!("`{key}` is {value}: {cause}")));
-            }
-            all.insert(field.to_owned(), value.clone());
-        }
-        let spec = Self::deserialize(Value::from(all));
-        spec.map_err(|cause| Error::bad_input(cause.to_string()))?.normalized()
-    }
-
     pub(crate) fn fields(&self) -> Object {
-        object(serde_json::json!(self))
+        fields_of(self)
     }
 
-    /// Validates the spec, fills in derived sizes, and resets settings that have no effect, so that
-    /// equivalent specs compare equal.
-    pub(crate) fn normalized(mut self) -> Result<Self> {
+    /// Validates the sizes. A spec that lists no blocks gets attention and an MLP in each layer.
+    pub(crate) fn checked(mut self) -> Result<Self> {
         let required = [
             ("layers", self.num_layers),
             ("hidden size", self.hidden_size),
@@ -198,82 +153,91 @@ impl Spec {
         if let Some((what, _)) = required.iter().find(|(_, size)| *size == 0) {
             return Err(Error::bad_input(format!("the config gives no {what}")));
         }
-        let is_huge = |(_, value): &(String, Value)| value.as_u64().is_some_and(|it| it > MAX_SIZE);
-        let num_mlps = self.num_layers.saturating_mul(self.num_moe_experts.max(1));
-        if let Some((name, value)) = self.fields().into_iter().find(is_huge) {
-            return Err(Error::bad_input(format!("`{name}` is {value}, which no model has")));
-        } else if num_mlps > MAX_LAYERS_TIMES_EXPERTS {
+        for (name, value) in self.fields() {
+            check_size(&format!("`{name}`"), value.as_u64().unwrap_or(0))?;
+        }
+        let num_mtp_blocks = self.mtp_num_layers * self.mtp_blocks.len().max(1) as u64;
+        let num_mlps = (self.num_layers.saturating_add(num_mtp_blocks))
+            .saturating_mul(self.experts.num_moe_experts.max(1));
+        if num_mlps > MAX_LAYERS_TIMES_EXPERTS {
             let message = format!("the config asks for {num_mlps} layers and experts in all");
             return Err(Error::bad_input(message));
-        }
-
-        if self.layernorm_epsilon < 0.0 {
+        } else if self.layernorm_epsilon < 0.0 {
             let message = format!("the norms' epsilon is {}, below 0", self.layernorm_epsilon);
             return Err(Error::bad_input(message));
         }
-
-        let or = |size: u64, default: u64| if size == 0 { default } else { size };
-        let heads = self.num_attention_heads;
-        self.ffn_hidden_size = or(self.ffn_hidden_size, 4 * self.hidden_size);
-        self.num_query_groups = or(self.num_query_groups, heads);
-        self.kv_channels = or(self.kv_channels, self.hidden_size / heads);
-        self.add_qkv_bias &= !self.add_bias_linear;
-        if !heads.is_multiple_of(self.num_query_groups) || self.kv_channels == 0 {
-            return Err(Error::bad_input(format!(
-                "{heads} attention heads do not fit {} key and value heads and a width of {}",
-                self.num_query_groups, self.hidden_size
-            )));
-        }
-        for layers in [&mut self.window_layers, &mut self.moe_layers] {
-            if layers.as_ref().is_some_and(|it| it.len() as u64 != self.num_layers) {
-                let message = format!("a list in the config is not of {} layers", self.num_layers);
-                return Err(Error::bad_input(message));
-            }
-            layers.take_if(|it| !it.contains(&false));
-        }
-        let is_nowhere = |it: &Option<Vec<bool>>| it.as_ref().is_some_and(|it| !it.contains(&true));
-        let blank = Self::default();
-        if self.sliding_window.is_none() || is_nowhere(&self.window_layers) {
-            (self.sliding_window, self.window_layers) = (None, None);
-        }
-        if self.position_embedding_type != Positions::Rope {
-            (self.rotary_base, self.rope_scaling) = (blank.rotary_base, None);
-        }
-        self.rope_scaling.take_if(|it| *it == RopeScaling::Linear { factor: 1.0 });
-        if self.num_moe_experts == 0 || is_nowhere(&self.moe_layers) {
-            (self.num_moe_experts, self.moe_ffn_hidden_size, self.moe_layers) = (0, 0, None);
-            (self.moe_router_topk, self.moe_router_pre_softmax) = (blank.moe_router_topk, false);
-        } else {
-            self.moe_ffn_hidden_size = or(self.moe_ffn_hidden_size, self.ffn_hidden_size);
+        if self.blocks.is_empty() {
+            let mlp = if self.experts.num_moe_experts > 0 { &experts::BLOCK } else { &mlp::BLOCK };
+            let layer = String::from_iter([attention::BLOCK.symbol, mlp.symbol]);
+            self.blocks = layer.repeat(self.num_layers as usize);
         }
         Ok(self)
     }
 
-    pub(crate) fn has_experts(&self, layer: u64) -> bool {
-        self.num_moe_experts > 0 && self.moe_layers.as_ref().is_none_or(|it| it[layer as usize])
+    /// Validates the spec, fills in derived sizes, and resets settings that have no effect, so that
+    /// equivalent specs compare equal.
+    pub(crate) fn normalized(mut self) -> Result<Self> {
+        if !self.blocks.is_empty() {
+            self.num_layers = self.blocks.len() as u64 / if self.has_pairs() { 2 } else { 1 };
+        }
+        self = self.checked()?;
+        if self.mtp_blocks.is_empty() {
+            self.mtp_blocks = self.blocks[self.blocks.len().saturating_sub(2)..].into();
+        }
+        BLOCKS.iter().try_for_each(|block| (block.normalize)(&mut self))?;
+        self.positions.normalize()?;
+        Ok(self)
+    }
+
+    /// Whether the language tower or the MTP head has a block of this kind.
+    pub(crate) fn has(&self, block: &Block) -> bool {
+        self.blocks.contains(block.symbol)
+            || self.mtp_num_layers > 0 && self.mtp_blocks.contains(block.symbol)
+    }
+
+    /// Whether the blocks come in pairs of a mixer and an MLP, as in a plain transformer.
+    pub(crate) fn has_pairs(&self) -> bool {
+        self.blocks.len().is_multiple_of(2)
+            && block::all(&self.blocks).enumerate().all(|(at, it)| it.is_mixer == (at % 2 == 0))
+    }
+
+    /// For each pair of blocks, whether it has a block of this kind.
+    pub(crate) fn layers_with(&self, block: &Block) -> impl Iterator<Item = bool> {
+        Numbering::Layers.layers_with(self, block)
+    }
+
+    /// Makes `block` the mixer, or the MLP, of each pair of blocks whose index `is_chosen` accepts.
+    pub(crate) fn place(&mut self, block: &Block, is_chosen: impl Fn(u64) -> bool) {
+        let is_replaced = |at: u64| block.is_mixer == at.is_multiple_of(2) && is_chosen(at / 2);
+        let symbols = (0..).zip(self.blocks.chars());
+        self.blocks =
+            symbols.map(|(at, old)| if is_replaced(at) { block.symbol } else { old }).collect();
     }
 
     /// The fields that make the two models compute different outputs, as `(name, ours, theirs)`.
     pub(crate) fn differences(&self, other: &Self) -> Vec<(String, Value, Value)> {
         let is_idle = |name: &str| match name {
-            "seq_length" => self.position_embedding_type == Positions::Rope,
-            "ffn_hidden_size" => self.num_moe_experts > 0 && self.moe_layers.is_none(),
-            _ => TRAINING_ONLY.contains(&name),
+            "seq_length" => self.positions.position_embedding_type != Scheme::LearnedAbsolute,
+            "ffn_hidden_size" => !self.has(&mlp::BLOCK),
+            "mtp_blocks" => self.mtp_num_layers == 0,
+            _ => WITHOUT_EFFECT.contains(&name),
         };
         let pairs = self.fields().into_iter().zip(other.fields().into_values());
         let all = pairs.map(|((name, ours), theirs)| (name, ours, theirs));
-        all.filter(|(name, ours, theirs)| ours != theirs && !is_idle(name)).collect()
+        all.filter(|(name, ours, theirs)| !is_same(ours, theirs) && !is_idle(name)).collect()
     }
 
     /// Fails unless `reread` is the same model as `self`. `reread` is the result of writing `self`
     /// as a config and reading it back, and `holder` names that config's format in the error.
     pub(crate) fn check_round_trip(&self, holder: &str, reread: &Self) -> Result<()> {
-        let lost = self.differences(reread);
+        let describe = |(name, ours, _): (String, Value, Value)| match name.as_str() {
+            "vision" if self.vision.is_some() => "this vision tower".into(),
+            _ => format!("`{name}` = {}", excerpt(&ours.to_string())),
+        };
+        let lost: Vec<_> = self.differences(reread).into_iter().map(describe).collect();
         if lost.is_empty() {
             return Ok(());
         }
-        let lost: Vec<_> =
-            lost.iter().map(|(name, ours, _)| format!("`{name}` = {ours}")).collect();
         Err(Error::unsupported(format!("{holder} has no counterpart for {}", lost.join(", "))))
     }
 
@@ -291,50 +255,19 @@ impl Spec {
     }
 }
 
-/// The entries of a JSON object. Any other value gives an empty map.
-pub(crate) fn object(value: Value) -> Object {
-    if let Value::Object(entries) = value { entries } else { Object::new() }
-}
-
-/// The value of a key, unless it is missing or null.
-pub(crate) fn given<'a>(config: &'a Object, key: &str) -> Option<&'a Value> {
-    config.get(key).filter(|value| !value.is_null())
-}
-
-/// The value of a key as a `T`, unless it is missing or null.
-pub(crate) fn setting<T: serde::de::DeserializeOwned>(
-    config: &Object,
-    key: &str,
-) -> Result<Option<T>> {
-    let parse = |value: &Value| {
-        let wrong = |cause| format!("`{key}` is {}: {cause}", excerpt(&value.to_string()));
-        T::deserialize(value).map_err(|cause| Error::unsupported(wrong(cause)))
-    };
-    given(config, key).map(parse).transpose()
-}
-
-/// Parses a value from one of the constant tables. Text that is not JSON, such as `silu`, is taken
-/// as a string.
-pub(crate) fn literal(text: &str) -> Value {
-    serde_json::from_str(text).unwrap_or_else(|_| text.into())
-}
-
-/// Fails if `key` is set to anything other than `only`.
-pub(crate) fn require(config: &Object, key: &str, only: &Value) -> Result<()> {
-    let is_same = |value: &&Value| match (value.as_f64(), only.as_f64()) {
-        (Some(a), Some(b)) => a == b,
-        _ => *value == only,
-    };
-    match given(config, key).filter(|value| !is_same(value)) {
-        None => Ok(()),
-        Some(value) => Err(Error::unsupported(format!(
-            "`{key}` is {}, which has no counterpart on the other side",
-            excerpt(&value.to_string())
-        ))
-        .with_hint(format!("only a model with `{key}` = {only} converts exactly"))),
+/// Fails if `size` is larger than in any model. Sums of a few sizes that pass cannot overflow, and
+/// neither can a product of two.
+pub(crate) fn check_size(what: &str, size: u64) -> Result<()> {
+    match size <= MAX_SIZE {
+        true => Ok(()),
+        false => Err(Error::bad_input(format!("{what} is {size}, which no model has"))),
     }
 }
 
-pub(crate) fn no_counterpart(key: &str, value: &str) -> Error {
-    Error::unsupported(format!("`{key}` is `{}`, which no known family has", excerpt(value)))
+/// Fails if one of a block's sizes, given by name, is 0.
+pub(crate) fn check_given(sizes: &[(&str, u64)]) -> Result<()> {
+    match sizes.iter().find(|(_, size)| *size == 0) {
+        Some((name, _)) => Err(Error::bad_input(format!("the config gives no `{name}`"))),
+        None => Ok(()),
+    }
 }

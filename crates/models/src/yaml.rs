@@ -10,7 +10,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy, Options};
 
-use crate::spec::Object;
+use crate::settings::Object;
 
 pub(crate) fn parse(text: &str) -> Result<Value, serde_saphyr::Error> {
     let mut options = Options::default();

@@ -153,8 +153,8 @@ pub mod checkpoint {
 /// The options and the report of [`import`] and [`export`].
 pub mod models {
     pub use trainio_models::{
-        AdapterOutput, Content, ExportOptions, Framework, ImportOptions, Layout, Report, families,
-        family_of,
+        AdapterOutput, Content, ExportOptions, Framework, ImportOptions, Layout, Mtp, Report,
+        families, family_of,
     };
 }
 

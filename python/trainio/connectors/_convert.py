@@ -14,10 +14,11 @@ def import_native(
     to: Literal["nemo", "bridge", "megatron"] = "nemo",
     dtype: str | None = None,
     tokenizer: StrPath | None = None,
+    mtp: Literal["keep", "drop"] = "keep",
     overwrite: bool = False,
 ) -> Report:
     """Convert a Hugging Face model into `output`, or into the cache."""
-    options = {"to": to, "dtype": dtype, "tokenizer": tokenizer, "overwrite": overwrite}
+    options = {"to": to, "dtype": dtype, "tokenizer": tokenizer, "mtp": mtp, "overwrite": overwrite}
     return Report(models.import_model(os.fspath(source), _optional(output), options))
 
 
@@ -32,6 +33,7 @@ def export_native(
     chat_template: StrPath | None = None,
     adapter: Literal["merge", "peft"] = "merge",
     base: StrPath | None = None,
+    mtp: Literal["keep", "drop", "copy"] = "keep",
     max_shard_size: str | None = None,
     overwrite: bool = False,
 ) -> Report:
@@ -44,6 +46,7 @@ def export_native(
         "chat_template": chat_template,
         "adapter": adapter,
         "base": base,
+        "mtp": mtp,
         "max_shard_size": max_shard_size,
         "overwrite": overwrite,
     }

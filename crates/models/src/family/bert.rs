@@ -1,8 +1,12 @@
 //! BERT, which normalises after each residual, and Megatron's BERT, which does so before.
 
+use super::Family;
 use super::Field::{self, Always, Only, Same};
-use super::{Family, Names};
-use crate::parts::Part::*;
+use super::llama::PLAIN;
+use crate::megatron::class::ModelClass;
+use crate::nemo::NemoClass;
+use crate::rule::{Naming, Renames};
+use crate::settings::object;
 
 const CONFIG: &[Field] = &[
     Same("hidden_act", "activation", "gelu"),
@@ -18,31 +22,45 @@ const CONFIG: &[Field] = &[
     Only("add_cross_attention", "false"),
 ];
 
-const TENSORS: Names = &[
-    (Embedding, &["bert.embeddings.word_embeddings"]),
-    (Positions, &["bert.embeddings.position_embeddings"]),
-    (TokenTypes, &["bert.embeddings.token_type_embeddings"]),
-    (
-        Qkv,
-        &[
-            "bert.encoder.layer.{L}.attention.self.query",
-            "bert.encoder.layer.{L}.attention.self.key",
-            "bert.encoder.layer.{L}.attention.self.value",
-        ],
-    ),
-    (AttentionOutput, &["bert.encoder.layer.{L}.attention.output.dense"]),
-    (Up, &["bert.encoder.layer.{L}.intermediate.dense"]),
-    (Down, &["bert.encoder.layer.{L}.output.dense"]),
-    (Pooler, &["bert.pooler.dense"]),
-    (HeadDense, &["cls.predictions.transform.dense"]),
-    (HeadNorm, &["cls.predictions.transform.LayerNorm"]),
-    (Head, &["cls.predictions"]),
-    (BinaryHead, &["cls.seq_relationship"]),
+const NAMES: Renames = &[
+    ("^model.embed_tokens", "bert.embeddings.word_embeddings"),
+    ("^model.embed_positions", "bert.embeddings.position_embeddings"),
+    ("^model.embed_token_types", "bert.embeddings.token_type_embeddings"),
+    ("^model.embed_norm", "bert.embeddings.LayerNorm"),
+    ("^model.norm", "bert.encoder.ln"),
+    ("^model.layers", "bert.encoder.layer"),
+    ("self_attn.q_proj", "attention.self.query"),
+    ("self_attn.k_proj", "attention.self.key"),
+    ("self_attn.v_proj", "attention.self.value"),
+    ("self_attn.o_proj", "attention.output.dense"),
+    ("mlp.up_proj", "intermediate.dense"),
+    ("mlp.down_proj", "output.dense"),
+    ("^pooler", "bert.pooler.dense"),
+    ("^head.dense", "cls.predictions.transform.dense"),
+    ("^head.norm", "cls.predictions.transform.LayerNorm"),
+    ("^lm_head.weight", "cls.predictions.decoder.weight"),
+    ("^lm_head.bias", "cls.predictions.bias"),
+    ("^next_sentence_head", "cls.seq_relationship"),
 ];
+
+const PROVIDER: ModelClass = ModelClass {
+    name: "bert.bert_provider.BertModelProvider",
+    write: |spec, fields| {
+        fields
+            .retain(|key, _| !["seq_length", "rotary_base", "hf_model_id"].contains(&key.as_str()));
+        fields.extend(object(serde_json::json!({
+            "max_position_embeddings": spec.seq_length,
+            "num_tokentypes": spec.num_tokentypes,
+            "add_binary_head": spec.bert_binary_head,
+        })));
+        Ok(())
+    },
+    ..ModelClass::GPT_PROVIDER
+};
 
 pub(super) const BERT: Family = Family {
     name: "bert",
-    class: "Bert",
+    architecture: "Bert",
     config: &[
         CONFIG,
         &[
@@ -54,22 +72,28 @@ pub(super) const BERT: Family = Family {
             Same("intermediate_size", "ffn_hidden_size", "3072"),
         ],
     ],
-    tensors: &[
-        TENSORS,
-        &[
-            (EmbeddingNorm, &["bert.embeddings.LayerNorm"]),
-            (AttentionNorm, &["bert.encoder.layer.{L}.attention.output.LayerNorm"]),
-            (MlpNorm, &["bert.encoder.layer.{L}.output.LayerNorm"]),
+    tensors: Naming {
+        renames: &[
+            NAMES,
+            &[
+                ("input_layernorm", "attention.output.LayerNorm"),
+                ("post_attention_layernorm", "output.LayerNorm"),
+            ],
         ],
-    ],
+        ..Naming::USUAL
+    },
+    spellings: &[("Norm.gamma", "Norm.weight"), ("Norm.beta", "Norm.bias")],
     base_prefix: "bert.",
-    is_transposed: false,
-    nemo: ["bert.model.bert", "HuggingFaceBertModel", "HuggingFaceBertConfig"],
+    buffers: &[".embeddings.position_ids"],
+    copies: &[("cls.predictions.decoder.bias", "cls.predictions.bias")],
+    bridge: &PROVIDER,
+    nemo: Some(NemoClass::new("bert.model.bert", "HuggingFaceBertModel", "HuggingFaceBertConfig")),
+    ..PLAIN
 };
 
 pub(super) const MEGATRON_BERT: Family = Family {
     name: "megatron-bert",
-    class: "MegatronBert",
+    architecture: "MegatronBert",
     config: &[
         CONFIG,
         &[
@@ -81,14 +105,13 @@ pub(super) const MEGATRON_BERT: Family = Family {
             Same("intermediate_size", "ffn_hidden_size", "4096"),
         ],
     ],
-    tensors: &[
-        TENSORS,
-        &[
-            (AttentionNorm, &["bert.encoder.layer.{L}.attention.ln"]),
-            (MlpNorm, &["bert.encoder.layer.{L}.ln"]),
-            (FinalNorm, &["bert.encoder.ln"]),
+    tensors: Naming {
+        renames: &[
+            NAMES,
+            &[("input_layernorm", "attention.ln"), ("post_attention_layernorm", "ln")],
         ],
-    ],
-    nemo: ["bert.model.base", "BertModel", "BertConfig"],
+        ..Naming::USUAL
+    },
+    nemo: Some(NemoClass::new("bert.model.base", "BertModel", "BertConfig")),
     ..BERT
 };

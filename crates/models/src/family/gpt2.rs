@@ -2,12 +2,14 @@
 
 use super::Family;
 use super::Field::{self, Only, Same};
-use crate::parts::Part::*;
-use crate::spec::require;
+use super::llama::PLAIN;
+use crate::nemo::NemoClass;
+use crate::rule::Naming;
+use crate::settings::require;
 
 pub(super) const GPT2: Family = Family {
     name: "gpt2",
-    class: "GPT2",
+    architecture: "GPT2LMHeadModel",
     config: &[&[
         Same("vocab_size", "vocab_size", "50257"),
         Same("n_positions", "seq_length", "1024"),
@@ -41,19 +43,26 @@ pub(super) const GPT2: Family = Family {
             write: |spec| serde_json::json!({"embd_pdrop": spec.hidden_dropout}),
         }),
     ]],
-    tensors: &[&[
-        (Embedding, &["transformer.wte"]),
-        (Positions, &["transformer.wpe"]),
-        (AttentionNorm, &["transformer.h.{L}.ln_1"]),
-        (Qkv, &["transformer.h.{L}.attn.c_attn"]),
-        (AttentionOutput, &["transformer.h.{L}.attn.c_proj"]),
-        (MlpNorm, &["transformer.h.{L}.ln_2"]),
-        (Up, &["transformer.h.{L}.mlp.c_fc"]),
-        (Down, &["transformer.h.{L}.mlp.c_proj"]),
-        (FinalNorm, &["transformer.ln_f"]),
-        (Head, &["lm_head"]),
-    ]],
+    tensors: Naming {
+        renames: &[&[
+            ("^model.embed_tokens", "transformer.wte"),
+            ("^model.embed_positions", "transformer.wpe"),
+            ("^model.norm", "transformer.ln_f"),
+            ("^model.layers", "transformer.h"),
+            ("input_layernorm", "ln_1"),
+            ("post_attention_layernorm", "ln_2"),
+            ("self_attn.q_proj", "attn.c_attn"),
+            ("self_attn.k_proj", "attn.c_attn"),
+            ("self_attn.v_proj", "attn.c_attn"),
+            ("self_attn.o_proj", "attn.c_proj"),
+            ("up_proj", "c_fc"),
+            ("down_proj", "c_proj"),
+        ]],
+        is_transposed: true,
+        ..Naming::USUAL
+    },
     base_prefix: "transformer.",
-    is_transposed: true,
-    nemo: ["gpt.model.base", "GPTModel", "GPTConfig"],
+    buffers: &[".attn.bias", ".attn.masked_bias"],
+    nemo: Some(NemoClass::new("gpt.model.base", "GPTModel", "GPTConfig")),
+    ..PLAIN
 };

@@ -1,57 +1,55 @@
-//! Llama, and what the other rotary decoders share with it.
+//! Llama, whose table the other decoders start from.
 
-use super::Field::{self, Always, Only, Same};
-use super::settings::{BIASES, ROPE};
-use super::{Family, Names};
-use crate::parts::Part::*;
+use serde_json::json;
 
-pub(super) const DECODER_CONFIG: &[Field] = &[
-    Same("hidden_act", "activation", "silu"),
-    Same("initializer_range", "init_method_std", "0.02"),
-    Same("tie_word_embeddings", "share_embeddings_and_output_weights", "false"),
-    Same("attention_dropout", "attention_dropout", "0"),
-    Always("normalization", "RMSNorm"),
-    Always("gated_linear_unit", "true"),
-    Always("add_bias_linear", "false"),
-    Always("position_embedding_type", "rope"),
-    Always("hidden_dropout", "0"),
-    Only("is_causal", "true"),
-    ROPE,
-];
+use super::Family;
+use super::Field::{self, Same};
+use super::rope::ROPE;
+use super::shared::{BIASES, DECODER, SILU};
+use crate::megatron::class::ModelClass;
+use crate::nemo::NemoClass;
+use crate::positions::RopeScaling;
+use crate::rule::Naming;
+use crate::settings::{Object, object};
+use crate::spec::Spec;
 
-/// The sizes of a 7B model, which most families take by default.
-pub(super) const SIZES: &[Field] = &[
+/// The sizes of a 7B model, which several families take by default, and their activation.
+pub(super) const LIKE_7B: &[Field] = &[
     Same("hidden_size", "hidden_size", "4096"),
     Same("num_hidden_layers", "num_layers", "32"),
     Same("num_attention_heads", "num_attention_heads", "32"),
+    SILU,
 ];
 
-pub(super) const DECODER_TENSORS: Names = &[
-    (Embedding, &["model.embed_tokens"]),
-    (AttentionNorm, &["model.layers.{L}.input_layernorm"]),
-    (
-        Qkv,
-        &[
-            "model.layers.{L}.self_attn.q_proj",
-            "model.layers.{L}.self_attn.k_proj",
-            "model.layers.{L}.self_attn.v_proj",
-        ],
-    ),
-    (AttentionOutput, &["model.layers.{L}.self_attn.o_proj"]),
-    (MlpNorm, &["model.layers.{L}.post_attention_layernorm"]),
-    (Up, &["model.layers.{L}.mlp.gate_proj", "model.layers.{L}.mlp.up_proj"]),
-    (Down, &["model.layers.{L}.mlp.down_proj"]),
-    (FinalNorm, &["model.norm"]),
-    (Head, &["lm_head"]),
-];
+/// A decoder with the usual tensor names, which Bridge builds from its fields alone.
+pub(super) const PLAIN: Family = Family {
+    name: "",
+    other_names: &[],
+    architecture: "",
+    published_code: &[],
+    config: &[],
+    vision: None,
+    tensors: Naming::USUAL,
+    spellings: &[],
+    follows_original: false,
+    base_prefix: "model.",
+    buffers: &[".rotary_emb.inv_freq"],
+    copies: &[],
+    mtp: |_, _| None,
+    limit_for_import: |_| None,
+    bridge: &ModelClass::GPT_PROVIDER,
+    classes: &[],
+    nemo: None,
+};
 
 pub(super) const LLAMA: Family = Family {
     name: "llama",
-    class: "Llama",
+    architecture: "LlamaForCausalLM",
     config: &[
-        SIZES,
-        DECODER_CONFIG,
+        LIKE_7B,
+        DECODER,
         &[
+            ROPE,
             Same("vocab_size", "vocab_size", "32000"),
             Same("intermediate_size", "ffn_hidden_size", "11008"),
             Same("num_key_value_heads", "num_query_groups", "null"),
@@ -61,8 +59,30 @@ pub(super) const LLAMA: Family = Family {
             BIASES,
         ],
     ],
-    tensors: &[DECODER_TENSORS],
-    base_prefix: "model.",
-    is_transposed: false,
-    nemo: ["gpt.model.llama", "LlamaModel", "LlamaConfig"],
+    classes: &["Llama", "Llama2", "Llama3", "Llama31", "Llama32", "CodeLlama"],
+    nemo: Some(NemoClass {
+        others: &["Llama4", "MLPerf"],
+        write: write_scaling_for_nemo,
+        ..NemoClass::new("gpt.model.llama", "LlamaModel", "LlamaConfig")
+    }),
+    ..PLAIN
 };
+
+fn write_scaling_for_nemo(spec: &Spec, fields: &mut Object) -> Option<&'static str> {
+    let RopeScaling::Llama3 {
+        factor,
+        low_freq_factor,
+        high_freq_factor,
+        original_max_position_embeddings,
+    } = spec.positions.rope_scaling?
+    else {
+        return None;
+    };
+    fields.extend(object(json!({
+        "scale_factor": factor,
+        "low_freq_factor": low_freq_factor,
+        "high_freq_factor": high_freq_factor,
+        "old_context_len": original_max_position_embeddings,
+    })));
+    Some("Llama31Config")
+}

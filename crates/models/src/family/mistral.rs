@@ -1,12 +1,16 @@
 //! Mistral and Mixtral.
 
-use super::Family;
 use super::Field::{self, Always, Same};
-use super::llama::{DECODER_CONFIG, DECODER_TENSORS, LLAMA, SIZES};
-use crate::parts::Part::*;
-use crate::spec::require;
+use super::llama::{LIKE_7B, PLAIN};
+use super::rope::ROPE;
+use super::shared::{DECODER, EXPERT_WIDTH};
+use super::{Custom, Family};
+use crate::nemo::NemoClass;
+use crate::rule::{Naming, Renames};
+use crate::settings::require;
 
 const CONFIG: &[Field] = &[
+    ROPE,
     Same("vocab_size", "vocab_size", "32000"),
     Same("intermediate_size", "ffn_hidden_size", "14336"),
     Same("num_key_value_heads", "num_query_groups", "8"),
@@ -16,27 +20,33 @@ const CONFIG: &[Field] = &[
 
 pub(super) const MISTRAL: Family = Family {
     name: "mistral",
-    class: "Mistral",
+    architecture: "MistralForCausalLM",
     config: &[
-        SIZES,
-        DECODER_CONFIG,
+        LIKE_7B,
+        DECODER,
         CONFIG,
         &[
             Same("rms_norm_eps", "layernorm_epsilon", "1e-6"),
             Same("sliding_window", "sliding_window", "4096"),
-            LAYER_TYPES,
+            LAYERS_ALIKE,
         ],
     ],
-    nemo: ["gpt.model.mistral", "MistralModel", "MistralConfig7B"],
-    ..LLAMA
+    classes: &["Mistral", "MistralSmall3"],
+    nemo: Some(NemoClass::new("gpt.model.mistral", "MistralModel", "MistralConfig7B")),
+    ..PLAIN
 };
+
+/// transformers holds the experts as `mlp`, and renames them when it saves a model.
+pub(super) const SPARSE_BLOCK: Renames = &[(".mlp.", ".block_sparse_moe.")];
+pub(super) const EXPERT_NAMES: Renames =
+    &[(".gate_proj.", ".w1."), (".up_proj.", ".w3."), (".down_proj.", ".w2.")];
 
 pub(super) const MIXTRAL: Family = Family {
     name: "mixtral",
-    class: "Mixtral",
+    architecture: "MixtralForCausalLM",
     config: &[
-        SIZES,
-        DECODER_CONFIG,
+        LIKE_7B,
+        DECODER,
         CONFIG,
         &[
             Same("rms_norm_eps", "layernorm_epsilon", "1e-5"),
@@ -45,43 +55,23 @@ pub(super) const MIXTRAL: Family = Family {
             Same("num_experts_per_tok", "moe_router_topk", "2"),
             Same("router_aux_loss_coef", "moe_aux_loss_coeff", "0.001"),
             Same("router_jitter_noise", "moe_input_jitter_eps", "0"),
-            // The default, which a `rope_theta` replaces.
             Always("rotary_base", "1e6"),
             EXPERT_WIDTH,
         ],
     ],
-    tensors: &[
-        DECODER_TENSORS,
-        &[
-            (Router, &["model.layers.{L}.block_sparse_moe.gate"]),
-            (
-                ExpertUp,
-                &[
-                    "model.layers.{L}.block_sparse_moe.experts.{E}.w1",
-                    "model.layers.{L}.block_sparse_moe.experts.{E}.w3",
-                ],
-            ),
-            (ExpertDown, &["model.layers.{L}.block_sparse_moe.experts.{E}.w2"]),
-        ],
-    ],
-    nemo: ["gpt.model.mixtral", "MixtralModel", "MixtralConfig"],
-    ..LLAMA
+    tensors: Naming { renames: &[SPARSE_BLOCK, EXPERT_NAMES], ..Naming::USUAL },
+    spellings: SPARSE_BLOCK,
+    classes: &["Mixtral"],
+    nemo: Some(
+        NemoClass::new("gpt.model.mixtral", "MixtralModel", "MixtralConfig").with_max_positions(),
+    ),
+    ..PLAIN
 };
 
 /// If a config has `layer_types`, transformers loads it as Ministral, whose layers may differ in
 /// attention type. Only a list in which all layers match `sliding_window` is accepted.
-const LAYER_TYPES: Field = Field::Custom(super::Custom {
+pub(super) const LAYERS_ALIKE: Field = Field::Custom(Custom {
     keys: &["layer_types"],
-    read: |config, spec| {
-        let kind = spec.sliding_window.map_or("full_attention", |_| "sliding_attention");
-        require(config, "layer_types", &vec![kind; spec.num_layers as usize].into())
-    },
+    read: |config, spec| require(config, "layer_types", &super::shared::layer_types(spec)),
     write: |_| serde_json::json!({}),
-});
-
-/// Mixtral has no dense MLP, so its `intermediate_size` is the experts' hidden size.
-const EXPERT_WIDTH: Field = Field::Custom(super::Custom {
-    keys: &[],
-    read: |_, _| Ok(()),
-    write: |spec| serde_json::json!({"intermediate_size": spec.moe_ffn_hidden_size}),
 });

@@ -11,11 +11,12 @@ use trainio_store::Location;
 
 use super::RELEASE;
 use super::namespace::saved_args;
-use crate::spec::{Object, given, literal};
+use crate::block::BLOCKS;
+use crate::settings::{Object, given, literal};
 
 /// The `args` that are set by a flag of the same name, each with its default. The flag is omitted
 /// if the value is the default.
-const VALUES: [(&str, &str); 26] = [
+const VALUES: [(&str, &str); 37] = [
     ("num_layers", "null"),
     ("hidden_size", "null"),
     ("ffn_hidden_size", "null"),
@@ -27,6 +28,17 @@ const VALUES: [(&str, &str); 26] = [
     ("rotary_base", "10000"),
     ("rope_scaling_factor", "null"),
     ("rotary_seq_len_interpolation_factor", "null"),
+    ("rotary_percent", "1.0"),
+    ("no_rope_freq", "null"),
+    ("rotary_scaling_factor", "null"),
+    ("mscale", "null"),
+    ("mscale_all_dim", "null"),
+    ("yarn_original_max_position_embeddings", "null"),
+    ("yarn_beta_fast", "null"),
+    ("yarn_beta_slow", "null"),
+    ("hybrid_layer_pattern", "null"),
+    ("spec", "null"),
+    ("mtp_num_layers", "null"),
     ("window_size", "null"),
     ("window_attn_skip_freq", "null"),
     ("normalization", "null"),
@@ -47,11 +59,13 @@ const VALUES: [(&str, &str); 26] = [
 ];
 
 /// The `args` that are true if a flag of the same name is there.
-const SWITCHES: [&str; 8] = [
+const SWITCHES: [&str; 10] = [
     "group_query_attention",
     "use_rope_scaling",
     "swiglu",
     "squared_relu",
+    "quick_geglu",
+    "apply_layernorm_1p",
     "add_qkv_bias",
     "qk_layernorm",
     "untie_embeddings_and_output_weights",
@@ -95,9 +109,11 @@ pub(super) fn for_args(args: &Object) -> Result<Vec<String>> {
     let is = |key: &str, state: bool| args.get(key).is_some_and(|it| it == state);
     let flag = |key: &str| format!("--{}", key.replace('_', "-"));
     let mut flags = Vec::new();
-    for (key, default) in VALUES {
+    let of_blocks = BLOCKS.iter().flat_map(|block| block.flags).map(|key| (*key, "false"));
+    for (key, default) in VALUES.into_iter().chain(of_blocks) {
         let Some(value) = given(args, key).filter(|it| **it != literal(default)) else { continue };
-        let whole = value.as_f64().filter(|it| it.fract() == 0.0).map(|it| json!(it as u64));
+        let whole =
+            value.as_f64().filter(|it| it.fract() == 0.0 && *it >= 0.0).map(|it| json!(it as u64));
         let text = match (key, value) {
             ("num_query_groups", _) if !is("group_query_attention", true) => continue,
             // The flag takes only integers, but `--use-checkpoint-args` restores a fractional
@@ -114,6 +130,20 @@ pub(super) fn for_args(args: &Object) -> Result<Vec<String>> {
                 ))
                 .with_hint("import it with `--to bridge` or `--to nemo`"));
             }
+            (_, Value::Bool(_)) => {
+                flags.push(flag(key));
+                continue;
+            }
+            ("spec", Value::Array(words)) => {
+                flags.push(flag(key));
+                flags.extend(words.iter().filter_map(Value::as_str).map(String::from));
+                continue;
+            }
+            // A value that starts with a dash would be taken for a flag.
+            (_, Value::String(text)) if text.starts_with('-') => {
+                flags.push(format!("{}={text}", flag(key)));
+                continue;
+            }
             ("window_size", _) => value.to_string().trim_matches(['[', ']']).into(),
             (_, Value::String(text)) => text.clone(),
             _ => whole.as_ref().unwrap_or(value).to_string(),
@@ -121,6 +151,12 @@ pub(super) fn for_args(args: &Object) -> Result<Vec<String>> {
         flags.extend([flag(key), text]);
     }
     flags.extend(SWITCHES.into_iter().filter(|key| is(key, true)).map(flag));
+    if is("yarn_correction_range_round_to_int", false) {
+        flags.push("--no-yarn-correction-range-round-to-int".into());
+    }
+    if is("apply_rope_fusion", false) {
+        flags.push("--no-rope-fusion".into());
+    }
     if is("add_bias_linear", false) {
         flags.push("--disable-bias-linear".into());
     }

@@ -8,12 +8,11 @@ use trainio_core::{Error, Result};
 
 use super::stored::{Stored, has_content, note_training_state, strip_wrappers};
 use crate::report::Remarks;
-use crate::spec::setting;
+use crate::settings::setting;
 
 /// Maps in-memory module names, and names from before megatron-core, to `torch_dist` names. The
 /// replacements are applied in order.
-const RENAMES: [(&str, &str); 18] = [
-    ("language_model.", ""),
+const RENAMES: [(&str, &str); 17] = [
     ("word_embeddings_for_head.", "output_layer."),
     ("lm_head.bias", "output_layer.bias"),
     ("lm_head.layernorm.", "lm_head.layer_norm."),

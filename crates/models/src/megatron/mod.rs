@@ -1,9 +1,10 @@
 //! What Megatron, NeMo and Bridge have in common: megatron-core's config and its tensors.
 
 pub(crate) mod args;
+pub(crate) mod class;
 pub(crate) mod config;
 pub(crate) mod flags;
-mod layer_spec;
+pub(crate) mod layer_spec;
 mod legacy;
 pub(crate) mod namespace;
 pub(crate) mod python_names;

@@ -4,7 +4,7 @@ use serde_json::Value;
 use trainio_checkpoint::Node;
 
 use super::python_names::{reference, target};
-use crate::spec::{Object, object};
+use crate::settings::{Object, object};
 
 /// The `args` in a checkpoint's common state, unless they are missing or empty.
 pub(super) fn saved_args(common: &Node) -> Option<Object> {

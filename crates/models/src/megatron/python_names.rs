@@ -19,7 +19,7 @@ pub(crate) fn short_name(name: &str) -> &str {
 
 /// The last part of a name from torch, Megatron or NeMo. Any other name is returned whole, so that
 /// `my_code.gelu` is not mistaken for torch's `gelu`.
-pub(super) fn known_name(name: &str) -> &str {
+pub(crate) fn known_name(name: &str) -> &str {
     let is_known = ["torch.", "megatron.", "nemo."].iter().any(|it| name.starts_with(it));
     if is_known { short_name(name) } else { name }
 }

@@ -1,34 +1,26 @@
 //! The `run_config.yaml` that Megatron-Bridge and Megatron-LM save in each step's folder.
 //!
-//! The file holds the whole run's settings. Its `model` section names a class, and only classes
-//! that build megatron-core's plain models are read, because another may change the model in code.
+//! The file holds the whole run's settings. Its `model` section names classes, and only those of
+//! megatron-core's plain models and of the known families are read, because another may change the
+//! model in code.
 
+use serde_json::Value;
 use trainio_core::{Error, Result};
 
-use super::python_names::short_name;
-use crate::family::unknown_architecture;
-use crate::spec::{Object, given, setting};
+use super::config::{self, Config};
+use super::layer_spec;
+use super::python_names::{known_name, short_name, target};
+use crate::family::{FAMILIES, Family, unknown_architecture};
+use crate::settings::{Object, flag, given, setting};
 
 pub(crate) const RUN_CONFIG: &str = "run_config.yaml";
+/// The key of `extra_checkpoint_metadata` under which an import records the family.
+pub(crate) const FAMILY_KEY: &str = "hf_model_type";
 
-/// The configs and providers of plain models, by the start of their names. Earlier releases of
-/// Bridge have a provider for each size of each family.
-const PLAIN_MODELS: [&str; 11] = [
-    "BridgeGPTModelConfig",
-    "GPTModel",
-    "GPTProvider",
-    "BertModel",
-    "Llama",
-    "CodeLlama",
-    "Mistral",
-    "Mixtral",
-    "Qwen2",
-    "Qwen3",
-    "TransformerConfig",
-];
-/// A name that also contains one of these belongs to an unsupported architecture.
-const OTHER_MODELS: [&str; 8] =
-    ["Llama4", "Nemotron", "VL", "Next", "Omni", "Qwen35", "Audio", "ASR"];
+/// The [stems](stem) of the classes that build a model from its fields alone.
+const PLAIN: [&str; 4] = ["GPT", "BridgeGPT", "Bert", "TransformerConfig"];
+const PLAIN_WITH_LATENT_ATTENTION: [&str; 3] = ["MLA", "BridgeGPTMLA", "MLATransformerConfig"];
+const PLAIN_HYBRIDS: [&str; 3] = ["Hybrid", "BridgeHybrid", "Mamba"];
 
 /// The sections that describe the model.
 #[derive(Default)]
@@ -61,7 +53,7 @@ impl RunConfig {
     /// The model's settings under megatron-core's names, if the run describes a model.
     ///
     /// As in Megatron's `args`, `vocab_size` is the size without padding, and may be missing.
-    pub(crate) fn model_config(&self) -> Result<Option<Object>> {
+    pub(crate) fn model_config(&self) -> Result<Option<Config>> {
         let Some(mut model) = self.model.clone() else { return Ok(None) };
         if self.has_adapter {
             return Err(Error::unsupported("it is a Bridge adapter checkpoint (`peft` is set)")
@@ -69,13 +61,12 @@ impl RunConfig {
         }
         // A builder's config keeps the transformer's fields one level down.
         let mut fields = setting::<Object>(&model, "transformer")?.unwrap_or_default();
-        for (section, key) in [(&model, "_target_"), (&model, "_builder_"), (&fields, "_target_")] {
-            setting::<String>(section, key)?.as_deref().map(check_class).transpose()?;
-        }
         check_was_saved(&model, "transformer_layer_spec", "mtp_layer_spec")?;
         check_was_saved(&fields, "activation_func", "activation_func_fp8_input_store")?;
         model.retain(|key, value| !(value.is_null() && fields.contains_key(key)));
         fields.extend(model);
+        let family = self.families().first().copied();
+        self.classes().try_for_each(|class| check_class(class, family, &fields))?;
 
         let of_tokenizer = |key| given(self.tokenizer.as_ref()?, key);
         let size = given(&fields, "vocab_size").cloned().unwrap_or_default();
@@ -85,7 +76,40 @@ impl RunConfig {
             fields.insert("padded_vocab_size".into(), size);
             fields.insert("vocab_size".into(), of_tokenizer("vocab_size").cloned().into());
         }
-        Ok(Some(fields))
+        Ok(Some(match family {
+            Some(family) => Config { fields, class: family.bridge },
+            None => Config::plain(fields),
+        }))
+    }
+
+    /// The model's class, its builder, and the class of its `transformer`.
+    fn classes(&self) -> impl Iterator<Item = &str> {
+        let names = self.model.iter().flat_map(|model| {
+            let of_transformer = model.get("transformer").and_then(|it| it.get("_target_"));
+            [model.get("_target_"), model.get("_builder_"), of_transformer]
+        });
+        names.flatten().filter_map(Value::as_str)
+    }
+
+    /// The families whose own class, or else whose own layer, the config names.
+    pub(crate) fn families(&self) -> Vec<&'static Family> {
+        let has_class =
+            |it: &&Family| self.classes().any(|class| it.classes.contains(&stem(class)));
+        let has_layer = |family: &&Family| {
+            let specs = layer_spec::KEYS.iter().filter_map(|key| self.model.as_ref()?.get(*key));
+            specs.filter_map(target).any(|it| family.bridge.functions.contains(&known_name(it)))
+        };
+        let by_class: Vec<_> = FAMILIES.into_iter().filter(has_class).collect();
+        if by_class.is_empty() {
+            FAMILIES.into_iter().filter(has_layer).collect()
+        } else {
+            by_class
+        }
+    }
+
+    /// The name of the family that an import recorded.
+    pub(crate) fn recorded_family(&self) -> Option<&str> {
+        self.model.as_ref()?.get("extra_checkpoint_metadata")?.get(FAMILY_KEY)?.as_str()
     }
 
     /// The Hub model or folder that Bridge imported the model from.
@@ -96,17 +120,26 @@ impl RunConfig {
     }
 }
 
-fn check_class(class: &str) -> Result<()> {
+/// The part of a class's name that says which model it is: `Llama31` for `Llama31ModelProvider8B`.
+fn stem(class: &str) -> &str {
     let name = short_name(class);
+    let end = ["Model", "Provider"].into_iter().filter_map(|word| name.find(word)).min();
+    &name[..end.unwrap_or(name.len())]
+}
+
+fn check_class(class: &str, family: Option<&Family>, fields: &Object) -> Result<()> {
+    let (name, stem) = (short_name(class), stem(class));
     if name != class && !class.starts_with("megatron.") {
         return Err(Error::unsupported(format!(
             "`{class}` is not a class of Megatron, and may change the model in code"
         ))
         .with_hint(format!("if it only sets fields, name its base class in `{RUN_CONFIG}`")));
     }
-    let is_plain = PLAIN_MODELS.iter().any(|it| name.starts_with(it))
-        && !OTHER_MODELS.iter().any(|it| name.contains(it));
-    if is_plain { Ok(()) } else { Err(unknown_architecture(name)) }
+    let is_known = PLAIN.contains(&stem)
+        || PLAIN_WITH_LATENT_ATTENTION.contains(&stem) && flag(fields, "multi_latent_attention")?
+        || PLAIN_HYBRIDS.contains(&stem) && config::pattern(fields)?.is_some()
+        || family.is_some_and(|it| it.classes.contains(&stem));
+    if is_known { Ok(()) } else { Err(unknown_architecture(name)) }
 }
 
 /// Fails if Megatron could not save `key`. It omits a function that has no importable name, such as

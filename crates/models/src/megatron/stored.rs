@@ -1,4 +1,4 @@
-//! A saved model's tensors, looked up by [`Slot`] regardless of how Megatron named and sharded
+//! A saved model's tensors, looked up by [`Rule`] regardless of how Megatron named and sharded
 //! them.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,13 +10,13 @@ use trainio_core::{Error, Progress, Result, Silent};
 use trainio_store::{Fingerprint, Hasher};
 
 use super::namespace::saved_args;
-use super::torch_dist::SlotAddress;
-use crate::hugging_face::left_over;
-use crate::parts::Slot;
+use crate::hugging_face::{left_over, missing};
 use crate::report::Remarks;
-use crate::spec::{Object, Spec};
+use crate::rule::{Address, Rule, Split, check_tensor};
+use crate::settings::Object;
+use crate::tower::language;
 
-const WRAPPERS: [&str; 2] = ["module.", "model."];
+const WRAPPERS: [&str; 3] = ["module.", "model.", language::ROOT];
 
 #[derive(Default)]
 pub(crate) struct Stored {
@@ -35,7 +35,7 @@ impl Stored {
     }
 
     pub(super) fn add(&mut self, key: &str, shards: Vec<Tensor>) -> Result<()> {
-        match self.shards.insert(strip_wrappers(key).into(), shards) {
+        match self.shards.insert(canonical(key), shards) {
             None => Ok(()),
             Some(_) => Err(Error::bad_input(format!("`{key}` is there under two spellings"))),
         }
@@ -44,6 +44,35 @@ impl Stored {
     /// Whether any key has `text` in it.
     pub(crate) fn mentions(&self, text: &str) -> bool {
         self.shards.keys().any(|key| key.contains(text))
+    }
+
+    /// Whether any key starts with `prefix`.
+    pub(crate) fn has_any(&self, prefix: &str) -> bool {
+        self.shards
+            .range(prefix.to_owned()..)
+            .next()
+            .is_some_and(|(key, _)| key.starts_with(prefix))
+    }
+
+    fn has(&self, key: &str) -> bool {
+        self.shards.contains_key(key)
+    }
+
+    /// Removes the tensors whose keys start with `prefix`, and returns those keys.
+    pub(crate) fn remove_all(&mut self, prefix: &str) -> Vec<String> {
+        self.shards.extract_if(.., |key, _| key.starts_with(prefix)).map(|it| it.0).collect()
+    }
+
+    /// Removes each layer's buffer `name`. Fails if it holds anything but ones.
+    pub(crate) fn drop_unit_buffer(&mut self, name: &str) -> Result<()> {
+        for (key, shards) in self.shards.extract_if(.., |key, _| key.ends_with(name)) {
+            for shard in shards {
+                if shard.values()?.iter().any(|it| *it != 1.0) {
+                    return Err(left_over([key]));
+                }
+            }
+        }
+        Ok(())
     }
 
     /// The number of rows of a matrix that is not stacked by layer. If `is_sharded`, the rows of
@@ -60,24 +89,34 @@ impl Stored {
         same_elements(&part, &Tensor::zeros(part.dtype(), part.shape())?, &Silent)
     }
 
-    /// Finds a slot's tensor, joins its shards and marks it as taken. `leaf` is the end of the key
-    /// after the slot's stem, such as `weight`. Returns the key and the tensor.
-    pub(crate) fn take(
-        &mut self,
-        slot: &Slot,
-        spec: &Spec,
-        leaf: &str,
-    ) -> Result<Option<(String, Tensor)>> {
+    /// Takes a rule's tensor, with its parts joined. Returns its key too.
+    pub(crate) fn take_whole(&mut self, rule: &Rule) -> Result<(String, Tensor)> {
+        let mut take = |leaf: &str| {
+            let key = || format!("{}{}{leaf}", rule.place.address().prefix, rule.stems[0]);
+            self.take(rule, leaf)?.ok_or_else(|| missing(&key()))
+        };
+        if rule.parts.is_empty() {
+            return take(rule.leaf);
+        }
+        let (mut last_key, mut pieces) = (String::new(), Vec::new());
+        for (name, num_rows) in &rule.parts {
+            let (key, piece) = take(&format!("{}.{name}", rule.leaf))?;
+            check_tensor(&key, &piece, &[&[*num_rows], &rule.shape[1..]].concat())?;
+            pieces.push(piece);
+            last_key = key;
+        }
+        let whole = Tensor::concat(0, pieces).map_err(|it| it.at(format!("`{last_key}`")))?;
+        Ok((last_key, whole))
+    }
+
+    /// Finds a tensor of a rule's module, joins its shards and marks it as taken. `leaf` is the end
+    /// of the key after the stem, such as `weight`. Returns the key and the tensor.
+    pub(crate) fn take(&mut self, rule: &Rule, leaf: &str) -> Result<Option<(String, Tensor)>> {
         let mut found: Option<(String, Tensor)> = None;
-        let mut tried = BTreeSet::new();
-        for (layers, experts) in [(true, true), (false, true), (false, false)] {
-            let place = SlotAddress::of(slot, spec, layers, experts);
-            for stem in slot.stems(spec) {
-                let key = format!("{}{stem}{leaf}", place.prefix);
-                if !tried.insert(key.clone()) {
-                    continue;
-                }
-                let tensor = self.take_key(&key, &place, slot, spec);
+        for address in rule.place.addresses() {
+            for stem in &rule.stems {
+                let key = canonical(&[&address.prefix, stem, leaf].concat());
+                let tensor = self.take_key(&key, &address, rule.split);
                 let Some(tensor) = tensor.map_err(|it| it.at(format!("`{key}`")))? else {
                     continue;
                 };
@@ -95,25 +134,20 @@ impl Stored {
         Ok(found)
     }
 
-    fn take_key(
-        &mut self,
-        key: &str,
-        place: &SlotAddress,
-        slot: &Slot,
-        spec: &Spec,
-    ) -> Result<Option<Tensor>> {
+    fn take_key(&mut self, key: &str, address: &Address, split: Split) -> Result<Option<Tensor>> {
         // Some checkpoints store the gate and up projections under separate keys.
         let halves = ["_w", "_v"].map(|half| format!("{key}{half}"));
-        let keys = match self.shards.contains_key(key) {
-            true => vec![key.to_owned()],
-            false if halves.iter().all(|half| self.shards.contains_key(half)) => halves.into(),
+        let (keys, split) = match self.has(key) {
+            true => (vec![key.to_owned()], split),
+            false if halves.iter().all(|half| self.has(half)) => {
+                (halves.into(), if split == Split::GatedRows { Split::Rows } else { split })
+            }
             false => return Ok(None),
         };
-        let is_gated = keys.len() == 1 && slot.is_gated(spec);
         let mut parts = Vec::new();
         for key in keys {
-            let shards = self.shards[&key].iter().map(|shard| unstack(shard, place));
-            parts.push(join_shards(shards.collect::<Result<_>>()?, slot, is_gated)?);
+            let shards = self.shards[&key].iter().map(|shard| unstack(shard, address));
+            parts.push(join_shards(shards.collect::<Result<_>>()?, split)?);
             self.taken.insert(key);
         }
         Tensor::concat(0, parts).map(Some)
@@ -159,6 +193,11 @@ impl Stored {
     }
 }
 
+/// The one spelling of a key. An MTP layer's block has had two names.
+fn canonical(key: &str) -> String {
+    strip_wrappers(key).replace(".mtp_model_layer.", ".transformer_layer.")
+}
+
 pub(super) fn strip_wrappers(mut key: &str) -> &str {
     while let Some(rest) = WRAPPERS.iter().find_map(|wrapper| key.strip_prefix(wrapper)) {
         key = rest;
@@ -181,8 +220,8 @@ pub(super) fn note_training_state(remarks: &mut Remarks, training: Vec<String>, 
     remarks.leave_out("Transformer Engine's FP8 training state", fp8);
 }
 
-fn unstack(tensor: &Tensor, place: &SlotAddress) -> Result<Tensor> {
-    place.axes.iter().try_fold(tensor.clone(), |tensor, &(index, count)| {
+fn unstack(tensor: &Tensor, address: &Address) -> Result<Tensor> {
+    address.axes.iter().try_fold(tensor.clone(), |tensor, &(index, count)| {
         match tensor.shape().first() {
             Some(&found) if found == count => tensor.at(index),
             _ => Err(Error::bad_input(format!(
@@ -194,8 +233,8 @@ fn unstack(tensor: &Tensor, place: &SlotAddress) -> Result<Tensor> {
     })
 }
 
-fn join_shards(mut shards: Vec<Tensor>, slot: &Slot, is_gated: bool) -> Result<Tensor> {
-    let Some(axis) = slot.parallel_axis().filter(|_| shards.len() > 1) else {
+fn join_shards(mut shards: Vec<Tensor>, split: Split) -> Result<Tensor> {
+    if split == Split::None || shards.len() == 1 {
         for copy in &shards[1..] {
             if !same_elements(&shards[0], copy, &Silent)? {
                 return Err(Error::bad_input("tensor-parallel ranks hold different copies of it")
@@ -203,9 +242,8 @@ fn join_shards(mut shards: Vec<Tensor>, slot: &Slot, is_gated: bool) -> Result<T
             }
         }
         return Ok(shards.swap_remove(0));
-    };
-    if !is_gated {
-        return Tensor::concat(axis, shards);
+    } else if split != Split::GatedRows {
+        return Tensor::concat(usize::from(split == Split::Columns), shards);
     }
     // Each rank has its own gate rows, then its own up rows.
     let half = |which: u64| {

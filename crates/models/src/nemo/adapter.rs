@@ -11,16 +11,16 @@ use trainio_store::Location;
 
 use crate::family::Family;
 use crate::files::{first_folder, read_object};
-use crate::hugging_face::split_by_module;
 use crate::megatron::python_names::short_name;
 use crate::megatron::stored::Stored;
-use crate::parts::{Part, Slot, slots};
-use crate::spec::{Object, Spec, setting};
+use crate::rule::{Role, Rule, Split, Step, Steps, check_tensor};
+use crate::settings::{Object, setting};
+use crate::spec::{Spec, Stack};
 
 pub(crate) const METADATA: &str = "adapter_metadata.json";
 
 /// The low-rank update of each weight that has one, in Megatron's layout.
-pub(crate) type Updates = Vec<(Slot, LowRank)>;
+pub(crate) type Updates = Vec<(Rule, LowRank)>;
 
 /// The checkpoint that the adapter in `weights` was trained on.
 pub(crate) fn find_base(weights: &Location) -> Result<Location> {
@@ -37,7 +37,7 @@ pub(crate) fn find_base(weights: &Location) -> Result<Location> {
 /// Takes every tensor of an adapter checkpoint. One that fits no weight of `spec` is an error.
 pub(crate) fn read(
     stored: &mut Stored,
-    spec: &Spec,
+    (spec, rules): (&Spec, &[Rule]),
     transform: &Object,
     tensor_parallel_size: u64,
 ) -> Result<Updates> {
@@ -54,22 +54,23 @@ pub(crate) fn read(
     let rank: u64 = setting(transform, "dim")?.unwrap_or(32);
     let scale = setting(transform, "alpha")?.unwrap_or(default_alpha) / rank as f64;
 
-    let all = slots(spec);
     let mut updates = Vec::new();
-    for slot in all.iter().filter(|slot| slot.part.is_layer_linear() && !slot.is_bias) {
-        let mut take = |leaf: String| stored.take(slot, spec, &format!("adapter.{leaf}"));
-        let parts: &[&str] = match slot.part {
-            Part::Qkv => &["adapter_q.", "adapter_k.", "adapter_v."],
-            _ if slot.is_gated(spec) => &["adapter_gate.", "adapter_up."],
-            _ => &[],
+    for rule in rules.iter().filter(|rule| rule.role == Role::Linear && rule.leaf == "weight") {
+        let mut take = |leaf: String| stored.take(rule, &format!("adapter.{leaf}"));
+        let (is_qkv, is_gated) =
+            (rule.stems[0].ends_with("linear_qkv."), rule.split == Split::GatedRows);
+        let parts: &[&str] = match () {
+            () if is_qkv => &["adapter_q.", "adapter_k.", "adapter_v."],
+            () if is_gated => &["adapter_gate.", "adapter_up."],
+            () => &[],
         };
-        let rows = crate::fuse::projection_rows(slot, spec);
+        let rows = rule.sources.iter().map(|(_, rows)| *rows).collect::<Vec<_>>();
         // NeMo concatenates the outputs of separate adapters (all of Q, then K, then V), even
         // though the base weight interleaves those rows.
         let starts = rows.iter().scan(0, |end, rows| Some(std::mem::replace(end, *end + rows)));
         let separate = parts.iter().copied().zip(starts.zip(rows.iter().copied()));
         let (mut downs, mut ups) = (Vec::new(), Vec::new());
-        for (part, (start, rows)) in std::iter::once(("", (0, slot.shape[0]))).chain(separate) {
+        for (part, (start, rows)) in std::iter::once(("", (0, rule.shape[0]))).chain(separate) {
             let pair = (
                 take(format!("{part}linear_in.weight"))?,
                 take(format!("{part}linear_out.weight"))?,
@@ -83,12 +84,10 @@ pub(crate) fn read(
                     )));
                 }
             };
-            Slot::check(&down_key, &down, &[rank, slot.shape[1]])?;
-            Slot::check(&up_key, &up, &[rows, rank])?;
-            let is_whole_gated = part.is_empty() && slot.is_gated(spec);
-            if tensor_parallel_size > 1
-                && matches!(slot.part, Part::Up | Part::ExpertUp)
-                && !is_whole_gated
+            check_tensor(&down_key, &down, &[rank, rule.shape[1]])?;
+            check_tensor(&up_key, &up, &[rows, rank])?;
+            let is_whole_gated = part.is_empty() && is_gated;
+            if tensor_parallel_size > 1 && rule.stems[0].ends_with("linear_fc1.") && !is_whole_gated
             {
                 return Err(Error::unsupported(format!(
                     "NeMo saved `{up_key}` as gate and up rows, which it is not, so their order depends on TP"
@@ -98,7 +97,7 @@ pub(crate) fn read(
             let zeros = |rows| Tensor::zeros(up.dtype(), &[rows, rank]);
             ups.push(Tensor::concat(
                 0,
-                [zeros(start)?, up.clone(), zeros(slot.shape[0] - start - rows)?],
+                [zeros(start)?, up.clone(), zeros(rule.shape[0] - start - rows)?],
             )?);
             downs.push(down);
         }
@@ -107,8 +106,8 @@ pub(crate) fn read(
         }
         let magnitude = take("weight_magnitude".into())?;
         if let Some((key, magnitude)) = &magnitude {
-            Slot::check(key, magnitude, &slot.shape[..1])?;
-            if slot.part == Part::Qkv && (spec.add_qkv_bias || spec.add_bias_linear) {
+            check_tensor(key, magnitude, &rule.shape[..1])?;
+            if is_qkv && (spec.attention.add_qkv_bias || spec.add_bias_linear) {
                 return Err(Error::unsupported(format!(
                     "`{key}` also scales a bias in NeMo, which PEFT's DoRA does not"
                 )));
@@ -117,7 +116,7 @@ pub(crate) fn read(
             return Err(Error::bad_input("a DoRA adapter lacks its `weight_magnitude`"));
         }
         let (a, b) = (Tensor::concat(0, downs)?, Tensor::concat(1, ups)?);
-        updates.push((slot.clone(), LowRank { a, b, scale, magnitude: magnitude.map(|it| it.1) }));
+        updates.push((rule.clone(), LowRank { a, b, scale, magnitude: magnitude.map(|it| it.1) }));
     }
     stored.check_all_taken().map_err(|error| error.at("the adapter"))?;
     match updates.is_empty() {
@@ -132,27 +131,36 @@ pub(crate) fn read(
 /// same way as the weight.
 pub(crate) fn for_peft(
     updates: &Updates,
-    model: (&Family, &Spec),
+    (family, spec): (&Family, &Spec),
     base_name: Option<&Value>,
 ) -> Result<(Vec<(String, Tensor)>, Value)> {
     let (mut tensors, mut modules, mut ranks) = (Vec::new(), Vec::new(), Vec::new());
-    for (slot, update) in updates {
-        if slot.expert.is_some() {
+    let mut steps = Steps::default();
+    for (rule, update) in updates {
+        if rule.expert().is_some() {
             return Err(Error::unsupported(format!(
                 "PEFT cannot adapt one expert of {}, as transformers holds them all in one tensor",
-                names(model.0.modules(slot))
+                names(rule.source_shapes().iter().map(|it| module_of(it.0)))
             ))
             .with_hint("export it merged"));
         }
         let name = |module: &str, leaf: &str| format!("base_model.model.{module}.{leaf}");
-        for (module, up) in split_by_module(model, slot, &update.b)? {
+        // Only whole rows are moved, so the weight's order also fits the adapter's tensors.
+        let order: Vec<_> =
+            rule.steps.iter().filter(|it| **it != Step::Transpose).cloned().collect();
+        let mut by_module = |tensor: &Tensor| {
+            let pieces =
+                rule.cut_by_source(&steps.backward(&order, tensor.clone(), tensor.dtype())?)?;
+            Ok::<_, Error>(pieces.into_iter().map(|(name, piece)| (module_of(&name), piece)))
+        };
+        for (module, up) in by_module(&update.b)? {
             tensors.push((name(&module, "lora_A.weight"), update.a.clone()));
             tensors.push((name(&module, "lora_B.weight"), up));
             ranks.push(update.a.shape()[0]);
             modules.push(module);
         }
         if let Some(magnitude) = &update.magnitude {
-            let parts = split_by_module(model, slot, magnitude)?.into_iter();
+            let parts = by_module(magnitude)?;
             tensors
                 .extend(parts.map(|(module, part)| (name(&module, "lora_magnitude_vector"), part)));
         }
@@ -163,7 +171,7 @@ pub(crate) fn for_peft(
         alpha if alpha.fract() == 0.0 => json!(alpha as i64),
         alpha => json!(alpha),
     };
-    let is_decoder = model.1.stack == crate::spec::Stack::Decoder;
+    let is_decoder = spec.stack == Stack::Decoder;
     let config = json!({
         "peft_type": "LORA",
         "task_type": is_decoder.then_some("CAUSAL_LM"),
@@ -174,10 +182,14 @@ pub(crate) fn for_peft(
         "rank_pattern": others().map(|(module, own)| (module.clone(), json!(own))).collect::<Object>(),
         "alpha_pattern": others().map(|(module, own)| (module.clone(), alpha(*own))).collect::<Object>(),
         "use_dora": first.magnitude.is_some(),
-        "fan_in_fan_out": model.0.is_transposed,
+        "fan_in_fan_out": family.tensors.is_transposed,
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": true,
     });
     Ok((tensors, config))
+}
+
+fn module_of(weight: &str) -> String {
+    weight.trim_end_matches(".weight").into()
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use trainio_core::{Error, Result};
 
 use crate::megatron::python_names::reference;
-use crate::spec::Object;
+use crate::settings::Object;
 
 const FIDDLE: &str = "fiddle._src.config";
 const MAX_DEPTH: usize = 48;
@@ -194,7 +194,7 @@ fn size_of_tree(value: &Value) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::spec::object;
+    use crate::settings::object;
 
     #[test]
     fn a_model_survives_the_graph_and_a_circle_is_refused() -> Result<()> {

@@ -337,7 +337,7 @@ def tame(tmp_path_factory):
 def test_the_command_mends_the_config_and_says_what_it_did(tame, tmp_path):
     done = cli("convert", tame, tmp_path / "out", "--dequantize", "--max-shard-size", "20KB")
     assert re.search(r"dequantised +14 tensors", done.stdout), done.stdout + done.stderr
-    assert "in FP8 were dequantised to float32" in done.stdout
+    assert "(FP8) were dequantised to float32" in done.stdout
     assert "only serve to quantise activations: 14 tensors" in done.stdout
     _, config = read(tame)
     del config["quantization_config"]

@@ -48,7 +48,8 @@ impl Dequantizing {
         if !left_out.is_empty() {
             let (count, first) = (counted(left_out.len() as u64, "tensor"), names(&left_out[..1]));
             notes.push(format!(
-                "left out, because they only serve to quantise activations: {count}, such as {first}"
+                "left out, because they only serve to quantise activations: {count}, such as \
+                 {first}"
             ));
         }
         let values = split_leaves(&source.root).1.into_iter().map(|(name, it)| (name, it.clone()));

@@ -113,11 +113,11 @@ impl Quantisation {
                 }
             }
         }
-        let note = match Vec::from_iter(kinds).join(" and ") {
+        let note = match Vec::from_iter(kinds).join(", ") {
             none if none.is_empty() => {
                 "the config names a quantisation, but no weight has it".into()
             }
-            kinds => format!("the weights in {kinds} were dequantised to {to}"),
+            kinds => format!("the quantised weights ({kinds}) were dequantised to {to}"),
         };
         config::mend(config, to);
         Ok(Dequantized { tensors: kept, note, left_out })

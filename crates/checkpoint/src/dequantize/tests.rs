@@ -104,7 +104,8 @@ proptest! {
             let whole = bytes_of(&weight, &weight.region());
             let whole = Tensor::from_bytes(to, weight.shape(), whole).unwrap();
             let axis = |(&len, (start, size))| (start % len, 1 + size % (len - start % len));
-            let (offsets, sizes): (Vec<u64>, Vec<u64>) = weight.shape().iter().zip(picks).map(axis).unzip();
+            let axes = weight.shape().iter().zip(picks).map(axis);
+            let (offsets, sizes) = axes.unzip::<u64, u64, _, _>();
             let region = Region { offsets, sizes };
             prop_assert_eq!(bytes_of(&weight, &region), bytes_of(&whole, &region), "{}", weight);
         }

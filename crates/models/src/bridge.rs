@@ -10,7 +10,7 @@ use crate::files::SmallFiles;
 use crate::megatron::run_config::{FAMILY_KEY, RUN_CONFIG, RunConfig};
 use crate::megatron::{LATEST_STATE, TRACKER, config, torch_dist};
 use crate::model::{FrameworkFiles, Model};
-use crate::report::main_dtype;
+use crate::report::{Remarks, main_dtype};
 use crate::rule::{Role, Rule, Weights};
 use crate::settings::{Object, object};
 use crate::spec::Spec;
@@ -65,8 +65,9 @@ fn unit_buffers(weights: &Weights, buffer: &str) -> Result<Weights> {
     Ok(layers.into_iter().map(|rule| (in_layer(rule), one.clone())).collect())
 }
 
-pub(crate) fn framework_files(model: &Model) -> Result<FrameworkFiles> {
+pub(crate) fn framework_files(model: &Model, remarks: &mut Remarks) -> Result<FrameworkFiles> {
     let Model { family, spec, weights, .. } = model;
+    (family.bridge.advice)(spec).into_iter().for_each(|note| remarks.note(note));
     let described = describe(family, spec, main_dtype(weights), model.hub_id.as_deref())?;
     let mut run = json!({
         "model": described,

@@ -118,7 +118,7 @@ fn convert(
     }
     let (layout, framework_files) = match options.to {
         Framework::Nemo => (Layout::Nemo, nemo::framework_files(&mut model, &mut remarks)),
-        Framework::Bridge => (Layout::Bridge, bridge::framework_files(&model)),
+        Framework::Bridge => (Layout::Bridge, bridge::framework_files(&model, &mut remarks)),
         Framework::Megatron => (Layout::Megatron, megatron_files(&model, &mut remarks)),
     };
     let FrameworkFiles { folder, key_prefix, common, files, states, constants } =

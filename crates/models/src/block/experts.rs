@@ -112,9 +112,9 @@ impl Experts {
             return Ok(());
         }
         Err(Error::unsupported(format!(
-            "a token takes {experts} experts from {groups} groups (`topk_group`, or \
-             `moe_router_group_topk`), so Megatron scores a group by its best {} and transformers \
-             by its best 2, and they choose different experts",
+            "`num_experts_per_tok` is {experts} and `topk_group` is {groups}, so Megatron scores a \
+             group of experts by its best {} and transformers by its best 2, and the two choose \
+             different experts",
             experts / groups
         )))
     }

@@ -96,7 +96,8 @@ fn normalize(spec: &mut Spec) -> Result<()> {
         return Err(Error::unsupported(difference));
     }
     let own = &spec.latent_attention;
-    check_given(&[("kv_lora_rank", own.kv_lora_rank), ("v_head_dim", own.v_head_dim)])?;
+    check_given(&[("kv_lora_rank", own.kv_lora_rank), ("v_head_dim", own.v_head_dim)])
+        .map_err(|error| error.at("`multi_latent_attention`"))?;
     let width = own.qk_head_dim + own.qk_pos_emb_head_dim + own.v_head_dim;
     check_size("the width of all attention heads", spec.num_attention_heads * width)
 }

@@ -38,7 +38,7 @@ fn normalize(spec: &mut Spec) -> Result<()> {
         return Ok(());
     } else if spec.layernorm_epsilon != EPSILON {
         return Err(Error::unsupported(format!(
-            "the norms' epsilon is {}, which transformers uses in its Mamba mixer too, and \
+            "`layer_norm_epsilon` is {}, which transformers uses in its Mamba mixer too, and \
              Megatron's mixer always has {EPSILON:e}",
             spec.layernorm_epsilon
         )));

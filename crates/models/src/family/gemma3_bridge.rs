@@ -23,6 +23,14 @@ pub(super) const PROVIDER: ModelClass = ModelClass {
     functions: &["gemma3_layer_spec"],
     unit_buffer: Some("layer_scalar"),
     write,
+    advice: |spec| {
+        (spec.layernorm_epsilon != BUILT_IN_EPSILON).then(|| {
+            format!(
+                "build the model from `run_config.yaml`, whose layer follows `rms_norm_eps`; Bridge's \
+                 own layer has {BUILT_IN_EPSILON:e} in the norms after each block"
+            )
+        })
+    },
     read,
     ..ModelClass::GPT_PROVIDER
 };

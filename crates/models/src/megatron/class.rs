@@ -24,6 +24,8 @@ pub(crate) struct ModelClass {
     pub unit_buffer: Option<&'static str>,
     /// Turns megatron-core's fields into the class's own.
     pub write: fn(&Spec, &mut Object) -> Result<()>,
+    /// A note, if a recipe that builds the class by itself would get another model than the import's.
+    pub advice: fn(&Spec) -> Option<String>,
     /// Turns the class's fields into megatron-core's, and returns the fields of the [`Spec`] that
     /// its code decides.
     pub read: fn(&mut Object) -> Result<Value>,
@@ -63,6 +65,7 @@ impl ModelClass {
         functions: &[],
         unit_buffer: None,
         write: |_, _| Ok(()),
+        advice: |_| None,
         read: |_| Ok(Value::Null),
     };
 

@@ -174,6 +174,9 @@ def stand_in_for_transformer_engine():
     wrappers = core("extensions.transformer_engine")
     provider = core("extensions.transformer_engine_spec_provider")
     latent = core("transformer.multi_latent_attention")
+    # A config that spells out a layer names these classes, when it is read and when it is saved.
+    for stand_in in classes:
+        stand_in.__module__ = wrappers.__name__
     # Some dataclasses have already taken the real class as a default.
     wrappers.TENorm.__new__ = lambda _, *args, **options: TENorm(*args, **options)
     for name, module in list(sys.modules.items()):

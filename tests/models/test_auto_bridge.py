@@ -35,11 +35,6 @@ JOBS = {
     "partial function": ("qwen3_moe", {}, {"transformer_layer_spec": "partial"}),
 }
 REFUSED = {
-    "position_embedding_type": (
-        "qwen3",
-        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}},
-        {},
-    ),
     "transformer_layer_spec": ("llama", {}, {"transformer_layer_spec": "lambda"}),
     "softmax_scale": ("llama", {}, {"softmax_scale": 1.0}),
 }

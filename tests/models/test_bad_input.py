@@ -44,7 +44,7 @@ def imported(original, tmp_path):
         ("llama", {"model_type": "gemma"}, "`llama`, `mistral`, `qwen2`"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantised"),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "never run"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "`yarn`"),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 0.5}}, "at least 1"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "`dynamic`"),
         ("llama", {"partial_rotary_factor": 0.5}, "`partial_rotary_factor`"),
         ("llama", {"hidden_act": "mish"}, "`hidden_act`"),

@@ -3,6 +3,7 @@
 Bridge runs only the jobs of the selected tests, so `-k gpt_oss` is quick.
 """
 
+import re
 import shutil
 
 import pytest
@@ -11,7 +12,9 @@ import trainio
 from support import oracle
 from support.models import (
     RECENT_MODELS,
+    assert_same_logits,
     assert_same_tensors,
+    imported_length,
     inputs_for,
     largest_difference,
     logits_in,
@@ -37,10 +40,10 @@ SPARSE += ["qwen3_next"]
 # The models of each kind of run. Bridge imports the original in the first two, and loads our
 # import in the others. Its OLMoE does not run with tensor parallelism.
 RUNS = {
-    "theirs": [name for name in BRIDGED if name != HALVES],
+    "theirs": [name for name in BRIDGED if name != HALVES and not name.endswith("-exact")],
     "gpt_model": ["qwen3_5_text", "qwen3_5_text-mtp", "qwen3_5_moe_text"],
     "ours": list(RECENT_MODELS),
-    "tp2": [*SPARSE, HALVES, "gemma3", "gemma4_text", "qwen2_5_vl", "qwen3_vl"],
+    "tp2": [*SPARSE, HALVES, "gemma3", "gemma3-exact", "qwen2_5_vl", "qwen3_vl"],
     "ep2": [*SPARSE, "olmoe", "qwen3_vl_moe"],
 }
 SIZES = {"tp2": {"tensor_model_parallel_size": 2}, "ep2": {"expert_model_parallel_size": 2}}
@@ -62,7 +65,6 @@ CORRECTIONS = {
         "vision_projector_config.patch_dim": 4,
         "vision_projector_config.tokens_per_image": 4,
     },
-    "gemma4_text": FLOAT32,
     "nemotron_h": FLOAT32,
     "mistral3": YARN | {"layernorm_epsilon": 1e-3},
 }
@@ -125,8 +127,12 @@ def stored_tensors(root):
 
 
 def without_other_norm_names(found, expected):
-    """Our import also has each norm under the name that the other layer spec gives it."""
-    return {key: it for key, it in found.items() if key in expected or "norm" not in key}
+    """Our import also has each norm under the name that the other layer spec gives it.
+
+    For Gemma it has a buffer of ones too, and a tower's head that Bridge does not build.
+    """
+    is_extra = re.compile(r"norm|\.layer_scalar$|^vision_tower\.head\.").search
+    return {key: it for key, it in found.items() if key in expected or not is_extra(key)}
 
 
 def all_values(folder):
@@ -134,7 +140,9 @@ def all_values(folder):
 
 
 def gap(run, folder, name):
-    return largest_difference(torch.load(run / "logits.pt"), logits_in(folder, name))
+    length = imported_length(name)
+    found, expected = torch.load(run / "logits.pt"), logits_in(folder, name)
+    return largest_difference(found[:, :length], expected[:, :length])
 
 
 @cases("theirs", "gpt_model")
@@ -173,8 +181,9 @@ def test_bridge_loads_our_import_and_gives_the_logits(saved, ours, original, nam
 @cases(*RUNS)
 def test_what_bridge_saved_exports_to_the_original(saved, original, tmp_path, name, run):
     export_checkpoint(saved(name, run), out := tmp_path / "out")
-    assert_same_tensors(out, original(name))
-    assert logits_in(out, name).equal(logits_in(original(name), name))
+    built = {key: it for key, it in tensors_in(original(name)).items() if "tower.head" not in key}
+    assert_same_tensors(out, built)
+    assert_same_logits(out, original(name), name)
 
 
 @cases("theirs", "gpt_model")

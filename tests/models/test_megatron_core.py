@@ -190,7 +190,7 @@ def test_a_config_in_megatrons_names_can_state_what_shapes_hide(work, tmp_path):
 @pytest.mark.parametrize(
     ("flag", "value"),
     [
-        ("rotary_percent", 0.5),
+        ("qk_l2_norm", True),
         ("apply_residual_connection_post_layernorm", True),
         ("softmax_scale", 1.0),
         ("multi_latent_attention", True),

@@ -56,14 +56,19 @@ FROM_SCRATCH = {
         VOCAB_SIZE,
         LLAMA + "--add-qkv-bias --window-size 3,0 --window-attn-skip-freq 2",
     ),
+    "YaRN": (
+        "llama",
+        VOCAB_SIZE,
+        LLAMA + "--position-embedding-type yarn --rotary-scaling-factor 4 --mscale 0.5",
+    ),
+    "partial rotary": ("phi3", VOCAB_SIZE, LLAMA + "--rotary-percent 0.5 --rotary-interleaved"),
+    "layers without RoPE": ("smollm3", VOCAB_SIZE, LLAMA + "--no-rope-freq 2"),
     "experts": ("mixtral", VOCAB_SIZE, EXPERTS + "--moe-router-load-balancing-type seq_aux_loss"),
     "bert": ("megatron-bert", VOCAB_SIZE, GPT + "--no-bias-gelu-fusion"),
 }
 # Runs that no family can express, by the setting that the error names.
 REFUSED = {
-    "position_embedding_type": LLAMA + "--position-embedding-type yarn --rotary-scaling-factor 4",
-    "rotary_percent": LLAMA + "--rotary-percent 0.5",
-    "no_rope_freq": LLAMA + "--no-rope-freq 2",
+    "rotary_percent": LLAMA + "--rotary-percent 0.5 --qk-layernorm",
     "use_mup": LLAMA + "--use-mup --mup-base-hidden-size 16",
     "moe_router_score_function": EXPERTS + "--moe-router-score-function sigmoid",
     "moe_router_load_balancing_type": EXPERTS
@@ -149,7 +154,7 @@ def test_what_a_run_changed_in_its_tokenizer_is_exported_or_named(work, tmp_path
     assert ("`<one>`, `<two>`" in str(report["notes"])) != is_saved
 
 
-@pytest.mark.parametrize("name", ["defaults", "padded", "window", "experts", "bert"])
+@pytest.mark.parametrize("name", ["defaults", "padded", "window", "YaRN", "experts", "bert"])
 def test_the_saved_args_describe_the_same_model_as_the_run_config(work, tmp_path, name):
     run = shutil.copytree(work / "new" / name, tmp_path / "run")
     cli_report("export", run, "-o", tmp_path / "whole")

@@ -4,7 +4,7 @@ import pytest
 
 import trainio
 from support import oracle
-from support.models import assert_same_tensors, largest_difference, logits_in
+from support.models import assert_same_tensors, imported_length, largest_difference, logits_in
 from trainio.connectors import export_checkpoint, import_checkpoint
 
 torch = oracle("torch")
@@ -12,6 +12,8 @@ pytestmark = pytest.mark.full("connect")
 
 NAMES = ["deepseek_v3", "deepseek_v3-yarn", "deepseek_v3-mtp", "glm4_moe"]
 NAMES += ["gpt_oss", "qwen3_next", "qwen2_moe", "smollm3", "phi3-partial", "nemotron"]
+NAMES += ["ministral3"]
+NAMES += ["qwen3_5_text-mtp", "qwen3_5_moe_text", "glm4_moe_lite", "nemotron_h-mtp"]
 NAMES += ["qwen2-yarn", "qwen3-yarn", "llama-yarn"]
 WITH_STAND_INS = ["--transformer-impl", "transformer_engine", "--gdn-kernel-backend", "torch"]
 
@@ -39,8 +41,9 @@ def saved(request, tmp_path_factory, original, in_bridge_environment):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_printed_flags_build_the_imported_model(saved, original, name):
-    found = torch.load(saved(name) / "logits.pt")
-    assert largest_difference(found, logits_in(original(name), name)) < 1e-4
+    found, length = torch.load(saved(name) / "logits.pt"), imported_length(name)
+    expected = logits_in(original(name), name)
+    assert largest_difference(found[:, :length], expected[:, :length]) < 1e-4
 
 
 @pytest.mark.parametrize("name", NAMES)

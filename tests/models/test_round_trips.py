@@ -9,6 +9,7 @@ import trainio
 from support import EXAMPLE_TOKENIZER, cli, cli_report, hub_folder, oracle
 from support.models import (
     MODELS,
+    RECENT_MODELS,
     VOCAB_SIZE,
     assert_same_tensors,
     edit_json,
@@ -63,7 +64,8 @@ def test_every_family_comes_back_bit_for_bit(original, tmp_path, name, to):
 
 
 def test_every_family_has_a_model_here():
-    classes = [getattr(transformers, name).config_class for name, _ in MODELS.values()]
+    models = MODELS | RECENT_MODELS
+    classes = [getattr(transformers, name).config_class for name, _ in models.values()]
     assert {it.model_type for it in classes} == set(trainio.connectors.families())
 
 

@@ -104,13 +104,14 @@ QWEN3_VL = WIDE | {"num_hidden_layers": 3} | rope(mrope_section=[4, 2, 2], mrope
 QWEN2_5_VL = TEXT | {"rms_norm_eps": 1e-3} | rope(mrope_section=[3, 2, 1])
 GPT_OSS = WIDE | {"intermediate_size": 20, "num_local_experts": 4, "num_experts_per_tok": 2}
 GPT_OSS |= {"sliding_window": 5, "max_position_embeddings": 131072}
+FIRST_LAYER_FULL = {"layer_types": ["full_attention", "sliding_attention"]}
 GEMMA = WIDE | TIED | {"num_hidden_layers": 6, "sliding_window": 5, "rms_norm_eps": 1e-5}
 GEMMA_ROPES = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
     "full_attention": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0},
 }
 GEMMA3 = GEMMA | {"query_pre_attn_scalar": 24, "rope_parameters": GEMMA_ROPES}
-GEMMA4 = GEMMA | {"global_head_dim": 24, "hidden_size_per_layer_input": 0}
+ODD_WINDOWS = {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"] * 2}
 NEMOTRON_H = {key: it for key, it in TEXT.items() if key != "num_hidden_layers"} | ROUTED
 NEMOTRON_H |= {"hybrid_override_pattern": "M-M*E", "head_dim": 16}
 NEMOTRON_H |= {"mamba_num_heads": 12, "mamba_head_dim": 6, "n_groups": 2, "ssm_state_size": 10}
@@ -144,6 +145,7 @@ def seeing(text, tower, ids=QWEN_IDS):
 
 CAUSAL, SEEING = "{}ForCausalLM".format, "{}ForConditionalGeneration".format
 # The families that NeMo 2 and megatron-core 0.16 are too old for. A new one needs one line here.
+# A model that ends in `-exact` has a setting that Bridge's own import ignores.
 RECENT_MODELS = {
     "deepseek_v3": (CAUSAL("DeepseekV3"), DEEPSEEK),
     "deepseek_v3-yarn": (CAUSAL("DeepseekV3"), DEEPSEEK | yarn(mscale=0.7, mscale_all_dim=0.7)),
@@ -171,6 +173,8 @@ RECENT_MODELS = {
     "gpt_oss-yarn": (CAUSAL("GptOss"), GPT_OSS | yarn() | {"max_position_embeddings": 64}),
     "gemma3_text": (CAUSAL("Gemma3"), GEMMA3),
     "gemma3_text-epsilon": (CAUSAL("Gemma3"), GEMMA3 | {"rms_norm_eps": 1e-6}),
+    "gemma3_text-exact": (CAUSAL("Gemma3"), GEMMA3 | {"rms_norm_eps": 0.01} | ODD_WINDOWS),
+    "gemma3-exact": (SEEING("Gemma3"), seeing(GEMMA3 | {"rms_norm_eps": 0.01}, VIT, GEMMA_IDS)),
     "gemma3": (SEEING("Gemma3"), seeing(GEMMA3, SIGLIP, GEMMA_IDS)),
     "gemma3-published": (SEEING("Gemma3"), seeing(GEMMA3, SIGLIP, GEMMA_IDS)),
     "nemotron_h": (CAUSAL("NemotronH"), NEMOTRON_H),
@@ -178,6 +182,10 @@ RECENT_MODELS = {
     "qwen2-yarn": (CAUSAL("Qwen2"), TEXT | yarn()),
     "qwen3-yarn": (CAUSAL("Qwen3"), WIDE | yarn(beta_fast=2.0, beta_slow=0.25, truncate=False)),
     "llama-yarn": (CAUSAL("Llama"), WIDE | yarn(mscale=0.9, mscale_all_dim=0.6)),
+    "llama-yarn-exact": (CAUSAL("Llama"), WIDE | yarn(attention_factor=1.4)),
+    "deepseek_v3-yarn-exact": (CAUSAL("DeepseekV3"), DEEPSEEK | yarn(mscale_all_dim=0.7)),
+    "gpt_oss-exact": (CAUSAL("GptOss"), GPT_OSS | {"swiglu_limit": 0.5} | FIRST_LAYER_FULL),
+    "nemotron_h-latent": (CAUSAL("NemotronH"), NEMOTRON_H | {"moe_latent_size": 22}),
     "glm4_moe_lite": (CAUSAL("Glm4MoeLite"), LATENT | HEAD | {"rms_norm_eps": 1e-6}),
     "olmoe": (CAUSAL("Olmoe"), OLMOE),
     "minimax_m2": (CAUSAL("MiniMaxM2"), MINIMAX),
@@ -195,7 +203,6 @@ RECENT_MODELS = {
     ),
     "nemotron": (CAUSAL("Nemotron"), TEXT | rope(partial_rotary_factor=0.5) | {"norm_eps": 1e-3}),
     "kimi_k2": (CAUSAL("DeepseekV3"), KIMI | {"n_group": 1, "topk_group": 1}),
-    "gemma4_text": (CAUSAL("Gemma4"), GEMMA4),
 }
 
 
@@ -313,6 +320,13 @@ def inputs_for(name):
     return inputs | {"image_sizes": torch.tensor([[16, 16]] * 2)}
 
 
+def imported_length(name):
+    """Ministral 3 without its tower is imported only up to the length at which it scales queries."""
+    if name == "ministral3":
+        return MINISTRAL3["rope_parameters"]["original_max_position_embeddings"]
+    return None
+
+
 def logits_in(folder, name):
     """What transformers computes from a folder that holds the model of this name."""
     config = json.loads((folder / "config.json").read_text())
@@ -327,6 +341,10 @@ def logits_in(folder, name):
         model = load_model(folder, **options)
     with oracle("torch").no_grad():
         return model(**inputs_for(name), use_cache=False).logits
+
+
+def assert_same_logits(found, expected, name):
+    assert logits_in(found, name).equal(logits_in(expected, name))
 
 
 def load_model(folder, **options):

@@ -6,12 +6,15 @@
 //! folder's path.
 
 use serde_json::{Value, json};
-use trainio_core::{Error, ErrorKind, Result};
-use trainio_store::Location;
+use trainio_core::{Error, ErrorKind, Result, Silent};
+use trainio_store::{Location, hub};
 use trainio_tokenizer::{Files, Tokenizer};
 
+use crate::family::Family;
 use crate::files::{SmallFiles, first_folder, if_exists};
 use crate::hugging_face::spelling;
+use crate::model_source::ModelSource;
+use crate::own_code;
 use crate::report::Remarks;
 use crate::settings::{Object, given, object};
 
@@ -28,22 +31,66 @@ const TEMPLATE_FOLDER: &str = "additional_chat_templates/";
 const SLOW_VOCABULARIES: [&str; 4] = ["tokenizer.model", "vocab.json", "merges.txt", "vocab.txt"];
 pub(crate) const TOKEN_IDS: [&str; 3] = ["bos_token_id", "eos_token_id", "pad_token_id"];
 
-/// The files that belong to the model, and stay when its tokenizer is replaced.
-fn model_files() -> impl Iterator<Item = &'static str> {
+/// What a tokenizer that only its own code can load, such as Kimi's, may consist of.
+const FILES_OF_OWN_CODE: [&str; 4] =
+    ["tiktoken.model", TOKENIZER_CONFIG, "special_tokens_map.json", TEMPLATE];
+
+/// The settings that belong to the model.
+fn model_settings() -> impl Iterator<Item = &'static str> {
     [CONFIG, GENERATION_CONFIG, spelling::RECORD].into_iter().chain(PROCESSOR_FILES)
 }
 
-/// Whether a file is a tokenizer's own code, as Kimi's has. It is copied, and never run.
-pub(crate) fn is_tokenizer_code(name: &str) -> bool {
-    name.starts_with("tokenization_") && name.ends_with(".py") && !name.contains(['/', '\\'])
+/// Whether a file belongs to the model, and so stays when its tokenizer is replaced.
+fn is_of_model(name: &str) -> bool {
+    model_settings().any(|it| it == name)
+        || own_code::is_module(name) && !name.starts_with("tokenization_")
 }
 
-/// The modules that a tokenizer's config names in `auto_map`, as the names of their files.
-fn tokenizer_code(files: &SmallFiles) -> Vec<String> {
-    let config = Value::from(files.object(TOKENIZER_CONFIG).unwrap_or_default());
-    let classes = config["auto_map"]["AutoTokenizer"].as_array().into_iter().flatten();
-    let modules = classes.filter_map(|class| class.as_str()?.split('.').next());
-    modules.map(|it| format!("{it}.py")).filter(|it| is_tokenizer_code(it)).collect()
+/// Adds those of these files that `folder` has.
+fn add_found<'a>(
+    files: &mut SmallFiles,
+    folder: &Location,
+    names: impl IntoIterator<Item = &'a str>,
+) -> Result<()> {
+    for name in names {
+        if let Some(file) = if_exists(folder.join(name))? {
+            files.add(name, file.read()?);
+        }
+    }
+    Ok(())
+}
+
+/// The files of a tokenizer that has its own code, if `folder` holds one.
+fn tokenizer_with_code(folder: &Location) -> Result<Option<SmallFiles>> {
+    let mut files = SmallFiles::default();
+    add_found(&mut files, folder, FILES_OF_OWN_CODE)?;
+    let code = own_code::read(&files.object(TOKENIZER_CONFIG).unwrap_or_default(), folder)?;
+    let is_whole = !code.0.is_empty();
+    files.0.extend(code.0);
+    Ok(is_whole.then_some(files))
+}
+
+/// The files of the tokenizer that a Hub name, a folder or a file gives.
+fn read_tokenizer(name: &str) -> Result<SmallFiles> {
+    let mut folder = first_folder(Location::parse(name))?;
+    let read = Files::read(name);
+    let is_unknown = read.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound);
+    if is_unknown && folder.is_none() && hub::Repository::parse(name).is_some() {
+        let model = ModelSource::find(&format!("hf://{name}"), &Silent);
+        folder = model.and_then(|it| it.fetch_assets(&Silent)).ok();
+    }
+    let with_code = folder.as_ref().map(tokenizer_with_code).transpose()?.flatten();
+    let mut files = match (read, with_code) {
+        (Err(_), Some(files)) if is_unknown && files.0.contains_key(FILES_OF_OWN_CODE[0]) => files,
+        (read, with_code) => {
+            let mut files = with_code.unwrap_or_default();
+            files.0.extend(read?.contents);
+            files
+        }
+    };
+    files.0.remove(CONFIG);
+    folder.iter().try_for_each(|folder| add_found(&mut files, folder, SLOW_VOCABULARIES))?;
+    Ok(files)
 }
 
 #[derive(Clone, Default)]
@@ -63,28 +110,21 @@ impl Assets {
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
             _ => {}
         }
-        for name in model_files() {
-            if let Some(file) = if_exists(folder.join(name))? {
-                assets.files.add(name, file.read()?);
-            }
+        add_found(&mut assets.files, folder, model_settings())?;
+        let config = assets.files.object(CONFIG).unwrap_or_default();
+        let model_type = given(&config, "model_type").and_then(Value::as_str);
+        let Some(family) = model_type.and_then(Family::named) else { return Ok(assets) };
+        add_found(&mut assets.files, folder, family.second_vocabulary)?;
+        if !family.published_code.is_empty() {
+            assets.files.0.extend(own_code::read(&config, folder)?.0);
         }
         Ok(assets)
     }
 
     /// Replaces the tokenizer and its chat template by those of a Hub name, a folder or a file.
     pub(crate) fn use_tokenizer(&mut self, name: &str) -> Result<()> {
-        let mut files = SmallFiles(Files::read(name)?.contents);
-        files.0.remove(CONFIG);
-        if let Some(folder) = first_folder(Location::parse(name))? {
-            for name in
-                SLOW_VOCABULARIES.map(String::from).into_iter().chain(tokenizer_code(&files))
-            {
-                if let Some(file) = if_exists(folder.join(&name))? {
-                    files.add(name, file.read()?);
-                }
-            }
-        }
-        self.files.0.retain(|name, _| model_files().any(|it| it == name));
+        let files = read_tokenizer(name)?;
+        self.files.0.retain(|name, _| is_of_model(name));
         self.files.0.extend(files.0);
         self.has_tokenizer = true;
         Ok(())
@@ -117,7 +157,7 @@ impl Assets {
     /// Takes from `other` what is missing here.
     pub(crate) fn fill_from(&mut self, other: &Self) {
         for (name, content) in &other.files.0 {
-            if !self.has_tokenizer || model_files().any(|it| it == name) {
+            if !self.has_tokenizer || is_of_model(name) {
                 self.files.0.entry(name.clone()).or_insert_with(|| content.clone());
             }
         }

@@ -69,6 +69,10 @@ pub(crate) fn framework_files(model: &Model, remarks: &mut Remarks) -> Result<Fr
     let Model { family, spec, weights, .. } = model;
     (family.bridge.advice)(spec).into_iter().for_each(|note| remarks.note(note));
     let described = describe(family, spec, main_dtype(weights), model.hub_id.as_deref())?;
+    // The buffer is that of a layer which the config spells out.
+    let has_own_layer =
+        described.get("transformer_layer_spec").is_some_and(|it| it["module"].is_object());
+    let buffer = family.bridge.unit_buffer.filter(|_| has_own_layer);
     let mut run = json!({
         "model": described,
         "checkpoint": {
@@ -101,10 +105,7 @@ pub(crate) fn framework_files(model: &Model, remarks: &mut Remarks) -> Result<Fr
         common: torch_dist::common_state([]),
         files,
         states,
-        constants: family
-            .bridge
-            .unit_buffer
-            .map_or(Ok(Vec::new()), |it| unit_buffers(weights, it))?,
+        constants: buffer.map_or(Ok(Vec::new()), |it| unit_buffers(weights, it))?,
     })
 }
 

@@ -190,10 +190,8 @@ impl ExportPlan {
             (original.as_ref().map(text_config).as_ref(), num_tokens),
             &mut remarks,
         )?;
-        // Only our import reorders these rows, and only its result holds the original config.
-        let imported = saved.own_assets()?.files.object(CONFIG);
-        if let Some((_, Some(imported))) = imported.as_ref().and_then(read_original) {
-            spec.latent_attention.rope_interleave = imported.latent_attention.rope_interleave;
+        if let Some(original) = &original_spec {
+            spec.latent_attention.rope_interleave = original.latent_attention.rope_interleave;
         }
         let recorded = recorded.or(saved.recorded_family());
         let family = choose_family(&spec, recorded, &saved.families(), &mut remarks)?;
@@ -210,7 +208,8 @@ impl ExportPlan {
         if let Some(model) =
             given.and_then(|it| it.source.as_ref()).filter(|_| options.mtp == Mtp::Copy)
         {
-            let head = mtp_head::copy_from(model, (family, &mut spec), &mut remarks, progress);
+            let to = dtype.unwrap_or(main_dtype(&weights));
+            let head = mtp_head::copy_from(model, (family, &mut spec), to, &mut remarks, progress);
             let head = head.map_err(|error| error.at("`--mtp copy`"))?;
             copied.extend(head.iter().map(|(_, tensor)| tensor.clone()));
             weights.extend(head);
@@ -248,8 +247,13 @@ impl ExportPlan {
             let model = (family, &spec);
             gather::convert_weights(&mut weights, &updates, model, dtype, &mut remarks)?;
             let token_ids = Assets::token_ids(tokenizer.as_ref());
-            let config =
-                hugging_face::config::write(model, main_dtype(&weights), original, token_ids);
+            let config = hugging_face::config::write(
+                model,
+                main_dtype(&weights),
+                original,
+                token_ids,
+                &files,
+            );
             add_configs(&mut files, config, &spec, &mut remarks);
             (name_weights(&weights, model, &spelling)?, "model", Layout::HuggingFace)
         };

@@ -9,7 +9,7 @@ use trainio_core::{Error, Progress, Result, Unit};
 use trainio_store::Location;
 
 use crate::assets::{Assets, CONFIG};
-use crate::family::{Family, own_code};
+use crate::family::Family;
 use crate::files::{SmallFiles, existing};
 use crate::hugging_face::read::Folder;
 use crate::hugging_face::spelling::Spelling;
@@ -20,7 +20,7 @@ use crate::report::{Content, Layout, Remarks, Report, main_dtype, parse_dtype};
 use crate::rule::Weights;
 use crate::settings::{Object, object};
 use crate::spec::{Spec, Stack};
-use crate::{CONVERTER_VERSION, Framework, Mtp, bridge, nemo};
+use crate::{CONVERTER_VERSION, Framework, Mtp, bridge, nemo, own_code};
 
 /// The options of [`import`].
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -148,7 +148,7 @@ fn read_config(
     Quantisation::of(&config.clone().into())?;
     let mut spec = family.read_config(config)?;
     (family.limit_for_import)(&mut spec).into_iter().for_each(|note| remarks.note(note));
-    if own_code(config).next().is_some() {
+    if own_code::model_classes(config).next().is_some() {
         remarks.note(format!(
             "the code that `auto_map` names is not run; the model is taken as transformers' `{}`",
             family.architecture

@@ -34,6 +34,7 @@ mod model;
 mod model_source;
 mod mtp_head;
 mod nemo;
+mod own_code;
 mod positions;
 mod report;
 mod rule;

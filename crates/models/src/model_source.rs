@@ -5,8 +5,9 @@ use trainio_cache::Cache;
 use trainio_core::{Error, ErrorKind, Progress, Result};
 use trainio_store::{Location, hub};
 
-use crate::assets::{Assets, CONFIG, is_tokenizer_code};
+use crate::assets::{Assets, CONFIG};
 use crate::files::read_object;
+use crate::own_code;
 use crate::settings::Object;
 
 const ADAPTER_CONFIG: &str = "adapter_config.json";
@@ -92,7 +93,7 @@ impl ModelSource {
 
     /// A folder with the config and the tokenizer.
     pub(crate) fn fetch_assets(&self, progress: &dyn Progress) -> Result<Location> {
-        self.fetch(|name| hub::is_asset(name) || is_tokenizer_code(name), progress)
+        self.fetch(|name| hub::is_asset(name) || own_code::is_module(name), progress)
     }
 
     /// A folder with the config, the tokenizer and the weights. Only one format of weights is

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
-use trainio_checkpoint::Tensor;
+use trainio_checkpoint::{CastRule, Dtype, Tensor};
 use trainio_core::{Error, Progress, Result, choice};
 
 use crate::family::Family;
@@ -33,10 +33,11 @@ pub enum Mtp {
 
 choice!(Mtp);
 
-/// Reads the head of `base`, checks that it fits `spec`, and adds its layers to `spec`.
+/// Reads the head of `base` as the type `to`, checks that it fits `spec`, and adds its layers to `spec`.
 pub(crate) fn copy_from(
     base: &ModelSource,
     (family, spec): (&'static Family, &mut Spec),
+    to: Dtype,
     remarks: &mut Remarks,
     progress: &dyn Progress,
 ) -> Result<Weights> {
@@ -50,7 +51,11 @@ pub(crate) fn copy_from(
         return Err(Error::bad_input(format!("`{}` has no MTP head", base.name()?))
             .with_hint("pass `--config` with a model that has one, or leave `--mtp` out"));
     }
-    let tensors = import::dequantize(tensors, &mut config, None, remarks)?;
+    let mut tensors = import::dequantize(tensors, &mut config, Some(to), remarks)?;
+    let cast = CastRule::new(to, &config.into(), &tensors);
+    for (name, tensor) in &mut tensors {
+        *tensor = remarks.cast(tensor, Some(cast.dtype_of(name, tensor.dtype())))?;
+    }
     // A head alone must not be taken for a model that was saved without its prefix.
     let whole_names = Family { base_prefix: "", ..*family };
     let mut folder = Folder::new(&whole_names, tensors, remarks)?;

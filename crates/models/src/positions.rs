@@ -107,7 +107,7 @@ pub(crate) struct Positions {
     pub rotary_percent: f64,
     pub rope_scaling: Option<RopeScaling>,
     /// How many pairs of channels follow an image's time, height and width.
-    pub mrope_section: Option<Vec<u64>>,
+    pub mrope_section: Option<[u64; 3]>,
     /// Which layers use RoPE. `None` means all of them.
     pub rope_layers: Option<Vec<bool>>,
 }

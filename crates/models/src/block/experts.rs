@@ -141,6 +141,10 @@ fn normalize(spec: &mut Spec) -> Result<()> {
     if !own.has_groups() {
         (own.moe_router_num_groups, own.moe_router_group_topk) = (0, 0);
     }
+    if own.has_groups() && !all.is_multiple_of(own.moe_router_num_groups) {
+        let message = format!("{all} experts do not make {} groups", own.moe_router_num_groups);
+        return Err(Error::bad_input(message).at("`n_group`"));
+    }
     own.moe_shared_expert_gate &= own.moe_shared_expert_intermediate_size > 0;
     Ok(())
 }

@@ -27,6 +27,7 @@ pub(super) const PLAIN: Family = Family {
     other_names: &[],
     architecture: "",
     published_code: &[],
+    second_vocabulary: None,
     config: &[],
     vision: None,
     tensors: Naming::USUAL,

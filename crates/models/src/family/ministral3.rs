@@ -31,6 +31,7 @@ pub(super) const SIZES: &[Field] =
 pub(super) const MINISTRAL3: Family = Family {
     name: "ministral3",
     architecture: "Ministral3ForCausalLM",
+    second_vocabulary: Some("tekken.json"),
     config: &[SIZES, DECODER, CONFIG],
     // Bridge scales queries only in the model with the vision tower.
     limit_for_import: |spec| {

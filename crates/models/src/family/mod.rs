@@ -39,6 +39,7 @@ use trainio_core::{Error, Result};
 use self::field::{Custom, Field};
 use crate::megatron::class::ModelClass;
 use crate::nemo::NemoClass;
+use crate::own_code;
 use crate::rule::{Naming, Renames};
 use crate::settings::{Object, given, require, setting};
 use crate::spec::{Spec, Stack};
@@ -57,8 +58,8 @@ pub(crate) const FAMILIES: [&Family; 32] = [
     &bert::BERT,
     &bert::MEGATRON_BERT,
     &qwen2_moe::QWEN2_MOE,
-    &qwen3_next::QWEN3_NEXT,
     &qwen3_5::TEXT,
+    &qwen3_next::QWEN3_NEXT,
     &qwen3_5::MOE_TEXT,
     &qwen3_5::QWEN3_5,
     &qwen3_5::QWEN3_5_MOE,
@@ -94,6 +95,8 @@ pub(crate) struct Family {
     /// The modules that published models bring along and name in `auto_map`, and that compute what
     /// transformers' class does.
     pub published_code: &'static [&'static str],
+    /// A further vocabulary file that its models have beside `tokenizer.json`.
+    pub second_vocabulary: Option<&'static str>,
     /// The keys of its config, or of its `text_config` if it has a vision tower.
     pub config: &'static [&'static [Field]],
     /// The vision tower, and the `model_type` of the `text_config` beside it.
@@ -133,7 +136,7 @@ impl Family {
             let module = class.rsplit("--").next().and_then(|it| it.split('.').next());
             module.is_some_and(|it| family.published_code.contains(&it))
         };
-        if !own_code(config).all(|class| class.as_str().is_some_and(is_published)) {
+        if !own_code::model_classes(config).all(|class| class.as_str().is_some_and(is_published)) {
             return Err(Error::unsupported(format!(
                 "`auto_map` names the model's own code, which may differ from `{model_type}` and \
                  is never run"
@@ -205,6 +208,12 @@ impl Family {
         self.config.iter().copied().flatten().any(|field| field.covers(key))
     }
 
+    /// Whether an export may write this key in place of the original's, or in another form.
+    pub(crate) fn replaces_key(&self, key: &str) -> bool {
+        let mut fields = self.config.iter().copied().flatten();
+        fields.any(|field| field.covers(key) && !matches!(field, Field::Only(..)))
+    }
+
     fn class_name(&self, spec: &Spec) -> String {
         let task = match (spec.stack, spec.add_lm_head, spec.bert_binary_head) {
             (Stack::Decoder, ..) => "",
@@ -215,12 +224,6 @@ impl Family {
         };
         format!("{}{task}", self.architecture)
     }
-}
-
-/// The model classes that a config's `auto_map` names.
-pub(crate) fn own_code(config: &Object) -> impl Iterator<Item = &Value> {
-    let entries = given(config, "auto_map").and_then(Value::as_object).into_iter().flatten();
-    entries.filter(|(key, _)| key.starts_with("AutoModel")).map(|(_, class)| class)
 }
 
 /// The settings of the language tower: `text_config` if there is one, and else the config itself.

@@ -134,7 +134,8 @@ fn read(config: &Object, spec: &mut Spec) -> Result<()> {
     for key in ["time_step_limit", "mamba_dt_limit"] {
         let Some(limits) = given(config, key) else { continue };
         let upper = limits[1].get("__float__").unwrap_or(&limits[1]).as_str().unwrap_or_default();
-        if limits[0] != 0.0 || trainio_json::non_finite_word(upper).unwrap_or(upper) != "Infinity" {
+        let is_open = trainio_json::non_finite_word(upper).unwrap_or(upper) == "Infinity";
+        if limits[0] != 0.0 || !(is_open || limits[1].is_null()) {
             let message =
                 format!("`{key}` limits Mamba's time step, and Megatron has no such limit");
             return Err(Error::unsupported(message));

@@ -12,7 +12,7 @@ use super::{Custom, Family};
 use crate::block::{attention, delta_net};
 use crate::megatron::class::ModelClass;
 use crate::rule::Naming;
-use crate::settings::setting;
+use crate::settings::{require, setting};
 use crate::tower::mtp;
 
 const KINDS: [&str; 2] = ["linear_attention", "full_attention"];
@@ -24,7 +24,7 @@ pub(super) const MIXERS: &[Field] = &[
     Always("rotary_percent", "0.25"),
     PARTIAL_ROPE,
     Always("attention_output_gate", "true"),
-    Field::Only("attn_output_gate", "true"),
+    Stated("attn_output_gate", "true"),
     Same("rms_norm_eps", "layernorm_epsilon", "1e-6"),
     Same("head_dim", "kv_channels", "256"),
     Same("linear_conv_kernel_dim", "linear_conv_kernel_dim", "4"),
@@ -36,6 +36,9 @@ pub(super) const MIXERS: &[Field] = &[
     Field::Custom(Custom {
         keys: &["layer_types", "full_attention_interval"],
         read: |config, spec| {
+            if config.get("output_gate_type").is_some_and(|it| it != "swish") {
+                require(config, "output_gate_type", &json!("silu"))?;
+            }
             let listed = layer_kinds(config, "layer_types", KINDS, spec.num_layers)?;
             let period = setting(config, "full_attention_interval")?.unwrap_or(4);
             spec.mtp_blocks = format!("{}{}", attention::BLOCK.symbol, &spec.blocks[1..2]);
@@ -44,7 +47,16 @@ pub(super) const MIXERS: &[Field] = &[
             });
             Ok(())
         },
-        write: |spec| json!({"layer_types": as_kinds(spec.layers_with(&delta_net::BLOCK), KINDS)}),
+        write: |spec| {
+            let layers = || spec.layers_with(&delta_net::BLOCK);
+            let mut config = json!({"layer_types": as_kinds(layers(), KINDS)});
+            // Some serving engines read only the period.
+            let period = 1 + layers().take_while(|it| *it).count();
+            if (1..).zip(layers()).all(|(number, is_linear)| is_linear == (number % period != 0)) {
+                config["full_attention_interval"] = period.into();
+            }
+            config
+        },
     }),
 ];
 

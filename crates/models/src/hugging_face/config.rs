@@ -4,6 +4,8 @@ use serde_json::Value;
 use trainio_checkpoint::Dtype;
 
 use crate::family::{FAMILIES, Family, TEXT_CONFIG, text_config};
+use crate::files::SmallFiles;
+use crate::own_code;
 use crate::settings::{Object, is_same, object};
 use crate::spec::Spec;
 use crate::tower::vision;
@@ -25,6 +27,7 @@ pub(crate) fn write(
     dtype: Dtype,
     original: Option<Object>,
     token_ids: Object,
+    files: &SmallFiles,
 ) -> Object {
     let mut config = family.write_config(spec);
     if let Some(original) = &original {
@@ -37,10 +40,16 @@ pub(crate) fn write(
     // transformers 4 reads only `torch_dtype`, so both keys are written.
     config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.name().into())));
 
+    let is_flat = original.as_ref().is_some_and(|it| !it.contains_key(TEXT_CONFIG));
     let original = original.unwrap_or_default();
+    let earlier = original.get("model_type").and_then(Value::as_str).and_then(Family::named);
+    // A NeMo run may turn any of NeMo's families into another, so none keeps another's keys.
+    let in_nemo = || FAMILIES.into_iter().filter(|it| it.nemo.and(family.nemo).is_some());
     let is_other = |key: &str| {
         ![TEXT_CONFIG, vision::CONFIG].contains(&key)
-            && !FAMILIES.iter().any(|it| it.covers_key(key))
+            && !family.replaces_key(key)
+            && !earlier.is_some_and(|it| it.name != family.name && it.covers_key(key))
+            && !in_nemo().any(|it| it.covers_key(key))
     };
     let is_token = |value: &Value| value.as_u64().is_none_or(|id| id < spec.vocab_size);
     let token_ids =
@@ -58,6 +67,18 @@ pub(crate) fn write(
     if let Some(Value::Object(tower)) = config.get_mut(vision::CONFIG) {
         let others = object(original.get(vision::CONFIG).cloned().unwrap_or_default());
         add_missing(tower, &others, |key| key != "rope_parameters");
+    }
+    // Releases of transformers from before `text_config` read only the original's form.
+    if let Some(text) = is_flat.then(|| config.shift_remove(TEXT_CONFIG)).flatten() {
+        add_missing(&mut config, &object(text), |_| true);
+    }
+    // Releases that lack the family load it with the code that it was published with.
+    let has_code = own_code::named_in(&original).iter().all(|name| files.0.contains_key(name));
+    if has_code
+        && !family.published_code.is_empty()
+        && earlier.is_some_and(|it| it.name == family.name)
+    {
+        config.extend(original.get("auto_map").map(|it| ("auto_map".into(), it.clone())));
     }
     config
 }

@@ -63,7 +63,9 @@ impl RunConfig {
         let mut fields = setting::<Object>(&model, "transformer")?.unwrap_or_default();
         check_was_saved(&model, "transformer_layer_spec", "mtp_layer_spec")?;
         check_was_saved(&fields, "activation_func", "activation_func_fp8_input_store")?;
-        model.retain(|key, value| !(value.is_null() && fields.contains_key(key)));
+        // Latent attention takes its RoPE from the transformer's config, whatever the model's says.
+        let is_inner = |key: &str, value: &Value| value.is_null() || key.starts_with("rotary_");
+        model.retain(|key, value| !(is_inner(key, value) && fields.contains_key(key)));
         fields.extend(model);
         let family = self.families().first().copied();
         self.classes().try_for_each(|class| check_class(class, family, &fields))?;

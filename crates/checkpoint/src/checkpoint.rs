@@ -48,6 +48,9 @@ pub struct Checkpoint {
     pub metadata: Metadata,
     /// The files on disk that hold it. The entry file, such as the index, comes last.
     pub files: Vec<Location>,
+    /// The folder beside a trainer's save that has `config.json` and the tokenizer, such as verl's
+    /// `huggingface/` or the `Trainer`'s `checkpoint-500/`.
+    pub model_files: Option<Location>,
     /// The full names of the other files that were read for it, such as members of an archive.
     pub(crate) members: Vec<String>,
     /// Tensors that a shard contains but that the index does not assign to that shard.
@@ -78,6 +81,7 @@ impl Checkpoint {
             notes,
             metadata,
             files,
+            model_files: None,
             members: Vec::new(),
             unlisted: Vec::new(),
             opened_folder: None,

@@ -183,6 +183,7 @@ def stand_in_for_transformer_engine():
         for stand_in in classes if name.startswith("megatron.core") else []:
             if stand_in.__name__ in vars(module) or module is latent:
                 setattr(module, stand_in.__name__, stand_in)
+    core("transformer.moe.moe_layer").HAVE_TE = True
     core("transformer.transformer_block").LayerNormImpl = TENorm
     provider.is_te_min_version = lambda *_, **__: True
     core("models.backends").require = lambda *_, **__: None

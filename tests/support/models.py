@@ -185,7 +185,7 @@ RECENT_MODELS = {
     "llama-yarn-exact": (CAUSAL("Llama"), WIDE | yarn(attention_factor=1.4)),
     "deepseek_v3-yarn-exact": (CAUSAL("DeepseekV3"), DEEPSEEK | yarn(mscale_all_dim=0.7)),
     "gpt_oss-exact": (CAUSAL("GptOss"), GPT_OSS | {"swiglu_limit": 0.5} | FIRST_LAYER_FULL),
-    "nemotron_h-latent": (CAUSAL("NemotronH"), NEMOTRON_H | {"moe_latent_size": 22}),
+    "nemotron_h-latent": (CAUSAL("NemotronH"), NEMOTRON_H | {"moe_latent_size": 24}),
     "glm4_moe_lite": (CAUSAL("Glm4MoeLite"), LATENT | HEAD | {"rms_norm_eps": 1e-6}),
     "olmoe": (CAUSAL("Olmoe"), OLMOE),
     "minimax_m2": (CAUSAL("MiniMaxM2"), MINIMAX),

@@ -36,7 +36,12 @@ pub(crate) fn flag(config: &Object, key: &str) -> Result<bool> {
 }
 
 fn unreadable(key: &str, value: &Value) -> impl Fn(serde_json::Error) -> Error {
-    move |cause| Error::unsupported(format!("`{key}` is {}: {cause}", excerpt(&value.to_string())))
+    move |cause| {
+        Error::unsupported(match value.as_str().and_then(trainio_json::non_finite_word) {
+            Some(word) => format!("`{key}` is {word}, and must be a finite number"),
+            None => format!("`{key}` is {}: {cause}", excerpt(&value.to_string())),
+        })
+    }
 }
 
 /// Builds a struct from `(key, field, value)` triples. `key` is the field's name in the user's

@@ -20,7 +20,7 @@ use crate::rule::Numbering;
 use crate::settings::{Object, fields_of, is_same};
 
 /// The fields that do not affect the model's output at inference.
-const WITHOUT_EFFECT: [&str; 6] = [
+pub(crate) const WITHOUT_EFFECT: [&str; 6] = [
     "hidden_dropout",
     "attention_dropout",
     "init_method_std",

@@ -1,10 +1,10 @@
 //! The table that maps the keys of a family's `config.json` to the fields of a [`Spec`].
 
 use serde_json::Value;
-use trainio_core::Result;
+use trainio_core::{Error, Result};
 
 use crate::settings::{Object, from_fields, given, literal, object, require};
-use crate::spec::Spec;
+use crate::spec::{Spec, WITHOUT_EFFECT};
 
 /// A line of the table. Values are JSON, or else a bare string. If two lines set the same field,
 /// the later one holds.
@@ -39,6 +39,24 @@ impl Field {
     }
 }
 
+/// The value of `key`, which sets the field `name`. To transformers a null is not the default: it
+/// is false for a switch, and "derive it" or "none" for a size.
+fn value_of(config: &Object, key: &str, name: &str, default: &str) -> Result<Value> {
+    match config.get(key) {
+        None => Ok(literal(default)),
+        Some(Value::Null) => match &Spec::default().fields()[name] {
+            Value::Bool(_) => Ok(false.into()),
+            _ if WITHOUT_EFFECT.contains(&name) => Ok(literal(default)),
+            blank if blank.is_string() || blank.is_f64() => {
+                Err(Error::bad_input(format!("`{key}` is null, and the model needs a value"))
+                    .with_hint(format!("transformers' default is {default}")))
+            }
+            _ => Ok(Value::Null),
+        },
+        Some(value) => Ok(value.clone()),
+    }
+}
+
 pub(super) fn read(table: &[&[Field]], config: &Object) -> Result<Spec> {
     let (fields, mut values) = (|| table.iter().copied().flatten(), Vec::new());
     for field in fields() {
@@ -47,7 +65,7 @@ pub(super) fn read(table: &[&[Field]], config: &Object) -> Result<Spec> {
                 let found = keys.rsplit('|').find(|key| given(config, key).is_some());
                 let key = found.or(keys.split('|').next()).unwrap_or(keys);
                 values.retain(|(_, earlier, _)| *earlier != name);
-                values.push((key, name, config.get(key).cloned().unwrap_or(literal(default))));
+                values.push((key, name, value_of(config, key, name, default)?));
             }
             Field::Always(name, value) => values.push((name, name, literal(value))),
             Field::Only(key, value) | Field::Stated(key, value) => {

@@ -93,7 +93,7 @@ pub(crate) fn as_config(args: &Object) -> Result<Object> {
     let flag = |key, default| Ok::<_, Error>(setting(args, key)?.unwrap_or(default));
     let is_plain =
         |it: &Value| *it == json!(["local"]) || HYBRID_SPECS.iter().any(|own| *it == json!(own));
-    if let Some(custom) = given(args, "spec").filter(|it| !is_plain(*it)) {
+    if let Some(custom) = given(args, "spec").filter(|it| !is_plain(it)) {
         let message = format!("`spec` is {custom}, and a custom layer may compute anything");
         return Err(Error::unsupported(message));
     }

@@ -114,7 +114,8 @@ fn read_table(config: &Object, table: Table) -> Result<Object> {
             _ => std::mem::discriminant(&default) == std::mem::discriminant(value),
         };
         match value {
-            Some(value) if !is_alike(value) => Err(unlike_any_model(key, value)),
+            Some(value) if !is_alike(value) => Err(unlike_any_model(key, value)
+                .with_hint(format!("write it in the form of its default, which is {default}"))),
             Some(value) if default.is_f64() => Ok(((*key).into(), value.as_f64().into())),
             _ => Ok(((*key).into(), value.cloned().unwrap_or(default))),
         }

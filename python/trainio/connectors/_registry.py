@@ -50,7 +50,7 @@ def import_checkpoint(
         model: An object for the connector's `on_import`, which gives it the tokenizer.
         overwrite: Converts again, and replaces the old result once the new one is complete.
         options: Those of the connector's `apply`. trainio's own are `to` ("nemo", "bridge" or
-            "megatron"), `dtype` and `tokenizer`.
+            "megatron"), `dtype`, `tokenizer` and `mtp` ("keep" or "drop").
     """
     origin = origin_of(source)
     if kind := _find(_IMPORTERS, origin.scheme or HUB, family, origin):
@@ -82,7 +82,8 @@ def export_checkpoint(
         family: Chooses among registered connectors. By default it is read from the source.
         overwrite: Converts again, and replaces the old result once the new one is complete.
         options: Those of the connector's `apply`. trainio's own are `step`, `dtype`, `config`,
-            `tokenizer`, `chat_template`, `adapter` ("merge" or "peft"), `base`, `max_shard_size`.
+            `tokenizer`, `chat_template`, `adapter` ("merge" or "peft"), `base`, `mtp` ("keep",
+            "drop" or "copy") and `max_shard_size`.
     """
     if kind := _find(_EXPORTERS, target, family, origin_of(source)):
         return Connector.convert(kind(source), output, overwrite, **options)

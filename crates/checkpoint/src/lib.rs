@@ -41,9 +41,11 @@ mod one_save;
 mod open;
 mod output;
 pub mod run;
+pub mod stored_names;
 mod tensor;
 #[cfg(test)]
 mod tests;
+mod trainer_folders;
 mod tree;
 
 pub use cast::{CastRule, KeptBecause};

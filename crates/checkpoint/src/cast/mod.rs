@@ -4,7 +4,6 @@
 //! tensor keep their type: those that the model holds in float32, quantised weights with their
 //! scales, and the counters and settings of a training run.
 
-mod float32;
 mod quantised;
 mod training;
 
@@ -18,9 +17,10 @@ use serde_json::Value;
 use trainio_core::Result;
 use trainio_core::display::{counted, grouped};
 
-pub(crate) use self::float32::runs_in_float32;
 use crate::damage::is_damage;
 use crate::formats::hugging_face;
+use crate::stored_names::float32;
+pub(crate) use crate::stored_names::float32::runs_in_float32;
 use crate::tree::split_leaves;
 use crate::{Checkpoint, Dtype, Format, Node, Tensor};
 

@@ -8,13 +8,14 @@
 use regex::RegexSet;
 use serde_json::Value;
 
+use super::StoredNames;
 use crate::{Dtype, Tensor};
 
 /// A row has three columns: the model types (a trailing `*` matches any suffix), a regex for the
 /// tensors that always stay in float32, and a regex for those that stay only in a cast to float16.
 ///
 /// As in transformers, a regex may match anywhere in a name. It lists the modules' names first, and
-/// then any other names under which checkpoints store the same tensors.
+/// then the stored names of the same tensors, unless [`StoredNames`] knows those.
 type Row = (&'static str, &'static str, &'static str);
 
 const TABLE: &[Row] = &[
@@ -36,8 +37,8 @@ const TABLE: &[Row] = &[
     ("cohere_asr_v2", "alignment_head|aux_ctc", ""),
     (
         "deepseek_v4",
-        r"attn_hc|ffn_hc|hc_head|norm|position_bias|sinks|hc_attn|hc_ffn|attn_sink|\.ape$|gate.bias",
-        r"compressor.(indexer.)?(gate_proj|kv_proj|wgate|wkv)|indexer.(scorer.)?weights_proj",
+        "attn_hc|ffn_hc|hc_head|norm|position_bias|sinks",
+        "compressor.(indexer.)?(gate_proj|kv_proj)|indexer.scorer.weights_proj",
     ),
     ("dots3_note dots3_note_text dots3_note_vision_encoder", "gate.weight|router_bias", ""),
     (
@@ -52,7 +53,7 @@ const TABLE: &[Row] = &[
         "",
     ),
     ("evolla EvollaModel", "protein_encoder.*inv_freq", ""),
-    ("flint", "gate.weight|sinks|softmax_offset", ""),
+    ("flint", "gate.weight|sinks", ""),
     (
         "glm5_next*",
         "A_log|conv1d|dt_bias|gate.weight|((attn|ffn)_hc|hc_(attn|ffn)).(base|scale)",
@@ -111,7 +112,7 @@ const UNKNOWN_MODEL: Row = (
 );
 
 /// For each tensor, whether the model keeps it in float32 when it is loaded as `to`.
-pub(super) fn find(to: Dtype, config: &Value, tensors: &[(String, Tensor)]) -> Vec<bool> {
+pub(crate) fn find(to: Dtype, config: &Value, tensors: &[(String, Tensor)]) -> Vec<bool> {
     let is_kept = runs_in_float32(to, config, tensors);
     tensors.iter().map(|(name, _)| is_kept(name)).collect()
 }
@@ -140,7 +141,11 @@ pub(crate) fn runs_in_float32(
     }
     let patterns = RegexSet::new(patterns.into_iter().filter(|it| !it.is_empty()));
     let patterns = patterns.expect("the table holds valid patterns");
-    move |name| to.size() < Dtype::F32.size() && patterns.is_match(name)
+    let names = StoredNames::of(config);
+    move |name| {
+        to.size() < Dtype::F32.size()
+            && (patterns.is_match(name) || patterns.is_match(&names.memory_name(name)))
+    }
 }
 
 /// The `model_type` of the config and of each nested config. Transformers combines the float32

@@ -31,6 +31,13 @@ pub enum Format {
     MegatronLegacy,
     /// A `.nemo` archive or a NeMo 2 folder.
     Nemo,
+    /// A save of DeepSpeed, in any stage of ZeRO.
+    #[serde(rename = "deepspeed")]
+    DeepSpeed,
+    /// A torch file with each rank's shards, as verl saves a model under FSDP.
+    Fsdp,
+    /// Safetensors with each rank's shards, from torch's `HuggingFaceStorageWriter`.
+    SafetensorsShards,
 }
 
 choice!(Format);
@@ -53,6 +60,9 @@ pub struct Checkpoint {
     pub model_files: Option<Location>,
     /// The full names of the other files that were read for it, such as members of an archive.
     pub(crate) members: Vec<String>,
+    /// The full names of those of its files that hold more than `root` shows, such as an
+    /// optimizer's moments. `verify` and `diff` also read them by themselves.
+    pub(crate) partly_read: Vec<String>,
     /// Tensors that a shard contains but that the index does not assign to that shard.
     pub(crate) unlisted: Vec<String>,
     /// The folder or archive that was opened. `None` for a single file.
@@ -83,6 +93,7 @@ impl Checkpoint {
             files,
             model_files: None,
             members: Vec::new(),
+            partly_read: Vec::new(),
             unlisted: Vec::new(),
             opened_folder: None,
             own_folder: None,

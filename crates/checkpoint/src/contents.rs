@@ -17,7 +17,7 @@ use crate::damage::{damaged, is_damage};
 use crate::failed_download::refuse_failed_download;
 use crate::folder::Folder;
 use crate::formats::pickled::{self, Budget};
-use crate::formats::weights_file::open_weights;
+use crate::formats::weights_file::open_shares;
 use crate::formats::{Signature, dcp, hugging_face};
 use crate::one_save::{Opened, retry_if_replaced};
 use crate::open::{is_training_state, step_in_name};
@@ -112,6 +112,9 @@ impl Contents {
         let read = || {
             let mut weights = open(location)?;
             let mut walk = Walk { own: weights.own_names(), ..Walk::default() };
+            for name in &weights.partly_read {
+                walk.own.remove(name);
+            }
             for name in &weights.unlisted {
                 walk.skip(name.clone(), "the index does not list it");
             }
@@ -344,7 +347,7 @@ fn content(folder: &Folder, name: &str, head: &Blob) -> Result<Content> {
     match signature {
         _ if name.ends_with(".distcp") => opaque("no index that could be read names it"),
         Some(Signature::Zip | Signature::Legacy | Signature::Safetensors) => {
-            Ok(Content::State(open_weights(&folder.file(name)?)?.root))
+            Ok(Content::State(open_shares(&folder.file(name)?)?.0))
         }
         Some(Signature::Tar | Signature::Gzip) => opaque("it is an archive"),
         None if is_json || must_be_state(name) => {

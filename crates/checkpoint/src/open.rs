@@ -8,15 +8,15 @@ use crate::blob::{Blob, Codec};
 use crate::damage::{damaged, is_damage};
 use crate::folder::Folder;
 use crate::formats::weights_file::open_weights;
-use crate::formats::{Signature, dcp, hugging_face, not_read};
+use crate::formats::{Signature, dcp, deepspeed, fsdp, hugging_face, not_read, safetensors_shards};
 use crate::one_save::retry_if_replaced;
+use crate::trainer_folders::{
+    FSDP_WEIGHTS, Saves, TRACKER, add_surroundings, is_rest_of_verl, weights_of_verl,
+};
 use crate::{Checkpoint, Dict, Format, Node, expansion_limit, run};
 
-const TRACKER: &str = "latest_checkpointed_iteration.txt";
-const LATEST_STATE: &str = "latest_train_state.pt";
+pub(crate) const LATEST_STATE: &str = "latest_train_state.pt";
 const EXTENSIONS: [&str; 5] = ["safetensors", "pt", "pth", "ckpt", "nemo"];
-/// Where Accelerate puts the weights of a model under FSDP: a distributed checkpoint, or one file.
-const FSDP_WEIGHTS: [&str; 2] = ["pytorch_model_fsdp_0", "pytorch_model_fsdp.bin"];
 /// Limits how many nested folders are followed, because symlinks can form a loop.
 const MAX_HOPS: usize = 8;
 
@@ -96,9 +96,14 @@ enum Layout {
     Steps(Vec<(i64, String)>),
     /// The one file or folder that holds the weights.
     Weights(String),
-    /// A trainer's state without consolidated weights. True if the weights are in DeepSpeed's
-    /// shards.
-    OnlyState(bool),
+    /// The files of all ranks of one save: their reader, and the names in the folder.
+    Shards(fn(&Folder, &[String]) -> Result<Checkpoint>, Vec<String>),
+    /// A save of Accelerate under FSDP, with the name of its weights.
+    Accelerate(&'static str),
+    /// Folders that each hold one save. True if they are part of a step of `Trainer` or Accelerate.
+    Saves(Saves, bool),
+    /// A trainer's state without weights.
+    OnlyState,
 }
 
 impl Layout {
@@ -116,26 +121,36 @@ impl Layout {
         let mut steps: Vec<_> =
             listed.iter().filter_map(|name| Some((step_in_name(name)?, name.clone()))).collect();
         steps.sort_by(|a, b| b.cmp(a));
+        let has = |wanted: fn(&str) -> bool| listed.iter().any(|name| wanted(name));
+        let is_of_trainer = first_of(&["trainer_state.json", "random_states_0.pkl"]).is_some();
+        let is_megatron = first_of(&[LATEST_STATE, TRACKER]).is_some()
+            && !has(|name| name.starts_with("global_step"));
         Ok(Some(match folder {
             _ if !indexes.is_empty() => Self::Distributed(indexes),
             Folder::Disk(run) if listed.iter().any(|it| run::step_number(it).is_some()) => {
                 Self::Run(run.clone())
             }
             _ if let Some(entry) = first_of(&hugging_face::ENTRIES) => Self::Model(entry),
-            _ if first_of(&[LATEST_STATE, TRACKER]).is_some() => Self::Tracked,
-            _ if let Some(name) = first_of(&FSDP_WEIGHTS) => Self::Weights(name.into()),
+            _ if is_megatron => Self::Tracked,
+            _ if let Some(name) = first_of(&FSDP_WEIGHTS) => Self::Accelerate(name),
+            _ if has(deepspeed::is_file) => Self::Shards(deepspeed::read, listed),
+            _ if has(fsdp::is_rank_file) => Self::Shards(fsdp::read, listed),
+            _ if has(safetensors_shards::is_shard) => {
+                Self::Shards(safetensors_shards::read, listed)
+            }
             _ if let Some(name) = first_of(&nemo) => Self::Nemo(name),
             _ if !ranks.is_empty() => Self::Ranks(ranks),
             _ if !steps.is_empty() => Self::Steps(steps),
+            _ if let Some(saves) = Saves::find(folder, &listed)? => {
+                Self::Saves(saves, is_of_trainer)
+            }
+            _ if let Some(name) = weights_of_verl(folder, &listed)? => Self::Weights(name.into()),
+            _ if is_rest_of_verl(folder, &listed) => Self::OnlyState,
             // `common.pt` alone is the unsharded part of a Megatron checkpoint whose tensors are in
             // another format.
             _ if files == ["common.pt"] => return Ok(None),
             _ if let [only] = &matching(is_weights)[..] => Self::Weights(only.clone()),
-            _ if first_of(&["trainer_state.json", "random_states_0.pkl"]).is_some() => {
-                let is_from_deepspeed =
-                    |name: &str| name.starts_with("global_step") || name == "latest";
-                Self::OnlyState(!matching(is_from_deepspeed).is_empty())
-            }
+            _ if is_of_trainer => Self::OnlyState,
             _ if let [only] = &files[..] => Self::Weights(only.clone()),
             _ => return Ok(None),
         }))
@@ -194,8 +209,11 @@ fn open_folder(folder: &Folder, hops: usize) -> Result<Checkpoint> {
     };
     refuse_unfinished(folder)?;
     let layout = Layout::of(folder)?.ok_or_else(|| no_checkpoint(folder))?;
-    let holds_steps = matches!(layout, Layout::Run(_) | Layout::Tracked | Layout::Steps(_));
-    let checkpoint = match layout {
+    let holds_steps = matches!(
+        layout,
+        Layout::Run(_) | Layout::Tracked | Layout::Steps(_) | Layout::Saves(_, false)
+    );
+    let mut checkpoint = match layout {
         Layout::Distributed(indexes) => distributed(folder, &indexes),
         Layout::Run(location) => open_newest_step(&location).map(|mut step| {
             let own = step.run_step.as_ref().map(|it| run::step_folder(&location, it.number));
@@ -205,11 +223,30 @@ fn open_folder(folder: &Folder, hops: usize) -> Result<Checkpoint> {
         Layout::Model(entry) => hugging_face::read(folder, entry),
         Layout::Nemo(name) => Ok(Checkpoint { format: Format::Nemo, ..entry(name)? }),
         Layout::Weights(name) => entry(&name),
-        Layout::OnlyState(false) => Err(damaged(&here, "it has a trainer's state, but no weights")),
-        Layout::OnlyState(true) => Ok(Checkpoint {
-            notes: vec!["its weights are in DeepSpeed's files, and are not joined".into()],
-            ..Checkpoint::new(Format::HuggingFace, Node::Dict(Dict::default()))
+        Layout::OnlyState => Err(damaged(&here, "it has a trainer's state, but no weights")),
+        Layout::Shards(read, listed) => read(folder, &listed),
+        Layout::Accelerate(name) => entry(name).map(|saved| match &saved.root.children()[..] {
+            // Accelerate saves a distributed checkpoint of `{"model": state_dict}`.
+            [(key, model)] if key == "model" && saved.format == Format::Dcp => {
+                Checkpoint { root: Node::clone(model), ..saved }
+            }
+            _ => saved,
         }),
+        Layout::Saves(Saves { names, pointer, note }, _) => {
+            let open = |(step, name): &(Option<i64>, String)| {
+                let save = entry(name)?;
+                Ok(Checkpoint { named_step: save.named_step.or(*step), ..save })
+            };
+            let newest = match &names[..] {
+                [only] => open(only),
+                _ => newest_complete(&here, names.iter().map(|it| (it.1.clone(), open(it)))),
+            };
+            newest.map(|mut save| {
+                save.members.extend(pointer.map(|name| folder.name_of(name)));
+                save.notes.extend(note);
+                save
+            })
+        }
         Layout::Tracked => {
             let (pointer, latest) = LatestSave::find(folder)?;
             let named_step = match latest {
@@ -252,6 +289,7 @@ fn open_folder(folder: &Folder, hops: usize) -> Result<Checkpoint> {
             newest_complete(&here, steps.iter().map(|step| (step.1.clone(), open(step))))
         }
     }?;
+    add_surroundings(&mut checkpoint, folder)?;
     Ok(if holds_steps { checkpoint } else { Checkpoint { own_folder: Some(here), ..checkpoint } })
 }
 
@@ -289,7 +327,7 @@ impl LatestSave {
     }
 
     /// The file that Megatron-LM and Bridge would follow, and what it names.
-    fn find(folder: &Folder) -> Result<(&'static str, Self)> {
+    pub(crate) fn find(folder: &Folder) -> Result<(&'static str, Self)> {
         let (name, latest) = if folder.try_has_file(LATEST_STATE)? {
             (LATEST_STATE, Self::of_train_state(&open_weights(&folder.file(LATEST_STATE)?)?.root)?)
         } else {

@@ -7,6 +7,7 @@ use trainio_core::{Error, Progress, Result};
 use trainio_store::Location;
 
 use super::safetensors::{self, Metadata};
+use super::safetensors_shards;
 use super::weights_file::open_weights;
 use crate::blob::Blob;
 use crate::damage::damaged;
@@ -66,17 +67,20 @@ pub(crate) fn read(folder: &Folder, entry: &str) -> Result<Checkpoint> {
 
 fn read_shards(folder: &Folder, index: &str) -> Result<Checkpoint> {
     let index_name = format!("{}/{index}", folder.name());
-    let weight_map = folder.json(index)?["weight_map"].take();
+    let mut parsed = folder.json(index)?;
+    let weight_map = parsed["weight_map"].take();
     let weight_map: BTreeMap<String, String> = serde_json::from_value(weight_map)
         .map_err(|_| damaged(&index_name, "it has no `weight_map` from tensors to files"))?;
     let mut expected: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
     weight_map.iter().for_each(|(name, file)| expected.entry(file).or_default().push(name));
 
     let (mut whole, mut entries) = (Checkpoint::new(Format::HuggingFace, Node::None), Vec::new());
+    let (mut num_bytes, mut last_file) = (0, None);
     for (file, names) in expected {
         let blob = folder.file(file)?;
         let shard = open_weights(&blob)?;
         let tensors = shard.root.tensors().map_err(|it| it.at(format!("`{}`", blob.name)))?;
+        num_bytes = tensors.iter().map(|it| it.1.num_bytes()).fold(num_bytes, u64::saturating_add);
         let mut is_listed: HashMap<_, _> =
             tensors.iter().map(|it| (it.0.as_str(), false)).collect();
         for name in names {
@@ -101,6 +105,13 @@ fn read_shards(folder: &Folder, index: &str) -> Result<Checkpoint> {
         }
         whole.metadata.extend(shard.metadata);
         whole.add_file(folder, file);
+        last_file = Some(blob);
+    }
+    // Other programs' indexes often have a wrong total, so only this writer's is held against it.
+    if parsed["metadata"]["total_size"].as_u64() > Some(num_bytes)
+        && let Some(file) = last_file.filter(safetensors_shards::is_its_file)
+    {
+        return Err(safetensors_shards::overwritten(&file.name));
     }
     Ok(Checkpoint { root: Node::dict(entries), ..whole })
 }

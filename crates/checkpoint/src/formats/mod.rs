@@ -1,9 +1,13 @@
 //! One module for each format, and the signatures that tell them apart.
 
 pub(crate) mod dcp;
+pub(crate) mod deepspeed;
+pub(crate) mod fsdp;
 pub(crate) mod hugging_face;
 pub(crate) mod pickled;
+pub(crate) mod ranks;
 pub(crate) mod safetensors;
+pub(crate) mod safetensors_shards;
 pub(crate) mod torch;
 pub(crate) mod weights_file;
 

@@ -3,9 +3,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use trainio_core::{Error, Result};
+use trainio_core::{Error, ErrorKind, Result};
 use trainio_pickle::{Array, Node as Pickled, NodeId, Object, Pickle, Value};
 
+use super::fsdp::share::Share;
 use crate::blob::Blob;
 use crate::tensor::dense_strides;
 use crate::{Dict, Dtype, Node, Tensor, expansion_limit};
@@ -92,16 +93,31 @@ impl Budget {
     }
 }
 
+/// One rank's shares of the sharded tensors in its file, by dotted name.
+pub(crate) type Shares = HashMap<String, Share<Tensor>>;
+
 /// Builds the tree of a value in a pickle of `num_bytes`. `storage` finds the bytes of a storage.
 pub(crate) fn tree_of(
-    (pickle, num_bytes): (&Pickle, u64),
+    pickle: (&Pickle, u64),
     value: Value,
     storage: &dyn Fn(&StorageId) -> Result<Blob>,
     budget: &mut Budget,
 ) -> Result<Node> {
+    tree_with(pickle, value, storage, budget, None)
+}
+
+/// [`tree_of`]. With `shares`, a sharded tensor becomes its local shard, and its place is added to
+/// `shares`. Without, it is unreadable, so that nobody takes a shard for the whole.
+pub(crate) fn tree_with(
+    (pickle, num_bytes): (&Pickle, u64),
+    value: Value,
+    storage: &dyn Fn(&StorageId) -> Result<Blob>,
+    budget: &mut Budget,
+    shares: Option<&mut Shares>,
+) -> Result<Node> {
     budget.tree_bytes += 128 * num_bytes;
     let (open, views, path) = Default::default();
-    Builder { pickle, storage, budget, open, views, path }.node(value)
+    Builder { pickle, storage, budget, shares, open, views, path }.node(value)
 }
 
 /// A storage's key, and a view's type, offset, shape and strides.
@@ -111,6 +127,7 @@ struct Builder<'a> {
     pickle: &'a Pickle,
     storage: &'a dyn Fn(&StorageId) -> Result<Blob>,
     budget: &'a mut Budget,
+    shares: Option<&'a mut Shares>,
     /// The stack of objects that are being built, which detects cycles and limits the depth.
     open: HashSet<NodeId>,
     /// Identical views of a storage map to the same `Tensor`, so tied weights stay tied.
@@ -126,7 +143,7 @@ impl<'a> Builder<'a> {
     fn node(&mut self, value: Value) -> Result<Node> {
         self.spend(size_of::<Node>() + self.path.len())?;
         let id = match value {
-            Value::None => return Ok(Node::None),
+            Value::None | Value::Folded(_) => return Ok(Node::None),
             Value::Bool(flag) => return Ok(Node::Bool(flag)),
             Value::Int(number) => return Ok(Node::Int(number)),
             Value::Float(number) => return Ok(Node::Float(number)),
@@ -266,9 +283,16 @@ impl<'a> Builder<'a> {
             ("device_tensor_from_cpu_tensor" | "device_tensor_from_numpy", &[data, ..]) => {
                 self.node(data).map(Some)
             }
-            ("from_type" | "from_type_v2", &[inner, _, arguments, ..]) if depth > 0 => {
+            ("from_type" | "from_type_v2", &[inner, class, arguments, ref state @ ..])
+                if depth > 0 =>
+            {
                 let arguments = self.pickle.items(arguments).unwrap_or_default();
                 let inner = self.name_of(inner)?;
+                if let (Some(_), &[state]) = (&self.shares, state)
+                    && let Some(node) = self.local_shards(class, arguments, state)?
+                {
+                    return Ok(Some(node));
+                }
                 self.rebuild_tensor(&inner, arguments, depth - 1)
             }
             ("wrapper_subclass", &[class, ..]) => {
@@ -277,6 +301,44 @@ impl<'a> Builder<'a> {
             ("qtensor", _) => unreadable("quantised"),
             _ => unreadable(name.split("_tensor").next().unwrap_or(name)),
         }
+    }
+
+    /// This rank's shard of a `DTensor` or `ShardedTensor`, or a list if it has not exactly one.
+    /// `None` for other subclasses of `Tensor`.
+    fn local_shards(
+        &mut self,
+        class: Value,
+        arguments: &[Value],
+        state: Value,
+    ) -> Result<Option<Node>> {
+        let unreadable = |kind: &str| Ok(Some(Node::Unreadable(kind.into())));
+        let share = match Share::parse(self.pickle, &self.name_of(class)?, arguments, state) {
+            Ok(Some(share)) => share,
+            Ok(None) => return Ok(None),
+            Err(error) if error.kind() == ErrorKind::Unsupported => {
+                return unreadable(error.message());
+            }
+            Err(error) => return Err(error.at(format!("`{}`", self.path))),
+        };
+        let Share { dtype, shape, shards: pickled, rank, min_ranks } = share;
+        let (mut shards, mut nodes) = (Vec::new(), Vec::new());
+        for (region, local) in pickled {
+            let shard = match self.node(local)? {
+                Node::Tensor(shard) => shard,
+                other @ Node::Unreadable(_) => return Ok(Some(other)),
+                _ => return Err(malformed("shard")),
+            };
+            let is_empty = region.volume() == 0 && shard.num_bytes() == 0;
+            if shard.dtype() != dtype || shard.shape() != region.sizes && !is_empty {
+                return unreadable("sharded (not as its placements say)");
+            }
+            nodes.push(Node::Tensor(shard.clone()));
+            shards.push((region, shard));
+        }
+        if let Some(shares) = &mut self.shares {
+            shares.insert(self.path.clone(), Share { dtype, shape, shards, rank, min_ranks });
+        }
+        Ok(if nodes.len() == 1 { nodes.pop() } else { Some(Node::List(nodes)) })
     }
 
     fn tensor(&mut self, names_dtype: bool, arguments: &[Value]) -> Result<Node> {

@@ -29,6 +29,13 @@ struct Entry {
 
 /// The tensors in the order of their data.
 pub(crate) fn read(blob: &Blob) -> Result<(Vec<(String, Tensor)>, Metadata)> {
+    let (tensors, metadata) = read_unchecked(blob)?;
+    super::safetensors_shards::refuse_share(blob, &metadata)?;
+    Ok((tensors, metadata))
+}
+
+/// [`read`], even if the tensors are only one rank's shards.
+pub(crate) fn read_unchecked(blob: &Blob) -> Result<(Vec<(String, Tensor)>, Metadata)> {
     let broken = |cause: &dyn std::fmt::Display| damaged(&blob.name, cause);
     let mut length = [0; 8];
     blob.read_into(0, &mut length)?;
@@ -40,10 +47,6 @@ pub(crate) fn read(blob: &Blob) -> Result<(Vec<(String, Tensor)>, Metadata)> {
     let mut header: Metadata = serde_json::from_slice(&header).map_err(|it| broken(&it))?;
     let metadata = header.shift_remove(METADATA).and_then(|it| it.as_object().cloned());
     let metadata = metadata.unwrap_or_default();
-    if metadata.contains_key("DCP_SHARDING_INFO") {
-        return Err(super::not_read(&blob.name, "one rank's share of a distributed checkpoint")
-            .with_hint("consolidate the folder with torch's `consolidate_safetensors_files`"));
-    }
 
     let parse = |(name, entry): (String, Value)| match Entry::deserialize(entry) {
         Ok(entry) => Ok((name, entry)),

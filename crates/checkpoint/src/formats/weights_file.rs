@@ -2,8 +2,8 @@
 
 use trainio_core::Result;
 
-use super::pickled::Budget;
-use super::{Signature, safetensors, torch, unknown};
+use super::pickled::{Budget, Shares};
+use super::{Signature, safetensors, safetensors_shards, torch, unknown};
 use crate::blob::Blob;
 use crate::{Checkpoint, Format, Node};
 
@@ -16,11 +16,23 @@ pub(crate) fn open_weights(blob: &Blob) -> Result<Checkpoint> {
             Checkpoint::new(Format::TorchLegacy, torch::read_legacy(blob, budget)?)
         }
         Some(Signature::Safetensors) => {
-            let (tensors, metadata) = safetensors::read(blob)?;
+            let (tensors, mut metadata) = safetensors::read(blob)?;
+            safetensors_shards::take_marks(&mut metadata);
             let root = Node::dict(tensors.into_iter().map(|(name, it)| (name, Node::Tensor(it))));
             Checkpoint { metadata, ..Checkpoint::new(Format::Safetensors, root) }
         }
         _ => return Err(unknown(blob)),
     };
     Ok(Checkpoint { num_arrays: budget.num_arrays, ..checkpoint })
+}
+
+/// Opens one rank's file. In the tree, a `DTensor` or `ShardedTensor` is only this rank's shard, and
+/// the second result says where that lies in the whole tensor.
+pub(crate) fn open_shares(blob: &Blob) -> Result<(Node, Shares)> {
+    let (mut shares, budget) = (Shares::new(), &mut Budget::new(blob.num_stored()));
+    let root = match Signature::of(blob)? {
+        Some(Signature::Zip) => torch::read_zip_with(blob, budget, Some(&mut shares))?,
+        _ => open_weights(blob)?.root,
+    };
+    Ok((root, shares))
 }

@@ -12,9 +12,18 @@ use crate::Node;
 use crate::blob::Blob;
 use crate::damage::damaged;
 use crate::formats::not_read;
-use crate::formats::pickled::{self, Budget, StorageId};
+use crate::formats::pickled::{self, Budget, Shares, StorageId};
 
 pub(crate) fn read_zip(blob: &Blob, budget: &mut Budget) -> Result<Node> {
+    read_zip_with(blob, budget, None)
+}
+
+/// [`read_zip`], with `shares` as in [`pickled::tree_with`].
+pub(crate) fn read_zip_with(
+    blob: &Blob,
+    budget: &mut Budget,
+    shares: Option<&mut Shares>,
+) -> Result<Node> {
     let members = members(blob)?;
     // Zip members may overlap, so the same stored bytes could expand any number of times.
     let expanded = members.values().try_for_each(|member| budget.spend_on_expanding(member));
@@ -35,7 +44,7 @@ pub(crate) fn read_zip(blob: &Blob, budget: &mut Budget) -> Result<Node> {
         None => Err(Error::bad_input(format!("storage `{}` is missing", id.key))),
     };
     let tree = Pickle::load(&bytes)
-        .and_then(|it| pickled::tree_of((&it, stored_len), it.root(), &storage, budget));
+        .and_then(|it| pickled::tree_with((&it, stored_len), it.root(), &storage, budget, shares));
     tree.map_err(|error| error.at(format!("`{}`", blob.name)))
 }
 

@@ -1,5 +1,6 @@
 """Runs under DDP and FSDP2 on gloo. Each scenario prints its name when its checks have held."""
 
+import logging
 import resource
 import signal
 import sys
@@ -110,7 +111,7 @@ def ranks_that_differ_are_refused_together(folder):
         cases = [
             (0, {"model": Net(rank)}, "differs between ranks 0 and 1"),
             (0, {"config": {"lr": rank}}, r"`config\.lr` differs"),
-            (0, {f"stage{rank}": Net()}, "do not save the same names"),
+            (0, {f"count{rank}": 1}, "do not save the same names"),
             (rank, {}, "different steps"),
             (0, {"odd": Path() if rank else 1}, "pathlib"),
         ]
@@ -222,7 +223,88 @@ def each_rank_keeps_its_own_dict_of_generators(folder):
     assert run_ranks(2, work) == [0, 1]
 
 
+class Stage(nn.ModuleDict):
+    """Some of four layers, under the names that they have in the whole model."""
+
+    def __init__(self, layers, seed=0):
+        super().__init__()
+        for at in layers:
+            torch.manual_seed(seed + at)
+            self[f"layer{at}"] = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+
+
+def training_of(stage, num_steps=0):
+    groups = [{"params": [it for it in stage.parameters() if it.ndim == n]} for n in (1, 2)]
+    optimizer = torch.optim.AdamW([groups[0] | {"weight_decay": 0.0}, groups[1]], 0.1)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for _ in range(num_steps):
+        sum(layer(torch.eye(3)).pow(3).sum() for layer in stage.values()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+    return {"model": stage, "optimizer": optimizer, "scheduler": scheduler}
+
+
+def by_name(state):
+    moments = {n: state["optimizer"].state[it] for n, it in state["model"].named_parameters()}
+    return frozen([state["model"].state_dict(), moments, state["scheduler"].state_dict()])
+
+
+def pipeline_stages_save_one_step_and_restore_in_another_split(folder):
+    def save():
+        # Two stages, each on two ranks.
+        first = distributed.get_rank() // 2 * 2
+        with checkpoint.Run(folder) as run:
+            run.save(1, training_of(Stage([first, first + 1]), 2))
+
+    def restore(*splits):
+        layers, warned = splits[distributed.get_rank()], []
+        logging.getLogger("trainio").addFilter(warned.append)
+        state = training_of(Stage(layers, seed=9))
+        try:
+            checkpoint.Run(folder).restore(state)
+        except trainio.DataError as error:
+            return str(error)
+        return not warned and by_name(state) == by_name(training_of(Stage(layers), 2))
+
+    assert run_ranks(4, save) == [None] * 4
+    assert run_ranks(2, restore, [3], [0, 1, 2]) == [True, True]
+    assert run_ranks(1, restore, range(4)) == [True]
+    assert all("layer1" in refusal for refusal in run_ranks(2, restore, [0], [2, 3]))
+    names = Stage(range(4)).state_dict()
+    assert list(checkpoint.open(folder, select="model")) == list(names)
+
+
+def stages_may_have_their_own_entries_and_buffers(folder):
+    def work():
+        rank, run = distributed.get_rank(), checkpoint.Run(folder)
+        stage = min(rank, 1)
+
+        def state_of(seed, num_steps):
+            state = training_of(Stage([0], seed + stage), num_steps)
+            return {f"{name}{stage}": state[name] for name in ("model", "optimizer")}
+
+        old, new = state_of(0, 1), state_of(5, 0)
+        old[f"model{stage}"]["layer0"][1].running_mean.fill_(rank)
+        run.save(1, old)
+        run.restore(new)
+        run.save(1, new)
+        run.wait()
+        with pytest.raises(trainio.DataError, match="give their layers different names"):
+            run.save(2, {"model": Stage([0], seed=rank)})
+        lopsided = training_of(Stage([rank]))
+        if rank:
+            lopsided["optimizer"].param_groups.pop()
+        with pytest.raises(trainio.DataError, match="1 groups on one rank and 2 on another"):
+            run.save(2, lopsided)
+        return [frozen(old[it].state_dict()) == frozen(new[it].state_dict()) for it in old]
+
+    assert run_ranks(3, work) == [[True, True]] * 3
+
+
 SCENARIOS = [
+    pipeline_stages_save_one_step_and_restore_in_another_split,
+    stages_may_have_their_own_entries_and_buffers,
     each_rank_keeps_its_own_dict_of_generators,
     some_ranks_act_alone,
     ddp_resumes_and_writes_each_tensor_once,

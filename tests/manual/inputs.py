@@ -104,6 +104,10 @@ def _write_models(folder):
     adapted = peft.get_peft_model(models.load_model(model), peft.LoraConfig(r=2))
     adapted.save_pretrained(folder / "my-adapter")
 
+    sharded = folder / "output" / "checkpoint-500" / "pytorch_model_fsdp_0"
+    weights = {"model": models.tensors_in(model)}
+    oracle("torch.distributed.checkpoint").save(weights, checkpoint_id=sharded, no_dist=True)
+
     run = folder / "megatron-run"
     connectors.import_checkpoint(model, run, to="megatron")
     (run / "release").rename(run / "iter_0002000")

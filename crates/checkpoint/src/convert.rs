@@ -1,8 +1,11 @@
 //! Converts a checkpoint to another format, and reports what the new format could not hold.
 
+mod average;
 mod dequantized;
+mod exclude;
 mod job;
 mod merged;
+mod model;
 mod publish;
 mod replace;
 
@@ -11,8 +14,10 @@ use trainio_core::display::excerpt;
 use trainio_core::{Error, Progress, Result, choice};
 use trainio_store::{Location, Staged, publish};
 
+pub use self::average::{AverageOptions, AverageReport, AveragedInput, average};
 use self::job::Job;
 pub use self::merged::{MergeReport, convert_merged};
+pub(crate) use self::model::adapter_of_step;
 use self::publish::run;
 use crate::formats::torch;
 use crate::{Format, KeptBecause, Node};
@@ -42,11 +47,17 @@ pub struct ConvertOptions {
     pub dequantize: bool,
     /// Keeps this subtree, and names its tensors relative to it.
     pub select: Option<String>,
+    /// Leaves out the values whose names start with one of these prefixes.
+    pub exclude: Vec<String>,
     /// Removes this prefix, made of whole dotted components, from the names that have it.
     pub strip_prefix: Option<String>,
     /// Prefix replacements, each given as `OLD=NEW`. They match whole components and apply in
     /// order.
     pub rename: Vec<String>,
+    /// The model's config and tokenizer, for a folder that `from_pretrained` loads: a folder, a
+    /// `config.json`, or a name on the Hub. By default they are those that were saved with the
+    /// weights.
+    pub config: Option<String>,
     /// Casts floats of 16 bits or more to this type, except those that
     /// [`CastRule`](crate::CastRule) leaves alone.
     pub dtype: Option<String>,
@@ -79,7 +90,8 @@ pub struct ConvertReport {
     pub kept: Vec<(String, KeptBecause)>,
     /// Finite values that the cast made infinite.
     pub num_overflows: u64,
-    /// The values that the format cannot hold, and those that only a quantised model uses.
+    /// The values that the format cannot hold, those that only a quantised model uses, and the
+    /// parts of a trainer's save that are not the model.
     pub left_out: Vec<String>,
     /// Tied tensors that were written as copies, each with the tensor that it was tied to.
     pub untied: Vec<(String, String)>,
@@ -121,5 +133,5 @@ pub fn convert(
     options: &ConvertOptions,
     progress: &dyn Progress,
 ) -> Result<ConvertReport> {
-    run(Job::new(source, None, output, options)?, options, progress)
+    run(Job::new(source, None, output, options, progress)?, options, progress)
 }

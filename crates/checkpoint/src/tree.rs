@@ -273,6 +273,11 @@ pub(crate) fn join(prefix: &str, key: &str) -> String {
     if prefix.is_empty() { key.to_owned() } else { format!("{prefix}.{key}") }
 }
 
+/// Whether `prefix` is the whole of `name`, or its leading components.
+pub(crate) fn is_under(name: &str, prefix: &str) -> bool {
+    name.strip_prefix(prefix).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+}
+
 pub(crate) fn name_clash(name: &str) -> Error {
     Error::bad_input(format!("two values would both be named `{name}`"))
         .with_hint("select one of the subtrees that they are in")

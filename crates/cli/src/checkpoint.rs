@@ -33,6 +33,10 @@ pub(crate) struct ConvertArgs {
     #[arg(long, value_name = "PREFIX")]
     select: Option<String>,
 
+    /// Leave out the values whose names start with these components; may be repeated
+    #[arg(long, value_name = "PREFIX")]
+    exclude: Vec<String>,
+
     /// Take these leading components off the names that have them
     #[arg(long, value_name = "PREFIX")]
     strip_prefix: Option<String>,
@@ -40,6 +44,10 @@ pub(crate) struct ConvertArgs {
     /// Replace the leading components OLD of names with NEW; may be repeated
     #[arg(long, value_name = "OLD=NEW")]
     rename: Vec<String>,
+
+    /// Make a folder for from_pretrained with this config and tokenizer: a folder, a config.json or a Hub name [default: those of the save]
+    #[arg(long, value_name = "SRC")]
+    config: Option<String>,
 
     /// Merge this LoRA, rsLoRA or DoRA adapter of PEFT's: a folder or hf://org/name
     #[arg(long, value_name = "ADAPTER")]
@@ -92,8 +100,10 @@ pub(crate) fn convert(args: ConvertArgs, progress: &dyn Progress) -> Result<Outc
         dtype,
         dequantize,
         select,
+        exclude,
         strip_prefix,
         rename,
+        config,
         merge_adapter,
         max_shard_size,
         overwrite,
@@ -102,8 +112,10 @@ pub(crate) fn convert(args: ConvertArgs, progress: &dyn Progress) -> Result<Outc
         to,
         dequantize,
         select,
+        exclude,
         strip_prefix,
         rename,
+        config,
         dtype,
         max_shard_size,
         overwrite,

@@ -81,7 +81,7 @@ pub fn import(
     };
     let build = |aside: &Location| convert(source, aside, options, dtype, progress);
     let mut sources = existing([&options.tokenizer])?;
-    if let ModelSource::Folder(folder) = source {
+    if let ModelSource::Folder(folder) | ModelSource::Step(folder, _) = source {
         sources.push(folder.clone());
     }
     let cache_options =

@@ -15,6 +15,8 @@ const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub(crate) enum ModelSource {
     Hub(String, hub::Revision),
     Folder(Location),
+    /// The newest step in a trainer's output folder, with notes on the steps that were passed over.
+    Step(Location, Vec<String>),
 }
 
 impl ModelSource {
@@ -25,7 +27,7 @@ impl ModelSource {
         let folder = Location::parse(source)?;
         trainio_cache::recover(&folder)?;
         if folder.try_is_folder()? {
-            return Ok(Self::Folder(folder));
+            return Ok(Self::newest_step(&folder)?.unwrap_or(Self::Folder(folder)));
         }
         let (kind, fault) = match folder.try_exists()? {
             true => (ErrorKind::BadInput, "is a file"),
@@ -35,11 +37,34 @@ impl ModelSource {
             .with_hint("give a model's folder, or a Hub model as hf://org/name"))
     }
 
+    /// The step that a `Trainer`'s output folder stands for, if it has no final model of its own.
+    fn newest_step(folder: &Location) -> Result<Option<Self>> {
+        let is_step = |entry: &Location| {
+            let name = entry.file_name();
+            let number = name.strip_prefix("checkpoint-").or(name.strip_prefix("checkpoint_"));
+            number.is_some_and(|it| it.parse::<u64>().is_ok())
+        };
+        let steps: Vec<_> = folder.list()?.into_iter().filter(is_step).collect();
+        if steps.is_empty() {
+            return Ok(None);
+        }
+        let opened = match trainio_checkpoint::open(folder) {
+            // Some callers want only the config.
+            Err(_) if folder.join(CONFIG).try_exists()? => return Ok(None),
+            opened => opened?,
+        };
+        let holds_weights = |step: &Location| {
+            let prefix = format!("{step}/");
+            opened.files.iter().any(|file| file.to_string().starts_with(&prefix))
+        };
+        Ok(steps.into_iter().find(holds_weights).map(|step| Self::Step(step, opened.notes.clone())))
+    }
+
     /// The name under which the cache lists the model.
     pub(crate) fn name(&self) -> Result<String> {
         Ok(match self {
             Self::Hub(id, _) => id.clone(),
-            Self::Folder(folder) => folder.absolute()?.file_name(),
+            Self::Folder(folder) | Self::Step(folder, _) => folder.absolute()?.file_name(),
         })
     }
 
@@ -53,7 +78,7 @@ impl ModelSource {
             Self::Hub(id, revision) => {
                 json!({"hub": id, "commit": revision.commit(), "config_and_tokenizer": assets})
             }
-            Self::Folder(folder) => {
+            Self::Folder(folder) | Self::Step(folder, _) => {
                 let files = trainio_checkpoint::open(folder)?.files;
                 let weights = Cache::standard()?.fingerprint_files(folder, &files, progress)?;
                 json!({"weights": weights, "config_and_tokenizer": assets})
@@ -61,10 +86,13 @@ impl ModelSource {
         })
     }
 
-    /// A note for the user, if the Hub may have a newer commit than the one used.
+    /// A note for the user, if there may be a newer commit or step than the one used.
     pub(crate) fn staleness(&self) -> Option<String> {
-        let Self::Hub(_, revision) = self else { return None };
-        revision.staleness()
+        match self {
+            Self::Hub(_, revision) => revision.staleness(),
+            Self::Step(_, notes) if !notes.is_empty() => Some(notes.join("; ")),
+            _ => None,
+        }
     }
 
     /// Fails if there is an adapter beside the model. `from_pretrained` would apply it, so
@@ -72,7 +100,9 @@ impl ModelSource {
     pub(crate) fn check_no_adapter(&self) -> Result<()> {
         let has_adapter = match self {
             Self::Hub(_, revision) => revision.files().iter().any(|it| it == ADAPTER_CONFIG),
-            Self::Folder(folder) => folder.join(ADAPTER_CONFIG).try_exists()?,
+            Self::Folder(folder) | Self::Step(folder, _) => {
+                folder.join(ADAPTER_CONFIG).try_exists()?
+            }
         };
         if has_adapter {
             return Err(Error::bad_input(format!("`{}` holds an adapter", self.name()?))
@@ -88,7 +118,7 @@ impl ModelSource {
         }
         self.check_no_adapter()?;
         Err(Error::bad_input(format!("`{name}` has no `{CONFIG}`"))
-            .with_hint("`import` takes a Hugging Face model, and `export` makes one"))
+            .with_hint("`import` takes a Hugging Face model, which `convert` makes from a trainer's save and `export` from Megatron's"))
     }
 
     /// A folder with the config and the tokenizer.
@@ -116,7 +146,7 @@ impl ModelSource {
         progress: &dyn Progress,
     ) -> Result<Location> {
         match self {
-            Self::Folder(folder) => Ok(folder.clone()),
+            Self::Folder(folder) | Self::Step(folder, _) => Ok(folder.clone()),
             Self::Hub(_, revision) => revision.download_if(is_wanted, progress),
         }
     }

@@ -3,13 +3,14 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainio.checkpoint import _memory, _objects, _optimizers, _parts, _state
+from trainio.checkpoint import _memory, _models, _objects, _optimizers, _parts, _stages, _state
 from trainio.checkpoint._ranks import Piece, Ranks
 from trainio.errors import UsageError
 
@@ -17,10 +18,29 @@ from trainio.errors import UsageError
 OWN = "trainio_rank_"
 # The key, in that state, of JSON naming each optimizer's parameters and each scheduler's optimizer.
 DESCRIPTIONS = "descriptions"
+# The key, in rank 0's state, of JSON with the configs of transformers and PEFT models.
+MODELS = "models"
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the other ranks need to know about one rank's state before they describe their own.
+
+    Attributes:
+        optimizers: The members of each optimizer that is not the rank's own.
+        schedulers: The name of each scheduler's optimizer.
+        models: The records of its transformers and PEFT models.
+        buffers: The names of its modules' buffers, which may differ between ranks.
+    """
+
+    optimizers: dict[str, _stages.Members]
+    schedulers: dict[str, str]
+    models: list[_models.Record]
+    buffers: set[str]
 
 
 class Capture:
-    """Turns one rank's live objects into a snapshot."""
+    """Turns one rank's live objects into a snapshot, by `survey`, `describe` and `snapshot`."""
 
     def __init__(self, per_rank: set[str]) -> None:
         self._per_rank = per_rank
@@ -28,41 +48,73 @@ class Capture:
         self._own: dict[str, Any] = {}
         self._locals: dict[str, torch.Tensor] = {}
         self._optimizers: dict[str, _optimizers.Description] = {}
+        self._optimizer_states: dict[str, dict[str, Any]] = {}
+        self._names = _parts.ParameterNames({})
         self._wrapped: dict[str, list[list[str]]] = {}
         self.modules: dict[str, nn.Module] = {}
         self.shares: dict[str, dict[str, list[int]]] = {}
-        self.buffers: set[str] = set()
 
-    def describe(
-        self, state: Mapping[str, Any], ranks: Ranks, *, keeps_rng: bool
-    ) -> dict[str, Piece]:
-        """Take the state of each object, and describe this rank's pieces of the shared state."""
-        self._own = {"state": {}, "buffers": {}}
+    def survey(self, state: Mapping[str, Any]) -> Survey:
+        """Take the state of each optimizer, and record the models."""
         for name in state:
             if not isinstance(name, str) or not name or name.startswith(OWN):
                 raise UsageError(f"{name!r} cannot name a part of the state")
         parts = dict(_parts.walk(state))
-        optimizers = {
-            id(it.param_groups): n for n, it in parts.items() if isinstance(it, Optimizer)
-        }
+        optimizers = {n: it for n, it in parts.items() if isinstance(it, Optimizer)}
         has_optimizer = any(_objects.held_optimizer(it) is not None for it in parts.values())
-        names = _parts.ParameterNames(parts if has_optimizer else {})
+        self._names = _parts.ParameterNames(parts if has_optimizer else {})
+        for name, optimizer in optimizers.items():
+            _objects.refuse_megatron(name, optimizer)
+            taken, description = _optimizers.named_state(name, optimizer, self._names)
+            self._optimizer_states[name] = taken
+            if description is None:
+                self._wrapped[name] = _optimizers.names_in_order(optimizer, self._names)
+            else:
+                self._optimizers[name] = description
+        members = {
+            name: _stages.Members.of(self._optimizer_states[name], it)
+            for name, it in self._optimizers.items()
+            if not self._is_per_rank(name)
+        }
+        by_groups = {id(it.param_groups): name for name, it in optimizers.items()}
+        schedulers = {}
+        for name, thing in parts.items():
+            driven = _objects.optimizer_of(thing) if hasattr(thing, "state_dict") else None
+            if driven is not None and by_groups.get(id(driven.param_groups)) in self._optimizers:
+                schedulers[name] = by_groups[id(driven.param_groups)]
+        shared = {name: it for name, it in parts.items() if not self._is_per_rank(name)}
+        modules = {name: it for name, it in shared.items() if isinstance(it, nn.Module)}
+        buffers = {f"{n}.{key}" for n, it in modules.items() for key in _objects.buffer_names(it)}
+        return Survey(members, schedulers, _models.records(modules), buffers)
+
+    def _is_per_rank(self, name: str) -> bool:
+        return any(f"{name}.".startswith(f"{own}.") for own in self._per_rank)
+
+    def describe(
+        self, state: Mapping[str, Any], ranks: Ranks, surveys: list[Survey], *, keeps_rng: bool
+    ) -> dict[str, Piece]:
+        """Take the state of each object, and describe this rank's pieces of the shared state."""
+        self._own = {"state": {}, "buffers": {}}
+        self._join_optimizers(surveys)
         for name, thing in state.items():
             is_own = name in self._per_rank or _parts.is_random(thing)
-            taken = _state.plain(self._take(name, thing, names), name, for_run=True)
+            taken = _state.plain(self._take(name, thing), name, for_run=True)
             (self._own["state"] if is_own else self._shared)[name] = taken
-        self._own[DESCRIPTIONS] = self._descriptions(parts, optimizers, ranks.rank)
+        self._own[DESCRIPTIONS] = self._descriptions(surveys, ranks.rank)
+        if ranks.rank == 0 and (models := _models.to_json(it.models for it in surveys)):
+            self._own[MODELS] = models
         if keeps_rng:
             self._own["rng"] = _state.plain(_objects.random_state(), "rng", for_run=True)
         pieces: dict[str, Piece] = {}
         ties: dict[object, str] = {}
+        by_stage = tuple(f"{name}." for name in (*self.modules, *self._optimizers))
 
         def note(key: str, leaf: Any) -> None:
             if key in pieces:
                 raise UsageError(f"two parts of the state would both be named `{key}`")
             if not isinstance(leaf, torch.Tensor):
                 digest = hashlib.sha256(repr(leaf).encode()).hexdigest() if ranks.size > 1 else None
-                pieces[key] = Piece(None, digest, 0, key)
+                pieces[key] = Piece(None, digest, 0, key, key.startswith(by_stage))
                 return
             local, place, is_shared = leaf, None, ranks.size > 1
             if _memory.is_dtensor(leaf):
@@ -80,48 +132,50 @@ class Capture:
             elif is_shared:
                 stored = _memory.wrap(local)
                 digest = f"{stored} {stored._native.fingerprint()}"
-            pieces[key] = Piece(place, digest, local.nbytes, first)
+            pieces[key] = Piece(place, digest, local.nbytes, first, key.startswith(by_stage))
 
         _state.map_leaves(self._shared, note)
         return pieces
 
-    def _take(self, name: str, thing: Any, names: _parts.ParameterNames) -> Any:
+    def _join_optimizers(self, surveys: list[Survey]) -> None:
+        """Lists in each optimizer the parameters that it has on any rank."""
+        for name in dict.fromkeys(name for it in surveys for name in it.optimizers):
+            whole = _stages.join(
+                name, [it.optimizers[name] for it in surveys if name in it.optimizers]
+            )
+            if name in self._optimizers:
+                state = self._optimizer_states[name]
+                groups = zip(state["param_groups"], whole.groups, strict=True)
+                state["param_groups"] = [settings | members for settings, members in groups]
+            self._optimizers[name] = whole.description
+
+    def _take(self, name: str, thing: Any) -> Any:
         """The state of one part, with its live tensors."""
         if _parts.is_collection(thing):
-            taken = {key: self._take(f"{name}.{key}", it, names) for key, it in _parts.items(thing)}
+            taken = {key: self._take(f"{name}.{key}", it) for key, it in _parts.items(thing)}
             if isinstance(thing, Mapping):
                 return taken
             states = list(taken.values())
             are_optimizers = all(isinstance(it, Optimizer) for it in thing)
             return _optimizers.with_joined_view(states) if are_optimizers else states
-        _objects.refuse_megatron(name, thing)
         if isinstance(thing, Optimizer):
-            state, description = _optimizers.named_state(name, thing, names)
-            self._optimizers |= {name: description} if description else {}
-            if description is None:
-                self._wrapped[name] = _optimizers.names_in_order(thing, names)
-            return state
+            return self._optimizer_states[name]
+        _objects.refuse_megatron(name, thing)
         if isinstance(thing, nn.Module):
             self.modules[name] = thing
-            self.buffers |= {f"{name}.{buffer}" for buffer in _objects.buffer_names(thing)}
         state = _objects.state_of(thing)
         if (wrapped := _objects.held_optimizer(thing)) and _optimizers.holds_state(state):
-            self._wrapped[name] = _optimizers.names_in_order(wrapped, names)
+            self._wrapped[name] = _optimizers.names_in_order(wrapped, self._names)
         return state
 
-    def _descriptions(self, parts: Mapping[str, Any], optimizers: dict[int, str], rank: int) -> str:
+    def _descriptions(self, surveys: list[Survey], rank: int) -> str:
         """Rank 0 describes every optimizer, and the other ranks only those that are their own."""
-        own = tuple(f"{name}." for name in self._own["state"])
         described = {
             name: it
             for name, it in self._optimizers.items()
-            if rank == 0 or f"{name}.".startswith(own)
+            if rank == 0 or self._is_per_rank(name)
         }
-        schedulers = {}
-        for name, thing in parts.items():
-            driven = _objects.optimizer_of(thing) if hasattr(thing, "state_dict") else None
-            if driven is not None and optimizers.get(id(driven.param_groups)) in described:
-                schedulers[name] = optimizers[id(driven.param_groups)]
+        schedulers = {name: it for name, it in surveys[rank].schedulers.items() if it in described}
         return json.dumps(
             {"optimizers": described, "schedulers": schedulers, "wrapped": self._wrapped}
         )
@@ -130,8 +184,7 @@ class Capture:
         self, snapshots: _state.Snapshots, rank: int, others: set[str], differing: set[str]
     ) -> dict[str, Any]:
         """The tree to write, with copies of the tensors that are this rank's to write."""
-        if rank > 0:
-            self._own["buffers"] = {key: self._locals[key] for key in sorted(differing)}
+        self._own["buffers"] = {key: self._locals[key] for key in sorted(differing & others)}
         placeholder = _memory.wrap(torch.empty(0, device="cpu"))
 
         def keep_mine(key: str, leaf: Any) -> Any:

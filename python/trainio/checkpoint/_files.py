@@ -1,7 +1,7 @@
 """Checkpoints on disk: open, inspect, verify, compare and convert."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from importlib import import_module
 from typing import Any, Literal
@@ -116,13 +116,18 @@ def convert(
     dtype: Any = None,
     dequantize: bool = False,
     select: str | None = None,
+    exclude: str | Iterable[str] = (),
     strip_prefix: str | None = None,
     rename: Mapping[str, str] | None = None,
+    config: StrPath | None = None,
     merge_adapter: StrPath | None = None,
     max_shard_size: int | str | None = None,
     overwrite: bool = False,
 ) -> Report:
     """Write a checkpoint in another format, as `trainio convert` does, and log what did not fit.
+
+    A trainer's save becomes a folder that `from_pretrained` loads, if it has a config or `config`
+    gives one: a folder, a `config.json` or a Hub name. `exclude` leaves out names by prefix.
 
     `dtype` leaves routers, quantisation scales and step counters alone, and `report.kept` lists
     them. `dequantize` turns FP8, MXFP4 and compressed-tensors weights into floats, and mends the
@@ -134,6 +139,8 @@ def convert(
         "dtype": None if dtype is None else str(dtype),
         "dequantize": dequantize,
         "select": select,
+        "exclude": [exclude] if isinstance(exclude, str) else list(exclude or ()),
+        "config": None if config is None else os.fspath(config),
         "strip_prefix": strip_prefix,
         "rename": [f"{old}={new}" for old, new in (rename or {}).items()],
         "max_shard_size": None if max_shard_size is None else str(max_shard_size),

@@ -174,6 +174,7 @@ class Matcher:
         checkpoint: The step.
         descriptions: The step's optimizers by name. A step of format version 1 has none.
         names: The names of the live parameters.
+        elsewhere: The full names of the parameters that only other ranks hold.
         strict: Refuse a parameter whose saved state does not fit. Otherwise it starts afresh.
     """
 
@@ -182,11 +183,12 @@ class Matcher:
         checkpoint: Checkpoint,
         descriptions: Mapping[str, Description],
         names: ParameterNames,
+        elsewhere: set[str],
         *,
         strict: bool,
     ) -> None:
         self._checkpoint, self._descriptions = checkpoint, descriptions
-        self._names, self._strict = names, strict
+        self._names, self._elsewhere, self._strict = names, elsewhere, strict
 
     def plan(self, name: str, optimizer: Optimizer, saved: Any) -> "Plan":
         description = self._descriptions.get(name)
@@ -208,6 +210,8 @@ class Matcher:
         keys = _keys_of(saved)
         plan = Plan(name, optimizer, saved, sources)
         taken = {keys[it] for it in sources if it is not None}
+        described = zip(keys, description["names"], strict=True)
+        taken |= {key for key, held in described if not self._elsewhere.isdisjoint(held)}
         dropped = [str(it) for it in keys if it not in taken and it in saved["state"]]
         added = [held[0] for held, source in zip(names, sources, strict=True) if source is None]
         if added:

@@ -54,31 +54,37 @@ class Piece:
         digest: A hash of its type, shape and content. `None` if no other rank can hold it.
         num_bytes: Its size.
         tied_to: The first key with the same elements.
+        may_be_absent: Whether it is in a module or an optimizer, and so may be one stage's alone.
     """
 
     place: tuple[int, ...] | None
     digest: str | None
     num_bytes: int
     tied_to: str
+    may_be_absent: bool
 
 
 def assign_writers(
     pieces: list[dict[str, Piece]], may_differ: set[str]
 ) -> tuple[list[set[str]], set[str]]:
     """The keys that each rank writes, and those of `may_differ` on which the ranks do differ."""
-    for rank, held in enumerate(pieces):
-        if odd := sorted(held.keys() ^ pieces[0].keys()):
-            raise DataError(
-                f"ranks 0 and {rank} do not save the same names: only one has `{odd[0]}`",
-                hint="give each pipeline stage a run of its own, with its `group`",
-            )
+    firsts: dict[str, Piece] = {}
+    for held in pieces:
+        firsts |= {key: piece for key, piece in held.items() if key not in firsts}
     writers: list[set[str]] = [set() for _ in pieces]
     loads, differing = [0] * len(pieces), set()
     # The largest go first, so that the small ones can even out the loads.
-    for key in sorted(pieces[0], key=lambda key: -pieces[0][key].num_bytes):
+    for key in sorted(firsts, key=lambda key: -firsts[key].num_bytes):
         holders: dict[object, list[int]] = {}
         for rank, held in enumerate(pieces):
-            holders.setdefault(held[key].place, []).append(rank)
+            if key in held:
+                holders.setdefault(held[key].place, []).append(rank)
+            elif not firsts[key].may_be_absent:
+                raise DataError(
+                    f"the ranks do not save the same names: rank {rank} has no `{key}`",
+                    hint="only modules and optimizers may differ between pipeline stages; other "
+                    "state that differs by design goes in `per_rank`",
+                )
         for ranks in holders.values():
             piece = pieces[ranks[0]][key]
             other = next((rank for rank in ranks if pieces[rank][key].digest != piece.digest), None)
@@ -86,12 +92,13 @@ def assign_writers(
                 raise DataError(
                     f"`{key}` differs between ranks {ranks[0]} and {other}, so one copy cannot "
                     "stand for both",
-                    hint="tensor-parallel shards must be DTensors; state that "
-                    "differs by design goes in `per_rank`; otherwise the ranks have drifted apart",
+                    hint="tensor-parallel shards must be DTensors; pipeline stages must give their "
+                    "layers different names; state that differs by design goes in `per_rank`; "
+                    "otherwise the ranks have drifted apart",
                 )
             if other is not None:
                 differing.add(key)
-                ranks = [0]
+                ranks = ranks[:1]
             tied = [rank for rank in ranks if piece.tied_to in writers[rank]]
             writer = tied[0] if tied else min(ranks, key=loads.__getitem__)
             loads[writer] += 0 if tied else piece.num_bytes

@@ -30,9 +30,13 @@ class Restore:
         checkpoint: The step.
         saved_size: The number of ranks that saved it.
         ranks: The ranks that restore it.
+        elsewhere: The names that only other ranks restore, such as other pipeline stages' layers.
     """
 
-    def __init__(self, checkpoint: Checkpoint, saved_size: int, ranks: Ranks) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, saved_size: int, ranks: Ranks, elsewhere: set[str]
+    ) -> None:
+        self._elsewhere = elsewhere
         self._checkpoint, self._saved_size, self._ranks = checkpoint, saved_size, ranks
         self._tree = checkpoint.tree()
         self._first = self._tree[f"{OWN}0"]
@@ -101,6 +105,8 @@ class Restore:
             _objects.refuse_megatron(name, thing)
             if isinstance(saved, dict):
                 saved |= _own_buffers(self._own["buffers"], name)
+                for key in [key for key in saved if f"{name}.{key}" in self._elsewhere]:
+                    del saved[key]
             self._models.append(_load.Plan(thing, _load.as_checkpoint({name: saved}), name))
         elif isinstance(thing, Optimizer) and not _optimizers.has_own_form(thing, saved):
             self._optimizers.append((name, thing, saved))
@@ -140,7 +146,9 @@ class Restore:
         described, schedulers = self._descriptions["optimizers"], self._descriptions["schedulers"]
         wrapped = self._descriptions["wrapped"]
         names = _parts.ParameterNames(parts if self._optimizers or schedulers or wrapped else {})
-        matcher = _optimizers.Matcher(self._checkpoint, described, names, strict=strict)
+        matcher = _optimizers.Matcher(
+            self._checkpoint, described, names, self._elsewhere, strict=strict
+        )
         plans = {id(it[1].param_groups): matcher.plan(*it) for it in self._optimizers}
         for at, (name, thing, saved) in enumerate(self._objects):
             if name in wrapped and (held := _objects.held_optimizer(thing)):

@@ -16,10 +16,10 @@ from torch import nn
 from trainio import storage
 from trainio._native import checkpoint as native
 from trainio._values import StrPath, logger
-from trainio.checkpoint import _parts, _state
-from trainio.checkpoint._capture import Capture
+from trainio.checkpoint import _parts, _stages, _state
+from trainio.checkpoint._capture import Capture, Survey
 from trainio.checkpoint._files import Checkpoint
-from trainio.checkpoint._ranks import Piece, Ranks, assign_writers
+from trainio.checkpoint._ranks import Ranks, assign_writers
 from trainio.checkpoint._restore import Restore
 from trainio.errors import DataError, NotFoundError, UsageError
 
@@ -133,16 +133,19 @@ class Run:
         ranks, capture = self._ranks(), Capture(self._per_rank)
         scores: dict[str, float | None] = {}
 
-        def describe() -> tuple[int, dict[str, Piece]]:
+        def survey() -> tuple[int, Survey]:
             self._check_drops_nothing(_as_step(step), state)
             scores.update(_as_scores(metrics or {}))
-            return _as_step(step), capture.describe(state, ranks, keeps_rng=self._keeps_rng)
+            return _as_step(step), capture.survey(state)
 
-        steps, pieces = zip(*ranks.gather(describe), strict=True)
+        steps, surveys = zip(*ranks.gather(survey), strict=True)
         if len(set(steps)) > 1:
             raise UsageError(f"the ranks save different steps: {sorted(set(steps))}")
-        writers, differing = assign_writers(list(pieces), capture.buffers)
-        others = pieces[0].keys() - writers[ranks.rank]
+        describe = partial(capture.describe, state, ranks, list(surveys), keeps_rng=self._keeps_rng)
+        pieces = ranks.gather(describe)
+        buffers = set().union(*(it.buffers for it in surveys))
+        writers, differing = assign_writers(pieces, buffers)
+        others = pieces[ranks.rank].keys() - writers[ranks.rank]
         saves: list[native.Save] = []
         trees: list[Any] = []
 
@@ -301,9 +304,11 @@ class Run:
         strict: bool,
     ) -> None:
         restores: list[Restore] = []
+        held = ranks.gather(lambda: _stages.names_held(state) if ranks.size > 1 else set())
+        elsewhere = set().union(*held) - held[ranks.rank]
 
         def plan() -> str:
-            restores.append(Restore(Checkpoint(step.open()), step.world_size, ranks))
+            restores.append(Restore(Checkpoint(step.open()), step.world_size, ranks, elsewhere))
             restores[0].plan(state, dict(self._modules), strict=strict, keeps_rng=self._keeps_rng)
             return step.identity
 
@@ -319,7 +324,7 @@ class Run:
             raise
         ranks.gather(restores[0].apply)
         self._history.continue_from(step)
-        self._last = number, restores[0].saved_names | restores[0].saved_members
+        self._last = number, (restores[0].saved_names | restores[0].saved_members) - elsewhere
         self._modules.update((n, it) for n, it in _parts.walk(state) if isinstance(it, nn.Module))
 
     def __enter__(self) -> Self:

@@ -9,6 +9,8 @@ use trainio_core::{Error, Progress, Result};
 use trainio_store::Location;
 
 use super::dequantized::Dequantizing;
+use super::exclude::Exclusion;
+use super::model::{self, ModelFolder};
 use super::{ConvertOptions, ConvertReport, Target, parse_size};
 use crate::adapter::{self, Base, Peft};
 use crate::blob::Blob;
@@ -31,9 +33,11 @@ pub(super) struct Job<'a> {
     pub tensors: Vec<(String, Tensor)>,
     pub companions: Vec<(String, Blob)>,
     pub is_flattened: bool,
+    /// Whether the output is an adapter that was taken out of a PEFT model.
+    is_adapter: bool,
     num_dequantized: usize,
-    /// The tensors that only the quantised model used.
-    unused: Vec<String>,
+    /// The tensors that only the quantised model used, and the parts that are not the model.
+    pub unused: Vec<String>,
     num_cast: usize,
     kept: Vec<(String, KeptBecause)>,
     num_overflows: Arc<AtomicU64>,
@@ -46,6 +50,18 @@ impl<'a> Job<'a> {
         adapter: Option<&Peft>,
         output: &'a Location,
         options: &ConvertOptions,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        Self::of((source, &|| open(source)), adapter, output, options, progress)
+    }
+
+    /// Like [`Job::new`], for a source that the caller opens.
+    pub(super) fn of(
+        (source, open): (&Location, &dyn Fn() -> Result<Checkpoint>),
+        adapter: Option<&Peft>,
+        output: &'a Location,
+        options: &ConvertOptions,
+        progress: &dyn Progress,
     ) -> Result<Self> {
         let (target, is_folder) = kind_of_output(output, options)?;
         let max_shard_bytes = options.max_shard_size.as_deref().map(parse_size).transpose()?;
@@ -54,14 +70,9 @@ impl<'a> Job<'a> {
             return Err(Error::usage(format!("cannot cast to {dtype}, which would need scales"))
                 .with_hint("choose bf16, fp16, fp32 or fp64"));
         }
-        let stripped = options.strip_prefix.iter().map(|prefix| Ok((prefix.as_str(), "")));
-        let renamed = options.rename.iter().map(|pair| {
-            pair.split_once('=')
-                .ok_or_else(|| Error::usage(format!("`{}` is not OLD=NEW", excerpt(pair))))
-        });
-        let renames = stripped.chain(renamed).collect::<Result<Vec<_>>>()?;
+        let renames = renames(options)?;
         let source_name = format!("`{source}`");
-        let (mut source, num_overflows) = (open(source)?, Arc::<AtomicU64>::default());
+        let (mut source, num_overflows) = (open()?, Arc::<AtomicU64>::default());
         let in_source = |error: Error| error.at(&source_name);
         let dequantizing = match options.dequantize {
             true => Dequantizing::apply(&mut source, dtype, &num_overflows).map_err(in_source)?,
@@ -69,27 +80,57 @@ impl<'a> Job<'a> {
         };
         let mut root =
             source.root.select(options.select.as_deref().unwrap_or("")).map_err(in_source)?;
+        let mut exclusion = Exclusion::new(&options.exclude);
+        exclusion.prune(&mut root);
         let is_nested =
             root.children().iter().any(|it| !it.1.children().is_empty() && it.1.has_tensors());
         for (old, new) in &renames {
             root = root.rename_prefix(old, new).map_err(in_source)?;
         }
+        exclusion.prune(&mut root);
         let mut notes = [&source.notes[..], &dequantizing.notes].concat();
+        let is_for_loading =
+            is_folder && (target == Target::Safetensors || options.config.is_some());
+        let mut model = None;
+        if is_for_loading && !options.dequantize {
+            let request =
+                model::Request { source: &source, options, wants_base: adapter.is_some() };
+            model =
+                request.folder(&root, &mut exclusion, &mut notes, progress).map_err(in_source)?;
+        }
+        notes.extend(exclusion.finish().map_err(in_source)?);
+        let is_in_place = source.files.iter().any(|it| it.parent().is_same_file(output));
+        if let Some(model) = &model {
+            if is_in_place {
+                return Err(Error::usage(format!(
+                    "cannot write the model into `{output}`, which holds its source"
+                ))
+                .with_hint("write to another name"));
+            }
+            root =
+                Node::dict(model.tensors.iter().map(|(name, it)| (name, Node::Tensor(it.clone()))));
+        }
         let before = root.tensors().map_err(in_source)?;
         if before.is_empty() {
             return Err(in_source(Error::bad_input("there is no tensor to convert")));
         }
         let is_flattened = is_nested && (!renames.is_empty() || adapter.is_some());
-        if is_flattened && target != Target::Safetensors {
+        if is_flattened && target != Target::Safetensors && model.is_none() {
             let step = if renames.is_empty() { "merging" } else { "renaming" };
             notes.push(format!("{step} made the tree one dict of dotted names"));
         }
-        if source.num_arrays > 0 && options.select.is_none() {
+        if source.num_arrays > 0 && options.select.is_none() && model.is_none() {
             notes.push(format!("{} became tensors", counted(source.num_arrays, "NumPy array")));
         }
-        let mut cast = dtype.map(|to| CastPlan::new(to, &source, &before)).transpose()?;
+        let plan = |to| match &model {
+            Some(model) => Ok(model.cast_plan(to)),
+            None => CastPlan::new(to, &source, &before),
+        };
+        let mut cast = dtype.map(plan).transpose()?;
         let num_dequantized = before.iter().filter(|it| dequantizing.has_made(&it.1)).count();
-        let (mut new_config, mut num_rows) = (dequantizing.config, None);
+        let of_model = model.as_ref().map(|it| it.config.clone());
+        let is_adapter = of_model.as_ref().is_some_and(|it| it.is_null());
+        let (mut new_config, mut num_rows) = (of_model.or(dequantizing.config), None);
         if let Some(adapter) = adapter {
             let config = &new_config.clone().map_or_else(|| hugging_face::config(&source), Ok)?;
             let rule = cast.as_ref().map(|it| &it.rule);
@@ -108,18 +149,17 @@ impl<'a> Job<'a> {
         let (num_cast, kept) = cast.map(|it| (it.num_cast, it.kept)).unwrap_or_default();
         notes.extend(CastRule::notes(&kept));
 
-        let mut companions = Vec::new();
+        let (mut companions, mut unused, mut config_dtype) =
+            (Vec::new(), dequantizing.left_out, dtype);
+        if let Some(ModelFolder { companions: files, left_out, config, .. }) = model {
+            config_dtype = dtype.or(model::dtype_of(&root.tensors()?, &config));
+            (companions, unused) = (files, left_out);
+        } else if is_folder && target != Target::Dcp {
+            companions = copied_files(&source, dtype, is_in_place, &mut notes)?;
+        }
         if is_folder && target != Target::Dcp {
-            let passed_over;
-            (companions, passed_over) = hugging_face::companions(&source, dtype)?;
-            let is_in_place = source.files.iter().any(|it| it.parent().is_same_file(output));
-            if is_in_place {
-                companions.retain(|(name, _)| dtype.is_some() && name == "config.json");
-            } else if !passed_over.is_empty() {
-                notes.push(format!("not copied from the source's folder: {}", names(passed_over)));
-            }
             if let Some(config) = new_config {
-                hugging_face::replace_config(&mut companions, config, dtype);
+                hugging_face::replace_config(&mut companions, config, config_dtype);
             }
             if let Some(adapter) = adapter {
                 notes.extend(adapter.adjust_companions(&mut companions, num_rows)?);
@@ -128,6 +168,8 @@ impl<'a> Job<'a> {
         if target == Target::Dcp && !matches!(root, Node::Dict(_)) {
             root = Node::dict(root.leaves().into_iter().map(|(name, leaf)| (name, leaf.clone())));
         }
+        // PEFT reads an adapter only from one file.
+        let max_shard_bytes = if is_adapter { Some(u64::MAX) } else { max_shard_bytes };
         let (tensors, max_shard_bytes) =
             (root.tensors()?, max_shard_bytes.unwrap_or(DEFAULT_SHARD_BYTES));
         Ok(Self {
@@ -140,13 +182,22 @@ impl<'a> Job<'a> {
             tensors,
             companions,
             is_flattened,
+            is_adapter,
             num_dequantized,
-            unused: dequantizing.left_out,
+            unused,
             num_cast,
             kept,
             num_overflows,
             notes,
         })
+    }
+
+    /// The stem of the weights' file name in a folder, such as `model`.
+    pub(super) fn stem(&self, is_torch: bool) -> String {
+        match self.is_adapter {
+            true => "adapter_model".into(),
+            false => hugging_face::stem(&self.source, is_torch),
+        }
     }
 
     pub(super) fn write(
@@ -159,7 +210,7 @@ impl<'a> Job<'a> {
             let file = output.create(&folder.join(name))?;
             blob.stream(&trainio_core::Silent, |block| file.append(block))?;
         }
-        let stem = hugging_face::stem(&self.source, self.target == Target::Torch);
+        let stem = self.stem(self.target == Target::Torch);
         match (self.target, &self.root) {
             (Target::Safetensors, _) if self.is_folder => {
                 let (place, max_bytes) = ((folder, stem.as_str()), self.max_shard_bytes);
@@ -238,8 +289,37 @@ impl<'a> Job<'a> {
     }
 }
 
+/// The old and the new prefix of each renaming, in order.
+fn renames(options: &ConvertOptions) -> Result<Vec<(&str, &str)>> {
+    let stripped = options.strip_prefix.iter().map(|prefix| Ok((prefix.as_str(), "")));
+    let renamed = options.rename.iter().map(|pair| {
+        pair.split_once('=')
+            .ok_or_else(|| Error::usage(format!("`{}` is not OLD=NEW", excerpt(pair))))
+    });
+    stripped.chain(renamed).collect()
+}
+
+/// The small files that go from one Hugging Face folder to another.
+fn copied_files(
+    source: &Checkpoint,
+    dtype: Option<Dtype>,
+    is_in_place: bool,
+    notes: &mut Vec<String>,
+) -> Result<Vec<(String, Blob)>> {
+    let (mut files, passed_over) = hugging_face::companions(source, dtype)?;
+    if is_in_place {
+        files.retain(|(name, _)| dtype.is_some() && name == "config.json");
+    } else if !passed_over.is_empty() {
+        notes.push(format!("not copied from the source's folder: {}", names(passed_over)));
+    }
+    Ok(files)
+}
+
 /// The format, and whether the output is a folder.
-fn kind_of_output(output: &Location, options: &ConvertOptions) -> Result<(Target, bool)> {
+pub(super) fn kind_of_output(
+    output: &Location,
+    options: &ConvertOptions,
+) -> Result<(Target, bool)> {
     let by_extension = match output.extension().as_deref().filter(|_| !output.is_folder()) {
         Some("safetensors") => Some(Target::Safetensors),
         Some("pt" | "pth" | "bin" | "ckpt") => Some(Target::Torch),
@@ -264,6 +344,11 @@ fn kind_of_output(output: &Location, options: &ConvertOptions) -> Result<(Target
         .with_hint("end the name of a file in .safetensors or .pt"));
     } else if options.max_shard_size.is_some() && !(is_folder && target == Target::Safetensors) {
         return Err(Error::usage("`--max-shard-size` needs a folder of safetensors as the output"));
+    } else if options.config.is_some() && (!is_folder || target == Target::Dcp) {
+        return Err(Error::usage("`--config` needs a Hugging Face folder as the output"));
+    } else if options.config.is_some() && options.dequantize {
+        return Err(Error::usage("`--dequantize` goes by the source's own config")
+            .with_hint("leave out `--config`"));
     }
     Ok((target, is_folder))
 }

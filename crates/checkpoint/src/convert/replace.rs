@@ -83,7 +83,7 @@ impl Job<'_> {
     /// The entry files in `folder` that are of the source's kind, in the order that a loader tries
     /// them. The kind matters because an adapter and a model can share a folder.
     fn own_entries(&self, folder: &Folder) -> impl Iterator<Item = &'static str> {
-        let stems = [false, true].map(|is_torch| hugging_face::stem(&self.source, is_torch));
+        let stems = [false, true].map(|is_torch| self.stem(is_torch));
         let is_own = move |entry: &&str| stems.iter().any(|it| entry.split('.').next() == Some(it));
         hugging_face::entries(folder).filter(is_own)
     }
@@ -122,7 +122,11 @@ impl Job<'_> {
         let is_part_of_more = self.source.run_step.is_some()
             || matches!(
                 self.source.format,
-                Format::Nemo | Format::TorchDist | Format::MegatronLegacy
+                Format::Nemo
+                    | Format::TorchDist
+                    | Format::MegatronLegacy
+                    | Format::DeepSpeed
+                    | Format::Fsdp
             );
         let num_unselected =
             self.source.root.leaves().len().saturating_sub(self.root.leaves().len());

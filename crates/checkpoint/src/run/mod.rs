@@ -19,6 +19,7 @@ mod remote;
 mod restore;
 mod retention;
 mod save;
+mod skeleton;
 mod step;
 mod supersede;
 mod unfinished;

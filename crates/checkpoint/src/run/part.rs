@@ -9,15 +9,15 @@ use trainio_store::{Location, Staged, Versioned, publish};
 
 use super::step::FileRecord;
 use super::unfinished::Unfinished;
-use super::{Share, Step, remote};
-use crate::Node;
+use super::{Share, Step, remote, skeleton};
 use crate::blob::Blob;
 use crate::formats::dcp::{self, Index};
+use crate::{Dict, Node};
 
 /// Writes what one rank holds of `root` into the folder of a [`Save`](super::Save).
 ///
-/// Every rank passes a tree with the same structure, and `is_mine` says which of its flat keys to
-/// write. `shares` gives the position of each tensor that is a shard of a larger one.
+/// `is_mine` says which of the tree's flat keys to write, and `shares` gives the position of each
+/// tensor that is a shard of a larger one. The step holds the union of the ranks' trees.
 pub fn write_part(
     (folder, rank): (&Location, usize),
     root: &Node,
@@ -83,6 +83,7 @@ pub(super) fn collect(
     progress: &dyn Progress,
 ) -> Result<(Index, BTreeMap<String, FileRecord>)> {
     let (mut parts, mut files) = (Vec::new(), BTreeMap::new());
+    let mut whole = Node::Dict(Dict::default());
     for rank in 0..world_size {
         let [index, record] = part_files(folder, rank);
         while !record.try_exists()? {
@@ -94,8 +95,10 @@ pub(super) fn collect(
             thread::sleep(Duration::from_millis(if folder.is_local() { 5 } else { 100 }));
         }
         files.extend(Step::from_json(&record.read()?)?.files);
-        parts.push(Index::read(&Blob::open(&index)?)?);
+        let mut part = Index::read(&Blob::open(&index)?)?;
+        part.skeletons.drain(..).try_for_each(|it| skeleton::join(&mut whole, it))?;
+        parts.push(part);
         [index, record].iter().try_for_each(Location::remove)?;
     }
-    Ok((Index::merge(parts)?, files))
+    Ok((Index { skeletons: vec![whole], ..Index::merge(parts)? }, files))
 }

@@ -1,4 +1,4 @@
-//! The three ways to read a pickle: whole, as a stream, and item by item.
+//! The ways to read a pickle: whole, folded, as a stream, and item by item.
 
 #![no_main]
 
@@ -31,6 +31,9 @@ fn read(bytes: &[u8]) -> Result<()> {
         while ops.next_op().expect("what loads also streams") != Op::Stop {}
         assert_eq!(ops.offset() as usize, bytes.len() - rest.len());
     }
+    let fold =
+        |pickle: &Pickle, it| Ok(pickle.object(it).and_then(|it| it.2.state).map(|_| [0; 3]));
+    Pickle::load_folding(|| bytes, bytes.len() as u64, fold).iter().for_each(look_at);
     Pickle::load_fragment(bytes).iter().for_each(look_at);
     let index = ListIndex::scan(stream())?;
     for number in 0..index.num_items().min(64) {

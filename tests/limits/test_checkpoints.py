@@ -43,6 +43,24 @@ def test_the_objects_of_a_pickle():
     cap.refuses(inspect(b")" * (4 << 24)), "more than 16777216 objects")
 
 
+@pytest.mark.full("checkpoint")
+def test_the_chunks_of_an_index_do_not_count_as_objects():
+    # A place is 8 objects: the instance, its class, its arguments, its state and four strings.
+    place = files.instance(relative_path=text("data"), offset=b"K\0", length=b"K\0")
+    folder = dcp_folder(zipped(b"N"), ["a"], extra=(place + b"0") * (3 << 20))
+    Cap(megabytes=300, cpu_seconds=120).accepts(["inspect", folder])
+    folder = dcp_folder(zipped(b"N"), ["a"], extra=b")" * (1 << 24))
+    Cap(megabytes=3000, cpu_seconds=120).refuses(["inspect", folder], "more than 16777216 objects")
+
+
+def test_an_index_pays_for_a_shared_name_at_each_use():
+    key = files.instance(fqn=RECALL) + b"0"
+    name = text("a" * 200_000) + REMEMBER + b"0"
+    accepts(["inspect", dcp_folder(zipped(b"N"), ["a"], extra=name + key * 20)])
+    folder = dcp_folder(zipped(b"N"), ["a"], extra=name + key * 100_000)
+    refuses(["inspect", folder], "is not described")
+
+
 @tries("A string in a pickle that is streamed")
 def test_a_streamed_string():
     name = files.npy_file([b"\x8e" + struct.pack("<Q", 2**31)], size=2**32)

@@ -186,6 +186,12 @@ impl Blob {
     /// Reads the whole blob into memory. This is meant for headers and indexes, and limits the
     /// size.
     pub(crate) fn read_all(&self) -> Result<Vec<u8>> {
+        self.check_header_size()?;
+        self.head(self.len)
+    }
+
+    /// Fails if the blob is too large to parse as a header or an index.
+    pub(crate) fn check_header_size(&self) -> Result<()> {
         const MAX_BYTES: u64 = 2 << 30;
         // A parsed header takes many times its size in memory, so the compression ratio is limited
         // too. No real header comes near this ratio.
@@ -198,7 +204,7 @@ impl Blob {
             let hint = "if you trust it, store it without compression";
             return Err(if *len <= MAX_BYTES { error.with_hint(hint) } else { error });
         }
-        self.head(self.len)
+        Ok(())
     }
 
     /// Gives all bytes to `sink`, a block at a time.

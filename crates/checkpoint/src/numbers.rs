@@ -1,18 +1,20 @@
 //! Elements as numbers: casts with torch's rounding, and values for comparing and checking.
 
+use half::f16;
 use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 
 use crate::Dtype;
 
 /// Elements are converted this many at a time, so that the buffers stay in the L1 cache.
 pub(crate) const BATCH: usize = 1024;
 
+#[inline(always)]
 fn each<const N: usize, T>(bytes: &[u8], out: &mut [T], convert: impl Fn([u8; N]) -> T) {
     out.iter_mut().zip(bytes.as_chunks().0).for_each(|(out, &item)| *out = convert(item));
 }
 
 /// Converts at most [`BATCH`] elements of `dtype` to float32.
+#[inline(always)]
 pub(crate) fn widen(dtype: Dtype, bytes: &[u8], out: &mut [f32]) {
     match dtype {
         Dtype::F64 => each(bytes, out, |item| f64::from_le_bytes(item) as f32),
@@ -32,20 +34,30 @@ pub(crate) fn widen(dtype: Dtype, bytes: &[u8], out: &mut [f32]) {
 }
 
 /// Converts at most [`BATCH`] float32 values to `dtype`.
+#[inline(always)]
 pub(crate) fn narrow(dtype: Dtype, values: &[f32], out: &mut [u8]) {
+    #[inline(always)]
     fn put<const N: usize, T: Copy>(values: &[T], out: &mut [u8], bytes: impl Fn(T) -> [u8; N]) {
         out.as_chunks_mut().0.iter_mut().zip(values).for_each(|(out, &it)| *out = bytes(it));
     }
     match dtype {
         Dtype::F64 => put(values, out, |value| f64::from(value).to_le_bytes()),
         Dtype::F32 => put(values, out, f32::to_le_bytes),
-        Dtype::BF16 => put(values, out, |value| bf16::from_f32(value).to_le_bytes()),
+        Dtype::BF16 => put(values, out, |value| to_bfloat16(value).to_le_bytes()),
         _ => {
             let halves = &mut [f16::ZERO; BATCH][..values.len()];
             halves.convert_from_f32_slice(values);
             put(halves, out, f16::to_le_bytes);
         }
     }
+}
+
+/// Rounds to the nearest bfloat16, and a tie to the even one. It has no branch, so loops vectorise.
+#[inline(always)]
+fn to_bfloat16(value: f32) -> u16 {
+    let bits = value.to_bits();
+    let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+    ((if value.is_nan() { bits | 0x40_0000 } else { rounded }) >> 16) as u16
 }
 
 /// Rounds to float32 with round-to-odd: an inexact value goes to the neighbour whose last bit is 1.

@@ -5,7 +5,8 @@
 //! Protocols 0 to 5 are read, in three layers:
 //!
 //! - [`OpReader`] streams the instructions.
-//! - [`Pickle`] builds the values of a whole pickle.
+//! - [`Pickle`] builds the values of a whole pickle. [`Pickle::load_folding`] does so for one with
+//!   millions of small objects.
 //! - [`ListIndex`] finds the items of one huge list, so that each can be built on its own.
 //!
 //! No length in the file is trusted before its bytes are seen, so memory is proportional to the
@@ -23,6 +24,7 @@
 //! ```
 
 mod code;
+mod fold;
 mod list_index;
 mod literal;
 mod machine;
@@ -43,7 +45,8 @@ use trainio_core::Error;
 
 /// The most containers that may be open at once. Python itself stops at about a thousand.
 pub const MAX_DEPTH: usize = 10_000;
-/// The most objects in one [`Pickle`], and the most entries in its memo. Numbers do not count.
+/// The most objects in one [`Pickle`], and the most entries in its memo. Numbers do not count,
+/// nor do objects that have been folded.
 pub const MAX_OBJECTS: usize = 1 << 24;
 /// The longest string or `bytes` that an [`OpReader`] holds.
 pub const MAX_STREAMED_BYTES: u64 = 1 << 31;

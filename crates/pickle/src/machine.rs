@@ -1,9 +1,9 @@
 //! The stack machine, which builds values and runs nothing.
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
 use trainio_core::{Error, Result};
 
+use crate::fold::Owners;
 use crate::op::{DecodeError, decode};
 use crate::{
     Container, Literal, MAX_DEPTH, MAX_OBJECTS, Node, NodeId, Object, Op, Pickle, Value, damaged,
@@ -38,11 +38,13 @@ pub(crate) type Resolve<'a> = dyn FnMut(&mut Heap, u64) -> Result<()> + 'a;
 /// The objects and the memo, which all fragments of one pickle share.
 #[derive(Default)]
 pub(crate) struct Heap {
-    nodes: Vec<Node>,
+    pub nodes: Vec<Node>,
     memo: HashMap<u64, Value>,
     /// The number of values copied between nodes. It is limited, because a small pickle could
     /// request a huge number of copies.
     num_copied: usize,
+    /// Present if nodes are freed once they are no longer needed.
+    pub owners: Option<Owners>,
 }
 
 /// The stack for one execution of a pickle or a fragment.
@@ -61,12 +63,16 @@ impl Stack {
         }
     }
 
-    fn last(&self) -> Result<Value> {
+    pub(crate) fn push(&mut self, value: Value) {
+        self.values.push(value);
+    }
+
+    pub(crate) fn last(&self) -> Result<Value> {
         let run = &self.values[self.marks.last().copied().unwrap_or(0)..];
         run.last().copied().ok_or_else(no_operand)
     }
 
-    fn pop(&mut self) -> Result<Value> {
+    pub(crate) fn pop(&mut self) -> Result<Value> {
         self.last().inspect(|_| self.values.truncate(self.values.len() - 1))
     }
 
@@ -84,6 +90,10 @@ impl Stack {
 }
 
 impl Heap {
+    pub(crate) fn with_owners(owners: Owners) -> Self {
+        Self { owners: Some(owners), ..Self::default() }
+    }
+
     pub(crate) fn into_pickle(self, root: Value) -> Pickle {
         Pickle { nodes: self.nodes, root }
     }
@@ -129,18 +139,44 @@ impl Heap {
                 DecodeError::Failed(error) => error,
             })?;
             *bytes = &bytes[length..];
-            match op {
-                Op::Int(value) => stack.values.push(Value::Int(value)),
-                Op::Bool(value) => stack.values.push(Value::Bool(value)),
-                Op::Float(value) => stack.values.push(Value::Float(value)),
-                Op::Stop => return Ok(true),
-                _ => {
-                    let value = self.step(stack, op, resolve)?;
-                    stack.values.extend(value);
-                }
+            if matches!(op, Op::Stop) {
+                return Ok(true);
             }
+            self.execute(stack, op, resolve)?;
         }
         Ok(false)
+    }
+
+    /// Carries out any instruction but `STOP`.
+    #[inline(always)]
+    pub(crate) fn execute(
+        &mut self,
+        stack: &mut Stack,
+        op: Op<'_>,
+        resolve: &mut Resolve<'_>,
+    ) -> Result<()> {
+        match op {
+            Op::Int(value) => stack.push(Value::Int(value)),
+            Op::Bool(value) => stack.push(Value::Bool(value)),
+            Op::Float(value) => stack.push(Value::Float(value)),
+            Op::Put(number)
+                if let Some(owners) = &self.owners
+                    && !owners.is_recalled(number.unwrap_or(stack.next_memo)) =>
+            {
+                stack.last()?;
+                stack.next_memo += 1;
+            }
+            _ => {
+                let value = self.step(stack, op, resolve)?;
+                stack.values.extend(value);
+            }
+        }
+        Ok(())
+    }
+
+    /// The last value of the stack, which is about to get a second owner.
+    fn share_last(&mut self, stack: &Stack) -> Result<Value> {
+        stack.last().inspect(|&value| self.owners.iter_mut().for_each(|it| it.share(value)))
     }
 
     /// Carries out `op`, and gives the value to push, if any.
@@ -152,12 +188,13 @@ impl Heap {
     ) -> Result<Option<Value>> {
         let node = match op {
             Op::None => return Ok(Some(Value::None)),
-            Op::Dup => return stack.last().map(Some),
+            Op::Dup => return self.share_last(stack).map(Some),
             Op::Literal(kind, bytes) => return self.literal(kind, bytes).map(Some),
             Op::Get(number) => {
-                if !self.memo.contains_key(&number) {
-                    resolve(self, number)?;
+                if let Some(&value) = self.memo.get(&number) {
+                    return Ok(Some(value));
                 }
+                resolve(self, number)?;
                 let unknown = || damaged(format!("memo entry {number} is used before it is set"));
                 return self.memo.get(&number).copied().ok_or_else(unknown).map(Some);
             }
@@ -181,10 +218,13 @@ impl Heap {
             Op::Call | Op::CallWithKeywords => {
                 let keywords = if op == Op::Call { None } else { Some(stack.pop()?) };
                 let [callable, arguments] = stack.pop_array()?;
-                let Some(Node::Tuple(arguments)) = self.node(arguments).cloned() else {
+                let owned = self.take(arguments);
+                let is_copied = owned.is_none();
+                let Some(Node::Tuple(arguments)) = owned.or_else(|| self.node(arguments).cloned())
+                else {
                     return Err(damaged("the arguments of a call are not a tuple"));
                 };
-                self.count_copies(arguments.len())?;
+                self.count_copies(if is_copied { arguments.len() } else { 0 })?;
                 object(callable, arguments, keywords)
             }
             Op::Instance(class) => {
@@ -213,7 +253,8 @@ impl Heap {
             Op::Pop | Op::PopMark => return stack.pop_to_mark().map(drop),
             Op::Put(_) if self.memo.len() >= MAX_OBJECTS => return Err(too_many()),
             Op::Put(number) => {
-                let replaced = self.memo.insert(number.unwrap_or(stack.next_memo), stack.last()?);
+                let value = self.share_last(stack)?;
+                let replaced = self.memo.insert(number.unwrap_or(stack.next_memo), value);
                 stack.next_memo += u64::from(replaced.is_none() || number.is_none());
                 return Ok(());
             }
@@ -271,7 +312,10 @@ impl Heap {
     }
 
     fn add(&mut self, node: Node) -> Result<Value> {
-        if self.nodes.len() >= MAX_OBJECTS {
+        if let Some(id) = self.owners.as_mut().and_then(|owners| owners.free.pop()) {
+            self.nodes[id.0] = node;
+            return Ok(Value::Node(id));
+        } else if self.nodes.len() >= MAX_OBJECTS {
             return Err(too_many());
         }
         self.nodes.push(node);

@@ -45,6 +45,21 @@ impl<R: Read> OpReader<R> {
         }
     }
 
+    /// Gives `visit` each instruction before [`Op::Stop`]. It is faster than [`Self::next_op`].
+    pub(crate) fn for_each(mut self, mut visit: impl FnMut(Op<'_>) -> Result<()>) -> Result<()> {
+        loop {
+            match decode(&self.buffer[self.position..]) {
+                Ok((Op::Stop, _)) => return Ok(()),
+                Ok((op, length)) => {
+                    self.position += length;
+                    visit(op)?;
+                }
+                Err(DecodeError::Needs(length)) => self.refill(length)?,
+                Err(DecodeError::Failed(error)) => return Err(error),
+            }
+        }
+    }
+
     /// Passes over some or all of the numbers and booleans that come next, much faster than
     /// reading them.
     pub fn skip_scalars(&mut self) {

@@ -17,6 +17,8 @@ pub enum Value {
     Float(f64),
     /// Anything else; see [`Pickle::node`]. Equal ids mean one Python object.
     Node(NodeId),
+    /// What stands for an instance after [`Pickle::load_folding`].
+    Folded([u32; 3]),
 }
 
 /// The index of a [`Node`] in its [`Pickle`].

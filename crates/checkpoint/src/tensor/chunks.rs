@@ -67,7 +67,11 @@ impl Tensor {
     }
 }
 
-fn check_tiling<'a>(shape: &[u64], boxes: impl Iterator<Item = &'a Region>) -> Result<()> {
+/// Fails unless `boxes` cover `shape` exactly once.
+pub(crate) fn check_tiling<'a>(
+    shape: &[u64],
+    boxes: impl Iterator<Item = &'a Region>,
+) -> Result<()> {
     // Each index on each axis gets a random weight. The chunks' weights then add up to the whole
     // tensor's only if they cover it exactly once. This takes linear time, whereas comparing all
     // pairs of chunks would be quadratic.

@@ -3,6 +3,9 @@
 mod ahead;
 mod arrange;
 mod chunks;
+mod deferred;
+mod flat;
+mod mean;
 mod region;
 mod region_index;
 mod select;
@@ -21,6 +24,7 @@ use bytes::Bytes;
 use trainio_core::{Error, Progress, Result, parallel};
 use trainio_store::{Fingerprint, Hasher};
 
+pub(crate) use self::chunks::check_tiling;
 pub use self::region::Region;
 pub(crate) use self::region::dense_strides;
 use crate::blob::Blob;

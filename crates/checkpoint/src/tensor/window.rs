@@ -3,6 +3,7 @@
 use trainio_core::{Error, Result};
 
 use super::chunks::Chunks;
+use super::deferred::Deferred;
 use super::region::is_contiguous;
 use super::{Cast, Elements, Region, Tensor, dense_strides};
 use crate::blob::Blob;
@@ -52,6 +53,9 @@ impl Tensor {
             let inner = match source.kind::<Window>() {
                 _ if place.volume() == 0 => None,
                 Some(window) => Some((&window.source, window.in_source(&place))),
+                None if let Some(deferred) = source.kind::<Deferred>() => {
+                    Some((deferred.tensor()?, place.clone()))
+                }
                 None => source.kind::<Chunks>().and_then(|chunks| chunks.holding(&place)),
             };
             match (inner, source.kind::<Cast>()) {

@@ -144,3 +144,40 @@ proptest! {
         }
     }
 }
+
+/// Loads `bytes` as a stream, and folds each instance whose state has a number `n`.
+fn load_folding(bytes: &[u8]) -> Result<Pickle> {
+    Pickle::load_folding(
+        || bytes,
+        bytes.len() as u64,
+        |pickle, instance| {
+            let state = pickle.object(instance).and_then(|(.., object)| object.state);
+            let number = state.and_then(|it| pickle.get(it, "n"));
+            Ok(if let Some(Value::Int(it)) = number { Some([it as u32, 0, 0]) } else { None })
+        },
+    )
+}
+
+#[test]
+fn a_folding_load_keeps_what_it_does_not_fold() -> Result<()> {
+    for bytes in PROTOCOLS {
+        let pickle = load_folding(bytes)?;
+        assert_eq!(describe(&pickle, pickle.root()), EXPECTED);
+        assert!((0..bytes.len()).all(|end| load_folding(&bytes[..end]).is_err()));
+    }
+    Ok(())
+}
+
+#[test]
+fn folding_frees_nothing_that_is_used_again() -> Result<()> {
+    // The list is `[a, b, a, kept, ("new",), kept]`. Both instances hold the string `kept`.
+    let bytes = b"](cm\nC\n\x94)\x81\x94}\x94(\x8c\x01n\x94K\x07\x8c\x01s\x94\x8c\x04kept\x94ub\
+        h\x00)\x81\x94}\x94(h\x03K\x08h\x04h\x05ubh\x01h\x05\x8c\x03new\x85h\x05e.";
+    let pickle = load_folding(bytes)?;
+    let (instances, rest) = pickle.items(pickle.root()).unwrap().split_at(3);
+    let numbers: Vec<_> = instances.iter().map(|&it| pickle.folded(it).unwrap()[0]).collect();
+    assert_eq!(numbers, [7, 8, 7]);
+    let rest: Vec<_> = rest.iter().map(|&it| describe(&pickle, it)).collect();
+    assert_eq!(rest, ["'kept'", "('new')", "'kept'"]);
+    Ok(())
+}

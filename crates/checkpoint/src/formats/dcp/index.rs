@@ -1,34 +1,36 @@
-//! The `.metadata` pickle.
+//! The content of the `.metadata` pickle, and how it is joined and written.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 
 use trainio_core::{Error, Result};
-use trainio_pickle::{Node as Pickled, Pickle, Value, Writer};
+use trainio_pickle::Writer;
 
-use crate::blob::Blob;
-use crate::failed_download::refuse_failed_download;
-use crate::formats::pickled::{self, Budget, malformed, sizes};
 use crate::formats::torch::pickle_plain;
 use crate::{Dtype, Node, Region};
 
 const CLASSES: &str = "torch.distributed.checkpoint.metadata";
 /// The version of the `trainio` attribute that we add to the index. Other readers ignore it.
-const OUR_VERSION: i64 = 1;
+pub(super) const OUR_VERSION: i64 = 1;
 
 /// Where the `torch.save` zip of one chunk or value is in the data files.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct StorageRange {
-    pub file: String,
+    pub file: Arc<str>,
     pub offset: u64,
     pub length: u64,
-    pub transforms: Vec<String>,
+    pub transforms: Arc<[String]>,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) enum Entry {
     Value(StorageRange),
-    Tensor { dtype: Dtype, shape: Vec<u64>, chunks: Vec<(Region, StorageRange)> },
+    Tensor { dtype: Dtype, shape: Vec<u64>, chunks: Vec<ListedChunk> },
 }
+
+/// A chunk's place in its tensor and in the data files. An index may list millions, so they share
+/// their regions and names.
+pub(crate) type ListedChunk = (Arc<Region>, StorageRange);
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Index {
@@ -41,106 +43,9 @@ pub(crate) struct Index {
 }
 
 impl Index {
-    pub(crate) fn read(blob: &Blob) -> Result<Self> {
-        refuse_failed_download(blob)?;
-        let parsed = Pickle::load(&blob.read_all()?);
-        let parsed = parsed.and_then(|it| Self::parse(&it, blob.num_stored()));
-        parsed.map_err(|error| error.at(format!("`{}`", blob.name)))
-    }
-
-    fn parse(pickle: &Pickle, num_bytes: u64) -> Result<Self> {
-        let field = |object, name| attribute(pickle, pickle.object(object)?.2.state?, name);
-        let need = |object, name| field(object, name).ok_or_else(|| malformed(name));
-        let table =
-            |name| pickle.entries(need(pickle.root(), name)?).ok_or_else(|| malformed(name));
-        let text = |value| pickle.str(value).ok_or_else(|| malformed("name"));
-        let number = |object, name| match need(object, name)? {
-            Value::Int(number @ 0..) => Ok(number as u64),
-            _ => Err(malformed(name)),
-        };
-        // A pickle can refer to one object many times, so a small index could describe an enormous
-        // list of entries. The allowance bounds that by the size of the file.
-        let mut allowance = (16 << 20) + 64 * num_bytes;
-        let mut spend = |amount: usize| {
-            allowance =
-                allowance.checked_sub(64 + amount as u64).ok_or_else(|| malformed("list"))?;
-            Ok::<_, Error>(())
-        };
-
-        let mut places = HashMap::new();
-        for &(key, place) in table("storage_data")? {
-            let offsets = field(key, "offset").filter(|&offsets| offsets != Value::None);
-            let transforms = field(place, "transform_descriptors").and_then(|it| pickle.items(it));
-            let transforms = transforms.unwrap_or_default().iter().take(2);
-            let place = StorageRange {
-                file: text(need(place, "relative_path")?)?.into(),
-                offset: number(place, "offset")?,
-                length: number(place, "length")?,
-                transforms: transforms
-                    .map(|&it| text(it).map(Into::into))
-                    .collect::<Result<_>>()?,
-            };
-            let name = text(need(key, "fqn")?)?;
-            spend(name.len() + place.file.len() + place.transforms.concat().len())?;
-            places.insert((name, offsets.map(|it| sizes(pickle, it)).transpose()?), place);
-        }
-
-        let mut index = Self::default();
-        for &(name, entry) in table("state_dict_metadata")? {
-            let name = text(name)?;
-            spend(name.len())?;
-            let mut place = |offsets: Option<Vec<u64>>| {
-                let missing =
-                    || Error::bad_input(format!("it does not say where all of `{name}` is"));
-                places.remove(&(name, offsets)).ok_or_else(missing)
-            };
-            let Some(listed) = field(entry, "chunks").and_then(|it| pickle.items(it)) else {
-                index.entries.push((name.into(), Entry::Value(place(None)?)));
-                continue;
-            };
-            let mut chunks = Vec::new();
-            for &chunk in listed {
-                spend(name.len())?;
-                let offsets = sizes(pickle, need(chunk, "offsets")?)?;
-                let region = Region { offsets, sizes: sizes(pickle, need(chunk, "sizes")?)? };
-                // An empty chunk may share its offsets with another chunk, and then has no storage
-                // entry.
-                if region.volume() > 0 || listed.len() == 1 {
-                    chunks.push((region.clone(), place(Some(region.offsets))?));
-                }
-            }
-            let dtype = dtype(pickle, need(entry, "properties")?).map_err(|it| it.at(name))?;
-            let shape = sizes(pickle, need(entry, "size")?)?;
-            index.entries.push((name.into(), Entry::Tensor { dtype, shape, chunks }));
-        }
-
-        let mut budget = Budget::new(0);
-        let mut plain = |name| {
-            let value = field(pickle.root(), name).unwrap_or(Value::None);
-            pickled::tree_of((pickle, num_bytes), value, &|_| Err(malformed(name)), &mut budget)
-        };
-        for (key, path) in plain("planner_data")?.children() {
-            if let Node::Tuple(path) | Node::List(path) = path {
-                index.paths.insert(key, path.clone());
-            }
-        }
-        let ours = plain("trainio")?;
-        match (ours.get("version"), ours.get("skeletons")) {
-            (Some(&Node::Int(OUR_VERSION)), Some(Node::List(all))) => index.skeletons = all.clone(),
-            (None, _) => {}
-            _ => {
-                return Err(
-                    Error::unsupported("a later trainio wrote it").with_hint("upgrade trainio")
-                );
-            }
-        }
-        Ok(index)
-    }
-
     /// Joins the indexes that several ranks wrote.
     pub(crate) fn merge(parts: impl IntoIterator<Item = Self>) -> Result<Self> {
-        let (mut whole, mut positions, mut seen) =
-            (Self::default(), HashMap::new(), HashSet::new());
+        let (mut whole, mut positions) = (Self::default(), HashMap::new());
         let mut top_keys = HashSet::new();
         for part in parts {
             whole.paths.extend(part.paths);
@@ -150,11 +55,7 @@ impl Index {
                 }
                 whole.skeletons.push(skeleton);
             }
-            for (name, mut entry) in part.entries {
-                // Ranks that save without coordinating each write a copy of replicated chunks.
-                if let Entry::Tensor { chunks, .. } = &mut entry {
-                    chunks.retain(|(region, _)| seen.insert((name.clone(), region.clone())));
-                }
+            for (name, entry) in part.entries {
                 let at = *positions.entry(name.clone()).or_insert(whole.entries.len());
                 match (whole.entries.get_mut(at).map(|it| &mut it.1), entry) {
                     (None, entry) => whole.entries.push((name, entry)),
@@ -165,6 +66,13 @@ impl Index {
                     ) if (*dtype, &*shape) == (other_dtype, &other_shape) => chunks.extend(more),
                     _ => return Err(Error::bad_input(format!("the ranks disagree on `{name}`"))),
                 }
+            }
+        }
+        // Ranks that save without coordinating each write a copy of replicated chunks.
+        for (_, entry) in &mut whole.entries {
+            if let Entry::Tensor { chunks, .. } = entry {
+                let mut seen = HashSet::new();
+                chunks.retain(|(region, _)| seen.insert(region.clone()));
             }
         }
         Ok(whole)
@@ -195,29 +103,6 @@ impl Index {
         let ours = Node::dict([("version", Node::Int(OUR_VERSION)), ("skeletons", skeletons)]);
         pickle_plain(out.str("trainio"), &ours)?;
         Ok(end(out).stop().as_bytes().to_vec())
-    }
-}
-
-/// Looks up an attribute in an object's state. A state with very many entries is not searched,
-/// because many objects could share it and each would repeat the search.
-fn attribute(pickle: &Pickle, state: Value, name: &str) -> Option<Value> {
-    const MAX_ATTRIBUTES: usize = 64;
-    pickle.entries(state).filter(|entries| entries.len() <= MAX_ATTRIBUTES)?;
-    pickle.get(state, name)
-}
-
-/// Reads the dtype from `TensorProperties`, whose state is a tuple that starts with the dtype, or a
-/// dict in old files.
-fn dtype(pickle: &Pickle, properties: Value) -> Result<Dtype> {
-    let state = pickle.object(properties).and_then(|it| it.2.state).unwrap_or(Value::None);
-    let dtype = pickle
-        .items(state)
-        .and_then(|it| it.first().copied())
-        .or(attribute(pickle, state, "dtype"));
-    match dtype.and_then(|it| pickle.node(it)) {
-        Some(Pickled::Global(_, name)) => Dtype::named(name)
-            .ok_or_else(|| Error::unsupported(format!("trainio does not read the type `{name}`"))),
-        _ => Err(malformed("type")),
     }
 }
 

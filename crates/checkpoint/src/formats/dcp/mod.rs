@@ -2,6 +2,7 @@
 //! `torch.save` zips, one zip for each chunk or value.
 
 mod index;
+mod parse;
 mod read;
 mod write;
 

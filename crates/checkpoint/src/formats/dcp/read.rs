@@ -1,25 +1,28 @@
 //! A distributed checkpoint as a tree. A chunk's zip is opened when the chunk is first needed.
 
-use std::cell::Cell;
 use std::collections::HashMap;
-use std::sync::OnceLock;
+use std::collections::hash_map::Entry as Slot;
+use std::sync::{Arc, OnceLock};
 
 use trainio_core::{Error, Result};
 
 use super::INDEX;
-use super::index::{Entry, Index, StorageRange};
+use super::index::{Entry, Index, ListedChunk, StorageRange};
 use crate::blob::{Blob, Codec};
 use crate::damage::damaged;
 use crate::folder::Folder;
 use crate::formats::pickled::Budget;
 use crate::formats::{Signature, not_read, torch};
 use crate::one_save::retry_if_replaced;
-use crate::tensor::Elements;
+use crate::tensor::{Elements, check_tiling};
 use crate::tree::name_clash;
 use crate::{Checkpoint, Dict, Dtype, Format, Node, Region, Tensor, expansion_limit};
 
 /// The chunks of untied tensors may add up to at most this many times the size of the data files.
-const MAX_USES: u64 = 64;
+const MAX_USES: u128 = 64;
+
+/// The data files by name.
+type Files = HashMap<Arc<str>, Blob>;
 
 /// The index files: `.metadata`, or else one per rank. Empty if the folder is not a distributed
 /// checkpoint.
@@ -60,68 +63,76 @@ pub(crate) fn read_some(
             }
         }
     }
+    let files = Arc::new(files);
     let mut budget = Budget::new(files.values().map(Blob::num_stored).sum());
     // Stored bytes are parsed again for each entry that points at them. The allowance stops an
     // index from causing unbounded work by pointing at the same bytes repeatedly.
-    let allowance =
-        Cell::new(files.values().map(|it| u128::from(it.len) * u128::from(MAX_USES)).sum::<u128>());
-    let stored = |name: &str, place: &StorageRange, num_uses: u64| {
-        let blob = files[&place.file].slice(place.offset, place.length)?;
-        let left = allowance.get().checked_sub(u128::from(blob.len) * u128::from(num_uses));
-        allowance
-            .set(left.ok_or_else(|| damaged(&folder.name(), "its index repeats the same data"))?);
-        let is_compressed = match &place.transforms[..] {
-            [] => false,
-            [only] if only == "stream.zstd/1" => true,
-            [first, ..] => return Err(not_read(&blob.name, &format!("transformed by `{first}`"))),
-        };
-        Ok(Stored { blob: blob.clone().named(&format!("{}[{name}]", blob.name)), is_compressed })
+    let mut allowance: u128 = files.values().map(|it| u128::from(it.len) * MAX_USES).sum();
+    let mut check = |place: &StorageRange, num_uses: u128| {
+        let len = u128::from(Stored::find(&files, place)?.blob.len);
+        let left = allowance.checked_sub(len * num_uses);
+        allowance =
+            left.ok_or_else(|| damaged(&folder.name(), "its index repeats the same data"))?;
+        Ok::<_, Error>(())
     };
 
     // Entries that point at the same bytes are tied tensors.
     let mut tensors: HashMap<_, Tensor> = HashMap::new();
     let mut leaves = Vec::new();
-    for (name, entry) in &index.entries {
+    for (name, entry) in std::mem::take(&mut index.entries) {
         let leaf = match entry {
             // Values stay in memory, and no real writer points two at the same bytes. So each is
             // charged `MAX_USES` times, which leaves no allowance for repeats.
             Entry::Value(place) => {
-                let blob = stored(name, place, MAX_USES)?.expand(u64::MAX)?;
+                check(&place, MAX_USES)?;
+                let blob = Stored::find(&files, &place)?.named(&name).expand(u64::MAX)?;
                 budget.spend_on_expanding(&blob).map_err(here)?;
                 read_saved(&blob, &mut budget)?
             }
             Entry::Tensor { dtype, shape, chunks } => {
-                let chunk = |(region, place): &(Region, StorageRange)| {
-                    let (dtype, shape) = (*dtype, region.sizes.clone());
-                    let chunk = Chunk {
-                        stored: stored(name, place, 1)?,
-                        dtype,
-                        shape,
-                        opened: OnceLock::new(),
-                    };
-                    Ok((region.offsets.clone(), Tensor::new(dtype, &region.sizes, chunk)?))
-                };
                 let at_name = |error: Error| here(error.at(format!("`{name}`")));
-                let tensor = match tensors.get(&(dtype, shape, chunks)) {
-                    Some(tensor) => tensor.clone(),
-                    None => {
-                        let chunks = chunks.iter().map(chunk).collect::<Result<_>>()?;
-                        Tensor::tiled(*dtype, shape, chunks).map_err(at_name)?
+                let tensor = match tensors.entry((dtype, shape, Arc::new(chunks))) {
+                    Slot::Occupied(tied) => tied.get().clone(),
+                    Slot::Vacant(slot) => {
+                        let (_, shape, chunks) = slot.key();
+                        chunks.iter().try_for_each(|(_, place)| check(place, 1))?;
+                        let tensor = assemble(&name, (dtype, shape), chunks, &files);
+                        slot.insert(tensor.map_err(at_name)?).clone()
                     }
                 };
                 budget.spend_on_tensor(&tensor).map_err(at_name)?;
-                tensors.insert((dtype, shape, chunks), tensor.clone());
                 Node::Tensor(tensor)
             }
         };
-        leaves.push((name.as_str(), leaf));
+        leaves.push((name, leaf));
     }
     let mut checkpoint = Checkpoint::new(Format::Dcp, nest(&index, leaves).map_err(here)?);
     checkpoint.num_arrays = budget.num_arrays;
-    let mut names: Vec<_> = files.keys().collect();
+    let mut names: Vec<&str> = files.keys().map(|name| &**name).collect();
     names.sort();
-    names.into_iter().chain(index_names).for_each(|name| checkpoint.add_file(folder, name));
+    names.extend(index_names.iter().map(String::as_str));
+    names.into_iter().for_each(|name| checkpoint.add_file(folder, name));
     Ok(checkpoint)
+}
+
+/// A tensor of chunks. They are checked now, but get tensors of their own only when it is read.
+fn assemble(
+    name: &str,
+    (dtype, shape): (Dtype, &[u64]),
+    chunks: &Arc<Vec<ListedChunk>>,
+    files: &Arc<Files>,
+) -> Result<Tensor> {
+    check_tiling(shape, chunks.iter().map(|(region, _)| &**region))?;
+    let (name, whole, chunks, files) =
+        (name.to_owned(), shape.to_vec(), chunks.clone(), files.clone());
+    Tensor::deferred(dtype, shape, move || {
+        let chunk = |(region, place): &ListedChunk| {
+            let (stored, shape) = (Stored::find(&files, place)?.named(&name), region.sizes.clone());
+            let chunk = Chunk { stored, dtype, shape, opened: OnceLock::new() };
+            Ok((region.offsets.clone(), Tensor::new(dtype, &region.sizes, chunk)?))
+        };
+        Tensor::tiled(dtype, &whole, chunks.iter().map(chunk).collect::<Result<_>>()?)
+    })
 }
 
 impl Entry {
@@ -139,6 +150,22 @@ struct Stored {
 }
 
 impl Stored {
+    fn find(files: &Files, place: &StorageRange) -> Result<Self> {
+        let blob = files[&place.file].slice(place.offset, place.length)?;
+        let is_compressed = match &place.transforms[..] {
+            [] => false,
+            [only] if only == "stream.zstd/1" => true,
+            [first, ..] => return Err(not_read(&blob.name, &format!("transformed by `{first}`"))),
+        };
+        Ok(Self { blob, is_compressed })
+    }
+
+    /// Adds the entry's name to the file's name, for messages.
+    fn named(self, name: &str) -> Self {
+        let name = format!("{}[{name}]", self.blob.name);
+        Self { blob: self.blob.named(&name), ..self }
+    }
+
     /// The bytes, decompressed if necessary. Decompressing fails beyond `limit` bytes.
     fn expand(&self, limit: u64) -> Result<Blob> {
         match self.is_compressed {
@@ -194,9 +221,10 @@ impl Elements for Chunk {
 }
 
 /// Rebuilds the nested state dict from the flat entries.
-fn nest(index: &Index, leaves: Vec<(&str, Node)>) -> Result<Node> {
-    let order: Vec<&str> = leaves.iter().map(|(name, _)| *name).collect();
-    let mut leaves: HashMap<_, _> = leaves.into_iter().collect();
+fn nest(index: &Index, leaves: Vec<(String, Node)>) -> Result<Node> {
+    let (names, nodes): (Vec<_>, Vec<_>) = leaves.into_iter().unzip();
+    let order: Vec<&str> = names.iter().map(String::as_str).collect();
+    let mut leaves: HashMap<_, _> = order.iter().copied().zip(nodes).collect();
     let mut root = Dict::default();
     for skeleton in &index.skeletons {
         if let Node::Dict(part) = fill(skeleton.clone(), &mut leaves)? {

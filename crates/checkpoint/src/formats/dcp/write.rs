@@ -92,7 +92,7 @@ pub(crate) fn write(
             file: file.into(),
             offset,
             length: out.num_bytes() - offset,
-            transforms: vec![],
+            transforms: Default::default(),
         })
     };
     let mut written: HashMap<usize, Vec<(Region, StorageRange)>> = HashMap::new();
@@ -121,6 +121,7 @@ pub(crate) fn write(
             let corner = share.iter().flat_map(|share| &share.offsets);
             region.offsets.iter_mut().zip(corner).for_each(|(offset, corner)| *offset += corner);
         }
+        let chunks = chunks.into_iter().map(|(region, place)| (region.into(), place)).collect();
         let shape = share.map_or(tensor.shape(), |share| &share.shape).to_vec();
         index.entries.push((name, Entry::Tensor { dtype, shape, chunks }));
     }

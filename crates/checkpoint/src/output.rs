@@ -15,6 +15,17 @@ pub(crate) trait Output {
     fn create(&mut self, location: &Location) -> Result<&mut dyn Sink>;
 }
 
+impl Sink for Vec<u8> {
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    fn num_bytes(&self) -> u64 {
+        self.len() as u64
+    }
+}
+
 impl Sink for Staged {
     fn append(&mut self, bytes: &[u8]) -> Result<()> {
         Staged::append(self, bytes)

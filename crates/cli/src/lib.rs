@@ -3,6 +3,7 @@
 //! Each command is a module with an `Args` type and a `run` function that returns an `Outcome`.
 //! Reports go to standard output; progress and errors go to standard error.
 
+mod average;
 mod cache;
 mod checkpoint;
 mod completions;
@@ -57,6 +58,7 @@ enum Command {
     Plan(plan::Args),
     Explain(explain::Args),
     Convert(checkpoint::ConvertArgs),
+    Average(average::Args),
     Diff(checkpoint::DiffArgs),
     Import(models::ImportArgs),
     Export(models::ExportArgs),
@@ -76,6 +78,7 @@ impl Command {
             Self::Plan(args) => plan::run(&args, as_json, progress),
             Self::Explain(args) => return explain::run(args, as_json, progress),
             Self::Convert(args) => checkpoint::convert(args, progress),
+            Self::Average(args) => average::run(args, progress),
             Self::Diff(args) => checkpoint::diff(args, progress),
             Self::Import(args) => models::import(args, progress),
             Self::Export(args) => models::export(args, progress),

@@ -37,7 +37,7 @@
 //! client. `remote` adds object stores and web servers, and `hub` adds downloads from the Hub.
 
 pub use serde_json;
-pub use trainio_checkpoint::{convert, diff};
+pub use trainio_checkpoint::{average, convert, diff};
 pub use trainio_core::options::Table;
 pub use trainio_core::{
     Error, ErrorKind, Progress, Result, Silent, Unit, VERSION, is_panic_caught,
@@ -145,8 +145,9 @@ pub mod data {
 /// Opens, compares and converts checkpoints.
 pub mod checkpoint {
     pub use trainio_checkpoint::{
-        Checkpoint, ConvertOptions, ConvertReport, Dict, Diff, DiffOptions, Difference, Dtype,
-        Format, KeptBecause, MergeReport, Node, Region, Target, Tensor, convert_merged, open,
+        AverageOptions, AverageReport, AveragedInput, Checkpoint, ConvertOptions, ConvertReport,
+        Dict, Diff, DiffOptions, Difference, Dtype, Format, KeptBecause, MergeReport, Node, Region,
+        Target, Tensor, convert_merged, open,
     };
 }
 

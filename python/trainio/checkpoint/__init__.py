@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from trainio._extras import require
+from trainio.checkpoint._average import average
 from trainio.checkpoint._files import Checkpoint, convert, diff, inspect, open, verify
 from trainio.checkpoint._staged import staged
 from trainio.checkpoint._values import Name, Record, Tensor
@@ -28,6 +29,7 @@ __all__ = [
     "Record",
     "Run",
     "Tensor",
+    "average",
     "convert",
     "diff",
     "inspect",

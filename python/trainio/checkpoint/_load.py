@@ -11,7 +11,7 @@ from torch import nn
 
 from trainio._native import checkpoint as native
 from trainio._values import StrPath, logger
-from trainio.checkpoint import _files, _memory, _state
+from trainio.checkpoint import _files, _memory, _state, _stored_names
 from trainio.checkpoint._files import Checkpoint
 from trainio.checkpoint._values import Tensor
 from trainio.errors import DataError, UnsupportedError, UsageError
@@ -64,6 +64,8 @@ def load_into(
     device: Any = "cpu",
 ) -> LoadReport:
     """Read a checkpoint straight into a model, one tensor at a time.
+
+    For a transformers model, tensors are renamed and fused as `from_pretrained` does it.
 
     Args:
         model: A module, wrapped or not, or several by the dotted names of their subtrees.
@@ -170,6 +172,7 @@ class Plan:
         self._state = model.state_dict(keep_vars=True)
         self._keys = {clean: key for key, clean in clean_names(model, self._state).items()}
         self._saved = self._saved_entries(checkpoint.select(name) if name else checkpoint)
+        self._respell(is_of_transformers=checkpoint.format == "hugging_face")
         special = filter(_loads_by_itself, model.modules())
         tensors = (
             it for module in special for it in [*module.parameters(False), *module.buffers(False)]
@@ -186,6 +189,30 @@ class Plan:
             elif isinstance(value, Tensor) or _EXTRA_STATE in saved_name:
                 self.report.unexpected.append(saved_name)
         self._settle_ties()
+
+    def _respell(self, *, is_of_transformers: bool) -> None:
+        """Renames and fuses the saved tensors of each transformers model in the model."""
+        models = _stored_names.transformers_models(self.model)
+        for path, clean in clean_names(self.model, [f"{it}._" for it in models]).items():
+            prefix = clean.removesuffix("_")
+            wanted = {
+                name.removeprefix(prefix): self._target(name)
+                for name in self._keys
+                if name.startswith(prefix)
+            }
+            own = {
+                n.removeprefix(prefix): it for n, it in self._saved.items() if n.startswith(prefix)
+            }
+            fits = (
+                name in wanted
+                and getattr(it, "shape", None) == getattr(wanted[name], "shape", None)
+                for name, it in own.items()
+            )
+            # A conversion may keep a name and a shape, and must not be applied to a `state_dict()`.
+            if is_of_transformers or not all(fits):
+                own = _stored_names.in_memory(models[path.removesuffix("._")], own, wanted)
+                others = {n: it for n, it in self._saved.items() if not n.startswith(prefix)}
+                self._saved = others | {prefix + name: it for name, it in own.items()}
 
     def _target(self, name: str) -> Any:
         return self._state[self._keys[name]]
@@ -215,7 +242,8 @@ class Plan:
     def _consider(self, name: str, value: Any) -> None:
         target = self._target(name)
         if isinstance(value, Tensor):
-            value._native.check()
+            for stored in value.sources if isinstance(value, _stored_names.Converted) else [value]:
+                stored._native.check()
             _memory.torch_dtype(value.dtype)
         may_resize = id(target) in self._left_to_module and not isinstance(target, nn.Parameter)
         if name.endswith(_EXTRA_STATE) or nn.parameter.is_lazy(target) or may_resize:

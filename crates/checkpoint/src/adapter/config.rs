@@ -1,6 +1,8 @@
 //! PEFT's `adapter_config.json`. Each field is applied, is known not to affect a merge, or is
 //! refused.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use regex::Regex;
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -9,9 +11,8 @@ use trainio_core::{Error, Result};
 
 /// Fields that a merge can ignore: they only affect training or loading, or their whole effect is
 /// already in the saved tensors.
-const IGNORED_FIELDS: [&str; 18] = [
+const IGNORED_FIELDS: [&str; 16] = [
     "astra_config",
-    "auto_mapping",
     "base_model_name_or_path",
     "bias",
     "corda_config",
@@ -23,7 +24,6 @@ const IGNORED_FIELDS: [&str; 18] = [
     "megatron_core",
     "merge_weights",
     "modules_to_tie",
-    "peft_version",
     "qalora_group_size",
     "revision",
     "runtime_config",
@@ -36,6 +36,8 @@ const PLAIN_INITS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"]
 #[serde(default)]
 pub(super) struct Config {
     peft_type: String,
+    peft_version: String,
+    pub auto_mapping: Value,
     pub task_type: Option<String>,
     r: Option<u64>,
     lora_alpha: Option<f64>,
@@ -48,6 +50,8 @@ pub(super) struct Config {
     rank_pattern: Map<String, Value>,
     alpha_pattern: Map<String, Value>,
     target_modules: Option<OneOrMany<String>>,
+    target_parameters: Vec<String>,
+    pub trainable_token_indices: Option<TokenIds>,
     exclude_modules: Option<OneOrMany<String>>,
     layers_to_transform: Option<OneOrMany<u64>>,
     layers_pattern: Option<OneOrMany<String>>,
@@ -70,6 +74,23 @@ impl<T> OneOrMany<T> {
         match self {
             Self::One(one) => std::slice::from_ref(one),
             Self::Many(many) => many,
+        }
+    }
+}
+
+/// The trained tokens: those of the input embedding, or those of each named module.
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "`trainable_token_indices` is neither token ids nor a dict of them")]
+pub(super) enum TokenIds {
+    Embedding(Vec<u64>),
+    ByModule(BTreeMap<String, Vec<u64>>),
+}
+
+impl TokenIds {
+    pub(super) fn of(&self, module: &str) -> Option<&Vec<u64>> {
+        match self {
+            Self::Embedding(ids) => Some(ids),
+            Self::ByModule(all) => all.iter().find(|it| module.ends_with(it.0)).map(|it| it.1),
         }
     }
 }
@@ -165,6 +186,27 @@ impl Config {
         let rank = first(&self.patterns.ranks).unwrap_or(self.r.unwrap_or(8) as f64);
         let alpha = first(&self.patterns.alphas).or(self.lora_alpha).unwrap_or(8.0);
         (rank as u64, alpha / if self.use_rslora { rank.sqrt() } else { rank })
+    }
+
+    /// Whether `target_parameters` selects this parameter.
+    pub(super) fn is_target_parameter(&self, name: &str) -> bool {
+        let mut rests =
+            self.target_parameters.iter().filter_map(|it| name.strip_suffix(it.as_str()));
+        rests.any(|rest| rest.is_empty() || rest.ends_with('.'))
+    }
+
+    /// The parameters of `module` that `target_parameters` selects, if the module has them.
+    pub(super) fn parameters_of(&self, module: &str) -> BTreeSet<String> {
+        let leaves = self.target_parameters.iter().filter_map(|it| it.rsplit('.').next());
+        leaves
+            .map(|it| format!("{module}.{it}"))
+            .filter(|it| self.is_target_parameter(it))
+            .collect()
+    }
+
+    /// Whether it is from PEFT 0.18 or older, which took every stack for `[experts, in, out]`.
+    pub(super) fn takes_all_experts_as_transposed(&self) -> bool {
+        self.peft_version.is_empty() || self.peft_version.starts_with("0.18.")
     }
 
     /// Whether `modules_to_save` names this module or a parent, so that PEFT trains a full copy.

@@ -93,7 +93,7 @@ impl LowRank {
 
 pub(super) fn quantised(what: &str) -> Error {
     Error::unsupported(format!("cannot merge with quantised weights: found {what}"))
-        .with_hint("merge into the model's 16-bit or 32-bit weights, or add `--dequantize`")
+        .with_hint("merge into the model's 16-bit or 32-bit weights")
 }
 
 struct Merged {

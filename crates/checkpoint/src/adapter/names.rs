@@ -2,11 +2,12 @@
 //!
 //! The two may differ by the backbone's prefix: the published GPT-2 checkpoint lacks
 //! `transformer.`, and an adapter of `BertModel` lacks `bert.`. The same prefix applies to all of
-//! an adapter's names.
+//! an adapter's names. An adapter of a language model also fits inside a multimodal model.
 
 use std::collections::{BTreeSet, HashMap};
 
 use crate::Tensor;
+use crate::stored_names::StoredNames;
 
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Prefixes {
@@ -18,7 +19,11 @@ pub(super) struct Prefixes {
 
 impl Prefixes {
     /// The prefix that finds the most of `wanted` in `base`. In a tie, no prefix is used.
-    pub(super) fn best(wanted: &[String], base: &HashMap<String, Tensor>) -> Self {
+    pub(super) fn best(
+        wanted: &BTreeSet<String>,
+        base: &HashMap<String, Tensor>,
+        spelling: &StoredNames,
+    ) -> Self {
         let body = |name: &String| Some(format!("{}.", name.split_once('.')?.0));
         let mut choices = BTreeSet::from([Self::default()]);
         choices.extend(
@@ -26,16 +31,30 @@ impl Prefixes {
         );
         choices
             .extend(base.keys().filter_map(body).map(|it| Self { of_base: it, ..Self::default() }));
-        let num_missing =
-            |it: &Self| wanted.iter().filter(|name| it.find(name, base).is_none()).count();
+        let tower = |name: &String| {
+            Some(format!("model.{}.", name.strip_prefix("model.")?.split_once('.')?.0))
+        };
+        choices.extend(
+            base.keys().filter_map(tower).map(|it| Self { of_base: it, ..Self::default() }),
+        );
+        choices
+            .insert(Self { of_adapter: "model.".into(), of_base: "model.language_model.".into() });
+        let num_missing = |it: &Self| {
+            wanted.iter().filter(|name| it.find(name, base, spelling).is_none()).count()
+        };
         let fewest = choices.iter().map(num_missing).min();
         let best: Vec<_> = choices.iter().filter(|it| Some(num_missing(it)) == fewest).collect();
         // If two prefixes fit equally well, such as `encoder.` and `decoder.`, neither is chosen.
         if let [only] = best[..] { only.clone() } else { Self::default() }
     }
 
-    /// The checkpoint's name for the parameter `name`.
-    pub(super) fn find(&self, name: &str, base: &HashMap<String, Tensor>) -> Option<String> {
+    /// The base's name for the parameter `name`.
+    pub(super) fn find(
+        &self,
+        name: &str,
+        base: &HashMap<String, Tensor>,
+        spelling: &StoredNames,
+    ) -> Option<String> {
         let moved =
             name.strip_prefix(&self.of_adapter).map(|rest| format!("{}{rest}", self.of_base));
         let spellings = |name: String| {
@@ -47,6 +66,8 @@ impl Prefixes {
         moved
             .into_iter()
             .chain([name.to_owned()])
+            // An adapter from before transformers 5 has the stored names.
+            .chain(std::iter::once_with(|| spelling.memory_name(name)))
             .flat_map(spellings)
             .find(|it| base.contains_key(it))
     }

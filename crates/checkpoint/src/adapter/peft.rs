@@ -1,18 +1,22 @@
 //! A saved PEFT adapter: its config, its low-rank updates and the full tensors that it replaces.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use trainio_core::{Error, ErrorKind, Progress, Result};
+use trainio_core::{Error, ErrorKind, Progress, Result, Silent};
 use trainio_store::Location;
 use trainio_store::hub::{ADAPTER_WEIGHTS as WEIGHTS, Repository};
 
 use super::config::Config;
-use super::{LowRank, token_ids};
+use super::token_ids;
+use super::update::{Parts, disagrees};
 use crate::Tensor;
 use crate::blob::Blob;
+use crate::damage::is_damage;
 use crate::folder::Folder;
 use crate::formats::hugging_face::{self, Companion};
 use crate::one_save::retry_if_replaced;
+use crate::open::step_in_name;
 
 const CONFIG: &str = "adapter_config.json";
 const TOKENIZER_FILES: [&str; 11] = [
@@ -30,33 +34,18 @@ const TOKENIZER_FILES: [&str; 11] = [
 ];
 const TEMPLATES: &str = "additional_chat_templates";
 
-/// The key suffixes of one module's update, each with its index in the array that [`Update::new`]
-/// takes.
-const PARTS: [(&str, usize); 7] = [
-    (".lora_A.weight", 0),
-    (".lora_embedding_A", 0),
-    (".lora_B.weight", 1),
-    (".lora_embedding_B", 1),
-    (".lora_magnitude_vector", 2),
-    (".lora_magnitude_vector.weight", 2),
-    (".lora_B.bias", 3),
-];
+const TOKENS: &str = ".token_adapter.trainable_tokens_delta";
 
 pub(crate) struct Peft {
     pub folder: Location,
     pub(super) config: Config,
-    /// The low-rank updates, by module name.
-    pub(super) updates: BTreeMap<String, Update>,
+    /// The factors of the low-rank updates, by module and by the number of wrappers around them.
+    pub(super) modules: BTreeMap<(String, usize), Parts>,
     pub(super) replacements: Vec<Replacement>,
-}
-
-#[derive(Clone)]
-pub(super) struct Update {
-    /// The stored name of its `lora_A` tensor, for error messages.
-    pub key: String,
-    pub low_rank: LowRank,
-    pub bias: Option<Tensor>,
-    pub is_embedding: bool,
+    /// The key, the ids and the rows of the trained tokens, by module.
+    pub(super) tokens: BTreeMap<String, (String, Vec<u64>, Tensor)>,
+    /// Which step of a run it is, and which were passed over.
+    pub notes: Vec<String>,
 }
 
 /// A parameter that the adapter stores in full, rather than as a low-rank update.
@@ -69,10 +58,8 @@ pub(super) struct Replacement {
     pub is_copy: bool,
 }
 
-type Parts = [Option<(String, Tensor)>; 4];
-
 impl Peft {
-    /// Opens a folder, a file in it, or `hf://org/name[@revision]`.
+    /// Opens a folder, a file in it, the folder of a run that saved adapters, or `hf://org/name[@revision]`.
     pub(crate) fn open(source: &str, progress: &dyn Progress) -> Result<Self> {
         let mut folder = match Repository::from_uri(source)? {
             Some(model) => model.snapshot(files_to_download, progress)?.folder,
@@ -89,6 +76,16 @@ impl Peft {
             && [CONFIG, WEIGHTS[0], WEIGHTS[1]].contains(&&*folder.file_name())
         {
             folder = folder.parent();
+        }
+        if let Some(step) = crate::convert::adapter_of_step(&folder)? {
+            let open = || Self::from_tensors(folder, Config::parse(step.config)?, step.tensors);
+            let adapter = open().map_err(|it| it.at(format!("the adapter in `{source}`")))?;
+            return Ok(Self { notes: step.notes, ..adapter });
+        }
+        let mut notes = Vec::new();
+        if let Some((step, skipped)) = newest_step(&folder)? {
+            notes.extend(skipped.into_iter().chain([format!("the adapter is `{step}`")]));
+            folder = step;
         }
         let files = Folder::Disk(folder.clone());
         let mut present = Vec::new();
@@ -110,8 +107,9 @@ impl Peft {
         let config =
             Config::parse(config).map_err(|it| it.at(format!("`{}`", folder.join(CONFIG))))?;
         let tensors = root.tensors()?;
-        Self::from_tensors(folder, config, tensors)
-            .map_err(|it| it.at(format!("the adapter `{source}`")))
+        let adapter = Self::from_tensors(folder, config, tensors)
+            .map_err(|it| it.at(format!("the adapter `{source}`")))?;
+        Ok(Self { notes, ..adapter })
     }
 
     fn from_tensors(
@@ -123,12 +121,22 @@ impl Peft {
             return Err(Error::bad_input("it holds no tensor")
                 .with_hint("save it again; under ZeRO-3 or FSDP, gather the weights first"));
         }
-        let (mut modules, mut replacements) = (BTreeMap::<String, Parts>::new(), Vec::new());
+        let (mut modules, mut replacements) = (BTreeMap::<_, Parts>::new(), Vec::new());
+        let (mut tokens, ids) = (BTreeMap::new(), config.trainable_token_indices.as_ref());
         for (key, tensor) in tensors {
             let name = key.strip_prefix("base_model.model.").unwrap_or(&key);
-            let part = PARTS.iter().find_map(|(end, at)| Some((name.strip_suffix(end)?, *at)));
-            if let Some((module, at)) = part {
-                let slot = &mut modules.entry(module.to_owned()).or_default()[at];
+            if let Some(module) = name.strip_suffix(TOKENS) {
+                let ignored =
+                    || disagrees("trainable_token_indices", format!("PEFT would ignore `{key}`"));
+                let ids = ids.and_then(|it| it.of(module)).ok_or_else(ignored)?;
+                tokens.insert(module.to_owned(), (key.clone(), ids.clone(), tensor));
+                continue;
+            } else if let Some((wrapped, at)) = Parts::split(name) {
+                let module = wrapped.trim_end_matches(".base_layer");
+                let depth = wrapped[module.len()..].matches('.').count();
+                let slot =
+                    &mut modules.entry((module.replace(".base_layer.", "."), depth)).or_default().0
+                        [at];
                 if let Some((other, _)) = slot.replace((key.clone(), tensor)) {
                     return Err(Error::bad_input(format!(
                         "`{key}` and `{other}` are the same factor"
@@ -136,8 +144,9 @@ impl Peft {
                 }
                 continue;
             }
-            let is_wrapper =
-                |part: &&str| ["base_layer", "original_module", "modules_to_save"].contains(part);
+            let is_wrapper = |part: &&str| {
+                ["base_layer", "original_module", "modules_to_save", "token_adapter"].contains(part)
+            };
             let (wrappers, parts): (Vec<_>, Vec<_>) = name.split('.').partition(is_wrapper);
             let name = parts.join(".");
             let is_copy = match wrappers.first() {
@@ -146,16 +155,15 @@ impl Peft {
             };
             replacements.push(Replacement { key, name, tensor, is_copy });
         }
-        let update = |(module, parts): (String, Parts)| {
-            Ok((module.clone(), Update::new(&module, parts, &config)?))
-        };
-        let updates = modules.into_iter().map(update).collect::<Result<_>>()?;
-        Ok(Self { folder, config, updates, replacements })
+        if ids.is_some() && tokens.is_empty() {
+            return Err(disagrees("trainable_token_indices", "no tensor holds their rows".into()));
+        }
+        Ok(Self { folder, config, modules, replacements, tokens, notes: Vec::new() })
     }
 
     /// The numbers of low-rank updates and of whole tensors.
     pub(crate) fn counts(&self) -> (usize, usize) {
-        (self.updates.len(), self.replacements.len())
+        (self.modules.len(), self.replacements.len() + self.tokens.len())
     }
 
     /// If a tokenizer was saved with the adapter, uses it instead of the base's and returns a note.
@@ -201,38 +209,37 @@ impl Peft {
     }
 }
 
-impl Update {
-    fn new(module: &str, [a, b, magnitude, bias]: Parts, config: &Config) -> Result<Self> {
-        let lacks = |what: &str| Error::bad_input(format!("`{module}` lacks its {what}"));
-        let ((key, a), (_, b)) =
-            (a.ok_or_else(|| lacks("`lora_A`"))?, b.ok_or_else(|| lacks("`lora_B`"))?);
-        let (is_embedding, (rank, scale)) =
-            (key.ends_with("embedding_A"), config.rank_and_scale(module));
-        let disagrees = |field: &str, cause: String| {
-            Error::bad_input(format!("its config disagrees with its tensors in `{field}`: {cause}"))
-                .with_hint("the two files may be from different saves")
-        };
-        let is_tied_head = config.ensure_weight_tying && module.ends_with("lm_head");
-        if a.shape().len() != 2 || b.shape().len() != 2 {
-            return Err(Error::unsupported(format!(
-                "`{key}` is {a}, and only matrices are merged"
-            ))
-            .with_hint("merge adapters of convolutions with PEFT"));
-        } else if a.shape()[0] != rank {
-            let cause = format!("`{key}` has rank {}, not {rank}", a.shape()[0]);
-            return Err(disagrees("r` or `rank_pattern", cause));
-        } else if let Some(field) = config.excluding_field(module).filter(|_| !is_tied_head) {
-            return Err(disagrees(field, format!("PEFT would ignore `{key}`")));
-        }
-        let optional = |field, is_on: bool, part: Option<(String, Tensor)>| match (is_on, part) {
-            (true, None) => Err(disagrees(field, format!("`{module}` has no tensor for it"))),
-            (false, Some((key, _))) => Err(disagrees(field, format!("PEFT would ignore `{key}`"))),
-            (_, part) => Ok(part.map(|it| it.1)),
-        };
-        let magnitude = optional("use_dora", config.use_dora, magnitude)?;
-        let bias = optional("lora_bias", config.lora_bias && !is_embedding, bias)?;
-        Ok(Self { key, low_rank: LowRank { a, b, scale, magnitude }, bias, is_embedding })
+/// If `folder` holds the steps of a `Trainer`, the newest whole one, and notes on the others.
+fn newest_step(folder: &Location) -> Result<Option<(Location, Vec<String>)>> {
+    if !folder.try_is_folder()? || folder.join(CONFIG).try_exists()? {
+        return Ok(None);
     }
+    let steps = folder.list()?.into_iter();
+    let mut steps: Vec<_> =
+        steps.filter_map(|it| Some((step_in_name(&it.file_name())?, it))).collect();
+    steps.sort_by_key(|it| Reverse(it.0));
+    let mut notes = Vec::new();
+    for (_, step) in steps {
+        match Peft::open(&step.to_string(), &Silent) {
+            Ok(_) => return Ok(Some((step, notes))),
+            Err(error) if is_unfinished(&step, &error)? => {
+                notes.push(format!("passed over `{}`: {}", step.file_name(), error.message()));
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    match notes.is_empty() {
+        true => Ok(None),
+        false => {
+            Err(Error::bad_input(format!("`{folder}` has no whole adapter: {}", notes.join("; "))))
+        }
+    }
+}
+
+/// Whether a step failed to open because its save was cut short. The `Trainer` writes its state
+/// after the adapter, so a step that has the state is never passed over.
+fn is_unfinished(step: &Location, error: &Error) -> Result<bool> {
+    Ok(is_damage(error) && !step.join("trainer_state.json").try_exists()?)
 }
 
 fn is_of_tokenizer(name: &str) -> bool {

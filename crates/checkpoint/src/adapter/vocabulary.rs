@@ -1,15 +1,24 @@
 //! The word embedding and the output head, which may be tied and may have been resized.
 
+use std::cmp::Ordering;
 use std::collections::HashMap;
 
 use serde_json::Value;
+use trainio_core::display::counted;
 use trainio_core::{Error, Result};
 
 use crate::{BLOCK_BYTES, Tensor};
 
 pub(super) const HEAD: &str = "lm_head.weight";
-const EMBEDDINGS: [&str; 6] =
-    ["embed_tokens", "wte", "word_embeddings", "embed_in", "tok_embeddings", "shared"];
+const EMBEDDINGS: [&str; 7] = [
+    "embed_tokens",
+    "wte",
+    "word_embeddings",
+    "embed_in",
+    "tok_embeddings",
+    "embeddings",
+    "shared",
+];
 
 /// The name of the word embedding. If several match, the least deeply nested one is chosen.
 pub(super) fn embedding(base: &HashMap<String, Tensor>) -> Option<String> {
@@ -92,4 +101,38 @@ pub(super) fn set(config: &mut Value, field: &str, value: impl Into<Value>) {
     if config.is_object() && (!is_nested || value.is_boolean() || !config[field].is_null()) {
         config[field] = value;
     }
+}
+
+/// `table` with the row of each of `ids` replaced by its row of `rows`. The table grows if the ids
+/// go on from its end without a gap.
+pub(super) fn with_rows(table: &Tensor, ids: &[u64], rows: &Tensor) -> Result<Tensor> {
+    let (&[len, width], &[count, same]) = (table.shape(), rows.shape()) else {
+        return Err(Error::bad_input(format!("rows of {rows} do not fit {table}")));
+    };
+    if count != ids.len() as u64 || width != same || width == 0 {
+        let ids = counted(ids.len() as u64, "id");
+        return Err(Error::bad_input(format!(
+            "`trainable_token_indices` has {ids}, and rows of {rows} do not fit them or {table}"
+        )));
+    }
+    let (mut sources, mut trained) =
+        (Vec::from_iter(0..len), Vec::from_iter(ids.iter().zip(len..)));
+    trained.sort();
+    for (&id, source) in trained {
+        match id.cmp(&(sources.len() as u64)) {
+            Ordering::Less => sources[id as usize] = source,
+            Ordering::Equal => sources.push(source),
+            Ordering::Greater => {
+                return Err(Error::bad_input(format!(
+                    "`trainable_token_indices` has the id {id}, and nothing holds row {}",
+                    sources.len()
+                ))
+                .with_hint(
+                    "save the adapter with `save_embedding_layers=True`, or merge it into the \
+                     resized base",
+                ));
+            }
+        }
+    }
+    Tensor::concat(0, [table.clone(), rows.clone()])?.select_rows(sources.into())
 }

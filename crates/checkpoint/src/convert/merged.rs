@@ -6,6 +6,8 @@ use trainio_store::Location;
 
 use super::{ConvertOptions, ConvertReport, Job, run};
 use crate::adapter::Peft;
+use crate::formats::hugging_face;
+use crate::{Quantisation, open};
 
 /// What [`convert_merged`] wrote.
 #[derive(Clone, Debug, Serialize)]
@@ -23,7 +25,7 @@ pub struct MergeReport {
 /// [`convert`](super::convert), with a PEFT adapter merged in after renaming and before casting.
 ///
 /// `adapter` is its folder or `hf://org/name[@revision]`. Each of its tensors must match a tensor
-/// of the model.
+/// of the model. A quantised model is dequantised first.
 pub fn convert_merged(
     source: &Location,
     adapter: &str,
@@ -32,7 +34,12 @@ pub fn convert_merged(
     progress: &dyn Progress,
 ) -> Result<MergeReport> {
     let adapter = Peft::open(adapter, progress)?;
-    let job = Job::new(source, Some(&adapter), output, options)?;
+    let plan = |options| Job::new(source, Some(&adapter), output, options, progress);
+    let dequantizing = ConvertOptions { dequantize: true, ..options.clone() };
+    let job = match plan(options) {
+        Err(_) if !options.dequantize && is_quantised(source) => plan(&dequantizing)?,
+        job => job?,
+    };
     // Writing over the base would make a second run merge twice. Writing beside an adapter's files
     // would make a loader apply the adapter again.
     let holds_adapter = job.is_folder && output.join("adapter_config.json").try_exists()?
@@ -46,4 +53,10 @@ pub fn convert_merged(
     }
     let (num_merged, num_replaced) = adapter.counts();
     Ok(MergeReport { converted: run(job, options, progress)?, num_merged, num_replaced })
+}
+
+/// Whether the model's config names a quantisation that can be undone.
+fn is_quantised(source: &Location) -> bool {
+    let config = open(source).and_then(|it| hugging_face::config(&it));
+    matches!(config.and_then(|it| Quantisation::of(&it)), Ok(Some(_)))
 }

@@ -79,7 +79,7 @@ pub(super) const TABLE: &[Row] = &[
     (
         "afmoe beam cohere2_moe deepseek_v2 deepseek_v3 deepseek_v32 dots1 flex_olmo glm4_moe \
          glm4_moe_lite glm4v_moe glm_moe_dsa hunyuan_v1_moe jamba longcat_flash mellum olmoe \
-         qwen2_moe qwen3_moe qwen3_next sarvam_mla solar_open",
+         qwen2_moe qwen3_moe qwen3_next solar_open",
         &[EXPERTS],
     ),
     ("qwen3_5_moe_text qwen4_moe_text", &[TEXT_OF_VISION, EXPERTS]),
@@ -162,7 +162,7 @@ pub(super) const TABLE: &[Row] = &[
 
     // Dense language models and encoders.
     ("apertus1p5_text gemma3n_text qwen3_5_text qwen4_text", &[TEXT_OF_VISION]),
-    ("bert", &[&[
+    ("bert megatron-bert", &[&[
         Legacy("LayerNorm.gamma", "LayerNorm.weight"),
         Legacy("LayerNorm.beta", "LayerNorm.bias"),
     ]]),

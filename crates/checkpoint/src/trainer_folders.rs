@@ -47,7 +47,9 @@ impl Saves {
         let is_tag = |tag: &String| listed.contains(tag) || step_of_save(tag).is_some();
         let latest = match text(LATEST_TAG)?.filter(is_tag) {
             Some(tag) if tag != LATEST_TAG => Some((LATEST_TAG, tag)),
-            _ if is_verl => text(TRACKER)?.map(|step| (TRACKER, format!("global_step_{step}"))),
+            _ if is_verl => text(TRACKER)?
+                .and_then(|it| number(&it))
+                .map(|step| (TRACKER, format!("global_step_{step}"))),
             _ => None,
         };
         let Some((pointer, latest)) = latest else {

@@ -79,6 +79,14 @@ def test_values_that_agree_keep_their_bits_and_overflows_are_counted():
     assert checkpoint.average(sources, "b.pt", dtype="fp16").num_overflows == 2
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_16_bit_value_is_its_own_mean(dtype):
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    every = every[~every.isnan()]
+    checkpoint.average(saved(*[{"w": every}] * 3), "out.pt", weights=[0.1, 0.7, 3.3])
+    assert bits(torch.load("out.pt")["w"]) == bits(every)
+
+
 def test_a_weight_of_zero_leaves_an_input_out():
     sources = saved({"w": torch.tensor([torch.nan])}, {"w": torch.ones(1)})
     checkpoint.average(sources, "out.pt", weights=[0, 2])

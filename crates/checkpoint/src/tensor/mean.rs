@@ -55,11 +55,12 @@ struct Sums {
     sums: Vec<f32>,
     /// The value that all terms so far have, or else NaN.
     common: Vec<f32>,
+    tracks_common: bool,
 }
 
 impl Sums {
     fn add(&mut self, dtype: Dtype, weight: f32, is_first: bool) {
-        let mut values = [0.0; BATCH];
+        let (mut values, tracks_common) = ([0.0; BATCH], self.tracks_common);
         let batches = self.sums.chunks_mut(BATCH).zip(self.common.chunks_mut(BATCH));
         let batches = batches.zip(self.stored.chunks(BATCH * dtype.size() as usize));
         vectorized(
@@ -71,11 +72,14 @@ impl Sums {
                     if is_first {
                         // Negative zero is the one value whose addition changes nothing.
                         sums.fill(-0.0);
-                        common.copy_from_slice(values);
                     }
-                    for ((sum, common), &value) in sums.iter_mut().zip(common).zip(&*values) {
-                        *sum += weight * value;
-                        *common = if *common == value { value } else { f32::NAN };
+                    sums.iter_mut().zip(&*values).for_each(|(sum, value)| *sum += weight * value);
+                    if tracks_common && is_first {
+                        common.copy_from_slice(values);
+                    } else if tracks_common {
+                        for (common, &value) in common.iter_mut().zip(&*values) {
+                            *common = if *common == value { value } else { f32::NAN };
+                        }
                     }
                 }
             },
@@ -84,18 +88,25 @@ impl Sums {
 
     /// Divides and rounds the sums, and returns how many finite means became infinite.
     fn finish(&mut self, total: f32, to: Dtype, out: &mut [u8]) -> u64 {
+        let (mut means, tracks_common) = ([0.0; BATCH], self.tracks_common);
         let batches = self.sums.chunks_mut(BATCH).zip(self.common.chunks(BATCH));
         let batches = batches.zip(out.chunks_mut(BATCH * to.size() as usize));
         vectorized(
             #[inline(always)]
             || {
                 let mut num_overflows = 0;
-                for ((means, common), out) in batches {
-                    let mut is_large = false;
-                    for (mean, &common) in means.iter_mut().zip(common) {
-                        *mean = if common.is_nan() { *mean / total } else { common };
-                        is_large |= mean.abs() > half::f16::MAX.to_f32_const();
+                for ((sums, common), out) in batches {
+                    // A buffer of its own avoids masked stores, which are slow.
+                    let means = &mut means[..sums.len()];
+                    means.iter_mut().zip(sums.iter_mut()).for_each(|it| *it.0 = *it.1 / total);
+                    if tracks_common {
+                        for ((sum, &mean), &common) in sums.iter_mut().zip(&*means).zip(common) {
+                            *sum = if common.is_nan() { mean } else { common };
+                        }
                     }
+                    let means = if tracks_common { &*sums } else { &*means };
+                    let limit = half::f16::MAX.to_f32_const();
+                    let is_large = means.iter().fold(false, |any, it| any | (it.abs() > limit));
                     numbers::narrow(to, means, out);
                     if is_large {
                         let num_infinite = means.iter().filter(|it| it.is_infinite()).count();
@@ -131,7 +142,9 @@ impl Mean {
 impl Elements for Mean {
     fn read(&self, region: &Region, mut out: &mut [u8]) -> Result<()> {
         let total: f64 = self.terms.iter().map(|term| term.1).sum();
-        let mut sums = Sums::default();
+        // Rounding to 16 bits hides the error of the sum, and so gives back a common value by itself.
+        let tracks_common = self.to.size() > 2 || self.terms.iter().any(|it| it.0.dtype != self.to);
+        let mut sums = Sums { tracks_common, ..Sums::default() };
         for block in region.blocks(BLOCK_ELEMENTS) {
             let (count, part) = (block.volume() as usize, std::mem::take(&mut out));
             let (part, rest) = part.split_at_mut(count * self.to.size() as usize);

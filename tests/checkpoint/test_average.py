@@ -194,6 +194,7 @@ def test_the_steps_of_a_run_give_a_model_that_loads(family):
             adam.step()
             run.save(step, {"model": model, "optimizer": adam})
             states.append({name: it.clone() for name, it in model.state_dict().items()})
+    Path("run/step-000000003/metadata.json").write_text("{not Megatron's")
     assert "optimizer" in checkpoint.average("run", "a", last=2).left_out
     models.assert_same_tensors(models.load_model(Path("a")).state_dict(), means(states[1:]))
 

@@ -10,7 +10,7 @@ use crate::examine::describe;
 use crate::folder::Folder;
 use crate::formats::hugging_face::Companion;
 use crate::formats::torch;
-use crate::{Checkpoint, Dict, Format, Node, json};
+use crate::{Checkpoint, Dict, Format, Node, json, run};
 
 const BACKENDS: &str = "metadata.json";
 /// The files and folders of a step that `export` reads beside the weights.
@@ -65,7 +65,10 @@ pub(super) fn weights_in(step: &Location) -> Result<Option<Location>> {
 }
 
 fn is_torch_dist(folder: &Folder) -> Result<bool> {
-    Ok(folder.try_has_file(BACKENDS)? && folder.json(BACKENDS)?["sharded_backend"] == "torch_dist")
+    // In a step of a `Run`, a file of this name is the user's own.
+    Ok(!folder.try_has_file(run::MANIFEST)?
+        && folder.try_has_file(BACKENDS)?
+        && folder.json(BACKENDS)?["sharded_backend"] == "torch_dist")
 }
 
 /// The folders of a `torch_dist` step.

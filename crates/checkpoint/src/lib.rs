@@ -51,6 +51,7 @@ mod tree;
 pub use cast::{CastRule, KeptBecause};
 pub use checkpoint::{Checkpoint, Format};
 pub use contents::FileKind;
+pub use convert::{AverageOptions, AverageReport, AveragedInput, average};
 pub use convert::{
     ConvertOptions, ConvertReport, MergeReport, Target, convert, convert_merged, parse_size,
     save_torch,

@@ -1,6 +1,8 @@
 //! `trainio._native.checkpoint`.
 
+mod average;
 mod run;
+mod stored_names;
 mod tree;
 
 use std::sync::Mutex;
@@ -162,10 +164,12 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<PyCheckpoint>()?;
     module.add_class::<PyLocalCopy>()?;
     module.add_class::<PyTensor>()?;
+    module.add_class::<stored_names::PyStoredNames>()?;
     module.add_class::<run::PyHistory>()?;
     module.add_class::<run::PySave>()?;
     module.add_class::<run::PyStep>()?;
     [
+        wrap_pyfunction!(average::average, module)?,
         wrap_pyfunction!(best_prefix, module)?,
         wrap_pyfunction!(convert, module)?,
         wrap_pyfunction!(convert_merged, module)?,

@@ -14,7 +14,7 @@ const VALUES: &str = "trainio.checkpoint._values";
 const MAX_READERS: usize = 8;
 
 #[pyclass(name = "Tensor", module = "trainio._native.checkpoint", frozen)]
-pub struct PyTensor(Tensor);
+pub struct PyTensor(pub(super) Tensor);
 
 /// Memory that a Python object exports, and that it keeps in place until this is dropped.
 struct Exported(PyBuffer<u8>);

@@ -82,7 +82,6 @@ pub(super) const BERT: Family = Family {
         ],
         ..Naming::USUAL
     },
-    spellings: &[("Norm.gamma", "Norm.weight"), ("Norm.beta", "Norm.bias")],
     base_prefix: "bert.",
     buffers: &[".embeddings.position_ids"],
     copies: &[("cls.predictions.decoder.bias", "cls.predictions.bias")],

@@ -9,20 +9,10 @@ use crate::rule::{Naming, Renames, Role, Rules};
 use crate::settings::object;
 use crate::tower::vision::{self, Sizes, Tower, copy};
 
-/// The names that LLaVA introduced, and transformers' names for the same modules in memory.
+/// The names that LLaVA introduced.
 pub(super) const LANGUAGE_MODEL: Renames =
     &[("^model.", "language_model.model."), ("^lm_head.", "language_model.lm_head.")];
-pub(super) const IN_MEMORY: Renames = SPELLINGS.split_at(4).0;
-const SPELLINGS: Renames = &[
-    ("^lm_head.", "language_model.lm_head."),
-    ("^model.language_model.", "language_model.model."),
-    ("^model.multi_modal_projector.", "multi_modal_projector."),
-    ("^model.vision_tower.", "vision_tower."),
-    // The published models have `vision_model` in their names, and transformers 5 saves none.
-    ("^vision_tower.vision_model.", "vision_tower."),
-    TOWER_NAME,
-];
-
+/// The published models have `vision_model` in their names, and transformers 5 saves none.
 const TOWER_NAME: (&str, &str) = ("^vision_tower.", "vision_tower.vision_model.");
 
 pub(super) const GEMMA3: Family = Family {
@@ -30,7 +20,7 @@ pub(super) const GEMMA3: Family = Family {
     architecture: "Gemma3ForConditionalGeneration",
     vision: Some((&TOWER, GEMMA3_TEXT.name)),
     tensors: Naming { renames: &[LANGUAGE_MODEL], ..GEMMA3_TEXT.tensors },
-    spellings: SPELLINGS,
+    spellings: &[TOWER_NAME],
     follows_original: true,
     base_prefix: "",
     buffers: &[".rotary_emb.inv_freq", ".embeddings.position_ids"],

@@ -62,7 +62,6 @@ pub(super) const MINIMAX_M2: Family = Family {
         renames: &[&[(".gate.e_score", ".e_score")], SPARSE_BLOCK, EXPERT_NAMES],
         ..Naming::USUAL
     },
-    spellings: SPARSE_BLOCK,
     bridge: &ModelClass {
         functions: &["minimax_m2_layer_spec"],
         write: |_, fields| {

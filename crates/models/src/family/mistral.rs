@@ -60,7 +60,6 @@ pub(super) const MIXTRAL: Family = Family {
         ],
     ],
     tensors: Naming { renames: &[SPARSE_BLOCK, EXPERT_NAMES], ..Naming::USUAL },
-    spellings: SPARSE_BLOCK,
     classes: &["Mixtral"],
     nemo: Some(
         NemoClass::new("gpt.model.mixtral", "MixtralModel", "MixtralConfig").with_max_positions(),

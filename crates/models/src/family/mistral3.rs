@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::Family;
 use super::Field::Same;
-use super::gemma3_vision::{IN_MEMORY, LANGUAGE_MODEL};
+use super::gemma3_vision::LANGUAGE_MODEL;
 use super::ministral3::{CONFIG, MINISTRAL3, SIZES, query_scaling};
 use super::shared::DECODER;
 use crate::megatron::class::ModelClass;
@@ -23,7 +23,6 @@ pub(super) const MISTRAL3: Family = Family {
     ],
     vision: Some((&TOWER, MINISTRAL3.name)),
     tensors: Naming { renames: &[LANGUAGE_MODEL], ..Naming::USUAL },
-    spellings: IN_MEMORY,
     base_prefix: "",
     limit_for_import: |_| None,
     bridge: &PROVIDER,

@@ -102,7 +102,7 @@ pub(crate) struct Family {
     /// The vision tower, and the `model_type` of the `text_config` beside it.
     pub vision: Option<(&'static Tower, &'static str)>,
     pub tensors: Naming,
-    /// From other spellings of its tensors' names to those of `tensors`.
+    /// From the names that `save_pretrained` writes to those of `tensors`, where the two differ.
     pub spellings: Renames,
     /// Whether its published models differ in spelling, so that an export follows the original.
     pub follows_original: bool,

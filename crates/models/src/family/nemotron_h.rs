@@ -86,7 +86,7 @@ pub(super) const NEMOTRON_H: Family = Family {
         numbers_blocks: true,
         ..Naming::USUAL
     },
-    spellings: &[("^model.", "backbone."), ("^backbone.embedding.", "backbone.embeddings.")],
+    spellings: &[("^backbone.embedding.", "backbone.embeddings.")],
     base_prefix: "",
     mtp: mtp_names,
     bridge: &ModelClass::HYBRID_CONFIG,

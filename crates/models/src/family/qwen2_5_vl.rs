@@ -36,7 +36,6 @@ pub(super) const QWEN2_5_VL: Family = Family {
         ],
     ],
     vision: Some((&TOWER, "qwen2_5_vl_text")),
-    spellings: &[("^model.language_model.", "model."), ("^model.visual.", "visual.")],
     bridge: &ModelClass {
         name: "qwen_vl.qwen25_vl_provider.Qwen25VLModelProvider",
         write: |spec, fields| {

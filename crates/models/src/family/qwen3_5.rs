@@ -32,7 +32,6 @@ pub(super) const TEXT: Family = Family {
     architecture: "Qwen3_5ForCausalLM",
     config: &[DENSE_SIZES, DECODER, ATTENTION, MIXERS, DENSE],
     tensors: NAMING,
-    spellings: &[("^model.language_model.", "model.")],
     bridge: &TEXT_CLASS,
     classes: &["Qwen35", "Qwen35Hybrid"],
     ..QWEN3_NEXT
@@ -51,7 +50,6 @@ pub(super) const QWEN3_5: Family = Family {
     config: &[DENSE_SIZES, DECODER, ATTENTION, MIXERS, DENSE, IMAGES],
     vision: Some((&QWEN3_5_TOWER, TEXT.name)),
     tensors: Naming { renames: &[SHARED_EXPERT, LANGUAGE_MODEL], ..NAMING },
-    spellings: &[],
     bridge: &VISION_CLASS,
     classes: &["Qwen35VL", "Qwen35VLMoE", "Qwen35VLTransformerConfig"],
     ..TEXT

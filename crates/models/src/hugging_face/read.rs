@@ -6,12 +6,11 @@ use trainio_checkpoint::{Tensor, same_elements};
 use trainio_core::display::{counted, names};
 use trainio_core::{Error, Progress, Result};
 
+use super::spelling::own_names;
 use super::{left_over, missing};
 use crate::family::Family;
 use crate::report::Remarks;
-use crate::rule::{
-    Conventions, ExpertLayout, Rule, Steps, Weights, check_tensor, quantised, renamed,
-};
+use crate::rule::{Conventions, ExpertLayout, Rule, Steps, Weights, check_tensor, quantised};
 use crate::spec::{Spec, Stack};
 use crate::tower::language::{EMBEDDING, ENCODER_HEADS, HEAD};
 use crate::tower::{self, mtp};
@@ -34,11 +33,12 @@ impl<'a> Folder<'a> {
         let is_bare = !tensors.iter().any(|(name, _)| name.starts_with(family.base_prefix));
         let head = family.tensors.name_of(format!("{HEAD}.weight"));
         let heads = head.split_inclusive('.').next().unwrap_or_default();
+        let own_name = own_names(family);
         let (mut named, mut buffers) = (BTreeMap::new(), Vec::new());
         for (stored, tensor) in tensors {
             let prefix =
                 if is_bare && !stored.starts_with(heads) { family.base_prefix } else { "" };
-            let name = renamed(format!("{prefix}{stored}"), family.spellings);
+            let name = own_name(&format!("{prefix}{stored}"));
             if QUANTISED.iter().any(|suffix| name.ends_with(suffix)) {
                 return Err(quantised(&format!("it has `{stored}`")));
             } else if family.buffers.iter().any(|suffix| name.ends_with(suffix)) {

@@ -8,10 +8,12 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use trainio_checkpoint::Tensor;
+use trainio_checkpoint::stored_names::StoredNames;
 use trainio_store::Location;
 
+use crate::family::Family;
 use crate::files::{SmallFiles, read_object};
-use crate::rule::{Renames, renamed};
+use crate::rule::renamed;
 
 /// The file in which an import records the spelling, beside the original config.
 pub(crate) const RECORD: &str = "tensor_names.json";
@@ -60,19 +62,30 @@ impl Spelling {
         self.shape(name).is_some()
     }
 
-    /// The original's name for a tensor, if it has one that `spellings` turn into `name`.
-    pub(crate) fn respell(&self, name: String, spellings: Renames) -> String {
-        if !self.is_known() || self.has(&name) {
-            return name;
+    /// A function from the family's name for a tensor to the original's, if the original has one.
+    pub(crate) fn original_names(&self, family: &Family) -> impl Fn(String) -> String {
+        let own_name = own_names(family);
+        let originals: BTreeMap<_, _> = self.0.keys().map(|it| (own_name(it), it)).collect();
+        move |name| {
+            let Some(original) = originals.get(&pattern(&name)) else { return name };
+            let mut numbers = name.split('.').filter(|part| is_number(part));
+            let fill = |part| if part == "#" { numbers.next().unwrap_or(part) } else { part };
+            original.split('.').map(fill).collect::<Vec<_>>().join(".")
         }
-        let undo =
-            |(other, own): &(&str, &str)| name.replacen(own, other.trim_start_matches('^'), 1);
-        let is_original = |it: &String| self.has(it) && renamed(it.clone(), spellings) == name;
-        spellings.iter().map(undo).find(is_original).unwrap_or(name.clone())
     }
 }
 
+/// A function from any name that transformers loads to the one that the family's rules use.
+pub(crate) fn own_names(family: &Family) -> impl Fn(&str) -> String {
+    let table = StoredNames::of(&serde_json::json!({"model_type": family.name}));
+    move |name| renamed(table.stored_name(&table.memory_name(name)), family.spellings)
+}
+
+fn is_number(part: &str) -> bool {
+    part.parse::<u32>().is_ok()
+}
+
 fn pattern(name: &str) -> String {
-    let parts = name.split('.').map(|part| if part.parse::<u32>().is_ok() { "#" } else { part });
+    let parts = name.split('.').map(|part| if is_number(part) { "#" } else { part });
     parts.collect::<Vec<_>>().join(".")
 }

@@ -55,9 +55,10 @@ pub(crate) fn name_weights(
     }
 
     let is_bare = spec.stack != Stack::Decoder && !spec.add_lm_head && !spec.bert_binary_head;
+    let original_name = spelling.original_names(family);
     let final_name = |name: String| match name.strip_prefix(family.base_prefix) {
         Some(bare) if is_bare => bare.into(),
-        _ => spelling.respell(name, family.spellings),
+        _ => original_name(name),
     };
     Ok(tensors.into_iter().map(|(name, tensor)| (final_name(name), tensor)).collect())
 }

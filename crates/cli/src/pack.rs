@@ -29,7 +29,7 @@ Examples:
   trainio pack chats.jsonl --tokenizer Qwen/Qwen3-8B-Base --chat-template Qwen/Qwen3-8B \\
       --pack-size 4096 -o train.parquet";
 
-/// Tokenize fine-tuning data and pack it into sequences of one length
+/// Tokenize fine-tuning data and pack it into sequences of up to a given length
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES, mut_arg("valid_key", |it| it.requires("valid_fraction")))]
 pub(crate) struct Args {

@@ -21,7 +21,7 @@ from support.adapters import (
     transformers,
 )
 from trainio import checkpoint
-from trainio.errors import DataError
+from trainio.errors import DataError, UsageError
 
 safetensors = oracle("safetensors.torch")
 LLAMA, MIXTRAL, QWEN_MOE = "LlamaForCausalLM", "MixtralForCausalLM", "Qwen3MoeForCausalLM"
@@ -235,3 +235,26 @@ def test_a_trainers_folder_gives_its_newest_whole_adapter(tmp_path: Path) -> Non
     (cut / "trainer_state.json").write_text("{}")
     with pytest.raises(DataError, match="checkpoint-11` is no PEFT adapter"):
         merge(tmp_path, "run")
+
+
+def test_the_output_cannot_be_the_run_that_holds_the_adapter(tmp_path: Path) -> None:
+    base, root = base_in(tmp_path, LLAMA), tmp_path / "run"
+    with checkpoint.Run(root) as run:
+        run.save(1, {"model": peft.get_peft_model(load_model(base), peft.LoraConfig(**QUERY))})
+    step = root / "step-000000001"
+    for adapter, output in [(root, root), (root, step), (step, step)]:
+        with pytest.raises(UsageError, match="holds an adapter"):
+            checkpoint.convert(base, output, merge_adapter=adapter, overwrite=True)
+    assert checkpoint.convert(base, root / "merged", merge_adapter=root).num_merged
+
+
+@pytest.mark.parametrize("name", ["tekken.json", "tiktoken.model", "qwen.tiktoken", "source.spm"])
+def test_any_kind_of_tokenizer_replaces_the_bases(name: str, tmp_path: Path) -> None:
+    base, adapter = base_in(tmp_path, LLAMA), tmp_path / "adapter"
+    save_adapter(adapter, base)
+    for stale in ("tekken.json", "tokenizer.model.v3"):
+        (base / stale).write_text("the base's")
+    (adapter / name).write_text("the adapter's")
+    merge(tmp_path)
+    contents = {it.name: it.read_bytes() for it in (tmp_path / "merged").iterdir()}
+    assert contents[name] == b"the adapter's" and b"the base's" not in contents.values()

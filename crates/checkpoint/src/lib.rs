@@ -45,6 +45,7 @@ pub mod stored_names;
 mod tensor;
 #[cfg(test)]
 mod tests;
+mod tokenizer_files;
 mod trainer_folders;
 mod tree;
 

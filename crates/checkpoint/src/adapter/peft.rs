@@ -17,23 +17,9 @@ use crate::folder::Folder;
 use crate::formats::hugging_face::{self, Companion};
 use crate::one_save::retry_if_replaced;
 use crate::open::step_in_name;
+use crate::tokenizer_files::{TEMPLATES, holds_vocabulary, is_of_tokenizer};
 
 const CONFIG: &str = "adapter_config.json";
-const TOKENIZER_FILES: [&str; 11] = [
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "spiece.model",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-    "vocab.txt",
-];
-const TEMPLATES: &str = "additional_chat_templates";
-
 const TOKENS: &str = ".token_adapter.trainable_tokens_delta";
 
 pub(crate) struct Peft {
@@ -185,26 +171,21 @@ impl Peft {
     fn replace_tokenizer(&self, companions: &mut Vec<Companion>) -> Result<Option<String>> {
         // With this file in its folder, transformers would take the result for an adapter.
         companions.retain(|(name, _)| name != CONFIG);
-        let mut present = Vec::new();
-        for name in TOKENIZER_FILES {
-            present.extend(self.folder.join(name).try_exists()?.then_some(name));
+        let (mut listed, mut own) = (self.folder.list()?, Vec::new());
+        if self.folder.join(TEMPLATES).try_is_folder()? {
+            listed.extend(self.folder.join(TEMPLATES).list()?);
         }
-        let has = |name: &&str| present.contains(name);
-        if !["tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"]
-            .iter()
-            .any(has)
-        {
+        for file in listed {
+            let name = file.path_below(&self.folder);
+            if is_of_tokenizer(&name) && !file.try_is_folder()? && !file.is_stream() {
+                own.push((name, Blob::open_unheld(&file)?));
+            }
+        }
+        if !own.iter().any(|(name, _)| holds_vocabulary(name)) {
             return Ok(None);
         }
-        let mut names: Vec<_> = TOKENIZER_FILES.into_iter().filter(has).map(String::from).collect();
-        if self.folder.join(TEMPLATES).try_is_folder()? {
-            let templates = self.folder.join(TEMPLATES).list()?;
-            names.extend(templates.iter().map(|it| format!("{TEMPLATES}/{}", it.file_name())));
-        }
         companions.retain(|(name, _)| !is_of_tokenizer(name));
-        for name in names {
-            companions.push((name.clone(), Blob::open_unheld(&self.folder.join(name))?));
-        }
+        companions.extend(own);
         Ok(Some("the tokenizer is the one that was saved with the adapter".into()))
     }
 }
@@ -240,10 +221,6 @@ fn newest_step(folder: &Location) -> Result<Option<(Location, Vec<String>)>> {
 /// after the adapter, so a step that has the state is never passed over.
 fn is_unfinished(step: &Location, error: &Error) -> Result<bool> {
     Ok(is_damage(error) && !step.join("trainer_state.json").try_exists()?)
-}
-
-fn is_of_tokenizer(name: &str) -> bool {
-    TOKENIZER_FILES.contains(&name) || name.starts_with(&format!("{TEMPLATES}/"))
 }
 
 fn files_to_download(mut names: Vec<String>) -> Vec<String> {

@@ -7,6 +7,7 @@ use trainio_store::Location;
 use super::{ConvertOptions, ConvertReport, Job, run};
 use crate::adapter::Peft;
 use crate::formats::hugging_face;
+use crate::run::MANIFEST;
 use crate::{Quantisation, open};
 
 /// What [`convert_merged`] wrote.
@@ -42,9 +43,11 @@ pub fn convert_merged(
     };
     // Writing over the base would make a second run merge twice. Writing beside an adapter's files
     // would make a loader apply the adapter again.
-    let holds_adapter = job.is_folder && output.join("adapter_config.json").try_exists()?
-        || output.parent().is_same_file(&adapter.folder)
-            && output.file_name().starts_with("adapter_");
+    let is_inside = output.parent().is_same_file(&adapter.folder);
+    let holds_adapter = output.is_same_file(&adapter.folder)
+        || job.is_folder && output.join("adapter_config.json").try_exists()?
+        || is_inside && output.file_name().starts_with("adapter_")
+        || is_inside && job.is_folder && output.join(MANIFEST).try_exists()?;
     let is_source = |old: &Location| job.source.files.iter().any(|it| it.is_same_file(old));
     if holds_adapter || job.replaced_files()?.iter().any(is_source) {
         let what = if holds_adapter { "an adapter" } else { "the base model" };

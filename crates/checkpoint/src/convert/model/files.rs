@@ -11,10 +11,10 @@ use trainio_store::hub::Repository;
 use super::{ADAPTER_CONFIG, CONFIG};
 use crate::blob::Blob;
 use crate::formats::hugging_face::Companion;
+use crate::tokenizer_files::{TEMPLATES, holds_vocabulary, is_of_tokenizer};
 use crate::{Checkpoint, json};
 
 pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
-const TEMPLATES: &str = "additional_chat_templates";
 
 /// Files by their names in the output.
 #[derive(Default)]
@@ -160,23 +160,6 @@ fn changed_settings(old: &Value, new: &Value) -> BTreeSet<String> {
         old.as_object().into_iter().flatten().filter(|it| !IDLE.contains(&it.0.as_str()));
     let changed = settings.filter(|(key, value)| new.get(key).is_some_and(|it| it != *value));
     changed.map(|(key, _)| key.clone()).collect()
-}
-
-fn holds_vocabulary(name: &str) -> bool {
-    ["tokenizer.json", "tekken.json", "vocab.json", "vocab.txt"].contains(&name)
-        || [".model", ".tiktoken", ".spm"].iter().any(|it| name.ends_with(it))
-}
-
-fn is_of_tokenizer(name: &str) -> bool {
-    const STARTS: [&str; 6] = [
-        "tokenizer",
-        "merges.txt",
-        "added_tokens",
-        "special_tokens_map",
-        "chat_template",
-        TEMPLATES,
-    ];
-    holds_vocabulary(name) || STARTS.iter().any(|it| name.starts_with(it))
 }
 
 /// Whether a loader reads this file. A trainer's own files, such as `trainer_state.json`, stay behind.

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import trainio
-from support import cli, cli_report, models, oracle
+from support import adapters, cli, cli_report, models, oracle
 from support.checkpoints import bits, torch
 from support.results import TRACKER, write_llama
 from trainio import checkpoint, connectors
@@ -91,6 +91,50 @@ def test_a_weight_of_zero_leaves_an_input_out():
     sources = saved({"w": torch.tensor([torch.nan])}, {"w": torch.ones(1)})
     checkpoint.average(sources, "out.pt", weights=[0, 2])
     assert torch.load("out.pt")["w"] == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_a_diverged_input_is_noted(dtype):
+    diverged = torch.tensor([torch.nan, 1, -torch.inf], dtype=dtype)
+    sources = saved({"w": diverged}, {"w": torch.ones_like(diverged)})
+    report = checkpoint.average(sources, "out.pt")
+    assert "spoiled 2 means" in " ".join(report.notes) and report.num_overflows == 0
+    assert not checkpoint.average(sources, "whole.pt", weights=[0, 1]).notes
+
+
+def test_a_module_may_have_the_name_of_training_state():
+    states = [{"w": torch.randn(2), "scaler.mean": torch.randn(2)} for _ in "ab"]
+    schedule = {"scheduler": {"last_epoch": 3}}
+    report = checkpoint.average(saved(*(it | schedule for it in states)), "out.pt")
+    models.assert_same_tensors(torch.load("out.pt"), means(states))
+    assert report.left_out == ["scheduler"]
+
+
+def test_adapters_whose_configs_list_their_targets_in_other_orders():
+    architecture, targets = "Qwen3MoeForCausalLM", ["down_proj", "gate_up_proj"]
+    base = adapters.save_model(Path("base"), architecture, **adapters.EXPERTS[architecture])
+    for name, order in [("a", targets), ("b", targets[::-1])]:
+        lora = {"target_modules": [], "target_parameters": order}
+        adapters.save_adapter(Path(name), base, architecture, **lora)
+        models.edit_json(Path(name, "adapter_config.json"), target_parameters=order)
+    assert "one by one" in " ".join(checkpoint.average(["a", "b"], "mean").notes)
+    *states, found = (
+        safetensors.load_file(f"{it}/adapter_model.safetensors") for it in ("a", "b", "mean")
+    )
+    models.assert_same_tensors(found, means(states))
+    models.edit_json(Path("b/adapter_config.json"), lora_alpha=77)
+    assert "lora_alpha" in refusal(["a", "b"], "out")
+
+
+def test_saves_without_a_config_keep_their_tokenizer(dcp):
+    base = models.save_model("llama", Path("base"))
+    for step in (1, 2):
+        folder = Path(f"run/checkpoint-{step}")
+        dcp.save({"model": models.tensors_in(base)}, checkpoint_id=folder / "pytorch_model_fsdp_0")
+        shutil.copy(base / "tokenizer.json", folder)
+        (folder / "tokenizer_config.json").write_text('{"chat_template": "trained"}')
+    checkpoint.average("run", "mean", last=2, config=base)
+    assert "trained" in Path("mean/tokenizer_config.json").read_text()
 
 
 def test_state_is_copied_or_left_out_and_ties_stay():
@@ -181,6 +225,7 @@ def test_the_last_whole_steps(name):
     models.assert_same_tensors(Path("mean"), means(states[1:3], [1, 2]))
     assert f"passed over `{steps[3].name}`" in " ".join(report.notes)
     assert "has 3 whole steps" in refusal("run", "out", last=4)
+    assert "holds an input" in refusal("run", "run", last=2, overwrite=True)
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])

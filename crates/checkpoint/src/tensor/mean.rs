@@ -14,10 +14,19 @@ use crate::numbers::{self, BATCH};
 /// The terms are added one after another, so memory depends on this and not on their number.
 const BLOCK_ELEMENTS: u64 = 128 << 10;
 
+/// The means that were not finite when they were read.
+#[derive(Default)]
+pub(crate) struct MeanCounts {
+    /// Finite means that rounding made infinite.
+    pub overflows: AtomicU64,
+    /// Means of a NaN or an infinity.
+    pub non_finite: AtomicU64,
+}
+
 struct Mean {
     terms: Vec<(Tensor, f64)>,
     to: Dtype,
-    num_overflows: Arc<AtomicU64>,
+    counts: Arc<MeanCounts>,
 }
 
 impl Tensor {
@@ -25,12 +34,11 @@ impl Tensor {
     /// finite and positive, and the tensors are floats of 16 bits or more.
     ///
     /// It is computed in float32, in the order of `terms`, and rounded once to `to`. Float64 is
-    /// computed as such. An element that is the same in every term keeps its value. Finite means
-    /// that are too large for `to` are counted in `num_overflows` as they are read.
+    /// computed as such. An element that is the same in every term keeps its value.
     pub(crate) fn mean(
         mut terms: Vec<(Self, f64)>,
         to: Dtype,
-        num_overflows: &Arc<AtomicU64>,
+        counts: &Arc<MeanCounts>,
     ) -> Result<Self> {
         let shape = terms.first().map(|(first, _)| first.shape.clone()).unwrap_or_default();
         let fits = |(it, _): &(Self, f64)| it.shape == shape && it.dtype.is_wide_float();
@@ -44,7 +52,7 @@ impl Tensor {
         let unit = numbers::power_of_two(exponent.max(-1022));
         let count = (2 * terms.len().next_power_of_two()) as f64;
         terms.iter_mut().for_each(|term| term.1 = term.1 / unit / count);
-        Self::new(to, &shape, Mean { terms, to, num_overflows: num_overflows.clone() })
+        Self::new(to, &shape, Mean { terms, to, counts: counts.clone() })
     }
 }
 
@@ -86,15 +94,14 @@ impl Sums {
         );
     }
 
-    /// Divides and rounds the sums, and returns how many finite means became infinite.
-    fn finish(&mut self, total: f32, to: Dtype, out: &mut [u8]) -> u64 {
+    /// Divides and rounds the sums.
+    fn finish(&mut self, total: f32, to: Dtype, out: &mut [u8], counts: &MeanCounts) {
         let (mut means, tracks_common) = ([0.0; BATCH], self.tracks_common);
         let batches = self.sums.chunks_mut(BATCH).zip(self.common.chunks(BATCH));
         let batches = batches.zip(out.chunks_mut(BATCH * to.size() as usize));
         vectorized(
             #[inline(always)]
             || {
-                let mut num_overflows = 0;
                 for ((sums, common), out) in batches {
                     // A buffer of its own avoids masked stores, which are slow.
                     let means = &mut means[..sums.len()];
@@ -106,16 +113,17 @@ impl Sums {
                     }
                     let means = if tracks_common { &*sums } else { &*means };
                     let limit = half::f16::MAX.to_f32_const();
-                    let is_large = means.iter().fold(false, |any, it| any | (it.abs() > limit));
+                    let is_small = means.iter().fold(true, |all, it| all & (it.abs() <= limit));
                     numbers::narrow(to, means, out);
-                    if is_large {
-                        let num_infinite = means.iter().filter(|it| it.is_infinite()).count();
-                        num_overflows += numbers::count_non_finite(to, out).1 - num_infinite as u64;
+                    if !is_small {
+                        let before = means.iter().filter(|it| !it.is_finite()).count() as u64;
+                        let (nans, infinities) = numbers::count_non_finite(to, out);
+                        counts.non_finite.fetch_add(before, Ordering::Relaxed);
+                        counts.overflows.fetch_add(nans + infinities - before, Ordering::Relaxed);
                     }
                 }
-                num_overflows
             },
-        )
+        );
     }
 }
 
@@ -135,6 +143,8 @@ impl Mean {
         for (out, (sum, common)) in out.as_chunks_mut().0.iter_mut().zip(sums) {
             *out = common.unwrap_or(sum / total).to_le_bytes();
         }
+        let (nans, infinities) = numbers::count_non_finite(Dtype::F64, out);
+        self.counts.non_finite.fetch_add(nans + infinities, Ordering::Relaxed);
         Ok(())
     }
 }
@@ -159,8 +169,7 @@ impl Elements for Mean {
                 tensor.read_to(&block, &mut sums.stored)?;
                 sums.add(tensor.dtype, *weight as f32, number == 0);
             }
-            let num_overflows = sums.finish(total as f32, self.to, part);
-            self.num_overflows.fetch_add(num_overflows, Ordering::Relaxed);
+            sums.finish(total as f32, self.to, part, &self.counts);
         }
         Ok(())
     }

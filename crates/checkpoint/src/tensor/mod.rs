@@ -25,6 +25,7 @@ use trainio_core::{Error, Progress, Result, parallel};
 use trainio_store::{Fingerprint, Hasher};
 
 pub(crate) use self::chunks::check_tiling;
+pub(crate) use self::mean::MeanCounts;
 pub use self::region::Region;
 pub(crate) use self::region::dense_strides;
 use crate::blob::Blob;

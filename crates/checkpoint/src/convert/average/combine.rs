@@ -2,16 +2,16 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use trainio_core::{Error, Result, Silent};
 
 use super::input::Input;
+use crate::tensor::MeanCounts;
 use crate::{Dtype, Tensor, same_elements};
 
 pub(super) struct Combiner<'a> {
     inputs: &'a [Input],
-    pub num_overflows: Arc<AtomicU64>,
+    pub counts: Arc<MeanCounts>,
     pub num_averaged: usize,
     /// The counters and extra states that differ between the inputs.
     pub from_last: Vec<String>,
@@ -21,8 +21,8 @@ pub(super) struct Combiner<'a> {
 
 impl<'a> Combiner<'a> {
     pub(super) fn new(inputs: &'a [Input]) -> Self {
-        let (num_overflows, from_last, means) = Default::default();
-        Self { inputs, num_overflows, num_averaged: 0, from_last, means }
+        let (counts, from_last, means) = Default::default();
+        Self { inputs, counts, num_averaged: 0, from_last, means }
     }
 
     /// `terms` has the tensor `name` of each input, and `like` is what converting the last input
@@ -46,7 +46,7 @@ impl<'a> Combiner<'a> {
         }
         let weighted = terms.iter().cloned().zip(self.inputs.iter().map(|input| input.weight));
         let weighted = weighted.filter(|(_, weight)| *weight > 0.0).collect();
-        let mean = Tensor::mean(weighted, like.dtype(), &self.num_overflows)?;
+        let mean = Tensor::mean(weighted, like.dtype(), &self.counts)?;
         self.means.entry(like.identity()).or_insert((terms, mean.clone()));
         Ok(mean)
     }

@@ -54,7 +54,10 @@ impl Input {
         Self::examine(opened, weight, options).map_err(|error| error.at(place))
     }
 
-    fn examine(opened: Opened, weight: f64, options: &ConvertOptions) -> Result<Self> {
+    fn examine(mut opened: Opened, weight: f64, options: &ConvertOptions) -> Result<Self> {
+        if options.leaves_names() {
+            opened.checkpoint = opened.checkpoint.into_model()?;
+        }
         let checkpoint = &opened.checkpoint;
         let megatron = megatron::Step::of(checkpoint)?;
         let (config, adapter) = saved_configs(checkpoint, options)?;
@@ -125,14 +128,22 @@ fn significant(config: &Value) -> Map<String, Value> {
         "transformers_version",
         "use_cache",
     ];
+    /// PEFT writes these in another order in each process.
+    const SETS: [&str; 6] = [
+        "exclude_modules",
+        "modules_to_save",
+        "modules_to_tie",
+        "target_modules",
+        "target_modules_to_tie",
+        "target_parameters",
+    ];
     let counts = |(key, value): &(&String, &Value)| {
         !value.is_null() && !key.starts_with('_') && !IDLE.contains(&key.as_str())
     };
     let entry = |(key, value): (&String, &Value)| {
         let value = match value {
             Value::Object(_) => significant(value).into(),
-            // PEFT writes its sets in any order.
-            Value::Array(items) if key.ends_with("_modules") => {
+            Value::Array(items) if SETS.contains(&key.as_str()) => {
                 let sorted: BTreeSet<_> = items.iter().map(Value::to_string).collect();
                 sorted.into_iter().collect()
             }

@@ -79,6 +79,7 @@ pub fn average(
 ) -> Result<AverageReport> {
     let (weights, mut notes) = (weights_of(sources.len(), options)?, Vec::new());
     let opened = match options.last {
+        Some(_) if sources[0].is_same_file(output) => return Err(holds_an_input(output)),
         Some(count) => steps::open_last(&sources[0], count, &mut notes)?,
         None => sources.iter().map(Opened::new).collect::<Result<_>>()?,
     };
@@ -107,11 +108,18 @@ pub fn average(
     job.notes.extend(notes);
 
     let mut converted = run(job, &options, progress)?;
-    let num_overflows = combiner.num_overflows.load(Ordering::Relaxed);
+    let num_overflows = combiner.counts.overflows.load(Ordering::Relaxed);
     if num_overflows > 0 {
         converted.num_overflows += num_overflows;
         let count = counted(num_overflows, "finite mean");
         converted.notes.push(format!("rounding made {count} infinite"));
+    }
+    let num_non_finite = combiner.counts.non_finite.load(Ordering::Relaxed);
+    if num_non_finite > 0 {
+        let count = counted(num_non_finite, "mean");
+        converted.notes.push(format!(
+            "NaN or infinity in an input spoiled {count}; `trainio verify` shows which input"
+        ));
     }
     let total: f64 = inputs.iter().map(|input| input.weight).sum();
     let describe = |Input { opened, weight, .. }: &Input| AveragedInput {
@@ -178,9 +186,10 @@ fn compare_settings(inputs: &[Input], is_chosen: bool) -> Result<Vec<String>> {
 
 /// Lends a config to the inputs that have none, and returns the options of each conversion.
 fn prepare(inputs: &mut [Input], output: &Location, options: &ConvertOptions) -> ConvertOptions {
-    let lent = inputs.iter().rev().find_map(Input::model_files);
-    for input in inputs.iter_mut().filter(|it| it.config.is_null() && it.megatron.is_none()) {
-        input.opened.checkpoint.model_files.clone_from(&lent);
+    if let Some(lent) = inputs.iter().rev().find_map(Input::model_files) {
+        for input in inputs.iter_mut().filter(|it| it.config.is_null() && it.megatron.is_none()) {
+            input.opened.checkpoint.model_files = Some(lent.clone());
+        }
     }
     let is_folder = kind_of_output(output, options).is_ok_and(|(_, is_folder)| is_folder);
     let is_step = inputs.iter().all(|input| input.megatron.is_some()) && is_folder;
@@ -195,10 +204,14 @@ fn refuse_overwriting_an_input(job: &mut Job, inputs: &[Input]) -> Result<()> {
     job.source.files = inputs.iter().flat_map(|it| it.opened.checkpoint.files.clone()).collect();
     let is_beside = job.source.files.iter().any(|file| file.parent().is_same_file(job.output));
     if is_beside || job.reads_any(&job.replaced_files()?) {
-        return Err(Error::usage(format!("cannot write `{}`, which holds an input", job.output))
-            .with_hint("write to another name"));
+        return Err(holds_an_input(job.output));
     }
     Ok(())
+}
+
+fn holds_an_input(output: &Location) -> Error {
+    Error::usage(format!("cannot write `{output}`, which holds an input"))
+        .with_hint("write to another name")
 }
 
 /// Replaces the tensors of `job` with their means over `trees`.

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use crate::Node;
-use crate::tree::join;
+use crate::tree::{join, split_leaves};
 
 /// How the keys start under which trainers keep an optimizer, at any depth.
 const OPTIMIZERS: [&str; 3] = ["optimizer", "optim_", "chained_"];
 /// The keys of other state. A model's module could have such a name, so they count only at the top.
-const AT_THE_TOP: [&str; 16] = [
+const AT_THE_TOP: [&str; 14] = [
     "callbacks",
     "dataloader",
     "grad_scaler",
@@ -22,10 +22,11 @@ const AT_THE_TOP: [&str; 16] = [
     "rerun_state_machine_state",
     "rng",
     "rng_state",
-    "scaler",
-    "scheduler",
     "train_state",
 ];
+/// These name a model's modules too, such as the scaler of its inputs or the noise scheduler of a
+/// diffusion model. They are training state only if they hold no float tensor.
+const AMBIGUOUS: [&str; 2] = ["scaler", "scheduler"];
 
 /// The start of a dotted name that marks it as training state, if any.
 pub(super) fn prefix_of(name: &str) -> Option<&str> {
@@ -43,7 +44,8 @@ pub(super) fn remove(node: &mut Node, path: &str, removed: &mut BTreeSet<String>
     let Node::Dict(dict) = node else { return };
     dict.entries.retain_mut(|(key, value)| {
         let name = join(path, &key.as_key());
-        let prefix = prefix_of(&name).or(is_optimizer(value).then_some(&name));
+        let is_state = is_optimizer(value) || AMBIGUOUS.contains(&&*name) && !has_floats(value);
+        let prefix = prefix_of(&name).or(is_state.then_some(&name));
         match prefix {
             Some(prefix) => _ = removed.insert(prefix.into()),
             None if value.has_tensors() => remove(value, &name, removed),
@@ -51,6 +53,10 @@ pub(super) fn remove(node: &mut Node, path: &str, removed: &mut BTreeSet<String>
         }
         prefix.is_none()
     });
+}
+
+fn has_floats(node: &Node) -> bool {
+    split_leaves(node).0.iter().any(|(_, tensor)| tensor.dtype().is_wide_float())
 }
 
 /// Whether this is the state dict of one of torch's optimizers, or a list of them.

@@ -46,7 +46,8 @@ def model_file(rank):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_the_weights_are_those_of_the_live_model(saves, tmp_path, name):
-    checkpoint.convert(saves / name, tmp_path / "out.pt")
+    select = "model" if name == "accelerate" else None
+    checkpoint.convert(saves / name, tmp_path / "out.pt", select=select)
     found = torch.load(tmp_path / "out.pt")
     assert FROZEN in found and frozen(found) == frozen(torch.load(saves / f"{name}.pt"))
     report = checkpoint.verify(saves / name)
@@ -69,12 +70,13 @@ def has_counter(name):
     return name.startswith(("stage0", "stage1", "stage3"))
 
 
-def test_load_into(saves):
+@pytest.mark.parametrize("name", ["stage2-aligned", "accelerate"])
+def test_load_into(saves, name):
     transformers = oracle("transformers")
-    config = transformers.AutoConfig.from_pretrained(saves / "stage2-aligned", dtype="float32")
+    config = transformers.AutoConfig.from_pretrained(saves / name, dtype="float32")
     model = transformers.LlamaForCausalLM(config)
-    checkpoint.load_into(model, saves / "stage2-aligned")
-    live = torch.load(saves / "stage2-aligned.pt")
+    checkpoint.load_into(model, saves / name)
+    live = torch.load(saves / f"{name}.pt")
     assert frozen(model.state_dict()) == frozen({key: it.float() for key, it in live.items()})
 
 

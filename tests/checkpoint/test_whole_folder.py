@@ -283,8 +283,7 @@ def test_state_without_weights_is_not_taken_for_them(saves: Path, copy: Path) ->
     shares = copy / "global_step2"
     shares.mkdir()
     (shares / "zero_pp_rank_0_mp_rank_00_optim_states.pt").write_bytes(b"PK\x03\x04")
-    with pytest.raises(DataError, match=r"optim_states\.pt"):
-        checkpoint.verify(copy)
+    assert "optim_states.pt" in checkpoint.verify(copy).faults[0]
 
 
 @pytest.mark.full("checkpoint")
@@ -294,7 +293,10 @@ def test_the_folders_of_fsdp(copy: Path, tmp_path: Path) -> None:
     run_script(Path(__file__).with_name("save_with_fsdp.py"), copy)
     report = checkpoint.verify(copy)
     assert report.ok and "optimizer_0" in report.other_files and not report.not_read
-    assert report.num_tensors > 8 and sorted(checkpoint.open(copy)) == ["bias", "weight"]
+    assert report.num_tensors > 8 and sorted(checkpoint.open(copy)) == [
+        "model.bias",
+        "model.weight",
+    ]
 
     broken = shutil.copytree(copy, tmp_path / "broken")
     assert checkpoint.diff(copy, broken).equal

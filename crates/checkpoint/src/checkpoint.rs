@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use serde::Serialize;
-use trainio_core::{Result, choice};
+use trainio_core::{Error, Result, choice};
 use trainio_store::Location;
 
 use crate::Node;
@@ -58,6 +58,11 @@ pub struct Checkpoint {
     /// The folder beside a trainer's save that has `config.json` and the tokenizer, such as verl's
     /// `huggingface/` or the `Trainer`'s `checkpoint-500/`.
     pub model_files: Option<Location>,
+    /// The key under which the writer put the model's state dict, if it saved nothing else there.
+    /// Accelerate under FSDP uses `model`.
+    pub model_key: Option<&'static str>,
+    /// Why the ranks' files of a trainer's step could not be joined. `root` is then empty.
+    pub(crate) unjoined: Option<Error>,
     /// The full names of the other files that were read for it, such as members of an archive.
     pub(crate) members: Vec<String>,
     /// The full names of those of its files that hold more than `root` shows, such as an
@@ -92,6 +97,8 @@ impl Checkpoint {
             metadata,
             files,
             model_files: None,
+            model_key: None,
+            unjoined: None,
             members: Vec::new(),
             partly_read: Vec::new(),
             unlisted: Vec::new(),
@@ -131,7 +138,14 @@ impl Checkpoint {
         if let Some(prefix) = prefix {
             self.named_step = self.step();
             self.root = self.root.select(prefix)?;
+            self.model_key = None;
         }
         Ok(self)
+    }
+
+    /// Narrows it to [`Checkpoint::model_key`], so that its tensors have the model's own names.
+    pub fn into_model(self) -> Result<Self> {
+        let key = self.model_key;
+        self.select(key)
     }
 }

@@ -20,9 +20,9 @@ use crate::formats::pickled::{self, Budget};
 use crate::formats::weights_file::open_shares;
 use crate::formats::{Signature, dcp, hugging_face};
 use crate::one_save::{Opened, retry_if_replaced};
-use crate::open::{is_training_state, step_in_name};
+use crate::open::{is_training_state, open_even_unjoined, step_in_name};
 use crate::tree::split_leaves;
-use crate::{Checkpoint, Node, json, open, run};
+use crate::{Checkpoint, Node, json, run};
 
 /// Limits how deep folders are searched, because symlinks can make them nest forever.
 const MAX_DEPTH: usize = 8;
@@ -110,7 +110,7 @@ impl Contents {
     /// reads no tensor data.
     pub(crate) fn open(location: &Location) -> Result<Self> {
         let read = || {
-            let mut weights = open(location)?;
+            let mut weights = open_even_unjoined(location)?;
             let mut walk = Walk { own: weights.own_names(), ..Walk::default() };
             for name in &weights.partly_read {
                 walk.own.remove(name);

@@ -67,6 +67,13 @@ pub struct ConvertOptions {
     pub overwrite: bool,
 }
 
+impl ConvertOptions {
+    /// Whether no option selects or renames tensors by their stored names.
+    fn leaves_names(&self) -> bool {
+        self.select.is_none() && self.strip_prefix.is_none() && self.rename.is_empty()
+    }
+}
+
 /// What [`convert`] wrote, and what it could not.
 #[derive(Clone, Debug, Serialize)]
 pub struct ConvertReport {

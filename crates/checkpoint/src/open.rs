@@ -1,8 +1,8 @@
 //! Finds out from its content what kind of checkpoint a path holds, and reads it.
 
 use trainio_core::display::names;
-use trainio_core::{Error, Result};
-use trainio_store::Location;
+use trainio_core::{Error, ErrorKind, Result};
+use trainio_store::{Location, Pinned};
 
 use crate::blob::{Blob, Codec};
 use crate::damage::{damaged, is_damage};
@@ -25,10 +25,16 @@ const MAX_HOPS: usize = 8;
 ///
 /// All tensors come from the same save: reading one whose file has since been replaced is an error.
 pub fn open(location: &Location) -> Result<Checkpoint> {
-    Ok(retry_if_replaced(|| open_once(location))?.0)
+    let open_whole = || {
+        let mut checkpoint = open_even_unjoined(location)?;
+        checkpoint.unjoined.take().map_or(Ok(checkpoint), Err)
+    };
+    Ok(retry_if_replaced(open_whole)?.0)
 }
 
-fn open_once(location: &Location) -> Result<Checkpoint> {
+/// Like [`open`], but a trainer's step whose DeepSpeed files cannot be joined opens with no weights,
+/// so that its files can still be checked one by one. The caller retries if a file is replaced.
+pub(crate) fn open_even_unjoined(location: &Location) -> Result<Checkpoint> {
     trainio_cache::recover(location)?;
     // NeMo refers to its checkpoint folder `X` as `X.ckpt`.
     let nemo_folder = match location.strip_suffix(".ckpt") {
@@ -98,10 +104,10 @@ enum Layout {
     Weights(String),
     /// The files of all ranks of one save: their reader, and the names in the folder.
     Shards(fn(&Folder, &[String]) -> Result<Checkpoint>, Vec<String>),
-    /// A save of Accelerate under FSDP, with the name of its weights.
-    Accelerate(&'static str),
     /// Folders that each hold one save. True if they are part of a step of `Trainer` or Accelerate.
     Saves(Saves, bool),
+    /// One file of weights, such as a final model, beside folders that each hold one save.
+    BesideSaves(String, Saves),
     /// A trainer's state without weights.
     OnlyState,
 }
@@ -132,7 +138,7 @@ impl Layout {
             }
             _ if let Some(entry) = first_of(&hugging_face::ENTRIES) => Self::Model(entry),
             _ if is_megatron => Self::Tracked,
-            _ if let Some(name) = first_of(&FSDP_WEIGHTS) => Self::Accelerate(name),
+            _ if let Some(name) = first_of(&FSDP_WEIGHTS) => Self::Weights(name.into()),
             _ if has(deepspeed::is_file) => Self::Shards(deepspeed::read, listed),
             _ if has(fsdp::is_rank_file) => Self::Shards(fsdp::read, listed),
             _ if has(safetensors_shards::is_shard) => {
@@ -141,9 +147,11 @@ impl Layout {
             _ if let Some(name) = first_of(&nemo) => Self::Nemo(name),
             _ if !ranks.is_empty() => Self::Ranks(ranks),
             _ if !steps.is_empty() => Self::Steps(steps),
-            _ if let Some(saves) = Saves::find(folder, &listed)? => {
-                Self::Saves(saves, is_of_trainer)
-            }
+            _ if let Some(saves) = Saves::find(folder, &listed)? => match &matching(is_weights)[..]
+            {
+                [only] => Self::BesideSaves(only.clone(), saves),
+                _ => Self::Saves(saves, is_of_trainer),
+            },
             _ if let Some(name) = weights_of_verl(folder, &listed)? => Self::Weights(name.into()),
             _ if is_rest_of_verl(folder, &listed) => Self::OnlyState,
             // `common.pt` alone is the unsharded part of a Megatron checkpoint whose tensors are in
@@ -225,14 +233,12 @@ fn open_folder(folder: &Folder, hops: usize) -> Result<Checkpoint> {
         Layout::Weights(name) => entry(&name),
         Layout::OnlyState => Err(damaged(&here, "it has a trainer's state, but no weights")),
         Layout::Shards(read, listed) => read(folder, &listed),
-        Layout::Accelerate(name) => entry(name).map(|saved| match &saved.root.children()[..] {
-            // Accelerate saves a distributed checkpoint of `{"model": state_dict}`.
-            [(key, model)] if key == "model" && saved.format == Format::Dcp => {
-                Checkpoint { root: Node::clone(model), ..saved }
-            }
-            _ => saved,
+        Layout::BesideSaves(name, saves) => entry(&name).map(|mut file| {
+            let save = folder.name_of(&saves.names[0].1);
+            file.notes.push(format!("`{name}` is used; for the trainer's save, give `{save}`"));
+            file
         }),
-        Layout::Saves(Saves { names, pointer, note }, _) => {
+        Layout::Saves(Saves { names, pointer, note }, is_of_trainer) => {
             let open = |(step, name): &(Option<i64>, String)| {
                 let save = entry(name)?;
                 Ok(Checkpoint { named_step: save.named_step.or(*step), ..save })
@@ -241,11 +247,13 @@ fn open_folder(folder: &Folder, hops: usize) -> Result<Checkpoint> {
                 [only] => open(only),
                 _ => newest_complete(&here, names.iter().map(|it| (it.1.clone(), open(it)))),
             };
-            newest.map(|mut save| {
-                save.members.extend(pointer.map(|name| folder.name_of(name)));
-                save.notes.extend(note);
-                save
-            })
+            newest.or_else(|error| if is_of_trainer { unjoined(error) } else { Err(error) }).map(
+                |mut save| {
+                    save.members.extend(pointer.map(|name| folder.name_of(name)));
+                    save.notes.extend(note);
+                    save
+                },
+            )
         }
         Layout::Tracked => {
             let (pointer, latest) = LatestSave::find(folder)?;
@@ -354,7 +362,8 @@ fn newest_complete(
 ) -> Result<Checkpoint> {
     let mut notes = Vec::new();
     for (name, opened) in steps {
-        match opened {
+        let whole = opened.and_then(|it| it.unjoined.clone().filter(is_damage).map_or(Ok(it), Err));
+        match whole {
             Ok(checkpoint) => {
                 notes.extend(checkpoint.notes.iter().cloned());
                 return Ok(Checkpoint { notes, ..checkpoint });
@@ -366,6 +375,17 @@ fn newest_complete(
         }
     }
     Err(Error::bad_input(format!("`{folder}` has no whole step: {}", notes.join("; "))))
+}
+
+/// A checkpoint with no weights, if `error` says that the ranks' files are damaged or of a kind that
+/// is not read.
+fn unjoined(error: Error) -> Result<Checkpoint> {
+    if Pinned::is_change(&error) || !(is_damage(&error) || error.kind() == ErrorKind::Unsupported) {
+        return Err(error);
+    }
+    let notes = vec![format!("its weights are not joined: {}", error.message())];
+    let empty = Checkpoint::new(Format::DeepSpeed, Node::Dict(Dict::default()));
+    Ok(Checkpoint { notes, unjoined: Some(error), ..empty })
 }
 
 fn refuse_unfinished(folder: &Folder) -> Result<()> {

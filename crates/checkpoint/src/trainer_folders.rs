@@ -108,8 +108,15 @@ pub(crate) fn add_surroundings(checkpoint: &mut Checkpoint, folder: &Folder) -> 
     let is_of_accelerate = |file: &Location| {
         [file.file_name(), file.parent().file_name()].iter().any(|it| FSDP_WEIGHTS.contains(&&**it))
     };
-    let needs_config = is_in_shards || checkpoint.files.last().is_some_and(is_of_accelerate);
-    if !needs_config || checkpoint.model_files.is_some() {
+    let is_of_accelerate = checkpoint.files.last().is_some_and(is_of_accelerate);
+    // Accelerate saves a distributed checkpoint of `{"model": state_dict}`.
+    if is_of_accelerate
+        && checkpoint.format == Format::Dcp
+        && matches!(&checkpoint.root.children()[..], [(key, _)] if key == "model")
+    {
+        checkpoint.model_key = Some("model");
+    }
+    if !(is_in_shards || is_of_accelerate) || checkpoint.model_files.is_some() {
         return Ok(());
     }
     // These saves are a folder inside the one that the trainer puts the config in.

@@ -191,7 +191,7 @@ fn read(
     let folder = source.fetch_all(progress)?;
     let mut assets = Assets::in_folder(&folder)?;
     let (mut config, tensors) = (stored_config.clone(), {
-        let opened = trainio_checkpoint::open(&folder)?;
+        let opened = trainio_checkpoint::open(&folder)?.into_model()?;
         opened.notes.iter().for_each(|note| remarks.note(note));
         opened.root.tensors()?
     });

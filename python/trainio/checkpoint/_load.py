@@ -81,6 +81,8 @@ def load_into(
     ):
         raise UsageError("`model` must be a torch module, or a dict of them")
     checkpoint = as_checkpoint(source, models.values())
+    if not select and isinstance(model, nn.Module):
+        select = _key_of_model(model, checkpoint)
     checkpoint = checkpoint.select(select) if select else checkpoint
     plans = [Plan(module, checkpoint, name) for name, module in models.items()]
     report = review(plans, strict=strict)
@@ -89,6 +91,13 @@ def load_into(
     if report.on_meta:
         logger.warning("still on the meta device: %s", some_names(report.on_meta))
     return report
+
+
+def _key_of_model(model: nn.Module, checkpoint: Checkpoint) -> str | None:
+    """The key that the writer put around the weights, unless the model's names have it too."""
+    key = checkpoint._native.model_key()
+    names = clean_names(model, model.state_dict(keep_vars=True)).values() if key else ()
+    return None if any(name in checkpoint for name in names) else key
 
 
 def as_checkpoint(source: Source, targets: Iterable[nn.Module] = ()) -> Checkpoint:

@@ -82,6 +82,11 @@ impl<'a> Job<'a> {
             source.root.select(options.select.as_deref().unwrap_or("")).map_err(in_source)?;
         let mut exclusion = Exclusion::new(&options.exclude);
         exclusion.prune(&mut root);
+        let is_for_loading =
+            is_folder && (target == Target::Safetensors || options.config.is_some());
+        if let Some(key) = source.model_key.filter(|_| is_for_loading && options.leaves_names()) {
+            root = root.select(key).map_err(in_source)?;
+        }
         let is_nested =
             root.children().iter().any(|it| !it.1.children().is_empty() && it.1.has_tensors());
         for (old, new) in &renames {
@@ -89,8 +94,6 @@ impl<'a> Job<'a> {
         }
         exclusion.prune(&mut root);
         let mut notes = [&source.notes[..], &dequantizing.notes].concat();
-        let is_for_loading =
-            is_folder && (target == Target::Safetensors || options.config.is_some());
         let mut model = None;
         if is_for_loading && !options.dequantize {
             let request =

@@ -64,6 +64,9 @@ pub fn verify(
     let unreadable = others.iter().filter(|(_, value)| value.has_tensors());
     faults.extend(unreadable.map(|(name, value)| format!("`{name}` is {}", describe(value))));
     let files = check_files(&contents)?;
+    // If one file is the cause, it is listed already.
+    let unjoined = checkpoint.unjoined.as_ref().filter(|it| is_damage(it)).map(|it| it.message());
+    faults.extend(unjoined.filter(|it| !files.faults.iter().any(|own| own == it)).map(Into::into));
     faults.extend(files.faults);
     if let Some(step) = &checkpoint.run_step {
         match step.check_content((0, 1), progress) {

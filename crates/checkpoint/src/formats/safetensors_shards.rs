@@ -107,11 +107,13 @@ pub(crate) fn read(folder: &Folder, listed: &[String]) -> Result<Checkpoint> {
         }
         Ok(())
     })?;
-    let (files, mut entries) = (files.into_iter().collect(), Vec::new());
-    for (name, shards) in tensors {
-        let tensor = join(folder, (&files, last.rank), &name, shards)?;
-        entries.push((name, Node::Tensor(tensor)));
+    let most_shards = tensors.values().map(Vec::len).max().unwrap_or(0) as u64;
+    let ranks = Ranks { files: files.into_iter().collect(), count: last.rank, most_shards };
+    let mut entries = Vec::new();
+    for (name, shards) in &tensors {
+        entries.push((name, Node::Tensor(join(folder, &ranks, name, shards)?)));
     }
+    check_known_lengths(folder, &tensors)?;
     let mut checkpoint = Checkpoint::new(Format::SafetensorsShards, Node::dict(entries));
     names.iter().for_each(|name| checkpoint.add_file(folder, name));
     checkpoint.notes.push(format!(
@@ -133,18 +135,70 @@ fn read_shards(file: &Blob) -> Result<Vec<(String, Vec<u64>, Tensor)>> {
     tensors.into_iter().map(place).collect()
 }
 
-fn join(
-    folder: &Folder,
-    (files, num_ranks): (&HashSet<ShardName>, u64),
-    name: &str,
-    shards: Shards,
-) -> Result<Tensor> {
+/// The ranks, as far as the files that are here show them.
+struct Ranks {
+    files: HashSet<ShardName>,
+    count: u64,
+    /// The largest number of shards that a tensor has.
+    most_shards: u64,
+}
+
+/// The number of rows in each shard, if all have as many and no other axis is cut. Only then can
+/// further shards follow, since torch gives the short and the empty ones to the last ranks.
+fn even_rows(shards: &Shards) -> Option<u64> {
+    let rows = *shards[0].1.shape().first()?;
+    let is_even = shards.iter().all(|(offsets, shard, _)| {
+        shard.shape().first() == Some(&rows) && offsets.iter().skip(1).all(|&it| it == 0)
+    });
+    (is_even && rows > 0).then_some(rows)
+}
+
+/// Without the last ranks, every tensor only looks shorter. But a language model shows two true
+/// lengths: its final norm is as long as its embedding is wide, and its config has the vocabulary.
+fn check_known_lengths(folder: &Folder, tensors: &BTreeMap<String, Shards>) -> Result<()> {
+    const PAIRS: [(&str, &str); 4] = [
+        ("embed_tokens.weight", "norm.weight"),
+        ("tok_embeddings.weight", "norm.weight"),
+        ("embed_in.weight", "final_layer_norm.weight"),
+        ("wte.weight", "ln_f.weight"),
+    ];
+    let config = folder.json("config.json").unwrap_or_default();
+    let vocabulary = config["text_config"]["vocab_size"].as_u64().or(config["vocab_size"].as_u64());
+    let mut lengths = Vec::new();
+    for (name, shards) in tensors {
+        for (embedding, norm) in PAIRS {
+            let (Some(body), &[_, width]) = (name.strip_suffix(embedding), shards[0].1.shape())
+            else {
+                continue;
+            };
+            if let Some(norm) = tensors.get_key_value(&format!("{body}{norm}")) {
+                lengths.push((norm, width));
+                // A config can be that of another model, so it needs several shards to bear it out.
+                lengths
+                    .extend(vocabulary.filter(|_| shards.len() > 1).map(|it| ((name, shards), it)));
+            }
+        }
+    }
+    for ((name, shards), wanted) in lengths {
+        let Some(rows) = even_rows(shards) else { continue };
+        let (num_parts, found) = (wanted.div_ceil(rows), rows.saturating_mul(shards.len() as u64));
+        if found < wanted && wanted.div_ceil(num_parts) == rows {
+            let rank = shards.iter().map(|it| it.2.rank).max().unwrap_or(0).saturating_add(1);
+            let next = ShardName { rank, ..shards[0].2 }.spelled();
+            let cause = format!("`{name}` has {found} of its {wanted} rows");
+            return Err(missing_rank(folder, &next).at(cause));
+        }
+    }
+    Ok(())
+}
+
+fn join(folder: &Folder, ranks: &Ranks, name: &str, shards: &Shards) -> Result<Tensor> {
     let (first, file) = (shards[0].1.clone(), shards[0].2);
     let full_name = |it: ShardName| folder.name_of(&it.spelled());
     let is_alike =
         |it: &Tensor| (it.dtype(), it.shape().len()) == (first.dtype(), first.shape().len());
     let (mut shape, mut owners) = (first.shape().to_vec(), HashMap::new());
-    for (offsets, shard, own) in &shards {
+    for (offsets, shard, own) in shards {
         let is_empty = shard.num_bytes() == 0;
         if !is_empty && !is_alike(shard) {
             let cause = format!("their shards of `{name}` are {shard} and {first}");
@@ -159,12 +213,14 @@ fn join(
         }
     }
     // A rank with nothing to write has no file, so an absent file alone proves nothing.
-    let absent =
-        (1..=num_ranks).map(|rank| ShardName { rank, ..file }).find(|it| !files.contains(it));
-    // But the last rank has rows of any tensor of which all others have this many.
-    let lacks_last = num_ranks > 2
-        && shards.len() as u64 == num_ranks - 1
-        && first.shape().first().is_some_and(|&rows| rows >= num_ranks && rows < shape[0]);
+    let of_rank = |rank| ShardName { rank, ..file };
+    let absent = (1..=ranks.count).map(of_rank).find(|it| !ranks.files.contains(it));
+    // But it is missing if the ranks cannot have cut a tensor into so few parts. Replicas would make
+    // the parts a divisor of the ranks, and would leave no tensor with a part on every rank.
+    let num_parts = shards.len() as u64;
+    let lacks_last = (2..ranks.count).contains(&num_parts)
+        && even_rows(shards).is_some_and(|rows| rows >= ranks.count)
+        && (!ranks.count.is_multiple_of(num_parts) || ranks.most_shards == ranks.count);
     let chunks = shards.iter().filter(|it| it.1.num_bytes() > 0);
     let chunks = chunks.map(|(offsets, shard, _)| (offsets.clone(), shard.clone())).collect();
     match (Tensor::tiled(first.dtype(), &shape, chunks), absent) {
@@ -173,6 +229,9 @@ fn join(
         (Err(_), Some(absent)) => Err(missing_rank(folder, &absent.spelled())),
         (Err(error), None) => Err(error
             .at(format!("`{name}` in `{}` and the other ranks' files", full_name(file)))
-            .with_hint("the files may be from different saves")),
+            .with_hint(format!(
+                "`{}` may be missing, or the files may be from different saves",
+                of_rank(ranks.count.saturating_add(1)).spelled()
+            ))),
     }
 }

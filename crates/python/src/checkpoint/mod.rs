@@ -41,6 +41,10 @@ impl PyCheckpoint {
         )
     }
 
+    fn model_key(&self) -> Option<&'static str> {
+        self.0.model_key
+    }
+
     fn select(&self, prefix: &str) -> PyResult<Self> {
         self.0.clone().select(Some(prefix)).map(Self).or_raise()
     }

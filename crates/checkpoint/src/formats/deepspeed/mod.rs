@@ -65,6 +65,11 @@ pub(crate) fn read(folder: &Folder, listed: &[String]) -> Result<Checkpoint> {
         }
         [partitions::of_stage_3(model, &optimizers)?, frozen].concat()
     } else if model.groups.is_empty() {
+        if !optimizers.is_empty() {
+            notes.push(
+                "it does not list its master weights, so those of the state dict are used".into(),
+            );
+        }
         Vec::new()
     } else {
         partitions::of_stage_2(model, &optimizers)?

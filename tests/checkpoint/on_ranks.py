@@ -302,7 +302,46 @@ def stages_may_have_their_own_entries_and_buffers(folder):
     assert run_ranks(3, work) == [[True, True]] * 3
 
 
+def stages_may_have_lists_and_their_own_schedulers(folder):
+    def with_lists(stage, num_steps):
+        by_ndim = [[it for it in stage.parameters() if it.ndim == n] for n in (1, 2)]
+        optimizers = [torch.optim.AdamW(by_ndim[0]), torch.optim.SGD(by_ndim[1], momentum=0.9)]
+        for optimizer in optimizers * num_steps:
+            sum(layer(torch.eye(3)).pow(3).sum() for layer in stage.values()).backward()
+            optimizer.step()
+        return {"model": stage, "optimizers": optimizers}
+
+    def work():
+        rank = distributed.get_rank()
+
+        def states(seed, num_steps):
+            apart = training_of(Stage([rank], seed), num_steps * (rank + 1))
+            apart[f"optimizer{rank}"] = apart.pop("optimizer")
+            return [
+                with_lists(Stage([rank], seed), num_steps),
+                # The first stage's optimizers have no state yet.
+                with_lists(Stage([rank], seed), num_steps * rank),
+                {"model": [Stage([at], seed) for at in [[0], [1, 2]][rank]]},
+                apart,
+            ]
+
+        def content(state):
+            parts = [it if isinstance(it, list) else [it] for it in state.values()]
+            return frozen([it.state_dict() for part in parts for it in part])
+
+        equal = []
+        for at, (old, new) in enumerate(zip(states(0, 1), states(9, 0), strict=True)):
+            with checkpoint.Run(f"{folder}/{at}", per_rank=["scheduler"]) as run:
+                run.save(1, old)
+                run.restore(new)
+            equal.append(content(old) == content(new))
+        return equal
+
+    assert run_ranks(2, work) == [[True] * 4] * 2
+
+
 SCENARIOS = [
+    stages_may_have_lists_and_their_own_schedulers,
     pipeline_stages_save_one_step_and_restore_in_another_split,
     stages_may_have_their_own_entries_and_buffers,
     each_rank_keeps_its_own_dict_of_generators,

@@ -28,13 +28,11 @@ class Survey:
 
     Attributes:
         optimizers: The members of each optimizer that is not the rank's own.
-        schedulers: The name of each scheduler's optimizer.
         models: The records of its transformers and PEFT models.
         buffers: The names of its modules' buffers, which may differ between ranks.
     """
 
     optimizers: dict[str, _stages.Members]
-    schedulers: dict[str, str]
     models: list[_models.Record]
     buffers: set[str]
 
@@ -51,6 +49,10 @@ class Capture:
         self._optimizer_states: dict[str, dict[str, Any]] = {}
         self._names = _parts.ParameterNames({})
         self._wrapped: dict[str, list[list[str]]] = {}
+        # The name of each scheduler's optimizer.
+        self._schedulers: dict[str, str] = {}
+        # Where lists of optimizers have their joined state.
+        self._joined: list[str] = []
         self.modules: dict[str, nn.Module] = {}
         self.shares: dict[str, dict[str, list[int]]] = {}
 
@@ -77,15 +79,14 @@ class Capture:
             if not self._is_per_rank(name)
         }
         by_groups = {id(it.param_groups): name for name, it in optimizers.items()}
-        schedulers = {}
         for name, thing in parts.items():
             driven = _objects.optimizer_of(thing) if hasattr(thing, "state_dict") else None
             if driven is not None and by_groups.get(id(driven.param_groups)) in self._optimizers:
-                schedulers[name] = by_groups[id(driven.param_groups)]
+                self._schedulers[name] = by_groups[id(driven.param_groups)]
         shared = {name: it for name, it in parts.items() if not self._is_per_rank(name)}
         modules = {name: it for name, it in shared.items() if isinstance(it, nn.Module)}
         buffers = {f"{n}.{key}" for n, it in modules.items() for key in _objects.buffer_names(it)}
-        return Survey(members, schedulers, _models.records(modules), buffers)
+        return Survey(members, _models.records(modules), buffers)
 
     def _is_per_rank(self, name: str) -> bool:
         return any(f"{name}.".startswith(f"{own}.") for own in self._per_rank)
@@ -100,14 +101,14 @@ class Capture:
             is_own = name in self._per_rank or _parts.is_random(thing)
             taken = _state.plain(self._take(name, thing), name, for_run=True)
             (self._own["state"] if is_own else self._shared)[name] = taken
-        self._own[DESCRIPTIONS] = self._descriptions(surveys, ranks.rank)
+        self._own[DESCRIPTIONS] = self._descriptions(ranks.rank)
         if ranks.rank == 0 and (models := _models.to_json(it.models for it in surveys)):
             self._own[MODELS] = models
         if keeps_rng:
             self._own["rng"] = _state.plain(_objects.random_state(), "rng", for_run=True)
         pieces: dict[str, Piece] = {}
         ties: dict[object, str] = {}
-        by_stage = tuple(f"{name}." for name in (*self.modules, *self._optimizers))
+        by_stage = tuple(f"{name}." for name in (*self.modules, *self._optimizers, *self._joined))
 
         def note(key: str, leaf: Any) -> None:
             if key in pieces:
@@ -156,8 +157,10 @@ class Capture:
             if isinstance(thing, Mapping):
                 return taken
             states = list(taken.values())
-            are_optimizers = all(isinstance(it, Optimizer) for it in thing)
-            return _optimizers.with_joined_view(states) if are_optimizers else states
+            if not all(isinstance(it, Optimizer) for it in thing):
+                return states
+            self._joined.append(f"{name}.state")
+            return _optimizers.with_joined_view(states)
         if isinstance(thing, Optimizer):
             return self._optimizer_states[name]
         _objects.refuse_megatron(name, thing)
@@ -168,16 +171,15 @@ class Capture:
             self._wrapped[name] = _optimizers.names_in_order(wrapped, self._names)
         return state
 
-    def _descriptions(self, surveys: list[Survey], rank: int) -> str:
+    def _descriptions(self, rank: int) -> str:
         """Rank 0 describes every optimizer, and the other ranks only those that are their own."""
         described = {
             name: it
             for name, it in self._optimizers.items()
             if rank == 0 or self._is_per_rank(name)
         }
-        schedulers = {name: it for name, it in surveys[rank].schedulers.items() if it in described}
         return json.dumps(
-            {"optimizers": described, "schedulers": schedulers, "wrapped": self._wrapped}
+            {"optimizers": described, "schedulers": self._schedulers, "wrapped": self._wrapped}
         )
 
     def snapshot(

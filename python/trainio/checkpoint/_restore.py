@@ -114,7 +114,7 @@ class Restore:
             _objects.refuse_megatron(name, thing)
             self._objects.append((name, thing, saved))
         elif _parts.is_collection(thing):
-            for key, item, saved_item in _members(name, thing, saved):
+            for key, item, saved_item in _members(name, thing, saved, self._elsewhere):
                 self._plan_part((thing, key), f"{name}.{key}", item, saved_item)
             if isinstance(thing, Mapping):
                 self.saved_members |= {f"{name}.{key}" for key in saved}
@@ -212,11 +212,16 @@ class Restore:
             action()
 
 
-def _members(name: str, collection: Any, saved: Any) -> list[tuple[Any, Any, Any]]:
+def _members(
+    name: str, collection: Any, saved: Any, elsewhere: set[str]
+) -> list[tuple[Any, Any, Any]]:
     """The key, the live value and the saved one for each member of a dict or list of objects."""
     saved, members = _optimizers.without_joined_view(saved), _parts.items(collection)
     if not isinstance(saved, dict if isinstance(collection, Mapping) else list):
         raise DataError(f"`{name}` is a {type(collection).__name__}, and was not saved as one")
+    # Another pipeline stage may have a longer list.
+    while isinstance(saved, list) and f"{name}.{len(saved) - 1}" in elsewhere:
+        saved = saved[:-1]
     if isinstance(saved, list) and len(saved) != len(members):
         raise DataError(f"`{name}` has {len(members)} items, and was saved with {len(saved)}")
     for key in (key for key, _ in members if isinstance(saved, dict) and key not in saved):

@@ -202,6 +202,46 @@ def test_other_conversions_of_a_step_keep_its_names(base, tmp_path):
     models.assert_same_tensors(tmp_path / "out", base)
 
 
+def test_a_steps_only_transformers_model_is_not_taken_for_all_its_weights(base, tmp_path):
+    teacher = models.load_model(base)
+    run = save_step(tmp_path / "run", {"teacher": teacher, "model": torch.nn.Linear(1, 1)})
+    report = checkpoint.convert(run, tmp_path / "both")
+    assert {"model.bias", "teacher.lm_head.weight"} <= set(checkpoint.open(tmp_path / "both"))
+    assert any("`select` it: `teacher`" in note for note in report.notes)
+
+    adam = torch.optim.Adam(teacher.parameters())
+    teacher.lm_head.weight.sum().backward()
+    adam.step()
+    run = save_step(tmp_path / "alone", {"policy": teacher, "adam": [adam]})
+    assert checkpoint.convert(run, tmp_path / "out").left_out == ["adam"]
+    models.assert_same_tensors(tmp_path / "out", teacher.state_dict())
+
+
+def test_a_step_that_makes_no_folder_still_gives_its_tensors(base, tmp_path):
+    pruned = models.load_model(base)
+    del pruned.model.layers[1:]
+    loha = peft.get_peft_model(models.load_model(base), peft.LoHaConfig(target_modules=["q_proj"]))
+    for at, (model, cause) in enumerate([(pruned, "num_hidden_layers"), (loha, "`LOHA`")]):
+        run = save_step(tmp_path / f"run{at}", {"model": model})
+        for select, below in [(None, "model"), ("model", None)]:
+            out = tmp_path / f"{at}-{select}"
+            assert cause in checkpoint.convert(run, out, select=select).notes[0]
+            assert set(checkpoint.open(out, select=below)) == set(model.state_dict())
+            assert not (out / "config.json").exists()
+        with pytest.raises(trainio.TrainioError, match=cause):
+            checkpoint.convert(run, tmp_path / "refused", config=base)
+
+
+def test_a_detector_keeps_the_heads_beside_its_body(tmp_path):
+    names = ["model.backbone.conv.weight", "model.decoder.norm.weight", "bbox_predictor.weight"]
+    weights = {name: torch.ones(2) for name in names}
+    transformers.PretrainedConfig().to_json_file(config := tmp_path / "config.json")
+    models.edit_json(config, model_type="detr", architectures=["DetrForObjectDetection"])
+    for prefix in ("", "model."):
+        convert_tree({prefix + name: it for name, it in weights.items()}, tmp_path, config=config)
+        assert set(checkpoint.open(tmp_path / "out")) == set(names)
+
+
 ADAPTERS = {
     "plain": ("LlamaForCausalLM", {}, {"target_modules": "all-linear", "task_type": "CAUSAL_LM"}),
     "dora": ("LlamaForCausalLM", {}, {"use_dora": True, "modules_to_save": ["lm_head", "norm"]}),
@@ -260,6 +300,25 @@ def test_another_save_of_a_peft_model_needs_the_adapters_config(base, tmp_path):
         convert_tree({"module": tuned.state_dict()}, tmp_path, config=base)
     convert_tree({"module": tuned.state_dict()}, tmp_path, config=expected / "adapter_config.json")
     models.assert_same_tensors(tmp_path / "out", expected)
+
+
+def test_merging_into_the_save_itself_keeps_unfrozen_weights(base, tmp_path):
+    tuned = peft.get_peft_model(model := models.load_model(base), peft.LoraConfig(r=2))
+    model.model.norm.requires_grad_()
+    adapters.shake((it for it in tuned.parameters() if it.requires_grad), 0.1)
+    tuned.save_pretrained(adapter := tmp_path / "adapter")
+    convert_tree({"module": tuned.state_dict()}, tmp_path, config=base, merge_adapter=adapter)
+    merged = adapters.outputs(models.load_model(tmp_path / "out"))
+    assert (merged - adapters.outputs(tuned)).abs().max() < 1e-4
+
+
+def test_an_adapter_with_unknown_parts_is_refused(base, tmp_path):
+    for at, (kind, cause) in enumerate([(peft.LoHaConfig, "`LOHA`"), (peft.LoraConfig, "variant")]):
+        tuned = peft.get_peft_model(models.load_model(base), kind(target_modules=["q_proj"]))
+        tuned.peft_config["default"].save_pretrained(config := tmp_path / str(at))
+        odd = "base_model.model.model.layers.0.self_attn.q_proj.lora_gate.default"
+        with pytest.raises(trainio.UnsupportedError, match=cause):
+            convert_tree(tuned.state_dict() | {odd: torch.ones(1)}, tmp_path, config=config)
 
 
 def test_import_takes_the_newest_step_of_a_trainers_folder(base, tmp_path):

@@ -56,8 +56,11 @@ impl<'a> Held<'a> {
     }
 }
 
-pub(super) fn is_in(tensors: &[(String, Tensor)]) -> bool {
-    tensors.iter().any(|it| Held::of(&it.0).is_some()) || is_alone(tensors)
+/// Whether the tensors are a PEFT model's. Beside an adapter's config, PEFT's prefix shows that.
+pub(super) fn is_in(tensors: &[(String, Tensor)], has_config: bool) -> bool {
+    let is_of_peft =
+        |name: &str| Held::of(name).is_some() || has_config && name.starts_with(PREFIX);
+    tensors.iter().any(|it| is_of_peft(&it.0)) || is_alone(tensors)
 }
 
 /// Whether the tensors are an adapter as PEFT saves it, as they are in a `Trainer`'s FSDP save.
@@ -87,6 +90,11 @@ pub(super) fn extract(
     check_type(config)?;
     if is_alone(tensors) {
         return Ok(tensors.to_vec());
+    }
+    let is_unknown = |name: &str| name.contains(".lora_") && Held::of(name).is_none();
+    if let Some((name, _)) = tensors.iter().find(|it| is_unknown(&it.0)) {
+        let message = format!("`{name}` belongs to a variant of LoRA that is not converted");
+        return Err(Error::unsupported(message).with_hint(BY_PEFT));
     }
     let active = choose(tensors, recorded, notes)?;
     let adapted: HashSet<_> =

@@ -75,12 +75,21 @@ impl Request<'_> {
             }
             return Ok(None);
         };
-        let (may_be_a_part, before) =
-            (self.options.select.is_some() && self.options.config.is_none(), exclusion.clone());
+        // A selection may be a part of a model, and a step may hold a model that was altered after
+        // it was built. Unless the user asked for a config, their tensors are still worth having.
+        let is_optional = self.options.config.is_none()
+            && (self.options.select.is_some() || save.recorded.is_some() && !self.wants_base);
+        let before = exclusion.clone();
         match save.into_folder(root, self.wants_base, exclusion, notes, progress) {
-            Err(error) if may_be_a_part && error.kind() == ErrorKind::BadInput => {
+            Err(error)
+                if is_optional
+                    && matches!(error.kind(), ErrorKind::BadInput | ErrorKind::Unsupported) =>
+            {
                 *exclusion = before;
-                notes.push(format!("the selection is written with no config: {}", error.message()));
+                notes.push(format!(
+                    "the tensors keep their saved names and have no config, because {}",
+                    error.message()
+                ));
                 Ok(None)
             }
             made => made.map(Some),
@@ -166,8 +175,8 @@ impl Save {
             ));
         }
         exclusion.filter(&mut tensors);
-        let has_adapter =
-            adapter::is_in(&tensors) || recorded.as_ref().is_some_and(|it| it.adapter.is_some());
+        let has_adapter = adapter::is_in(&tensors, files.has(ADAPTER_CONFIG))
+            || recorded.as_ref().is_some_and(|it| it.adapter.is_some());
         if has_adapter && !wants_base {
             let of_step = recorded.as_ref().and_then(|it| it.adapter.as_ref());
             let tensors =

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use trainio_core::display::names;
 use trainio_core::{Error, Result};
 
+use super::weights::is_training_state;
 use crate::tree::is_under;
 use crate::{Checkpoint, Node};
 
@@ -37,8 +38,8 @@ impl Recorded {
         })
     }
 
-    /// The model that `select` names. With no `select`, it is the only model or the one named
-    /// `model`, unless it is inside a module that has further weights.
+    /// The model that `select` names. With no `select`, it is the one named `model` or the only
+    /// entry with weights, unless it is inside a module that has further weights.
     pub(super) fn choose(
         source: &Checkpoint,
         select: &str,
@@ -49,11 +50,19 @@ impl Recorded {
             return Ok(all.into_iter().find(|it| it.path == select));
         }
         let leaves = source.root.leaves();
+        let has_weights = |(name, entry): &(String, &Node)| {
+            let is_of_optimizer =
+                |(name, _): &(String, &Node)| name.split('.').any(|it| it == "param_groups");
+            entry.has_tensors()
+                && !is_training_state(name)
+                && !entry.leaves().iter().any(is_of_optimizer)
+        };
+        let is_alone = source.root.children().into_iter().filter(has_weights).count() == 1;
         let fills_its_entry = |model: &Self| {
             let entry = model.path.split('.').next().unwrap_or_default();
             let mut tensors =
                 leaves.iter().filter(|it| is_under(&it.0, entry) && it.1.has_tensors());
-            (all.len() == 1 || entry == "model") && tensors.all(|it| is_under(&it.0, &model.path))
+            (is_alone || entry == "model") && tensors.all(|it| is_under(&it.0, &model.path))
         };
         let chosen = all.iter().position(fills_its_entry);
         if chosen.is_none() {

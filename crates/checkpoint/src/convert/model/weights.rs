@@ -85,7 +85,9 @@ impl<'a> Walk<'a> {
             let below: Vec<_> = below.collect();
             let is_whole_model = |name: &&str| {
                 let first = first_part(name);
+                // A detector's `backbone` is only one part of its body.
                 BODIES.contains(&first)
+                    && (first != "backbone" || name.starts_with("backbone.embed"))
                     || CONTAINERS.contains(&first)
                     || config["model_type"] == first
                     || ["lm_head", "tok_embeddings"].contains(&first)
@@ -137,7 +139,7 @@ fn first_part(name: &str) -> &str {
     name.split('.').next().unwrap_or(name)
 }
 
-fn is_training_state(part: &str) -> bool {
+pub(super) fn is_training_state(part: &str) -> bool {
     const STARTS: [&str; 8] = [
         "optimizer",
         "scheduler",

@@ -2,12 +2,15 @@
 
 import json
 import os
+import shutil
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from support import cli_report
 from support.checkpoints import frozen
+from support.models import save_model, tensors_in
 from trainio import DataError, UnsupportedError, checkpoint
 
 
@@ -155,3 +158,13 @@ def test_two_last_ranks_lack_one_of_their_files(tmp_path):
         (tmp_path / shard_name(rank, 2, 2)).unlink()
     with pytest.raises(DataError, match=f"{shard_name(3, 2, 2)}` is missing"):
         checkpoint.open(tmp_path)
+
+
+@pytest.mark.full("checkpoint")
+def test_import_reads_accelerates_folder(tmp_path, dcp):
+    model, step = save_model("llama", tmp_path / "model"), tmp_path / "step"
+    shutil.copytree(model, step, ignore=shutil.ignore_patterns("*.safetensors"))
+    state = {"model": tensors_in(model)}
+    dcp.save(state, checkpoint_id=step / "pytorch_model_fsdp_0", no_dist=True)
+    found, wanted = (cli_report("import", it, "--to", "megatron")["path"] for it in (step, model))
+    assert found != wanted and checkpoint.diff(found, wanted).equal

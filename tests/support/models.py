@@ -321,7 +321,7 @@ def inputs_for(name):
 
 
 def imported_length(name):
-    """Ministral 3 without its tower is imported only up to the length at which it scales queries."""
+    """Ministral 3 without its tower imports only up to the length at which it scales queries."""
     if name == "ministral3":
         return MINISTRAL3["rope_parameters"]["original_max_position_embeddings"]
     return None

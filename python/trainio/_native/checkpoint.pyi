@@ -9,6 +9,7 @@ __all__ = [
     "StoredNames",
     "Tensor",
     "add_metrics",
+    "average",
     "best_prefix",
     "check_is_new_run",
     "check_retention",

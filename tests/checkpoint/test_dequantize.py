@@ -376,8 +376,9 @@ def test_it_comes_before_selecting_and_merging(tame, tmp_path):
     output, _ = dequantized(tame, merge_adapter=tmp_path / "adapter")
     torch.testing.assert_close(outputs(load_model(output)), expected, atol=1e-4, rtol=0)
     assert read(output)[1] == read(base)[1]
-    with pytest.raises(UnsupportedError, match="dequantize=True"):
-        checkpoint.convert(tame, tmp_path / "out", merge_adapter=tmp_path / "adapter")
+    # A merge dequantises its base without being asked.
+    checkpoint.convert(tame, tmp_path / "unasked", merge_adapter=tmp_path / "adapter")
+    assert checkpoint.diff(output, tmp_path / "unasked").equal
 
 
 def test_the_source_is_never_replaced(tame, tmp_path):

@@ -167,6 +167,7 @@ _COMMANDS = {
     "explain (packed)": "packed.toml --step 0",
     "convert": "a.safetensors new/f.pt --dtype bf16",
     "convert (adapter)": "model new/g --merge-adapter adapter",
+    "average": "a.safetensors new/f.pt -o new/mean.safetensors",
     "diff": "a.safetensors b.safetensors",
     "import": "model --to megatron -o new/h",
     "export": "new/h -o new/i",

@@ -241,7 +241,7 @@ def formats_in_the_code():
     patterns = [
         r'const \w*FORMAT: &(?:\'static )?str = "(.+)";\s+const \w*VERSION: u32 = (\d+)',
         r'"format": "(trainio\.[\w-]+)", "version": (\d+)',
-        r'"(\w+-v\d+)"()',
+        r'"(?!deberta-v2")(\w+-v\d+)"()',  # That one is a model type of transformers.
         r'b"(trainio\.\w+\.v\d)()',
     ]
     sources = [*ROOT.glob("crates/*/src/**/*.rs"), *ROOT.glob("python/**/*.py")]

@@ -59,16 +59,23 @@ FROM_SCRATCH = {
     "YaRN": (
         "llama",
         VOCAB_SIZE,
-        LLAMA + "--position-embedding-type yarn --rotary-scaling-factor 4 --mscale 0.5",
+        LLAMA
+        + "--position-embedding-type yarn --rotary-scaling-factor 4 --mscale 0.5 "
+        + "--yarn-original-max-position-embeddings 16",
     ),
     "partial rotary": ("phi3", VOCAB_SIZE, LLAMA + "--rotary-percent 0.5 --rotary-interleaved"),
+    "partial rotary, QK norm": (
+        "glm4_moe",
+        VOCAB_SIZE,
+        LLAMA + "--rotary-percent 0.5 --qk-layernorm",
+    ),
     "layers without RoPE": ("smollm3", VOCAB_SIZE, LLAMA + "--no-rope-freq 2"),
     "experts": ("mixtral", VOCAB_SIZE, EXPERTS + "--moe-router-load-balancing-type seq_aux_loss"),
     "bert": ("megatron-bert", VOCAB_SIZE, GPT + "--no-bias-gelu-fusion"),
 }
 # Runs that no family can express, by the setting that the error names.
 REFUSED = {
-    "rotary_percent": LLAMA + "--rotary-percent 0.5 --qk-layernorm",
+    "rotary_percent": EXPERTS + "--rotary-percent 0.5",
     "use_mup": LLAMA + "--use-mup --mup-base-hidden-size 16",
     "moe_router_score_function": EXPERTS + "--moe-router-score-function sigmoid",
     "moe_router_load_balancing_type": EXPERTS

@@ -67,6 +67,8 @@ pub(crate) const FAMILIES: [&Family; 32] = [
     &qwen3_vl::QWEN3_VL_MOE,
     &qwen2_5_vl::QWEN2_5_VL,
     &deepseek_v3::DEEPSEEK_V3,
+    // Before GLM, which with no expert layers also holds a dense model with partial rotary.
+    &phi3::PHI3,
     &glm4_moe::GLM4_MOE,
     &glm4_moe::GLM4_MOE_LITE,
     &gpt_oss::GPT_OSS,
@@ -76,7 +78,6 @@ pub(crate) const FAMILIES: [&Family; 32] = [
     &nemotron_h::NEMOTRON_H,
     &olmoe::OLMOE,
     &minimax_m2::MINIMAX_M2,
-    &phi3::PHI3,
     &smollm3::SMOLLM3,
     &ministral3::MINISTRAL3,
     &mistral3::MISTRAL3,
